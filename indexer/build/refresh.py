@@ -1,0 +1,178 @@
+"""Bringing an index up to date with its source."""
+
+import hashlib
+import os
+import sqlite3
+import uuid
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from indexer.build import sources
+from indexer.build.columns import check_names
+from indexer.build.draft import Draft
+from indexer.build.folders import read_head
+from indexer.build.plan import Step, is_fulfilled, make_plan
+from indexer.build.scan import require_present
+from indexer.build.workers import scan_all
+from indexer.build.workspace import Workspace
+from indexer.database import Database, NewerIndexError, is_index
+from indexer.errors import IndexFileError, reason
+from indexer.storage.cache import cache_folder
+from indexer.tables import Options
+
+Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
+
+
+@dataclass
+class Request:
+    """How to build. An option that is not in `options` stays as the index has it."""
+
+    output: Path | None = None
+    jobs: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        self.options = {name: value for name, value in self.options.items() if value is not None}
+        for name, allowed in {"split": ("first", "last"), "on_error": ("fail", "skip")}.items():
+            if self.options.get(name, allowed[0]) not in allowed:
+                raise ValueError(f"{name} must be one of {allowed}, not {self.options[name]!r}")
+        if self.jobs is not None and self.jobs < 1:
+            raise ValueError(f"jobs must be at least 1, not {self.jobs}")
+        check_names(self.options.get("columns", {}))
+
+
+class Outcome(NamedTuple):
+    database: Database
+    is_new: bool = False
+    scanned: int = 0
+
+
+def refresh(source: sources.Source, request: Request) -> Outcome:
+    items = sources.items_of(source)
+    given = sources.sole_index(items)
+    if given and not request.output and not request.options:
+        return Outcome(Database(given))
+    found = sources.find(items)
+    *read_only, target = _index_paths(items, request.output or given)
+    job = _Job(found, request, target, [db for path in read_only if (db := _existing(path))])
+    if current := job.current():
+        return Outcome(current)
+    workspace = Workspace(target)
+    try:
+        with workspace.locked():
+            if current := job.current():  # built by whoever had the lock
+                return Outcome(current)
+            return job.build(workspace)
+    except (OSError, sqlite3.Error) as error:
+        raise IndexFileError(f"{target}: cannot write the index: {reason(error)}") from None
+
+
+def existing_index(source: sources.Source) -> Database:
+    """A source's index as it stands, however its shards have changed."""
+    items = sources.items_of(source)
+    if given := sources.sole_index(items):
+        return Database(given)
+    for path in reversed(_index_paths(items, None)):
+        if path.exists():
+            return Database(path)
+    return refresh(items, Request()).database
+
+
+class _Job:
+    def __init__(
+        self, found: sources.Found, request: Request, target: Path, read_only: list[Database]
+    ) -> None:
+        self._found, self._request, self._target = found, request, target
+        self._read_only = read_only
+        self._previous: Database | None = None
+        self._options = Options()
+
+    def current(self) -> Database | None:
+        """An index that needs no change, if there is one."""
+        self._previous = _existing(self._target)
+        donors = self._donors()
+        self._options = replace(donors[0].options if donors else Options(), **self._request.options)
+        for index in filter(None, [self._previous, *self._read_only]):
+            plan = make_plan(self._found.shards, [index, *self._found.indexes], self._options)
+            if is_fulfilled(plan, index, self._options):
+                return index
+        return None
+
+    def build(self, workspace: Workspace) -> Outcome:
+        leftovers = workspace.claim_drafts()
+        for leftover in leftovers:
+            leftover.folder = self._target.parent
+        plan = make_plan(self._found.shards, [*leftovers, *self._donors()], self._options)
+        if self._options.on_error == "fail":
+            for step in plan:
+                if not step.known:
+                    require_present(step.wanted.location)
+        path, build_id = workspace.new_draft(), uuid.uuid4().hex[:16]
+        is_worth_keeping = False
+        try:
+            with closing(Draft(path, self._target.parent, self._options, build_id)) as draft:
+                try:
+                    self._fill(draft, plan)
+                except BaseException as error:
+                    is_worth_keeping = draft.has_checkpoint and not isinstance(error, sqlite3.Error)
+                    raise
+            workspace.publish(path, build_id, self._previous.build_id if self._previous else None)
+        finally:
+            if not is_worth_keeping:
+                workspace.discard(path)
+        for leftover in leftovers:
+            leftover.close()
+            workspace.discard(leftover.path)
+        scanned = sum(not step.known for step in plan)
+        return Outcome(Database(self._target), is_new=True, scanned=scanned)
+
+    def _donors(self) -> list[Database]:
+        return [*filter(None, [self._previous]), *self._read_only, *self._found.indexes]
+
+    def _fill(self, draft: Draft, plan: list[Step]) -> None:
+        report = self._request.progress or (lambda done, total: None)
+        unknown = [wanted for wanted, known in plan if not known]
+        with closing(scan_all(unknown, self._options, self._request.jobs)) as scans:
+            for done, (wanted, known) in enumerate(plan):
+                report(done, len(plan))
+                if known:
+                    row = known.row._replace(name=wanted.name, location=wanted.location)
+                    draft.copy_shard(known.database, known.shard, row)
+                else:
+                    draft.add_scan(next(scans))
+            next(scans, None)  # lets the workers end of their own accord
+        report(len(plan), len(plan))
+        draft.finish()
+
+
+def _index_paths(items: list[str], output: Path | None) -> list[Path]:
+    """Where a current index may be; a new one goes in the last."""
+    if output:
+        if output.is_dir():
+            raise IndexFileError(f"{output}: this is a folder; name a file for the index")
+        return [output.resolve()]
+    folder = sources.sole_folder(items)
+    if folder and os.access(folder, os.W_OK):
+        return [folder / sources.FOLDER_INDEX]
+    names = [str(folder)] if folder else [sources.absolute(item) for item in items]
+    digest = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()[:24]
+    cached = (cache_folder() / "indexes" / digest).resolve() / sources.FOLDER_INDEX
+    return [folder / sources.FOLDER_INDEX, cached] if folder else [cached]
+
+
+def _existing(path: Path) -> Database | None:
+    """The index at `path`. A damaged one is as good as none, but no other file is overwritten."""
+    if not path.exists() or not path.stat().st_size:
+        return None
+    try:
+        database = Database(path)
+        database.shard_rows()
+    except IndexFileError as error:
+        if isinstance(error, NewerIndexError) or not is_index(read_head(str(path))):
+            raise
+        return None
+    return database

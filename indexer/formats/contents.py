@@ -1,0 +1,92 @@
+"""The result of scanning a shard, in columns that go into the index without further work."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from indexer.layout import Integers, Layout, layout_id, seals
+
+
+class Grid(NamedTuple):
+    """Fields that every row of a shard has at evenly spaced offsets, so they need no records."""
+
+    layout: int
+    starts: list[int]
+    strides: list[int]
+    sizes: list[int]
+
+
+@dataclass
+class Records:
+    """Consecutive records, by column of the `records` table."""
+
+    first_row: int
+    columns: dict[str, Sequence[Any]]
+
+
+@dataclass
+class Contents:
+    """Rows below `samples` are samples; later rows are members that belong to none."""
+
+    samples: int = 0
+    members: int = 0
+    records: list[Records] = field(default_factory=list)
+    grid: Grid | None = None
+    layouts: dict[int, Layout] = field(default_factory=dict)
+    samples_by_layout: Counter[int] = field(default_factory=Counter)
+    base_mtime: int = 0
+    oddities: Counter[str] = field(default_factory=Counter)
+
+    def add_layout(self, layout: Layout) -> int:
+        identifier = layout_id(layout)
+        self.layouts[identifier] = layout
+        return identifier
+
+    def add_records(
+        self,
+        first_row: int,
+        layouts: Integers,
+        counts: Integers,
+        spans: Integers,
+        **columns: Sequence[Any],
+    ) -> None:
+        """Add records of `counts` parts each. `spans` has an offset and a size for each part."""
+        rows = first_row + np.arange(len(counts))
+        texts = np.empty(len(counts), object)
+        sizes = np.empty(len(counts), np.int64)
+        for chosen, parts in _by_count(counts):
+            matrix = spans[parts].reshape(len(chosen), -1)
+            sealed = np.column_stack([matrix, seals(rows[chosen], layouts[chosen], matrix)])
+            texts[chosen] = _joined_rows(sealed)
+            sizes[chosen] = matrix[:, 1::2].sum(axis=1)
+        identifiers = layouts.tolist()
+        self.samples_by_layout.update(identifiers[: max(0, self.samples - first_row)])
+        columns |= {"layout": identifiers, "spans": texts.tolist(), "size": sizes.tolist()}
+        self.records.append(Records(first_row, columns))
+
+
+def joined_runs(values: Integers, counts: Integers) -> list[str]:
+    """Each run of `counts` values as one comma-separated text."""
+    texts = np.empty(len(counts), object)
+    for chosen, parts in _by_count(counts):
+        texts[chosen] = _joined_rows(values[parts])
+    return list(texts)
+
+
+def _by_count(counts: Integers) -> list[tuple[Integers, Integers]]:
+    """For each count: the records that have it, and a matrix of their parts' positions."""
+    starts = np.cumsum(counts) - counts
+    groups = []
+    for count in np.unique(counts):
+        chosen = np.flatnonzero(counts == count)
+        groups.append((chosen, starts[chosen, None] + np.arange(count)))
+    return groups
+
+
+def _joined_rows(matrix: Integers) -> list[str]:
+    # One formatting call for all rows is three times as fast as a join for each.
+    line = ",".join(["%d"] * matrix.shape[1]) + "\n"
+    return (line * len(matrix) % tuple(matrix.ravel().tolist())).splitlines()

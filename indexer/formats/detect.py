@@ -1,0 +1,85 @@
+"""Telling a file's format from its content."""
+
+from typing import NamedTuple
+
+from indexer.errors import ShardError, TdfsError
+from indexer.formats import FORMATS, zip_directory
+from indexer.formats.base import HEAD_BYTES, Format
+from indexer.formats.tensordict import is_consolidated
+from indexer.storage import codecs, compressed
+from indexer.storage.local import LocalFolder
+from indexer.storage.origins import open_origin
+from indexer.storage.stream import Origin
+
+_COMPRESSED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz", ".br", ".snappy")
+_SHARD_ENDINGS = {
+    suffix + compression: shard_format
+    for shard_format in FORMATS.values()
+    for suffix in shard_format.suffixes
+    for compression in _COMPRESSED
+}
+# Zips inside, but nobody who keeps one beside their shards means it as a shard.
+_DOCUMENT_ENDINGS = (
+    ".npz", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".keras", ".whl", ".egg", ".jar",
+    ".docx", ".xlsx", ".pptx", ".odt", ".ods", ".odp", ".epub",
+)  # fmt: skip
+
+
+class Detected(NamedTuple):
+    candidates: list[Format]
+    codec: str | None
+
+
+def promised_format(path: str) -> Format | None:
+    """The format that a file's name promises, if any."""
+    name = path.lower()
+    return next((found for ending, found in _SHARD_ENDINGS.items() if name.endswith(ending)), None)
+
+
+def is_shard(path: str, head: bytes) -> bool:
+    """Whether a file whose name promises nothing is a shard all the same."""
+    if path.lower().endswith(_DOCUMENT_ENDINGS):
+        return False
+    if codecs.sniff(head, path):
+        try:
+            head, _ = _inflated_head(open_origin(path))
+        except TdfsError:
+            return False
+    return any(head) and any(found.recognises(head) for found in FORMATS.values())
+
+
+def detect(origin: Origin) -> Detected:
+    if isinstance(origin, LocalFolder):
+        return Detected([FORMATS["tensordict"]], None)
+    head, codec = _inflated_head(origin)
+    promised = promised_format(origin.name)
+    candidates = [found for found in FORMATS.values() if found.recognises(head)]
+    if not any(head) and promised is not FORMATS["tar"]:
+        candidates = []
+    if candidates:
+        return Detected(candidates, codec)
+    if not head:
+        raise ShardError(f"{origin.name}: at offset 0: the file is empty")
+    if not codec and is_consolidated(origin):
+        raise ShardError(
+            f"{origin.name}: a consolidated TensorDict, which is not read; load it with "
+            "TensorDict.from_consolidated and save it as a .tdz"
+        )
+    if not codec and promised is not FORMATS["tar"] and zip_directory.find_end(origin) is not None:
+        return Detected([FORMATS["tensordict"], FORMATS["zip"]], None)  # with something in front
+    if head.startswith(b"version https://git-lfs"):
+        raise ShardError(f"{origin.name}: a Git LFS pointer, not the shard; run `git lfs pull`")
+    raise ShardError(
+        f"{origin.name}: at offset 0: not a tar, zip, TensorDict or MDS shard, or one whose "
+        f"first header is damaged or cut short (it starts with {head[:16]!r})"
+    )
+
+
+def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
+    head = origin.read(0, min(HEAD_BYTES, origin.size))
+    # A tar's first name, or an MDS shard's sample count, can look like a codec's magic.
+    is_plain = FORMATS["tar"].recognises(head) and any(head)
+    codec = None if is_plain else codecs.sniff(head, origin.name)
+    if codec and origin.name.endswith(".mds") and FORMATS["mds"].recognises(head):
+        codec = None
+    return (compressed.peek(origin, codec, HEAD_BYTES) if codec else head), codec

@@ -1,0 +1,154 @@
+"""An archive's members, and the tree that unpacking them in order would leave."""
+
+import stat
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from indexer.layout import Link, Record
+from indexer.names import folder_of, normalise
+from indexer.storage.extents import ShardStream
+
+_MOST_LINK_HOPS = 40
+_UNUSUAL_PATH_MARKS = ("\0.", "/.", "//", "\0/", "/\0")
+_DIRECTORY = stat.S_IFDIR | 0o755
+
+
+@dataclass
+class Listing:
+    """Members in archive order, by column."""
+
+    names: list[str] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    modes: list[int] = field(default_factory=list)
+    mtimes: list[int] = field(default_factory=list)
+    headers: list[int] = field(default_factory=list)
+    link_targets: dict[int, str] = field(default_factory=dict)  # of symbolic and hard links
+    oddities: Counter[str] = field(default_factory=Counter)
+
+    def add(
+        self, name: str, offset: int, size: int, mode: int, mtime: int, header: int = 0
+    ) -> None:
+        self.names.append(name)
+        self.offsets.append(offset)
+        self.sizes.append(size)
+        self.modes.append(mode)
+        self.mtimes.append(mtime)
+        self.headers.append(header)
+
+
+class Unpacked:
+    """Completes a listing in place: adds implied directories and points links at their bytes."""
+
+    def __init__(self, listing: Listing) -> None:
+        self.listing = listing
+        self.paths = _normalised(listing.names)
+        self.links: dict[int, Link] = {}
+        self.hidden: set[int] = set()  # members that the mount does not show
+        self.visible = dict(zip(self.paths, range(len(self.paths)), strict=True))
+        if listing.link_targets:
+            self._resolve_hard_links()
+        self._add_directories()
+        self.visible.pop("", None)
+        if len(self.visible) != len(self.paths):
+            self.hidden = set(range(len(self.paths))).difference(self.visible.values())
+        self._resolve_symbolic_links()
+
+    def _resolve_hard_links(self) -> None:
+        listing = self.listing
+        earlier: dict[str, int] = {}
+        for member, path in enumerate(self.paths):
+            if member in listing.link_targets and stat.S_ISREG(listing.modes[member]):
+                target = earlier.get(normalise(listing.link_targets.pop(member)))
+                if target is None or stat.S_ISDIR(listing.modes[target]):
+                    listing.modes[member] = 0
+                    listing.oddities["hard links to a missing member, left out"] += 1
+                    continue
+                listing.modes[member] = listing.modes[target]
+                listing.mtimes[member] = listing.mtimes[target]
+                if target in listing.link_targets:
+                    listing.link_targets[member] = listing.link_targets[target]
+                else:
+                    self._share_bytes(member, target, text="")
+            earlier[path] = member
+        self.visible = earlier
+
+    def _add_directories(self) -> None:
+        listing = self.listing
+        if "/" not in "".join(self.paths):
+            return
+        checked = {""}
+        for folder, child in {folder_of(path): m for path, m in self.visible.items()}.items():
+            while folder not in checked:
+                checked.add(folder)
+                member = self.visible.get(folder)
+                # A directory with something in it outlives a file of the same name.
+                if member is None or not stat.S_ISDIR(listing.modes[member]):
+                    self.visible[folder] = len(self.paths)
+                    self.paths.append(folder)
+                    listing.add(folder, 0, 0, _DIRECTORY, listing.mtimes[child])
+                folder = folder_of(folder)
+
+    def _resolve_symbolic_links(self) -> None:
+        for member, text in self.listing.link_targets.items():
+            target = self._follow(folder_of(self.paths[member]), text)
+            if target is None:
+                self.links[member] = Link(text, "")
+            else:
+                self._share_bytes(member, target, text)
+
+    def _follow(self, folder: str, text: str) -> int | None:
+        """The regular file that a link's text leads to, without ever leaving the archive."""
+        pending = [text]
+        member, hops = None, 0
+        while pending:
+            step = pending.pop()
+            if step.startswith("/") or hops > _MOST_LINK_HOPS:
+                return None
+            if "/" in step:
+                pending += reversed(step.split("/"))
+            elif step == "..":
+                if not folder:
+                    return None
+                member, folder = None, folder_of(folder)
+            elif step not in ("", "."):
+                path = f"{folder}/{step}" if folder else step
+                member = self.visible.get(path)
+                if member is None:
+                    return None
+                if member in self.listing.link_targets:
+                    pending.append(self.listing.link_targets[member])
+                    hops += 1
+                else:
+                    folder = path
+        return member if member is not None and stat.S_ISREG(self.listing.modes[member]) else None
+
+    def _share_bytes(self, member: int, target: int, text: str) -> None:
+        listing = self.listing
+        for column in (listing.offsets, listing.sizes, listing.headers):
+            column[member] = column[target]
+        owner = self.links[target].member if target in self.links else self.paths[target]
+        self.links[member] = Link(text, owner)
+
+
+def _normalised(names: list[str]) -> list[str]:
+    joined = "\0".join(["", *names, ""]).replace("\0./", "\0")
+    if any(mark in joined for mark in _UNUSUAL_PATH_MARKS):
+        return [
+            name
+            if name[:1] not in "./" and "/." not in name and "//" not in name + "/"
+            else normalise(name)
+            for name in names
+        ]
+    return joined.split("\0")[1:-1]
+
+
+def stored_members(stream: ShardStream, record: Record) -> Iterator[tuple[str, int, int, int]]:
+    """Path, offset in the archive, size and header length of each member with a record's bytes."""
+    for position, part in enumerate(record.layout):
+        offset, size = record.spans[2 * position : 2 * position + 2]
+        link = record.links.get(position)
+        path = link.member if link else record.key + part.suffix
+        if path and part.header:
+            yield path, stream.stored_offset(offset), size, part.header

@@ -1,0 +1,145 @@
+"""MDS shards, as mosaicml-streaming and `TensorDict.to_mds` write them."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from indexer import limits
+from indexer.errors import damaged
+from indexer.formats import mds_manifest
+from indexer.formats.base import Format, ScanStream
+from indexer.formats.contents import Contents
+from indexer.layout import Encoding, Field, Integers, Part, Record
+from indexer.names import Split
+from indexer.storage.extents import ShardStream
+from indexer.storage.stream import Stream
+
+_COLUMN_KEYS = ("column_names", "column_encodings", "column_sizes")
+_ROWS_PER_READ = 4096
+_PLAUSIBLE_HEADER_BYTES = range(60, 1 << 20)
+
+
+class Mds(Format):
+    name = "mds"
+    suffixes = (".mds",)
+
+    def recognises(self, head: bytes) -> bool:
+        if len(head) < 16:
+            return False
+        samples, *offsets = struct.unpack_from(f"<{len(head) // 4}I", head)
+        table_end, offsets = 4 * (samples + 2), offsets[: samples + 1]
+        return (
+            offsets[0] - table_end in _PLAUSIBLE_HEADER_BYTES
+            and offsets == sorted(offsets)
+            and head[table_end : table_end + 1] in (b"{", b"")
+        )
+
+    def scan(self, stream: ScanStream, split: Split) -> Contents:
+        samples, bounds = _sample_bounds(stream)
+        names, encodings, sizes = _columns(stream, samples, int(bounds[0]))
+        contents = Contents(samples, base_mtime=stream.origin.stamp.mtime_ns // 10**9)
+        # `header` marks the columns whose length is written before each row.
+        layout = contents.add_layout(
+            tuple(
+                Part(Field((name,), Encoding.MDS, encoding), header=4 if size is None else 0)
+                for name, encoding, size in zip(names, encodings, sizes, strict=True)
+            )
+        )
+        if samples:
+            counts = np.full(samples, len(names))
+            contents.add_records(0, np.full(samples, layout), counts, _spans(stream, bounds, sizes))
+        return contents
+
+    def headers_match(self, stream: ShardStream, record: Record) -> bool:
+        sizes = zip(record.layout, record.spans[1::2], strict=True)
+        lengths = [size for part, size in sizes if part.header]
+        start, end = record.spans[0] - 4 * len(lengths), sum(record.spans[-2:])
+        found = stream.read_many([4 + 4 * record.row, start], [8, 4 * len(lengths)])
+        return b"".join(found) == struct.pack(f"<{2 + len(lengths)}I", start, end, *lengths)
+
+    def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
+        listed = mds_manifest.entry_of(stream.name)
+        hashes = listed[1].get("hashes") if listed else None
+        for algorithm, expected in hashes.items() if isinstance(hashes, dict) else ():
+            if digest := _hasher(algorithm):
+                for chunk in stream.origin.chunks(0, stream.origin.size):
+                    digest.update(chunk)
+                if digest.hexdigest() != expected:
+                    yield f"fails the {algorithm} hash in {mds_manifest.NAME}"
+                return
+
+    def listed_shards(self, path: str, names: set[str]) -> list[str] | None:
+        if mds_manifest.NAME not in names:
+            return None
+        return mds_manifest.listed_paths(path, any(".mds" in name for name in names))
+
+
+def _sample_bounds(stream: Stream) -> tuple[int, Integers]:
+    samples = int.from_bytes(stream.read_within(0, 4, "the sample count"), "little")
+    table = stream.read_within(4, 4 * (samples + 1), "the table of offsets")
+    bounds = np.frombuffer(table, "<u4").astype(np.int64)
+    if bounds[-1] != stream.size:
+        cause = f"truncated or damaged: the shard should have {bounds[-1]} bytes"
+        raise damaged(stream.name, stream.size, cause)
+    steps = np.diff(bounds, prepend=4 + len(table))
+    if (steps < 0).any():
+        raise damaged(stream.name, 4 + 4 * int(np.argmax(steps < 0)), "damaged table of offsets")
+    return samples, bounds
+
+
+def _columns(stream: Stream, samples: int, end: int) -> list[list[Any]]:
+    start = 4 * (samples + 2)
+    try:
+        header = json.loads(stream.read(start, min(end - start, limits.METADATA_BYTES)))
+        columns = names, encodings, sizes = [header[key] for key in _COLUMN_KEYS]
+        is_sound = (
+            all(isinstance(column, list) for column in columns)
+            and 0 < len(set(names)) == len(names) == len(encodings) == len(sizes)
+            and all(isinstance(text, str) for text in names + encodings)
+            and all(size is None or (type(size) is int and 0 <= size < 1 << 32) for size in sizes)
+        )
+    except (ValueError, LookupError, TypeError, RecursionError):
+        is_sound = False
+    if not is_sound:
+        raise damaged(stream.name, start, "damaged description of the MDS columns")
+    if listed := mds_manifest.entry_of(stream.name):
+        expected = [listed[0].get(key) for key in ("samples", *_COLUMN_KEYS)]
+        if expected != [samples, *columns]:
+            raise damaged(
+                stream.name, start, f"its rows or columns differ from {mds_manifest.NAME}"
+            )
+    return columns
+
+
+def _spans(stream: Stream, bounds: Integers, fixed_sizes: list[int | None]) -> Integers:
+    starts, room = bounds[:-1], np.diff(bounds)
+    variable = [column for column, size in enumerate(fixed_sizes) if size is None]
+    prefix = 4 * len(variable)
+    _require(stream, bounds, room >= prefix + sum(filter(None, fixed_sizes)))
+    sizes = np.tile([size or 0 for size in fixed_sizes], (len(starts), 1))
+    for first in range(0, len(starts) if variable else 0, _ROWS_PER_READ):
+        chosen = starts[first : first + _ROWS_PER_READ].tolist()
+        lengths = np.frombuffer(b"".join(stream.read_many(chosen, [prefix] * len(chosen))), "<u4")
+        sizes[first : first + _ROWS_PER_READ, variable] = lengths.reshape(len(chosen), -1)
+    _require(stream, bounds, prefix + sizes.sum(axis=1) == room)
+    offsets = starts[:, None] + prefix + np.cumsum(sizes, axis=1) - sizes
+    return np.stack([offsets, sizes], axis=2).reshape(-1, 2)
+
+
+def _require(stream: Stream, bounds: Integers, holds: Any) -> None:
+    if not holds.all():
+        row = int(np.argmin(holds))
+        raise damaged(stream.name, int(bounds[row]), f"the columns of row {row} do not fill it")
+
+
+def _hasher(algorithm: str) -> Any:
+    if algorithm.startswith("xxh"):
+        import xxhash
+
+        return getattr(xxhash, algorithm)() if algorithm in xxhash.algorithms_available else None
+    is_usable = algorithm in hashlib.algorithms_available and not algorithm.startswith("shake")
+    return hashlib.new(algorithm) if is_usable else None

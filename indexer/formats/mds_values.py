@@ -1,0 +1,57 @@
+"""What the bytes of an MDS column mean, for the encodings that hold numbers."""
+
+import struct
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_KINDS = ("uint", "int", "float")
+_SCALARS = {"int": "int64"} | {
+    f"{kind}{bits}": f"{kind}{bits}"
+    for kind in _KINDS
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("float", 8)
+}
+LONGEST_ARRAY_HEADER = 2 + 8 * 63
+
+
+class ArrayHeader(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    length: int  # bytes before the values
+
+
+def is_array(encoding: str) -> bool:
+    return encoding.partition(":")[0] == "ndarray"
+
+
+def is_scalar(encoding: str) -> bool:
+    return encoding in _SCALARS
+
+
+def array_header(encoding: str, head: bytes, size: int) -> ArrayHeader:
+    """Describe an array or scalar of `size` bytes. Raises `ValueError` if they are not one."""
+    try:
+        header = _parse(encoding, head)
+    except (LookupError, struct.error):
+        raise ValueError(f"not a value of the MDS encoding {encoding}") from None
+    if header.length + prod(header.shape) * header.dtype.itemsize != size:
+        raise ValueError(f"{size} bytes do not make {header.dtype} {list(header.shape)}")
+    return header
+
+
+def _parse(encoding: str, head: bytes) -> ArrayHeader:
+    if is_scalar(encoding):
+        return ArrayHeader(np.dtype(_SCALARS[encoding]), (), 0)
+    _, dtype, dims = (encoding + "::").split(":")[:3]
+    position = 0
+    if not dtype:
+        dtype, position = f"{_KINDS[head[0] & 3]}{head[0] & ~3}", 1
+    if dims:
+        shape = tuple(map(int, dims.split(",")))
+    else:
+        dims_format = f"<{head[position] >> 2}{'BHIQ'[head[position] & 3]}"
+        shape = struct.unpack_from(dims_format, head, position + 1)
+        position += 1 + struct.calcsize(dims_format)
+    return ArrayHeader(np.dtype(_SCALARS[dtype]), shape, position)

@@ -1,0 +1,147 @@
+"""`Index` and `build_index`: the indexer as programs see it."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, Self, SupportsIndex
+
+import numpy as np
+
+from indexer.build.refresh import Progress, Request, refresh
+from indexer.build.sources import Source
+from indexer.errors import TdfsWarning
+from indexer.indices import to_numbers
+from indexer.layout import Field
+from indexer.names import Split, escape_key
+from indexer.reading import keys
+from indexer.reading.batch import Batch
+from indexer.reading.catalog import Catalog
+from indexer.reading.selection import Fields, select
+from indexer.units import counted
+
+
+class Index:
+    """One build of an index. Safe to share between threads, to fork, and to pickle.
+
+    `source` is an index file, which is opened, or shards, whose index is first brought up to
+    date. `root` is the folder that the shards are in now, if they have moved without the index.
+    """
+
+    def __init__(self, source: "Source | Index", *, root: str | os.PathLike[str] | None = None):
+        self._catalog = open_catalog(source, root)
+        if not isinstance(source, Index):
+            _warn_of_skipped_shards(self._catalog)
+
+    @property
+    def path(self) -> Path:
+        """The index file."""
+        return self._catalog.database.path
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def __repr__(self) -> str:
+        return f"Index({str(self.path)!r}, samples={len(self)})"
+
+    def read(self, indices: Any, *, fields: Fields | None = None) -> list[dict[str, bytes]]:
+        """The stored bytes of each sample, by field. Nested keys are joined with `/`."""
+        numbers = to_numbers(indices, len(self))
+        selection = None if fields is None else select(self._catalog.fields, fields)
+        samples: list[dict[str, bytes]] = [{}] * len(numbers)
+        for group in Batch(self._catalog, numbers, selection, with_keys=False).groups:
+            names = _flat_names(group.fields)
+            columns = [
+                list(map(bytes, column)) if isinstance(column, np.ndarray) else column
+                for field, column in zip(group.fields, group.columns, strict=True)
+                if not field.is_branch
+            ]
+            for position, *values in zip(group.positions, *columns, strict=True):
+                samples[position] = dict(zip(names, values))  # noqa: B905  (`strict` is slow)
+        return samples
+
+    def locate(self, index: SupportsIndex) -> keys.Location:
+        """The shard, row and key of a sample."""
+        return keys.locate(self._catalog, index)
+
+    def close(self) -> None:
+        """Give up open files. A later read opens them again."""
+        self._catalog.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+
+def build_index(
+    source: Source,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    jobs: int | None = None,
+    hash: bool | None = None,
+    on_error: Literal["fail", "skip"] | None = None,
+    split: Split | None = None,
+    columns: Mapping[str, str] | None = None,
+    progress: Progress | None = None,
+) -> Index:
+    """Build the index of some shards, or bring it up to date, and open it.
+
+    `hash`, `on_error`, `split` and `columns` stay as the index has them unless they are given.
+    `progress` is called with the number of shards done and the number in all.
+    """
+    options = {
+        "hashes": hash,
+        "on_error": on_error,
+        "split": split,
+        "columns": None if columns is None else dict(columns),
+    }
+    request = Request(None if output is None else Path(output), jobs, options, progress)
+    index = Index.__new__(Index)
+    index._catalog = Catalog(refresh(source, request).database)
+    _warn_of_skipped_shards(index._catalog)
+    return index
+
+
+def open_catalog(source: Source | Index, root: str | os.PathLike[str] | None = None) -> Catalog:
+    """What lies behind an `Index`, for the rest of tdfs."""
+    if isinstance(source, Index) and root is None:
+        return source._catalog
+    database = (
+        source._catalog.database
+        if isinstance(source, Index)
+        else refresh(source, Request()).database
+    )
+    return Catalog(database, None if root is None else os.path.abspath(root))
+
+
+def skipped_warning(catalog: Catalog) -> str | None:
+    skipped = list(catalog.database.shard_rows("error IS NOT NULL").values())
+    if not skipped:
+        return None
+    return (
+        f"{catalog.database.path}: {counted(len(skipped), 'shard')} skipped at indexing; "
+        f"`tdfs info` lists them. The first is {skipped[0].name}: {skipped[0].error}"
+    )
+
+
+def _warn_of_skipped_shards(catalog: Catalog) -> None:
+    if warning := skipped_warning(catalog):
+        warnings.warn(warning, TdfsWarning, stacklevel=3)
+
+
+@lru_cache(1024)
+def _flat_names(fields: tuple[Field, ...]) -> list[str]:
+    paths = [list(map(str, field.path)) for field in fields if not field.is_branch]
+    names = ["/".join(path) for path in paths]
+    if len(set(names)) < len(names):  # as with the keys "a/b" and ("a", "b")
+        return ["/".join(map(escape_key, path)) for path in paths]
+    return names

@@ -1,0 +1,36 @@
+"""Turning what users index with into sample numbers."""
+
+import operator
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+
+from indexer.layout import Integers
+
+
+def to_number(index: Any, length: int) -> int:
+    number = operator.index(index)
+    if not -length <= number < length:
+        raise IndexError(f"sample {number} is out of range: there are {length} samples")
+    return number % length
+
+
+def to_numbers(indices: Any, length: int) -> Integers:
+    """Takes a slice, a mask, or integers in any iterable, array or tensor."""
+    if isinstance(indices, slice):
+        return np.arange(*indices.indices(length))
+    array = np.asarray(indices if isinstance(indices, Sized) else list(indices))
+    if array.ndim != 1:
+        raise TypeError(f"samples are chosen by a flat list of integers, not by {indices!r:.60}")
+    if array.dtype == bool and len(array) == length:
+        return np.flatnonzero(array)
+    if array.dtype == bool:
+        raise IndexError(f"a mask of {len(array)} does not fit {length} samples")
+    if array.dtype.kind not in "iu" or not len(array):
+        return np.array([to_number(index, length) for index in array.tolist()], np.int64)
+    lowest, highest = int(array.min()), int(array.max())
+    for extreme in (lowest, highest):
+        to_number(extreme, length)
+    numbers = array.astype(np.int64, copy=False)
+    return numbers % length if lowest < 0 else numbers

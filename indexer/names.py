@@ -1,0 +1,62 @@
+"""The rules for member names: what path a name gets, and how a path splits into key and suffix."""
+
+import re
+import zlib
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+Split: TypeAlias = Literal["first", "last"]
+
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+def to_text(raw: bytes) -> str:
+    """Decode a name so that `to_bytes` gives it back, UTF-8 or not."""
+    return raw.decode("utf-8", "surrogateescape")
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def normalise(name: str) -> str:
+    """The path of a member inside its shard, which can never lead out of it."""
+    parts = name.split("/")
+    return "/".join("%2E%2E" if part == ".." else part for part in parts if part not in ("", "."))
+
+
+def split_paths(paths: Iterable[str], split: Split) -> tuple[list[str], list[str]]:
+    """Cut each path at a dot of its last component. The suffix keeps the dot."""
+    find_dot = str.find if split == "first" else str.rfind
+    keys, suffixes = [], []
+    for path in paths:
+        cut = find_dot(path, ".", path.rfind("/") + 1)
+        if cut < 0:
+            cut = len(path)
+        keys.append(path[:cut])
+        suffixes.append(path[cut:])
+    return keys, suffixes
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def folder_hash(folder: str) -> int:
+    """A short stand-in for a folder's path in the index. It is 0 for the top, and may collide."""
+    return zlib.crc32(to_bytes(folder)) >> 1
+
+
+def natural_key(path: str) -> list[tuple[list[str | int], str]]:
+    """Sorts `s-2` before `s-10`, one path component at a time."""
+    return [
+        ([int(run) if odd % 2 else run for odd, run in enumerate(_DIGITS.split(part))], part)
+        for part in path.split("/")
+    ]
+
+
+def escape_key(key: str) -> str:
+    """The file name that tensordict gives a key. Distinct keys get distinct names."""
+    if key in ("", ".", ".."):
+        return key.replace(".", "%2E") or "%"
+    return re.sub(r'[\x00-\x20\x7f%/\\<>:"|?*]', lambda match: f"%{ord(match[0]):02X}", key)

@@ -1,0 +1,1 @@
+"""From a published index to bytes."""

@@ -1,0 +1,132 @@
+"""One opened build: where its samples are, and what its rows mean."""
+
+import json
+import os
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from indexer.database import Database
+from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_id, seal
+from indexer.reading.shard import Shard
+from indexer.tables import ROW_BITS, ROW_MASK, row_seal
+
+RECORD_COLUMNS = "id, key, layout, spans, mtimes, links"
+_CACHED_LAYOUTS = 4096
+
+
+class ShardArrays(NamedTuple):
+    """All that a reader keeps of the shards it has not read from."""
+
+    starts: Integers  # one more than there are shards
+    grid_layouts: Integers  # 0 for none
+    has_records: Integers
+
+
+class Catalog:
+    def __init__(self, database: Database, root: str | None = None) -> None:
+        self.database, self.root = database, root
+        self.layout = lru_cache(_CACHED_LAYOUTS)(self._load_layout)
+        self._shards: dict[int, Shard] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Catalog, (self.database, self.root)
+
+    def __len__(self) -> int:
+        return int(self.arrays.starts[-1])
+
+    @cached_property
+    def arrays(self) -> ShardArrays:
+        rows = self.database.rows(
+            "SELECT samples, coalesce(grid_layout, 0), has_sample_records "
+            "FROM shard_files ORDER BY id"
+        )
+        if row_seal([row[0] for row in rows]) != self.database.setting("counts_seal"):
+            raise self.database.damaged("its sample counts fail their checksum")
+        try:
+            samples, grid_layouts, has_records = np.array(rows, np.int64).reshape(-1, 3).T
+        except (TypeError, ValueError):
+            raise self.database.damaged("a shard's entry is unreadable") from None
+        return ShardArrays(np.concatenate([[0], np.cumsum(samples)]), grid_layouts, has_records)
+
+    @cached_property
+    def fields(self) -> dict[Field, int]:
+        """How many samples have each field."""
+        rows = self.database.rows("SELECT field, samples FROM field_totals")
+        return {self._parse_field(text): samples for text, samples in rows}
+
+    def shard(self, number: int) -> Shard:
+        shard = self._shards.get(number)
+        if shard is None:
+            row = self.database.shard_rows("id = ?", number).get(number)
+            if row is None:
+                raise self.database.damaged(f"shard {number} has no entry")
+            folder, path = (
+                (self.root, row.name) if self.root else (self.database.folder, row.location)
+            )
+            location = os.path.normpath(os.path.join(folder, path))
+            shard = self._shards[number] = Shard(number, row, location, self.database, self.records)
+        return shard
+
+    def place(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """The shard and row of each sample."""
+        shards = self.arrays.starts.searchsorted(numbers, "right") - 1
+        return shards, numbers - self.arrays.starts[shards]
+
+    def records(self, condition: str, *parameters: Any) -> list[Record]:
+        query = f"SELECT {RECORD_COLUMNS} FROM records WHERE {condition}"
+        return [self._parse_record(*row) for row in self.database.rows(query, *parameters)]
+
+    def close(self) -> None:
+        for shard in self._shards.values():
+            shard.close()
+        self._shards.clear()
+        self.database.close()
+
+    def _parse_record(
+        self,
+        identifier: int,
+        key: str | None,
+        layout: int,
+        spans: str,
+        mtimes: str | None,
+        links: str | None,
+    ) -> Record:
+        row = identifier & ROW_MASK
+        try:
+            *numbers, sealed = map(int, spans.split(","))
+            if seal(row, layout, numbers) == sealed:
+                return Record(
+                    identifier >> ROW_BITS,
+                    row,
+                    key or "",
+                    self.layout(layout),
+                    numbers,
+                    list(map(int, mtimes.split(","))) if mtimes else [],
+                    {int(at): Link(*link) for at, link in json.loads(links).items()}
+                    if links
+                    else {},
+                )
+        except (ValueError, TypeError, AttributeError):
+            pass
+        raise self.database.damaged(f"record {identifier} fails its checksum")
+
+    def _load_layout(self, identifier: int) -> Layout:
+        rows = self.database.rows(
+            "SELECT field, suffix, mode, header FROM parts WHERE layout = ? ORDER BY position",
+            identifier,
+        )
+        layout = tuple(Part(text and self._parse_field(text), *rest) for text, *rest in rows)
+        try:
+            if layout_id(layout) == identifier:
+                return layout
+        except TypeError:
+            pass
+        raise self.database.damaged(f"layout {identifier} fails its checksum")
+
+    def _parse_field(self, text: str) -> Field:
+        try:
+            return Field.from_json(text)
+        except (ValueError, TypeError):
+            raise self.database.damaged("a field's description is unreadable") from None

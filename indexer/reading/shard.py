@@ -1,0 +1,98 @@
+"""An indexed shard, opened only after checking that it is what was indexed."""
+
+import json
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from indexer.database import Database
+from indexer.errors import ShardError, stale
+from indexer.formats import FORMATS
+from indexer.formats.base import Format
+from indexer.layout import Integers, Record
+from indexer.storage.extents import Extent, ShardStream
+from indexer.storage.origins import open_origin
+from indexer.tables import ROW_BITS, ShardRow, id_range, row_seal
+
+_RECORDS_PER_QUERY = 4096
+
+
+class Shard:
+    def __init__(
+        self,
+        number: int,
+        row: ShardRow,
+        location: str,
+        database: Database,
+        records: Callable[..., list[Record]],
+    ) -> None:
+        self.number, self.row, self.location = number, row, location
+        self._database, self._records = database, records
+        self._stream: ShardStream | None = None
+        self._is_copy = False  # it has a new time, so its headers cannot be taken on trust
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.row.format]
+
+    @cached_property
+    def grid(self) -> Integers:
+        """Starts, strides and sizes."""
+        return np.array(json.loads(self.row.grid or "[[], [], []]"), np.int64)
+
+    def stream(self) -> ShardStream:
+        return self._stream or self._open()
+
+    def stream_for(self, rows: Iterable[int]) -> ShardStream:
+        """The stream, once it is sure to have these records where the index says."""
+        stream = self._stream or self._open()
+        if self._is_copy and self.format.samples_have_headers:
+            ids = json.dumps([self.number << ROW_BITS | row for row in rows])
+            self._confirm(stream, self._records("id IN (SELECT value FROM json_each(?))", ids))
+        return stream
+
+    def close(self) -> None:
+        """The next read judges the shard afresh."""
+        self._stream = None
+
+    def _open(self) -> ShardStream:
+        indexed = self.row.stamp
+        origin = open_origin(self.location, indexed)
+        if origin.stamp.size != indexed.size:
+            sizes = f"{indexed.size} bytes then, {origin.stamp.size} now"
+            raise stale(self.location, f"the shard has changed since it was indexed ({sizes})")
+        if origin.stamp.fingerprint != indexed.fingerprint:
+            raise stale(self.location, "the shard's content has changed since it was indexed")
+        stream = ShardStream(origin, self._find_extent, self.row.inflated_size)
+        self._is_copy = origin.stamp.mtime_ns != indexed.mtime_ns
+        if self._is_copy and not self.format.samples_have_headers:
+            first, last = id_range(self.number)
+            first += self.row.samples
+            condition = f"id BETWEEN ? AND ? ORDER BY id LIMIT {_RECORDS_PER_QUERY}"
+            while records := self._records(condition, first, last):
+                self._confirm(stream, records)
+                first += len(records)
+        self._stream = stream
+        return stream
+
+    def _confirm(self, stream: ShardStream, records: list[Record]) -> None:
+        for record in records:
+            try:
+                matches = self.format.headers_match(stream, record)
+            except ShardError:
+                matches = False
+            if not matches:
+                what = record.key or f"row {record.row}"
+                raise stale(self.location, f"{what} is no longer where it was indexed")
+
+    def _find_extent(self, offset: int) -> Extent:
+        found = self._database.rows(
+            "SELECT start, size, method, offset, length, detail, seal FROM extents "
+            "WHERE shard = ? AND start <= ? ORDER BY start DESC LIMIT 1",
+            self.number,
+            offset,
+        )
+        if not found or row_seal(found[0][:-1]) != found[0][-1]:
+            raise self._database.damaged(f"an extent of {self.row.name} fails its checksum")
+        return Extent(*found[0][:-1])

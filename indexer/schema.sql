@@ -1,0 +1,91 @@
+-- Format version 1. The tables are private; docs/index-format.md explains them and the views.
+
+CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
+
+CREATE TABLE shard_files (
+    id INTEGER PRIMARY KEY,  -- the shard's position
+    first_sample INTEGER NOT NULL,
+    name TEXT NOT NULL,      -- its path in the mount
+    location TEXT NOT NULL,  -- relative to the index
+    format TEXT NOT NULL,
+    samples INTEGER NOT NULL,
+    members INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    mtime_ns INTEGER NOT NULL,
+    version TEXT NOT NULL,
+    fingerprint BLOB NOT NULL,
+    inflated_size INTEGER,   -- of a compressed shard
+    base_mtime INTEGER NOT NULL,
+    has_sample_records INTEGER NOT NULL,
+    grid_layout INTEGER,     -- fields at evenly spaced offsets, which need no records
+    grid TEXT,               -- JSON: their starts, strides and sizes
+    grid_size INTEGER NOT NULL,
+    oddities TEXT NOT NULL,  -- JSON: counts by description
+    error TEXT,              -- why the shard was skipped
+    seal INTEGER NOT NULL
+);
+
+-- A sample, or a member that is in no sample. Samples have the lower rows.
+CREATE TABLE records (
+    id INTEGER PRIMARY KEY,  -- shard << 32 | row
+    layout INTEGER NOT NULL,
+    spans TEXT NOT NULL,     -- offset,size of each part, then a seal
+    key TEXT,                -- key || suffix is a part's path
+    alias TEXT,              -- the sample's key, where it is not that
+    folder INTEGER,          -- a hash of the key's folder
+    size INTEGER NOT NULL,
+    mtimes TEXT,             -- of each part, less the shard's base_mtime
+    links TEXT               -- JSON: [text, member with the bytes] by position
+);
+
+CREATE TABLE parts (
+    layout INTEGER,
+    position INTEGER,
+    field TEXT,              -- JSON
+    suffix TEXT NOT NULL,
+    mode INTEGER NOT NULL,
+    header INTEGER NOT NULL,
+    PRIMARY KEY (layout, position)
+) WITHOUT ROWID;
+
+CREATE TABLE layout_uses (
+    shard INTEGER,
+    layout INTEGER,
+    samples INTEGER NOT NULL,
+    PRIMARY KEY (shard, layout)
+) WITHOUT ROWID;
+
+CREATE TABLE field_totals (field TEXT NOT NULL, samples INTEGER NOT NULL);
+
+CREATE TABLE extents (
+    shard INTEGER NOT NULL,
+    start INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    method TEXT NOT NULL,
+    offset INTEGER NOT NULL,
+    length INTEGER NOT NULL,
+    detail BLOB NOT NULL,
+    seal INTEGER NOT NULL,
+    PRIMARY KEY (shard, start)
+);
+
+CREATE TABLE hashes (shard INTEGER PRIMARY KEY, digests BLOB NOT NULL);
+
+CREATE VIEW shards AS
+SELECT name, location AS path, format, first_sample, samples, size, error
+FROM shard_files ORDER BY id;
+
+CREATE VIEW members AS
+SELECT shard, path, CASE WHEN is_plain AND address < 1 << 50 THEN address END AS offset, size
+FROM (
+    SELECT
+        s.location AS shard,
+        r.key || p.suffix AS path,
+        s.inflated_size IS NULL AS is_plain,
+        json_extract('[' || r.spans || ']', '$[' || (2 * p.position) || ']') AS address,
+        json_extract('[' || r.spans || ']', '$[' || (2 * p.position + 1) || ']') AS size
+    FROM shard_files AS s
+    CROSS JOIN records AS r ON r.id >= s.id << 32 AND r.id < (s.id + 1) << 32
+    CROSS JOIN parts AS p ON p.layout = r.layout
+    WHERE p.mode >> 12 = 8  -- regular files
+);

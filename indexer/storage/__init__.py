@@ -1,0 +1,1 @@
+"""Reading byte ranges, wherever and however the bytes are kept."""

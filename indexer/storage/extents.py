@@ -1,0 +1,187 @@
+"""One address space for a shard, however its bytes are stored.
+
+Formats and the index speak only of offsets. Where an offset is not simply a place in the file,
+an extent says how to get the bytes. A compressed shard is covered by extents from 0. A member
+that is sparse, compressed, or a file of a directory shard gets an extent above `INDIRECT`.
+"""
+
+import struct
+import zlib
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from indexer.errors import damaged, stale
+from indexer.names import to_text
+from indexer.storage import codecs, gzip_blocks
+from indexer.storage.inflated import InflatedInMemory, InflatedOnDisk
+from indexer.storage.local import LocalFolder
+from indexer.storage.stream import Origin, Stream
+
+INDIRECT = 1 << 50
+
+FILE = "file"  # `detail` is its path in the directory shard
+SPARSE = "sparse"  # `detail` packs the start and size of each stored run
+GZIP_BLOCK = "gzip-block"  # `detail` is the seek point's state
+ZSTD_FRAME = "zstd-frame"
+
+RUN = struct.Struct("<qq")
+_LARGEST_BLOCK_IN_MEMORY = 16 << 20
+_LARGEST_MEMBER_IN_MEMORY = 64 << 10
+_OPEN_EXTENTS = 64
+
+
+class Extent(NamedTuple):
+    start: int
+    size: int
+    method: str  # one of the above, or a codec, when `detail` may be the CRC-32 of the result
+    offset: int  # where the stored bytes are
+    length: int
+    detail: bytes = b""
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether reading a part of it inflates all of it into the cache on disk."""
+        if self.method in (FILE, SPARSE):
+            return False
+        if self.method in (GZIP_BLOCK, ZSTD_FRAME):
+            return self.size > _LARGEST_BLOCK_IN_MEMORY
+        return self.start < INDIRECT or self.size > _LARGEST_MEMBER_IN_MEMORY
+
+
+FindExtent: TypeAlias = Callable[[int], Extent]
+
+
+def finder(extents: Sequence[Extent]) -> FindExtent:
+    """Look-up in a sorted list, which may still grow."""
+    return lambda offset: extents[bisect_right(extents, offset, key=lambda e: e.start) - 1]
+
+
+def cache_key(origin: Origin, start: int) -> str:
+    return f"{'shard' if start < INDIRECT else 'member'} {origin.name!r} {origin.stamp} {start}"
+
+
+class ShardStream(Stream):
+    """A shard's address space. `size` counts only what lies below `INDIRECT`."""
+
+    def __init__(self, origin: Origin, find: FindExtent, inflated_size: int | None) -> None:
+        self.origin, self.find = origin, find
+        self.name, self.inflated_size = origin.name, inflated_size
+        self.size = origin.size if inflated_size is None else inflated_size
+        self._first_extent = INDIRECT if inflated_size is None else 0
+        self._opened: list[tuple[int, Stream]] = []
+
+    def stored_offset(self, offset: int) -> int:
+        """Where the member that starts at `offset` lies in the archive."""
+        return offset if offset < INDIRECT else self.find(offset).offset
+
+    def address(self) -> int | None:
+        """Where offsets below `INDIRECT` are mapped in memory, if they can be."""
+        return self.origin.address() if self.inflated_size is None else None
+
+    def is_warm(self, offset: int) -> bool:
+        return offset >= self._first_extent or self.origin.is_warm(offset)
+
+    def prefetch(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+        if max(offsets, default=0) < self._first_extent:
+            self.origin.prefetch(offsets, sizes)
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        if max(offsets, default=0) < self._first_extent:
+            return self.origin.read_many(offsets, sizes)
+        requests = defaultdict(list)
+        for position, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
+            while size:
+                start, stream = self._locate(offset, size)
+                step = min(size, start + stream.size - offset)
+                if step <= 0:
+                    raise damaged(self.name, offset, "truncated: the shard ends here")
+                requests[stream].append((position, offset, offset - start, step))
+                offset, size = offset + step, size - step
+        fragments: list[list[tuple[int, bytes]]] = [[] for _ in offsets]
+        for stream, wanted in requests.items():
+            positions, places, starts, steps = zip(*wanted, strict=True)
+            pieces = stream.read_many(starts, steps)
+            for position, place, piece in zip(positions, places, pieces, strict=True):
+                fragments[position].append((place, piece))
+        self.origin.check()
+        return [b"".join(piece for _, piece in sorted(parts)) for parts in fragments]
+
+    def _locate(self, offset: int, size: int) -> tuple[int, Stream]:
+        if offset < self._first_extent:
+            return 0, self.origin
+        opened = self._opened
+        after = bisect_right(opened, offset, key=lambda item: item[0])
+        if after and offset < opened[after - 1][0] + opened[after - 1][1].size:
+            return opened[after - 1]
+        extent = self.find(offset)
+        if extent.is_cached and INDIRECT <= offset == extent.start and size == extent.size:
+            return offset, _InflatedOnce(self.name, size, lambda: self._inflate(extent))
+        item = extent.start, self._open(extent)
+        # Replaced rather than changed, so other threads need no lock.
+        is_full = len(opened) >= _OPEN_EXTENTS
+        self._opened = [item] if is_full else [*opened[:after], item, *opened[after:]]
+        return item
+
+    def _open(self, extent: Extent) -> Stream:
+        if extent.method == SPARSE:
+            return _Sparse(self, extent)
+        if extent.method == FILE:
+            if not isinstance(self.origin, LocalFolder):
+                raise stale(self.name, "the shard was a directory and is now a file")
+            return self.origin.open_file(to_text(extent.detail), extent.size)
+        if extent.is_cached:
+            key = cache_key(self.origin, extent.start)
+            return InflatedOnDisk(self.name, extent.size, lambda: self._inflate(extent), key)
+        return InflatedInMemory(self.name, extent.size, lambda: self._inflate(extent))
+
+    def _inflate(self, extent: Extent) -> Iterator[bytes]:
+        source = self.origin if extent.start < INDIRECT else self
+        if extent.method == GZIP_BLOCK:
+            yield from gzip_blocks.inflate_block(source, extent.offset, extent.detail, extent.size)
+            return
+        codec = "zstd" if extent.method == ZSTD_FRAME else extent.method
+        missing, checksum = extent.size, 0
+        for chunk in codecs.inflate(source, codec, extent.offset, extent.length):
+            missing -= len(chunk)
+            if missing < 0:
+                break
+            checksum = zlib.crc32(chunk, checksum) if extent.detail else 0
+            yield chunk
+        if missing:
+            raise damaged(self.name, extent.offset, "compressed data has the wrong length")
+        if extent.detail and checksum != int.from_bytes(extent.detail, "little"):
+            raise damaged(self.name, extent.offset, "compressed data fails its CRC")
+
+
+class _InflatedOnce(InflatedInMemory):
+    """A member that is wanted whole, which no cache would make cheaper."""
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        return [b"".join(self.inflate())]
+
+
+class _Sparse(Stream):
+    def __init__(self, archive: Stream, extent: Extent) -> None:
+        self.name, self.size, self._archive = archive.name, extent.size, archive
+        self._runs = []
+        stored_at = extent.offset
+        for start, size in RUN.iter_unpack(extent.detail):
+            self._runs.append((start, start + size, stored_at))
+            stored_at += size
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        return list(map(self._read, offsets, sizes))
+
+    def _read(self, offset: int, size: int) -> bytes:
+        data = bytearray(size)
+        for run in range(bisect_right(self._runs, offset, key=lambda r: r[1]), len(self._runs)):
+            start, end, stored_at = self._runs[run]
+            if start >= offset + size:
+                break
+            low, high = max(start, offset), min(end, offset + size)
+            data[low - offset : high - offset] = self._archive.read(
+                stored_at + low - start, high - low
+            )
+        return bytes(data)

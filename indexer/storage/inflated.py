@@ -1,0 +1,112 @@
+"""Random access to a stream that can only be decompressed from its start."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from indexer.errors import stale
+from indexer.storage.cache import Cache
+from indexer.storage.pool import PooledFile
+from indexer.storage.stream import Stream
+
+_SMALL_BYTES = 64 << 10
+
+
+class InflatedInMemory(Stream):
+    """A stream short enough to inflate again whenever it has dropped out of memory."""
+
+    def __init__(self, name: str, size: int, inflate: Callable[[], Iterator[bytes]]) -> None:
+        self.name, self.size, self.inflate = name, size, inflate
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        data = (_recent_small if self.size <= _SMALL_BYTES else _recent_large)(self)
+        return [data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
+
+
+def _inflate_whole(stream: InflatedInMemory) -> bytes:
+    return b"".join(stream.inflate())
+
+
+_recent_small = lru_cache(512)(_inflate_whole)
+_recent_large = lru_cache(16)(_inflate_whole)
+
+
+class InflatedOnDisk(Stream):
+    """A stream inflated once into the cache, or read from its start when that cannot be done."""
+
+    def __init__(
+        self, name: str, size: int, inflate: Callable[[], Iterator[bytes]], cache_key: str
+    ) -> None:
+        self.name, self.size, self.inflate = name, size, inflate
+        self._cache_key = cache_key
+        self._file: PooledFile | None = None
+        self._is_cacheable = size <= Cache().limit
+        self._is_sound = False
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        for _attempt in range(2):
+            if self._is_cacheable:
+                with suppress(OSError, EOFError):
+                    return self._read_cached(offsets, sizes)
+                self._file = None
+        self._is_cacheable = False
+        if not self._is_sound:
+            for _chunk in self.inflate():  # a stream's checksum comes at its end
+                pass
+            self._is_sound = True
+        return _cursor(self, os.getpid()).read_many(offsets, sizes)
+
+    def _read_cached(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        file = self._file or PooledFile(str(Cache().ensure(self._cache_key, self.inflate())))
+        self._file = file
+        descriptor = file.descriptor()
+        status = os.fstat(descriptor.fd)
+        if not status.st_nlink:  # holding on to an evicted entry would keep its space in use
+            raise FileNotFoundError
+        if status.st_size != self.size:
+            Path(file.path).unlink()
+            raise EOFError
+        return descriptor.read_many(offsets, sizes)
+
+
+class _Cursor:
+    """Reads forwards cheaply, and starts over to go back."""
+
+    def __init__(self, stream: InflatedOnDisk) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+        self._rewind()
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        ranges = list(zip(offsets, sizes, strict=True))
+        with self._lock:
+            pieces = {span: self._read(*span) for span in sorted(ranges)}
+        return [pieces[span] for span in ranges]
+
+    def _rewind(self) -> None:
+        self._chunks = self._stream.inflate()
+        self._start, self._held = 0, bytearray()
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if offset < self._start:
+            self._rewind()
+        while self._start + len(self._held) < offset + size:
+            # Scans step back a little, so what was passed last is kept.
+            passed = min(offset - self._start, len(self._held)) - (8 << 20)
+            if passed > 0:
+                del self._held[:passed]
+                self._start += passed
+            chunk = next(self._chunks, None)
+            if chunk is None:
+                self._rewind()
+                raise stale(self._stream.name, "the shard inflates to less than it did")
+            self._held += chunk
+        return bytes(self._held[offset - self._start : offset - self._start + size])
+
+
+@lru_cache(4)
+def _cursor(stream: InflatedOnDisk, _process: int) -> _Cursor:
+    return _Cursor(stream)

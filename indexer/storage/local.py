@@ -1,0 +1,169 @@
+"""Shards on a local or network file system."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from indexer import limits
+from indexer.errors import ShardError, TdfsError, reason, stale
+from indexer.names import to_bytes
+from indexer.storage.gather import Mapping, map_file
+from indexer.storage.pool import Descriptor, PooledFile
+from indexer.storage.stream import Origin, Stamp, fingerprint
+
+_SAMPLED_FILES = 32
+_INDEX_SUFFIX = ".sqlite"
+
+
+def _state(status: os.stat_result) -> tuple[int, int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def _unreadable(path: str, error: OSError) -> TdfsError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return stale(path, "the shard is missing (if the shards have moved, pass root= or --root)")
+    return ShardError(f"{path}: cannot read: {reason(error)}")
+
+
+class LocalFile(Origin):
+    """A file that is checked after every read, so no bytes come from a changed one."""
+
+    def __init__(self, path: str, known: Stamp | None = None) -> None:
+        self.name = path
+        self._file = PooledFile(path)
+        self.stamp, self._state = self._inspect(known)
+        self.size = self.stamp.size
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        try:
+            while True:
+                descriptor = self._file.descriptor()
+                pieces = descriptor.read_many(offsets, sizes)
+                if self._is_untouched(descriptor):
+                    return pieces
+        except EOFError:
+            raise stale(self.name, "the shard is shorter than when it was opened") from None
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+
+    def check(self) -> None:
+        try:
+            self._is_untouched(self._file.descriptor())
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+
+    def is_warm(self, offset: int) -> bool:
+        try:
+            os.preadv(self._descriptor().fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+        except (OSError, AttributeError):
+            return False
+        return True
+
+    def prefetch(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+        if hasattr(os, "posix_fadvise"):
+            descriptor = self._descriptor()
+            for offset, size in zip(offsets, sizes, strict=True):
+                if size:  # 0 would mean the rest of the file
+                    os.posix_fadvise(descriptor.fd, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def address(self) -> int | None:
+        return self._mapping.address if self._mapping else None
+
+    @cached_property
+    def _mapping(self) -> Mapping | None:
+        descriptor = self._descriptor()
+        return map_file(descriptor.fd, self.size) if self._is_untouched(descriptor) else None
+
+    def _descriptor(self) -> Descriptor:
+        try:
+            return self._file.descriptor()
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+
+    def _is_untouched(self, descriptor: Descriptor) -> bool:
+        """False after a harmless change, such as chmod or a new hard link. Raises after others."""
+        if _state(os.fstat(descriptor.fd)) == self._state:
+            return True
+        now, state = self._inspect(None)
+        if now._replace(version="") != self.stamp._replace(version=""):
+            raise stale(self.name, "the shard changed while it was open")
+        self._state = state
+        return False
+
+    def _inspect(self, known: Stamp | None) -> tuple[Stamp, tuple[int, int, int, int]]:
+        try:
+            descriptor = self._file.reopen()
+            state = size, mtime_ns, ctime_ns, inode = _state(os.fstat(descriptor.fd))
+            version = f"{inode}:{ctime_ns}"
+            if known and known[:3] == (size, mtime_ns, version):
+                return known, state
+            return Stamp(size, mtime_ns, version, fingerprint(descriptor.read, size)), state
+        except EOFError:
+            raise stale(self.name, "the shard shrank while it was being opened") from None
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+
+
+class FolderFile(NamedTuple):
+    path: str
+    status: os.stat_result
+
+
+class LocalFolder(Origin):
+    """A directory that is one shard. It has no bytes of its own, only files."""
+
+    size = 0
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        files = self.files()
+        self._newest_change = max((file.status.st_ctime_ns for file in files), default=0)
+        self.stamp = Stamp(
+            size=sum(file.status.st_size for file in files),
+            mtime_ns=max((file.status.st_mtime_ns for file in files), default=0),
+            version=str(self._newest_change),
+            fingerprint=self._fingerprint(files),
+        )
+
+    def files(self) -> list[FolderFile]:
+        try:
+            return sorted(self._walk("", depth=0), key=lambda file: file.path)
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+
+    def open_file(self, path: str, size: int) -> LocalFile:
+        file = LocalFile(os.path.join(self.name, path))
+        if file.size != size or file.stamp.mtime_ns > self.stamp.mtime_ns:
+            raise stale(self.name, f"its file {path} changed")
+        return file
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        if any(sizes):
+            raise stale(self.name, "the shard was a file and is now a directory")
+        return [b""] * len(sizes)
+
+    def check(self) -> None:
+        """Each file is checked as it is read."""
+
+    def _walk(self, prefix: str, depth: int) -> Iterator[FolderFile]:
+        if depth > 2 * limits.KEY_DEPTH:
+            raise ShardError(f"{self.name}: folders nest more than {2 * limits.KEY_DEPTH} deep")
+        with os.scandir(os.path.join(self.name, prefix)) as listing:
+            entries = list(listing)
+        for entry in entries:
+            if entry.name == ".tdfs" or (not prefix and entry.name.endswith(_INDEX_SUFFIX)):
+                continue  # an index that someone chose to keep here
+            if entry.is_dir(follow_symlinks=False):
+                yield from self._walk(f"{prefix}{entry.name}/", depth + 1)
+            elif entry.is_file():
+                yield FolderFile(prefix + entry.name, entry.stat())
+
+    def _fingerprint(self, files: list[FolderFile]) -> bytes:
+        digest = hashlib.sha256()
+        for file in files:
+            digest.update(to_bytes(f"{file.path}\0{file.status.st_size}\0"))
+        for file in files[:: len(files) // _SAMPLED_FILES + 1]:
+            digest.update(LocalFile(os.path.join(self.name, file.path)).stamp.fingerprint)
+        return digest.digest()[:16]

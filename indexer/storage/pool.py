@@ -1,0 +1,76 @@
+"""A process-wide bound on open file descriptors."""
+
+import os
+import resource
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import repeat
+
+_MOST_DESCRIPTORS = 4096
+
+
+class Descriptor:
+    """Closes with its last reference, so eviction never pulls it from under a reading thread."""
+
+    __slots__ = ("fd",)
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
+        close(self.fd)  # `os` may be gone at interpreter exit
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        """Raises `EOFError` if the file ends before a range does."""
+        pieces = list(map(os.pread, repeat(self.fd), sizes, offsets))
+        if sum(map(len, pieces)) != sum(sizes):
+            pieces = list(map(self._finish, pieces, offsets, sizes))
+        return pieces
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.read_many((offset,), (size,))[0]
+
+    def _finish(self, piece: bytes, offset: int, size: int) -> bytes:
+        # One call returns at most 2 GiB.
+        while len(piece) < size:
+            more = os.pread(self.fd, size - len(piece), offset + len(piece))
+            if not more:
+                raise EOFError
+            piece += more
+        return piece
+
+
+class PooledFile:
+    """A path whose descriptor is opened on demand and closed when newer ones need the room."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._descriptor: Descriptor | None = None
+
+    def descriptor(self) -> Descriptor:
+        return self._descriptor or self.reopen()
+
+    def reopen(self) -> Descriptor:
+        _make_room()
+        # Without O_NONBLOCK, a FIFO in place of the file would hang the reader.
+        descriptor = Descriptor(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK))
+        self._descriptor = descriptor
+        _open_files.append(weakref.ref(self))
+        return descriptor
+
+    def close(self) -> None:
+        self._descriptor = None
+
+
+_open_files: deque[weakref.ref[PooledFile]] = deque()
+
+
+def _make_room() -> None:
+    soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    room = _MOST_DESCRIPTORS if soft_limit < 0 else min(soft_limit // 3, _MOST_DESCRIPTORS)
+    while len(_open_files) >= max(room, 1):
+        with suppress(IndexError):  # another thread took the last one
+            if oldest := _open_files.popleft()():
+                oldest.close()

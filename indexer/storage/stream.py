@@ -1,0 +1,78 @@
+"""The one interface through which formats read."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from indexer.errors import damaged
+
+_SAMPLED_BLOCK = 16 << 10
+_SAMPLED_BLOCKS = 5
+
+
+class Stream(ABC):
+    """Bytes that can be read at any offset, from any thread."""
+
+    name: str
+    size: int
+
+    @abstractmethod
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        """Exactly the bytes of each range, or a `TdfsError`."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.read_many((offset,), (size,))[0]
+
+    def read_within(self, offset: int, size: int, what: str) -> bytes:
+        """Read a range that the shard's own metadata gave, and which may therefore be nonsense."""
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise damaged(self.name, offset, f"truncated: {what} runs past the end ({self.size})")
+        return self.read(offset, size)
+
+    def chunks(self, offset: int, size: int, step: int = 1 << 20) -> Iterator[bytes]:
+        end = offset + size
+        for start in range(offset, end, step):
+            yield self.read(start, min(step, end - start))
+
+    def is_warm(self, offset: int) -> bool:
+        """Whether reading here is so quick that `prefetch` would be a waste."""
+        return True
+
+    def prefetch(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:  # noqa: B027
+        """Start fetching ranges that are about to be read."""
+
+
+class Stamp(NamedTuple):
+    """What a shard looked like, for telling later whether it is the same."""
+
+    size: int
+    mtime_ns: int
+    version: str  # changes with any change at all, so an equal one spares reading the fingerprint
+    fingerprint: bytes
+
+
+class Origin(Stream):
+    """A shard as it is stored. It raises `StaleShardError` once it differs from its stamp."""
+
+    stamp: Stamp
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise if the shard has changed since it was opened."""
+
+    def address(self) -> int | None:
+        """Where the bytes are mapped in memory, if they can be. Only `gather` may read there."""
+        return None
+
+
+def fingerprint(read: Callable[[int, int], bytes], size: int) -> bytes:
+    """A hash of evenly spaced blocks, first and last included; of everything in a small file."""
+    digest = hashlib.sha256()
+    if size <= _SAMPLED_BLOCK * _SAMPLED_BLOCKS:
+        digest.update(read(0, size))
+    else:
+        for block in range(_SAMPLED_BLOCKS):
+            offset = (size - _SAMPLED_BLOCK) * block // (_SAMPLED_BLOCKS - 1)
+            digest.update(read(offset, _SAMPLED_BLOCK))
+    return digest.digest()[:16]

@@ -1,0 +1,50 @@
+"""Random access to tar, TensorDict and MDS shards, through one SQLite index."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from indexer.errors import (
+        DecodeError,
+        StaleIndexError,
+        StaleShardError,
+        TdfsError,
+        TdfsWarning,
+    )
+    from indexer.index import Index, build_index
+    from tdfs.data.collation import collate
+    from tdfs.data.dataset import IndexedShardDataset
+    from tdfs.fs.mounting import mount
+
+__all__ = [
+    "DecodeError",
+    "Index",
+    "IndexedShardDataset",
+    "StaleIndexError",
+    "StaleShardError",
+    "TdfsError",
+    "TdfsWarning",
+    "build_index",
+    "collate",
+    "mount",
+]
+
+# Names are imported on first use, so that only training pays for torch.
+_MODULES = {
+    "Index": "indexer.index",
+    "IndexedShardDataset": "tdfs.data.dataset",
+    "build_index": "indexer.index",
+    "collate": "tdfs.data.collation",
+    "mount": "tdfs.fs.mounting",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'tdfs' has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULES.get(name, "indexer.errors")), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

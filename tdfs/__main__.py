@@ -1,0 +1,3 @@
+from tdfs.cli import main
+
+main()

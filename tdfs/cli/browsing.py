@@ -1,0 +1,74 @@
+"""`tdfs ls` and `cat`: the mount's tree without FUSE."""
+
+import stat
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from indexer.errors import TdfsError, reason
+from indexer.names import natural_key
+from tdfs.cli.options import Root, Source, View, ViewName, open_source
+from tdfs.cli.terminal import emit
+from tdfs.fs.nodes import Directory, File, Node, Symlink
+
+_CHUNK = 1 << 20
+
+
+def ls(
+    source: Source,
+    path: Annotated[str, typer.Argument(metavar="[PATH]", help="A path in the tree.")] = "",
+    long: Annotated[bool, typer.Option("-l", help="Show mode, size and time.")] = False,
+    recursive: Annotated[bool, typer.Option("-R", help="List everything below, by path.")] = False,
+    view: View = ViewName.shards,
+    root: Root = None,
+) -> None:
+    """List what the mount would show, with no FUSE needed."""
+    node = _resolve(source, path, view, root, follow_last=False)
+    pending = _entries(node, "") if isinstance(node, Directory) else [(path, node)]
+    while pending:
+        name, node = pending.pop()
+        emit(_details(name, node) if long else name)
+        if recursive and isinstance(node, Directory):
+            pending += _entries(node, f"{name}/")
+
+
+def cat(
+    source: Source,
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file in the tree.")],
+    view: View = ViewName.shards,
+    root: Root = None,
+) -> None:
+    """Print a file that the mount would show, with no FUSE needed."""
+    file = _resolve(source, path, view, root, follow_last=True)
+    if not isinstance(file, File):
+        kind = "a directory; `tdfs ls` lists it" if isinstance(file, Directory) else "not a file"
+        raise TdfsError(f"{path or '/'}: is {kind}")
+    file.open()
+    for offset in range(0, file.size, _CHUNK):
+        sys.stdout.buffer.write(file.read(offset, min(_CHUNK, file.size - offset)))
+    sys.stdout.buffer.flush()
+
+
+def _resolve(source: str, path: str, view: ViewName, root: Path | None, follow_last: bool) -> Node:
+    from tdfs.fs.tree import Tree
+
+    tree = Tree(open_source(source, root), view.value)
+    try:
+        return tree.resolve(path, follow_last=follow_last)
+    except OSError as error:
+        raise TdfsError(f"{path}: {reason(error)}, in the {view.value} view of {source}") from None
+
+
+def _entries(directory: Directory, prefix: str) -> list[tuple[str, Node]]:
+    """Last first, for popping."""
+    entries = sorted(directory.children(), key=lambda entry: natural_key(entry[0]), reverse=True)
+    return [(prefix + name, node) for name, node in entries]
+
+
+def _details(name: str, node: Node) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(node.mtime))
+    target = f" -> {node.text}" if isinstance(node, Symlink) else ""
+    return f"{stat.filemode(node.mode)} {node.size:>12} {when} {name}{target}"

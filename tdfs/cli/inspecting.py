@@ -1,0 +1,131 @@
+"""`tdfs info`, `locate` and `sql`."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from indexer.errors import SampleKeyError
+from indexer.units import counted, format_size
+from tdfs.cli.options import Json, Root, Source, open_source
+from tdfs.cli.terminal import emit
+
+if TYPE_CHECKING:
+    from indexer.reading.summary import FieldSummary, Summary
+
+_LISTED_FIELDS = 100
+
+
+def info(source: Source, as_json: Json = False, root: Root = None) -> None:
+    """Show the samples, shards and bytes, and each field's dtype, shape and coverage."""
+    from indexer.reading.summary import summarise
+
+    catalog = open_source(source, root, warn=False)
+    summary = summarise(catalog)
+    if as_json:
+        print(json.dumps({"index": str(catalog.database.path), **asdict(summary)}, indent=2))
+        return
+    formats = ", ".join(f"{count:,} {name}" for name, count in summary.formats.items())
+    emit(f"index    {catalog.database.path}")
+    emit(f"samples  {summary.samples:,}")
+    emit(f"shards   {summary.shards:,}" + (f" ({formats})" if formats else ""))
+    emit(f"bytes    {format_size(summary.bytes)}")
+    if summary.columns:
+        emit("columns  " + ", ".join(f"{name}={spec}" for name, spec in summary.columns.items()))
+    emit("fields")
+    commonest = sorted(summary.fields, key=lambda field: -field.samples)[:_LISTED_FIELDS]
+    rows = list(_field_tree(sorted(commonest, key=lambda f: f.name), 0, "", summary.samples))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        emit("  ".join(map(str.ljust, row, widths)).rstrip())
+    if len(summary.fields) > len(commonest):
+        emit(f"... and {len(summary.fields) - len(commonest):,} rarer ones, which --json lists")
+    for remark in remarks(summary):
+        emit(remark)
+
+
+def remarks(summary: "Summary") -> Iterator[str]:
+    for oddity, count in summary.oddities.items():
+        yield f"note: {oddity}: {count:,}"
+    yield from (f"warning: {advice}" for advice in summary.advice)
+    if summary.skipped:
+        yield f"warning: {counted(len(summary.skipped), 'shard')} skipped:"
+    yield from (f"  {shard}: {cause}" for shard, cause in summary.skipped.items())
+
+
+def _field_tree(
+    fields: list["FieldSummary"], depth: int, indent: str, total: int
+) -> Iterator[tuple[str, str, str]]:
+    groups = [(key, list(group)) for key, group in groupby(fields, lambda f: f.name[depth])]
+    for position, (key, group) in enumerate(groups, 1):
+        branch, below = ("└── ", "    ") if position == len(groups) else ("├── ", "│   ")
+        is_leaf = len(group[0].name) == depth + 1
+        yield indent + branch + key, *(_describe(group.pop(0), total) if is_leaf else ("", ""))
+        yield from _field_tree(group, depth + 1, indent + below, total)
+
+
+def _describe(field: "FieldSummary", total: int) -> tuple[str, str]:
+    kind = field.dtype or ""
+    if field.shape is not None:
+        kind += f" [{', '.join('*' if dim is None else str(dim) for dim in field.shape)}]"
+    # Rounded down, so that 100% means every sample.
+    return kind, f"{1000 * field.samples // total / 10:g}% ({field.samples:,})"
+
+
+def locate(
+    source: Source,
+    sample: Annotated[str, typer.Argument(metavar="NUMBER|KEY")],
+    is_key: Annotated[bool, typer.Option("--key", help="Take digits as a key.")] = False,
+    as_json: Json = False,
+    root: Root = None,
+) -> None:
+    """Show a sample's shard, row, key and paths in the mount."""
+    from indexer.reading import keys
+    from tdfs.fs.views import paths_of, sample_path
+
+    catalog = open_source(source, root)
+    is_number = not is_key and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", sample)
+    if is_number and -len(catalog) <= int(sample) < len(catalog):
+        found = [keys.locate(catalog, int(sample))]
+    elif not (found := keys.find_all(catalog, sample)):
+        numbers = f", and there are only {counted(len(catalog), 'sample')}" if is_number else ""
+        raise SampleKeyError(f"{source}: no sample has the key {sample!r}{numbers}")
+    for position, location in enumerate(found):
+        paths, in_samples = paths_of(catalog, location), sample_path(location)
+        if as_json:
+            print(json.dumps({**location._asdict(), "paths": paths, "samples_view": in_samples}))
+            continue
+        lines = [*zip(("sample", "shard", "row", "key"), location, strict=True)]
+        lines += [*(("path", path) for path in paths), ("path", f"{in_samples} (--view samples)")]
+        for label, value in [("", "")] * bool(position) + lines:
+            emit(f"{label:8}{value}".rstrip())
+
+
+def sql(
+    source: Source,
+    query: Annotated[str, typer.Argument(metavar="QUERY")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print an object for each row.")] = False,
+    root: Root = None,
+) -> None:
+    """Run a SELECT over the views `shards`, `samples` and `members`, and print it tab-separated."""
+    from indexer.reading.query import run
+
+    with run(open_source(source, root).database, query) as cursor:
+        names = [column[0] for column in cursor.description or ()]
+        if names and not as_json:
+            emit(*names)
+        for row in cursor:
+            if as_json:
+                line = json.dumps(dict(zip(names, row, strict=True)), default=bytes.hex)
+                sys.stdout.write(line + "\n")
+            else:
+                emit(*map(_cell, row))
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else value.hex() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,75 @@
+"""Printing. Names come from other people's archives, so none may drive the terminal."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TextIO
+
+from indexer.names import to_bytes
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    def escape(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        return f"\\x{code & 0xFF:02x}" if 0xDC80 <= code <= 0xDCFF else ascii(match[0])[1:-1]
+
+    return _UNPRINTABLE.sub(escape, text)
+
+
+def emit(*cells: str, separator: str = "\t") -> None:
+    """A line of data. Into a pipe, bytes that are not UTF-8 go as they are."""
+    if sys.stdout.isatty():
+        line = separator.join(map(printable, cells))
+    else:
+        line = separator.join(_keeping_raw_bytes(cell) for cell in cells)
+    sys.stdout.buffer.write(to_bytes(line) + b"\n")
+    if sys.stdout.line_buffering:
+        sys.stdout.buffer.flush()
+
+
+def say(message: str) -> None:
+    """Progress, a warning or an error."""
+    sys.stdout.flush()
+    print(printable(message), file=sys.stderr)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Shows once there is progress to report, and only on a terminal."""
+    with ExitStack() as stack:
+        update: Callable[[int, int], None] | None = None
+
+        def report(done: int, total: int) -> None:
+            nonlocal update
+            if _is_terminal(sys.stderr):
+                update = update or stack.enter_context(_rich_bar(label))
+                update(done, total)
+
+        yield report
+
+
+@contextmanager
+def _rich_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        label, *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(label)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _keeping_raw_bytes(text: str) -> str:
+    return _UNPRINTABLE.sub(
+        lambda m: m[0] if "\udc80" <= m[0] <= "\udcff" else printable(m[0]), text
+    )

@@ -1,0 +1,1 @@
+"""Samples as TensorDicts, for PyTorch. Only this package imports torch."""

@@ -1,0 +1,144 @@
+"""Choosing how a field's bytes become a value."""
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from math import prod
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from indexer.formats import values
+from indexer.formats.values import Parse, PickleNeededError
+from indexer.layout import Encoding, Field, FieldName
+from tdfs.data import images
+from tdfs.data.tensors import from_bytes, node_of, to_tensor
+
+Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Callable[[bytes], Any]]
+
+_PICKLE_EXTENSIONS = ("pkl", "pickle", "pyd")
+_TORCH_EXTENSIONS = ("pt", "pth")
+_MDS_LISTS = {"list[pil]": 4, "list[jpeg]": 4, "list[png]": 4, "jpeg_array": 0, "jpegarray": 0}
+
+
+class FieldDecoder(NamedTuple):
+    parse: Parse | None  # None leaves the bytes as they are
+    makes_tensors: bool = False  # whether NumPy values that it gives are to be tensors
+
+
+class Decoder:
+    def __init__(self, decode: Decode, allow_pickle: bool) -> None:
+        if not isinstance(decode, bool | Mapping) and decode != "pil":
+            raise ValueError(f"decode must be True, False, 'pil' or a mapping, not {decode!r}")
+        self._decode, self._allow_pickle = decode, allow_pickle
+        self._overrides = dict(decode) if isinstance(decode, Mapping) else {}
+        for name, function in self._overrides.items():
+            if not callable(function):
+                raise TypeError(f"decode[{name!r}] must be a function of bytes, not {function!r}")
+
+    def for_field(self, field: Field, shown_as: FieldName) -> FieldDecoder:
+        for name in (field.name, shown_as, "/".join(field.name), "/".join(shown_as)):
+            if name in self._overrides:
+                return FieldDecoder(self._overrides[name], makes_tensors=True)
+        if field.encoding is Encoding.FILE:
+            decoder = self._for_member(field)
+        elif field.encoding is Encoding.MDS:
+            decoder = FieldDecoder(None) if self._decode is False else self._for_mds(field)
+        else:
+            decoder = self._for_tensordict(field)
+        if values.is_gzipped(field) and self._decode is not False:
+            inner = decoder.parse or bytes
+            return decoder._replace(parse=lambda raw: inner(values.gunzip(raw)))
+        return decoder
+
+    def _for_member(self, field: Field) -> FieldDecoder:
+        extension = values.extension(field)
+        if override := self._overrides.get(extension) or self._overrides.get(f".{extension}"):
+            return FieldDecoder(override, makes_tensors=True)
+        if self._decode is False:
+            return FieldDecoder(None)
+        if extension in images.EXTENSIONS:
+            return self._image()
+        if extension in _PICKLE_EXTENSIONS:
+            return FieldDecoder(self._unpickle)
+        if extension in _TORCH_EXTENSIONS:
+            return FieldDecoder(self._torch_load)
+        parse = values.parser(field)
+        if parse and extension in ("npy", "npz", "ten", "tb"):
+            return FieldDecoder(lambda raw: self._arrays(parse, raw), makes_tensors=True)
+        return FieldDecoder(parse, makes_tensors=True)
+
+    def _for_mds(self, field: Field) -> FieldDecoder:
+        encoding = field.dtype
+        if override := self._overrides.get(encoding):
+            return FieldDecoder(override, makes_tensors=True)
+        if encoding in ("jpeg", "png", "pil"):
+            return self._image(is_raw_pixels=encoding == "pil")
+        if encoding in _MDS_LISTS:
+            parse_item = self._image(is_raw_pixels=encoding == "list[pil]").parse or bytes
+            start = _MDS_LISTS[encoding]
+            return FieldDecoder(
+                lambda raw: [to_tensor(parse_item(i)) for i in images.split_mds_list(raw, start)]
+            )
+        if encoding == "pkl":
+            return FieldDecoder(self._unpickle)
+        return FieldDecoder(values.parser(field), makes_tensors=True)
+
+    def _for_tensordict(self, field: Field) -> FieldDecoder:
+        if field.encoding is Encoding.NESTED:
+            return FieldDecoder(lambda raw: _nested_tensor(field, raw))
+        if field.encoding is Encoding.PICKLED_ROWS:
+            return FieldDecoder(_unpickle_rows if self._allow_pickle else self._unpickle)
+        if field.encoding is Encoding.PICKLED_DATA:
+            return FieldDecoder(lambda raw: self._unpickle(raw)["data"])
+        if field.encoding is Encoding.PICKLE:
+            return FieldDecoder(self._unpickle)
+        return FieldDecoder(values.parser(field) if field.encoding is Encoding.JSON else None)
+
+    def _image(self, *, is_raw_pixels: bool = False) -> FieldDecoder:
+        if self._decode == "pil":
+            return FieldDecoder(images.from_mds_pixels if is_raw_pixels else images.to_pillow)
+        if is_raw_pixels:
+            return FieldDecoder(lambda raw: images.pixels_of(images.from_mds_pixels(raw)), True)
+        return FieldDecoder(images.to_array, makes_tensors=True)
+
+    def _arrays(self, parse: Parse, raw: bytes) -> Any:
+        try:
+            parsed = parse(raw)
+        except PickleNeededError:
+            if not self._allow_pickle:
+                raise
+            loaded = np.load(io.BytesIO(raw), allow_pickle=True)
+            parsed = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        if isinstance(parsed, dict):
+            return node_of({name: to_tensor(array) for name, array in parsed.items()})
+        return list(map(to_tensor, parsed)) if isinstance(parsed, list) else parsed
+
+    def _unpickle(self, raw: bytes) -> Any:
+        if not self._allow_pickle:
+            raise PickleNeededError
+        return pickle.loads(raw)
+
+    def _torch_load(self, raw: bytes) -> Any:
+        try:
+            return torch.load(io.BytesIO(raw), "cpu", weights_only=not self._allow_pickle)
+        except pickle.UnpicklingError:
+            if self._allow_pickle:
+                raise
+            raise PickleNeededError from None
+
+
+# Every row of a shard is in the one pickle, so it is not loaded again for each.
+_unpickle_rows = lru_cache(8)(pickle.loads)
+
+
+def _nested_tensor(field: Field, raw: bytes) -> torch.Tensor:
+    rank, *dims = field.shape
+    shapes = [dims[start : start + rank] for start in range(0, len(dims), rank)]
+    flat = from_bytes(
+        np.frombuffer(bytearray(raw), np.uint8), field.dtype, (sum(map(prod, shapes)),)
+    )
+    parts = torch.split(flat, list(map(prod, shapes)))
+    return torch.nested.nested_tensor([p.reshape(s) for p, s in zip(parts, shapes, strict=True)])

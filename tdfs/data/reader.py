@@ -1,0 +1,39 @@
+"""An index read with one choice of fields, names and decoders."""
+
+from functools import lru_cache
+
+from indexer.layout import Field, Integers
+from indexer.reading.batch import Batch
+from indexer.reading.catalog import Catalog
+from indexer.reading.selection import Fields, select
+from tdfs.data.assembly import DecodedBatch, Step
+from tdfs.data.decoding import Decoder
+from tdfs.data.naming import check_distinct, nested_names
+
+
+class SampleReader:
+    def __init__(
+        self, catalog: Catalog, fields: Fields | None, decoder: Decoder, *, nested: bool
+    ) -> None:
+        self._catalog, self._decoder = catalog, decoder
+        renamed = nested_names(catalog.fields) if nested else {}
+        self._selection = None if fields is None else select(catalog.fields, fields, renamed)
+        self._renamed = {
+            name: key
+            for name, key in renamed.items()
+            if self._selection is None or name in self._selection
+        }
+        check_distinct(self._renamed)
+        self._steps = lru_cache(1024)(self._plan)
+
+    def read(self, numbers: Integers) -> DecodedBatch:
+        return DecodedBatch(Batch(self._catalog, numbers, self._selection), self._steps)
+
+    def _plan(self, fields: tuple[Field, ...]) -> list[Step]:
+        steps = []
+        for field in fields:
+            key = self._renamed.get(field.name) if field.is_flat else None
+            steps.append(
+                Step(field, key or field.path, self._decoder.for_field(field, key or field.name))
+            )
+        return steps

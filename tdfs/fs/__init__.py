@@ -1,0 +1,1 @@
+"""A read-only tree over an index, and the FUSE mount that serves it."""

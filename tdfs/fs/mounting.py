@@ -1,0 +1,172 @@
+"""Starting and ending mounts."""
+
+import errno
+import hashlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Self
+
+from indexer.build.sources import Source, indexed_shards, items_of
+from indexer.errors import MountError, reason
+from indexer.index import Index, open_catalog
+from indexer.mounts import mount_points
+from indexer.reading.catalog import Catalog
+from indexer.storage.cache import cache_folder
+from tdfs.fs.daemon import READY
+from tdfs.fs.libfuse import Library, find_library
+from tdfs.fs.views import View, check_view
+
+_EXIT_SECONDS = 5
+
+
+class Mount:
+    """A live mount. It stays until it is unmounted, which leaving a `with` block does."""
+
+    def __init__(self, path: Path, daemon: "subprocess.Popen[bytes]") -> None:
+        self.path, self._daemon = path, daemon
+
+    def unmount(self) -> None:
+        """Files that are still open or mapped stay readable until they are closed."""
+        if str(self.path) in mount_points() and (
+            self._daemon.poll() is None or _is_dead(self.path)
+        ):
+            try:
+                unmount(self.path)
+            except MountError:
+                unmount(self.path, lazy=True)
+                return
+        with suppress(subprocess.TimeoutExpired):
+            self._daemon.wait(_EXIT_SECONDS)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unmount()
+
+
+def mount(
+    source: Source | Index,
+    mountpoint: str | os.PathLike[str],
+    *,
+    view: View = "shards",
+    root: str | os.PathLike[str] | None = None,
+) -> Mount:
+    """Mount shards or an index, read-only, and return once the mount answers."""
+    check_view(view)
+    library = find_library()
+    items = [] if isinstance(source, Index) else items_of(source)
+    path = check_mountpoint(mountpoint, items)
+    catalog = open_catalog(Index(source if isinstance(source, Index) else items, root=root))
+    make_mountpoint(path, catalog)
+    return start_daemon(catalog, view, path, library)
+
+
+def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> Path:
+    """The checks that need no index, so that they fail before a long build."""
+    path = Path(os.path.realpath(os.path.expanduser(mountpoint)))
+    if str(path) in mount_points():
+        if not _is_dead(path):
+            raise MountError(f"{path}: already mounted; run `tdfs unmount` on it first")
+        unmount(path)
+    for source in filter(os.path.exists, sources):
+        _refuse_overlap(path, source)
+    try:
+        if path.exists() and any(path.iterdir()):
+            raise MountError(f"{path}: the mount point is not empty")
+    except OSError as error:
+        raise MountError(f"{path}: cannot mount here: {reason(error)}") from None
+    return path
+
+
+def make_mountpoint(path: Path, catalog: Catalog) -> None:
+    for name, location in indexed_shards(catalog.database).values():
+        shard = os.path.join(catalog.root, name) if catalog.root else location
+        if f"{shard}/".startswith(f"{path}/") or f"{path}/".startswith(f"{shard}/"):
+            _refuse_overlap(path, shard)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MountError(f"{path}: cannot make the mount point: {reason(error)}") from None
+
+
+def start_daemon(catalog: Catalog, view: View, path: Path, library: Library) -> Mount:
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    with _open_log(path) as log:
+        daemon = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tdfs.fs.daemon"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd="/",
+            env=os.environ | {"PYTHONPATH": search_path, "TDFS_CACHE_DIR": str(cache_folder())},
+            start_new_session=True,
+        )
+        assert daemon.stdin is not None
+        assert daemon.stdout is not None
+        try:
+            with suppress(BrokenPipeError), daemon.stdin:
+                pickle.dump((catalog, view, str(path), library), daemon.stdin)
+            with daemon.stdout:
+                is_ready = daemon.stdout.read(len(READY)) == READY
+        except BaseException:
+            daemon.terminate()
+            raise
+        if not is_ready or _is_dead(path):
+            daemon.wait()
+            log.seek(0)
+            raise MountError(log.read().decode(errors="replace").strip() or f"{path}: cannot mount")
+    return Mount(path, daemon)
+
+
+def unmount(mountpoint: str | os.PathLike[str], *, lazy: bool = False) -> None:
+    path = Path(os.path.realpath(os.path.expanduser(mountpoint)))
+    if str(path) not in mount_points():
+        raise MountError(f"{path}: not a tdfs mount")
+    lazy = lazy or _is_dead(path)
+    helper = shutil.which("fusermount3") or shutil.which("fusermount")
+    command = [helper, "-uz" if lazy else "-u"] if helper else ["umount", *["-l"] * lazy]
+    result = subprocess.run([*command, path], capture_output=True, check=False)
+    if result.returncode and str(path) in mount_points():
+        cause = result.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        advice = " Close what is using it, or pass --lazy." if "busy" in cause else ""
+        raise MountError(f"{path}: cannot unmount: {cause.rstrip('.')}.{advice}")
+
+
+def log_path(mountpoint: Path) -> Path:
+    """Where a background mount says why it answered EIO."""
+    digest = hashlib.sha256(os.fsencode(mountpoint)).hexdigest()[:8]
+    return cache_folder() / "logs" / f"{mountpoint.name[:100]}-{digest}.log"
+
+
+def _open_log(mountpoint: Path) -> IO[bytes]:
+    path = log_path(mountpoint)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("w+b")
+    except OSError:
+        return tempfile.TemporaryFile()
+
+
+def _refuse_overlap(mountpoint: Path, source: str) -> None:
+    real = Path(os.path.realpath(source))
+    if mountpoint.is_relative_to(real) or real.is_relative_to(mountpoint):
+        place = "inside" if mountpoint.is_relative_to(real) else "above"
+        raise MountError(f"{mountpoint}: the mount point is {place} the source {source}")
+
+
+def _is_dead(path: Path) -> bool:
+    try:
+        os.statvfs(path)  # unlike `stat`, never answered from the kernel's cache
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False

@@ -1,0 +1,74 @@
+"""What the tree is made of."""
+
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TypeAlias
+
+Entries: TypeAlias = Iterator[tuple[str, "Node"]]
+
+DIRECTORY_MODE = stat.S_IFDIR | 0o755
+FILE_MODE = stat.S_IFREG | 0o444
+
+
+class Node:
+    """By itself, something with no content: a device or a FIFO."""
+
+    def __init__(self, mode: int, size: int, mtime: int) -> None:
+        self.mode, self.size, self.mtime = mode, size, mtime
+
+
+class File(Node, ABC):
+    @abstractmethod
+    def open(self) -> None:
+        """Raise unless the shard still holds this file."""
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> bytes:
+        """A range that lies within the file."""
+
+
+class Directory(Node, ABC):
+    def __init__(self, mtime: int, mode: int = DIRECTORY_MODE) -> None:
+        super().__init__(mode, 0, mtime)
+
+    @abstractmethod
+    def child(self, name: str) -> Node | None: ...
+
+    @abstractmethod
+    def children(self) -> Entries:
+        """Always in the same order, and never all in memory at once."""
+
+
+class FixedDirectory(Directory):
+    """A directory small enough to hold."""
+
+    def __init__(self, mtime: int) -> None:
+        super().__init__(mtime)
+        self._entries: dict[str, Node] = {}
+
+    def add(self, path: list[str], node: Node) -> None:
+        """Makes the directories on the way. An entry that is already there stays."""
+        directory: Node = self
+        for position, name in enumerate(path, 1):
+            if isinstance(directory, FixedDirectory):
+                entry = node if position == len(path) else FixedDirectory(self.mtime)
+                directory = directory._entries.setdefault(name, entry)
+
+    def child(self, name: str) -> Node | None:
+        return self._entries.get(name)
+
+    def children(self) -> Entries:
+        return iter(self._entries.items())
+
+
+class Symlink(Node):
+    def __init__(self, text: str, size: int, mtime: int, path: str, shard_top: Directory) -> None:
+        super().__init__(stat.S_IFLNK | 0o777, size, mtime)
+        self.text, self.path, self.shard_top = text, path, shard_top
+
+
+def numbered(name: str, allowed: range) -> int | None:
+    """The number that a directory entry is named after, if it is one of these."""
+    is_canonical = name.isascii() and name.isdigit() and len(name) < 20 and str(int(name)) == name
+    return int(name) if is_canonical and int(name) in allowed else None
