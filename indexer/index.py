@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex
@@ -50,16 +51,14 @@ class Index:
         """The stored bytes of each sample, by field. Nested keys are joined with `/`."""
         numbers = to_numbers(indices, len(self))
         selection = None if fields is None else select(self._catalog.fields, fields)
-        samples: list[dict[str, bytes]] = [{}] * len(numbers)
+        samples: list[dict[str, bytes]] = [{} for _ in range(len(numbers))]
         for group in Batch(self._catalog, numbers, selection, with_keys=False).groups:
-            names = _flat_names(group.fields)
-            columns = [
-                list(map(bytes, column)) if isinstance(column, np.ndarray) else column
-                for field, column in zip(group.fields, group.columns, strict=True)
-                if not field.is_branch
-            ]
-            for position, *values in zip(group.positions, *columns, strict=True):
-                samples[position] = dict(zip(names, values))  # noqa: B905  (`strict` is slow)
+            members = list(map(samples.__getitem__, group.positions))
+            columns = compress(group.columns, (not field.is_branch for field in group.fields))
+            for name, column in zip(_flat_names(group.fields), columns, strict=True):
+                values = map(bytes, column) if isinstance(column, np.ndarray) else column
+                for sample, value in zip(members, values, strict=True):
+                    sample[name] = value
         return samples
 
     def locate(self, index: SupportsIndex) -> keys.Location:

@@ -2,7 +2,6 @@
 
 import re
 import zlib
-from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 Split: TypeAlias = Literal["first", "last"]
@@ -25,17 +24,10 @@ def normalise(name: str) -> str:
     return "/".join("%2E%2E" if part == ".." else part for part in parts if part not in ("", "."))
 
 
-def split_paths(paths: Iterable[str], split: Split) -> tuple[list[str], list[str]]:
-    """Cut each path at a dot of its last component. The suffix keeps the dot."""
-    find_dot = str.find if split == "first" else str.rfind
-    keys, suffixes = [], []
-    for path in paths:
-        cut = find_dot(path, ".", path.rfind("/") + 1)
-        if cut < 0:
-            cut = len(path)
-        keys.append(path[:cut])
-        suffixes.append(path[cut:])
-    return keys, suffixes
+def split_path(path: str, split: Split) -> tuple[str, str]:
+    """Key and suffix: the path cut at a dot of its last component, which the suffix keeps."""
+    cut = (path.find if split == "first" else path.rfind)(".", path.rfind("/") + 1)
+    return (path, "") if cut < 0 else (path[:cut], path[cut:])
 
 
 def folder_of(path: str) -> str:

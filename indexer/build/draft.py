@@ -6,7 +6,6 @@ import sqlite3
 import time
 from collections.abc import Sequence
 from importlib import resources
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -224,8 +223,10 @@ class Draft:
             if is_raw:
                 columns[name] = [value and text_parameter(value) for value in values]
             marks.append("CAST(? AS TEXT)" if is_raw else "?")
-        flat = list(chain.from_iterable(zip(*columns.values(), strict=True)))
         width = len(columns)
+        flat: list[Any] = [None] * sum(map(len, columns.values()))
+        for position, values in enumerate(columns.values()):
+            flat[position::width] = values
         step = min(_ROWS_PER_STATEMENT, _MOST_PARAMETERS // width) * width
         head, row = f"{statement} ({', '.join(columns)}) VALUES ", f"({', '.join(marks)})"
         whole = len(flat) - len(flat) % step

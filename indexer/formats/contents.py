@@ -57,7 +57,7 @@ class Contents:
         rows = first_row + np.arange(len(counts))
         texts = np.empty(len(counts), object)
         sizes = np.empty(len(counts), np.int64)
-        for chosen, parts in _by_count(counts):
+        for chosen, parts in by_count(counts):
             matrix = spans[parts].reshape(len(chosen), -1)
             sealed = np.column_stack([matrix, seals(rows[chosen], layouts[chosen], matrix)])
             texts[chosen] = _joined_rows(sealed)
@@ -71,12 +71,12 @@ class Contents:
 def joined_runs(values: Integers, counts: Integers) -> list[str]:
     """Each run of `counts` values as one comma-separated text."""
     texts = np.empty(len(counts), object)
-    for chosen, parts in _by_count(counts):
+    for chosen, parts in by_count(counts):
         texts[chosen] = _joined_rows(values[parts])
-    return list(texts)
+    return list(texts.tolist())
 
 
-def _by_count(counts: Integers) -> list[tuple[Integers, Integers]]:
+def by_count(counts: Integers) -> list[tuple[Integers, Integers]]:
     """For each count: the records that have it, and a matrix of their parts' positions."""
     starts = np.cumsum(counts) - counts
     groups = []

@@ -8,11 +8,12 @@ from itertools import compress, count
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from indexer.formats.contents import Contents, joined_runs
+from indexer.formats.contents import Contents, by_count, joined_runs
 from indexer.formats.listing import Listing, Unpacked
 from indexer.layout import Encoding, Field, Integers, Part
-from indexer.names import Split, folder_hash, folder_of, split_paths
+from indexer.names import Split, folder_hash, folder_of, split_path, to_bytes, to_text
 
 _T = TypeVar("_T", bound=Hashable)
 
@@ -26,17 +27,16 @@ def group_samples(listing: Listing, split: Split) -> Contents:
     contents = Contents(oddities=listing.oddities)
     is_field = members.find_fields()
     sample_keys = members.sample_keys()
-    fields = np.flatnonzero(is_field)
-    samples = _number_samples(members, list(compress(sample_keys, is_field)), fields)
+    samples = _number_samples(members, sample_keys, is_field)
     contents.samples = int(samples.max(initial=-1)) + 1
     if scattered := len(np.unique(samples[1:][np.diff(samples) < 0])):
         contents.oddities["samples whose members are not adjacent"] = scattered
 
-    rows = np.empty(len(is_field), np.int64)
-    rows[fields] = samples
-    others = np.flatnonzero(np.logical_not(is_field))
-    rows[others] = contents.samples + np.arange(len(others))
-    members.add_to(contents, rows, is_field, sample_keys)
+    rows = contents.samples + np.cumsum(~is_field) - 1
+    rows[is_field] = samples
+    fields = [None, *(Field((suffix[1:].lower(),), Encoding.FILE) for suffix in members.suffixes)]
+    field_numbers = np.where(is_field, members.suffix_numbers + 1, 0)
+    members.add_to(contents, rows, fields, field_numbers, sample_keys)
     return contents
 
 
@@ -46,30 +46,39 @@ def add_files(
     """Add an archive's members for the mount alone, after samples that were found otherwise."""
     members = _Members(unpacked, split)
     rows = contents.samples + np.arange(len(unpacked.paths))
-    members.add_to(contents, rows, list(map(described.get, unpacked.paths)), members.keys)
+    fields, field_numbers = _intern(list(map(described.get, unpacked.paths)))
+    members.add_to(contents, rows, fields, field_numbers, members.keys)
     contents.oddities += unpacked.listing.oddities
 
 
 class _Members:
     def __init__(self, unpacked: Unpacked, split: Split) -> None:
         self.unpacked, self.listing, self.split = unpacked, unpacked.listing, split
-        self.keys, self.suffixes = split_paths(unpacked.paths, split)
+        self.keys, suffixes = _split_paths(unpacked.paths, split)
+        self.suffixes, self.suffix_numbers = _intern(suffixes)
 
-    def find_fields(self) -> list[bool]:
+    def suffix(self, member: int) -> str:
+        return self.suffixes[int(self.suffix_numbers[member])]
+
+    def find_fields(self) -> NDArray[np.bool_]:
         """Which members belong to a sample. Counts the files that do not."""
         listing, paths = self.listing, self.unpacked.paths
-        is_field = (np.array(listing.modes, np.int64) >> 12 == stat.S_IFREG >> 12).tolist()
+        is_field = np.asarray(np.array(listing.modes) >> 12 == stat.S_IFREG >> 12)
         for member, link in self.unpacked.links.items():
             is_field[member] = bool(link.member)
             if not link.member:
                 listing.oddities["symbolic links to no file of their shard, in no sample"] += 1
         joined = "/" + "/".join(paths)
-        if "" in self.suffixes or "/." in joined or "/__" in joined:
-            for member in compress(count(), list(is_field)):
-                if cause := _why_not_a_field(paths[member], self.suffixes[member]):
-                    is_field[member] = False
-                    listing.oddities[f"{cause}, in no sample"] += 1
-        return list(is_field)
+        suspects = is_field.copy()
+        if "/." not in joined and "/__" not in joined:
+            suspects &= np.array([not suffix for suffix in self.suffixes], bool)[
+                self.suffix_numbers
+            ]
+        for member in np.flatnonzero(suspects).tolist():
+            if cause := _why_not_a_field(paths[member], self.suffix(member)):
+                is_field[member] = False
+                listing.oddities[f"{cause}, in no sample"] += 1
+        return is_field
 
     def sample_keys(self) -> list[str]:
         """Keys keep the `/` or `..` that paths in the mount lose."""
@@ -77,72 +86,57 @@ class _Members:
         if self.listing.names != self.unpacked.paths:
             for member, name in enumerate(self.listing.names):
                 if name.removeprefix("./") != self.unpacked.paths[member]:
-                    written = _LEADING_DOT_SLASH.sub("", name)
-                    keys[member] = split_paths([written], self.split)[0][0]
+                    keys[member] = split_path(_LEADING_DOT_SLASH.sub("", name), self.split)[0]
         return keys
 
     def add_to(
         self,
         contents: Contents,
         rows: Integers,
-        fields: Sequence[Field | bool | None],
+        fields: Sequence[Field | None],
+        field_numbers: Integers,
         sample_keys: list[str],
     ) -> None:
-        """Add each member to the record of its row. A field of True is named by its suffix."""
+        """Add each member to the record of its row."""
         if not len(rows):
             return
         listing = self.listing
         contents.members = len(self.unpacked.visible)
+        contents.base_mtime = listing.mtimes[0]
         order = np.argsort(rows, kind="stable")
         first_row = int(rows.min())
         counts = np.bincount(rows - first_row)
         starts = np.cumsum(counts) - counts
         leaders = order[starts].tolist()
-        keys = [self.keys[member] for member in leaders]
-        contents.base_mtime = listing.mtimes[0]
-        mtimes = np.array(listing.mtimes, np.int64)[order] - contents.base_mtime
-
-        columns: dict[str, Sequence[Any]] = {"key": keys, "mtimes": joined_runs(mtimes, counts)}
-        if "/" in "".join(keys):
-            folders, folder_numbers = _intern(list(map(folder_of, keys)))
-            columns["folder"] = np.array(list(map(folder_hash, folders)))[folder_numbers].tolist()
-        else:
-            columns["folder"] = [0] * len(keys)
+        keys = list(map(self.keys.__getitem__, leaders))
+        columns: dict[str, Sequence[Any]] = {
+            "key": keys,
+            "folder": _folder_hashes(keys),
+            "mtimes": joined_runs(np.array(listing.mtimes)[order] - contents.base_mtime, counts),
+        }
         if sample_keys != self.keys:
-            written = (sample_keys[member] for member in leaders)
-            columns["alias"] = [
-                w if w != key else None for w, key in zip(written, keys, strict=True)
-            ]
+            written = zip(map(sample_keys.__getitem__, leaders), keys, strict=True)
+            columns["alias"] = [alias if alias != key else None for alias, key in written]
         if self.unpacked.links:
             columns["links"] = self._links(rows - first_row, np.argsort(order), starts)
 
-        layouts = self._layouts(contents, fields, order, starts, counts)
-        spans = np.array([listing.offsets, listing.sizes], np.int64).T[order]
+        parts, part_numbers = self._parts(fields, field_numbers)
+        layouts = np.empty(len(counts), np.int64)
+        for records, positions in by_count(counts):
+            distinct, numbers = _distinct_rows(part_numbers[order[positions]])
+            ids = [contents.add_layout(tuple(parts[part] for part in row)) for row in distinct]
+            layouts[records] = np.array(ids)[numbers]
+        spans = np.column_stack([listing.offsets, listing.sizes])[order]
         contents.add_records(first_row, layouts, counts, spans, **columns)
 
-    def _layouts(
-        self,
-        contents: Contents,
-        fields: Sequence[Field | bool | None],
-        order: Integers,
-        starts: Integers,
-        counts: Integers,
-    ) -> Integers:
-        modes = list(self.listing.modes)
-        for member in self.unpacked.hidden:
-            modes[member] = 0
-        kinds, kind_numbers = _intern(
-            list(zip(fields, self.suffixes, modes, self.listing.headers, strict=True))
-        )
-        parts = [
-            Part(_named_by(suffix) if field is True else field or None, suffix, mode, header)
-            for field, suffix, mode, header in kinds
-        ]
-        ordered = tuple(kind_numbers[order].tolist())
-        bounds = zip(starts.tolist(), (starts + counts).tolist(), strict=True)
-        layouts, layout_numbers = _intern([ordered[start:end] for start, end in bounds])
-        identifiers = [contents.add_layout(tuple(parts[k] for k in layout)) for layout in layouts]
-        return np.array(identifiers, np.int64)[layout_numbers]
+    def _parts(
+        self, fields: Sequence[Field | None], field_numbers: Integers
+    ) -> tuple[list[Part], Integers]:
+        modes = np.array(self.listing.modes)
+        modes[list(self.unpacked.hidden)] = 0
+        table = np.column_stack([field_numbers, self.suffix_numbers, modes, self.listing.headers])
+        distinct, numbers = _distinct_rows(table)
+        return [Part(fields[f], self.suffixes[s], *rest) for f, s, *rest in distinct], numbers
 
     def _links(self, records: Integers, places: Integers, starts: Integers) -> list[str | None]:
         by_record: dict[int, dict[int, Any]] = {}
@@ -150,10 +144,6 @@ class _Members:
             record = int(records[member])
             by_record.setdefault(record, {})[int(places[member] - starts[record])] = link
         return [json.dumps(by_record[r]) if r in by_record else None for r in range(len(starts))]
-
-
-def _named_by(suffix: str) -> Field:
-    return Field((suffix[1:].lower(),), Encoding.FILE)
 
 
 def _why_not_a_field(path: str, suffix: str) -> str | None:
@@ -164,26 +154,59 @@ def _why_not_a_field(path: str, suffix: str) -> str | None:
     return None if suffix else "files with no dot in their name"
 
 
-def _number_samples(members: _Members, keys: list[str], fields: Integers) -> Integers:
+def _number_samples(members: _Members, keys: list[str], is_field: NDArray[np.bool_]) -> Integers:
     """The sample of each field, numbered by first member."""
-    suffixes = set(members.suffixes)
-    if not members.unpacked.hidden and len(suffixes) == len(set(map(str.lower, suffixes))):
-        return _intern(keys)[1]  # no key can have a field twice
+    names = [suffix.lower() for suffix in members.suffixes]
+    if not members.unpacked.hidden - {members.unpacked.top} and len(set(names)) == len(names):
+        return _intern(list(compress(keys, is_field.tolist())))[1]  # no key has a field twice
     latest: dict[str, tuple[int, set[str]]] = {}
     samples, total = [], 0
-    for key, member in zip(keys, fields.tolist(), strict=True):
-        name = members.suffixes[member].lower()
-        if key not in latest or name in latest[key][1]:
+    for key, suffix in compress(zip(keys, members.suffix_numbers.tolist(), strict=True), is_field):
+        if key not in latest or names[suffix] in latest[key][1]:
             if key in latest:
                 members.listing.oddities["samples that repeat a key of their shard"] += 1
             latest[key] = total, set()
             total += 1
-        latest[key][1].add(name)
+        latest[key][1].add(names[suffix])
         samples.append(latest[key][0])
     return np.array(samples, np.int64)
 
 
+def _folder_hashes(keys: list[str]) -> list[int]:
+    if "/" not in "".join(keys):
+        return [folder_hash("")] * len(keys)
+    folders = list(map(folder_of, keys))
+    hashes = {folder: folder_hash(folder) for folder in set(folders)}
+    return list(map(hashes.__getitem__, folders))
+
+
+def _split_paths(paths: list[str], split: Split) -> tuple[list[str], list[str]]:
+    """`split_path` of each, by putting a separator into all of them at once."""
+    text = np.frombuffer(to_bytes("\0".join(["", *paths, ""])), np.uint8)
+    ends = np.flatnonzero(text == 0)[1:]
+    borders = np.flatnonzero((text == 0) | (text == ord("/")))
+    name_starts = borders[borders.searchsorted(ends) - 1]
+    dots = np.concatenate([[-1], np.flatnonzero(text == ord(".")), [len(text)]])
+    cuts = dots[dots.searchsorted(name_starts) if split == "first" else dots.searchsorted(ends) - 1]
+    cuts = np.where((name_starts < cuts) & (cuts < ends), cuts, ends)
+    pieces = to_text(np.insert(text, cuts, 0).tobytes()).split("\0")
+    return pieces[1:-1:2], pieces[2:-1:2]
+
+
 def _intern(values: list[_T]) -> tuple[list[_T], Integers]:
     """The distinct values by first appearance, and each value's place among them."""
-    numbers = dict(zip(dict.fromkeys(values), count()))
-    return list(numbers), np.fromiter(map(numbers.__getitem__, values), np.int64, len(values))
+    first_seen: dict[_T, int] = {}
+    firsts = np.fromiter(map(first_seen.setdefault, values, count()), np.int64, len(values))
+    return list(first_seen), np.cumsum(firsts == np.arange(len(values)))[firsts] - 1
+
+
+def _distinct_rows(matrix: Integers) -> tuple[list[list[int]], Integers]:
+    """`_intern` for a matrix of numbers from 0. `np.unique` along an axis is far slower."""
+    codes, bound = np.zeros(len(matrix), np.int64), 1
+    for column in matrix.T:
+        radix = int(column.max()) + 1
+        if (bound * radix) >> 62:
+            codes, bound = np.unique(codes, return_inverse=True)[1], len(matrix)
+        codes, bound = codes * radix + column, bound * radix
+    _, firsts, numbers = np.unique(codes, return_index=True, return_inverse=True)
+    return matrix[firsts].tolist(), numbers

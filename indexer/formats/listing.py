@@ -1,17 +1,24 @@
 """An archive's members, and the tree that unpacking them in order would leave."""
 
+import re
 import stat
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from indexer.layout import Link, Record
+from indexer.layout import Integers, Link, Record
 from indexer.names import folder_of, normalise
 from indexer.storage.extents import ShardStream
 
 _MOST_LINK_HOPS = 40
 _UNUSUAL_PATH_MARKS = ("\0.", "/.", "//", "\0/", "/\0")
+_UNUSUAL_PATH = re.compile(r"\A[./]|/[./]|/\Z")
 _DIRECTORY = stat.S_IFDIR | 0o755
+
+
+def _integers() -> "array[int]":
+    return array("q")
 
 
 @dataclass
@@ -19,11 +26,11 @@ class Listing:
     """Members in archive order, by column."""
 
     names: list[str] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    modes: list[int] = field(default_factory=list)
-    mtimes: list[int] = field(default_factory=list)
-    headers: list[int] = field(default_factory=list)
+    offsets: "array[int]" = field(default_factory=_integers)
+    sizes: "array[int]" = field(default_factory=_integers)
+    modes: "array[int]" = field(default_factory=_integers)
+    mtimes: "array[int]" = field(default_factory=_integers)
+    headers: "array[int]" = field(default_factory=_integers)
     link_targets: dict[int, str] = field(default_factory=dict)  # of symbolic and hard links
     oddities: Counter[str] = field(default_factory=Counter)
 
@@ -36,6 +43,13 @@ class Listing:
         self.modes.append(mode)
         self.mtimes.append(mtime)
         self.headers.append(header)
+
+    def extend(self, names: list[str], numbers: Integers) -> None:
+        """`numbers` has a row for each of the other arguments of `add`."""
+        self.names += names
+        columns = self.offsets, self.sizes, self.modes, self.mtimes, self.headers
+        for column, values in zip(columns, numbers, strict=True):
+            column.frombytes(values.tobytes())
 
 
 class Unpacked:
@@ -50,7 +64,7 @@ class Unpacked:
         if listing.link_targets:
             self._resolve_hard_links()
         self._add_directories()
-        self.visible.pop("", None)
+        self.top = self.visible.pop("", None)  # the member `./`
         if len(self.visible) != len(self.paths):
             self.hidden = set(range(len(self.paths))).difference(self.visible.values())
         self._resolve_symbolic_links()
@@ -133,15 +147,11 @@ class Unpacked:
 
 
 def _normalised(names: list[str]) -> list[str]:
-    joined = "\0".join(["", *names, ""]).replace("\0./", "\0")
+    written = "\0".join(["", *names, ""])
+    joined = written.replace("\0./", "\0")
     if any(mark in joined for mark in _UNUSUAL_PATH_MARKS):
-        return [
-            name
-            if name[:1] not in "./" and "/." not in name and "//" not in name + "/"
-            else normalise(name)
-            for name in names
-        ]
-    return joined.split("\0")[1:-1]
+        return [normalise(name) if _UNUSUAL_PATH.search(name) else name for name in names]
+    return list(names) if joined == written else joined.split("\0")[1:-1]
 
 
 def stored_members(stream: ShardStream, record: Record) -> Iterator[tuple[str, int, int, int]]:

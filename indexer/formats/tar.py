@@ -11,8 +11,8 @@ from indexer.layout import Record
 from indexer.names import Split, normalise
 from indexer.storage.extents import RUN, SPARSE, ShardStream
 
-_LARGEST_BATCH = 1024
 _END_MARK = bytes(2 * BLOCK)
+_RECORD = 20 * BLOCK
 _LONGEST_TRAILER = 1 << 20
 
 
@@ -49,13 +49,14 @@ class _Scanner:
 
     def scan(self) -> Listing:
         walker = tar_batch.Walker(self._stream)
-        position, most, is_marked = 0, _LARGEST_BATCH, False
+        position, most, is_marked = 0, tar_batch.MOST_BYTES, False
         while position < self._stream.size:
             hops = walker.hop(position, 0 if self._reader.has_global_overrides else most)
-            if hops.headers:
+            if len(hops.places):
                 position, is_marked = self._add_batch(hops), False
                 # Hops after a wrong guess are wasted, so guess less until guesses come right.
-                most = min(4 * most, _LARGEST_BATCH) if position == hops.starts[-1] else 4
+                is_right = position == hops.starts[-1]
+                most = min(4 * most, tar_batch.MOST_BYTES) if is_right else 4 * tar_batch.EXTENDED
             elif self._stream.read(position, min(BLOCK, self._stream.size - position)).strip(b"\0"):
                 position, is_marked = self._add_entry(position), False
             else:
@@ -66,23 +67,18 @@ class _Scanner:
 
     def _add_batch(self, hops: tar_batch.Hops) -> int:
         """Returns where the next entry starts."""
-        batch, listing = tar_batch.decode(hops), self._listing
+        batch, starts = tar_batch.decode(hops, self._stream.size), hops.starts
         done = 0
-        for unusual in [*batch.unusual, len(hops.headers)]:
+        for unusual in batch.unusual:
             if done < unusual:
-                listing.names += batch.names[done:unusual]
-                listing.offsets += batch.offsets[done:unusual]
-                listing.sizes += batch.sizes[done:unusual]
-                listing.modes += batch.modes[done:unusual]
-                listing.mtimes += batch.mtimes[done:unusual]
-                listing.headers += batch.headers[done:unusual]
-            if unusual < len(hops.headers):
-                self._held, self._held_start = hops.headers[unusual], hops.starts[unusual]
-                end = self._add_entry(hops.starts[unusual])
-                if end != hops.starts[unusual + 1] or self._reader.has_global_overrides:
-                    return end
+                self._listing.extend(batch.names[done:unusual], batch.numbers[:, done:unusual])
+            self._held, self._held_start = hops.first_bytes(unusual), int(starts[unusual])
+            end = self._add_entry(self._held_start)
+            if end != starts[unusual + 1] or self._reader.has_global_overrides:
+                return end
             done = unusual + 1
-        return hops.starts[-1]
+        self._listing.extend(batch.names[done:], batch.numbers[:, done:])
+        return int(starts[-1])
 
     def _add_entry(self, start: int) -> int:
         entry = self._reader.read(start)
@@ -119,7 +115,8 @@ class _Scanner:
             return position
         position -= position % BLOCK
         remaining = stream.size - position
-        if position - start >= len(_END_MARK):
+        # At the very start, only a whole empty tar explains zeros.
+        if position - start >= len(_END_MARK) and (start or not position % _RECORD):
             if is_header(stream.read(position, min(BLOCK, remaining))):
                 self._listing.oddities["tars joined onto another with cat, read as well"] += 1
                 return position

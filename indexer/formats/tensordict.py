@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import zlib
+from collections.abc import Iterator
 from math import prod
 
 import numpy as np
@@ -63,6 +64,10 @@ class TensorDictFormat(Zip):
         contents = _samples(reader, top, stream)
         add_files(contents, unpacked, split, reader.leaf_files)
         return contents
+
+    def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
+        if not isinstance(stream.origin, LocalFolder):
+            yield from super().checksum_failures(stream)
 
     def may_have_stale_crc(self, entry: zip_directory.ZipEntry) -> bool:
         """`memmap_like` writes zeros, and their CRC stays when the values are filled in."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from indexer.database import text_parameter
 from indexer.layout import Field, Record
-from indexer.names import folder_hash, folder_of, split_paths
+from indexer.names import folder_hash, folder_of, split_path
 from indexer.reading.catalog import Catalog
 from indexer.tables import ROW_BITS, id_range
 
@@ -48,7 +48,7 @@ def members_of(record: Record) -> list[Member]:
 
 def find(catalog: Catalog, shard: int | None, path: str) -> Member | None:
     """With no shard, the member that wins when all shards are laid over one another."""
-    (key,), (suffix,) = split_paths([path], catalog.database.options.split)
+    key, suffix = split_path(path, catalog.database.options.split)
     place = folder_hash(folder_of(path)), text_parameter(key)
     if shard is None:
         records = catalog.records(_IN_ANY_SHARD, *place, text_parameter(suffix))

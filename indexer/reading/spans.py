@@ -97,11 +97,12 @@ class BatchSpans:
             yield Spans(fields, positions, offsets[:, picks], sizes[:, picks])
 
     def _grid_spans(self, positions: Integers, layout: int) -> tuple[Integers, Integers]:
-        numbers, inverse = np.unique(self._shards[positions], return_inverse=True)
-        shards = [self._catalog.shard(number) for number in numbers.tolist()]
+        owners = self._shards[positions]
+        numbers = sorted(set(owners.tolist()))
+        shards = list(map(self._catalog.shard, numbers))
         if any(shard.row.grid_layout != layout for shard in shards):
             raise self._catalog.database.damaged("a shard's grid does not fit its layout")
-        grids = np.array([shard.grid for shard in shards])[inverse]
+        grids = np.array([shard.grid for shard in shards])[np.searchsorted(numbers, owners)]
         return grids[:, 0] + grids[:, 1] * self._rows[positions, None], grids[:, 2]
 
     def _record_spans(

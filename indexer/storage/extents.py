@@ -80,6 +80,9 @@ class ShardStream(Stream):
         """Where offsets below `INDIRECT` are mapped in memory, if they can be."""
         return self.origin.address() if self.inflated_size is None else None
 
+    def quick_reader(self) -> Callable[[memoryview, int], int]:
+        return self.origin.quick_reader() if self.inflated_size is None else super().quick_reader()
+
     def is_warm(self, offset: int) -> bool:
         return offset >= self._first_extent or self.origin.is_warm(offset)
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from indexer.storage.pool import Descriptor
 
 _RANGES_PER_CALL = 1024  # IOV_MAX
+_SCRATCH_BYTES = 1 << 20
 # Page tables cost 0.2% of what is mapped, and the kernel allows about 65,000 mappings.
 _MOST_MAPPED_BYTES = 64 << 30
 _MOST_MAPPINGS = 16_384
@@ -68,8 +69,11 @@ _scratch_files: list[Descriptor] = []
 os.register_at_fork(after_in_child=_scratch_files.clear)
 
 
-def gather(addresses: NDArray[np.int64], size: int) -> NDArray[np.uint8] | None:
-    """One row of `size` bytes from each address; None if any could not be read."""
+def gather(addresses: NDArray[np.int64], sizes: list[int]) -> list[NDArray[np.uint8]] | None:
+    """For each column of `addresses`, a matrix with a row of that column's size from each.
+
+    None if any could not be read.
+    """
     try:
         scratch = _scratch_files.pop()
     except IndexError:
@@ -77,14 +81,31 @@ def gather(addresses: NDArray[np.int64], size: int) -> NDArray[np.uint8] | None:
             scratch = Descriptor(os.memfd_create("tdfs-gather"))
         except OSError:
             return None
-    ranges = np.empty((len(addresses), 2), np.int64)
-    ranges[:, 0], ranges[:, 1] = addresses, size
-    rows = np.empty((len(addresses), size), np.uint8)
-    first_range = ranges.ctypes.data
-    for start in range(0, len(rows), _RANGES_PER_CALL):
-        chunk = rows[start : start + _RANGES_PER_CALL]
-        copied = _libc.pwritev(scratch.fd, first_range + 16 * start, len(chunk), 0)
-        if copied != chunk.size or os.preadv(scratch.fd, [chunk.data], 0) != copied:
+    matrices = [np.empty((len(addresses), size), np.uint8) for size in sizes]
+    step = max(1, _SCRATCH_BYTES // sum(sizes))
+    for start in range(0, len(addresses), step):
+        copied = _copy_into(scratch.fd, addresses[start : start + step], sizes)
+        targets = [matrix[start : start + step].data for matrix in matrices]
+        if not copied or _read_back(scratch.fd, targets) != copied:
             return None
     _scratch_files.append(scratch)
-    return rows
+    return matrices
+
+
+def _copy_into(fd: int, addresses: NDArray[np.int64], sizes: list[int]) -> int:
+    """Column after column. Returns the number of bytes, or 0 if some are missing."""
+    ranges = np.empty((len(sizes), len(addresses), 2), np.int64)
+    ranges[..., 0], ranges.T[1] = addresses.T, sizes
+    table, copied = ranges.ctypes.data, 0
+    for start in range(0, addresses.size, _RANGES_PER_CALL):
+        count = min(_RANGES_PER_CALL, addresses.size - start)
+        # A call that falls short leaves the total short, so nothing after it is believed.
+        copied += max(0, _libc.pwritev(fd, table + 16 * start, count, copied))
+    return copied if copied == len(addresses) * sum(sizes) else 0
+
+
+def _read_back(fd: int, targets: list[memoryview]) -> int:
+    done = 0
+    for start in range(0, len(targets), _RANGES_PER_CALL):
+        done += os.preadv(fd, targets[start : start + _RANGES_PER_CALL], done)
+    return done

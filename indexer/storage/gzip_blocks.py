@@ -115,7 +115,6 @@ class _File(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        size = max(0, min(len(buffer), self._stream.size - self._position))
-        buffer[:size] = self._stream.read(self._position, size)
+        size = self._stream.quick_reader()(memoryview(buffer), self._position)
         self._position += size
         return size

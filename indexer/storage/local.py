@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,6 +47,17 @@ class LocalFile(Origin):
             raise stale(self.name, "the shard is shorter than when it was opened") from None
         except OSError as error:
             raise _unreadable(self.name, error) from None
+
+    def quick_reader(self) -> Callable[[memoryview, int], int]:
+        descriptor = self._descriptor()
+
+        def read_into(buffer: memoryview, offset: int) -> int:
+            try:
+                return os.preadv(descriptor.fd, (buffer,), offset)
+            except OSError as error:
+                raise _unreadable(self.name, error) from None
+
+        return read_into
 
     def check(self) -> None:
         try:

@@ -30,6 +30,19 @@ class Stream(ABC):
             raise damaged(self.name, offset, f"truncated: {what} runs past the end ({self.size})")
         return self.read(offset, size)
 
+    def quick_reader(self) -> Callable[[memoryview, int], int]:
+        """Fills a buffer from an offset, as far as the stream goes, and says how far that was.
+
+        It may skip checks, so call `Origin.check` afterwards.
+        """
+
+        def read_into(buffer: memoryview, offset: int) -> int:
+            size = max(0, min(len(buffer), self.size - offset))
+            buffer[:size] = self.read(offset, size) if size else b""
+            return size
+
+        return read_into
+
     def chunks(self, offset: int, size: int, step: int = 1 << 20) -> Iterator[bytes]:
         end = offset + size
         for start in range(offset, end, step):

@@ -4,10 +4,12 @@ Paths cross as Latin-1, the one encoding under which both bindings pass any byte
 There is no `flush`, `release` or `getxattr`: each would cost a round trip for every file.
 """
 
+import ctypes
 import errno
 import functools
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator
 from itertools import count, islice
 from typing import Any, ParamSpec, TypeVar
@@ -22,9 +24,24 @@ _R = TypeVar("_R")
 
 _LONGEST_NAME = 1024  # one longer would fail the kernel's whole listing
 _BLOCK = 512
+_MOST_KEPT_THREADS = 1024
 _READDIRPLUS_AUTO = 1 << 14
 
 _log = logging.getLogger("tdfs.mount")
+
+
+_thread = threading.local()
+_kept_threads = count()
+
+
+def _keep_thread_state() -> None:
+    """Python makes and destroys a thread state for each call from libfuse, unless one is held.
+
+    A state outlives its thread, and libfuse starts new threads now and then, hence the bound.
+    """
+    if next(_kept_threads) < _MOST_KEPT_THREADS:
+        ctypes.pythonapi.PyGILState_Ensure()
+        _thread.is_kept = True
 
 
 def _answers(operation: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -32,6 +49,8 @@ def _answers(operation: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(operation)
     def answer(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not hasattr(_thread, "is_kept"):
+            _keep_thread_state()
         try:
             return operation(*args, **kwargs)
         except TdfsError as error:
