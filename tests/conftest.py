@@ -1,0 +1,85 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from indexer.errors import MountError
+from indexer.mounts import mount_points
+from tdfs.fs.libfuse import find_library
+from tdfs.fs.mounting import unmount
+from tests.support import shards
+from tests.support.tools import unavailable
+
+torch.set_num_threads(1)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """File contents make unreadable names, and some differ from run to run."""
+    return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TDFS_CACHE_DIR", str(folder))
+    monkeypatch.delenv("TDFS_CACHE_SIZE", raising=False)
+    return folder
+
+
+@pytest.fixture
+def new_folder(tmp_path):
+    """For property tests, whose examples share one `tmp_path`."""
+    return lambda: Path(tempfile.mkdtemp(dir=tmp_path))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    path = tmp_path / "shards"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture
+def samples(folder):
+    """Fills `folder` with three tars of ten samples."""
+    return shards.numbered_tars(folder, 3, 10)
+
+
+@pytest.fixture
+def mountpoint(tmp_path):
+    try:
+        find_library()
+    except MountError as error:
+        unavailable(str(error))
+    yield tmp_path / "mnt"
+    for point in mount_points():
+        if Path(point).is_relative_to(tmp_path):
+            unmount(point, lazy=True)
+
+
+@pytest.fixture(params=["3", "2"], ids=["libfuse3", "libfuse2"])
+def each_libfuse(request, monkeypatch):
+    monkeypatch.setenv("TDFS_LIBFUSE", request.param)
+    try:
+        find_library()
+    except MountError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture
+def corpus():
+    if not os.environ.get("TDFS_CORPUS"):
+        pytest.skip("TDFS_CORPUS is not set")
+    return Path(os.environ["TDFS_CORPUS"])

@@ -1,0 +1,155 @@
+"""Cut or flip bytes in headers and metadata: the right samples come back, or a `TdfsError`."""
+
+import contextlib
+import os
+import random
+import shutil
+import struct
+import tarfile
+import zipfile
+
+import pytest
+
+from tdfs import Index, IndexedShardDataset, TdfsError, build_index
+from tests.support import tdz_cases
+from tests.support.compare import in_tree, plain
+from tests.support.shards import numbered_tar, rollout, write_tar, write_zip
+from tests.test_mds import copy_case
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+TRIALS = int(os.environ.get("TDFS_FAULT_TRIALS", "60"))
+MEMBERS = {f"d/{n}.{kind}": b"%d" % n * 90 for n in range(3) for kind in ("bin", "txt")}
+
+
+def _tar(path, **options):
+    write_tar(path, MEMBERS, **options)
+    return [(m.offset_data, m.size) for m in tarfile.open(path)] if not options.get("mode") else []
+
+
+def _webdataset(path):
+    numbered_tar(path, range(3))
+    with tarfile.open(path) as archive:
+        return [(member.offset_data, member.size) for member in archive]
+
+
+def _payloads_of_zip(path):
+    """Those that are stored, which no reader checks as it reads."""
+    data = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        stored = [
+            i for i in archive.infolist() if not i.compress_type and "meta.json" not in i.filename
+        ]
+    lengths = [struct.unpack_from("<HH", data, info.header_offset + 26) for info in stored]
+    return [
+        (i.header_offset + 30 + sum(n), i.file_size) for i, n in zip(stored, lengths, strict=True)
+    ]
+
+
+def _zip(path, method):
+    return _payloads_of_zip(write_zip(path, MEMBERS, method))
+
+
+def _tdz(path, case):
+    tdz_cases.CASES[case](path)
+    return _payloads_of_zip(path)
+
+
+SHARDS = {
+    "ustar.tar": lambda path: _tar(path, format=tarfile.USTAR_FORMAT),
+    "pax.tar": _webdataset,
+    "a.tar.gz": lambda path: _tar(path, mode="w:gz"),
+    "a.tar.bz2": lambda path: _tar(path, mode="w:bz2"),
+    "stored.zip": lambda path: _zip(path, zipfile.ZIP_STORED),
+    "deflated.zip": lambda path: _zip(path, zipfile.ZIP_DEFLATED),
+    **{
+        f"{case}.tdz": lambda path, case=case: _tdz(path, case)
+        for case in ("plain", "lazy_dim0_ragged", "stack_strings", "compressed_lzma")
+    },
+}
+
+
+def read_all(shard, scratch):
+    """None for a `TdfsError`."""
+    (scratch / "index").unlink(missing_ok=True)
+    with contextlib.suppress(TdfsError), build_index(shard, output=scratch / "index") as index:
+        in_tree(index)
+        return [plain(sample) for sample in IndexedShardDataset(index, decode=False)]
+    return None
+
+
+def flips(data, positions, seed):
+    generator = random.Random(seed)
+    for position in generator.choices(positions, k=TRIALS):
+        flipped = bytearray(data)
+        flipped[position] ^= generator.choice([1 << generator.randrange(8), 0xFF])
+        yield position, flipped
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_flipped_archives(name, tmp_path):
+    shard = tmp_path / name
+    payloads = {at for start, size in SHARDS[name](shard) for at in range(start, start + size)}
+    data, expected = shard.read_bytes(), read_all(shard, tmp_path)
+    assert expected
+    used = len(data.rstrip(b"\0"))
+    positions = [at for at in range(used) if at not in payloads and (data[at] or at % 8 == 0)]
+    for position, flipped in flips(data, positions, name):
+        shard.write_bytes(flipped)
+        assert read_all(shard, tmp_path) in (expected, None), position
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_cut_archives(name, tmp_path):
+    shard = tmp_path / name
+    SHARDS[name](shard)
+    data, expected = shard.read_bytes(), read_all(shard, tmp_path)
+    # A tar cut between two members is a valid tar without an end mark, which indexing notes.
+    lengths = [n for n in range(len(data.rstrip(b"\0"))) if n % 512 or not name.endswith(".tar")]
+    for length in random.Random(name).choices(lengths, k=TRIALS // 2):
+        shard.write_bytes(data[:length])
+        assert read_all(shard, tmp_path) in (expected, None), length
+
+
+@pytest.mark.parametrize("case", ["to_mds_ragged", "fixed_size_only", "gz", "bz2"])
+def test_flipped_and_cut_mds(case, tmp_path):
+    folder, _ = copy_case(case, tmp_path)
+    expected = read_all(folder, tmp_path)
+    assert expected
+    for path in [*folder.glob("shard*"), folder / "index.json"]:
+        data = path.read_bytes()
+        first_row = int.from_bytes(data[4:8], "little") if path.suffix == ".mds" else len(data)
+        cuts = [(length, data[:length]) for length in range(0, len(data), 37)]
+        for position, damaged in [*flips(data, range(first_row), case), *cuts]:
+            path.write_bytes(damaged)
+            assert read_all(folder, tmp_path) in (expected, None), (path.name, position)
+        path.write_bytes(data)
+
+
+def test_flipped_meta_json_in_a_directory_raises_nothing_else(folder, tmp_path):
+    """With no CRC, a flip can make other valid metadata, so only the kind of outcome is certain."""
+    tdz_cases.rows(
+        items=tdz_cases.ragged(), r=tdz_cases.nested(), t=tdz_cases.per_row("abcd")
+    ).memmap(folder)
+    outcomes = []
+    for inner in ("", "items", "items/0", "items/0/text", "t"):
+        path = folder / inner / "meta.json"
+        data = path.read_bytes()
+        for _, flipped in list(flips(data, range(len(data)), inner))[: TRIALS // 3]:
+            path.write_bytes(flipped)
+            outcomes.append(read_all(folder, tmp_path))
+        path.write_bytes(data)
+    assert {outcome is None for outcome in outcomes} == {True, False}
+
+
+def test_a_flipped_index_never_points_at_other_bytes(samples, folder):
+    rollout(4).save(folder / "t.tdz", compression="deflate")
+    index = build_index(folder)
+    data, expected = index.path.read_bytes(), index.read(slice(None))
+    shutil.rmtree(folder / ".tdfs")
+    positions = [at for at, byte in enumerate(data) if byte]
+    for seed in range(8):
+        for position, flipped in flips(data, positions, seed):
+            index.path.write_bytes(flipped)
+            with contextlib.suppress(TdfsError), Index(index.path) as damaged:
+                assert damaged.read(slice(None)) == expected, position

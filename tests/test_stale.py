@@ -1,0 +1,109 @@
+"""Shards that change after indexing."""
+
+import os
+import shutil
+import zipfile
+
+import pytest
+import torch
+
+from tdfs import Index, IndexedShardDataset, StaleShardError, build_index
+from tests.support.shards import numbered_tar, overwrite, rollout, write_tar, write_zip
+from tests.support.tools import tdfs
+from tests.test_mds import copy_case
+
+
+def replace(path):
+    numbered_tar(path.with_name("new"), range(100, 110))
+    path.with_name("new").replace(path)
+
+
+CHANGES = {
+    "truncated": lambda path: os.truncate(path, 2048),
+    "grown": lambda path: os.truncate(path, path.stat().st_size + 512),
+    "deleted": lambda path: path.unlink(),
+    "replaced": replace,
+    "overwritten": lambda path: overwrite(path, 1536, b"!"),
+    "overwritten, time kept": lambda path: overwrite(path, 1536, b"!", keep_time=True),
+}
+
+
+@pytest.mark.parametrize("is_open", [False, True], ids=["closed", "open"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_shard_is_an_error_and_the_others_work(change, is_open, samples, folder):
+    index = build_index(folder)
+    if is_open:
+        index.read([10])
+    CHANGES[change](folder / "s-1.tar")
+    for _ in range(2):
+        with pytest.raises(StaleShardError, match=r"s-1\.tar.*tdfs index"):
+            index.read([0, 10])
+    assert index.read([0, 20]) == [samples[0], samples[20]]
+
+
+def test_chmod_and_hard_links_are_no_change(samples, folder, tmp_path):
+    index = build_index(folder)
+    index.read([0])
+    (folder / "s-0.tar").chmod(0o400)
+    (tmp_path / "backup").hardlink_to(folder / "s-0.tar")
+    assert index.read([0]) == samples[:1]
+
+
+def test_a_new_time_alone_is_no_error(samples, folder, tmp_path):
+    rollout(3).save(folder / "t.tdz")
+    rollout(3).memmap(folder / "u")
+    write_zip(folder / "v.zip", {"é.txt": b"1" * 99}, zipfile.ZIP_DEFLATED)
+    write_tar(folder / "w.tgz", {"n" * 200 + ".txt": b"2"}, "w:gz")
+    copy_case("all_encodings", folder)
+    expected = build_index(folder).read(slice(None))
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)
+    assert Index(copy / "tdfs.sqlite").read(slice(None)) == expected
+    assert "scanned 8 shards" in tdfs("index", copy).err
+
+
+@pytest.mark.parametrize("write", [write_tar, write_zip])
+@pytest.mark.parametrize("prefix", ["", "long" * 30])
+def test_with_a_new_time_each_header_is_checked(write, prefix, folder):
+    def padded(*middle):
+        """The middle lies between the blocks that the fingerprint samples."""
+        return {"a.bin": bytes(100_000), **dict(middle), "z.bin": bytes(900_000)}
+
+    one, two = (f"{prefix}1.txt", b"one"), (f"{prefix}2.txt", b"two")
+    shard = write(folder / "shard", padded(one, two))
+    index = build_index(folder)
+    swapped = write(folder.parent / "swapped", padded(two, one)).read_bytes()
+    overwrite(shard, 100_000, swapped[100_000:120_000])
+    assert index.read([0]) == [{"bin": bytes(100_000)}]
+    with pytest.raises(StaleShardError, match="1 is no longer where it was indexed"):
+        index.read([1])
+
+
+def test_a_mapped_shard_that_shrinks_is_no_sigbus(tmp_path):
+    saved = rollout(20_000)
+    saved.save(tmp_path / "a.tdz")
+    dataset = IndexedShardDataset(tmp_path / "a.tdz")
+    assert torch.equal(dataset[-64:]["step"], saved["step"][-64:])
+    os.truncate(tmp_path / "a.tdz", 100)
+    with pytest.raises(StaleShardError, match=r"a\.tdz"):
+        dataset[-64:]
+
+
+@pytest.mark.parametrize("is_open", [False, True], ids=["closed", "open"])
+def test_a_changed_memmap_directory(is_open, folder):
+    rollout(4).memmap(folder / "saved")
+    index = build_index(folder)
+    if is_open:
+        index.read([0])
+    overwrite(folder / "saved" / "step.memmap", 0, b"!")
+    with pytest.raises(StaleShardError, match="saved"):
+        index.read([0])
+
+
+def test_a_cached_shard_that_changes_is_not_served_from_the_cache(folder):
+    shard = write_tar(folder / "a.tar.xz", {"a.txt": b"old"}, "w:xz")
+    index = build_index(folder)
+    index.read([0])
+    write_tar(shard, {"a.txt": b"newer"}, "w:xz")
+    with pytest.raises(StaleShardError):
+        index.read([0])
+    assert Index(folder).read([0]) == [{"txt": b"newer"}]
