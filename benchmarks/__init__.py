@@ -1,0 +1,1 @@
+"""tdfs beside its peers. Run `make bench`, or `python -m benchmarks [NAME...]`."""
