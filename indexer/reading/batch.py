@@ -52,7 +52,11 @@ class Batch:
         )
         tensors, shared, rest = _kinds_of_column(spans.fields)
         columns: list[Column] = [()] * len(spans.fields)
-        read: list[Column] = [*reader.matrices(tensors), *map(reader.shared, shared), *reader.pieces(rest)]
+        read: list[Column] = [
+            *reader.matrices(tensors),
+            *map(reader.shared, shared),
+            *reader.pieces(rest),
+        ]
         for position, column in zip(tensors + shared + rest, read, strict=True):
             columns[position] = column
         return Group(spans.fields, spans.positions.tolist(), columns)

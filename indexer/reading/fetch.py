@@ -45,7 +45,10 @@ class Fetcher:
             wholes = list(map(self._read(*joined).__getitem__, restore))
             starts = (offsets - joined[0])[self._restore].T
             bounds = zip(starts.tolist(), (starts + sizes[self._restore].T).tolist(), strict=True)
-            return [[whole[a:b] for whole, a, b in zip(wholes, *column, strict=True)] for column in bounds]
+            return [
+                [whole[a:b] for whole, a, b in zip(wholes, *column, strict=True)]
+                for column in bounds
+            ]
         pieces, width = self._read(offsets, sizes), len(columns)
         return [list(map(pieces[column::width].__getitem__, restore)) for column in range(width)]
 
