@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from indexer.errors import IndexFileError, StaleIndexError, reason
 from indexer.names import to_bytes, to_text
+from indexer.storage import locations
 from indexer.tables import (
     APPLICATION_ID,
     FORMAT_VERSION,
@@ -51,8 +52,10 @@ class NewerIndexError(IndexFileError):
 
 
 class Database:
-    def __init__(self, path: Path, build_id: str | None = None) -> None:
-        self.path = path
+    """`folder` is what shards' locations start from, where that is not the index's own."""
+
+    def __init__(self, path: Path, build_id: str | None = None, folder: str | None = None) -> None:
+        self.path, self._given_folder = path, folder
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         _live.add(self)
@@ -61,7 +64,7 @@ class Database:
         self.build_id = build_id
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Database, (self.path, self.build_id)
+        return Database, (self.path, self.build_id, self._given_folder)
 
     def __del__(self) -> None:
         if self._connection:
@@ -102,9 +105,12 @@ class Database:
         found = self.rows("SELECT value FROM settings WHERE name = ?", name)
         return found[0][0] if found else None
 
+    def locate(self, stored: str) -> str:
+        """A shard's whole location, from the one in its row."""
+        return locations.join(self._given_folder or str(self._folder), stored)
+
     @cached_property
-    def folder(self) -> Path:
-        """What the shards' locations are relative to."""
+    def _folder(self) -> Path:
         real, beside_link = self.path.resolve().parent, self.path.parent.resolve()
         if real != beside_link:  # in a Hugging Face cache, the shards are beside the link
             first = self.rows("SELECT location FROM shard_files LIMIT 1")

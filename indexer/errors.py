@@ -20,6 +20,14 @@ class StaleShardError(TdfsError):
     """A shard is no longer what was indexed."""
 
 
+class MissingShardError(StaleShardError):
+    """There is nothing where a shard should be."""
+
+
+class RemoteError(TdfsError):
+    """A store kept failing in a way that may pass."""
+
+
 class IndexFileError(TdfsError):
     """An index file cannot be read or written."""
 
@@ -54,10 +62,8 @@ def damaged(shard: str, offset: int, cause: str) -> ShardError:
     return ShardError(f"{shard}: at offset {offset}: {cause}")
 
 
-def stale(shard: str, cause: str) -> StaleShardError:
-    return StaleShardError(
-        f"{shard}: {cause}. Restore the shard, or run `tdfs index` on the shards again."
-    )
+def stale(shard: str, cause: str, kind: type[StaleShardError] = StaleShardError) -> StaleShardError:
+    return kind(f"{shard}: {cause}. Restore the shard, or run `tdfs index` on the shards again.")
 
 
 def reason(error: BaseException) -> str:

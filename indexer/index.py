@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from functools import lru_cache
 from itertools import compress
 from pathlib import Path
@@ -21,6 +22,7 @@ from indexer.reading import keys
 from indexer.reading.batch import Batch
 from indexer.reading.catalog import Catalog
 from indexer.reading.selection import Fields, select
+from indexer.storage.access import Access, StorageOptions
 from indexer.units import counted
 
 
@@ -28,11 +30,18 @@ class Index:
     """One build of an index. Safe to share between threads, to fork, and to pickle.
 
     `source` is an index file, which is opened, or shards, whose index is first brought up to
-    date. `root` is the folder that the shards are in now, if they have moved without the index.
+    date. `root` is the folder or URL that the shards are in now, if they have moved without the
+    index. `storage_options` go to fsspec, for shards or an index behind URLs.
     """
 
-    def __init__(self, source: "Source | Index", *, root: str | os.PathLike[str] | None = None):
-        self._catalog = open_catalog(source, root)
+    def __init__(
+        self,
+        source: "Source | Index",
+        *,
+        root: str | os.PathLike[str] | None = None,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        self._catalog = open_catalog(source, root, storage_options)
         if not isinstance(source, Index):
             _warn_of_skipped_shards(self._catalog)
 
@@ -91,11 +100,14 @@ def build_index(
     split: Split | None = None,
     columns: Mapping[str, str] | None = None,
     progress: Progress | None = None,
+    executor: Executor | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Index:
     """Build the index of some shards, or bring it up to date, and open it.
 
     `hash`, `on_error`, `split` and `columns` stay as the index has them unless they are given.
     `progress` is called with the number of shards done and the number in all.
+    `executor` scans the shards in place of local processes; `jobs` then says how many it can take.
     """
     options = {
         "hashes": hash,
@@ -103,23 +115,30 @@ def build_index(
         "split": split,
         "columns": None if columns is None else dict(columns),
     }
-    request = Request(None if output is None else Path(output), jobs, options, progress)
+    access = Access().with_options(storage_options)
+    target = None if output is None else Path(output)
+    request = Request(target, jobs, options, progress, access, executor)
     index = Index.__new__(Index)
-    index._catalog = Catalog(refresh(source, request).database)
+    index._catalog = Catalog(refresh(source, request).database, access=access)
     _warn_of_skipped_shards(index._catalog)
     return index
 
 
-def open_catalog(source: Source | Index, root: str | os.PathLike[str] | None = None) -> Catalog:
+def open_catalog(
+    source: Source | Index,
+    root: str | os.PathLike[str] | None = None,
+    storage_options: StorageOptions | None = None,
+) -> Catalog:
     """What lies behind an `Index`, for the rest of tdfs."""
-    if isinstance(source, Index) and root is None:
-        return source._catalog
-    database = (
-        source._catalog.database
-        if isinstance(source, Index)
-        else refresh(source, Request()).database
+    if not isinstance(source, Index):
+        access = Access().with_options(storage_options)
+        return Catalog(refresh(source, Request(access=access)).database, root, access)
+    opened = source._catalog
+    if root is None and storage_options is None:
+        return opened
+    return Catalog(
+        opened.database, root or opened.root, opened.access.with_options(storage_options)
     )
-    return Catalog(database, None if root is None else os.path.abspath(root))
 
 
 def skipped_warning(catalog: Catalog) -> str | None:

@@ -7,18 +7,25 @@ from typing import NamedTuple
 from indexer.build import sources
 from indexer.build.refresh import Progress
 from indexer.build.scan import DIGEST_BYTES, digests, open_and_scan
-from indexer.errors import ShardError, SourceError, StaleShardError
+from indexer.errors import MissingShardError, RemoteError, ShardError, SourceError, StaleShardError
 from indexer.formats.base import ScanStream
 from indexer.formats.contents import Contents
 from indexer.reading.catalog import Catalog
 from indexer.reading.shard import Shard
-from indexer.storage.origins import exists
 from indexer.tables import ROW_BITS, id_range
+
+_KINDS = {
+    MissingShardError: "missing",
+    StaleShardError: "changed",
+    ShardError: "damaged",
+    SourceError: "unreachable",
+    RemoteError: "unreachable",
+}
 
 
 class Problem(NamedTuple):
     shard: str
-    kind: str  # missing, changed, damaged, skipped or new
+    kind: str  # one of `_KINDS`, skipped or new
     detail: str
 
 
@@ -34,8 +41,8 @@ def verify(catalog: Catalog, *, deep: bool, progress: Progress) -> Iterator[Prob
         shard = catalog.shard(number)
         try:
             yield from (Problem(shard.row.name, *found) for found in _check(catalog, shard, deep))
-        except (ShardError, StaleShardError) as error:
-            kind = "changed" if isinstance(error, StaleShardError) else "damaged"
+        except tuple(_KINDS) as error:
+            kind = next(kind for cause, kind in _KINDS.items() if isinstance(error, cause))
             cause = str(error).removeprefix(f"{shard.location}: ").partition(". Restore")[0]
             yield Problem(shard.row.name, kind, cause)
         shard.close()
@@ -44,22 +51,16 @@ def verify(catalog: Catalog, *, deep: bool, progress: Progress) -> Iterator[Prob
 
 def unindexed(catalog: Catalog, source: sources.Source) -> Iterator[Problem]:
     """Shards that the source has and the index lacks."""
-    items = sources.items_of(source)
-    if sources.sole_index(items):
-        return
     known = {location for _, location in sources.indexed_shards(catalog.database).values()}
     with suppress(SourceError):  # every shard is gone, which `verify` reports
-        for wanted in sources.find(items).shards:
-            if wanted.location not in known:
+        for wanted in sources.find(sources.items_of(source), catalog.access).shards:
+            if wanted.location not in known and not wanted.is_indexed:
                 yield Problem(wanted.name, "new", "not in the index; run `tdfs index`")
 
 
 def _check(catalog: Catalog, shard: Shard, deep: bool) -> Iterator[tuple[str, str]]:
     if shard.row.error is not None:
         yield "skipped", shard.row.error
-        return
-    if not exists(shard.location):
-        yield "missing", f"nothing at {shard.location}"
         return
     origin = shard.stream().origin
     if shard.row.inflated_size is not None and not deep:

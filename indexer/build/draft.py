@@ -14,6 +14,7 @@ from indexer.build.scan import Scan
 from indexer.database import Database, text_parameter, uri
 from indexer.errors import QueryError, StaleIndexError
 from indexer.layout import Field
+from indexer.storage.locations import as_local, is_local
 from indexer.tables import (
     APPLICATION_ID,
     FORMAT_VERSION,
@@ -167,7 +168,8 @@ class Draft:
         self._db.close()
 
     def _add_shard(self, row: ShardRow) -> None:
-        row = row._replace(location=os.path.relpath(row.location, self._index_folder))
+        if is_local(row.location):
+            row = row._replace(location=as_local(os.path.relpath(row.location, self._index_folder)))
         grid_size = sum(json.loads(row.grid)[2]) if row.grid else 0
         self._insert_rows(
             "INSERT INTO shard_files",
@@ -201,7 +203,8 @@ class Draft:
 
     def _check_columns(self) -> None:
         fields = self._db.execute("SELECT field FROM field_totals")
-        unmatched = dict(self._options.columns) if self._total_samples else {}
+        is_whole = not self._db.execute("SELECT 1 FROM settings WHERE name = 'part'").fetchall()
+        unmatched = dict(self._options.columns) if self._total_samples and is_whole else {}
         names = []
         while unmatched and (row := fields.fetchone()):
             field = Field.from_json(row[0])

@@ -1,13 +1,15 @@
 """Deciding which shards an earlier index can vouch for, and which must be scanned."""
 
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from indexer.build.sources import Wanted
 from indexer.database import Database
-from indexer.errors import TdfsError
+from indexer.errors import RemoteError, TdfsError
+from indexer.storage.access import Access
+from indexer.storage.locations import is_url
 from indexer.storage.origins import open_origin
+from indexer.storage.threads import at_once, in_turn
 from indexer.tables import Options, ShardRow
 
 
@@ -24,17 +26,22 @@ class Step(NamedTuple):
     known: Known | None  # None if the shard must be scanned
 
 
-def make_plan(shards: list[Wanted], donors: Iterable[Database], options: Options) -> list[Step]:
+def make_plan(
+    shards: list[Wanted], donors: Iterable[Database], options: Options, access: Access
+) -> list[Step]:
     by_location: dict[str, list[Known]] = {}
     for donor in donors:
         if donor.options.scans_like(options):
             for shard, row in donor.shard_rows().items():
                 if not row.error or options.on_error == "skip":
-                    location = os.path.normpath(donor.folder / row.location)
+                    location = donor.locate(row.location)
                     by_location.setdefault(location, []).append(Known(donor, shard, row))
-    return [
-        Step(wanted, _choose(wanted, by_location.get(wanted.location, []))) for wanted in shards
-    ]
+
+    def step(wanted: Wanted) -> Step:
+        return Step(wanted, _choose(wanted, by_location.get(wanted.location, []), access))
+
+    is_remote = by_location and any(is_url(wanted.location) for wanted in shards)
+    return (at_once if is_remote else in_turn)(step, shards)
 
 
 def is_fulfilled(plan: list[Step], index: Database, options: Options) -> bool:
@@ -49,16 +56,18 @@ def is_fulfilled(plan: list[Step], index: Database, options: Options) -> bool:
     )
 
 
-def _choose(wanted: Wanted, candidates: list[Known]) -> Known | None:
+def _choose(wanted: Wanted, candidates: list[Known], access: Access) -> Known | None:
     if wanted.is_indexed and candidates:
         # Indexes named in the source come last, and are believed.
         return next(k for k in candidates if k.row[2:] == candidates[-1].row[2:])
-    return next((known for known in candidates if _is_unchanged(wanted.location, known.row)), None)
+    return next((k for k in candidates if _is_unchanged(wanted.location, k.row, access)), None)
 
 
-def _is_unchanged(location: str, row: ShardRow) -> bool:
+def _is_unchanged(location: str, row: ShardRow, access: Access) -> bool:
     try:
-        now = open_origin(location, row.stamp).stamp
+        now = open_origin(location, access, row.stamp if row.fingerprint else None).stamp
+    except RemoteError:
+        raise
     except TdfsError:
         return bool(row.error) and not row.fingerprint  # it could not be opened then either
     return now._replace(version="") == row.stamp._replace(version="")

@@ -2,15 +2,17 @@
 
 import hashlib
 import os
+import re
 import sqlite3
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from indexer.build import sources
+from indexer.build import parts, sources
 from indexer.build.columns import check_names
 from indexer.build.draft import Draft
 from indexer.build.folders import read_head
@@ -20,7 +22,9 @@ from indexer.build.workers import scan_all
 from indexer.build.workspace import Workspace
 from indexer.database import Database, NewerIndexError, is_index
 from indexer.errors import IndexFileError, reason
+from indexer.storage.access import Access
 from indexer.storage.cache import cache_folder
+from indexer.storage.locations import PIPE, is_local, public
 from indexer.tables import Options
 
 Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
@@ -34,6 +38,9 @@ class Request:
     jobs: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     progress: Progress | None = None
+    access: Access = field(default_factory=Access)
+    executor: Executor | None = None
+    part: parts.Part | None = None
 
     def __post_init__(self) -> None:
         self.options = {name: value for name, value in self.options.items() if value is not None}
@@ -44,6 +51,14 @@ class Request:
             raise ValueError(f"jobs must be at least 1, not {self.jobs}")
         check_names(self.options.get("columns", {}))
 
+    def target(self) -> Path:
+        assert self.output
+        if re.match(r"\w\w+:/", str(self.output)) and not self.output.parent.exists():
+            raise IndexFileError("an index is written to a local file; upload it afterwards")
+        if self.output.is_dir():
+            raise IndexFileError(f"{self.output}: this is a folder; name a file for the index")
+        return self.output.resolve()
+
 
 class Outcome(NamedTuple):
     database: Database
@@ -53,11 +68,21 @@ class Outcome(NamedTuple):
 
 def refresh(source: sources.Source, request: Request) -> Outcome:
     items = sources.items_of(source)
-    given = sources.sole_index(items)
-    if given and not request.output and not request.options:
-        return Outcome(Database(given))
-    found = sources.find(items)
-    *read_only, target = _index_paths(items, request.output or given)
+    given = sources.sole_index(items, request.access)
+    if given and not request.output and not request.options and not request.part:
+        return Outcome(given)
+    found = sources.of_indexes([given]) if given else sources.find(items, request.access)
+    if request.output:
+        return fulfil(found, request, [request.target()])
+    paths = [given.path.resolve()] if given and is_local(items[0]) else _index_paths(items)
+    if request.part:
+        paths = [paths[-1].with_suffix(".part-{}-of-{}.sqlite".format(*request.part))]
+    return fulfil(found, request, paths)
+
+
+def fulfil(found: sources.Found, request: Request, paths: list[Path]) -> Outcome:
+    """A current index at any of `paths` will do; a new one goes in the last."""
+    *read_only, target = paths
     job = _Job(found, request, target, [db for path in read_only if (db := _existing(path))])
     if current := job.current():
         return Outcome(current)
@@ -71,22 +96,24 @@ def refresh(source: sources.Source, request: Request) -> Outcome:
         raise IndexFileError(f"{target}: cannot write the index: {reason(error)}") from None
 
 
-def existing_index(source: sources.Source) -> Database:
+def existing_index(source: sources.Source, access: Access) -> Database:
     """A source's index as it stands, however its shards have changed."""
     items = sources.items_of(source)
-    if given := sources.sole_index(items):
-        return Database(given)
-    for path in reversed(_index_paths(items, None)):
+    if given := sources.sole_index(items, access):
+        return given
+    for path in reversed(_index_paths(items)):
         if path.exists():
             return Database(path)
-    return refresh(items, Request()).database
+    return refresh(items, Request(access=access)).database
 
 
 class _Job:
     def __init__(
         self, found: sources.Found, request: Request, target: Path, read_only: list[Database]
     ) -> None:
-        self._found, self._request, self._target = found, request, target
+        self._indexes, self._request, self._target = found.indexes, request, target
+        self._shards = request.part.of(found.shards) if request.part else found.shards
+        self._part_label = request.part and request.part.label(found.shards)
         self._read_only = read_only
         self._previous: Database | None = None
         self._options = Options()
@@ -97,16 +124,16 @@ class _Job:
         donors = self._donors()
         self._options = replace(donors[0].options if donors else Options(), **self._request.options)
         for index in filter(None, [self._previous, *self._read_only]):
-            plan = make_plan(self._found.shards, [index, *self._found.indexes], self._options)
-            if is_fulfilled(plan, index, self._options):
+            is_same_part = index.setting(parts.SETTING) == self._part_label
+            if is_same_part and is_fulfilled(
+                self._plan([index, *self._indexes]), index, self._options
+            ):
                 return index
         return None
 
     def build(self, workspace: Workspace) -> Outcome:
         leftovers = workspace.claim_drafts()
-        for leftover in leftovers:
-            leftover.folder = self._target.parent
-        plan = make_plan(self._found.shards, [*leftovers, *self._donors()], self._options)
+        plan = self._plan([*leftovers, *self._donors()])
         if self._options.on_error == "fail":
             for step in plan:
                 if not step.known:
@@ -130,13 +157,20 @@ class _Job:
         scanned = sum(not step.known for step in plan)
         return Outcome(Database(self._target), is_new=True, scanned=scanned)
 
+    def _plan(self, donors: list[Database]) -> list[Step]:
+        return make_plan(self._shards, donors, self._options, self._request.access)
+
     def _donors(self) -> list[Database]:
-        return [*filter(None, [self._previous]), *self._read_only, *self._found.indexes]
+        return [*filter(None, [self._previous]), *self._read_only, *self._indexes]
 
     def _fill(self, draft: Draft, plan: list[Step]) -> None:
-        report = self._request.progress or (lambda done, total: None)
+        request = self._request
+        report = request.progress or (lambda done, total: None)
         unknown = [wanted for wanted, known in plan if not known]
-        with closing(scan_all(unknown, self._options, self._request.jobs)) as scans:
+        scans = scan_all(
+            unknown, self._options, request.access, jobs=request.jobs, executor=request.executor
+        )
+        with closing(scans):
             for done, (wanted, known) in enumerate(plan):
                 report(done, len(plan))
                 if known:
@@ -146,22 +180,27 @@ class _Job:
                     draft.add_scan(next(scans))
             next(scans, None)  # lets the workers end of their own accord
         report(len(plan), len(plan))
+        if self._part_label:
+            draft.set(**{parts.SETTING: self._part_label})
         draft.finish()
 
 
-def _index_paths(items: list[str], output: Path | None) -> list[Path]:
-    """Where a current index may be; a new one goes in the last."""
-    if output:
-        if output.is_dir():
-            raise IndexFileError(f"{output}: this is a folder; name a file for the index")
-        return [output.resolve()]
+def _index_paths(items: list[str]) -> list[Path]:
+    """Where a source's index may be, when nobody names a file for it."""
     folder = sources.sole_folder(items)
     if folder and os.access(folder, os.W_OK):
         return [folder / sources.FOLDER_INDEX]
-    names = [str(folder)] if folder else [sources.absolute(item) for item in items]
+    names = [str(folder)] if folder else list(map(_lasting_name, items))
     digest = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()[:24]
     cached = (cache_folder() / "indexes" / digest).resolve() / sources.FOLDER_INDEX
     return [folder / sources.FOLDER_INDEX, cached] if folder else [cached]
+
+
+def _lasting_name(item: str) -> str:
+    """The same from any folder, and after a signature is renewed."""
+    if item.startswith(PIPE):
+        return f"{os.getcwd()} {item}"
+    return sources.absolute(item) if is_local(item) else public(item)
 
 
 def _existing(path: Path) -> Database | None:

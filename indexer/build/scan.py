@@ -15,7 +15,9 @@ from indexer.formats.contents import Contents
 from indexer.formats.detect import detect
 from indexer.names import Split
 from indexer.storage import compressed
+from indexer.storage.access import Access
 from indexer.storage.extents import FILE, Extent
+from indexer.storage.locations import is_local
 from indexer.storage.origins import open_origin
 from indexer.storage.stream import Origin, Stream
 from indexer.tables import Options, ShardRow
@@ -34,11 +36,11 @@ class Scan:
     digests: bytes | None = None
 
 
-def scan_shard(wanted: Wanted, options: Options) -> Scan:
+def scan_shard(wanted: Wanted, options: Options, access: Access) -> Scan:
     row = ShardRow(wanted.name, wanted.location)
     try:
         require_present(wanted.location)
-        origin = open_origin(wanted.location)
+        origin = open_origin(wanted.location, access)
         row = row._replace(**origin.stamp._asdict())
         return _scan(origin, row, options)
     except (ShardError, SourceError, StaleShardError) as error:
@@ -48,6 +50,8 @@ def scan_shard(wanted: Wanted, options: Options) -> Scan:
 
 
 def require_present(location: str) -> None:
+    if not is_local(location):
+        return  # opening it tells
     if not os.path.exists(location):
         cause = "a symbolic link to nothing" if os.path.islink(location) else "listed, but missing"
         raise SourceError(f"{location}: the shard is {cause}")

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
+from urllib.parse import unquote
 
 from braceexpand import braceexpand
 
@@ -16,6 +17,8 @@ from indexer.database import SQLITE_MAGIC, Database
 from indexer.errors import SourceError
 from indexer.formats import mds_manifest
 from indexer.names import natural_key
+from indexer.storage.access import Access
+from indexer.storage.locations import as_local, as_path, is_local, is_url, public
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -43,14 +46,16 @@ def items_of(source: Source) -> list[str]:
     if not items:
         raise SourceError("the source is an empty list")
     texts = [os.fspath(item) for item in items]
-    if "" in texts or "\0" in "".join(texts):
-        raise SourceError(f"{texts!r} holds something that is not a path")
-    return [text if os.path.lexists(text) else os.path.expanduser(text) for text in texts]
+    for text in texts:
+        if not text or "\0" in text:
+            raise SourceError(f"{public(text)!r} is not a path")
+    return list(map(_plain, texts))
 
 
-def sole_index(items: list[str]) -> Path | None:
+def sole_index(items: list[str], access: Access) -> Database | None:
     """The index file that the source is, if it is one."""
-    return Path(items[0]).absolute() if len(items) == 1 and _is_index_file(items[0]) else None
+    is_one_name = len(items) == 1 and (is_local(items[0]) or _braces(items[0]) == items)
+    return _open_index(items[0], access) if is_one_name and _is_index(items[0]) else None
 
 
 def sole_folder(items: list[str]) -> Path | None:
@@ -60,38 +65,38 @@ def sole_folder(items: list[str]) -> Path | None:
     return None
 
 
-def find(items: list[str]) -> Found:
-    walker = FolderWalker()
-    locations: dict[str, bool] = {}
-    roots, indexes = [], []
+def indexes_in(items: list[str], access: Access) -> list[Database]:
+    """For a source that may name nothing but index files."""
+    return [_open_index(path, access) for item in items for path, _ in _expand(item, True)]
+
+
+def find(items: list[str], access: Access) -> Found:
+    gathered, walker = _Gathering(), FolderWalker()
     paths = [match for item in items for match in _expand(item, is_alone=len(items) == 1)]
     folders = {os.path.dirname(path) for path, _ in paths if not _is_index_name(path)}
     for path, is_asked_for in paths:
         if os.path.basename(path) == FOLDER_INDEX and os.path.dirname(path) in folders:
             continue  # `shards/*` also matches the folder's own index
-        if _is_index_file(path):
-            indexes.append(Database(Path(path)))
-            for name, location in indexed_shards(indexes[-1]).values():
-                locations.setdefault(location, True)
-                roots.append(location.removesuffix(name) or location)
+        if _is_index(path):
+            gathered.add_index(_open_index(path, access))
+        elif is_local(path):
+            gathered.add_shards(*_shards_at(path, is_asked_for, walker), named_as=path)
         else:
-            root, listed = _shards_at(path, is_asked_for, walker)
-            roots += [root] if listed else []
-            for location in listed:
-                if location in locations and not locations[location] and location == path:
-                    raise SourceError(f"{location}: the shard is listed twice")
-                locations[location] = False
-    if not locations:
-        raise SourceError(
-            f"{', '.join(items[:3])}: no shards found (looked for tar, zip, .tdz, memmap and MDS)"
-        )
-    return Found(_named(locations, os.path.commonpath(roots)), indexes)
+            gathered.add_shards(*_remote_shards_at(path, access), named_as=public(path))
+    return gathered.found(", ".join(map(public, items[:3])))
+
+
+def of_indexes(indexes: list[Database]) -> Found:
+    gathered = _Gathering()
+    for index in indexes:
+        gathered.add_index(index)
+    return gathered.found(str(indexes[0].path))
 
 
 def indexed_shards(database: Database) -> dict[int, tuple[str, str]]:
-    """Name and absolute location of each shard of an index."""
+    """Name and whole location of each shard of an index."""
     return {
-        shard: (row.name, os.path.normpath(database.folder / row.location))
+        shard: (row.name, database.locate(row.location))
         for shard, row in database.shard_rows().items()
     }
 
@@ -105,13 +110,54 @@ def absolute(path: str) -> str:
     return os.path.abspath(path)
 
 
-def _named(locations: dict[str, bool], root: str) -> list[Wanted]:
-    real_root = os.path.realpath(root)
-    names = [location.removeprefix(root).lstrip("/") for location in locations]
-    return [
-        Wanted(name, os.path.join(real_root, name), is_indexed)
-        for name, is_indexed in zip(names, locations.values(), strict=True)
-    ]
+class _Gathering:
+    """Shards are named by their paths from the deepest folder that holds all the sources."""
+
+    def __init__(self) -> None:
+        self._is_indexed: dict[str, bool] = {}
+        self._roots: list[str] = []
+        self._indexes: list[Database] = []
+
+    def add_index(self, index: Database) -> None:
+        self._indexes.append(index)
+        for name, location in indexed_shards(index).values():
+            self._is_indexed.setdefault(location, True)
+            path = as_path(location)
+            is_own_name = path.endswith(f"/{name}")
+            self._roots.append(path.removesuffix(name) if is_own_name else os.path.dirname(path))
+
+    def add_shards(self, root: str, shards: list[str], named_as: str) -> None:
+        self._roots += [root] if shards else []
+        for location in shards:
+            if self._is_indexed.get(location) is False and location == named_as:
+                raise SourceError(f"{location}: the shard is listed twice")
+            self._is_indexed[location] = False
+
+    def found(self, source: str) -> Found:
+        if not self._is_indexed:
+            raise SourceError(
+                f"{source}: no shards found (looked for tar, zip, .tdz, memmap and MDS)"
+            )
+        root = os.path.commonpath(self._roots)
+        real_root = os.path.realpath(root)
+        shards: dict[str, Wanted] = {}
+        for location, is_indexed in self._is_indexed.items():
+            path = as_path(location).removeprefix(root).lstrip("/")
+            if is_local(location):
+                location = os.path.join(real_root, path)
+            names = (path + (f"~{number}" if number > 1 else "") for number in count(1))
+            name = next(name for name in names if name not in shards)  # only remote ones clash
+            shards[name] = Wanted(name, location, is_indexed)
+        return Found(list(shards.values()), self._indexes)
+
+
+def _plain(text: str) -> str:
+    if text.startswith("file://"):
+        path = text.removeprefix("file://")
+        return path if os.path.lexists(path) else unquote(path)
+    if os.path.lexists(text):
+        return as_local(text)
+    return os.path.expanduser(text)
 
 
 def _shards_at(path: str, is_asked_for: bool, walker: FolderWalker) -> tuple[str, list[str]]:
@@ -125,18 +171,33 @@ def _shards_at(path: str, is_asked_for: bool, walker: FolderWalker) -> tuple[str
     return folder, [] if is_passed_over else [path]
 
 
+def _remote_shards_at(source: str, access: Access) -> tuple[str, list[str]]:
+    if not is_url(source):
+        location = access.admit(source)
+        return os.path.dirname(as_path(location)), [location]
+    from indexer.build.remote_sources import shards_at
+
+    folder, shards = shards_at(source, access)
+    return as_path(folder), shards
+
+
+def _open_index(path: str, access: Access) -> Database:
+    if not is_url(path):
+        return Database(Path(path).absolute())
+    from indexer.build.remote_sources import fetch_index
+
+    return fetch_index(path, access)
+
+
 def _expand(item: str, is_alone: bool) -> Iterator[tuple[str, bool]]:
     """Each path, and whether it must be a shard rather than merely may be."""
     if os.path.lexists(item):
         yield absolute(item), is_alone
         return
-    patterns = [item]
-    with suppress(ValueError):  # unbalanced braces are part of a name
-        patterns = list(islice(braceexpand(item, escape=False), _MOST_EXPANSIONS + 1))
-    if len(patterns) > _MOST_EXPANSIONS:
-        raise SourceError(f"{item}: expands to more than {_MOST_EXPANSIONS:,} names")
-    for pattern in patterns:
-        if glob.has_magic(pattern) and not os.path.lexists(pattern):
+    for pattern in _braces(item):
+        if not is_local(item):
+            yield pattern, True
+        elif glob.has_magic(pattern) and not os.path.lexists(pattern):
             matches = sorted(glob.glob(pattern, recursive=True), key=natural_key)
             if not matches:
                 raise SourceError(f"{pattern}: matches no file")
@@ -147,12 +208,23 @@ def _expand(item: str, is_alone: bool) -> Iterator[tuple[str, bool]]:
             yield absolute(pattern), True
 
 
+def _braces(item: str) -> list[str]:
+    patterns = [item]
+    with suppress(ValueError):  # unbalanced braces are part of a name
+        patterns = list(islice(braceexpand(item, escape=False), _MOST_EXPANSIONS + 1))
+    if len(patterns) > _MOST_EXPANSIONS:
+        raise SourceError(f"{public(item)}: expands to more than {_MOST_EXPANSIONS:,} names")
+    return patterns
+
+
 def _is_index_name(path: str) -> bool:
-    return path.endswith(_INDEX_SUFFIXES)
+    return public(path).endswith(_INDEX_SUFFIXES)
 
 
-def _is_index_file(path: str) -> bool:
+def _is_index(path: str) -> bool:
     """Whether it is meant as one; opening it tells whether it is."""
+    if not is_local(path):
+        return _is_index_name(path)
     return os.path.isfile(path) and (
         _is_index_name(path) or read_head(path).startswith(SQLITE_MAGIC)
     )

@@ -62,7 +62,7 @@ class Workspace:
                 with closing(sqlite3.connect(uri(draft, "nolock=1&mode=rw"), uri=True)) as db:
                     is_sound = db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
                 if is_sound:
-                    drafts.append(Database(draft))
+                    drafts.append(Database(draft, folder=str(self._index.parent)))
                     continue
             shutil.rmtree(claimed, ignore_errors=True)
         return drafts

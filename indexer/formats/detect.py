@@ -7,8 +7,7 @@ from indexer.formats import FORMATS, zip_directory
 from indexer.formats.base import HEAD_BYTES, Format
 from indexer.formats.tensordict import is_consolidated
 from indexer.storage import codecs, compressed
-from indexer.storage.local import LocalFolder
-from indexer.storage.origins import open_origin
+from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.stream import Origin
 
 _COMPRESSED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz", ".br", ".snappy")
@@ -37,15 +36,20 @@ def promised_format(path: str) -> Format | None:
 
 
 def is_shard(path: str, head: bytes) -> bool:
-    """Whether a file whose name promises nothing is a shard all the same."""
-    if path.lower().endswith(_DOCUMENT_ENDINGS):
+    """Whether a local file whose name promises nothing is a shard all the same."""
+    try:
+        return holds_shard(LocalFile(path)) if codecs.sniff(head, path) else _is_shard(path, head)
+    except TdfsError:
         return False
-    if codecs.sniff(head, path):
-        try:
-            head, _ = _inflated_head(open_origin(path))
-        except TdfsError:
-            return False
-    return any(head) and any(found.recognises(head) for found in FORMATS.values())
+
+
+def holds_shard(origin: Origin) -> bool:
+    return _is_shard(origin.name, _inflated_head(origin)[0])
+
+
+def _is_shard(name: str, head: bytes) -> bool:
+    is_document = name.lower().endswith(_DOCUMENT_ENDINGS)
+    return not is_document and any(head) and any(f.recognises(head) for f in FORMATS.values())
 
 
 def detect(origin: Origin) -> Detected:

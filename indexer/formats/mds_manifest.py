@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -20,13 +21,18 @@ def listed_paths(folder: str, has_shards: bool) -> list[str] | None:
         if not has_shards:
             return None
         raise SourceError(f"{os.path.join(folder, NAME)}: {reason(error)}") from None
-    for entry in entries:
-        if entry["format"] != "mds":
-            raise SourceError(
-                f"{os.path.join(folder, NAME)}: lists shards of streaming's "
-                f"{entry['format']!r} format; only 'mds' is read"
-            )
+    _require_mds(os.path.join(folder, NAME), entries)
     return [_stored_file(folder, entry) for entry in entries]
+
+
+def file_names(location: str, manifest: bytes) -> list[list[str]]:
+    """For each listed shard, the files that it may be in."""
+    try:
+        entries = _parse(manifest)
+    except ValueError as error:
+        raise SourceError(f"{location}: {error}") from None
+    _require_mds(location, entries)
+    return [[file["basename"] for file in _files(entry)] for entry in entries]
 
 
 def entry_of(shard: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
@@ -36,6 +42,15 @@ def entry_of(shard: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
         return _by_file_name(folder, _version(folder)).get(name)
     except (OSError, ValueError):
         return None
+
+
+def _require_mds(location: str, entries: list[dict[str, Any]]) -> None:
+    for entry in entries:
+        if entry["format"] != "mds":
+            raise SourceError(
+                f"{location}: lists shards of streaming's {entry['format']!r} format; "
+                "only 'mds' is read"
+            )
 
 
 def _files(entry: dict[str, Any]) -> list[dict[str, Any]]:
@@ -73,17 +88,15 @@ def _entries(folder: str) -> list[dict[str, Any]]:
     if _version(folder)[0] > limits.METADATA_BYTES:
         raise ValueError(f"over the limit of {limits.METADATA_BYTES} bytes")
     with open(os.path.join(folder, NAME), "rb") as file:
-        try:
-            manifest = json.load(file)
-            entries: list[dict[str, Any]] = manifest["shards"]
-            if (
-                manifest["version"] == 2
-                and isinstance(entries, list)
-                and all(map(_is_sound, entries))
-            ):
-                return entries
-        except (LookupError, TypeError, AttributeError, RecursionError):
-            pass
+        return _parse(file.read())
+
+
+def _parse(raw: bytes) -> list[dict[str, Any]]:
+    with suppress(LookupError, TypeError, AttributeError, RecursionError):
+        manifest = json.loads(raw)
+        entries: list[dict[str, Any]] = manifest["shards"]
+        if manifest["version"] == 2 and isinstance(entries, list) and all(map(_is_sound, entries)):
+            return entries
     raise ValueError("not an MDS index of version 2")
 
 

@@ -20,6 +20,7 @@ from indexer.storage.stream import Stream
 _CODECS = {8: "deflate", 12: "bz2", 14: "zip-lzma", 93: "zstd", 95: "xz"}
 _ENCRYPTED, _HAS_DESCRIPTOR = 0x1, 0x8
 _DESCRIPTOR_SIZES = (12, 16, 20, 24)
+_HEADERS_AT_ONCE, _USUAL_HEADER_BYTES = 256, 1024
 
 
 class Zip(Format):
@@ -66,7 +67,14 @@ class ZipArchive:
         self.listing = Listing()
         self._spans: list[tuple[int, int]] = []
         ends = [entry.header_offset for entry in self.entries[1:]] + [directory.offset]
-        for entry, end in zip(self.entries, ends, strict=False):
+        for member, (entry, end) in enumerate(zip(self.entries, ends, strict=False)):
+            if (
+                stream.origin.is_remote
+                and not stream.inflated_size
+                and not member % _HEADERS_AT_ONCE
+            ):
+                starts = [e.header_offset for e in self.entries[member : member + _HEADERS_AT_ONCE]]
+                stream.origin.prefetch(starts, [_USUAL_HEADER_BYTES] * len(starts))
             self._add(entry, end)
 
     def passes_crc(self, member: int) -> bool:

@@ -13,6 +13,7 @@ from indexer.layout import Encoding, Field, Integers
 from indexer.reading.catalog import Catalog
 from indexer.reading.fetch import Fetcher
 from indexer.reading.spans import BatchSpans, Selection, Spans
+from indexer.storage.threads import at_once, in_turn
 
 # A tensor field is a matrix with a row of bytes for each sample.
 Column: TypeAlias = Sequence[bytes] | NDArray[np.uint8]
@@ -34,9 +35,8 @@ class Batch:
         self.shards, self.rows = catalog.place(numbers)
         spans = BatchSpans(catalog, self.shards, self.rows, with_keys)
         self.keys = spans.keys  # None for a sample that is known by shard and row
-        self.groups = (
-            [self._read(group) for group in spans.groups(selection)] if len(numbers) else []
-        )
+        each = at_once if catalog.is_remote else in_turn
+        self.groups = each(self._read, spans.groups(selection)) if len(numbers) else []
 
     def describe(self, position: int, field: Field) -> str:
         """Shard, key and field, to start an error message with."""

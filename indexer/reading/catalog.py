@@ -10,7 +10,9 @@ import numpy as np
 from indexer.database import Database
 from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_id, seal
 from indexer.reading.shard import Shard
-from indexer.tables import ROW_BITS, ROW_MASK, row_seal
+from indexer.storage import locations
+from indexer.storage.access import Access
+from indexer.tables import ROW_BITS, ROW_MASK, ShardRow, row_seal
 
 RECORD_COLUMNS = "id, key, layout, spans, mtimes, links"
 _CACHED_LAYOUTS = 4096
@@ -25,13 +27,24 @@ class ShardArrays(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, database: Database, root: str | None = None) -> None:
-        self.database, self.root = database, root
+    """`root` is the folder or URL that the shards are in now, if they have moved."""
+
+    def __init__(
+        self,
+        database: Database,
+        root: str | os.PathLike[str] | None = None,
+        access: Access | None = None,
+    ) -> None:
+        self.database, self.access = database, access or Access()
+        self.root = None if root is None else os.fspath(root)
+        if self.root is not None:
+            is_remote = locations.is_url(self.root)
+            self.root = (self.access.admit_folder if is_remote else os.path.abspath)(self.root)
         self.layout = lru_cache(_CACHED_LAYOUTS)(self._load_layout)
         self._shards: dict[int, Shard] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Catalog, (self.database, self.root)
+        return Catalog, (self.database, self.root, self.access)
 
     def __len__(self) -> int:
         return int(self.arrays.starts[-1])
@@ -56,17 +69,27 @@ class Catalog:
         rows = self.database.rows("SELECT field, samples FROM field_totals")
         return {self._parse_field(text): samples for text, samples in rows}
 
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether any shard is behind a URL."""
+        if self.root:
+            return locations.is_url(self.root)
+        query = "SELECT 1 FROM shard_files WHERE location LIKE '%://%' LIMIT 1"
+        return locations.is_url(self.database.locate(".")) or bool(self.database.rows(query))
+
+    def location(self, row: ShardRow) -> str:
+        if self.root:
+            return locations.join(self.root, f"./{row.name}")
+        return self.database.locate(row.location)
+
     def shard(self, number: int) -> Shard:
         shard = self._shards.get(number)
         if shard is None:
             row = self.database.shard_rows("id = ?", number).get(number)
             if row is None:
                 raise self.database.damaged(f"shard {number} has no entry")
-            folder, path = (
-                (self.root, row.name) if self.root else (self.database.folder, row.location)
-            )
-            location = os.path.normpath(os.path.join(folder, path))
-            shard = self._shards[number] = Shard(number, row, location, self.database, self.records)
+            shard = Shard(number, row, self.location(row), self.database, self.access, self.records)
+            self._shards[number] = shard
         return shard
 
     def place(self, numbers: Integers) -> tuple[Integers, Integers]:

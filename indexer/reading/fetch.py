@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +13,15 @@ from indexer.reading.catalog import Catalog
 from indexer.reading.spans import Spans
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.gather import gather
+from indexer.storage.threads import at_once, in_turn
 
 _LARGEST_GATHERED_ROW = 8 << 10
 _FEWEST_GATHERED_ROWS = 8
 _LARGEST_JOINED_READ = 32 << 10
 _WIDEST_GAP = 2048  # a PAX header and padding
 _PROBES = 3
+
+_Run: TypeAlias = tuple[ShardStream, list[int], list[int]]  # offsets and sizes
 
 
 class Fetcher:
@@ -30,7 +35,10 @@ class Fetcher:
         cuts = (np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist()
         self._starts, self._ends = [0, *cuts], [*cuts, len(shards)]
         runs = zip(shards[self._starts].tolist(), self._starts, self._ends, strict=True)
-        self._streams = [catalog.shard(n).stream_for(ordered_rows[a:b]) for n, a, b in runs]
+        self._each = at_once if catalog.is_remote else in_turn
+        self._streams = self._each(
+            lambda run: catalog.shard(run[0]).stream_for(ordered_rows[run[1] : run[2]]), list(runs)
+        )
         if len(shards) > 1 and spans.fields and self._is_cold():
             offsets, sizes = _joined(self._offsets, self._sizes) or (self._offsets, self._sizes)
             for stream, run_offsets, run_sizes in self._runs(offsets, sizes):
@@ -54,13 +62,15 @@ class Fetcher:
 
     def shared(self, column: int) -> list[bytes]:
         """For a value that many rows have in common, and which may be large."""
-        pieces: list[bytes] = []
-        for stream, offsets, sizes in self._runs(
-            self._offsets[:, [column]], self._sizes[:, [column]]
-        ):
+
+        def read(run: _Run) -> Iterator[bytes]:
+            stream, offsets, sizes = run
             distinct = dict(zip(offsets, sizes, strict=True))
-            read = stream.read_many(list(distinct), list(distinct.values()))
-            pieces += map(dict(zip(distinct, read, strict=True)).__getitem__, offsets)
+            found = stream.read_many(list(distinct), list(distinct.values()))
+            return map(dict(zip(distinct, found, strict=True)).__getitem__, offsets)
+
+        runs = self._runs(self._offsets[:, [column]], self._sizes[:, [column]])
+        pieces = list(chain.from_iterable(self._each(read, list(runs))))
         return list(map(pieces.__getitem__, self._restore.tolist()))
 
     def matrices(self, columns: list[int]) -> list[NDArray[np.uint8]]:
@@ -91,14 +101,10 @@ class Fetcher:
         return dict(zip(columns, matrices, strict=True)) if matrices else {}
 
     def _read(self, offsets: Integers, sizes: Integers) -> list[bytes]:
-        pieces: list[bytes] = []
-        for stream, run_offsets, run_sizes in self._runs(offsets, sizes):
-            pieces += stream.read_many(run_offsets, run_sizes)
-        return pieces
+        runs = self._each(lambda run: run[0].read_many(*run[1:]), list(self._runs(offsets, sizes)))
+        return list(chain.from_iterable(runs))
 
-    def _runs(
-        self, offsets: Integers, sizes: Integers
-    ) -> Iterator[tuple[ShardStream, list[int], list[int]]]:
+    def _runs(self, offsets: Integers, sizes: Integers) -> Iterator[_Run]:
         width, flat_offsets, flat_sizes = (
             sizes.shape[1],
             offsets.ravel().tolist(),

@@ -11,7 +11,8 @@ from indexer.errors import ShardError, stale
 from indexer.formats import FORMATS
 from indexer.formats.base import Format
 from indexer.layout import Integers, Record
-from indexer.storage.extents import Extent, ShardStream
+from indexer.storage.access import Access
+from indexer.storage.extents import INDIRECT, Extent, ShardStream
 from indexer.storage.origins import open_origin
 from indexer.tables import ROW_BITS, ShardRow, id_range, row_seal
 
@@ -25,10 +26,11 @@ class Shard:
         row: ShardRow,
         location: str,
         database: Database,
+        access: Access,
         records: Callable[..., list[Record]],
     ) -> None:
         self.number, self.row, self.location = number, row, location
-        self._database, self._records = database, records
+        self._database, self._access, self._records = database, access, records
         self._stream: ShardStream | None = None
         self._is_copy = False  # it has a new time, so its headers cannot be taken on trust
 
@@ -58,7 +60,7 @@ class Shard:
 
     def _open(self) -> ShardStream:
         indexed = self.row.stamp
-        origin = open_origin(self.location, indexed)
+        origin = open_origin(self.location, self._access, indexed)
         if origin.stamp.size != indexed.size:
             sizes = f"{indexed.size} bytes then, {origin.stamp.size} now"
             raise stale(self.location, f"the shard has changed since it was indexed ({sizes})")
@@ -77,6 +79,14 @@ class Shard:
         return stream
 
     def _confirm(self, stream: ShardStream, records: list[Record]) -> None:
+        if stream.origin.is_remote:
+            headers = [
+                (offset - part.header, part.header)
+                for record in records
+                for part, offset in zip(record.layout, record.spans[::2], strict=True)
+                if offset < INDIRECT
+            ]
+            stream.prefetch([start for start, _ in headers], [size for _, size in headers])
         for record in records:
             try:
                 matches = self.format.headers_match(stream, record)

@@ -10,10 +10,12 @@ import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
+
+import xxhash
 
 from indexer.errors import TdfsError
 from indexer.names import to_bytes
@@ -22,6 +24,7 @@ from indexer.units import parse_size
 _DEFAULT_LIMIT = "32GB"
 _PARTIAL = ".partial"
 _ABANDONED_AFTER_SECONDS = 600
+_CHECKSUM_BYTES = 8
 
 
 def cache_folder() -> Path:
@@ -61,6 +64,27 @@ class Cache:
                 self._write(path, chunks)
         return path
 
+    def get(self, key: str) -> bytes | None:
+        """What `put` stored, if it is still there and whole."""
+        try:
+            with open(self.path(key), "rb", buffering=0) as file:
+                checksum, data = file.read(_CHECKSUM_BYTES), file.readall()
+                os.utime(file.fileno())
+        except OSError:
+            return None
+        return data if checksum == xxhash.xxh3_64_digest(data) else None
+
+    def put(self, entries: Mapping[str, bytes]) -> None:
+        """Store small entries if there is room. A checksum stands in for the cost of an fsync."""
+        size = sum(map(len, entries.values())) + _CHECKSUM_BYTES * len(entries)
+        if not 0 < size <= self.limit:
+            return
+        with suppress(OSError):
+            self._reserve(size)
+            for key, data in entries.items():
+                with self._new_entry(self.path(key)) as file:
+                    file.write(xxhash.xxh3_64_digest(data) + data)
+
     def entries(self) -> list[Entry]:
         found = []
         with suppress(FileNotFoundError), os.scandir(self.folder) as listing:
@@ -75,20 +99,26 @@ class Cache:
             Path(entry.path).unlink(missing_ok=True)
 
     def _write(self, path: Path, chunks: Iterable[bytes]) -> None:
+        with self._new_entry(path) as file:
+            for chunk in chunks:
+                if file.tell() + len(chunk) > self.limit:
+                    raise OSError(errno.EFBIG, "larger than the cache")
+                self._reserve(len(chunk))
+                file.write(chunk)
+                file.flush()
+            os.fsync(file.fileno())  # after a crash, a whole-looking entry must be whole
+
+    @contextmanager
+    def _new_entry(self, path: Path) -> Iterator[BinaryIO]:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         fd, partial = tempfile.mkstemp(_PARTIAL, dir=self.folder)
         try:
             with open(fd, "wb") as file:
-                for chunk in chunks:
-                    if file.tell() + len(chunk) > self.limit:
-                        raise OSError(errno.EFBIG, "larger than the cache")
-                    self._reserve(len(chunk))
-                    file.write(chunk)
-                    file.flush()
-                os.fsync(fd)  # after a crash, a whole-looking entry must be whole
+                yield file
             os.rename(partial, path)
-        finally:
+        except BaseException:
             Path(partial).unlink(missing_ok=True)
+            raise
 
     def _reserve(self, size: int) -> None:
         """Count `size` more bytes. The running total may be too high, which costs a recount."""

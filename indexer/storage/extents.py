@@ -89,10 +89,15 @@ class ShardStream(Stream):
     def prefetch(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
         if max(offsets, default=0) < self._first_extent:
             self.origin.prefetch(offsets, sizes)
+        elif self.origin.is_remote:
+            ranges = {r for span in zip(offsets, sizes, strict=True) for r in self._stored(*span)}
+            self.origin.prefetch([start for start, _ in ranges], [size for _, size in ranges])
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         if max(offsets, default=0) < self._first_extent:
             return self.origin.read_many(offsets, sizes)
+        if self.origin.is_remote:
+            self.prefetch(offsets, sizes)
         requests = defaultdict(list)
         for position, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
             while size:
@@ -110,6 +115,15 @@ class ShardStream(Stream):
                 fragments[position].append((place, piece))
         self.origin.check()
         return [b"".join(piece for _, piece in sorted(parts)) for parts in fragments]
+
+    def _stored(self, offset: int, size: int) -> Iterator[tuple[int, int]]:
+        """The ranges of the origin that are inflated in memory to read this one."""
+        if offset < self._first_extent:
+            yield offset, size
+        elif size and (offset < INDIRECT or self.inflated_size is None):
+            extent = self.find(offset)
+            if not extent.is_cached and extent.method != SPARSE:
+                yield extent.offset, extent.length
 
     def _locate(self, offset: int, size: int) -> tuple[int, Stream]:
         if offset < self._first_extent:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from indexer import limits
-from indexer.errors import ShardError, TdfsError, reason, stale
+from indexer.errors import MissingShardError, ShardError, TdfsError, reason, stale
 from indexer.names import to_bytes
 from indexer.storage.gather import Mapping, map_file
 from indexer.storage.pool import Descriptor, PooledFile
@@ -23,7 +23,8 @@ def _state(status: os.stat_result) -> tuple[int, int, int, int]:
 
 def _unreadable(path: str, error: OSError) -> TdfsError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return stale(path, "the shard is missing (if the shards have moved, pass root= or --root)")
+        cause = "the shard is missing (if the shards have moved, pass root= or --root)"
+        return stale(path, cause, MissingShardError)
     return ShardError(f"{path}: cannot read: {reason(error)}")
 
 
@@ -110,7 +111,7 @@ class LocalFile(Origin):
             version = f"{inode}:{ctime_ns}"
             if known and known[:3] == (size, mtime_ns, version):
                 return known, state
-            return Stamp(size, mtime_ns, version, fingerprint(descriptor.read, size)), state
+            return Stamp(size, mtime_ns, version, fingerprint(descriptor.read_many, size)), state
         except EOFError:
             raise stale(self.name, "the shard shrank while it was being opened") from None
         except OSError as error:

@@ -29,9 +29,6 @@ class Descriptor:
             pieces = list(map(self._finish, pieces, offsets, sizes))
         return pieces
 
-    def read(self, offset: int, size: int) -> bytes:
-        return self.read_many((offset,), (size,))[0]
-
     def _finish(self, piece: bytes, offset: int, size: int) -> bytes:
         # One call returns at most 2 GiB.
         while len(piece) < size:

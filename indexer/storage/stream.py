@@ -3,12 +3,14 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from indexer.errors import damaged
 
 _SAMPLED_BLOCK = 16 << 10
 _SAMPLED_BLOCKS = 5
+
+ReadMany: TypeAlias = Callable[[Sequence[int], Sequence[int]], list[bytes]]
 
 
 class Stream(ABC):
@@ -69,6 +71,7 @@ class Origin(Stream):
     """A shard as it is stored. It raises `StaleShardError` once it differs from its stamp."""
 
     stamp: Stamp
+    is_remote = False  # whether a read takes so long that many should wait together
 
     @abstractmethod
     def check(self) -> None:
@@ -79,13 +82,12 @@ class Origin(Stream):
         return None
 
 
-def fingerprint(read: Callable[[int, int], bytes], size: int) -> bytes:
+def fingerprint(read_many: ReadMany, size: int) -> bytes:
     """A hash of evenly spaced blocks, first and last included; of everything in a small file."""
-    digest = hashlib.sha256()
     if size <= _SAMPLED_BLOCK * _SAMPLED_BLOCKS:
-        digest.update(read(0, size))
+        blocks = read_many([0], [size])
     else:
-        for block in range(_SAMPLED_BLOCKS):
-            offset = (size - _SAMPLED_BLOCK) * block // (_SAMPLED_BLOCKS - 1)
-            digest.update(read(offset, _SAMPLED_BLOCK))
-    return digest.digest()[:16]
+        room = size - _SAMPLED_BLOCK
+        offsets = [room * block // (_SAMPLED_BLOCKS - 1) for block in range(_SAMPLED_BLOCKS)]
+        blocks = read_many(offsets, [_SAMPLED_BLOCK] * _SAMPLED_BLOCKS)
+    return hashlib.sha256(b"".join(blocks)).digest()[:16]

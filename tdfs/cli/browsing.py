@@ -3,13 +3,13 @@
 import stat
 import sys
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from indexer.errors import TdfsError, reason
 from indexer.names import natural_key
+from indexer.storage.locations import public
 from tdfs.cli.options import Root, Source, View, ViewName, open_source
 from tdfs.cli.terminal import emit
 from tdfs.fs.nodes import Directory, File, Node, Symlink
@@ -52,14 +52,16 @@ def cat(
     sys.stdout.buffer.flush()
 
 
-def _resolve(source: str, path: str, view: ViewName, root: Path | None, follow_last: bool) -> Node:
+def _resolve(source: str, path: str, view: ViewName, root: str | None, follow_last: bool) -> Node:
     from tdfs.fs.tree import Tree
 
     tree = Tree(open_source(source, root), view.value)
     try:
         return tree.resolve(path, follow_last=follow_last)
     except OSError as error:
-        raise TdfsError(f"{path}: {reason(error)}, in the {view.value} view of {source}") from None
+        raise TdfsError(
+            f"{path}: {reason(error)}, in the {view.value} view of {public(source)}"
+        ) from None
 
 
 def _entries(directory: Directory, prefix: str) -> list[tuple[str, Node]]:

@@ -42,6 +42,7 @@ for _command in (
     inspecting.locate,
     inspecting.sql,
     indexing.verify,
+    indexing.merge,
     indexing.cache,
     demo.demo,
 ):

@@ -1,5 +1,7 @@
-"""`tdfs index`, `verify` and `cache`."""
+"""`tdfs index`, `merge`, `verify` and `cache`."""
 
+import re
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +13,7 @@ from tdfs.cli.options import SOURCE_HELP, Root, Source
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
+    from indexer.build.parts import Part
     from indexer.build.refresh import Outcome
 
 
@@ -51,6 +54,12 @@ def index(
         list[str] | None,
         typer.Option(metavar="NAME=FIELD", help="Keep a value of each sample for SQL. Repeatable."),
     ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Scan on this Dask cluster.")
+    ] = None,
+    part: Annotated[
+        str | None, typer.Option(metavar="K/N", help="Only part K of N, from 0, for `tdfs merge`.")
+    ] = None,
 ) -> None:
     """Build an index, or refresh it. Options stay as they were unless given again."""
     from indexer.build.refresh import Request, refresh
@@ -61,12 +70,31 @@ def index(
         "split": split and split.value,
         "columns": _parse_columns(column) if column else None,
     }
-    with progress_bar("Indexing") as progress:
-        try:
-            request = Request(output, jobs, options, progress)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
+    try:
+        request = Request(output, jobs, options, part=_parse_part(part) if part else None)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    with ExitStack() as stack:
+        if scheduler:
+            from tdfs.cli.cluster import dask_executor
+
+            request.executor, threads = stack.enter_context(dask_executor(scheduler))
+            request.jobs = jobs or threads or None
+        request.progress = stack.enter_context(progress_bar("Indexing"))
         outcome = refresh(sources, request)
+    report(outcome)
+
+
+def merge(
+    indexes: Annotated[list[str], typer.Argument(metavar="INDEX...", help="Parts, in any order.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="INDEX", help="The whole.")],
+) -> None:
+    """Join indexes, or the parts of one, without reading any shard."""
+    from indexer.build.merge import merge
+    from indexer.build.refresh import Request
+
+    with progress_bar("Merging") as progress:
+        outcome = merge(indexes, Request(output, progress=progress))
     report(outcome)
 
 
@@ -82,6 +110,15 @@ def report(outcome: "Outcome") -> None:
     for remark in remarks(summary):
         say(remark)
     emit(str(outcome.database.path))
+
+
+def _parse_part(text: str) -> "Part":
+    from indexer.build.parts import Part
+
+    match = re.fullmatch(r"\s*([0-9]{1,7})\s*/\s*([0-9]{1,7})\s*", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise typer.BadParameter(f"{text!r} is not K/N with K from 0 to N-1", param_hint="--part")
+    return Part(int(match[1]), int(match[2]))
 
 
 def _parse_columns(specs: list[str]) -> dict[str, str]:
@@ -102,12 +139,15 @@ def verify(
     """List the shards that are missing, changed or damaged. Changes nothing."""
     from indexer.build.refresh import existing_index
     from indexer.reading.catalog import Catalog
+    from indexer.storage.access import Access
     from indexer.verify import unindexed, verify
 
-    catalog = Catalog(existing_index(source), str(root.absolute()) if root else None)
+    access = Access()
+    catalog = Catalog(existing_index(source, access), root, access)
+    new = list(unindexed(catalog, source))  # first, since it learns the source's credentials
     bad = set()
     with progress_bar("Verifying") as progress:
-        for problems in (verify(catalog, deep=deep, progress=progress), unindexed(catalog, source)):
+        for problems in (verify(catalog, deep=deep, progress=progress), new):
             for shard, kind, detail in problems:
                 emit(f"{shard}: {kind}: {detail}")
                 bad.add(shard)
@@ -123,7 +163,7 @@ def cache(
     action: Annotated[str | None, typer.Argument(metavar="[clear]", help="Empty it.")] = None,
     clear: Annotated[bool, typer.Option("--clear", help="The same.")] = False,
 ) -> None:
-    """Show the disk cache of inflated data, or clear it."""
+    """Show the disk cache of inflated and remote data, or clear it."""
     from indexer.storage.cache import Cache
 
     if action not in (None, "clear"):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from indexer.errors import SampleKeyError
+from indexer.storage.locations import public
 from indexer.units import counted, format_size
 from tdfs.cli.options import Json, Root, Source, open_source
 from tdfs.cli.terminal import emit
@@ -94,7 +95,7 @@ def locate(
         found = [keys.locate(catalog, int(sample))]
     elif not (found := keys.find_all(catalog, sample)):
         numbers = f", and there are only {counted(len(catalog), 'sample')}" if is_number else ""
-        raise SampleKeyError(f"{source}: no sample has the key {sample!r}{numbers}")
+        raise SampleKeyError(f"{public(source)}: no sample has the key {sample!r}{numbers}")
     for position, location in enumerate(found):
         paths, in_samples = paths_of(catalog, location), sample_path(location)
         if as_json:

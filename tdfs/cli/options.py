@@ -1,7 +1,6 @@
 """Arguments that several commands share."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,26 +18,27 @@ class ViewName(StrEnum):
     samples = "samples"
 
 
-SOURCE_HELP = "An index file, a folder, a shard, a quoted glob or a brace list."
+SOURCE_HELP = "An index file, a folder, a shard, a quoted glob, a brace list or a URL."
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
 View = Annotated[ViewName, typer.Option(help="How the shards are laid out as a tree.")]
 Root = Annotated[
-    Path | None,
+    str | None,
     typer.Option(metavar="FOLDER", help="Where the shards are, if they moved without the index."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def open_source(source: str, root: Path | None = None, *, warn: bool = True) -> "Catalog":
+def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Catalog":
     """Builds or refreshes the index if the source is shards."""
     from indexer.build.refresh import Request, refresh
     from indexer.index import skipped_warning
     from indexer.reading.catalog import Catalog
 
     with progress_bar("Indexing") as progress:
-        database = refresh(source, Request(progress=progress)).database
-    catalog = Catalog(database, str(root.absolute()) if root else None)
+        request = Request(progress=progress)
+        database = refresh(source, request).database
+    catalog = Catalog(database, root, request.access)
     if warn and (warning := skipped_warning(catalog)):
         say(f"warning: {warning}")
     return catalog

@@ -10,6 +10,7 @@ from indexer.index import Index, open_catalog
 from indexer.layout import Integers
 from indexer.reading import keys
 from indexer.reading.selection import Fields
+from indexer.storage.access import StorageOptions
 from tdfs.data.base import BatchedDataset
 from tdfs.data.decoding import Decode, Decoder
 from tdfs.data.reader import SampleReader
@@ -40,6 +41,7 @@ class IndexedShardDataset(BatchedDataset):
         transform: Callable[[Any], Any] | None = None,
         allow_pickle: bool = False,
         root: str | os.PathLike[str] | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, not {transform!r}")
@@ -47,7 +49,7 @@ class IndexedShardDataset(BatchedDataset):
         self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
         self._nested = nested
         self.transform = transform
-        self.index = Index(index, root=root)
+        self.index = Index(index, root=root, storage_options=storage_options)
         self._reader  # noqa: B018  (an unknown field is an error now, not in a worker)
 
     def __len__(self) -> int:

@@ -12,11 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
-from indexer.build.sources import Source, indexed_shards, items_of
+from indexer.build.sources import Source, items_of
 from indexer.errors import MountError, reason
 from indexer.index import Index, open_catalog
 from indexer.mounts import mount_points
 from indexer.reading.catalog import Catalog
+from indexer.storage.access import StorageOptions
 from indexer.storage.cache import cache_folder
 from tdfs.fs.daemon import READY
 from tdfs.fs.libfuse import Library, find_library
@@ -60,13 +61,15 @@ def mount(
     *,
     view: View = "shards",
     root: str | os.PathLike[str] | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Mount:
     """Mount shards or an index, read-only, and return once the mount answers."""
     check_view(view)
     library = find_library()
     items = [] if isinstance(source, Index) else items_of(source)
     path = check_mountpoint(mountpoint, items)
-    catalog = open_catalog(Index(source if isinstance(source, Index) else items, root=root))
+    chosen = source if isinstance(source, Index) else items
+    catalog = open_catalog(Index(chosen, root=root, storage_options=storage_options))
     make_mountpoint(path, catalog)
     return start_daemon(catalog, view, path, library)
 
@@ -89,8 +92,7 @@ def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> 
 
 
 def make_mountpoint(path: Path, catalog: Catalog) -> None:
-    for name, location in indexed_shards(catalog.database).values():
-        shard = os.path.join(catalog.root, name) if catalog.root else location
+    for shard in map(catalog.location, catalog.database.shard_rows().values()):
         if f"{shard}/".startswith(f"{path}/") or f"{path}/".startswith(f"{shard}/"):
             _refuse_overlap(path, shard)
     try:

@@ -1,0 +1,1 @@
+"""Shards behind URLs, through fsspec."""

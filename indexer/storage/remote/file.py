@@ -1,0 +1,120 @@
+"""A shard behind a URL."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from indexer.errors import stale
+from indexer.names import to_bytes
+from indexer.storage.access import Access
+from indexer.storage.cache import Cache
+from indexer.storage.inflated import InflatedOnDisk
+from indexer.storage.remote.blocks import Blocks
+from indexer.storage.remote.object import RemoteObject
+from indexer.storage.remote.store import RangeIgnoredError
+from indexer.storage.stream import Origin, ReadMany, Stamp, fingerprint
+from indexer.storage.threads import at_once
+
+_SMALLEST_WINDOW, _FIRST_WINDOW, _LARGEST_WINDOW = 256 << 10, 8 << 20, 32 << 20
+
+
+class RemoteFile(Origin):
+    is_remote = True
+
+    def __init__(self, location: str, access: Access, known: Stamp | None) -> None:
+        self.name = location
+        self._remote = RemoteObject(location, access)
+        self.size, self._tag, _ = self._remote.identity
+        self._window = 0, b""
+        self._whole: InflatedOnDisk | None = None
+        self._whole_key = f"download {self._remote.key}"
+        with suppress(OSError):
+            copy = Cache().path(self._whole_key)
+            if not known and not self._tag:
+                copy.unlink()  # nothing says that it is still the same
+            elif copy.exists():
+                self._use_whole()
+        self.stamp = self._inspect(known)
+        self._blocks = Blocks(self._remote, self.stamp.fingerprint)
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        start, held = self._window
+        ranges = [(at - start, at - start + size) for at, size in zip(offsets, sizes, strict=True)]
+        if all(low >= 0 and high <= len(held) for low, high in ranges):
+            return [held[low:high] for low, high in ranges]
+        if any(start + high > self.size for _, high in ranges):
+            raise stale(self.name, "the shard is shorter than its index says")
+        return self._by_range(self._blocks.read_many, offsets, sizes)
+
+    def quick_reader(self) -> Callable[[memoryview, int], int]:
+        """For scans, which pass through in large windows and would only flush the cache."""
+
+        def read_into(buffer: memoryview, offset: int) -> int:
+            size = max(0, min(len(buffer), self.size - offset))
+            start, held = self._window
+            if offset < self.size and not start <= offset <= start + len(held) - size:
+                start, held = self._window = offset, self._next_window(offset, size)
+            buffer[:size] = memoryview(held)[offset - start : offset - start + size]
+            return size
+
+        return read_into
+
+    def prefetch(self, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+        if not self._whole:
+            try:
+                self._blocks.prefetch(offsets, sizes)
+            except RangeIgnoredError:
+                self._use_whole()
+
+    def check(self) -> None:
+        """Every response is checked."""
+
+    def _next_window(self, offset: int, size: int) -> bytes:
+        start, held = self._window
+        kept = held[offset - start :] if start <= offset else b""
+        # Streaming past a member this large would cost more than the request it saves.
+        is_far = offset - start - len(held) > _LARGEST_WINDOW
+        wanted = (
+            _SMALLEST_WINDOW if is_far else min(4 * len(held) or _FIRST_WINDOW, _LARGEST_WINDOW)
+        )
+        first = offset + len(kept)
+        length = min(max(wanted, size), self.size - first)
+        read = partial(self._blocks.read_many, keep=False)
+        return kept + self._by_range(read, [first], [length])[0]
+
+    def _by_range(
+        self, read: ReadMany, offsets: Sequence[int], sizes: Sequence[int]
+    ) -> list[bytes]:
+        if not self._whole:
+            with suppress(RangeIgnoredError):
+                return read(offsets, sizes)
+        return (self._whole or self._use_whole()).read_many(offsets, sizes)
+
+    def _use_whole(self) -> InflatedOnDisk:
+        self._whole = InflatedOnDisk(self.name, self.size, self._remote.download, self._whole_key)
+        return self._whole
+
+    def _inspect(self, known: Stamp | None) -> Stamp:
+        # A copy elsewhere has a tag of its own, so tags are compared only at one place.
+        place = hashlib.sha256(to_bytes(self.name)).hexdigest()[:8] + " "
+        version = place + self._tag
+        if known and known.version.startswith(place):
+            if known.size != self.size or known.version != version:
+                what = "ETag" if known.size == self.size else "size"
+                raise stale(self.name, f"the object was replaced since it was indexed (new {what})")
+            if self._tag:
+                return known
+        return Stamp(self.size, self._remote.identity.mtime * 10**9, version, self._fingerprint())
+
+    def _fingerprint(self) -> bytes:
+        def fetch(offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+            ranges = [(at, at + size) for at, size in zip(offsets, sizes, strict=True)]
+            return at_once(lambda span: self._remote.fetch(*span), ranges)
+
+        cache, key = Cache(), f"fingerprint {self._remote.key}"
+        digest = cache.get(key) if self._tag else None
+        if digest is None:
+            digest = fingerprint(partial(self._by_range, fetch), self.size)
+            cache.put({key: digest})
+        return digest

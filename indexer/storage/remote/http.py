@@ -1,0 +1,188 @@
+"""HTTP, on fsspec's session. Its own reads hide the status and ETag that must be checked."""
+
+import html
+import re
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
+
+import aiohttp
+from fsspec.asyn import sync
+from yarl import URL
+
+from indexer.limits import KEY_DEPTH
+from indexer.storage.codecs import CHUNK
+from indexer.storage.locations import Url
+from indexer.storage.remote.store import (
+    Identity,
+    RangeIgnoredError,
+    StatusError,
+    Store,
+    require_same,
+)
+
+_T = TypeVar("_T")
+
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_WITHOUT_HEAD = (HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
+
+
+class HttpStore(Store):
+    transient_errors = (
+        OSError,
+        EOFError,
+        aiohttp.ClientConnectionError,
+        aiohttp.ClientPayloadError,
+    )
+
+    def download(self, url: str, expected: Identity) -> Iterator[bytes]:
+        response: aiohttp.ClientResponse | None = None
+        done = 0
+
+        async def next_chunk() -> bytes:
+            nonlocal response
+            current, response = response, None  # after a failure, start again
+            try:
+                if current is None:
+                    current = await self._send("GET", url)
+                    size = current.content_length
+                    found = _identity(current, expected.size if size is None else size)
+                    require_same(url, found, expected)
+                    for start in range(0, done, CHUNK):
+                        await current.content.readexactly(min(CHUNK, done - start))
+                chunk = await current.content.readexactly(min(CHUNK, expected.size - done))
+            except BaseException:
+                if current:
+                    current.close()
+                raise
+            response = current
+            return chunk
+
+        try:
+            while done < expected.size:
+                chunk = self._attempt(url, lambda: self._run(next_chunk))
+                done += len(chunk)
+                yield chunk
+        finally:
+            if response:
+                self._fs.loop.call_soon_threadsafe(response.close)
+
+    def is_folder(self, url: str) -> bool:
+        return False  # only a trailing slash tells
+
+    def _tuned(self, options: dict[str, Any]) -> dict[str, Any]:
+        timeout = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
+        defaults = {"timeout": timeout, "trust_env": True}
+        return options | {"client_kwargs": defaults | options.get("client_kwargs", {})}
+
+    def _identify(self, url: str) -> Identity:
+        async def identify() -> Identity:
+            # A signature is good for one method, and that is GET.
+            if not Url.parse(url).query:
+                async with await self._request("HEAD", url) as head:
+                    if head.status == HTTPStatus.OK and head.content_length:
+                        return _identity(head, head.content_length)
+                    if not head.history and head.status not in _WITHOUT_HEAD:
+                        _check_status(head)
+            async with self._range(url, 0, 1) as response:
+                if response.status == HTTPStatus.PARTIAL_CONTENT:
+                    return _identity(response, _content_range(response)[1])
+                size = response.content_length
+                if size is None:
+                    size = sum([len(chunk) async for chunk in response.content.iter_any()])
+                return _identity(response, size)
+
+        return self._run(identify)
+
+    def _fetch(self, url: str, start: int, end: int) -> tuple[bytes, Identity]:
+        async def fetch() -> tuple[bytes, Identity]:
+            async with self._range(url, start, end) as response:
+                if response.status != HTTPStatus.PARTIAL_CONTENT:
+                    raise RangeIgnoredError
+                first, size = _content_range(response)
+                if first != start:
+                    raise EOFError(f"asked for bytes from {start}, and was sent them from {first}")
+                return await response.read(), _identity(response, size)
+
+        return self._run(fetch)
+
+    def _files_below(self, url: str, depth: int | None) -> list[str]:
+        """By the links of index pages, such as nginx and `python -m http.server` make."""
+
+        async def page() -> str:
+            async with await self._send("GET", url) as response:
+                is_page = response.content_type == "text/html"
+                return (await response.read()).decode(errors="replace") if is_page else ""
+
+        folder, found = Url.parse(url), []
+        base = _encoded(folder.public)
+        links = {str(base.join(_encoded(link))) for link in _links(self._run(page))}
+        for name in sorted(link.removeprefix(str(base)) for link in links):
+            shown = unquote(name, errors="surrogateescape")
+            if not re.fullmatch(r"[^/?#.][^/?#]*/?", name):
+                continue  # a way up, out, or to the same page sorted otherwise
+            if not name.endswith("/"):
+                found.append(shown)
+            elif (left := (KEY_DEPTH if depth is None else depth) - 1) > 0:
+                inner = folder._replace(rest=folder.rest + name).full
+                found += [shown + path for path in self._files_below(inner, left)]
+        return found
+
+    def _run(self, coroutine: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        result: _T = sync(self._fs.loop, coroutine)
+        return result
+
+    @asynccontextmanager
+    async def _range(self, url: str, start: int, end: int) -> AsyncIterator[aiohttp.ClientResponse]:
+        async with await self._send("GET", url, Range=f"bytes={start}-{end - 1}") as response:
+            yield response
+
+    async def _send(self, method: str, url: str, **headers: str) -> aiohttp.ClientResponse:
+        response = await self._request(method, url, **headers)
+        _check_status(response)
+        return response
+
+    async def _request(self, method: str, url: str, **headers: str) -> aiohttp.ClientResponse:
+        options = dict(self._fs.kwargs)
+        # Offsets count stored bytes, so nobody on the way may compress or inflate them.
+        options["headers"] = {
+            **options.get("headers", {}),
+            "Accept-Encoding": "identity",
+            **headers,
+        }
+        session: aiohttp.ClientSession = await self._fs.set_session()
+        return await session.request(method, _encoded(url), auto_decompress=False, **options)
+
+
+def _encoded(url: str) -> URL:
+    """Escapes that are there already stay as they are, since a signature covers them."""
+    return URL(quote(url, safe="%/:=&?~+!$,;'@()*[]", errors="surrogateescape"), encoded=True)
+
+
+def _links(page: str) -> list[str]:
+    return [html.unescape(link) for link in re.findall(r"""href=["']?([^"'>#]+)""", page, re.I)]
+
+
+def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
+        response.close()
+        delay = response.headers.get("Retry-After", "")
+        raise StatusError(response.status, retry_after=float(delay) if delay.isdecimal() else 0)
+
+
+def _content_range(response: aiohttp.ClientResponse) -> tuple[int, int]:
+    """Where the body starts, and the size of the object."""
+    match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    if not match:
+        raise ValueError("the server sent a part without saying which")
+    return int(match[1]), int(match[2])
+
+
+def _identity(response: aiohttp.ClientResponse, size: int) -> Identity:
+    modified, mtime = response.headers.get("Last-Modified", ""), 0
+    with suppress(ValueError):
+        mtime = int(parsedate_to_datetime(modified).timestamp())
+    return Identity(size, response.headers.get("ETag", modified).removeprefix("W/"), mtime)

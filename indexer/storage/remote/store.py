@@ -1,0 +1,166 @@
+"""Requests to an fsspec file system: retried, and failing in words that hold no credential."""
+
+import math
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
+
+from indexer.errors import MissingShardError, RemoteError, SourceError, TdfsError, stale
+from indexer.storage.locations import public
+from indexer.storage.threads import MOST_AT_ONCE
+
+_T = TypeVar("_T")
+
+_FIRST_DELAY_SECONDS = 0.1
+_LONGEST_DELAY_SECONDS = 30.0
+_TAG_NAMES = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
+_PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_CREDENTIALS_ADVICE = ". Credentials come from storage_options, the environment or a signed URL"
+_jitter = random.SystemRandom()  # leaves the caller's seeded generator alone
+
+
+class Identity(NamedTuple):
+    """What a store says of an object, in place of its bytes."""
+
+    size: int
+    tag: str  # changes when the object does; empty if the store keeps none
+    mtime: int = 0
+
+
+class StatusError(Exception):
+    def __init__(self, status: int, detail: str = "", retry_after: float = 0) -> None:
+        self.status, self.detail, self.retry_after = status, detail, retry_after
+
+    def __str__(self) -> str:
+        phrase = next((known.phrase for known in HTTPStatus if known == self.status), "")
+        return f"{self.status} {phrase}".strip() + (f" ({self.detail})" if self.detail else "")
+
+
+class RangeIgnoredError(Exception):
+    """The server answers with the whole object, whatever part is asked for."""
+
+
+def setting(name: str, default: float) -> float:
+    text = os.environ.get(name) or str(default)
+    if not re.fullmatch(r"\d+(\.\d+)?", text):
+        raise TdfsError(f"{name} must be a number, not {text!r}")
+    return float(text)
+
+
+class Store:
+    """Any fsspec file system. Subclasses learn an object's identity from each response."""
+
+    transient_errors: tuple[type[Exception], ...] = (OSError, EOFError)
+
+    def __init__(self, filesystem: type, options: dict[str, Any]) -> None:
+        self._timeout = setting("TDFS_TIMEOUT", 30)
+        self._retries = math.floor(setting("TDFS_RETRIES", 7))
+        self._options = options
+        self._slots = threading.Semaphore(MOST_AT_ONCE)
+        self._fs = filesystem(**self._tuned(options), skip_instance_cache=True)
+
+    def identify(self, url: str) -> Identity:
+        return self._attempt(url, lambda: self._identify(url))
+
+    def fetch(self, url: str, start: int, end: int, expected: Identity) -> bytes:
+        def fetch_once() -> bytes:
+            data, found = self._fetch(url, start, end)
+            require_same(url, found, expected)
+            if len(data) != end - start:
+                raise EOFError(f"a short body: {len(data)} bytes of {end - start}")
+            return data
+
+        return self._attempt(url, fetch_once)
+
+    def download(self, url: str, expected: Identity) -> Iterator[bytes]:
+        """All of an object, also from a server that ignores ranges."""
+        step = 8 << 20
+        for start in range(0, expected.size, step):
+            yield self.fetch(url, start, min(start + step, expected.size), expected)
+
+    def is_folder(self, url: str) -> bool:
+        return self._attempt(url, lambda: bool(self._fs.isdir(url)))
+
+    def files_below(self, url: str, depth: int | None) -> list[str]:
+        """Paths from the folder `url`, at most `depth` components long."""
+        return self._attempt(url, lambda: self._files_below(url, depth))
+
+    def _tuned(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options
+
+    def _identify(self, url: str) -> Identity:
+        self._fs.invalidate_cache()
+        info = self._fs.info(url)
+        tag = next((str(info[name]) for name in _TAG_NAMES if info.get(name)), "")
+        return Identity(int(info["size"]), tag)
+
+    def _fetch(self, url: str, start: int, end: int) -> tuple[bytes, Identity]:
+        return bytes(self._fs.cat_file(url, start=start, end=end)), self._identify(url)
+
+    def _files_below(self, url: str, depth: int | None) -> list[str]:
+        self._fs.invalidate_cache()
+        prefix = self._fs._strip_protocol(url).rstrip("/") + "/"
+        return [path.removeprefix(prefix) for path in self._fs.find(url, maxdepth=depth)]
+
+    def _status(self, error: Exception) -> StatusError | None:
+        if isinstance(error, FileNotFoundError):
+            return StatusError(HTTPStatus.NOT_FOUND)
+        if isinstance(error, PermissionError):
+            return StatusError(HTTPStatus.FORBIDDEN)
+        return error if isinstance(error, StatusError) else None
+
+    def _attempt(self, url: str, request: Callable[[], _T]) -> _T:
+        for retry in range(self._retries + 1):
+            try:
+                with self._slots:
+                    return request()
+            except (TdfsError, RangeIgnoredError):
+                raise
+            except Exception as error:  # noqa: BLE001  (each store has errors of its own)
+                status, is_transient = self._status(error), isinstance(error, self.transient_errors)
+                cause = str(status) if status else self._describe(error)
+            # Outside the handler, so that no traceback carries the library's own message.
+            if status:
+                _refuse_unless_passing(public(url), status)
+            elif not is_transient:
+                raise SourceError(f"{public(url)}: {cause}")
+            if retry < self._retries:
+                delay = _FIRST_DELAY_SECONDS * 2**retry * _jitter.uniform(0.5, 1)
+                asked_for = status.retry_after if status else 0
+                time.sleep(min(max(delay, asked_for), _LONGEST_DELAY_SECONDS))
+        raise RemoteError(f"{public(url)}: gave up after {self._retries + 1} tries: {cause}")
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no answer in {self._timeout:g} seconds (TDFS_TIMEOUT)"
+        return redact(str(error), self._options) or type(error).__name__
+
+
+def require_same(url: str, found: Identity, expected: Identity) -> None:
+    if found.size != expected.size or (found.tag and expected.tag and found.tag != expected.tag):
+        raise stale(public(url), "the object was replaced while it was open")
+
+
+def redact(message: str, options: Any) -> str:
+    """A library's message, less queries, logins, and whatever the options hold."""
+    if isinstance(options, Mapping | list | tuple):
+        for value in options.values() if isinstance(options, Mapping) else options:
+            message = redact(message, value)
+    elif isinstance(options, str) and len(options) > 3 and "://" not in options:
+        message = message.replace(options, "...")
+    return re.sub(r"\?\S*|[^\s/'\"]*@", "", message)
+
+
+def _refuse_unless_passing(location: str, error: StatusError) -> None:
+    if error.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        raise stale(location, "the object is shorter than when it was opened")
+    if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+        raise MissingShardError(f"{location}: {error}")
+    if error.status < 500 and error.status not in _PASSING_STATUSES:
+        is_denied = error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        raise SourceError(f"{location}: {error}{_CREDENTIALS_ADVICE if is_denied else ''}")

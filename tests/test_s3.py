@@ -1,0 +1,126 @@
+"""Shards on moto's S3 server, and on a store that tdfs knows only through fsspec."""
+
+import uuid
+
+import boto3
+import fsspec
+import pytest
+from moto.server import ThreadedMotoServer
+from torch.utils.data import DataLoader
+
+from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index, mount
+from tests.support.compare import plain
+from tests.support.servers import FileServer
+from tests.support.shards import numbered_tar, rollout
+from tests.support.tools import tdfs
+
+SECRET = "dummy-secret-key"
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture(autouse=True)
+def environment(endpoint, monkeypatch):
+    settings = {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": endpoint,
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+
+class Bucket:
+    def __init__(self):
+        self.client, self.name = boto3.client("s3"), uuid.uuid4().hex
+        self.url = f"s3://{self.name}"
+        self.client.create_bucket(Bucket=self.name)
+
+    def upload(self, folder):
+        for file in folder.glob("[!.]*"):
+            self.client.put_object(Bucket=self.name, Key=f"set/{file.name}", Body=file.read_bytes())
+
+
+@pytest.fixture
+def bucket(samples, folder):
+    made = Bucket()
+    made.upload(folder)
+    return made
+
+
+@pytest.mark.parametrize("source", ["set/s-{0..2}.tar", "set", "set/", "set/s-?.tar", "*/*.tar"])
+def test_lists_prefixes_and_globs(source, bucket, samples):
+    assert Index(f"{bucket.url}/{source}").read(slice(None)) == samples
+
+
+def test_the_main_job_from_an_index_file(bucket, folder, samples, mountpoint, tmp_path):
+    rollout(6).save(folder / "t.tdz")
+    bucket.upload(folder)
+    index = tmp_path / "train.sqlite"
+    tdfs("index", f"{bucket.url}/set", "-o", index)
+    assert SECRET.encode() not in index.read_bytes()
+    dataset = IndexedShardDataset(index)
+    assert plain(dataset[30:]) == plain(rollout(6))
+    batches = list(DataLoader(dataset, 10, num_workers=2))
+    assert [n for batch in batches[:3] for n in batch["cls"].tolist()] == list(range(30))
+    with mount(index, mountpoint):
+        assert (mountpoint / "s-2.tar" / "000021.bin").read_bytes() == samples[21]["bin"]
+
+
+def test_storage_options_replace_the_environment(bucket, folder, samples, endpoint, monkeypatch):
+    build_index(folder)
+    bucket.upload(folder)
+    with FileServer(folder) as elsewhere:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", elsewhere.url)
+        options = {"key": "other", "secret": "other-secret", "endpoint_url": endpoint}
+        index = Index(f"{bucket.url}/set/tdfs.sqlite", storage_options=options)
+        assert (index.read([11]), elsewhere.requests) == ([samples[11]], [])
+
+
+def test_replaced_and_missing_objects(bucket, folder, tmp_path):
+    path = build_index(f"{bucket.url}/set", output=tmp_path / "i.sqlite").path
+    numbered_tar(folder / "s-0.tar", range(70, 80))
+    bucket.upload(folder)
+    bucket.client.delete_object(Bucket=bucket.name, Key="set/s-1.tar")
+    with pytest.raises(StaleShardError, match=r"s-0\.tar: the object was replaced.*ETag"):
+        Index(path).read([0])
+    with pytest.raises(TdfsError, match=r"s-1\.tar: 404 Not Found"):
+        Index(path).read([10])
+    assert Index(f"{bucket.url}/set").read([0], fields="cls") == [{"cls": b"70"}]
+
+
+def test_faults_are_retried_and_refusals_are_not(folder):
+    expected = numbered_tar(folder / "bucket" / "a.tar", range(10))
+    with FileServer(folder) as server:
+        options = {"endpoint_url": server.url}
+        server.faults.extend([503, "short", "reset"])
+        assert Index("s3://bucket/a.tar", storage_options=options).read([9]) == expected[9:]
+        server.required_header = "another signature"
+        server.requests.clear()
+        with pytest.raises(TdfsError, match="403 Forbidden") as caught:
+            Index("s3://bucket/b.tar", storage_options=options)
+        assert (len(server.requests), SECRET in str(caught.value)) == (1, False)
+
+
+def test_any_other_store(samples, folder):
+    top, store = f"memory://{uuid.uuid4().hex}", fsspec.filesystem("memory")
+    for file in folder.iterdir():
+        store.pipe_file(f"{top}/{file.name}", file.read_bytes())
+    index = build_index(top, jobs=1)
+    assert index.read([29, 0]) == [samples[29], samples[0]]
+    store.pipe_file(f"{top}/s-1.tar", (folder / "s-2.tar").read_bytes())
+    with pytest.raises(StaleShardError):
+        index.read([15])
+
+
+def test_an_unknown_protocol():
+    with pytest.raises(TdfsError, match=r"nope://a/b\.tar: Protocol not known"):
+        Index("nope://a/b.tar")
