@@ -18,6 +18,7 @@ lint: setup
 
 bench: setup
 	$(INSTALL) --editable '.[bench]'
+	$(INSTALL) --no-deps mosaicml-streaming==0.13.0
 	$(BIN)/python -m benchmarks $(ONLY)
 
 setup: .venv/installed

@@ -5,12 +5,26 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import indexing, mounting, reading
+from benchmarks import indexing, loading, mounting, reading, remote, scale
 from benchmarks.workloads import Workloads
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (indexing.index, reading.read, reading.tdz, mounting.mount)
+    for benchmark in (
+        indexing.index,
+        reading.read,
+        loading.loader,
+        reading.shards,
+        reading.cold,
+        reading.tdz,
+        reading.mds,
+        loading.jpeg,
+        mounting.mount,
+        mounting.start,
+        remote.remote,
+        scale.scale,
+        scale.extremes,
+    )
 }
 
 

@@ -41,6 +41,29 @@ def mount(workloads: Workloads) -> Results:
         require_equal(len(outputs), 1, f"the output of {command}")
 
 
+def start(workloads: Workloads) -> Results:
+    """From the command to the first byte, with every index built."""
+    shards, point = workloads.small(1000), workloads.scratch("mountpoint")
+    peer_indexes, name = workloads.scratch("ratarmount"), "000054321.jpg"
+    ours = [_BIN / "tdfs", "mount", "--view", "merged", shards[0].parent, point]
+    theirs = [_BIN / "ratarmount", "--index-folders", peer_indexes, *shards, point]
+    outputs: set[bytes] = set()
+
+    def measure(command: list[Path | str]) -> float:
+        def work() -> None:
+            start_mount(command)
+            _shell(f"cat {name}", point, outputs)()
+
+        try:
+            return timed(work)()
+        finally:
+            end_mount(point)
+
+    work = "Mount 1,000 indexed shards and `cat` one file"
+    yield compare(work, "ratarmount", lambda: measure(ours), lambda: measure(theirs), rounds=3)
+    require_equal(len(outputs), 1, name)
+
+
 def _shell(command: str, folder: Path, outputs: set[bytes]) -> Callable[[], None]:
     def run() -> None:
         done = subprocess.run(command, shell=True, cwd=folder, stdout=subprocess.PIPE, check=True)

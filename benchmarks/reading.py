@@ -1,49 +1,120 @@
 """Shuffled reads without a DataLoader."""
 
-import contextlib
-import io
+import os
+import resource
+import sqlite3
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
 import tensordict
 import torch
-import wids
 
 import tdfs
 from benchmarks.harness import Measure, Results, compare, require_equal, timed
+from benchmarks.peers import import_streaming, open_wids, wids_bytes
 from benchmarks.workloads import ROLLOUT_ROWS, SMALL_SAMPLES, Workloads, shuffled_batches
 
+_COLD_BATCHES = 20
 
-def epoch(read: Callable[[list[int]], object], batches: list[list[int]]) -> Measure:
+
+def epoch(
+    read: Callable[[list[int]], object],
+    batches: list[list[int]],
+    before: Callable[[], object] = lambda: None,
+) -> Measure:
     def run() -> None:
         for batch in batches:
             read(batch)
 
-    return timed(run)
+    return timed(run, before)
 
 
-def open_wids(shards: list[Path], transformations: list[Any]) -> Any:
-    """With every shard open, read where it lies, and nothing decoded."""
-    listed = [{"url": str(shard), "nsamples": SMALL_SAMPLES // len(shards)} for shard in shards]
-    with contextlib.redirect_stderr(io.StringIO()):
-        return wids.ShardListDataset(
-            listed, lru_size=len(shards), localname=str, transformations=transformations
-        )
+class PreadLoop:
+    """The least that reading can cost: offsets in RAM, every shard open, and nothing checked."""
 
+    def __init__(self, index: tdfs.Index) -> None:
+        with closing(sqlite3.connect(index.path)) as connection:
+            members = connection.execute("SELECT shard, path, offset, size FROM members").fetchall()
+        shards = {shard for shard, *_ in members}
+        self.descriptors = {s: os.open(index.path.parent / s, os.O_RDONLY) for s in shards}
+        samples: dict[str, list[tuple[str, int, int, int]]] = {}
+        for shard, path, offset, size in members:
+            key, _, field = path.partition(".")
+            samples.setdefault(key, []).append((field, self.descriptors[shard], size, offset))
+        self._samples = list(samples.values())
 
-def wids_bytes(sample: dict[str, Any]) -> dict[str, bytes]:
-    return {name[1:]: file.getvalue() for name, file in sample.items() if name[0] == "."}
+    def read(self, batch: list[int]) -> list[dict[str, bytes]]:
+        return [
+            {field: os.pread(fd, size, offset) for field, fd, size, offset in self._samples[number]}
+            for number in batch
+        ]
 
 
 def read(workloads: Workloads) -> Results:
     shards, batches = workloads.small(), shuffled_batches(SMALL_SAMPLES)
     index, peer = tdfs.build_index(shards), open_wids(shards, [])
+    loop = PreadLoop(index)
     require_equal(index.read(batches[0]), [wids_bytes(peer[i]) for i in batches[0]], "samples")
+    require_equal(index.read(batches[0]), loop.read(batches[0]), "samples")
     ours = epoch(index.read, batches)
     theirs = epoch(lambda batch: [peer[i] for i in batch], batches)
     work = "`Index.read`, shuffled batches of 256, samples"
     yield compare(work, "wids, every shard open", ours, theirs, SMALL_SAMPLES)
+    yield compare(work, "a bare `pread` loop", ours, epoch(loop.read, batches), SMALL_SAMPLES)
+
+
+def shards(workloads: Workloads) -> Results:
+    many, few = (tdfs.build_index(workloads.small(count)) for count in (2000, 10))
+    batches, limits = shuffled_batches(SMALL_SAMPLES), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        require_equal(many.read(batches[0]), few.read(batches[0]), "samples")
+        yield compare(
+            "The same in 2,000 shards, `ulimit -n 1024`, samples",
+            "tdfs on 10 shards",
+            epoch(many.read, batches),
+            epoch(few.read, batches),
+            SMALL_SAMPLES,
+        )
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def cold(workloads: Workloads) -> Results:
+    index = tdfs.build_index(workloads.small())
+    loop, batches = PreadLoop(index), shuffled_batches(SMALL_SAMPLES)[:_COLD_BATCHES]
+
+    def drop_pages() -> None:
+        index.close()
+        with index.path.open("rb") as file:
+            for fd in (*loop.descriptors.values(), file.fileno()):
+                os.fdatasync(fd)
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    yield compare(
+        "Cold page cache, shuffled, samples",
+        "a bare `pread` loop",
+        epoch(index.read, batches, drop_pages),
+        epoch(loop.read, batches, drop_pages),
+        sum(map(len, batches)),
+    )
+
+
+def mds(workloads: Workloads) -> Results:
+    folder, batches = workloads.mds()[0].parent, shuffled_batches(SMALL_SAMPLES)
+    dataset, peer = tdfs.IndexedShardDataset(folder), import_streaming().LocalDataset(str(folder))
+    batch, samples = dataset[batches[0]], [peer[i] for i in batches[0]]
+    for field in ("jpg", "json", "cls"):
+        found = batch[field].tolist() if field == "cls" else batch[field]
+        require_equal(found, [sample[field] for sample in samples], field)
+    yield compare(
+        "Shuffled MDS batches of 256, decoded, samples",
+        "streaming's LocalDataset",
+        epoch(dataset.__getitem__, batches),
+        epoch(lambda batch: [peer[i] for i in batch], batches),
+        SMALL_SAMPLES,
+    )
 
 
 def tdz(workloads: Workloads) -> Results:

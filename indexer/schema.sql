@@ -34,7 +34,7 @@ CREATE TABLE records (
     alias TEXT,              -- the sample's key, where it is not that
     folder INTEGER,          -- a hash of the key's folder
     size INTEGER NOT NULL,
-    mtimes TEXT,             -- of each part, less the shard's base_mtime
+    mtimes,                  -- less the shard's base_mtime: one for all parts, or text with each
     links TEXT               -- JSON: [text, member with the bytes] by position
 );
 

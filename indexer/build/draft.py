@@ -36,7 +36,7 @@ _RECORD_COLUMNS = "layout, spans, key, alias, folder, size, mtimes, links"
 
 _FINISH = """
 CREATE INDEX records_by_key ON records (folder, key) WHERE folder IS NOT NULL;
-CREATE INDEX records_by_folder ON records (folder) WHERE folder IS NOT NULL;
+CREATE INDEX records_by_folder ON records (folder) WHERE folder <> 0;
 CREATE UNIQUE INDEX shards_by_name ON shard_files (name);
 CREATE INDEX shards_by_first_sample ON shard_files (first_sample);
 INSERT INTO field_totals

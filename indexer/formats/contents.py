@@ -68,12 +68,15 @@ class Contents:
         self.records.append(Records(first_row, columns))
 
 
-def joined_runs(values: Integers, counts: Integers) -> list[str]:
-    """Each run of `counts` values as one comma-separated text."""
-    texts = np.empty(len(counts), object)
+def packed_runs(values: Integers, counts: Integers) -> list[int | str]:
+    """Each run of `counts` values as the one value they share, or as comma-separated text."""
+    packed = np.empty(len(counts), object)
     for chosen, parts in by_count(counts):
-        texts[chosen] = _joined_rows(values[parts])
-    return list(texts.tolist())
+        runs = values[parts]
+        varies = (runs != runs[:, :1]).any(axis=1)
+        packed[chosen] = runs[:, 0]
+        packed[chosen[varies]] = _joined_rows(runs[varies])
+    return list(packed.tolist())
 
 
 def by_count(counts: Integers) -> list[tuple[Integers, Integers]]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.formats.contents import Contents, by_count, joined_runs
+from indexer.formats.contents import Contents, by_count, packed_runs
 from indexer.formats.listing import Listing, Unpacked
 from indexer.layout import Encoding, Field, Integers, Part
 from indexer.names import Split, folder_hash, folder_of, split_path, to_bytes, to_text
@@ -112,7 +112,7 @@ class _Members:
         columns: dict[str, Sequence[Any]] = {
             "key": keys,
             "folder": _folder_hashes(keys),
-            "mtimes": joined_runs(np.array(listing.mtimes)[order] - contents.base_mtime, counts),
+            "mtimes": packed_runs(np.array(listing.mtimes)[order] - contents.base_mtime, counts),
         }
         if sample_keys != self.keys:
             written = zip(map(sample_keys.__getitem__, leaders), keys, strict=True)

@@ -113,7 +113,7 @@ class Catalog:
         key: str | None,
         layout: int,
         spans: str,
-        mtimes: str | None,
+        mtimes: int | str | None,
         links: str | None,
     ) -> Record:
         row = identifier & ROW_MASK
@@ -126,7 +126,9 @@ class Catalog:
                     key or "",
                     self.layout(layout),
                     numbers,
-                    list(map(int, mtimes.split(","))) if mtimes else [],
+                    list(map(int, mtimes.split(",")))
+                    if isinstance(mtimes, str)
+                    else [mtimes or 0] * (len(numbers) // 2),
                     {int(at): Link(*link) for at, link in json.loads(links).items()}
                     if links
                     else {},

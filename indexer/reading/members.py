@@ -59,7 +59,9 @@ def find(catalog: Catalog, shard: int | None, path: str) -> Member | None:
 
 def children(catalog: Catalog, shard: int, folder: str) -> Iterator[Member]:
     first, last = id_range(shard)
-    condition = f"folder = ? AND id BETWEEN ? AND ? ORDER BY id LIMIT {_PAGE}"
+    # The top is left out of `records_by_folder`, since most shards have everything there.
+    in_folder = "folder = ? AND folder <> 0" if folder_hash(folder) else "+folder = ?"
+    condition = f"{in_folder} AND id BETWEEN ? AND ? ORDER BY id LIMIT {_PAGE}"
     while records := catalog.records(condition, folder_hash(folder), first, last):
         for record in records:
             if folder_of(record.key) == folder:  # hashes collide
