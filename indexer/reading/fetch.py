@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from indexer.reading.catalog import Catalog
 from indexer.reading.spans import Spans
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.gather import gather
+from indexer.storage.local import read_files
 from indexer.storage.threads import at_once, in_turn
 
 _LARGEST_GATHERED_ROW = 8 << 10
@@ -20,25 +21,22 @@ _FEWEST_GATHERED_ROWS = 8
 _LARGEST_JOINED_READ = 32 << 10
 _WIDEST_GAP = 2048  # a PAX header and padding
 _PROBES = 3
+_FEW_SHARDS = 4
 
 _Run: TypeAlias = tuple[ShardStream, list[int], list[int]]  # offsets and sizes
 
 
 class Fetcher:
-    """Reads shard by shard, so that one descriptor is enough for any batch."""
+    """Reads shard by shard, so that few descriptors are enough for any batch."""
 
     def __init__(self, catalog: Catalog, shards: Integers, rows: Integers, spans: Spans) -> None:
         order = shards.argsort(kind="stable")
         self._restore = order.argsort()
         self._offsets, self._sizes = spans.offsets[order], spans.sizes[order]
-        shards, ordered_rows = shards[order], rows[order].tolist()
-        cuts = (np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist()
-        self._starts, self._ends = [0, *cuts], [*cuts, len(shards)]
-        runs = zip(shards[self._starts].tolist(), self._starts, self._ends, strict=True)
+        shards = shards[order]
+        self._bounds = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
         self._each = at_once if catalog.is_remote else in_turn
-        self._streams = self._each(
-            lambda run: catalog.shard(run[0]).stream_for(ordered_rows[run[1] : run[2]]), list(runs)
-        )
+        self._streams = self._open(catalog, shards[self._bounds[:-1]].tolist(), rows[order])
         if len(shards) > 1 and spans.fields and self._is_cold():
             offsets, sizes = _joined(self._offsets, self._sizes) or (self._offsets, self._sizes)
             for stream, run_offsets, run_sizes in self._runs(offsets, sizes):
@@ -85,6 +83,14 @@ class Fetcher:
             )
         return [found[column] for column in columns]
 
+    def _open(self, catalog: Catalog, numbers: list[int], rows: Integers) -> list[ShardStream]:
+        shards = list(map(catalog.shard, numbers))
+        trusted = [stream for shard in shards if (stream := shard.trusted_stream)]
+        if len(trusted) == len(shards):
+            return trusted
+        runs = list(zip(shards, pairwise(self._bounds), strict=True))
+        return self._each(lambda run: run[0].stream_for(rows[slice(*run[1])].tolist()), runs)
+
     def _gather(self, columns: list[int]) -> dict[int, NDArray[np.uint8]]:
         offsets = self._offsets[:, columns]
         if offsets.max() >= INDIRECT:
@@ -92,7 +98,7 @@ class Fetcher:
         addresses = [stream.address() for stream in self._streams]
         if None in addresses:
             return {}
-        bases = np.array(addresses).repeat(np.subtract(self._ends, self._starts))
+        bases = np.array(addresses).repeat(np.diff(self._bounds))
         matrices = gather(
             (offsets + bases[:, None])[self._restore], self._sizes[0, columns].tolist()
         )
@@ -101,6 +107,13 @@ class Fetcher:
         return dict(zip(columns, matrices, strict=True)) if matrices else {}
 
     def _read(self, offsets: Integers, sizes: Integers) -> list[bytes]:
+        files = [stream.file for stream in self._streams if stream.file]
+        if len(files) == len(self._streams) > _FEW_SHARDS and offsets.max() < INDIRECT:
+            bounds = [bound * sizes.shape[1] for bound in self._bounds]
+            if pieces := read_files(
+                files, bounds, offsets.ravel().tolist(), sizes.ravel().tolist()
+            ):
+                return pieces
         runs = self._each(lambda run: run[0].read_many(*run[1:]), list(self._runs(offsets, sizes)))
         return list(chain.from_iterable(runs))
 
@@ -110,7 +123,7 @@ class Fetcher:
             offsets.ravel().tolist(),
             sizes.ravel().tolist(),
         )
-        for stream, start, end in zip(self._streams, self._starts, self._ends, strict=True):
+        for stream, (start, end) in zip(self._streams, pairwise(self._bounds), strict=True):
             run = slice(start * width, end * width)
             yield stream, flat_offsets[run], flat_sizes[run]
 
@@ -118,7 +131,7 @@ class Fetcher:
         """Asks about a few samples, since advising the kernel of warm ones costs a fifth more."""
         column, count = int(self._sizes[0].argmax()), len(self._sizes)
         for sample in range(0, count, count // _PROBES + 1):
-            stream = self._streams[bisect_right(self._starts, sample) - 1]
+            stream = self._streams[bisect_right(self._bounds, sample) - 1]
             if not stream.is_warm(int(self._offsets[sample, column])):
                 return True
         return False

@@ -32,7 +32,7 @@ class Shard:
         self.number, self.row, self.location = number, row, location
         self._database, self._access, self._records = database, access, records
         self._stream: ShardStream | None = None
-        self._is_copy = False  # it has a new time, so its headers cannot be taken on trust
+        self.trusted_stream: ShardStream | None = None  # the same, if `stream_for` checks nothing
 
     @property
     def format(self) -> Format:
@@ -49,14 +49,14 @@ class Shard:
     def stream_for(self, rows: Iterable[int]) -> ShardStream:
         """The stream, once it is sure to have these records where the index says."""
         stream = self._stream or self._open()
-        if self._is_copy and self.format.samples_have_headers:
+        if stream is not self.trusted_stream:
             ids = json.dumps([self.number << ROW_BITS | row for row in rows])
             self._confirm(stream, self._records("id IN (SELECT value FROM json_each(?))", ids))
         return stream
 
     def close(self) -> None:
         """The next read judges the shard afresh."""
-        self._stream = None
+        self._stream = self.trusted_stream = None
 
     def _open(self) -> ShardStream:
         indexed = self.row.stamp
@@ -67,8 +67,9 @@ class Shard:
         if origin.stamp.fingerprint != indexed.fingerprint:
             raise stale(self.location, "the shard's content has changed since it was indexed")
         stream = ShardStream(origin, self._find_extent, self.row.inflated_size)
-        self._is_copy = origin.stamp.mtime_ns != indexed.mtime_ns
-        if self._is_copy and not self.format.samples_have_headers:
+        # With a new time, its headers cannot be taken on trust.
+        is_copy = origin.stamp.mtime_ns != indexed.mtime_ns
+        if is_copy and not self.format.samples_have_headers:
             first, last = id_range(self.number)
             first += self.row.samples
             condition = f"id BETWEEN ? AND ? ORDER BY id LIMIT {_RECORDS_PER_QUERY}"
@@ -76,6 +77,8 @@ class Shard:
                 self._confirm(stream, records)
                 first += len(records)
         self._stream = stream
+        if not (is_copy and self.format.samples_have_headers):
+            self.trusted_stream = stream
         return stream
 
     def _confirm(self, stream: ShardStream, records: list[Record]) -> None:

@@ -4,21 +4,21 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, repeat
+from operator import attrgetter, sub
 from typing import NamedTuple
 
 from indexer import limits
 from indexer.errors import MissingShardError, ShardError, TdfsError, reason, stale
 from indexer.names import to_bytes
 from indexer.storage.gather import Mapping, map_file
-from indexer.storage.pool import Descriptor, PooledFile
+from indexer.storage.pool import Descriptor, PooledFile, borrowed, capacity
 from indexer.storage.stream import Origin, Stamp, fingerprint
 
 _SAMPLED_FILES = 32
 _INDEX_SUFFIX = ".sqlite"
-
-
-def _state(status: os.stat_result) -> tuple[int, int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+_MOST_BORROWED = 64
+_state = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
 def _unreadable(path: str, error: OSError) -> TdfsError:
@@ -81,6 +81,7 @@ class LocalFile(Origin):
                     os.posix_fadvise(descriptor.fd, offset, size, os.POSIX_FADV_WILLNEED)
 
     def address(self) -> int | None:
+        """Where the bytes are mapped in memory, if they can be. Only `gather` may read there."""
         return self._mapping.address if self._mapping else None
 
     @cached_property
@@ -116,6 +117,29 @@ class LocalFile(Origin):
             raise stale(self.name, "the shard shrank while it was being opened") from None
         except OSError as error:
             raise _unreadable(self.name, error) from None
+
+
+def read_files(
+    files: list[LocalFile], bounds: list[int], offsets: list[int], sizes: list[int]
+) -> list[bytes] | None:
+    """`read_many` of each file, for the ranges between its two `bounds`, with no call for each.
+
+    None if anything is amiss, which `read_many` will then explain or get over.
+    """
+    pieces: list[bytes] = []
+    step = min(_MOST_BORROWED, capacity() // 4 + 1)
+    for first in range(0, len(files), step):
+        some, cuts = files[first : first + step], bounds[first : first + step + 1]
+        ranges = slice(cuts[0], cuts[-1])
+        try:
+            with borrowed([file._file for file in some]) as fds:
+                each = chain.from_iterable(map(repeat, fds, map(sub, cuts[1:], cuts)))
+                pieces += map(os.pread, each, sizes[ranges], offsets[ranges])
+                if list(map(_state, map(os.fstat, fds))) != [file._state for file in some]:
+                    return None
+        except OSError:
+            return None
+    return pieces if sum(map(len, pieces)) == sum(sizes) else None
 
 
 class FolderFile(NamedTuple):

@@ -4,11 +4,13 @@ import os
 import resource
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
-from itertools import repeat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import compress, repeat
+from operator import not_
 
 _MOST_DESCRIPTORS = 4096
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # or a FIFO in place of the file would hang the reader
 
 
 class Descriptor:
@@ -51,8 +53,7 @@ class PooledFile:
 
     def reopen(self) -> Descriptor:
         _make_room()
-        # Without O_NONBLOCK, a FIFO in place of the file would hang the reader.
-        descriptor = Descriptor(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK))
+        descriptor = Descriptor(os.open(self.path, _FLAGS))
         self._descriptor = descriptor
         _open_files.append(weakref.ref(self))
         return descriptor
@@ -64,10 +65,29 @@ class PooledFile:
 _open_files: deque[weakref.ref[PooledFile]] = deque()
 
 
-def _make_room() -> None:
+@contextmanager
+def borrowed(files: Sequence[PooledFile]) -> Iterator[list[int]]:
+    """A descriptor for each file. None is evicted for this, since a shuffle would not miss less."""
+    is_full = len(_open_files) + len(files) > capacity()
+    held = [file._descriptor if is_full else file.descriptor() for file in files]
+    fds: list[int] = []
+    try:
+        for file, descriptor in zip(files, held, strict=True):
+            fds.append(descriptor.fd if descriptor else os.open(file.path, _FLAGS))
+        yield fds
+    finally:
+        for fd in compress(fds, map(not_, held)):
+            os.close(fd)
+
+
+def capacity() -> int:
     soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    room = _MOST_DESCRIPTORS if soft_limit < 0 else min(soft_limit // 3, _MOST_DESCRIPTORS)
-    while len(_open_files) >= max(room, 1):
+    return _MOST_DESCRIPTORS if soft_limit < 0 else max(1, min(soft_limit // 3, _MOST_DESCRIPTORS))
+
+
+def _make_room() -> None:
+    room = capacity()
+    while len(_open_files) >= room:
         with suppress(IndexError):  # another thread took the last one
             if oldest := _open_files.popleft()():
                 oldest.close()

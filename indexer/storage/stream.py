@@ -77,10 +77,6 @@ class Origin(Stream):
     def check(self) -> None:
         """Raise if the shard has changed since it was opened."""
 
-    def address(self) -> int | None:
-        """Where the bytes are mapped in memory, if they can be. Only `gather` may read there."""
-        return None
-
 
 def fingerprint(read_many: ReadMany, size: int) -> bytes:
     """A hash of evenly spaced blocks, first and last included; of everything in a small file."""
