@@ -1,0 +1,178 @@
+"""Crashes, full disks and changes under a running job: the right bytes, or a named error."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from torch.utils.data import DataLoader
+
+from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index
+from tdfs.fs.libfuse import DEVICE
+from tests.support.shards import numbered_tar, numbered_tars, rollout, write_tar
+from tests.support.tools import python, run, unavailable
+from tests.test_stale import CHANGES
+
+KILLED_AT_A_CALL = """
+    import os, sys
+    from tdfs import Index, build_index
+
+    def kill_at(countdown):
+        def count(event, arguments):
+            nonlocal countdown
+            countdown -= event.startswith(("os.", "open", "sqlite3.", "shutil."))
+            if not countdown:
+                os.kill(os.getpid(), 9)
+
+        sys.addaudithook(count)
+
+    folder, extra = sys.argv[1], os.path.join(sys.argv[1], "z.tar")
+    for point in range(1, 1000):
+        os.link(sys.argv[2], extra)
+        if not (child := os.fork()):
+            kill_at(point)
+            build_index(folder)
+            os._exit(0)
+        was_killed = os.waitpid(child, 0)[1]
+        for source in (os.path.join(folder, "tdfs.sqlite"), folder):
+            print(*(int(sample["cls"]) for sample in Index(source).read(slice(None))))
+        os.unlink(extra)
+        build_index(folder)
+        if not was_killed:
+            break
+"""
+
+
+def test_an_indexer_killed_at_every_file_operation(folder, tmp_path):
+    numbered_tars(folder, 2, 2)
+    numbered_tar(tmp_path / "extra.tar", [4])
+    build_index(folder)
+    lines = python(KILLED_AT_A_CALL, folder, tmp_path / "extra.tar").splitlines()
+    after_the_kill, after_a_refresh = lines[::2], lines[1::2]
+    assert 30 < len(after_the_kill) < 999
+    assert set(after_the_kill) == {"0 1 2 3", "0 1 2 3 4"}
+    assert set(after_a_refresh) == {"0 1 2 3 4"}
+    assert len(list((folder / ".tdfs").iterdir())) == 2
+
+
+def test_a_parallel_indexer_killed_at_random_moments(folder):
+    expected = numbered_tar(folder / "0.tar", range(1000))
+    for shard in range(1, 60):
+        (folder / f"{shard}.tar").hardlink_to(folder / "0.tar")
+    delays = random.Random(0)
+    for _ in range(4):
+        command = [sys.executable, "-m", "tdfs", "index", folder, "-j2"]
+        job = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+        time.sleep(delays.uniform(0.4, 1.2))
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+        job.wait()
+    assert Index(folder).read(slice(None)) == expected * 60
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if run("mount", "-t", "tmpfs", "-o", "size=512k", "tmpfs", disk, check=False).returncode:
+        unavailable("cannot mount a tmpfs")
+    yield disk
+    run("umount", "--lazy", disk)
+
+
+def fill(disk):
+    with suppress(OSError), (disk / "filler").open("wb", buffering=0) as file:
+        while file.write(bytes(4096)):
+            pass
+
+
+@pytest.mark.parametrize("room", [0, 20_000, 60_000])
+def test_a_full_disk_under_the_index(room, samples, folder, small_disk):
+    path = build_index(folder, output=small_disk / "i.sqlite").path
+    added = numbered_tar(folder / "s-3.tar", range(30, 900))
+    fill(small_disk)
+    os.truncate(small_disk / "filler", (small_disk / "filler").stat().st_size - room)
+    with pytest.raises(TdfsError, match=r"i\.sqlite: cannot write the index: .*(full|space)"):
+        build_index(folder, output=path)
+    assert Index(path).read(slice(None)) == samples
+    (small_disk / "filler").unlink()
+    assert build_index(folder, output=path).read(slice(None)) == samples + added
+
+
+def test_a_full_disk_under_the_cache(folder, small_disk, monkeypatch):
+    payload = random.Random(0).randbytes(900_000)
+    write_tar(folder / "a.tar.xz", {"a.bin": payload, "b.bin": b"last"}, "w:xz")
+    monkeypatch.setenv("TDFS_CACHE_DIR", str(small_disk))
+    assert Index(folder).read([1, 0]) == [{"bin": b"last"}, {"bin": payload}]
+    assert not list(small_disk.glob("data/*"))
+
+
+def test_a_refresh_between_epochs_with_spawned_workers(samples, folder):
+    dataset = IndexedShardDataset(folder)
+    loader = DataLoader(dataset, 10, num_workers=1, multiprocessing_context="spawn")
+    for epoch in range(2):
+        seen = []
+        for batch in loader:
+            if not epoch and not seen:
+                numbered_tar(folder / "a.tar", [99])
+                build_index(folder)
+            seen += batch["cls"].tolist()
+        assert seen == list(range(30))
+
+
+@pytest.mark.parametrize("change", ["truncated", "replaced", "deleted"])
+@pytest.mark.parametrize("name", ["s-1.tar", "t.tdz"])
+def test_a_shard_changed_under_a_loader(name, change, samples, folder):
+    rollout(1000).save(folder / "t.tdz")
+    rows = list(range(10, 20) if name == "s-1.tar" else range(1000, 1030))
+    batches = [rows]
+    dataset = IndexedShardDataset(folder)
+    loader = DataLoader(dataset, batch_sampler=batches, num_workers=1, persistent_workers=True)
+    assert [len(batch) for batch in loader] == [len(rows)]
+    CHANGES[change](folder / name)
+    with pytest.raises(StaleShardError, match=name):
+        list(loader)
+    batches[0] = [3, 25]
+    assert [batch["cls"].tolist() for batch in loader] == [[3, 25]]
+
+
+AS_NOBODY = """
+    import os, sys, threading
+    import mfusepy
+    from indexer.index import Index, open_catalog
+    from tdfs.fs import daemon, libfuse, mounting
+
+    folder, point = sys.argv[1:]
+    catalog = open_catalog(Index(folder))
+    catalog.close()
+    os.setgid(65534), os.setuid(65534)  # after the imports, which root's home may hold
+    library, ready = libfuse.find_library(), threading.Event()
+    threading.Thread(target=daemon.serve, args=(catalog, "raw", point, library, ready.set)).start()
+    if ready.wait(20):
+        os.system(f"cat {point}/a.tar/000007.cls")
+        mounting.unmount(point)
+"""
+
+
+def test_an_ordinary_user_mounts_or_gets_the_remedy(mountpoint):
+    if os.geteuid():
+        pytest.skip("every other test of the mount runs as an ordinary user")
+    with tempfile.TemporaryDirectory() as name:
+        top = Path(name)
+        numbered_tar(top / "shards" / "a.tar", [7])
+        (top / "mnt").mkdir()
+        shutil.chown(top / "mnt", 65534)
+        top.chmod(0o755)
+        script = AS_NOBODY.replace("\n    ", "\n")
+        done = run(sys.executable, "-c", script, top / "shards", top / "mnt", check=False)
+    if os.stat(DEVICE).st_mode & 0o006 == 0o006:
+        assert done.stdout == b"7", done.stderr.decode()
+    else:
+        assert b"sudo chmod 666 /dev/fuse" in done.stderr
