@@ -14,18 +14,24 @@ if TYPE_CHECKING:
     from indexer.index import Index, build_index
     from tdfs.data.collation import collate
     from tdfs.data.dataset import IndexedShardDataset
+    from tdfs.data.sampling.loader import make_loader
+    from tdfs.data.sampling.sampler import ShardSampler
+    from tdfs.data.views.mixing import mix
     from tdfs.fs.mounting import mount
 
 __all__ = [
     "DecodeError",
     "Index",
     "IndexedShardDataset",
+    "ShardSampler",
     "StaleIndexError",
     "StaleShardError",
     "TdfsError",
     "TdfsWarning",
     "build_index",
     "collate",
+    "make_loader",
+    "mix",
     "mount",
 ]
 
@@ -33,8 +39,11 @@ __all__ = [
 _MODULES = {
     "Index": "indexer.index",
     "IndexedShardDataset": "tdfs.data.dataset",
+    "ShardSampler": "tdfs.data.sampling.sampler",
     "build_index": "indexer.index",
     "collate": "tdfs.data.collation",
+    "make_loader": "tdfs.data.sampling.loader",
+    "mix": "tdfs.data.views.mixing",
     "mount": "tdfs.fs.mounting",
 }
 

@@ -1,12 +1,19 @@
 """Users' own SQL, which can only read."""
 
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeAlias
 
 from indexer.database import Database
 from indexer.errors import QueryError
+from indexer.tables import quoted
+
+Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
+KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]  # each computed from a sample's key
+
+NO_COLUMNS: KeyColumns = MappingProxyType({})
 
 _ALLOWED = {
     sqlite3.SQLITE_SELECT,
@@ -16,14 +23,17 @@ _ALLOWED = {
 }
 _ALLOWED_PRAGMAS = ("table_info", "table_xinfo", "table_list", "user_version", "application_id")
 _STEPS_BETWEEN_SIGNALS = 100_000
+_ROWS_PER_FETCH = 16_384
 
 
 @contextmanager
 def run(
-    database: Database, sql: str, parameters: Sequence[Any] | Mapping[str, Any] = ()
+    database: Database, sql: str, parameters: Parameters = (), *, functions: KeyColumns = NO_COLUMNS
 ) -> Iterator[sqlite3.Cursor]:
     """On a connection of its own, so that a slow query holds up no reader."""
     with closing(database.connect()) as connection:
+        for name, function in functions.items():
+            connection.create_function(name, 1, function, deterministic=True)
         connection.set_authorizer(_authorise)
         # Python handles Ctrl-C only while it runs Python code.
         connection.set_progress_handler(lambda: 0, _STEPS_BETWEEN_SIGNALS)
@@ -36,6 +46,23 @@ def run(
             if code == sqlite3.SQLITE_CORRUPT:
                 raise database.damaged(str(error)) from None
             raise QueryError(f"{database.path}: {_explain(error, database)}") from None
+
+
+def sample_rows(
+    database: Database,
+    selected: str,
+    condition: str = "1",
+    parameters: Parameters = (),
+    *,
+    extra: KeyColumns = NO_COLUMNS,
+) -> Iterator[list[Any]]:
+    """Rows of the `samples` view, in chunks and in no set order. `extra` hides its columns."""
+    computed = "".join(f"{name}(CAST(key AS BLOB)) AS {name}, " for name in map(quoted, extra))
+    table = f"(SELECT {computed}* FROM samples) AS samples" if extra else "samples"
+    sql = f"SELECT {selected} FROM {table} WHERE (\n{condition}\n)"  # it may end in a comment
+    with run(database, sql, parameters, functions=extra) as cursor:
+        while rows := cursor.fetchmany(_ROWS_PER_FETCH):
+            yield rows
 
 
 def _authorise(action: int, name: str | None, *_: str | None) -> int:

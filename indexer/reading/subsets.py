@@ -1,18 +1,25 @@
 """Some of an index's samples, in two bits for each sample of the whole."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.layout import Integers
+from indexer.layout import FieldName, Integers
 from indexer.reading import query
 from indexer.reading.catalog import Catalog
+from indexer.tables import ROW_BITS, ROW_MASK
 
 _WORD_BITS = 64
-_ROWS_PER_FETCH = 16_384
+_ROWS_PER_QUERY = 65_536
+_OF_LAYOUTS = """
+SELECT id FROM records WHERE id BETWEEN ? AND ? AND layout IN (SELECT value FROM json_each(?))
+"""
 _BITS_SET = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
@@ -27,10 +34,21 @@ class Subset:
     @classmethod
     def of(cls, total: int, chunks: Iterable[Integers]) -> "Subset":
         """From numbers below `total`, in any order."""
-        words = np.zeros((total // _WORD_BITS + 1, _WORD_BITS // 8), np.uint8)
-        for numbers in chunks:
-            np.bitwise_or.at(words.reshape(-1), numbers >> 3, (1 << (numbers & 7)).astype(np.uint8))
-        return cls(words)
+        return cls.several(total, 1, ((numbers, 0) for numbers in chunks))[0]
+
+    @classmethod
+    def several(
+        cls, total: int, count: int, chunks: Iterable[tuple[Integers, Integers | int]]
+    ) -> list["Subset"]:
+        """From numbers, and which of `count` subsets each belongs to."""
+        words = np.zeros((count, total // _WORD_BITS + 1, _WORD_BITS // 8), np.uint8)
+        for numbers, owners in chunks:
+            bits = (1 << (numbers & 7)).astype(np.uint8)
+            np.bitwise_or.at(words.reshape(-1), owners * words[0].size + (numbers >> 3), bits)
+        return list(map(cls, words))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (zlib.compress(self.words.tobytes(), 1),)
 
     def __len__(self) -> int:
         return int(self._before[-1])
@@ -45,6 +63,10 @@ class Subset:
         bits: Integers = (seen > (positions - self._before[words])[:, None]).argmax(axis=1)
         return words * _WORD_BITS + bits
 
+    def holds(self, numbers: Integers) -> NDArray[np.bool_]:
+        bits: Integers = self.words.reshape(-1)[numbers >> 3] >> (numbers & 7) & 1
+        return bits.astype(bool)
+
     def count_below(self, numbers: Integers) -> Integers:
         """For a sample that is in the subset, this is its position."""
         words, bits = np.divmod(numbers, _WORD_BITS)
@@ -56,15 +78,57 @@ class Subset:
         return np.unpackbits(self.words[words], axis=1, bitorder="little")
 
 
+def _unpickle(compressed: bytes) -> Subset:
+    return Subset(np.frombuffer(zlib.decompress(compressed), np.uint8).reshape(-1, _WORD_BITS // 8))
+
+
 def matching(
-    catalog: Catalog, condition: str, parameters: Sequence[Any] | Mapping[str, Any] = ()
+    catalog: Catalog,
+    condition: str,
+    parameters: query.Parameters = (),
+    *,
+    extra: query.KeyColumns = query.NO_COLUMNS,
 ) -> Subset:
     """The samples for which an SQL condition on the `samples` view holds."""
+    chunks = query.sample_rows(catalog.database, "number", condition, parameters, extra=extra)
+    return Subset.of(len(catalog), map(_integers, chunks))
+
+
+def with_fields(catalog: Catalog, choices: Sequence[frozenset[FieldName]]) -> Subset:
+    """The samples that have at least one field of each choice."""
+
+    @cache
+    def fits(*layouts: int) -> bool:
+        parts = chain.from_iterable(map(catalog.layout, filter(None, layouts)))
+        names = {part.field.name for part in parts if part.field}
+        return all(choice & names for choice in choices)
 
     def chunks() -> Iterator[Integers]:
-        sql = f"SELECT number FROM samples WHERE (\n{condition}\n)"  # it may end in a comment
-        with query.run(catalog.database, sql, parameters) as cursor:
-            while rows := cursor.fetchmany(_ROWS_PER_FETCH):
-                yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
+        starts, grids, has_records = catalog.arrays
+        for shard, samples in enumerate(np.diff(starts).tolist()):
+            used = _layouts_of(catalog, shard) if has_records[shard] else [0]
+            fitting = [layout for layout in used if fits(int(grids[shard]), layout)]
+            for first in range(0, samples if fitting else 0, _ROWS_PER_QUERY):
+                rows = np.arange(first, min(first + _ROWS_PER_QUERY, samples))
+                if fitting != used:
+                    rows = _rows_with_layouts(catalog, shard, rows, fitting)
+                yield starts[shard] + rows
 
     return Subset.of(len(catalog), chunks())
+
+
+def _layouts_of(catalog: Catalog, shard: int) -> list[int]:
+    sql = "SELECT layout FROM layout_uses WHERE shard = ? AND samples"
+    return [layout for (layout,) in catalog.database.rows(sql, shard)]
+
+
+def _rows_with_layouts(
+    catalog: Catalog, shard: int, rows: Integers, layouts: list[int]
+) -> Integers:
+    first, last = (shard << ROW_BITS | int(row) for row in (rows[0], rows[-1]))
+    found = catalog.database.rows(_OF_LAYOUTS, first, last, json.dumps(layouts))
+    return _integers(found) & ROW_MASK
+
+
+def _integers(rows: list[tuple[int]]) -> Integers:
+    return np.fromiter(chain.from_iterable(rows), np.int64, len(rows))

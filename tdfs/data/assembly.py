@@ -18,10 +18,11 @@ from indexer.errors import DecodeError, reason
 from indexer.formats.values import PickleNeededError
 from indexer.layout import Encoding, Field
 from indexer.reading.batch import Batch, Column, Group
+from indexer.reading.labels import LABEL_FIELD, FolderLabels
 from indexer.reading.selection import KEY_FIELD
 from tdfs.data import tensors
 from tdfs.data.decoding import FieldDecoder
-from tdfs.data.stacking import stack, stack_entries
+from tdfs.data.stacking import stack_entries
 
 Path: TypeAlias = tuple[str | int, ...]
 
@@ -41,13 +42,19 @@ class _Decoded(NamedTuple):
 
 _MARK = "_is_tdfs_sample"
 _KEY_STEP = Step(Field((KEY_FIELD,), Encoding.FILE), (KEY_FIELD,), FieldDecoder(None))
+_LABEL_STEP = Step(Field((LABEL_FIELD,), Encoding.FILE), (LABEL_FIELD,), FieldDecoder(None))
 
 
 class DecodedBatch:
     """Decodes at once, by column. TensorDicts are built only when they are asked for."""
 
-    def __init__(self, batch: Batch, steps_for: Callable[[tuple[Field, ...]], list[Step]]) -> None:
-        self._batch = batch
+    def __init__(
+        self,
+        batch: Batch,
+        steps_for: Callable[[tuple[Field, ...]], list[Step]],
+        labels: FolderLabels | None = None,
+    ) -> None:
+        self._batch, self._labels = batch, labels
         self._groups = [self._decode(group, steps_for(group.fields)) for group in batch.groups]
         self._places: dict[int, tuple[_Decoded, int]] = {}
         if len(self._groups) > 1:
@@ -65,17 +72,13 @@ class DecodedBatch:
                 tree.add_branch(path, field)
             else:
                 tree.add(path, tensors.entry(column[row], tree.batch_around(path)))
-        sample = tree.build()
-        setattr(sample, _MARK, True)
-        return sample
+        return as_sample(tree.build())
 
-    def stacked(self) -> TensorDictBase:
-        dense = self._dense(self._groups[0]) if len(self._groups) == 1 else None
-        return stack([self.sample(at) for at in range(len(self))]) if dense is None else dense
-
-    def _dense(self, group: _Decoded) -> TensorDictBase | None:
+    def collated(self) -> TensorDictBase | None:
+        if len(self._groups) != 1:
+            return None
         tree = _Tree((len(self),))
-        for (field, path, _), column in zip(*group, strict=True):
+        for (field, path, _), column in zip(*self._groups[0], strict=True):
             if field.encoding is Encoding.STACK:
                 return None
             if field.is_branch:
@@ -92,7 +95,10 @@ class DecodedBatch:
             self._decode_column(step, column, group.positions)
             for step, column in zip(steps, group.columns, strict=True)
         ]
-        keys = list(map(self._batch.keys.__getitem__, group.positions))
+        keys: list[Any] = list(map(self._batch.keys.__getitem__, group.positions))
+        if self._labels:
+            steps = [*steps, _LABEL_STEP]
+            columns.append(torch.tensor(list(map(self._labels.of_key, keys))))
         return (
             _Decoded(steps, columns)
             if keys[0] is None
@@ -126,6 +132,11 @@ class DecodedBatch:
         if field.encoding is Encoding.PICKLED_ROWS:
             value = copy.deepcopy(value[self._batch.rows[position]])
         return _stack_along(value, field.shape) if field.shape else value
+
+
+def as_sample(sample: TensorDictBase) -> TensorDictBase:
+    setattr(sample, _MARK, True)
+    return sample
 
 
 def is_sample(value: Any) -> bool:

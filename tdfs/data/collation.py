@@ -32,8 +32,8 @@ def _collate(samples: Iterable[Any], harmless_looks: int) -> Any:
         return samples
     if isinstance(samples, Samples):
         batch = samples.untouched_batch(harmless_looks=harmless_looks)
-        if batch is not None:
-            return batch.stacked()
+        if batch is not None and (collated := batch.collated()) is not None:
+            return collated
     items = list(samples)
     if all(isinstance(item, TensorDictBase) for item in items):
         return stack(items)

@@ -3,21 +3,24 @@
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, SupportsIndex
+from typing import Any, Literal
 
 from indexer.build.sources import Source
 from indexer.index import Index, open_catalog
 from indexer.layout import Integers
-from indexer.reading import keys
+from indexer.reading.keys import Location, locate
+from indexer.reading.labels import FolderLabels
 from indexer.reading.selection import Fields
 from indexer.storage.access import StorageOptions
-from tdfs.data.base import BatchedDataset
 from tdfs.data.decoding import Decode, Decoder
 from tdfs.data.reader import SampleReader
 from tdfs.data.samples import Samples
+from tdfs.data.spawning import NamedFunction
+from tdfs.data.views.scope import Scope
+from tdfs.data.views.view import Viewable
 
 
-class IndexedShardDataset(BatchedDataset):
+class IndexedShardDataset(Viewable):
     """The samples of some shards, as TensorDicts, in any order.
 
     Args:
@@ -28,7 +31,9 @@ class IndexedShardDataset(BatchedDataset):
         nested: Turn the dots in field names into nesting.
         transform: Applied to each decoded sample, before collation.
         allow_pickle: Unpickle fields that need it, which can run any code.
+        labels: "folder" adds `label`, the place in `classes` of the folder that a sample is in.
         root: The folder that the shards are in now, if they have moved without the index.
+        storage_options: Credentials and settings for the store behind a URL.
     """
 
     def __init__(
@@ -40,16 +45,20 @@ class IndexedShardDataset(BatchedDataset):
         nested: bool = False,
         transform: Callable[[Any], Any] | None = None,
         allow_pickle: bool = False,
+        labels: Literal["folder"] | None = None,
         root: str | os.PathLike[str] | None = None,
         storage_options: StorageOptions | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, not {transform!r}")
+        if labels not in (None, "folder"):
+            raise ValueError(f"labels must be 'folder' or None, not {labels!r}")
         self._decoder = Decoder(decode, allow_pickle)
         self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
-        self._nested = nested
         self.transform = transform
         self.index = Index(index, root=root, storage_options=storage_options)
+        catalog = open_catalog(self.index)
+        self._scope: Scope = Scope(catalog, nested, FolderLabels(catalog) if labels else None)
         self._reader  # noqa: B018  (an unknown field is an error now, not in a worker)
 
     def __len__(self) -> int:
@@ -59,21 +68,29 @@ class IndexedShardDataset(BatchedDataset):
         return f"{type(self).__name__}({str(self.index.path)!r}, samples={len(self)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_reader"}
-
-    def get(self, key: str, *, shard: str | None = None) -> Any:
-        """The sample with this key, which is SHARD/ROW outside tar and zip."""
-        return self[keys.find(open_catalog(self.index), key, shard).index]
-
-    def locate(self, index: SupportsIndex) -> keys.Location:
-        """The shard, row and key of a sample."""
-        return self.index.locate(index)
+        state = super().__getstate__()
+        state.pop("_reader", None)
+        return state
 
     @cached_property
     def _reader(self) -> SampleReader:
-        catalog = open_catalog(self.index)
-        return SampleReader(catalog, self._fields, self._decoder, nested=self._nested)
+        scope = self._scope
+        return SampleReader(
+            scope.catalog, self._fields, self._decoder, nested=scope.nested, labels=scope.labels
+        )
 
     def _read(self, numbers: Integers) -> Samples:
         samples = Samples(batch=self._reader.read(numbers))
         return samples if self.transform is None else Samples(map(self.transform, samples))
+
+    def _locate(self, number: int) -> Location:
+        return locate(self._scope.catalog, number)
+
+    def _identity(self) -> str:
+        return self._scope.identity()
+
+    def _functions(self) -> list[NamedFunction]:
+        return [*self._decoder.functions(), ("transform", self.transform)]
+
+    def _classes(self) -> list[str] | None:
+        return list(self._scope.labels.labels) if self._scope.labels else None

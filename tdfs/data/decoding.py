@@ -14,6 +14,7 @@ from indexer.formats import values
 from indexer.formats.values import Parse, PickleNeededError
 from indexer.layout import Encoding, Field, FieldName
 from tdfs.data import images
+from tdfs.data.spawning import NamedFunction
 from tdfs.data.tensors import from_bytes, node_of, to_tensor
 
 Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Callable[[bytes], Any]]
@@ -37,6 +38,9 @@ class Decoder:
         for name, function in self._overrides.items():
             if not callable(function):
                 raise TypeError(f"decode[{name!r}] must be a function of bytes, not {function!r}")
+
+    def functions(self) -> list[NamedFunction]:
+        return [(f"decode[{name!r}]", function) for name, function in self._overrides.items()]
 
     def for_field(self, field: Field, shown_as: FieldName) -> FieldDecoder:
         for name in (field.name, shown_as, "/".join(field.name), "/".join(shown_as)):

@@ -5,6 +5,7 @@ from functools import lru_cache
 from indexer.layout import Field, Integers
 from indexer.reading.batch import Batch
 from indexer.reading.catalog import Catalog
+from indexer.reading.labels import LABEL_FIELD, FolderLabels
 from indexer.reading.selection import Fields, select
 from tdfs.data.assembly import DecodedBatch, Step
 from tdfs.data.decoding import Decoder
@@ -13,9 +14,18 @@ from tdfs.data.naming import check_distinct, nested_names
 
 class SampleReader:
     def __init__(
-        self, catalog: Catalog, fields: Fields | None, decoder: Decoder, *, nested: bool
+        self,
+        catalog: Catalog,
+        fields: Fields | None,
+        decoder: Decoder,
+        *,
+        nested: bool,
+        labels: FolderLabels | None,
     ) -> None:
-        self._catalog, self._decoder = catalog, decoder
+        self._catalog, self._decoder, self._labels = catalog, decoder, labels
+        if labels and fields is not None:
+            listed = [fields] if isinstance(fields, str) else fields
+            fields = [name for name in listed if name != LABEL_FIELD]
         renamed = nested_names(catalog.fields) if nested else {}
         self._selection = None if fields is None else select(catalog.fields, fields, renamed)
         self._renamed = {
@@ -27,7 +37,8 @@ class SampleReader:
         self._steps = lru_cache(1024)(self._plan)
 
     def read(self, numbers: Integers) -> DecodedBatch:
-        return DecodedBatch(Batch(self._catalog, numbers, self._selection), self._steps)
+        batch = Batch(self._catalog, numbers, self._selection)
+        return DecodedBatch(batch, self._steps, self._labels)
 
     def _plan(self, fields: tuple[Field, ...]) -> list[Step]:
         steps = []

@@ -3,15 +3,24 @@
 from collections import UserList
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
-from tdfs.data.assembly import DecodedBatch
+
+class LazyBatch(Protocol):
+    """Samples that have been read, to be taken one by one or all together."""
+
+    def __len__(self) -> int: ...
+
+    def sample(self, position: int) -> Any: ...
+
+    def collated(self) -> Any:
+        """The batch, or None if the only way to it is to collate the samples."""
 
 
 class Samples(UserList[Any]):
     """A TensorDict for each sample costs more than reading it, and collation needs none."""
 
-    def __init__(self, items: Iterable[Any] | None = None, batch: DecodedBatch | None = None):
+    def __init__(self, items: Iterable[Any] | None = None, batch: LazyBatch | None = None):
         self._batch = batch
         self._first: Any = None
         self._looks_at_first = 0
@@ -52,6 +61,6 @@ class Samples(UserList[Any]):
         """For `collate_fn=torch.stack`."""
         return function(*(list(a) if isinstance(a, cls) else a for a in args), **kwargs or {})
 
-    def untouched_batch(self, *, harmless_looks: int) -> DecodedBatch | None:
+    def untouched_batch(self, *, harmless_looks: int) -> LazyBatch | None:
         """The batch behind the samples, if none of them can have been changed."""
         return self._batch if self._looks_at_first <= harmless_looks else None

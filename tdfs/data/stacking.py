@@ -30,6 +30,26 @@ def stack_entries(entries: Sequence[Any]) -> Any:
     return _stack(entries) if _are_alike(entries) else None
 
 
+def interleave(batches: Sequence[Any], order: torch.Tensor) -> Any:
+    """Rows `order` of dense batches laid end to end. None if their rows would not stack densely."""
+    first = batches[0]
+    if all(type(batch) is torch.Tensor and not batch.is_nested for batch in batches):
+        is_alike = len({(batch.shape[1:], batch.dtype) for batch in batches}) == 1
+        return torch.cat(list(batches))[order] if is_alike else None
+    if all(type(batch) is NonTensorStack and batch.batch_dims == 1 for batch in batches):
+        rows = [row for batch in batches for row in batch.tensordicts]
+        return NonTensorStack(*map(rows.__getitem__, order.tolist()))
+    if any(type(batch) is not TensorDict for batch in batches):
+        return None
+    if len({(batch.batch_size[1:], frozenset(batch.keys())) for batch in batches}) > 1:
+        return None
+    entries = {key: interleave([b.get(key) for b in batches], order) for key in first.keys()}  # noqa: SIM118
+    if any(entry is None for entry in entries.values()):
+        return None
+    names = first.names if any(first.names) else None
+    return TensorDict(entries, batch_size=(len(order), *first.batch_size[1:]), names=names)
+
+
 def _are_alike(entries: Sequence[Any]) -> bool:
     first = entries[0]
     if isinstance(first, torch.Tensor):

@@ -1,0 +1,49 @@
+"""Classes from the names of the folders that samples are in."""
+
+from indexer.errors import QueryError
+from indexer.formats import FORMATS
+from indexer.names import folder_of, to_text
+from indexer.reading import query
+from indexer.reading.catalog import Catalog
+
+LABEL_FIELD = "label"
+
+# `rtrim` takes off every character but `/`, so only one key of each folder reaches Python.
+_ONE_KEY_A_FOLDER = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
+
+
+class FolderLabels:
+    """Numbers the names in sorted order, as torchvision's ImageFolder does."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        _check_fits(catalog)
+        names = set()
+        with query.run(catalog.database, _ONE_KEY_A_FOLDER) as cursor:
+            for shard, key in cursor:
+                if not _parent(key):
+                    raise QueryError(
+                        f"{shard}: labels='folder', but sample {key!r} is in no folder"
+                    )
+                names.add(_parent(key))
+        self.labels = {name: label for label, name in enumerate(sorted(names))}
+
+    def of_key(self, key: str) -> int:
+        return self.labels[_parent(key)]
+
+    def as_column(self) -> query.KeyColumns:
+        return {LABEL_FIELD: lambda key: self.of_key(to_text(key))}
+
+
+def _parent(key: str) -> str:
+    return folder_of(key).rstrip("/").rpartition("/")[2]
+
+
+def _check_fits(catalog: Catalog) -> None:
+    for shard in catalog.database.shard_rows("samples").values():
+        if not FORMATS[shard.format].has_keys:
+            raise QueryError(f"{shard.name}: labels='folder', but only tar and zip have folders")
+    if any(field.name == (LABEL_FIELD,) for field in catalog.fields):
+        raise QueryError(
+            f"{catalog.database.path}: labels='folder' would hide the samples' own field "
+            f"{LABEL_FIELD!r}"
+        )

@@ -1,0 +1,68 @@
+"""A position as plain JSON, with what is needed to tell that it still means the same."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from indexer.errors import TdfsError
+from tdfs.data.sampling.position import Leg, Position
+
+
+class CheckpointError(TdfsError, ValueError):
+    """A loader's saved state is unreadable, or is not for this data or this order."""
+
+
+class Run(NamedTuple):
+    """What a position is counted in."""
+
+    dataset: str
+    samples: int
+    seed: int
+    shuffle: bool
+    window: int | None
+
+
+def to_state(run: Run, position: Position) -> dict[str, Any]:
+    return {**run._asdict(), **position._asdict(), "legs": list(map(list, position.legs))}
+
+
+def from_state(state: Mapping[str, Any], run: Run) -> tuple[int, Position]:
+    """The saved seed and position, once they are known to fit `run`."""
+    saved, position = _parse(state)
+    if (saved.dataset, saved.samples) != (run.dataset, run.samples):
+        raise CheckpointError(
+            f"the loader's state is for another dataset ({saved.samples} samples, identity "
+            f"{saved.dataset}; this one has {run.samples} and {run.dataset}). Resume with the same "
+            "shards, filters, split and mix, or start an epoch afresh with set_epoch."
+        )
+    if position.delivered and (saved.shuffle, saved.window) != (run.shuffle, run.window):
+        raise CheckpointError(
+            f"the loader's state is from the middle of an epoch with shuffle={saved.shuffle} and "
+            f"window={saved.window}; finish that epoch with the same options"
+        )
+    return saved.seed, position
+
+
+def _parse(state: Mapping[str, Any]) -> tuple[Run, Position]:
+    try:
+        run = Run(*(state[name] for name in Run._fields))
+        position = Position(*(state[name] for name in Position._fields))
+        position = position._replace(legs=tuple(Leg(*leg) for leg in position.legs))
+    except KeyError as error:
+        raise CheckpointError(f"not the state of a tdfs loader: it has no {error}") from None
+    except TypeError:
+        raise CheckpointError(f"not the state of a tdfs loader: {state!r:.200}") from None
+    if not _is_possible(run, position):
+        raise CheckpointError(f"the loader's state is damaged: {state!r:.400}")
+    return run, position
+
+
+def _is_possible(run: Run, position: Position) -> bool:
+    starts = [*(leg.start for leg in position.legs), position.delivered]
+    replicas = [leg.replicas for leg in position.legs]
+    return (
+        all(type(n) is int for n in (run.seed, run.samples, position.epoch, *starts, *replicas))
+        and 0 <= position.delivered <= run.samples
+        and starts == sorted(starts)
+        and (starts[0] == 0 or not run.window)
+        and all(count > 0 for count in replicas)
+    )

@@ -1,0 +1,162 @@
+"""`mix`: several datasets as one, in set proportions.
+
+A mix is an endless stream of draws, of which each epoch is the next stretch. Who a draw is from,
+and how many came from there before, follows from its number alone.
+"""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from indexer.layout import Integers
+from indexer.permutation import Permutation
+from indexer.reading.keys import Location
+from tdfs.data.arguments import positive, proportion
+from tdfs.data.base import fetch, functions_of, is_endless
+from tdfs.data.identity import digest, identity
+from tdfs.data.samples import LazyBatch, Samples
+from tdfs.data.spawning import NamedFunction
+from tdfs.data.stacking import interleave
+from tdfs.data.views.view import Viewable
+
+_LARGEST_DENOMINATOR = 1 << 31  # so that products stay within int64
+
+
+def mix(
+    datasets: Iterable[Any],
+    *,
+    weights: Iterable[float] | None = None,
+    length: int | None = None,
+    seed: int = 0,
+) -> "Mix":
+    """A map-style dataset that draws from each of `datasets` in proportion to its weight.
+
+    No sample of a source comes again until all the others have, and each epoch goes on where
+    the one before stopped. `weights` are the sources' lengths by default, and `length`, the size
+    of an epoch, their sum.
+    """
+    if isinstance(datasets, Viewable | Mapping | str):
+        raise TypeError(f"mix takes a list of datasets, not a {type(datasets).__name__}")
+    sources = list(datasets)
+    for source in sources:
+        if not isinstance(source, Sized) or isinstance(source, str) or not _is_indexable(source):
+            raise TypeError(f"mix takes map-style datasets, not {source!r:.80}")
+    sizes = list(map(len, sources))
+    shares = [proportion("a weight", weight) for weight in (sizes if weights is None else weights)]
+    if len(shares) != len(sources):
+        raise ValueError(f"mix has {len(sources)} datasets but {len(shares)} weights")
+    if not any(shares):
+        raise ValueError("mix needs a dataset with samples and a weight above 0")
+    used = [number for number, share in enumerate(shares) if share]
+    for number in used:
+        if not sizes[number]:
+            raise ValueError(f"dataset {number} of the mix is empty, but has a weight")
+    return Mix(
+        [sources[number] for number in used],
+        [Fraction(shares[number]) for number in used],
+        sum(sizes) if length is None else positive("length", length),
+        operator.index(seed),
+    )
+
+
+class Mix(Viewable):
+    _is_endless = True
+
+    def __init__(self, sources: list[Any], weights: list[Fraction], length: int, seed: int) -> None:
+        self._sources, self._length, self._seed = sources, length, seed
+        # Each source takes its share of the draws that the sources before it leave.
+        self._shares = [
+            (weight / sum(weights[number:])).limit_denominator(_LARGEST_DENOMINATOR)
+            for number, weight in enumerate(weights)
+        ]
+        self._orders = [
+            Permutation(len(source), "mix", seed, number) for number, source in enumerate(sources)
+        ]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"mix({len(self._sources)} datasets, length={len(self)})"
+
+    def _draws(self, numbers: Integers) -> Iterator[tuple[Any, Integers, Integers]]:
+        """Each source that is drawn from, for which of the numbers, and its samples for those."""
+        positions = np.arange(len(numbers))
+        for source, share, order in zip(self._sources, self._shares, self._orders, strict=True):
+            before = _times(numbers, share)
+            is_drawn = _times(numbers + 1, share) > before
+            if is_drawn.any():
+                rounds, places = np.divmod(before[is_drawn], order.length)
+                first = rounds * order.length if is_endless(source) else 0
+                yield source, positions[is_drawn], first + order[places]
+            positions, numbers = positions[~is_drawn], (numbers - before)[~is_drawn]
+
+    def _read(self, numbers: Integers) -> Samples:
+        draws = list(self._draws(numbers))
+        if not draws:
+            return Samples()
+        parts = [fetch(source, drawn) for source, _, drawn in draws]
+        order = np.concatenate([positions for _, positions, _ in draws]).argsort()
+        batches = [part.untouched_batch(harmless_looks=0) for part in parts]
+        if all(batches):
+            return Samples(batch=_Interleaved(list(filter(None, batches)), order))
+        samples = [sample for part in parts for sample in part]
+        return Samples(map(samples.__getitem__, order.tolist()))
+
+    def _locate(self, number: int) -> Location:
+        source, _, drawn = next(self._draws(np.array([number])))
+        if not isinstance(source, Viewable):
+            raise TypeError(f"the sample is from a {type(source).__name__}, which has no shards")
+        return source._locate(int(drawn[0]))
+
+    def _identity(self) -> str:
+        shares = " ".join(map(str, self._shares))
+        return digest(self._length, self._seed, shares, *map(identity, self._sources))
+
+    def _functions(self) -> list[NamedFunction]:
+        return [function for source in self._sources for function in functions_of(source)]
+
+    def _classes(self) -> list[str] | None:
+        first, *others = (getattr(source, "classes", None) for source in self._sources)
+        return first if all(other == first for other in others) else None
+
+
+class _Interleaved:
+    """Rows `order` of some batches laid end to end."""
+
+    def __init__(self, batches: Sequence[LazyBatch], order: Integers) -> None:
+        self._batches, self._order = batches, order
+        self._starts = np.cumsum([0, *map(len, batches)])
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def sample(self, position: int) -> Any:
+        row = self._order[position]
+        part = self._starts.searchsorted(row, "right") - 1
+        return self._batches[part].sample(int(row - self._starts[part]))
+
+    def collated(self) -> Any:
+        parts = [batch.collated() for batch in self._batches]
+        sizes = [getattr(part, "batch_size", ())[:1] for part in parts]
+        if sizes != [(len(batch),) for batch in self._batches]:
+            return None
+        return interleave(parts, torch.from_numpy(self._order))
+
+
+def _times(counts: Integers, share: Fraction) -> Integers:
+    """`counts * share`, rounded exactly."""
+    whole, rest = np.divmod(counts, share.denominator)
+    rounded: Integers = (rest * share.numerator + share.denominator // 2) // share.denominator
+    rounded += whole * share.numerator
+    return rounded
+
+
+def _is_indexable(source: Any) -> bool:
+    return hasattr(source, "__getitem__") and not isinstance(
+        source, torch.utils.data.IterableDataset
+    )

@@ -1,0 +1,129 @@
+"""Whole jobs: torchrun with gloo on loopback, Lightning and Accelerate."""
+
+import json
+import os
+import re
+import socket
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from tdfs import IndexedShardDataset, make_loader
+from tests.support.tools import run
+
+ROOT = Path(__file__).parent.parent
+
+
+def torchrun(processes, code, folder, *arguments, check=True):
+    script = folder / "job.py"
+    script.write_text(textwrap.dedent(code))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "docs" / "examples"]))
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, script, *arguments]
+    return run(*command, cwd=folder, env=env, check=check)
+
+
+def test_the_example_survives_a_kill_and_learns(tmp_path):
+    code = """
+        import json, os, pathlib, signal, sys
+        import train_digits
+
+        job, rank = sys.argv[1], os.environ["RANK"]
+
+        def after_step(step, batch):
+            with open(f"{job}-{rank}.log", "a") as log:
+                print(json.dumps([step, list(batch["__key__"])]), file=log)
+            if (job, rank, step) == ("killed", "1", 24):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        train_digits.train(pathlib.Path("."), 5, after_step)
+    """
+
+    def steps(job):
+        logs = tmp_path.glob(f"{job}-*.log")
+        return [json.loads(line) for log in logs for line in log.read_text().splitlines()]
+
+    killed = torchrun(2, code, tmp_path, "killed", check=False)
+    assert b"SIGKILL" in killed.stderr, killed.stderr.decode()
+    assert torch.load(tmp_path / "checkpoint.pt")["step"] == 20
+    output = torchrun(3, code, tmp_path, "resumed").stdout.decode()
+
+    kept = [entry for entry in steps("killed") if entry[0] <= 20]  # the rest died with the model
+    parts = IndexedShardDataset(tmp_path / "shards").split(train=0.8, val=0.2)
+    train = sorted(parts["train"].column("key"))
+    last_step = 20 + -(-(len(train) - 20 * 2 * 16) // (3 * 16))
+    epoch = kept + [entry for entry in steps("resumed") if entry[0] <= last_step]
+    assert sorted(key for _, keys in epoch for key in keys) == train
+    assert sorted(key for _, keys in kept + steps("resumed") for key in keys) == sorted(train * 5)
+    assert float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1]) > 90
+
+
+def test_lightning_and_accelerate_do_not_split_again(samples, tmp_path):
+    code = """
+        import json, os
+        import accelerate, lightning, torch, tdfs
+        from tests.support.recorder import Recorder, trainer
+
+        def read(batches):
+            return [number for batch in batches for number in batch["cls"].tolist()]
+
+        dataset, seen = tdfs.IndexedShardDataset("shards"), {}
+        model = Recorder()
+        loader = tdfs.make_loader(dataset, batch_size=4)  # before there is a process group
+        trainer(devices=2, strategy="ddp", max_epochs=1).fit(model, loader)
+        seen["lightning"] = model.seen
+
+        accelerator = accelerate.Accelerator(cpu=True)
+        loader = tdfs.make_loader(dataset, batch_size=4)
+        accelerator.register_for_checkpointing(loader)
+        seen["accelerate"] = read([next(iter(loader))])
+        accelerator.save_state("state")
+        accelerator.wait_for_everyone()
+        loader.set_epoch(9)
+        accelerator.load_state("state")
+        seen["accelerate"] += read(loader)
+
+        whole = tdfs.make_loader(dataset, batch_size=5, num_replicas=1, rank=0)
+        seen["prepared"] = read(accelerator.prepare(whole))
+        with open(f"{os.environ['RANK']}.json", "w") as file:
+            json.dump(seen, file)
+        torch.distributed.destroy_process_group()
+    """
+    torchrun(2, code, tmp_path)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    for way in ("lightning", "accelerate", "prepared"):
+        assert len(first[way]) == len(second[way])
+        assert sorted(first[way] + second[way]) == list(range(30)), way
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("step", [3, 8, 11, "epoch"])
+def test_lightning_resumes_from_its_own_checkpoints(step, samples, folder, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.support.recorder import Recorder, trainer
+
+    def loader():
+        return make_loader(IndexedShardDataset(folder), batch_size=4, num_workers=1)
+
+    every = {"every_n_epochs": 1} if step == "epoch" else {"every_n_train_steps": step}
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **every)
+    whole, rest, done = Recorder(), Recorder(), 8 if step == "epoch" else step
+    trainer(max_epochs=3, callbacks=[saver]).fit(whole, loader())
+    trainer(max_epochs=3).fit(rest, loader(), ckpt_path=tmp_path / f"step={done}.ckpt")
+    assert len({tuple(whole.seen[at : at + 30]) for at in (0, 30, 60)}) == 3
+    assert rest.seen == whole.seen[done // 8 * 30 + done % 8 * 4 :]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_can_copy_the_loader_to_predict(samples, folder):
+    from tests.support.recorder import Recorder, trainer
+
+    loader = make_loader(IndexedShardDataset(folder), batch_size=4, shuffle=False)
+    assert torch.cat(trainer().predict(Recorder(), loader)).tolist() == list(range(30))
