@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tdfs.cli import browsing, demo, indexing, inspecting, mounting
+from tdfs.cli import browsing, demo, indexing, inspecting, mounting, packing
 
 app = typer.Typer(
     add_completion=False,
@@ -41,6 +41,7 @@ for _command in (
     inspecting.info,
     inspecting.locate,
     inspecting.sql,
+    packing.pack,
     indexing.verify,
     indexing.merge,
     indexing.cache,

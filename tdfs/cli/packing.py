@@ -1,0 +1,144 @@
+"""`tdfs pack`."""
+
+import os
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from indexer.errors import SourceError
+from indexer.units import counted, format_size, parse_size
+from tdfs.cli.indexing import Split
+from tdfs.cli.options import Root, Source, open_source
+from tdfs.cli.terminal import emit, progress_bar, say
+
+if TYPE_CHECKING:
+    from indexer.reading.catalog import Catalog
+    from tdfs.writing.pattern import Pattern
+    from tdfs.writing.series import Limits, ShardSeries
+    from tdfs.writing.sources import SampleSource
+
+
+def pack(
+    source: Source,
+    pattern: Annotated[
+        str,
+        typer.Argument(metavar="PATTERN", help="As in out/train-%05d.tar, or .tar.zst, or .tdz."),
+    ],
+    max_samples: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The most samples in a shard.")
+    ] = None,
+    max_bytes: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The largest shard. Default, with neither limit: 1GB."),
+    ] = None,
+    shuffle: Annotated[
+        int | None, typer.Option(metavar="SEED", help="Shuffle all the samples.")
+    ] = None,
+    where: Annotated[
+        str | None, typer.Option(metavar="SQL", help="A condition on the `samples` view.")
+    ] = None,
+    field: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Keep only this field. Repeatable.")
+    ] = None,
+    files: Annotated[
+        bool, typer.Option("--files", help="SOURCE is a folder of loose files.")
+    ] = False,
+    split: Annotated[
+        Split | None, typer.Option(help="With --files, the dot that ends a key. Default: first.")
+    ] = None,
+    nested: Annotated[
+        bool, typer.Option("--nested", help="For a .tdz, turn dots in field names into nesting.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace all shards that have the pattern's names.")
+    ] = False,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Load pickles, which can run code; write them.")
+    ] = False,
+    root: Root = None,
+) -> None:
+    """Split, merge, shuffle, filter or convert shards, or pack loose files."""
+    from tdfs.writing.loose import LooseFiles
+    from tdfs.writing.pack import pack
+    from tdfs.writing.series import ShardSeries
+    from tdfs.writing.sources import ShardSource
+    from tdfs.writing.stored import StoredSamples
+
+    names, limits = _parse_output(pattern, max_samples, max_bytes)
+    for is_wrong, cause in (
+        (files and (where is not None or field or root), "--where, --field and --root need shards"),
+        (split and not files, "--split goes with --files; shards are split as they were indexed"),
+        (nested and names.suffix != ".tdz", "--nested needs a pattern that ends in .tdz"),
+        (files and Path(source).resolve() == names.folder, "the shards would be among the files"),
+    ):
+        if is_wrong:
+            raise typer.BadParameter(cause)
+
+    stored = StoredSamples(nested=nested, allow_pickle=allow_pickle)
+    samples: SampleSource
+    key_split: Literal["first", "last"]
+    with ExitStack() as stack:
+        if files:
+            key_split = "last" if split is Split.last else "first"
+            loose = LooseFiles(Path(source), stored, split=key_split, output=names.folder)
+            samples = stack.enter_context(closing(loose))
+        else:
+            catalog = open_source(source, root)
+            _check_overlap(source, catalog, names)
+            key_split = catalog.database.options.split
+            samples = ShardSource(catalog, stored, where=where, fields=field or None)
+        for what in samples.left_out():
+            _warn(f"not packed: {what}")
+        if not len(samples):
+            cause = "there are no samples" if where is None else "no sample meets the condition"
+            raise SourceError(f"{source}: {cause}, so nothing was written")
+        series = ShardSeries(
+            names,
+            limits,
+            warn=_warn,
+            overwrite=overwrite,
+            allow_pickle=allow_pickle,
+            split=key_split,
+        )
+        with progress_bar("Packing") as progress:
+            pack(samples, series, seed=shuffle, progress=progress)
+    _index_and_report(series)
+
+
+def _parse_output(
+    pattern: str, max_samples: int | None, max_bytes: str | None
+) -> tuple["Pattern", "Limits"]:
+    from tdfs.writing.pattern import Pattern
+    from tdfs.writing.series import Limits
+
+    try:
+        names = Pattern(pattern)
+        size = None if max_bytes is None else parse_size(max_bytes)
+        return names, Limits.of(names, max_samples, size)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _check_overlap(source: str, catalog: "Catalog", pattern: "Pattern") -> None:
+    from tdfs.writing.pack import shard_in_the_way
+
+    with suppress(OSError):  # writing will say what is wrong with the folder
+        if shard := shard_in_the_way(catalog, pattern):
+            raise typer.BadParameter(f"it would replace {shard}, which is part of the source")
+    if os.path.isdir(source) and pattern.folder.is_relative_to(Path(source).resolve()):
+        _warn(f"the new shards are inside {source}, which will then hold their samples twice")
+
+
+def _index_and_report(series: "ShardSeries") -> None:
+    from tdfs.writing.indexing import index_folder
+
+    size = format_size(sum(path.stat().st_size for path in series.paths))
+    shards = counted(len(series.paths), "shard")
+    say(f"Wrote {counted(series.samples, 'sample')} in {shards}, {size}")
+    emit(str(index_folder(series).path))
+
+
+def _warn(message: str) -> None:
+    say(f"warning: {message}")

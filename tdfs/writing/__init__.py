@@ -1,0 +1,1 @@
+"""Writing shards. Only the values that need torch import it."""

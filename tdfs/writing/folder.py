@@ -1,0 +1,128 @@
+"""Making shards appear: whole, on disk, and never over a file that was not to be replaced."""
+
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+import uuid
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from indexer.units import counted
+from tdfs.writing.errors import ShardExistsError, WriteError
+from tdfs.writing.pattern import Pattern
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_REMEDY = "Choose another name, or ask to overwrite."
+
+
+class OutputFolder:
+    """Shards are drafted in a dot-folder, which indexing passes over.
+
+    Correctness rests on unique names, fsync and hard links. The lock only tells a live writer's
+    drafts from a killed one's.
+    """
+
+    def __init__(self, pattern: Pattern, *, overwrite: bool) -> None:
+        self._pattern, self._overwrite = pattern, overwrite
+        digest = hashlib.sha256(os.fsencode(pattern.path(0).name)).hexdigest()[:16]
+        self.drafts = pattern.folder / f".tdfs-writing-{digest}"
+        self.published: list[Path] = []
+        self._held_back: list[Path] = []
+        self._lock: weakref.finalize[[int], OutputFolder] | None = None
+        existing = pattern.existing()
+        if existing and not overwrite:
+            in_all = f" ({counted(len(existing), 'shard')} in all)" if existing[1:] else ""
+            raise ShardExistsError(f"{existing[0]}: already exists{in_all}. {_REMEDY}")
+        if folders := [path for path in existing if path.is_dir()]:
+            raise ShardExistsError(f"{folders[0]}: this is a folder, which is never overwritten")
+        self._is_replacing = bool(existing)
+
+    @property
+    def next_path(self) -> Path:
+        return self._pattern.path(len(self.published) + len(self._held_back))
+
+    def new_draft(self) -> BinaryIO:
+        if self._lock is None:
+            self._claim()
+        return open(self.drafts / uuid.uuid4().hex, "xb")
+
+    def accept(self, draft: BinaryIO) -> None:
+        """Publish a finished draft. One that replaces older shards waits for `commit`."""
+        draft.flush()
+        os.fsync(draft.fileno())
+        draft.close()
+        if self._is_replacing:
+            self._held_back.append(Path(draft.name))
+        else:
+            self._publish(Path(draft.name))
+
+    def commit(self) -> None:
+        """Replace the older shards, so that at no moment are old and new side by side."""
+        if not self._is_replacing:
+            return
+        first = self._pattern.path(0) if self._held_back else None
+        for path in reversed(self._pattern.existing()):
+            if path != first:
+                path.unlink()
+        self._sync()
+        for draft in self._held_back:
+            self._publish(draft)
+        self._held_back.clear()
+
+    def release(self) -> None:
+        """Remove whatever was not published."""
+        if self._lock and self._lock.alive:
+            shutil.rmtree(self.drafts, ignore_errors=True)
+            self._lock()
+
+    def _claim(self) -> None:
+        self.drafts.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.drafts, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise WriteError(
+                f"{self.next_path}: another writer is writing these shards. "
+                "Give each writer a pattern of its own."
+            ) from None
+        except OSError:
+            abandoned = []  # without locks, nothing says that their writer is dead
+        else:
+            abandoned = list(self.drafts.iterdir())
+        self._lock = weakref.finalize(self, os.close, descriptor)
+        for draft in abandoned:
+            draft.unlink(missing_ok=True)
+
+    def _publish(self, draft: Path) -> None:
+        path = self._pattern.path(len(self.published))
+        if self._overwrite:
+            draft.replace(path)
+        elif not _move_if_free(draft, path):
+            raise ShardExistsError(f"{path}: appeared while it was being written. {_REMEDY}")
+        self.published.append(path)
+        self._sync()
+
+    def _sync(self) -> None:
+        descriptor = os.open(self._pattern.folder, os.O_RDONLY)
+        with suppress(OSError):  # not every file system can sync a directory
+            os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def _move_if_free(draft: Path, path: Path) -> bool:
+    try:
+        path.hardlink_to(draft)  # unlike a rename, this fails if the name is taken
+    except OSError as error:
+        if os.path.lexists(path):
+            return False
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        draft.rename(path)
+    else:
+        draft.unlink()
+    return True

@@ -1,0 +1,156 @@
+"""Dealing samples into one shard after another."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from indexer.errors import reason
+from indexer.names import Split
+from indexer.units import counted
+from tdfs.writing.errors import RefusedSampleError, WriteError
+from tdfs.writing.folder import OutputFolder
+from tdfs.writing.pattern import Pattern
+from tdfs.writing.tar import TarTarget, ZstdTarTarget
+from tdfs.writing.target import Settings, Target
+from tdfs.writing.tdz import TdzTarget
+from tdfs.writing.values import Sample
+
+DEFAULT_MAX_BYTES = 10**9
+
+_TARGETS: dict[str, type[Target[Any]]] = {
+    ".tar": TarTarget,
+    ".tar.zst": ZstdTarTarget,
+    ".tdz": TdzTarget,
+}
+
+
+class Limits(NamedTuple):
+    samples: int | None
+    bytes: int | None
+
+    @classmethod
+    def of(cls, pattern: Pattern, max_samples: int | None, max_bytes: int | None) -> "Limits":
+        for name, limit in {"max_samples": max_samples, "max_bytes": max_bytes}.items():
+            if limit is not None and not (limit >= 1 and limit % 1 == 0):
+                raise ValueError(f"{name} must be a whole number from 1, not {limit!r}")
+        if not max_samples and not max_bytes:
+            return cls(None, DEFAULT_MAX_BYTES if pattern.is_numbered else None)
+        if not pattern.is_numbered:
+            raise ValueError(f"{pattern.text}: a limit needs a number in the name, such as %05d")
+        return cls(max_samples, max_bytes)
+
+
+class ShardSeries:
+    """After a failure to write, it is abandoned: a shard with a gap is never published."""
+
+    def __init__(
+        self,
+        pattern: Pattern,
+        limits: Limits,
+        *,
+        warn: Callable[[str], None],
+        overwrite: bool = False,
+        allow_pickle: bool = False,
+        split: Split = "first",
+    ) -> None:
+        self.pattern, self._limits = pattern, limits
+        self.settings = Settings(cache(warn), allow_pickle, split)  # each warning is given once
+        try:
+            self._folder = OutputFolder(pattern, overwrite=overwrite)
+        except WriteError:
+            raise
+        except OSError as error:
+            raise WriteError(f"{pattern.folder}: cannot write there: {reason(error)}") from None
+        self._kind = _TARGETS[pattern.suffix]
+        self._open: tuple[Target[Any], BinaryIO] | None = None
+        self._handles = ExitStack()
+        self._counts: list[int] = []  # of samples in each finished shard
+        self._in_open_shard = 0
+        self._is_abandoned = False
+        self.samples = 0
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._folder.published)
+
+    def add(self, sample: Sample) -> None:
+        self._require_sound()
+        encoded = self._kind.encode(sample, self.settings)
+        with self._writing():
+            target = self._target_with_room(encoded)
+            target.add(encoded)
+            self._in_open_shard += 1
+            self.samples += 1
+            if self._in_open_shard == self._limits.samples:
+                self._end_shard()
+
+    def end_shard(self) -> None:
+        self._require_sound()
+        with self._writing():
+            self._end_shard()
+
+    def finish(self) -> None:
+        self.end_shard()
+        with self._writing():
+            self._folder.commit()
+        self._release()
+
+    def abandon(self) -> None:
+        """Keep the shards that have appeared, and drop the rest."""
+        self._is_abandoned = True
+        self._release()
+
+    def _target_with_room(self, encoded: Any) -> Target[Any]:
+        limit = self._limits.bytes
+        if self._open:
+            if not limit or self._open[0].fits(encoded, limit):
+                return self._open[0]
+            self._end_shard()
+        if not self._open:
+            file = self._handles.enter_context(self._folder.new_draft())
+            self._open = self._kind(file, self.settings), file
+            self._handles.callback(self._open[0].close)
+        if limit and not self._open[0].fits(encoded, limit):
+            self.settings.warn(
+                f"some samples need more than the limit of {limit:,} bytes; "
+                "each has a shard to itself"
+            )
+        return self._open[0]
+
+    def _end_shard(self) -> None:
+        if self._open and self._in_open_shard:
+            target, file = self._open
+            target.finish()
+            self._counts.append(self._in_open_shard)
+            self._folder.accept(file)
+            self._handles.close()
+            self._open, self._in_open_shard = None, 0
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (RefusedSampleError, Warning):
+            raise  # both come before any of the sample is written
+        except BaseException as error:
+            self.abandon()
+            if isinstance(error, WriteError) or not isinstance(error, OSError):
+                raise
+            path = self._folder.next_path
+            raise WriteError(f"{path}: cannot write: {reason(error)}. {self._kept()}") from error
+
+    def _require_sound(self) -> None:
+        if self._is_abandoned:
+            raise WriteError(f"{self.pattern.text}: writing has failed. {self._kept()}")
+
+    def _kept(self) -> str:
+        shards = len(self._folder.published)
+        samples = counted(sum(self._counts[:shards]), "sample")
+        return f"Complete so far: {samples} in {counted(shards, 'shard')}."
+
+    def _release(self) -> None:
+        with suppress(OSError):  # closing flushes, which fails again on a full disk
+            self._handles.close()
+        self._folder.release()

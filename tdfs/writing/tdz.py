@@ -1,0 +1,165 @@
+"""Writing a `.tdz`.
+
+Its layout depends on all its rows, so they wait in a scratch file until the last has come.
+"""
+
+import os
+import struct
+import tempfile
+import zipfile
+from array import array
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import BinaryIO
+
+from indexer.formats.tensordict_meta import LEAF_SUFFIX
+from indexer.layout import Encoding, Field
+from tdfs.writing.cells import Row, row_of
+from tdfs.writing.columns import Columns
+from tdfs.writing.errors import ClashError
+from tdfs.writing.memmap import Chunks, saved_files
+from tdfs.writing.target import Settings, Target
+from tdfs.writing.values import Sample
+
+_ALIGNMENT = 64  # of tensors in the file, so that tensordict can map them
+_PADDING = struct.Struct("<HH")
+_PADDING_ID = 0x6474
+_LOCAL_HEADER = 30 + 20  # with its zip64 block
+_CENTRAL_HEADER = 46 + 28
+_END_RECORDS = 56 + 20 + 22
+_LONGEST_ROW_FOLDER = "2147483647/"
+_GROWTH_BY_STACKING = 32  # of a field's metadata, when it gains the dimension of the rows
+_CHUNK = 1 << 20
+_LAZY_ROOT = Field((), Encoding.STACK, "", (0,), (None,))
+
+
+class TdzTarget(Target[Row]):
+    def __init__(self, file: BinaryIO, settings: Settings) -> None:
+        self._file = file
+        self._scratch = tempfile.TemporaryFile(dir=os.path.dirname(file.name))  # noqa: SIM115
+        self._bounds = array("q", [0])  # of each cell in the scratch file
+        self._rows: list[tuple[Field, ...]] = []
+        self._distinct: dict[tuple[Field, ...], tuple[Field, ...]] = {}
+        self._columns: Columns | None = None
+        self._rank = 0
+        self._lazy_overhead = _overhead((_LAZY_ROOT,))
+
+    @staticmethod
+    def encode(sample: Sample, settings: Settings) -> Row:
+        return row_of(sample, allow_pickle=settings.allow_pickle)
+
+    def fits(self, sample: Row, max_bytes: int) -> bool:
+        columns = self._columns_with(sample)
+        if columns and columns.is_loadable:
+            overhead = _overhead_by_column(columns, len(self._rows) + 1)
+        else:
+            overhead = self._lazy_overhead + _overhead(sample.fields)
+        return self._bounds[-1] + sum(map(len, sample.data)) + overhead + _END_RECORDS <= max_bytes
+
+    def add(self, sample: Row) -> None:
+        if self._rows and sample.rank != self._rank:
+            raise ClashError(
+                f"its batch size has {sample.rank} dimensions, but those before it in the shard "
+                f"have {self._rank}. To write each row of a batch, loop over it."
+            )
+        for data in sample.data:
+            self._bounds.append(self._bounds[-1] + self._scratch.write(data))
+        self._columns, self._rank = self._columns_with(sample), sample.rank
+        self._rows.append(self._distinct.setdefault(sample.fields, sample.fields))
+        self._lazy_overhead += _overhead(sample.fields)
+
+    def finish(self) -> None:
+        self._scratch.flush()
+        columns = self._columns
+        files = self._by_column(columns) if columns and columns.is_loadable else self._by_row()
+        with zipfile.ZipFile(self._file, "w") as archive:
+            for path, chunks in files:
+                with archive.open(self._member(path), "w", force_zip64=True) as member:
+                    for chunk in chunks:
+                        member.write(chunk)
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def _columns_with(self, row: Row) -> Columns | None:
+        if not self._rows:
+            return Columns.of(row)
+        return self._columns.with_row(row) if self._columns else None
+
+    def _by_row(self) -> Iterator[tuple[str, Chunks]]:
+        yield from saved_files([(_LAZY_ROOT, ())], "")
+        first = 0
+        for number, fields in enumerate(self._rows):
+            cells = ((field, [self._cell(cell)]) for cell, field in enumerate(fields, first))
+            yield from saved_files(cells, f"{number}/")
+            first += len(fields)
+
+    def _by_column(self, columns: Columns) -> Iterator[tuple[str, Chunks]]:
+        return saved_files((self._column(columns, at) for at in range(len(columns.fields))), "")
+
+    def _column(self, columns: Columns, position: int) -> tuple[Field, Chunks]:
+        field = columns.fields[position]
+        cells = range(position, len(self._bounds) - 1, len(columns.fields))
+        if position in columns.ragged:
+            shapes = chain.from_iterable(row[position].shape for row in self._rows)
+            field = field._replace(encoding=Encoding.NESTED, shape=(len(field.shape), *shapes))
+        else:
+            names = (None, *field.dim_names) if field.dim_names else ()
+            field = field._replace(shape=(len(cells), *field.shape), dim_names=names)
+        if field.encoding is Encoding.JSON:
+            return field, chain([b"["], self._joined(cells, b","), [b"]"])
+        return field, self._joined(cells, b"")
+
+    def _joined(self, cells: range, separator: bytes) -> Iterator[bytes]:
+        chunk = bytearray()
+        for cell in cells:
+            if cell != cells[0]:
+                chunk += separator
+            chunk += self._cell(cell)
+            if len(chunk) >= _CHUNK or cell == cells[-1]:
+                yield bytes(chunk)
+                chunk.clear()
+
+    def _cell(self, cell: int) -> bytes:
+        start, end = self._bounds[cell], self._bounds[cell + 1]
+        pieces = []
+        while start < end:  # one call reads no more than 2 GiB
+            pieces.append(os.pread(self._scratch.fileno(), end - start, start))
+            if not pieces[-1]:
+                raise OSError("the scratch file was cut short")
+            start += len(pieces[-1])
+        return b"".join(pieces)
+
+    def _member(self, path: str) -> zipfile.ZipInfo:
+        member = zipfile.ZipInfo(path)
+        member.external_attr = 0o100644 << 16
+        if path.endswith(LEAF_SUFFIX):
+            header = _LOCAL_HEADER + len(path.encode()) + _PADDING.size
+            padding = -(self._file.tell() + header) % _ALIGNMENT
+            member.extra = _PADDING.pack(_PADDING_ID, padding) + bytes(padding)
+        return member
+
+
+@lru_cache(1024)
+def _overhead(fields: tuple[Field, ...]) -> int:
+    """The most that a row's files take beyond its cells."""
+    files = saved_files(((field, ()) for field in fields), _LONGEST_ROW_FOLDER)
+    return sum(_member_overhead(path) + sum(map(len, chunks)) for path, chunks in files)
+
+
+def _overhead_by_column(columns: Columns, rows: int) -> int:
+    fields = columns.fields
+    commas = rows * sum(field.encoding is Encoding.JSON for field in fields)
+    shape_tables = sum(
+        _overhead((fields[0], fields[at]._replace(path=("/".join(fields[at].name),))))
+        + 8 * rows * len(fields[at].shape)
+        for at in columns.ragged
+    )
+    return _overhead(fields) + _GROWTH_BY_STACKING * len(fields) + commas + shape_tables
+
+
+def _member_overhead(path: str) -> int:
+    """The name and any padding are in both of a member's headers."""
+    padding = _PADDING.size + _ALIGNMENT if path.endswith(LEAF_SUFFIX) else 0
+    return _LOCAL_HEADER + _CENTRAL_HEADER + 2 * (len(path.encode()) + padding)

@@ -1,0 +1,135 @@
+"""`ShardWriter`: samples in, indexed shards out."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from indexer.errors import TdfsWarning
+from indexer.index import Index
+from indexer.reading.selection import KEY_FIELD
+from indexer.units import parse_size
+from tdfs.writing import indexing
+from tdfs.writing.errors import RefusedSampleError, WriteError, blaming
+from tdfs.writing.pattern import Pattern
+from tdfs.writing.series import Limits, ShardSeries
+from tdfs.writing.values import Node, Opaque, Sample, Stack, is_torch, node_of, settle
+
+# webdataset adds these to say where it read a sample, which is no longer true of the copy.
+_PROVENANCE = ("__url__", "__local_path__")
+
+
+class ShardWriter:
+    """Writes samples to numbered shards, and indexes them when it is closed. One thread at a time.
+
+    Args:
+        pattern: As in `out/train-%05d.tar`. The suffix is `.tar`, `.tar.zst` or `.tdz`.
+        max_samples: The most samples in a shard.
+        max_bytes: The largest size of a shard's file, as a number or as in "500MB".
+            With neither limit, shards are of 1 GB.
+        overwrite: Replace all the shards that have the pattern's names, on closing.
+        allow_pickle: Let a `.tdz` pickle the values that are neither tensors nor JSON.
+    """
+
+    def __init__(
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        max_samples: int | None = None,
+        max_bytes: int | str | None = None,
+        overwrite: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        names = Pattern(pattern)
+        size = parse_size(max_bytes) if isinstance(max_bytes, str) else max_bytes
+        self._series = ShardSeries(
+            names,
+            Limits.of(names, max_samples, size),
+            warn=lambda message: _warn(f"{names.text}: {message}"),
+            overwrite=overwrite,
+            allow_pickle=allow_pickle,
+        )
+        self._is_closed = False
+        self._index: Index | None = None
+        self._index_has_others = False
+
+    def __repr__(self) -> str:
+        return f"ShardWriter({self._series.pattern.text!r}, samples={self._series.samples})"
+
+    @property
+    def paths(self) -> list[Path]:
+        """The shards that have appeared so far."""
+        return self._series.paths
+
+    @property
+    def index(self) -> Index:
+        """The samples that this writer wrote, whatever else its folder holds."""
+        if self._index is None:
+            cause = "samples have been written and the writer has closed without an error"
+            raise WriteError(f"{self._series.pattern.text}: there is no index until {cause}")
+        if self._index_has_others:
+            self._index, self._index_has_others = indexing.index_alone(self._series), False
+        return self._index
+
+    def write(self, sample: Any) -> None:
+        """Add a dict or a TensorDict. If it is refused, the writer is as it was before."""
+        if self._is_closed:
+            raise WriteError(f"{self._series.pattern.text}: the writer is closed")
+        if not isinstance(sample, Mapping) and not hasattr(sample, "batch_size"):
+            raise TypeError(f"a sample is a dict or a TensorDict, not {type(sample).__name__}")
+        number, key = self._series.samples, None
+        try:
+            with blaming(()):
+                content, key = _content_and_key(sample)
+            self._series.add(Sample(content, key, number))
+        except RefusedSampleError as error:
+            where = f"{self._series.pattern.text}: sample {number if key is None else key!r}"
+            raise RefusedSampleError(f"{where}: {error}") from error.__cause__
+
+    def close(self) -> None:
+        """Finish the last shard, and bring the folder's index up to date."""
+        if not self._is_closed:
+            self._series.finish()
+            self._is_closed = True
+            if self.paths:
+                self._index = indexing.index_folder(self._series)
+                self._index_has_others = not indexing.holds_only(self._index, self._series)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        elif not self._is_closed:
+            self._series.abandon()
+
+
+def _content_and_key(sample: Any) -> tuple[Node | Stack, str | None]:
+    content = settle(sample) if is_torch(sample) else node_of(sample)
+    if isinstance(content, Stack):
+        return content, None
+    if not isinstance(content, Node):
+        raise TypeError("it is non-tensor data alone, with no fields")
+    for name in _PROVENANCE:
+        content.children.pop(name, None)
+    key = content.children.pop(KEY_FIELD, None)
+    if isinstance(key, Opaque) and key.batch:
+        raise TypeError("it is a batch of samples; loop over it, and write each")
+    key = key.value if isinstance(key, Opaque) else key
+    if not isinstance(key, str | int | np.integer | os.PathLike | None):
+        raise TypeError(f"{KEY_FIELD} must be text or a whole number")
+    return content, None if key is None else str(key)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TdfsWarning, stacklevel=2)
