@@ -169,6 +169,8 @@ def test_tar_to_tdz_and_back(folder, tmp_path, pack):
     row = tensordict.load(tmp_path / "tdz" / "r.tdz", allow_pickle=False)[2]
     assert (row["__key__"], row["cls"], row["json"], row["txt"]) == ("k/2", 2, {"n": 2}, "éé")
     assert row["png"].permute(1, 2, 0).tolist() == (PIXELS + 2).tolist()
+    pack(tmp_path / "tdz", tmp_path / "cls" / "t.tar", "--field", "cls")
+    assert members(tmp_path / "cls" / "t.tar") == [(f"k/{n}.cls", b"%d" % n) for n in range(3)]
     pack(tmp_path / "tdz", tmp_path / "tar" / "t.tar")
     copied = dict(members(tmp_path / "tar" / "t.tar"))
     assert list(copied) == [name for name, _ in members(folder / "s.tar")]
@@ -195,14 +197,21 @@ def test_tdz_to_tdz(name, folder, out, pack):
 @pytest.mark.parametrize("suffix", [".tar", ".tdz"])
 def test_mds_as_a_source(suffix, out, tmp_path, pack):
     source = shutil.copytree(MDS / "all_encodings", tmp_path / "mds")
-    pack(source, out / f"%d{suffix}", "--allow-pickle")
-    copies = IndexedShardDataset(out, nested=True, allow_pickle=True)
     expected = json.loads((source / "expected.json").read_text())["samples"]
+    options = []
+    if suffix == ".tdz":  # which needs a pickle for bytes, and has no place for transparency
+        for columns in expected:
+            del columns["pil"]
+        options = ["--allow-pickle", *(f"--field={name}" for name in expected[0])]
+    pack(source, out / f"%d{suffix}", *options)
+    copies = IndexedShardDataset(out, nested=True, allow_pickle=suffix == ".tdz")
     for copy, columns in zip(copies, expected, strict=True):
         assert set(copy.keys()) - {"__key__"} == set(columns)
         for name, column in columns.items():
             if column["type"] == "images":
-                assert len(copy[name].keys()) == len(column["value"])
+                assert sorted(copy[name].keys()) == [str(n) for n in range(len(column["value"]))]
+            elif column.get("value") == [] and suffix == ".tar":
+                assert copy[name, "json"] == []  # other samples have images under the name
             elif column["type"] == "image":
                 image = Image.frombytes(
                     column["mode"], column["size"], bytes.fromhex(column["hex"])
@@ -223,7 +232,6 @@ def test_mds_as_a_source(suffix, out, tmp_path, pack):
         ("pkl", b"\x80\x04K\x01.", "can run any code"),
         ("jpg", b"broken", "not an image"),
         ("png", image_bytes(np.zeros((2, 2, 4), np.uint8)), "transparency"),
-        ("shape", b"", "--allow-pickle"),
         ("meta.json", b"{}", "rename"),
     ],
 )

@@ -66,8 +66,7 @@ def test_max_bytes_bounds_the_file(suffix, sizes, max_bytes, new_folder):
 @each_suffix
 def test_shards_are_filled_close_to_max_bytes(suffix, folder):
     with ShardWriter(folder / f"%d{suffix}", max_bytes="100kB") as writer:
-        for number in range(150):
-            writer.write({"npy": np.random.default_rng(number).integers(9, size=2000, dtype="u1")})
+        for number in range(300):
             writer.write({"npy": np.random.default_rng(number).integers(9, size=2000, dtype="u1")})
     sizes = [path.stat().st_size for path in writer.paths[:-1]]
     assert 90_000 < min(sizes) <= max(sizes) <= 100_000
@@ -211,6 +210,25 @@ def test_an_exception_while_overwriting_keeps_the_old_shards(folder):
     assert (names_in(folder), numbers_in(folder)) == (before, list(range(5)))
 
 
+def test_overwriting_with_nothing_keeps_the_old_shards(folder):
+    write_numbers(folder / "s-%d.tar", [1])
+    with pytest.warns(TdfsWarning, match="older shards were kept"):
+        write_numbers(folder / "s-%d.tar", [], overwrite=True)
+    assert numbers_in(folder / "tdfs.sqlite") == [1]
+
+
+def test_an_interrupted_replacement_keeps_the_new_shards(folder, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    write_numbers(folder / "s-%d.tar", range(4), max_samples=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            write_numbers(folder / "s-%d.tar", [7, 8, 9], max_samples=2, overwrite=True)
+    assert numbers_in(sorted(folder.glob(".tdfs-writing-*/*"))) == [7, 8, 9]
+
+
 def test_two_series_in_one_folder(folder):
     with (
         ShardWriter(folder / "train-%05d.tar") as train,
@@ -230,9 +248,10 @@ def test_a_damaged_neighbour_does_not_cost_the_index(folder):
 
 
 def test_closing(folder):
-    with ShardWriter(folder / "s-%d.tar") as writer:
-        with pytest.raises(TypeError, match="dict or a TensorDict"):
-            writer.write([1])
+    writer = ShardWriter(folder / "s-%d.tar")
+    with pytest.raises(TypeError, match="dict or a TensorDict"):
+        writer.write([1])
+    writer.close()
     writer.close()
     assert not names_in(folder)
     with pytest.raises(TdfsError, match="no index"):

@@ -68,7 +68,7 @@ def killed_folders(root, name, old=""):
     return [root / str(steps) for steps in range(len(killed))]
 
 
-@each_suffix
+@pytest.mark.parametrize("suffix", [".tar.zst", ".tdz"])
 def test_a_killed_writer_leaves_whole_shards_and_can_be_run_again(suffix, tmp_path):
     lengths = set()
     for folder in killed_folders(tmp_path / "runs", f"s-%d{suffix}"):

@@ -215,10 +215,25 @@ def test_a_refused_sample_leaves_no_trace(sample, cause, folder):
     assert members(folder / "a.tar") == {"first.txt": b"1", "000000001.txt": b"2"}
 
 
-def test_losing_a_batch_size_is_said(folder):
-    with pytest.warns(TdfsWarning, match="no batch sizes"):
-        path = write(folder, TensorDict(x=torch.ones(3, 2), batch_size=[3]))
-    assert IndexedShardDataset(path)[0]["x.npy"].shape == (3, 2)
+@pytest.mark.parametrize(
+    ("sample", "name", "warning"),
+    [
+        (TensorDict(x=torch.ones(3, 2), batch_size=[3]), "x.npy", "no batch sizes"),
+        (TensorDict(jpg=torch.ones(3, 2, 2, dtype=torch.uint8)), "jpg", "JPEG"),
+        ({"caption": "a\r\nb"}, "caption.txt", "byte order mark"),
+    ],
+)
+def test_what_is_read_back_differently_is_said_once(sample, name, warning, folder):
+    with pytest.warns(TdfsWarning, match=warning) as given_warnings:
+        path = write(folder, sample, sample)
+    assert len(given_warnings) == 1
+    assert list(members(path)) == [f"000000000.{name}", f"000000001.{name}"]
+
+
+@pytest.mark.parametrize("extension", ["png", "tiff", "ppm", "bmp", "webp", "jp2", "image"])
+def test_lossless_image_formats(extension, folder):
+    (data,) = members(write(folder, {extension: PIXELS})).values()
+    assert (np.asarray(Image.open(io.BytesIO(data))) == PIXELS).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*keys repeat")

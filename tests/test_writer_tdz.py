@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensordict
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
@@ -82,7 +82,6 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=100)
 @given(
     st.sampled_from([TENSORS, JSON.map(NonTensorData)]).flatmap(
         lambda values: st.lists(

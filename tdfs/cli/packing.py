@@ -88,7 +88,7 @@ def pack(
             catalog = open_source(source, root)
             _check_overlap(source, catalog, names)
             key_split = catalog.database.options.split
-            samples = ShardSource(catalog, stored, where=where, fields=field or None)
+            samples = ShardSource(catalog, stored, where=where, fields=field or [])
         for what in samples.left_out():
             _warn(f"not packed: {what}")
         if not len(samples):

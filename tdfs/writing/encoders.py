@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from tdfs.writing import images
 from tdfs.writing.values import Node, Opaque, Settled, Tensor, settle, to_json
 
+TEXT_EXTENSIONS = ("txt", "text", "transcript")
 _TEN_ALIGNMENT = 64
 
 
@@ -129,7 +130,7 @@ def _image(image_format: str, value: Any) -> bytes:
 
 
 ENCODERS: dict[str, Callable[[Any], bytes]] = {
-    **dict.fromkeys(("txt", "text", "transcript"), _text),
+    **dict.fromkeys(TEXT_EXTENSIONS, _text),
     **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), _integer),
     **dict.fromkeys(("json", "jsn"), _json),
     **dict.fromkeys(("ten", "tb"), _ten),

@@ -29,7 +29,7 @@ class OutputFolder:
     def __init__(self, pattern: Pattern, *, overwrite: bool) -> None:
         self._pattern, self._overwrite = pattern, overwrite
         digest = hashlib.sha256(os.fsencode(pattern.path(0).name)).hexdigest()[:16]
-        self.drafts = pattern.folder / f".tdfs-writing-{digest}"
+        self._drafts = pattern.folder / f".tdfs-writing-{digest}"
         self.published: list[Path] = []
         self._held_back: list[Path] = []
         self._lock: weakref.finalize[[int], OutputFolder] | None = None
@@ -39,49 +39,55 @@ class OutputFolder:
             raise ShardExistsError(f"{existing[0]}: already exists{in_all}. {_REMEDY}")
         if folders := [path for path in existing if path.is_dir()]:
             raise ShardExistsError(f"{folders[0]}: this is a folder, which is never overwritten")
-        self._is_replacing = bool(existing)
+        self.is_replacing = bool(existing)
+        self._is_half_replaced = False
+
+    @property
+    def _next_number(self) -> int:
+        return len(self.published) + len(self._held_back)
 
     @property
     def next_path(self) -> Path:
-        return self._pattern.path(len(self.published) + len(self._held_back))
+        return self._pattern.path(self._next_number)
 
     def new_draft(self) -> BinaryIO:
         if self._lock is None:
             self._claim()
-        return open(self.drafts / uuid.uuid4().hex, "xb")
+        return open(self._drafts / f"{self._next_number}-{uuid.uuid4().hex}", "xb")
 
     def accept(self, draft: BinaryIO) -> None:
         """Publish a finished draft. One that replaces older shards waits for `commit`."""
         draft.flush()
         os.fsync(draft.fileno())
         draft.close()
-        if self._is_replacing:
+        if self.is_replacing:
             self._held_back.append(Path(draft.name))
         else:
             self._publish(Path(draft.name))
 
     def commit(self) -> None:
         """Replace the older shards, so that at no moment are old and new side by side."""
-        if not self._is_replacing:
+        if not self._held_back:
             return
-        first = self._pattern.path(0) if self._held_back else None
+        self._is_half_replaced = True
         for path in reversed(self._pattern.existing()):
-            if path != first:
+            if path != self._pattern.path(0):
                 path.unlink()
         self._sync()
-        for draft in self._held_back:
-            self._publish(draft)
-        self._held_back.clear()
+        while self._held_back:
+            self._publish(self._held_back.pop(0))
+        self._is_half_replaced = False
 
     def release(self) -> None:
-        """Remove whatever was not published."""
+        """Remove whatever was not published, unless the shards that it replaces are gone."""
         if self._lock and self._lock.alive:
-            shutil.rmtree(self.drafts, ignore_errors=True)
+            if not self._is_half_replaced:
+                shutil.rmtree(self._drafts, ignore_errors=True)
             self._lock()
 
     def _claim(self) -> None:
-        self.drafts.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.drafts, os.O_RDONLY)
+        self._drafts.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self._drafts, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -93,7 +99,7 @@ class OutputFolder:
         except OSError:
             abandoned = []  # without locks, nothing says that their writer is dead
         else:
-            abandoned = list(self.drafts.iterdir())
+            abandoned = list(self._drafts.iterdir())
         self._lock = weakref.finalize(self, os.close, descriptor)
         for draft in abandoned:
             draft.unlink(missing_ok=True)

@@ -65,7 +65,8 @@ def pixels(image: Image.Image | bytes) -> NDArray[Any]:
     """What the Dataset would decode, if that is all there is to the image."""
     opened = images.to_pillow(image) if isinstance(image, bytes) else image
     _require_one_frame(opened)
-    if opened.mode not in _MODES_THAT_RGB_HOLDS or "transparency" in opened.info:
+    is_solid = opened.mode in ("LA", "RGBA") and opened.getchannel("A").getextrema() == (255, 255)
+    if not (is_solid or opened.mode in _MODES_THAT_RGB_HOLDS) or "transparency" in opened.info:
         raise TypeError(
             f"as RGB pixels, this image of mode {opened.mode} would lose its palette, inks or "
             "transparency; write it as an array, or to a tar"

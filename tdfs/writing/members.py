@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from indexer import limits
 from indexer.names import split_path, to_bytes
 from tdfs.writing import images
-from tdfs.writing.encoders import ENCODERS, extension_for
+from tdfs.writing.encoders import ENCODERS, TEXT_EXTENSIONS, extension_for
 from tdfs.writing.errors import blaming
 from tdfs.writing.target import Settings
 from tdfs.writing.values import (
@@ -70,13 +70,30 @@ class _Encoder:
             has_extension = len(path) == 1 or (len(path) > 1 and "." in path[-1])
             data = self._by_extension(name.lower(), value) if has_extension else None
             if data is not None:
+                self._warn_of_changes(name, value)
                 yield name, data
             elif isinstance(settled := settle(value), Tensor | Opaque):
                 extension, data = _by_type(settled)
+                self._warn_of_changes(extension, value)
                 yield f"{name}.{extension}", data
             else:
                 for key, child in self._children(settled).items():
                     yield from self.files((*path, key), child)
+
+    def _warn_of_changes(self, name: str, value: Any) -> None:
+        extension = name.removesuffix(".gz").rpartition(".")[2]
+        text = value.value if isinstance(value, Opaque) else value
+        is_text = extension in TEXT_EXTENSIONS and isinstance(text, str)
+        if is_text and ("\r\n" in text or text.startswith("\ufeff")):
+            self._settings.warn(
+                "some text has \\r\\n or a byte order mark. It is stored as it is, but the Dataset "
+                "decodes it with \\n and no mark; a .json field would keep them"
+            )
+        if extension in images.LOSSY and isinstance(value, Tensor):
+            self._settings.warn(
+                "a TensorDict's pixels are compressed as JPEG, which changes them a little. To "
+                "copy JPEG files, read them with decode=False"
+            )
 
     def _children(self, value: Settled) -> dict[str, Any]:
         if not isinstance(value, Node):

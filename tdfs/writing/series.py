@@ -96,6 +96,8 @@ class ShardSeries:
         with self._writing():
             self._folder.commit()
         self._release()
+        if self._folder.is_replacing and not self.samples:
+            self.settings.warn("no samples were written, so the older shards were kept")
 
     def abandon(self) -> None:
         """Keep the shards that have appeared, and drop the rest."""

@@ -10,7 +10,7 @@ import numpy as np
 from indexer.layout import Integers
 from indexer.reading.batch import Batch
 from indexer.reading.catalog import Catalog
-from indexer.reading.selection import Fields, select
+from indexer.reading.selection import KEY_FIELD, select
 from indexer.reading.spans import BatchSpans
 from indexer.reading.subsets import matching
 from tdfs.writing.errors import RefusedSampleError
@@ -35,11 +35,11 @@ class SampleSource(Protocol):
 
 class ShardSource:
     def __init__(
-        self, catalog: Catalog, stored: StoredSamples, *, where: str | None, fields: Fields | None
+        self, catalog: Catalog, stored: StoredSamples, *, where: str | None, fields: list[str]
     ) -> None:
         self._catalog, self._stored = catalog, stored
         self._subset = None if where is None else matching(catalog, where)
-        self._selection = select(catalog.fields, fields)
+        self._selection = select(catalog.fields, [*fields, KEY_FIELD] if fields else None)
 
     def __len__(self) -> int:
         return len(self._catalog if self._subset is None else self._subset)

@@ -24,7 +24,7 @@ from tdfs.writing.values import (
     settle,
 )
 
-_MDS_FILES = {"jpeg": "jpg", "png": "png", "pkl": "pkl"}
+_MDS_FILES = {"jpeg": "jpg", "png": "png", "json": "json", "pkl": "pkl"}
 # Where the count is, and the encoding of the items.
 _MDS_LISTS = {
     "list[pil]": (4, "pil"),
@@ -118,7 +118,9 @@ def _mds_value(field: Field, raw: bytes) -> Settled:
     if encoding in _MDS_LISTS:
         start, item_encoding = _MDS_LISTS[encoding]
         items = enumerate(images.split_mds_list(raw, start))
-        return Node({str(n): _mds_value(field._replace(dtype=item_encoding), i) for n, i in items})
+        item = field._replace(dtype=item_encoding)
+        children = {str(number): _mds_value(item, data) for number, data in items}
+        return Node(children) if children else Opaque([])
     if encoding == "pil":
         return Opaque(images.from_mds_pixels(raw))
     parse = parsers.parser(field)
