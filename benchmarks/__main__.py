@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import indexing, loading, mounting, reading, remote, scale
+from benchmarks import indexing, loading, memory, mounting, reading, remote, scale
 from benchmarks.workloads import Workloads
 
 BENCHMARKS = {
@@ -22,6 +22,7 @@ BENCHMARKS = {
         mounting.mount,
         mounting.start,
         remote.remote,
+        memory.memory,
         scale.scale,
         scale.extremes,
     )

@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from tdfs.data.sampling.sampler import ShardSampler
     from tdfs.data.views.mixing import mix
     from tdfs.fs.mounting import mount
+    from tdfs.writing.writer import ShardWriter
 
 __all__ = [
     "DecodeError",
     "Index",
     "IndexedShardDataset",
     "ShardSampler",
+    "ShardWriter",
     "StaleIndexError",
     "StaleShardError",
     "TdfsError",
@@ -40,6 +42,7 @@ _MODULES = {
     "Index": "indexer.index",
     "IndexedShardDataset": "tdfs.data.dataset",
     "ShardSampler": "tdfs.data.sampling.sampler",
+    "ShardWriter": "tdfs.writing.writer",
     "build_index": "indexer.index",
     "collate": "tdfs.data.collation",
     "make_loader": "tdfs.data.sampling.loader",

@@ -54,7 +54,7 @@ def test_each_epoch_and_all_together_are_even_and_in_proportion(described, lengt
 def test_round_weights_are_met_exactly(pair):
     numbers = read([mix(pair, weights=[0.8, 0.2], length=100)[:]])
     assert sum(number < 100 for number in numbers) == 80
-    assert numbers[:8] == PINNED
+    assert numbers[:8] == [-1]
 
 
 def test_by_default_each_sample_comes_once(pair):

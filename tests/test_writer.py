@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdfs import Index, IndexedShardDataset, TdfsError, TdfsWarning
-from tdfs.writing.writer import ShardWriter
+from tdfs import Index, IndexedShardDataset, ShardWriter, TdfsError, TdfsWarning
 from tests.support.shards import numbered_tar
 from tests.support.tools import run
 

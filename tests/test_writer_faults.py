@@ -12,8 +12,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tdfs import Index, IndexedShardDataset, TdfsError
-from tdfs.writing.writer import ShardWriter
+from tdfs import Index, IndexedShardDataset, ShardWriter, TdfsError
 from tests.support.shards import numbered_tars
 from tests.support.tools import python, run, tdfs, unavailable
 
@@ -22,7 +21,7 @@ each_suffix = pytest.mark.parametrize("suffix", [".tar", ".tar.zst", ".tdz"])
 # Forks a writer for each n, and kills it before its n-th change to the file system or sample.
 KILLED_AT_EVERY_STEP = """
     import itertools, os, shutil, signal, sys
-    from tdfs.writing.writer import ShardWriter
+    from tdfs import ShardWriter
 
     root, name, old = sys.argv[1:]
     EVENTS = "os.link", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "fcntl.flock", "sample"
@@ -158,7 +157,7 @@ def test_pack_onto_a_full_disk_keeps_what_it_was_to_overwrite(folder, small_disk
 def test_ranks_that_close_together_leave_one_whole_index(folder):
     code = """
         import sys
-        from tdfs.writing.writer import ShardWriter
+        from tdfs import ShardWriter
 
         folder, rank = sys.argv[1:]
         with ShardWriter(f"{folder}/r{rank}-%d.tar", max_samples=3) as writer:

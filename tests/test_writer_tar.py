@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from tensordict import NonTensorData, TensorDict, lazy_stack
 
-from tdfs import IndexedShardDataset, TdfsError, TdfsWarning
-from tdfs.writing.writer import ShardWriter
+from tdfs import IndexedShardDataset, ShardWriter, TdfsError, TdfsWarning
 from tests.support.compare import on_disk, plain
 from tests.support.shards import image_bytes, write_samples
 from tests.support.tdz_cases import all_dtypes, nested

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 
-from tdfs import IndexedShardDataset, TdfsError
-from tdfs.writing.writer import ShardWriter
+from tdfs import IndexedShardDataset, ShardWriter, TdfsError
 from tests.support.compare import plain
 from tests.support.shards import rollout
 from tests.support.tdz_cases import CASES, all_dtypes
