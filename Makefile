@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling only what gets imported saves a minute, as long as Python may keep the result.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench setup
 

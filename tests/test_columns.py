@@ -102,9 +102,9 @@ def test_where(dataset):
         (lambda d: d.column('key" FROM samples --'), "no such column"),
         (lambda d: d.where("label = ?"), "bindings"),
         (lambda d: d.where("label = ?", [1]), "not supported"),
-        (lambda d: d.where("1); DROP TABLE records; --"), "one statement"),
-        (lambda d: d.where("0) UNION SELECT (-1"), "not one condition"),
-        (lambda d: d.where("0) UNION SELECT ('x'"), "not one condition"),
+        (lambda d: d.where("1; DROP TABLE records"), "one statement"),
+        (lambda d: d.where("0) UNION SELECT (-1"), "syntax error"),
+        (lambda d: d.where("0 UNION SELECT -1"), "syntax error"),
     ],
 )
 def test_bad_sql(ask, message, dataset):

@@ -54,7 +54,7 @@ def test_each_epoch_and_all_together_are_even_and_in_proportion(described, lengt
 def test_round_weights_are_met_exactly(pair):
     numbers = read([mix(pair, weights=[0.8, 0.2], length=100)[:]])
     assert sum(number < 100 for number in numbers) == 80
-    assert numbers[:8] == [-1]
+    assert numbers[:8] == [28, 5, 102, 10, 24, 9, 12, 105]
 
 
 def test_by_default_each_sample_comes_once(pair):
@@ -99,7 +99,7 @@ def test_it_resumes_with_another_world_size(pair):
 def test_a_batch_is_its_samples_collated(pair, tmp_path, monkeypatch):
     rollout(5).save(tmp_path / "t.tdz")
     rows = IndexedShardDataset(tmp_path / "t.tdz")
-    numbers, unlike = [9, 0, 4, 4, 7, 2], mix([pair[1], rows])
+    numbers, unlike = [9, 0, 4, 4, 7, 1], mix([pair[1], rows])
     assert isinstance(unlike[numbers], LazyStackedTensorDict)
     assert plain(unlike[numbers]) == plain(collate([unlike[number] for number in numbers]))
     alike = [mix(pair, weights=[1, 1]), mix([rows, rows.map_batches(torch.neg)])]

@@ -201,7 +201,7 @@ def test_adding_shards_moves_no_sample(tmp_path):
     before, after = split_keys(tmp_path / "old"), split_keys(tmp_path)
     for name, keys in before.items():
         assert keys == {key for key in after[name] if int(key) < 100}
-    assert sorted(map(int, before["val"]))[:6] == [-1]
+    assert sorted(map(int, before["val"]))[:6] == [1, 2, 3, 11, 14, 19]
     assert split_keys(tmp_path, seed=1) != after
     swapped = IndexedShardDataset(tmp_path).split(val=0.3, train=0.7)
     assert set(swapped["val"].column("key")) == after["val"]

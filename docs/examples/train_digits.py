@@ -103,6 +103,7 @@ def train(
         score = accuracy(model, loaders["val"])
         if is_first:
             print(f"epoch {epoch}: held-out accuracy {score:.1%}", flush=True)
+    del parallel  # torch can deadlock if this outlives the group
     dist.destroy_process_group()
 
 

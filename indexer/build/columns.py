@@ -14,7 +14,7 @@ from indexer.formats.contents import Contents
 from indexer.layout import Field, Layout
 from indexer.storage.stream import Stream
 
-_RESERVED_NAMES = ("number", "shard", "row", "key", "size", "id")
+_RESERVED_NAMES = ("number", "shard", "row", "key", "size")
 _ROWS_PER_READ = 1024
 
 _Span: TypeAlias = tuple[int, int, int]  # row, offset and size

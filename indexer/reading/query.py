@@ -59,8 +59,10 @@ def sample_rows(
     """Rows of the `samples` view, in chunks and in no set order. `extra` hides its columns."""
     computed = "".join(f"{name}(CAST(key AS BLOB)) AS {name}, " for name in map(quoted, extra))
     table = f"(SELECT {computed}* FROM samples) AS samples" if extra else "samples"
-    sql = f"SELECT {selected} FROM {table} WHERE (\n{condition}\n)"  # it may end in a comment
-    with run(database, sql, parameters, functions=extra) as cursor:
+    query = f"SELECT {selected} FROM {table} WHERE"
+    # Only one whole condition makes sense both with brackets and without.
+    with run(database, f"EXPLAIN {query} {condition}", parameters, functions=extra) as cursor:
+        cursor.execute(f"{query} ({condition}\n)", parameters)  # it may end in a comment
         while rows := cursor.fetchmany(_ROWS_PER_FETCH):
             yield rows
 

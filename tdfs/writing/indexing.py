@@ -7,6 +7,7 @@ from indexer.database import Database
 from indexer.errors import IndexFileError, ShardError, SourceError, StaleShardError
 from indexer.index import Index, build_index, open_catalog
 from indexer.names import Split
+from indexer.storage.access import Access
 from tdfs.writing.series import ShardSeries
 
 _MOST_REFRESHES = 4
@@ -59,4 +60,4 @@ def _split_of(folder: Path) -> Split:
 
 
 def _has_other_shards(series: ShardSeries) -> bool:
-    return len(sources.find([str(series.pattern.folder)]).shards) > len(series.paths)
+    return len(sources.find([str(series.pattern.folder)], Access()).shards) > len(series.paths)
