@@ -1,6 +1,7 @@
 """What the bytes of an MDS column mean, for the encodings that hold numbers."""
 
 import struct
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,6 +22,10 @@ class ArrayHeader(NamedTuple):
     shape: tuple[int, ...]
     length: int  # bytes before the values
 
+    @property
+    def size(self) -> int:
+        return self.length + prod(self.shape) * self.dtype.itemsize
+
 
 def is_array(encoding: str) -> bool:
     return encoding.partition(":")[0] == "ndarray"
@@ -36,9 +41,17 @@ def array_header(encoding: str, head: bytes, size: int) -> ArrayHeader:
         header = _parse(encoding, head)
     except (LookupError, struct.error):
         raise ValueError(f"not a value of the MDS encoding {encoding}") from None
-    if header.length + prod(header.shape) * header.dtype.itemsize != size:
+    if header.size != size:
         raise ValueError(f"{size} bytes do not make {header.dtype} {list(header.shape)}")
     return header
+
+
+def fixed_header(encoding: str) -> ArrayHeader | None:
+    """The header of every value, if the encoding leaves nothing for the bytes to say."""
+    with suppress(LookupError, ValueError):
+        if is_array(encoding) or is_scalar(encoding):
+            return _parse(encoding, b"")
+    return None
 
 
 def _parse(encoding: str, head: bytes) -> ArrayHeader:

@@ -7,6 +7,7 @@ import struct
 import zipfile
 from collections.abc import Callable
 from decimal import Decimal
+from functools import lru_cache
 from math import prod
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ from indexer.layout import Encoding, Field
 
 Parse: TypeAlias = Callable[[bytes], Any]
 
+_LONGEST_NPY_HEADER = 64 << 10  # NumPy refuses far shorter ones
 _TEN_MAGIC = b"~TenBin~"
 
 
@@ -76,19 +78,22 @@ def _integer(raw: bytes) -> np.int64:
 
 
 def _npy(raw: bytes) -> NDArray[Any]:
-    # Not `np.load`, which allocates whatever the header asks for.
-    file = io.BytesIO(raw)
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    read = (
-        np.lib.format.read_array_header_1_0
-        if is_first_version
-        else np.lib.format.read_array_header_2_0
-    )
-    shape, is_fortran, dtype = read(file)
+    # Not `np.load`, which allocates whatever the header asks for, and parses it every time.
+    length_end = 10 if raw[6:7] == b"\x01" else 12
+    start = length_end + int.from_bytes(raw[8:length_end], "little")
+    shape, is_fortran, dtype = _npy_header(raw[: min(start, _LONGEST_NPY_HEADER)])
     if dtype.hasobject:
         raise PickleNeededError
-    values = np.frombuffer(raw, dtype, prod(shape), file.tell())
+    values = np.frombuffer(raw, dtype, prod(shape), start)
     return values.reshape(shape, order="F" if is_fortran else "C")
+
+
+@lru_cache(256)
+def _npy_header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    file = io.BytesIO(head)
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
 
 
 class PickleNeededError(ValueError):

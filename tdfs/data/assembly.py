@@ -22,6 +22,7 @@ from indexer.reading.labels import LABEL_FIELD, FolderLabels
 from indexer.reading.selection import KEY_FIELD
 from tdfs.data import tensors
 from tdfs.data.decoding import FieldDecoder
+from tdfs.data.opaque import opaque_stack
 from tdfs.data.stacking import stack_entries
 
 Path: TypeAlias = tuple[str | int, ...]
@@ -106,27 +107,26 @@ class DecodedBatch:
         )
 
     def _decode_column(self, step: Step, column: Column, positions: list[int]) -> Any:
-        field, _, (parse, makes_tensors) = step
+        field, _, (parse, makes_tensors, stored_as) = step
         if isinstance(column, np.ndarray):
             if parse is None:
                 return tensors.from_bytes(column, field.dtype, (len(column), *field.shape))
             column = list(map(bytes, column))
         if parse is None or field.is_branch:
             return column
+        if stored_as and set(map(len, column)) == {stored_as.size}:
+            whole = np.frombuffer(bytearray().join(column), np.uint8)
+            return tensors.from_bytes(whole, stored_as.dtype.name, (len(column), *stored_as.shape))
+        is_non_tensor = not makes_tensors and field.encoding is not Encoding.NESTED
         values: list[Any] = []
         try:
             for raw, position in zip(column, positions, strict=True):
                 value = parse(raw)
-                if not makes_tensors and field.encoding is not Encoding.NESTED:
-                    value = self._non_tensor(field, value, position)
-                values.append(value)
+                values.append(self._non_tensor(field, value, position) if is_non_tensor else value)
         except Exception as error:
             where = self._batch.describe(positions[len(values)], field)
             raise DecodeError(f"{where}: {_explain(error, field)}") from error
-        if not makes_tensors:
-            return values
-        stacked = tensors.stack_arrays(values)
-        return list(map(tensors.to_tensor, values)) if stacked is None else stacked
+        return tensors.from_arrays(values) if makes_tensors else values
 
     def _non_tensor(self, field: Field, value: Any, position: int) -> Any:
         if field.encoding is Encoding.PICKLED_ROWS:
@@ -165,9 +165,9 @@ def _stack_along(value: Any, batch: tuple[int, ...]) -> Any:
 def _stack_column(column: torch.Tensor | list[Any], batch: Sequence[int]) -> Any:
     if isinstance(column, torch.Tensor):
         return column
-    one_of_each_type = {type(value): value for value in column}.values()
+    one_of_each_type = dict(zip(map(type, column), column, strict=True)).values()
     if not batch and all(map(tensors.is_opaque, one_of_each_type)):
-        return tensors.opaque_stack(column)
+        return opaque_stack(column)
     return stack_entries([tensors.entry(value, batch) for value in column])
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from indexer.formats import values
+from indexer.formats.mds_values import ArrayHeader, fixed_header
 from indexer.formats.values import Parse, PickleNeededError
 from indexer.layout import Encoding, Field, FieldName
 from tdfs.data import images
@@ -27,6 +28,7 @@ _MDS_LISTS = {"list[pil]": 4, "list[jpeg]": 4, "list[png]": 4, "jpeg_array": 0, 
 class FieldDecoder(NamedTuple):
     parse: Parse | None  # None leaves the bytes as they are
     makes_tensors: bool = False  # whether NumPy values that it gives are to be tensors
+    stored_as: ArrayHeader | None = None  # if the bytes are nothing but the values of this array
 
 
 class Decoder:
@@ -88,7 +90,7 @@ class Decoder:
             )
         if encoding == "pkl":
             return FieldDecoder(self._unpickle)
-        return FieldDecoder(values.parser(field), makes_tensors=True)
+        return FieldDecoder(values.parser(field), True, fixed_header(encoding))
 
     def _for_tensordict(self, field: Field) -> FieldDecoder:
         if field.encoding is Encoding.NESTED:

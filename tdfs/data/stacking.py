@@ -8,6 +8,7 @@ from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, Tensor
 from tensordict.utils import is_non_tensor
 
 from indexer.errors import TdfsError
+from tdfs.data.opaque import is_opaque_stack, opaque_stack
 
 
 def stack(samples: Sequence[TensorDictBase]) -> TensorDictBase:
@@ -36,9 +37,9 @@ def interleave(batches: Sequence[Any], order: torch.Tensor) -> Any:
     if all(type(batch) is torch.Tensor and not batch.is_nested for batch in batches):
         is_alike = len({(batch.shape[1:], batch.dtype) for batch in batches}) == 1
         return torch.cat(list(batches))[order] if is_alike else None
-    if all(type(batch) is NonTensorStack and batch.batch_dims == 1 for batch in batches):
-        rows = [row for batch in batches for row in batch.tensordicts]
-        return NonTensorStack(*map(rows.__getitem__, order.tolist()))
+    if all(map(is_opaque_stack, batches)):
+        rows = [row for batch in batches for row in batch.tolist()]
+        return opaque_stack(list(map(rows.__getitem__, order.tolist())))
     if any(type(batch) is not TensorDict for batch in batches):
         return None
     if len({(batch.batch_size[1:], frozenset(batch.keys())) for batch in batches}) > 1:

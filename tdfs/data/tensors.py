@@ -1,20 +1,26 @@
 """Small conversions into torch's and tensordict's types."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection
+from tensordict import NonTensorData, TensorDict, is_tensor_collection
 
-_SCALARS = {str, bytes}
+from indexer.dtypes import ITEM_SIZES, numpy_dtype
+
+_IN_NUMPY = frozenset(name for name in ITEM_SIZES if numpy_dtype(name).name == name)
+_shape_and_dtype = attrgetter("shape", "dtype")
 
 
 def from_bytes(raw: NDArray[np.uint8], dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     """Shares memory with `raw`."""
     if not raw.size:
         return torch.empty(shape, dtype=getattr(torch, dtype))
+    if dtype in _IN_NUMPY:  # whose views are cheaper
+        return torch.from_numpy(raw.view(dtype).reshape(shape))
     return torch.from_numpy(raw).view(getattr(torch, dtype)).view(shape)
 
 
@@ -30,15 +36,14 @@ def to_tensor(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def stack_arrays(arrays: Sequence[Any]) -> torch.Tensor | None:
-    """None unless all are numeric, and alike in shape and dtype."""
-    first = arrays[0]
-    if not is_numeric(first) or any(
-        type(other) is not type(first) or other.shape != first.shape or other.dtype != first.dtype
-        for other in arrays
-    ):
-        return None
-    return torch.from_numpy(np.array(arrays, first.dtype.newbyteorder("="), order="C"))
+def from_arrays(values: list[Any]) -> torch.Tensor | list[Any]:
+    """One tensor if all are numeric and alike in shape and dtype, or else `to_tensor` of each."""
+    kinds, first = set(map(type, values)), values[0]
+    if not any(issubclass(kind, np.ndarray | np.generic) for kind in kinds):
+        return values
+    if len(kinds) == 1 and is_numeric(first) and len(set(map(_shape_and_dtype, values))) == 1:
+        return torch.from_numpy(np.array(values, first.dtype.newbyteorder("="), order="C"))
+    return list(map(to_tensor, values))
 
 
 def is_opaque(value: Any) -> bool:
@@ -48,12 +53,6 @@ def is_opaque(value: Any) -> bool:
 def entry(value: Any, batch: Sequence[int] = ()) -> Any:
     """What to store in a TensorDict so that it gives `value` back unchanged."""
     return NonTensorData(data=value, batch_size=batch) if is_opaque(value) else value
-
-
-def opaque_stack(values: Sequence[Any]) -> NonTensorStack:
-    if set(map(type, values)) <= _SCALARS:
-        return NonTensorStack(*values)  # wraps them faster than we could
-    return NonTensorStack(*(NonTensorData(data=value, batch_size=()) for value in values))
 
 
 def node_of(values: Mapping[str, Any]) -> TensorDict:

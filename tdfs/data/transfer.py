@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict
+from tensordict import LazyStackedTensorDict, TensorDict
 
+from tdfs.data.opaque import is_opaque_stack, opaque_stack
 from tdfs.data.samples import Samples
-from tdfs.data.tensors import from_bytes, opaque_stack
+from tdfs.data.tensors import from_bytes
 
 _LARGEST_MESSAGE = 1 << 20  # above this, shared memory is faster than the pipe
 _ALIGNMENT = 64
@@ -45,7 +46,7 @@ class _Packer(pickle.Pickler):
             raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
             dtype = str(value.dtype).removeprefix("torch.")
             return _tensor, (pickle.PickleBuffer(raw.data), dtype, tuple(value.shape))
-        if type(value) is NonTensorStack and value.batch_dims == 1 and value.batch_size[0]:
+        if is_opaque_stack(value):
             return opaque_stack, (value.tolist(),)
         return NotImplemented
 
