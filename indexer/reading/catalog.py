@@ -12,6 +12,7 @@ from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_i
 from indexer.reading.shard import Shard
 from indexer.storage import locations
 from indexer.storage.access import Access
+from indexer.storage.file_set import FileSet
 from indexer.tables import ROW_BITS, ROW_MASK, ShardRow, row_seal
 
 RECORD_COLUMNS = "id, key, layout, spans, mtimes, links"
@@ -64,6 +65,11 @@ class Catalog:
         return ShardArrays(np.concatenate([[0], np.cumsum(samples)]), grid_layouts, has_records)
 
     @cached_property
+    def files(self) -> FileSet:
+        """The shards that have been found to be plain local files."""
+        return FileSet(len(self.arrays.has_records))
+
+    @cached_property
     def fields(self) -> dict[Field, int]:
         """How many samples have each field."""
         rows = self.database.rows("SELECT field, samples FROM field_totals")
@@ -105,6 +111,7 @@ class Catalog:
         for shard in self._shards.values():
             shard.close()
         self._shards.clear()
+        vars(self).pop("files", None)
         self.database.close()
 
     def _parse_record(

@@ -1,7 +1,6 @@
 """Getting the bytes of many spans with as few system calls as will do."""
 
-from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from itertools import chain, pairwise
 from typing import TypeAlias
 
@@ -12,139 +11,141 @@ from indexer.layout import Integers
 from indexer.reading.catalog import Catalog
 from indexer.reading.spans import Spans
 from indexer.storage.extents import INDIRECT, ShardStream
-from indexer.storage.gather import gather
-from indexer.storage.local import read_files
 from indexer.storage.threads import at_once, in_turn
 
-_LARGEST_GATHERED_ROW = 8 << 10
+_LARGEST_GATHERED = 8 << 10
 _FEWEST_GATHERED_ROWS = 8
 _LARGEST_JOINED_READ = 32 << 10
 _WIDEST_GAP = 2048  # a PAX header and padding
 _PROBES = 3
-_FEW_SHARDS = 4
 
-_Run: TypeAlias = tuple[ShardStream, list[int], list[int]]  # offsets and sizes
+_Read: TypeAlias = Callable[[ShardStream, list[int], list[int]], Iterable[bytes]]
 
 
 class Fetcher:
-    """Reads shard by shard, so that few descriptors are enough for any batch."""
+    """Reads plain local files all together, and anything else shard by shard."""
 
     def __init__(self, catalog: Catalog, shards: Integers, rows: Integers, spans: Spans) -> None:
-        order = shards.argsort(kind="stable")
-        self._restore = order.argsort()
-        self._offsets, self._sizes = spans.offsets[order], spans.sizes[order]
-        shards = shards[order]
-        self._bounds = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
-        self._each = at_once if catalog.is_remote else in_turn
-        self._streams = self._open(catalog, shards[self._bounds[:-1]].tolist(), rows[order])
+        self._catalog, self._shards, self._rows = catalog, shards, rows
+        self._offsets, self._sizes = spans.offsets, spans.sizes
+        self._files = catalog.files
+        self._opened: _ByShard | None = None
+        if not self._files.has_all(shards):
+            self._by_shard()
+        is_open = self._opened is None or self._files.has_all(shards)
+        self._is_plain = is_open and self._offsets.max(initial=0) < INDIRECT
+        self._may_gather = self._is_plain and len(shards) >= _FEWEST_GATHERED_ROWS
         if len(shards) > 1 and spans.fields and self._is_cold():
-            offsets, sizes = _joined(self._offsets, self._sizes) or (self._offsets, self._sizes)
-            for stream, run_offsets, run_sizes in self._runs(offsets, sizes):
-                stream.prefetch(run_offsets, run_sizes)
+            self._by_shard().prefetch(
+                *_joined(self._offsets, self._sizes) or (self._offsets, self._sizes)
+            )
 
     def pieces(self, columns: list[int]) -> list[list[bytes]]:
         if not columns:
             return []
         offsets, sizes = self._offsets[:, columns], self._sizes[:, columns]
-        restore = self._restore.tolist()
-        if joined := _joined(offsets, sizes):
-            wholes = list(map(self._read(*joined).__getitem__, restore))
-            starts = (offsets - joined[0])[self._restore].T
-            bounds = zip(starts.tolist(), (starts + sizes[self._restore].T).tolist(), strict=True)
-            return [
-                [whole[a:b] for whole, a, b in zip(wholes, *column, strict=True)]
-                for column in bounds
-            ]
-        pieces, width = self._read(offsets, sizes), len(columns)
-        return [list(map(pieces[column::width].__getitem__, restore)) for column in range(width)]
+        pieces = None
+        if self._may_gather and self._files.is_crowded and sizes.max() <= _LARGEST_GATHERED:
+            pieces = self._files.gather_pieces(self._shards, offsets, sizes)
+        if not pieces and (joined := _joined(offsets, sizes)):
+            return _cut(self._read(*joined), offsets - joined[0], sizes)
+        pieces = pieces or self._read(offsets, sizes)
+        return [pieces[column :: len(columns)] for column in range(len(columns))]
 
     def shared(self, column: int) -> list[bytes]:
         """For a value that many rows have in common, and which may be large."""
 
-        def read(run: _Run) -> Iterator[bytes]:
-            stream, offsets, sizes = run
+        def read(stream: ShardStream, offsets: list[int], sizes: list[int]) -> Iterable[bytes]:
             distinct = dict(zip(offsets, sizes, strict=True))
             found = stream.read_many(list(distinct), list(distinct.values()))
             return map(dict(zip(distinct, found, strict=True)).__getitem__, offsets)
 
-        runs = self._runs(self._offsets[:, [column]], self._sizes[:, [column]])
-        pieces = list(chain.from_iterable(self._each(read, list(runs))))
-        return list(map(pieces.__getitem__, self._restore.tolist()))
+        return self._by_shard().read(self._offsets[:, [column]], self._sizes[:, [column]], read)
 
     def matrices(self, columns: list[int]) -> list[NDArray[np.uint8]]:
         """For columns whose spans are all of one size."""
         sizes, count = self._sizes[0].tolist(), len(self._sizes)
-        small = [column for column in columns if 0 < sizes[column] <= _LARGEST_GATHERED_ROW]
-        found = self._gather(small) if small and count >= _FEWEST_GATHERED_ROWS else {}
+        small = [column for column in columns if 0 < sizes[column] <= _LARGEST_GATHERED]
+        found: dict[int, NDArray[np.uint8]] = {}
+        if small and self._may_gather:
+            widths = [sizes[column] for column in small]
+            if gathered := self._files.gather_rows(self._shards, self._offsets[:, small], widths):
+                found = dict(zip(small, gathered, strict=True))
         rest = [column for column in columns if column not in found]
         for column, pieces in zip(rest, self.pieces(rest), strict=True):
-            found[column] = np.frombuffer(bytearray().join(pieces), np.uint8).reshape(
-                count, sizes[column]
-            )
+            joined = np.frombuffer(bytearray().join(pieces), np.uint8)
+            found[column] = joined.reshape(count, sizes[column])
         return [found[column] for column in columns]
 
-    def _open(self, catalog: Catalog, numbers: list[int], rows: Integers) -> list[ShardStream]:
-        shards = list(map(catalog.shard, numbers))
-        trusted = [stream for shard in shards if (stream := shard.trusted_stream)]
-        if len(trusted) == len(shards):
-            return trusted
-        runs = list(zip(shards, pairwise(self._bounds), strict=True))
-        return self._each(lambda run: run[0].stream_for(rows[slice(*run[1])].tolist()), runs)
-
-    def _gather(self, columns: list[int]) -> dict[int, NDArray[np.uint8]]:
-        offsets = self._offsets[:, columns]
-        if offsets.max() >= INDIRECT:
-            return {}
-        addresses = [stream.address() for stream in self._streams]
-        if None in addresses:
-            return {}
-        bases = np.array(addresses).repeat(np.diff(self._bounds))
-        matrices = gather(
-            (offsets + bases[:, None])[self._restore], self._sizes[0, columns].tolist()
-        )
-        for stream in self._streams:
-            stream.origin.check()
-        return dict(zip(columns, matrices, strict=True)) if matrices else {}
-
     def _read(self, offsets: Integers, sizes: Integers) -> list[bytes]:
-        files = [stream.file for stream in self._streams if stream.file]
-        if len(files) == len(self._streams) > _FEW_SHARDS and offsets.max() < INDIRECT:
-            bounds = [bound * sizes.shape[1] for bound in self._bounds]
-            if pieces := read_files(
-                files, bounds, offsets.ravel().tolist(), sizes.ravel().tolist()
-            ):
-                return pieces
-        runs = self._each(lambda run: run[0].read_many(*run[1:]), list(self._runs(offsets, sizes)))
-        return list(chain.from_iterable(runs))
+        pieces = self._files.read(self._shards, offsets, sizes) if self._is_plain else None
+        return pieces or self._by_shard().read(offsets, sizes, ShardStream.read_many)
 
-    def _runs(self, offsets: Integers, sizes: Integers) -> Iterator[_Run]:
-        width, flat_offsets, flat_sizes = (
-            sizes.shape[1],
-            offsets.ravel().tolist(),
-            sizes.ravel().tolist(),
-        )
-        for stream, (start, end) in zip(self._streams, pairwise(self._bounds), strict=True):
-            run = slice(start * width, end * width)
-            yield stream, flat_offsets[run], flat_sizes[run]
+    def _by_shard(self) -> "_ByShard":
+        self._opened = self._opened or _ByShard(self._catalog, self._shards, self._rows)
+        return self._opened
 
     def _is_cold(self) -> bool:
         """Asks about a few samples, since advising the kernel of warm ones costs a fifth more."""
-        column, count = int(self._sizes[0].argmax()), len(self._sizes)
-        for sample in range(0, count, count // _PROBES + 1):
-            stream = self._streams[bisect_right(self._bounds, sample) - 1]
-            if not stream.is_warm(int(self._offsets[sample, column])):
-                return True
-        return False
+        probes = slice(None, None, len(self._shards) // _PROBES + 1)
+        offsets = self._offsets[probes, self._sizes[0].argmax()].tolist()
+        return not all(
+            self._catalog.shard(shard).stream().is_warm(offset)
+            for shard, offset in zip(self._shards[probes].tolist(), offsets, strict=True)
+        )
+
+
+class _ByShard:
+    """The streams of a batch. Each is asked once, so one descriptor is enough for any batch."""
+
+    def __init__(self, catalog: Catalog, shards: Integers, rows: Integers) -> None:
+        order = self._order = shards.argsort(kind="stable")
+        self._each = at_once if catalog.is_remote else in_turn
+        cuts = np.flatnonzero(np.diff(shards[order], prepend=-1, append=-1)).tolist()
+
+        def open_stream(samples: Integers) -> tuple[ShardStream, Integers]:
+            shard = catalog.shard(int(shards[samples[0]]))
+            stream = shard.stream_for(rows[samples].tolist())
+            if file := shard.plain_file():
+                catalog.files.admit(shard.number, file)
+            return stream, samples
+
+        self._runs = self._each(open_stream, [order[a:b] for a, b in pairwise(cuts)])
+
+    def prefetch(self, offsets: Integers, sizes: Integers) -> None:
+        def prefetch(run: tuple[ShardStream, Integers]) -> None:
+            stream, samples = run
+            stream.prefetch(offsets[samples].ravel().tolist(), sizes[samples].ravel().tolist())
+
+        self._each(prefetch, self._runs)
+
+    def read(self, offsets: Integers, sizes: Integers, read: _Read) -> list[bytes]:
+        """Row by row, in the order of the batch."""
+
+        def read_run(run: tuple[ShardStream, Integers]) -> Iterable[bytes]:
+            stream, samples = run
+            return read(stream, offsets[samples].ravel().tolist(), sizes[samples].ravel().tolist())
+
+        pieces = list(chain.from_iterable(self._each(read_run, self._runs)))
+        places = np.arange(sizes.size).reshape(sizes.shape)[self._order.argsort()]
+        return list(map(pieces.__getitem__, places.ravel().tolist()))
 
 
 def _joined(offsets: Integers, sizes: Integers) -> tuple[Integers, Integers] | None:
     """One span for each row, if its spans are small and only headers lie between them."""
-    if sizes.shape[1] < 2:
+    gaps = sizes.shape[1] - 1
+    if not gaps:
         return None
     starts, ends = offsets.min(axis=1, keepdims=True), (offsets + sizes).max(axis=1, keepdims=True)
     lengths = ends - starts
-    gaps = lengths[:, 0] - sizes.sum(axis=1)
-    is_compact = lengths.max() <= _LARGEST_JOINED_READ and gaps.max() < _WIDEST_GAP * (
-        sizes.shape[1] - 1
-    )
+    unused = lengths[:, 0] - sizes.sum(axis=1)
+    is_compact = lengths.max() <= _LARGEST_JOINED_READ and unused.max() < _WIDEST_GAP * gaps
     return (starts, lengths) if is_compact and ends.max() < INDIRECT else None
+
+
+def _cut(wholes: list[bytes], starts: Integers, sizes: Integers) -> list[list[bytes]]:
+    """By column, the spans within each row's bytes."""
+    return [
+        [whole[a:b] for whole, a, b in zip(wholes, *bounds, strict=True)]
+        for bounds in zip(starts.T.tolist(), (starts + sizes).T.tolist(), strict=True)
+    ]

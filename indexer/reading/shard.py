@@ -13,6 +13,7 @@ from indexer.formats.base import Format
 from indexer.layout import Integers, Record
 from indexer.storage.access import Access
 from indexer.storage.extents import INDIRECT, Extent, ShardStream
+from indexer.storage.local import LocalFile
 from indexer.storage.origins import open_origin
 from indexer.tables import ROW_BITS, ShardRow, id_range, row_seal
 
@@ -32,7 +33,7 @@ class Shard:
         self.number, self.row, self.location = number, row, location
         self._database, self._access, self._records = database, access, records
         self._stream: ShardStream | None = None
-        self.trusted_stream: ShardStream | None = None  # the same, if `stream_for` checks nothing
+        self._checks_rows = False
 
     @property
     def format(self) -> Format:
@@ -49,14 +50,20 @@ class Shard:
     def stream_for(self, rows: Iterable[int]) -> ShardStream:
         """The stream, once it is sure to have these records where the index says."""
         stream = self._stream or self._open()
-        if stream is not self.trusted_stream:
+        if self._checks_rows:
             ids = json.dumps([self.number << ROW_BITS | row for row in rows])
             self._confirm(stream, self._records("id IN (SELECT value FROM json_each(?))", ids))
         return stream
 
+    def plain_file(self) -> LocalFile | None:
+        """The file, if it has the offsets below `INDIRECT` as they are and no row needs a check."""
+        origin = self.stream().origin
+        is_plain = self.row.inflated_size is None and not self._checks_rows
+        return origin if is_plain and isinstance(origin, LocalFile) else None
+
     def close(self) -> None:
         """The next read judges the shard afresh."""
-        self._stream = self.trusted_stream = None
+        self._stream = None
 
     def _open(self) -> ShardStream:
         indexed = self.row.stamp
@@ -76,9 +83,8 @@ class Shard:
             while records := self._records(condition, first, last):
                 self._confirm(stream, records)
                 first += len(records)
+        self._checks_rows = is_copy and self.format.samples_have_headers
         self._stream = stream
-        if not (is_copy and self.format.samples_have_headers):
-            self.trusted_stream = stream
         return stream
 
     def _confirm(self, stream: ShardStream, records: list[Record]) -> None:

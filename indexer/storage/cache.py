@@ -8,7 +8,6 @@ import errno
 import fcntl
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -110,8 +109,8 @@ class Cache:
 
     @contextmanager
     def _new_entry(self, path: Path) -> Iterator[BinaryIO]:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        fd, partial = tempfile.mkstemp(_PARTIAL, dir=self.folder)
+        partial = f"{path}.{os.urandom(8).hex()}{_PARTIAL}"
+        fd = _create(partial, os.O_WRONLY | os.O_EXCL)
         try:
             with open(fd, "wb") as file:
                 yield file
@@ -147,8 +146,7 @@ class Cache:
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[int]:
-        self._locks.mkdir(parents=True, exist_ok=True)
-        fd = os.open(self._locks / name, os.O_RDWR | os.O_CREAT, 0o600)
+        fd = _create(f"{self._locks}/{name}", os.O_RDWR)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             try:
@@ -157,3 +155,12 @@ class Cache:
                 fcntl.flock(fd, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
         finally:
             os.close(fd)
+
+
+def _create(path: str, flags: int) -> int:
+    """Opens a private file, making it and its folder if need be."""
+    try:
+        return os.open(path, flags | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        return os.open(path, flags | os.O_CREAT, 0o600)

@@ -16,7 +16,7 @@ from indexer.errors import damaged, stale
 from indexer.names import to_text
 from indexer.storage import codecs, gzip_blocks
 from indexer.storage.inflated import InflatedInMemory, InflatedOnDisk
-from indexer.storage.local import LocalFile, LocalFolder
+from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Origin, Stream
 
 INDIRECT = 1 << 50
@@ -70,17 +70,11 @@ class ShardStream(Stream):
         self.name, self.inflated_size = origin.name, inflated_size
         self.size = origin.size if inflated_size is None else inflated_size
         self._first_extent = INDIRECT if inflated_size is None else 0
-        # The file that holds the offsets below `INDIRECT` just as they are, if one does.
-        self.file = origin if isinstance(origin, LocalFile) and inflated_size is None else None
         self._opened: list[tuple[int, Stream]] = []
 
     def stored_offset(self, offset: int) -> int:
         """Where the member that starts at `offset` lies in the archive."""
         return offset if offset < INDIRECT else self.find(offset).offset
-
-    def address(self) -> int | None:
-        """Where offsets below `INDIRECT` are mapped in memory, if they can be."""
-        return self.file.address() if self.file else None
 
     def quick_reader(self) -> Callable[[memoryview, int], int]:
         return self.origin.quick_reader() if self.inflated_size is None else super().quick_reader()

@@ -2,17 +2,19 @@
 
 A `pread` per row costs more than the row, and indexing a mapping from NumPy is SIGBUS if the
 file shrinks. So the kernel does the copy: `pwritev` from a mapping that has lost its pages
-returns an error instead.
+returns an error instead, which is raised here as `OSError`.
 """
 
 import ctypes
 import mmap
 import os
 import weakref
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.layout import Integers
 from indexer.storage.pool import Descriptor
 
 _RANGES_PER_CALL = 1024  # IOV_MAX
@@ -38,11 +40,17 @@ class Mapping:
     count = 0
     total_bytes = 0
 
-    def __init__(self, address: int, size: int) -> None:
-        self.address = address
+    def __init__(self, fd: int, size: int) -> None:
+        is_full = Mapping.count >= _MOST_MAPPINGS or Mapping.total_bytes + size > _MOST_MAPPED_BYTES
+        if is_full or not hasattr(os, "memfd_create"):
+            raise OSError("this process maps no more")
+        self.address: int = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+        if self.address == _MAP_FAILED:
+            raise OSError("the file cannot be mapped")
+        _libc.madvise(self.address, size, mmap.MADV_RANDOM)
         Mapping.count += 1
         Mapping.total_bytes += size
-        weakref.finalize(self, _unmap, address, size)
+        weakref.finalize(self, _unmap, self.address, size)
 
 
 def _unmap(address: int, size: int) -> None:
@@ -51,61 +59,58 @@ def _unmap(address: int, size: int) -> None:
     Mapping.total_bytes -= size
 
 
-def map_file(fd: int, size: int) -> Mapping | None:
-    """None if the system cannot map the file, or this process has mapped enough."""
-    if Mapping.count >= _MOST_MAPPINGS or Mapping.total_bytes + size > _MOST_MAPPED_BYTES:
-        return None
-    if not hasattr(os, "memfd_create"):
-        return None
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
-    if address == _MAP_FAILED:
-        return None
-    _libc.madvise(address, size, mmap.MADV_RANDOM)
-    return Mapping(address, size)
-
-
 # Scratch files are reused, because allocating their pages costs as much as the copy.
 _scratch_files: list[Descriptor] = []
 os.register_at_fork(after_in_child=_scratch_files.clear)
 
 
-def gather(addresses: NDArray[np.int64], sizes: list[int]) -> list[NDArray[np.uint8]] | None:
-    """For each column of `addresses`, a matrix with a row of that column's size from each.
-
-    None if any could not be read.
-    """
-    try:
-        scratch = _scratch_files.pop()
-    except IndexError:
-        try:
-            scratch = Descriptor(os.memfd_create("tdfs-gather"))
-        except OSError:
-            return None
+def gather_rows(addresses: Integers, sizes: list[int]) -> list[NDArray[np.uint8]]:
+    """For each column of `addresses`, a matrix with a row of that column's size from each."""
+    scratch, step = _take_scratch(), max(1, _SCRATCH_BYTES // sum(sizes))
     matrices = [np.empty((len(addresses), size), np.uint8) for size in sizes]
-    step = max(1, _SCRATCH_BYTES // sum(sizes))
     for start in range(0, len(addresses), step):
-        copied = _copy_into(scratch.fd, addresses[start : start + step], sizes)
-        targets = [matrix[start : start + step].data for matrix in matrices]
-        if not copied or _read_back(scratch.fd, targets) != copied:
-            return None
+        rows = addresses[start : start + step]
+        ranges = np.empty((len(sizes), len(rows), 2), np.int64)
+        ranges[..., 0], ranges.T[1] = rows.T, sizes
+        _copy_into(scratch.fd, ranges, len(rows) * sum(sizes))
+        _read_back(scratch.fd, [matrix[start : start + step].data for matrix in matrices])
     _scratch_files.append(scratch)
     return matrices
 
 
-def _copy_into(fd: int, addresses: NDArray[np.int64], sizes: list[int]) -> int:
-    """Column after column. Returns the number of bytes, or 0 if some are missing."""
-    ranges = np.empty((len(sizes), len(addresses), 2), np.int64)
-    ranges[..., 0], ranges.T[1] = addresses.T, sizes
-    table, copied = ranges.ctypes.data, 0
-    for start in range(0, addresses.size, _RANGES_PER_CALL):
-        count = min(_RANGES_PER_CALL, addresses.size - start)
-        # A call that falls short leaves the total short, so nothing after it is believed.
-        copied += max(0, _libc.pwritev(fd, table + 16 * start, count, copied))
-    return copied if copied == len(addresses) * sum(sizes) else 0
+def gather_pieces(addresses: Integers, sizes: Integers) -> list[bytes]:
+    scratch, ranges = _take_scratch(), np.column_stack([addresses, sizes])
+    pieces = []
+    for start in range(0, len(ranges), _RANGES_PER_CALL):
+        some = ranges[start : start + _RANGES_PER_CALL]
+        ends = some[:, 1].cumsum().tolist()
+        _copy_into(scratch.fd, some, ends[-1])
+        (whole,) = scratch.read_many([0], ends[-1:])
+        pieces += [whole[a:b] for a, b in pairwise([0, *ends])]
+    _scratch_files.append(scratch)
+    return pieces
 
 
-def _read_back(fd: int, targets: list[memoryview]) -> int:
+def _take_scratch() -> Descriptor:
+    try:
+        return _scratch_files.pop()
+    except IndexError:
+        return Descriptor(os.memfd_create("tdfs-gather"))
+
+
+def _copy_into(fd: int, ranges: Integers, total: int) -> None:
+    """`ranges` are pairs of address and size, one after another in memory."""
+    table, count, copied = ranges.ctypes.data, ranges.size // 2, 0
+    for start in range(0, count, _RANGES_PER_CALL):
+        some = min(_RANGES_PER_CALL, count - start)
+        copied += max(0, _libc.pwritev(fd, table + 16 * start, some, copied))
+    if copied != total:
+        raise OSError("a mapped file has lost pages")
+
+
+def _read_back(fd: int, targets: list[memoryview]) -> None:
     done = 0
     for start in range(0, len(targets), _RANGES_PER_CALL):
         done += os.preadv(fd, targets[start : start + _RANGES_PER_CALL], done)
-    return done
+    if done != sum(target.nbytes for target in targets):
+        raise OSError("the scratch file read short")

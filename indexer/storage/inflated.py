@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 
 from indexer.errors import stale
 from indexer.storage.cache import Cache
@@ -67,7 +66,7 @@ class InflatedOnDisk(Stream):
         if not status.st_nlink:  # holding on to an evicted entry would keep its space in use
             raise FileNotFoundError
         if status.st_size != self.size:
-            Path(file.path).unlink()
+            os.unlink(file.path)
             raise EOFError
         return descriptor.read_many(offsets, sizes)
 

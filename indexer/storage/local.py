@@ -3,22 +3,22 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from itertools import chain, repeat
-from operator import attrgetter, sub
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
 
 from indexer import limits
 from indexer.errors import MissingShardError, ShardError, TdfsError, reason, stale
 from indexer.names import to_bytes
-from indexer.storage.gather import Mapping, map_file
-from indexer.storage.pool import Descriptor, PooledFile, borrowed, capacity
+from indexer.storage.pool import Descriptor, PooledFile
 from indexer.storage.stream import Origin, Stamp, fingerprint
 
 _SAMPLED_FILES = 32
 _INDEX_SUFFIX = ".sqlite"
-_MOST_BORROWED = 64
-_state = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
+
+State: TypeAlias = tuple[int, int, int, int]
+state_of: Callable[[os.stat_result], State] = attrgetter(
+    "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino"
+)
 
 
 def _unreadable(path: str, error: OSError) -> TdfsError:
@@ -33,14 +33,14 @@ class LocalFile(Origin):
 
     def __init__(self, path: str, known: Stamp | None = None) -> None:
         self.name = path
-        self._file = PooledFile(path)
-        self.stamp, self._state = self._inspect(known)
+        self.handle = PooledFile(path)
+        self.stamp, self.state = self._inspect(known)
         self.size = self.stamp.size
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         try:
             while True:
-                descriptor = self._file.descriptor()
+                descriptor = self.handle.descriptor()
                 pieces = descriptor.read_many(offsets, sizes)
                 if self._is_untouched(descriptor):
                     return pieces
@@ -62,7 +62,7 @@ class LocalFile(Origin):
 
     def check(self) -> None:
         try:
-            self._is_untouched(self._file.descriptor())
+            self._is_untouched(self.handle.descriptor())
         except OSError as error:
             raise _unreadable(self.name, error) from None
 
@@ -80,35 +80,26 @@ class LocalFile(Origin):
                 if size:  # 0 would mean the rest of the file
                     os.posix_fadvise(descriptor.fd, offset, size, os.POSIX_FADV_WILLNEED)
 
-    def address(self) -> int | None:
-        """Where the bytes are mapped in memory, if they can be. Only `gather` may read there."""
-        return self._mapping.address if self._mapping else None
-
-    @cached_property
-    def _mapping(self) -> Mapping | None:
-        descriptor = self._descriptor()
-        return map_file(descriptor.fd, self.size) if self._is_untouched(descriptor) else None
-
     def _descriptor(self) -> Descriptor:
         try:
-            return self._file.descriptor()
+            return self.handle.descriptor()
         except OSError as error:
             raise _unreadable(self.name, error) from None
 
     def _is_untouched(self, descriptor: Descriptor) -> bool:
         """False after a harmless change, such as chmod or a new hard link. Raises after others."""
-        if _state(os.fstat(descriptor.fd)) == self._state:
+        if state_of(os.fstat(descriptor.fd)) == self.state:
             return True
         now, state = self._inspect(None)
         if now._replace(version="") != self.stamp._replace(version=""):
             raise stale(self.name, "the shard changed while it was open")
-        self._state = state
+        self.state = state
         return False
 
-    def _inspect(self, known: Stamp | None) -> tuple[Stamp, tuple[int, int, int, int]]:
+    def _inspect(self, known: Stamp | None) -> tuple[Stamp, State]:
         try:
-            descriptor = self._file.reopen()
-            state = size, mtime_ns, ctime_ns, inode = _state(os.fstat(descriptor.fd))
+            descriptor = self.handle.reopen()
+            state = size, mtime_ns, ctime_ns, inode = state_of(os.fstat(descriptor.fd))
             version = f"{inode}:{ctime_ns}"
             if known and known[:3] == (size, mtime_ns, version):
                 return known, state
@@ -117,29 +108,6 @@ class LocalFile(Origin):
             raise stale(self.name, "the shard shrank while it was being opened") from None
         except OSError as error:
             raise _unreadable(self.name, error) from None
-
-
-def read_files(
-    files: list[LocalFile], bounds: list[int], offsets: list[int], sizes: list[int]
-) -> list[bytes] | None:
-    """`read_many` of each file, for the ranges between its two `bounds`, with no call for each.
-
-    None if anything is amiss, which `read_many` will then explain or get over.
-    """
-    pieces: list[bytes] = []
-    step = min(_MOST_BORROWED, capacity() // 4 + 1)
-    for first in range(0, len(files), step):
-        some, cuts = files[first : first + step], bounds[first : first + step + 1]
-        ranges = slice(cuts[0], cuts[-1])
-        try:
-            with borrowed([file._file for file in some]) as fds:
-                each = chain.from_iterable(map(repeat, fds, map(sub, cuts[1:], cuts)))
-                pieces += map(os.pread, each, sizes[ranges], offsets[ranges])
-                if list(map(_state, map(os.fstat, fds))) != [file._state for file in some]:
-                    return None
-        except OSError:
-            return None
-    return pieces if sum(map(len, pieces)) == sum(sizes) else None
 
 
 class FolderFile(NamedTuple):

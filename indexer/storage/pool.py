@@ -4,10 +4,9 @@ import os
 import resource
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import compress, repeat
-from operator import not_
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import repeat
 
 _MOST_DESCRIPTORS = 4096
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # or a FIFO in place of the file would hang the reader
@@ -44,8 +43,10 @@ class Descriptor:
 class PooledFile:
     """A path whose descriptor is opened on demand and closed when newer ones need the room."""
 
+    __slots__ = ("__weakref__", "_descriptor", "path")
+
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path = os.fsencode(path)
         self._descriptor: Descriptor | None = None
 
     def descriptor(self) -> Descriptor:
@@ -65,19 +66,17 @@ class PooledFile:
 _open_files: deque[weakref.ref[PooledFile]] = deque()
 
 
-@contextmanager
-def borrowed(files: Sequence[PooledFile]) -> Iterator[list[int]]:
-    """A descriptor for each file. None is evicted for this, since a shuffle would not miss less."""
-    is_full = len(_open_files) + len(files) > capacity()
-    held = [file._descriptor if is_full else file.descriptor() for file in files]
-    fds: list[int] = []
-    try:
-        for file, descriptor in zip(files, held, strict=True):
-            fds.append(descriptor.fd if descriptor else os.open(file.path, _FLAGS))
-        yield fds
-    finally:
-        for fd in compress(fds, map(not_, held)):
-            os.close(fd)
+def borrow(files: Iterable[PooledFile]) -> list[Descriptor]:
+    """Evicts nothing, since a shuffle would miss no less. Hold `most_borrowed` at a time."""
+    return [file._descriptor or Descriptor(os.open(file.path, _FLAGS)) for file in files]
+
+
+def statuses(files: Iterable[PooledFile]) -> list[os.stat_result]:
+    return [os.stat(held.fd if (held := file._descriptor) else file.path) for file in files]
+
+
+def most_borrowed() -> int:
+    return capacity() // 4 + 1
 
 
 def capacity() -> int:

@@ -1,6 +1,7 @@
 """HTTP, on fsspec's session. Its own reads hide the status and ETag that must be checked."""
 
 import html
+import os
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -8,6 +9,7 @@ from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
+from urllib.request import getproxies
 
 import aiohttp
 from fsspec.asyn import sync
@@ -75,7 +77,7 @@ class HttpStore(Store):
 
     def _tuned(self, options: dict[str, Any]) -> dict[str, Any]:
         timeout = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
-        defaults = {"timeout": timeout, "trust_env": True}
+        defaults = {"timeout": timeout, "trust_env": _has_environment()}
         return options | {"client_kwargs": defaults | options.get("client_kwargs", {})}
 
     def _identify(self, url: str) -> Identity:
@@ -155,6 +157,12 @@ class HttpStore(Store):
         }
         session: aiohttp.ClientSession = await self._fs.set_session()
         return await session.request(method, _encoded(url), auto_decompress=False, **options)
+
+
+def _has_environment() -> bool:
+    """Whether there is a proxy or a netrc file. Looking for each request costs as much as it."""
+    netrc = os.environ.get("NETRC") or os.path.expanduser("~/.netrc")
+    return bool(getproxies().keys() - {"no"}) or os.path.exists(netrc)
 
 
 def _encoded(url: str) -> URL:
