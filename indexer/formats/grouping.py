@@ -3,19 +3,18 @@
 import json
 import re
 import stat
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import compress, count
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from indexer.formats.contents import Contents, by_count, packed_runs
 from indexer.formats.listing import Listing, Unpacked
+from indexer.formats.splitting import intern, split_paths
 from indexer.layout import Encoding, Field, Integers, Part
-from indexer.names import Split, folder_hash, folder_of, split_path, to_bytes, to_text
-
-_T = TypeVar("_T", bound=Hashable)
+from indexer.names import Split, folder_hash, folder_of, split_path
 
 _METADATA = re.compile(r"__[^/]*__/|(?:.*/)?__MACOSX/", re.DOTALL)
 _LEADING_DOT_SLASH = re.compile(r"\A(?:\./)+")
@@ -46,7 +45,7 @@ def add_files(
     """Add an archive's members for the mount alone, after samples that were found otherwise."""
     members = _Members(unpacked, split)
     rows = contents.samples + np.arange(len(unpacked.paths))
-    fields, field_numbers = _intern(list(map(described.get, unpacked.paths)))
+    fields, field_numbers = intern(list(map(described.get, unpacked.paths)))
     members.add_to(contents, rows, fields, field_numbers, members.keys)
     contents.oddities += unpacked.listing.oddities
 
@@ -54,8 +53,7 @@ def add_files(
 class _Members:
     def __init__(self, unpacked: Unpacked, split: Split) -> None:
         self.unpacked, self.listing, self.split = unpacked, unpacked.listing, split
-        self.keys, suffixes = _split_paths(unpacked.paths, split)
-        self.suffixes, self.suffix_numbers = _intern(suffixes)
+        self.keys, self.suffixes, self.suffix_numbers = split_paths(unpacked.paths, split)
 
     def suffix(self, member: int) -> str:
         return self.suffixes[int(self.suffix_numbers[member])]
@@ -68,9 +66,8 @@ class _Members:
             is_field[member] = bool(link.member)
             if not link.member:
                 listing.oddities["symbolic links to no file of their shard, in no sample"] += 1
-        joined = "/" + "/".join(paths)
         suspects = is_field.copy()
-        if "/." not in joined and "/__" not in joined:
+        if self.unpacked.has_tidy_names:
             suspects &= np.array([not suffix for suffix in self.suffixes], bool)[
                 self.suffix_numbers
             ]
@@ -82,11 +79,12 @@ class _Members:
 
     def sample_keys(self) -> list[str]:
         """Keys keep the `/` or `..` that paths in the mount lose."""
+        if self.unpacked.has_tidy_names:
+            return self.keys
         keys = list(self.keys)
-        if self.listing.names != self.unpacked.paths:
-            for member, name in enumerate(self.listing.names):
-                if name.removeprefix("./") != self.unpacked.paths[member]:
-                    keys[member] = split_path(_LEADING_DOT_SLASH.sub("", name), self.split)[0]
+        for member, name in enumerate(self.listing.names):
+            if name.removeprefix("./") != self.unpacked.paths[member]:
+                keys[member] = split_path(_LEADING_DOT_SLASH.sub("", name), self.split)[0]
         return keys
 
     def add_to(
@@ -114,7 +112,7 @@ class _Members:
             "folder": _folder_hashes(keys),
             "mtimes": packed_runs(np.array(listing.mtimes)[order] - contents.base_mtime, counts),
         }
-        if sample_keys != self.keys:
+        if sample_keys is not self.keys and sample_keys != self.keys:
             written = zip(map(sample_keys.__getitem__, leaders), keys, strict=True)
             columns["alias"] = [alias if alias != key else None for alias, key in written]
         if self.unpacked.links:
@@ -158,7 +156,8 @@ def _number_samples(members: _Members, keys: list[str], is_field: NDArray[np.boo
     """The sample of each field, numbered by first member."""
     names = [suffix.lower() for suffix in members.suffixes]
     if not members.unpacked.hidden - {members.unpacked.top} and len(set(names)) == len(names):
-        return _intern(list(compress(keys, is_field.tolist())))[1]  # no key has a field twice
+        # No key has a field twice.
+        return intern(keys if is_field.all() else list(compress(keys, is_field.tolist())))[1]
     latest: dict[str, tuple[int, set[str]]] = {}
     samples, total = [], 0
     for key, suffix in compress(zip(keys, members.suffix_numbers.tolist(), strict=True), is_field):
@@ -180,28 +179,8 @@ def _folder_hashes(keys: list[str]) -> list[int]:
     return list(map(hashes.__getitem__, folders))
 
 
-def _split_paths(paths: list[str], split: Split) -> tuple[list[str], list[str]]:
-    """`split_path` of each, by putting a separator into all of them at once."""
-    text = np.frombuffer(to_bytes("\0".join(["", *paths, ""])), np.uint8)
-    ends = np.flatnonzero(text == 0)[1:]
-    borders = np.flatnonzero((text == 0) | (text == ord("/")))
-    name_starts = borders[borders.searchsorted(ends) - 1]
-    dots = np.concatenate([[-1], np.flatnonzero(text == ord(".")), [len(text)]])
-    cuts = dots[dots.searchsorted(name_starts) if split == "first" else dots.searchsorted(ends) - 1]
-    cuts = np.where((name_starts < cuts) & (cuts < ends), cuts, ends)
-    pieces = to_text(np.insert(text, cuts, 0).tobytes()).split("\0")
-    return pieces[1:-1:2], pieces[2:-1:2]
-
-
-def _intern(values: list[_T]) -> tuple[list[_T], Integers]:
-    """The distinct values by first appearance, and each value's place among them."""
-    first_seen: dict[_T, int] = {}
-    firsts = np.fromiter(map(first_seen.setdefault, values, count()), np.int64, len(values))
-    return list(first_seen), np.cumsum(firsts == np.arange(len(values)))[firsts] - 1
-
-
 def _distinct_rows(matrix: Integers) -> tuple[list[list[int]], Integers]:
-    """`_intern` for a matrix of numbers from 0. `np.unique` along an axis is far slower."""
+    """`intern` for a matrix of numbers from 0. `np.unique` along an axis is far slower."""
     codes, bound = np.zeros(len(matrix), np.int64), 1
     for column in matrix.T:
         radix = int(column.max()) + 1

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from indexer.layout import Integers, Link, Record
-from indexer.names import folder_of, normalise
+from indexer.names import folder_of, normalise, to_bytes
 from indexer.storage.extents import ShardStream
 
 _MOST_LINK_HOPS = 40
-_UNUSUAL_PATH_MARKS = ("\0.", "/.", "//", "\0/", "/\0")
 _UNUSUAL_PATH = re.compile(r"\A[./]|/[./]|/\Z")
 _DIRECTORY = stat.S_IFDIR | 0o755
 
@@ -57,7 +58,9 @@ class Unpacked:
 
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
-        self.paths = _normalised(listing.names)
+        tidy = _tidy_paths(listing.names)
+        self.has_tidy_names = tidy is not None
+        self.paths = tidy or [normalise(n) if _UNUSUAL_PATH.search(n) else n for n in listing.names]
         self.links: dict[int, Link] = {}
         self.hidden: set[int] = set()  # members that the mount does not show
         self.visible = dict(zip(self.paths, range(len(self.paths)), strict=True))
@@ -146,11 +149,15 @@ class Unpacked:
         self.links[member] = Link(text, owner)
 
 
-def _normalised(names: list[str]) -> list[str]:
-    written = "\0".join(["", *names, ""])
-    joined = written.replace("\0./", "\0")
-    if any(mark in joined for mark in _UNUSUAL_PATH_MARKS):
-        return [normalise(name) if _UNUSUAL_PATH.search(name) else name for name in names]
+def _tidy_paths(names: list[str]) -> list[str] | None:
+    """The names less any `./`, unless some component is empty or starts with a dot or `__`."""
+    written = "\0".join(["", *names, "_"])
+    joined = written.replace("\0./", "\0") if "/" in written else written
+    text = np.frombuffer(to_bytes(joined), np.uint8)
+    starts = np.flatnonzero((text == 0) | (text == ord("/")))[:-1] + 1
+    first, second = text[starts], text[starts + 1]
+    if np.isin(first, list(b"\0/.")).any() or ((first == ord("_")) & (second == ord("_"))).any():
+        return None
     return list(names) if joined == written else joined.split("\0")[1:-1]
 
 

@@ -19,7 +19,7 @@ from indexer.names import to_text
 from indexer.storage.stream import Stream
 
 EXTENDED = 3 * BLOCK  # an extension's header, its one block, and the member's header
-MOST_BYTES = 4 << 20
+MOST_BYTES = 2 << 20
 
 _SMALLEST_WINDOW = 6 << 10
 _WHOLE_BLOCKS = (1 << 34) - BLOCK  # a mask, which also keeps a damaged size from leading back
