@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from indexer.storage.cache import Cache
 from indexer.storage.remote.object import RemoteObject
-from indexer.storage.threads import at_once
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16 << 10, 64 << 10
 _LARGEST_REQUEST = 8 << 20
@@ -61,13 +60,15 @@ class Blocks:
         return [*missing, *range(missing[-1] + 1, self._next_in_order)]
 
     def _fetch(self, numbers: list[int], keep: bool) -> dict[int, bytes]:
-        def fetch(run: range) -> dict[int, bytes]:
-            step = self._block
-            data = self._remote.fetch(run.start * step, min(run.stop * step, self._size))
-            return {n: data[at * step : (at + 1) * step] for at, n in enumerate(run)}
-
-        fetched = at_once(fetch, list(self._merged(numbers)))
-        blocks = {number: block for run in fetched for number, block in run.items()}
+        runs, step = list(self._merged(numbers)), self._block
+        fetched = self._remote.fetch(
+            [(r.start * step, min(r.stop * step, self._size)) for r in runs]
+        )
+        blocks = {
+            number: data[at * step : (at + 1) * step]
+            for run, data in zip(runs, fetched, strict=True)
+            for at, number in enumerate(run)
+        }
         if keep:
             self._cache.put({self._key(number): block for number, block in blocks.items()})
         return blocks

@@ -14,7 +14,6 @@ from indexer.storage.remote.blocks import Blocks
 from indexer.storage.remote.object import RemoteObject
 from indexer.storage.remote.store import RangeIgnoredError
 from indexer.storage.stream import Origin, ReadMany, Stamp, fingerprint
-from indexer.storage.threads import at_once
 
 _SMALLEST_WINDOW, _FIRST_WINDOW, _LARGEST_WINDOW = 256 << 10, 8 << 20, 32 << 20
 
@@ -109,8 +108,8 @@ class RemoteFile(Origin):
 
     def _fingerprint(self) -> bytes:
         def fetch(offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-            ranges = [(at, at + size) for at, size in zip(offsets, sizes, strict=True)]
-            return at_once(lambda span: self._remote.fetch(*span), ranges)
+            ranges = [(at, at + size) for at, size in zip(offsets, sizes, strict=True) if size]
+            return self._remote.fetch(ranges)
 
         cache, key = Cache(), f"fingerprint {self._remote.key}"
         digest = cache.get(key) if self._tag else None

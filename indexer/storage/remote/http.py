@@ -1,9 +1,10 @@
 """HTTP, on fsspec's session. Its own reads hide the status and ETag that must be checked."""
 
+import asyncio
 import html
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
@@ -20,11 +21,14 @@ from indexer.storage.codecs import CHUNK
 from indexer.storage.locations import Url
 from indexer.storage.remote.store import (
     Identity,
+    Range,
     RangeIgnoredError,
+    Response,
     StatusError,
     Store,
     require_same,
 )
+from indexer.storage.threads import MOST_AT_ONCE
 
 _T = TypeVar("_T")
 
@@ -40,9 +44,13 @@ class HttpStore(Store):
         aiohttp.ClientPayloadError,
     )
 
+    def __init__(self, filesystem: type, options: dict[str, Any]) -> None:
+        super().__init__(filesystem, options)
+        self._in_flight = asyncio.Semaphore(MOST_AT_ONCE)
+
     def download(self, url: str, expected: Identity) -> Iterator[bytes]:
         response: aiohttp.ClientResponse | None = None
-        done = 0
+        done, loop = 0, self._fs.loop  # fsspec cannot give it while the interpreter exits
 
         async def next_chunk() -> bytes:
             nonlocal response
@@ -70,7 +78,7 @@ class HttpStore(Store):
                 yield chunk
         finally:
             if response:
-                self._fs.loop.call_soon_threadsafe(response.close)
+                loop.call_soon_threadsafe(response.close)
 
     def is_folder(self, url: str) -> bool:
         return False  # only a trailing slash tells
@@ -99,17 +107,24 @@ class HttpStore(Store):
 
         return self._run(identify)
 
-    def _fetch(self, url: str, start: int, end: int) -> tuple[bytes, Identity]:
-        async def fetch() -> tuple[bytes, Identity]:
-            async with self._range(url, start, end) as response:
-                if response.status != HTTPStatus.PARTIAL_CONTENT:
-                    raise RangeIgnoredError
-                first, size = _content_range(response)
-                if first != start:
-                    raise EOFError(f"asked for bytes from {start}, and was sent them from {first}")
-                return await response.read(), _identity(response, size)
+    def _try_together(self, url: str, ranges: Sequence[Range]) -> list[Response | BaseException]:
+        async def try_all() -> list[Response | BaseException]:
+            tries = (self._get(url, *span) for span in ranges)
+            return await asyncio.gather(*tries, return_exceptions=True)
 
-        return self._run(fetch)
+        return self._run(try_all)
+
+    def _fetch(self, url: str, start: int, end: int) -> Response:
+        return self._run(lambda: self._get(url, start, end))
+
+    async def _get(self, url: str, start: int, end: int) -> Response:
+        async with self._in_flight, self._range(url, start, end) as response:
+            if response.status != HTTPStatus.PARTIAL_CONTENT:
+                raise RangeIgnoredError
+            first, size = _content_range(response)
+            if first != start:
+                raise EOFError(f"asked for bytes from {start}, and was sent them from {first}")
+            return await response.read(), _identity(response, size)
 
     def _files_below(self, url: str, depth: int | None) -> list[str]:
         """By the links of index pages, such as nginx and `python -m http.server` make."""

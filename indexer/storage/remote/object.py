@@ -1,11 +1,11 @@
 """One version of an object in a store."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from indexer.storage.access import Access
 from indexer.storage.remote.clients import store_for
-from indexer.storage.remote.store import Store
+from indexer.storage.remote.store import Range, Store
 
 
 class RemoteObject:
@@ -17,8 +17,9 @@ class RemoteObject:
         self.identity = self._store.identify(self._url)
         self.key = f"{location!r} {self.identity.size} {self.identity.tag!r}"
 
-    def fetch(self, start: int, end: int) -> bytes:
-        return self._store.fetch(self._url, start, end, self.identity) if start < end else b""
+    def fetch(self, ranges: Sequence[Range]) -> list[bytes]:
+        """None of them is empty."""
+        return self._store.fetch(self._url, ranges, self.identity) if ranges else []
 
     def download(self) -> Iterator[bytes]:
         return self._store.download(self._url, self.identity)

@@ -7,7 +7,7 @@ from botocore import exceptions
 from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
-from indexer.storage.remote.store import Identity, StatusError, Store
+from indexer.storage.remote.store import Identity, Response, StatusError, Store
 from indexer.storage.threads import MOST_AT_ONCE
 
 
@@ -39,7 +39,7 @@ class S3Store(Store):
         response = self._call("head_object", url)
         return _identity(response, response["ContentLength"])
 
-    def _fetch(self, url: str, start: int, end: int) -> tuple[bytes, Identity]:
+    def _fetch(self, url: str, start: int, end: int) -> Response:
         response = self._call("get_object", url, Range=f"bytes={start}-{end - 1}")
 
         async def read() -> bytes:

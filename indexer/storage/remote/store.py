@@ -6,13 +6,13 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from http import HTTPStatus
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from indexer.errors import MissingShardError, RemoteError, SourceError, TdfsError, stale
 from indexer.storage.locations import public
-from indexer.storage.threads import MOST_AT_ONCE
+from indexer.storage.threads import MOST_AT_ONCE, at_once, in_turn
 
 _T = TypeVar("_T")
 
@@ -30,6 +30,10 @@ class Identity(NamedTuple):
     size: int
     tag: str  # changes when the object does; empty if the store keeps none
     mtime: int = 0
+
+
+Range: TypeAlias = tuple[int, int]  # start and end
+Response: TypeAlias = tuple[bytes, Identity]
 
 
 class StatusError(Exception):
@@ -67,21 +71,34 @@ class Store:
     def identify(self, url: str) -> Identity:
         return self._attempt(url, lambda: self._identify(url))
 
-    def fetch(self, url: str, start: int, end: int, expected: Identity) -> bytes:
-        def fetch_once() -> bytes:
-            data, found = self._fetch(url, start, end)
-            require_same(url, found, expected)
-            if len(data) != end - start:
-                raise EOFError(f"a short body: {len(data)} bytes of {end - start}")
-            return data
+    def fetch(self, url: str, ranges: Sequence[Range], expected: Identity) -> list[bytes]:
+        """All at once."""
 
-        return self._attempt(url, fetch_once)
+        def finish(job: tuple[Range, list[Response | BaseException]]) -> bytes:
+            (start, end), tried = job
+
+            def fetch_once() -> bytes:
+                response = tried.pop() if tried else self._fetch(url, start, end)
+                if isinstance(response, BaseException):
+                    raise response
+                data, found = response
+                require_same(url, found, expected)
+                if len(data) != end - start:
+                    raise EOFError(f"a short body: {len(data)} bytes of {end - start}")
+                return data
+
+            return self._attempt(url, fetch_once)
+
+        firsts = self._try_together(url, ranges)
+        jobs = [(span, firsts[at : at + 1]) for at, span in enumerate(ranges)]
+        is_answered = firsts and all(isinstance(first, tuple) for first in firsts)
+        return (in_turn if is_answered else at_once)(finish, jobs)
 
     def download(self, url: str, expected: Identity) -> Iterator[bytes]:
         """All of an object, also from a server that ignores ranges."""
         step = 8 << 20
         for start in range(0, expected.size, step):
-            yield self.fetch(url, start, min(start + step, expected.size), expected)
+            yield from self.fetch(url, [(start, min(start + step, expected.size))], expected)
 
     def is_folder(self, url: str) -> bool:
         return self._attempt(url, lambda: bool(self._fs.isdir(url)))
@@ -99,7 +116,11 @@ class Store:
         tag = next((str(info[name]) for name in _TAG_NAMES if info.get(name)), "")
         return Identity(int(info["size"]), tag)
 
-    def _fetch(self, url: str, start: int, end: int) -> tuple[bytes, Identity]:
+    def _try_together(self, url: str, ranges: Sequence[Range]) -> list[Response | BaseException]:
+        """A first try of each range, by a store that needs no thread for each."""
+        return []
+
+    def _fetch(self, url: str, start: int, end: int) -> Response:
         return bytes(self._fs.cat_file(url, start=start, end=end)), self._identify(url)
 
     def _files_below(self, url: str, depth: int | None) -> list[str]:
