@@ -89,6 +89,11 @@ class ShardStream(Stream):
             ranges = {r for span in zip(offsets, sizes, strict=True) for r in self._stored(*span)}
             self.origin.prefetch([start for start, _ in ranges], [size for _, size in ranges])
 
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < self._first_extent:
+            return self.origin.read(offset, size)
+        return super().read(offset, size)
+
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         if max(offsets, default=0) < self._first_extent:
             return self.origin.read_many(offsets, sizes)

@@ -37,6 +37,16 @@ class LocalFile(Origin):
         self.stamp, self.state = self._inspect(known)
         self.size = self.stamp.size
 
+    def read(self, offset: int, size: int) -> bytes:
+        """The usual case without `read_many`'s layers, which the mount would pay for every file."""
+        try:
+            descriptor = self.handle.descriptor()
+            data = os.pread(descriptor.fd, size, offset)
+            is_sound = len(data) == size and state_of(os.fstat(descriptor.fd)) == self.state
+        except OSError:
+            is_sound = False
+        return data if is_sound else super().read(offset, size)
+
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         try:
             while True:

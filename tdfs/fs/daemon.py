@@ -1,29 +1,28 @@
 """Serving a tree until it is unmounted. Run as a module, this is the background process."""
 
+import gc
 import logging
 import os
 import pickle
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from indexer.errors import MountError, TdfsError
 from indexer.mounts import FILESYSTEM_TYPE
 from indexer.reading.catalog import Catalog
 from tdfs.fs.libfuse import Library
-from tdfs.fs.nodes import Node
-from tdfs.fs.operations import Operations
+from tdfs.fs.operations import CALLBACKS, Operations, answer
 from tdfs.fs.tree import Tree
 from tdfs.fs.views import View
 
 READY = b"ready"
 
 _FOREVER = 365 * 24 * 3600  # a mount shows one build, so the kernel may keep what it learns
-_FILL_ATTRIBUTES = 2
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycles
 _OPTIONS = {
     "foreground": True,
-    "encoding": "latin-1",
+    "encoding": "latin-1",  # lets any bytes of the mount point through
     "ro": True,
     "kernel_cache": True,
     "fsname": "tdfs",
@@ -59,37 +58,24 @@ def serve(
 def _run_on_libfuse2(tree: Tree, on_ready: Callable[[], None], mountpoint: str) -> None:
     import fuse
 
-    class Dispatching(Operations):
-        def __call__(self, operation: str, *arguments: Any) -> Any:
-            return getattr(self, operation)(*arguments)
-
-    fuse.FUSE(Dispatching(tree, on_ready), mountpoint, **_OPTIONS)
+    operations = Operations(tree, fuse.c_stat, on_ready)
+    names = {name: name for name in (*CALLBACKS, "init")} | {"fgetattr": "getattr"}
+    _run(fuse.FUSE, operations, names, mountpoint)
 
 
 def _run_on_libfuse3(tree: Tree, on_ready: Callable[[], None], mountpoint: str) -> None:
     import mfusepy
 
-    operations = Operations(tree, on_ready)
+    operations = Operations(tree, mfusepy.c_stat, on_ready)
+    names = {n if hasattr(mfusepy.FUSE, n) else f"{n}_fuse_3": n for n in CALLBACKS}
+    _run(mfusepy.FUSE, operations, names, mountpoint)
 
-    class ListingAttributes(mfusepy.FUSE):  # type: ignore[misc]
-        """mfusepy lists names alone, which leaves `ls -l` a round trip for every file."""
 
-        def readdir_fuse_3(
-            self, path: bytes, buffer: Any, filler: Any, offset: int, info: Any, flags: int
-        ) -> int:
-            status = mfusepy.c_stat(st_nlink=1, st_uid=operations.uid, st_gid=operations.gid)
-            times = status.st_mtimespec, status.st_ctimespec, status.st_atimespec
-
-            def add(name: bytes, node: Node, next_offset: int) -> bool:
-                status.st_mode, status.st_size = node.mode, node.size
-                status.st_blocks = -(-node.size // 512)
-                times[0].tv_sec = times[1].tv_sec = times[2].tv_sec = node.mtime
-                return not filler(buffer, name, status, next_offset, _FILL_ATTRIBUTES)
-
-            operations.read_page(path.decode("latin-1"), info.contents.fh, offset, add)
-            return 0
-
-    ListingAttributes(operations, mountpoint, **_OPTIONS)
+def _run(binding: type, operations: Operations, names: dict[str, str], mountpoint: str) -> None:
+    """Puts the operations in place of the binding's own methods, whose `names` differ a little."""
+    methods = {theirs: getattr(operations, ours) for theirs, ours in names.items()}
+    direct = type("Direct", (binding,), {"_wrapper": staticmethod(answer), **methods})
+    direct(operations, mountpoint, **_OPTIONS)
 
 
 def _main() -> None:
@@ -99,6 +85,7 @@ def _main() -> None:
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     catalog, view, mountpoint, library = pickle.load(sys.stdin.buffer)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         serve(catalog, view, mountpoint, library, tell_parent)
     except TdfsError as error:

@@ -1,7 +1,7 @@
 """What the tree is made of."""
 
 import stat
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -18,7 +18,7 @@ class Node:
         self.mode, self.size, self.mtime = mode, size, mtime
 
 
-class File(Node, ABC):
+class File(Node):
     @abstractmethod
     def open(self) -> None:
         """Raise unless the shard still holds this file."""
@@ -28,7 +28,7 @@ class File(Node, ABC):
         """A range that lies within the file."""
 
 
-class Directory(Node, ABC):
+class Directory(Node):
     def __init__(self, mtime: int, mode: int = DIRECTORY_MODE) -> None:
         super().__init__(mode, 0, mtime)
 

@@ -1,37 +1,50 @@
-"""The tree as FUSE operations, for both fusepy and mfusepy.
+"""The tree as libfuse's callbacks, for both fusepy and mfusepy.
 
-Paths cross as Latin-1, the one encoding under which both bindings pass any bytes through.
-There is no `flush`, `release` or `getxattr`: each would cost a round trip for every file.
+They take libfuse's own arguments. The bindings' conversions would cost more than the work, and
+would list names alone, which leaves `ls -l` a round trip for every file. For the same reason there
+is no `flush`, `release` or `getxattr`.
 """
 
 import ctypes
 import errno
-import functools
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
 from itertools import count, islice
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from indexer.errors import TdfsError
 from indexer.names import to_bytes, to_text
 from tdfs.fs.nodes import File, Node, Symlink
 from tdfs.fs.tree import Tree
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+CALLBACKS = ("getattr", "readlink", "open", "read", "statfs", "opendir", "readdir", "releasedir")
 
 _LONGEST_NAME = 1024  # one longer would fail the kernel's whole listing
 _BLOCK = 512
 _MOST_KEPT_THREADS = 1024
 _READDIRPLUS_AUTO = 1 << 14
+_FILL_ATTRIBUTES = 2
 
 _log = logging.getLogger("tdfs.mount")
-
-
 _thread = threading.local()
 _kept_threads = count()
+
+
+def answer(callback: Callable[..., int | None], *arguments: Any) -> int:
+    """The one place where errors become errno. Left alone, the bindings would say EINVAL."""
+    if not hasattr(_thread, "is_kept"):
+        _keep_thread_state()
+    try:
+        return callback(*arguments) or 0
+    except TdfsError as error:
+        _log.error("%s", error)
+    except Exception as error:  # noqa: BLE001  (it is logged below)
+        if isinstance(error, OSError) and error.errno:
+            return -error.errno
+        _log.exception("unexpected error in %s", callback.__name__)
+    return -errno.EIO
 
 
 def _keep_thread_state() -> None:
@@ -44,26 +57,6 @@ def _keep_thread_state() -> None:
         _thread.is_kept = True
 
 
-def _answers(operation: Callable[_P, _R]) -> Callable[_P, _R]:
-    """The one place where errors become errno. Left alone, the bindings would say EINVAL."""
-
-    @functools.wraps(operation)
-    def answer(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not hasattr(_thread, "is_kept"):
-            _keep_thread_state()
-        try:
-            return operation(*args, **kwargs)
-        except TdfsError as error:
-            _log.error("%s", error)
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno:
-                raise
-            _log.exception("unexpected error in %s", operation.__name__)
-        raise OSError(errno.EIO, os.strerror(errno.EIO))
-
-    return answer
-
-
 class _Cursor:
     """A listing that the kernel takes a page at a time."""
 
@@ -73,90 +66,88 @@ class _Cursor:
 
 
 class Operations:
-    use_ns = True
+    """`stat_type` is the binding's `struct stat`, and `info` a pointer to `fuse_file_info`."""
 
-    def __init__(self, tree: Tree, on_ready: Callable[[], None]) -> None:
-        self._tree, self._on_ready = tree, on_ready
-        self.uid, self.gid = os.getuid(), os.getgid()
+    use_ns = True  # or the bindings warn
+
+    def __init__(self, tree: Tree, stat_type: type, on_ready: Callable[[], None]) -> None:
+        self._tree, self._stat_type, self._on_ready = tree, stat_type, on_ready
+        self._owner = os.getuid(), os.getgid()
         self._handles = count(1)
         self._cursors: dict[int, _Cursor] = {}
 
-    def init(self, path: str) -> None:
+    def init(self, connection: Any) -> None:
         self._on_ready()
 
     def init_with_config(self, connection: Any, config: Any) -> None:
-        # Send attributes with every page of a listing, not only the first.
+        """mfusepy's. Asks for attributes to go with every page of a listing, not only the first."""
         connection.want &= ~_READDIRPLUS_AUTO
         self._on_ready()
 
-    @_answers
-    def getattr(self, path: str, handle: int | None = None) -> dict[str, int]:
-        node = self._tree.lookup(_text(path))
-        nanoseconds = node.mtime * 10**9
-        return {
-            "st_mode": node.mode,
-            "st_size": node.size,
-            "st_blocks": -(-node.size // _BLOCK),
-            "st_nlink": 1,  # for a directory, this tells `find` that the count is unknown
-            "st_uid": self.uid,
-            "st_gid": self.gid,
-            "st_mtime": nanoseconds,
-            "st_ctime": nanoseconds,
-            "st_atime": nanoseconds,
-        }
+    def getattr(self, path: bytes, status: Any, info: Any = None) -> None:
+        self._describer(status.contents)(self._tree.lookup(to_text(path)))
 
-    @_answers
-    def readlink(self, path: str) -> str:
-        node = self._tree.lookup(_text(path))
+    def readlink(self, path: bytes, buffer: Any, size: int) -> None:
+        node = self._tree.lookup(to_text(path))
         if not isinstance(node, Symlink):
             raise OSError(errno.EINVAL, "not a symbolic link")
-        return to_bytes(node.text).decode("latin-1")
+        text = to_bytes(node.text)[: size - 1]
+        ctypes.memmove(buffer, text + b"\0", len(text) + 1)
 
-    @_answers
-    def open(self, path: str, flags: int) -> int:
+    def open(self, path: bytes, info: Any) -> None:
         self._file(path).open()
-        return 0
 
-    @_answers
-    def read(self, path: str, size: int, offset: int, handle: int) -> bytes:
+    def read(self, path: bytes, buffer: Any, size: int, offset: int, info: Any) -> int:
         file = self._file(path)
-        return file.read(offset, min(size, file.size - offset)) if offset < file.size else b""
+        size = max(0, min(size, file.size - offset))
+        data = file.read(offset, size) if size else b""
+        if len(data) != size:
+            raise TdfsError(f"{to_text(path)}: read {len(data)} bytes in place of {size}")
+        ctypes.memmove(buffer, data, size)
+        return size
 
-    def statfs(self, path: str) -> dict[str, int]:
-        return {"f_bsize": _BLOCK, "f_frsize": _BLOCK, "f_namemax": _LONGEST_NAME}
+    def statfs(self, path: bytes, status: Any) -> None:
+        limits = status.contents
+        limits.f_bsize, limits.f_frsize, limits.f_namemax = _BLOCK, _BLOCK, _LONGEST_NAME
 
-    def opendir(self, path: str) -> int:
-        return next(self._handles)
+    def opendir(self, path: bytes, info: Any) -> None:
+        info.contents.fh = next(self._handles)
 
-    def releasedir(self, path: str, handle: int) -> int:
-        self._cursors.pop(handle, None)
-        return 0
+    def releasedir(self, path: bytes, info: Any) -> None:
+        self._cursors.pop(info.contents.fh, None)
 
-    @_answers
-    def readdir(self, path: str, handle: int) -> list[tuple[str, dict[str, int], int]]:
-        """The whole listing, as libfuse 2 wants it."""
-        return [
-            (name.decode("latin-1"), {"st_mode": node.mode}, 0)
-            for name, node in self._entries(path)
-        ]
-
-    @_answers
-    def read_page(
-        self, path: str, handle: int, offset: int, add: Callable[[bytes, Node, int], bool]
+    def readdir(
+        self, path: bytes, buffer: Any, add: Any, offset: int, info: Any, *libfuse3_flags: int
     ) -> None:
-        """Give `add` each entry from `offset`, with the offset of the next, until it refuses."""
-        cursor = self._cursors.pop(handle, None)
+        """Gives `add` each entry from `offset`, with the offset of the next, until it is full."""
+        cursor = self._cursors.pop(info.contents.fh, None)
         if cursor is None or cursor.position != offset:
-            cursor = _Cursor(self._entries(path), offset)
+            cursor = _Cursor(self._entries(to_text(path)), offset)
+        status, flags = self._stat_type(), [_FILL_ATTRIBUTES] if libfuse3_flags else []
+        describe, pointer = self._describer(status), ctypes.pointer(status)
         entry = cursor.refused or next(cursor.entries, None)
-        while entry and add(*entry, cursor.position + 1):
-            cursor.position += 1
-            entry = next(cursor.entries, None)
-        cursor.refused = entry
-        self._cursors[handle] = cursor
+        while entry:
+            describe(entry[1])
+            if add(buffer, entry[0], pointer, offset + 1, *flags):
+                break
+            entry, offset = next(cursor.entries, None), offset + 1
+        cursor.position, cursor.refused = offset, entry
+        self._cursors[info.contents.fh] = cursor
+
+    def _describer(self, status: Any) -> Callable[[Node], None]:
+        """What writes a node's attributes into `status`, which starts as zeros."""
+        status.st_uid, status.st_gid = self._owner
+        status.st_nlink = 1  # for a directory, this tells `find` that the count is unknown
+        modified, changed, accessed = status.st_mtimespec, status.st_ctimespec, status.st_atimespec
+
+        def describe(node: Node) -> None:
+            status.st_mode, status.st_size = node.mode, node.size
+            status.st_blocks = -(-node.size // _BLOCK)
+            modified.tv_sec = changed.tv_sec = accessed.tv_sec = node.mtime
+
+        return describe
 
     def _entries(self, path: str) -> Iterator[tuple[bytes, Node]]:
-        path = _text(path)
         yield b".", self._tree.lookup(path)
         yield b"..", self._tree.lookup(path.rpartition("/")[0] or "/")
         for name, node in self._tree.entries(path):
@@ -166,12 +157,8 @@ class Operations:
             else:
                 _log.warning("%s: a name is too long for FUSE; `tdfs ls` shows it", path)
 
-    def _file(self, path: str) -> File:
-        node = self._tree.lookup(_text(path))
+    def _file(self, path: bytes) -> File:
+        node = self._tree.lookup(to_text(path))
         if not isinstance(node, File):
             raise OSError(errno.EACCES, "not a regular file")
         return node
-
-
-def _text(path: str) -> str:
-    return path if path.isascii() else to_text(path.encode("latin-1"))
