@@ -1,10 +1,13 @@
 """Turning what users index with into sample numbers."""
 
 import operator
+from array import array as stdlib_array
 from collections.abc import Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from indexer.layout import Integers
 
@@ -20,7 +23,7 @@ def to_numbers(indices: Any, length: int) -> Integers:
     """Takes a slice, a mask, or integers in any iterable, array or tensor."""
     if isinstance(indices, slice):
         return np.arange(*indices.indices(length))
-    array = np.asarray(indices if isinstance(indices, Sized) else list(indices))
+    array = _to_array(indices)
     if array.ndim != 1:
         raise TypeError(f"samples are chosen by a flat list of integers, not by {indices!r:.60}")
     if array.dtype == bool and len(array) == length:
@@ -34,3 +37,10 @@ def to_numbers(indices: Any, length: int) -> Integers:
         to_number(extreme, length)
     numbers = array.astype(np.int64, copy=False)
     return numbers % length if lowest < 0 else numbers
+
+
+def _to_array(indices: Any) -> NDArray[Any]:
+    if type(indices) is list and indices and type(indices[0]) is int:
+        with suppress(TypeError, OverflowError):  # what samplers give, four times as fast
+            return np.frombuffer(stdlib_array("q", indices), np.int64)
+    return np.asarray(indices if isinstance(indices, Sized) else list(indices))

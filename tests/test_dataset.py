@@ -1,10 +1,12 @@
 """`IndexedShardDataset`, read directly."""
 
+import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tensordict
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 from torch.utils.data import default_collate
@@ -224,3 +226,45 @@ def test_5000_shards_under_ulimit_256(folder):
         print("torch" in sys.modules)
     """
     assert python(code, folder).split() == ["2500", "5000", "False"]
+
+
+def save_and_load(batch, folder):
+    batch.save(folder)
+    return tensordict.load(folder)
+
+
+def assign(batch, folder):
+    batch["txt"][1] = "changed"
+    return batch
+
+
+USES = {
+    "index": lambda batch, _: batch[torch.tensor([2, 0])],
+    "row": lambda batch, _: batch[1],
+    "cat": lambda batch, _: torch.cat([batch, batch]),
+    "stack": lambda batch, _: torch.stack([batch, batch]),
+    "reshape": lambda batch, _: batch.reshape(2, 2),
+    "to": lambda batch, _: batch.to("cpu"),
+    "clone": lambda batch, _: batch.clone(),
+    "lock": lambda batch, _: batch.lock_(),
+    "names": lambda batch, _: batch.refine_names("rows"),
+    "deepcopy": lambda batch, _: copy.deepcopy(batch),
+    "pickle": lambda batch, _: pickle.loads(pickle.dumps(batch)),
+    "assign": assign,
+    "save": save_and_load,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_batch_behaves_as_one_that_tensordict_stacked(use, tmp_path):
+    values = [{"txt": f"text {n}", "json": {"n": [n]}} for n in range(4)]
+    write_samples(tmp_path / "a.tar", ({"__key__": str(n), **v} for n, v in enumerate(values)))
+    ours = IndexedShardDataset(tmp_path / "a.tar")[:].exclude("__key__")
+    entries = {
+        field: tensordict.NonTensorStack(*(tensordict.NonTensorData(v[field]) for v in values))
+        for field in ("json", "txt")
+    }
+    theirs = tensordict.TensorDict(entries, [4])
+    assert plain(USES[use](ours, tmp_path / "ours")) == plain(
+        USES[use](theirs, tmp_path / "theirs")
+    )

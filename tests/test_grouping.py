@@ -3,7 +3,11 @@
 import zipfile
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from indexer.formats.splitting import split_paths
+from indexer.names import split_path
 from tdfs import Index, IndexedShardDataset, TdfsError, build_index
 from tests.support.compare import in_tree
 from tests.support.shards import hardlink, symlink, write_tar, write_zip
@@ -106,3 +110,20 @@ def test_an_encrypted_zip_is_refused(tmp_path):
     run("zip", "-P", "password", "a.zip", "a.txt", cwd=tmp_path)
     with pytest.raises(TdfsError, match=r"a\.zip.*a\.txt is encrypted"):
         build_index(tmp_path / "a.zip")
+
+
+pieces = st.text("a./", max_size=3)
+
+
+@given(
+    st.lists(pieces, max_size=4),
+    st.lists(pieces.map(".{}".format), max_size=3),
+    st.lists(pieces, max_size=2),
+    st.sampled_from(["first", "last"]),
+)
+@settings(max_examples=1000)
+def test_splitting_in_bulk_is_splitting_each(keys, suffixes, others, split):
+    paths = [key + suffix for key in keys for suffix in suffixes] + others
+    found, distinct, numbers = split_paths(paths, split)
+    together = zip(found, map(distinct.__getitem__, numbers), strict=True)
+    assert list(together) == [split_path(path, split) for path in paths]

@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from tdfs import Index, IndexedShardDataset, StaleShardError, build_index
-from tests.support.shards import numbered_tar, overwrite, rollout, write_tar, write_zip
+from tests.support.shards import (
+    numbered_tar,
+    numbered_tars,
+    overwrite,
+    rollout,
+    write_tar,
+    write_zip,
+)
 from tests.support.tools import tdfs
 from tests.test_mds import copy_case
 
@@ -107,3 +114,29 @@ def test_a_cached_shard_that_changes_is_not_served_from_the_cache(folder):
     with pytest.raises(StaleShardError):
         index.read([0])
     assert Index(folder).read([0]) == [{"txt": b"newer"}]
+
+
+@pytest.mark.parametrize("size", [100, 10_000], ids=["mapped", "opened for the batch"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_more_shards_than_can_stay_open(change, size, folder, monkeypatch):
+    monkeypatch.setattr("indexer.storage.pool._MOST_DESCRIPTORS", 2)
+    samples = numbered_tars(folder, 5, 3, size)
+    index, order = build_index(folder), [3, 14, 0, 4, 9, 7, 12, 3, 1, 10]
+    for _ in range(2):
+        assert index.read(order) == [samples[number] for number in order]
+    CHANGES[change](folder / "s-1.tar")
+    with pytest.raises(StaleShardError, match=r"s-1\.tar"):
+        index.read(order)
+    assert index.read(range(6, 15)) == samples[6:]
+
+
+def test_a_mapping_does_not_outlive_its_file(tmp_path):
+    saved, shard, old = rollout(20), tmp_path / "a.tdz", tmp_path / "old"
+    saved.save(shard)
+    dataset = IndexedShardDataset(shard)
+    dataset[:]
+    shard.rename(old)
+    shutil.copy2(old, shard)
+    for _ in range(3):
+        assert torch.equal(dataset[:]["step"], saved["step"])
+        overwrite(old, 0, bytes(old.stat().st_size))

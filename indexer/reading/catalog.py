@@ -9,6 +9,7 @@ import numpy as np
 
 from indexer.database import Database
 from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_id, seal
+from indexer.reading.grids import Grids
 from indexer.reading.shard import Shard
 from indexer.storage import locations
 from indexer.storage.access import Access
@@ -42,6 +43,8 @@ class Catalog:
             is_remote = locations.is_url(self.root)
             self.root = (self.access.admit_folder if is_remote else os.path.abspath)(self.root)
         self.layout = lru_cache(_CACHED_LAYOUTS)(self._load_layout)
+        self.grids = lru_cache(_CACHED_LAYOUTS)(self._empty_grids)
+        self.cold_batches = 0  # how many more to fetch ahead for
         self._shards: dict[int, Shard] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -156,6 +159,16 @@ class Catalog:
         except TypeError:
             pass
         raise self.database.damaged(f"layout {identifier} fails its checksum")
+
+    def _empty_grids(self, layout: int) -> Grids:
+        shards = np.flatnonzero(self.arrays.grid_layouts == layout)
+        return Grids(shards, len(self.layout(layout)), self._load_grid)
+
+    def _load_grid(self, number: int) -> Integers:
+        shard = self.shard(number)
+        if shard.row.grid_layout != self.arrays.grid_layouts[number]:
+            raise self.database.damaged("a shard's grid does not fit its layout")
+        return shard.grid
 
     def _parse_field(self, text: str) -> Field:
         try:

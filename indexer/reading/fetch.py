@@ -17,7 +17,7 @@ _LARGEST_GATHERED = 8 << 10
 _FEWEST_GATHERED_ROWS = 8
 _LARGEST_JOINED_READ = 32 << 10
 _WIDEST_GAP = 2048  # a PAX header and padding
-_PROBES = 3
+_COLD_BATCHES = 16  # after one cold sample, the data is likely cold in part
 
 _Read: TypeAlias = Callable[[ShardStream, list[int], list[int]], Iterable[bytes]]
 
@@ -29,9 +29,7 @@ class Fetcher:
         self._catalog, self._shards, self._rows = catalog, shards, rows
         self._offsets, self._sizes = spans.offsets, spans.sizes
         self._files = catalog.files
-        self._opened: _ByShard | None = None
-        if not self._files.has_all(shards):
-            self._by_shard()
+        self._opened = None if self._files.has_all(shards) else _ByShard(catalog, shards, rows)
         is_open = self._opened is None or self._files.has_all(shards)
         self._is_plain = is_open and self._offsets.max(initial=0) < INDIRECT
         self._may_gather = self._is_plain and len(shards) >= _FEWEST_GATHERED_ROWS
@@ -86,13 +84,11 @@ class Fetcher:
         return self._opened
 
     def _is_cold(self) -> bool:
-        """Asks about a few samples, since advising the kernel of warm ones costs a fifth more."""
-        probes = slice(None, None, len(self._shards) // _PROBES + 1)
-        offsets = self._offsets[probes, self._sizes[0].argmax()].tolist()
-        return not all(
-            self._catalog.shard(shard).stream().is_warm(offset)
-            for shard, offset in zip(self._shards[probes].tolist(), offsets, strict=True)
-        )
+        """Asks about one sample, since advising the kernel of warm ones costs a fifth more."""
+        catalog, offset = self._catalog, int(self._offsets[-1, self._sizes[-1].argmax()])
+        is_warm = catalog.shard(int(self._shards[-1])).stream().is_warm(offset)
+        catalog.cold_batches = max(0, catalog.cold_batches - 1) if is_warm else _COLD_BATCHES
+        return catalog.cold_batches > 0
 
 
 class _ByShard:

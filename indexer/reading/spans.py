@@ -37,13 +37,18 @@ class BatchSpans:
         self._layouts = np.zeros(len(rows), np.int64)
         self._numbers = np.zeros(0, np.int64)
         self.keys: list[str | None] = [None] * len(rows)
-        recorded = np.flatnonzero(catalog.arrays.has_records[shards])
+        (recorded,) = catalog.arrays.has_records[shards].nonzero()
         if len(recorded):
             self._query(recorded, with_keys)
 
     def groups(self, selection: Selection) -> list[Spans]:
+        grids = self._catalog.arrays.grid_layouts[self._shards]
+        if _is_constant(grids) and _is_constant(self._layouts):
+            self._check_total(len(grids) * self._width(int(self._layouts[0])))
+            records = self._numbers.reshape(len(grids), -1)
+            return [self._spans(int(grids[0]), np.arange(len(grids)), records, selection)]
         by_fields: dict[tuple[Field, ...], list[Spans]] = {}
-        for spans in self._by_layout(selection):
+        for spans in self._by_layout(grids, selection):
             by_fields.setdefault(spans.fields, []).append(spans)
         return [alike[0] if len(alike) == 1 else _merge(alike) for alike in by_fields.values()]
 
@@ -62,62 +67,59 @@ class BatchSpans:
         except (ValueError, TypeError):
             raise self._catalog.database.damaged("records are missing or unreadable") from None
 
-    def _by_layout(self, selection: Selection) -> Iterator[Spans]:
-        grids = self._catalog.arrays.grid_layouts[self._shards]
-        if (grids == grids[0]).all() and (self._layouts == self._layouts[0]).all():
-            kinds = {(int(grids[0]), int(self._layouts[0])): np.arange(len(grids))}
-        else:
-            listed: dict[tuple[int, int], list[int]] = {}
-            for position, kind in enumerate(
-                zip(grids.tolist(), self._layouts.tolist(), strict=True)
-            ):
-                listed.setdefault(kind, []).append(position)
-            kinds = {kind: np.array(positions) for kind, positions in listed.items()}
-        widths = np.zeros(len(grids), np.int64)
-        for (_, layout), positions in kinds.items():
-            widths[positions] = 2 * len(self._catalog.layout(layout)) + 1 if layout else 0
-        ends = widths.cumsum()
-        if ends[-1] != len(self._numbers):
-            raise self._catalog.database.damaged("a record does not fit its layout")
+    def _by_layout(self, grids: Integers, selection: Selection) -> Iterator[Spans]:
+        layouts = self._layouts.tolist()
+        kinds: dict[tuple[int, int], list[int]] = {}
+        for position, kind in enumerate(zip(grids.tolist(), layouts, strict=True)):
+            kinds.setdefault(kind, []).append(position)
+        widths = {layout: self._width(layout) for _, layout in kinds}
+        ends = np.cumsum(list(map(widths.__getitem__, layouts)))
+        self._check_total(ends[-1])
         for (grid, layout), positions in kinds.items():
-            parts: Layout = ()
-            blocks = []
-            if grid:
-                parts += self._catalog.layout(grid)
-                blocks.append(self._grid_spans(positions, grid))
-            if layout:
-                parts += self._catalog.layout(layout)
-                blocks.append(self._record_spans(positions, ends, int(widths[positions[0]])))
-            if not blocks:
-                raise self._catalog.database.damaged("a shard's samples have no fields")
-            offsets, sizes = (
-                blocks[0] if len(blocks) == 1 else map(np.hstack, zip(*blocks, strict=True))
-            )
-            fields, picks = _select(parts, selection)
-            yield Spans(fields, positions, offsets[:, picks], sizes[:, picks])
+            records = self._numbers[ends[positions, None] + np.arange(-widths[layout], 0)]
+            yield self._spans(grid, np.array(positions), records, selection)
 
-    def _grid_spans(self, positions: Integers, layout: int) -> tuple[Integers, Integers]:
-        owners = self._shards[positions]
-        numbers = sorted(set(owners.tolist()))
-        shards = list(map(self._catalog.shard, numbers))
-        if any(shard.row.grid_layout != layout for shard in shards):
-            raise self._catalog.database.damaged("a shard's grid does not fit its layout")
-        grids = np.array([shard.grid for shard in shards])[np.searchsorted(numbers, owners)]
-        return grids[:, 0] + grids[:, 1] * self._rows[positions, None], grids[:, 2]
+    def _spans(
+        self, grid: int, positions: Integers, records: Integers, selection: Selection
+    ) -> Spans:
+        """For samples with one grid and one layout. `records` has a row of numbers for each."""
+        layout, rows = int(self._layouts[positions[0]]), self._rows[positions]
+        parts: Layout = ()
+        blocks = []
+        if grid:
+            parts += self._catalog.layout(grid)
+            blocks.append(self._catalog.grids(grid).spans(self._shards[positions], rows))
+        if layout:
+            parts += self._catalog.layout(layout)
+            if (seals(rows, self._layouts[positions], records[:, :-1]) != records[:, -1]).any():
+                raise self._catalog.database.damaged("a record fails its checksum")
+            blocks.append((records[:, :-1:2], records[:, 1::2]))
+        if not blocks:
+            raise self._catalog.database.damaged("a shard's samples have no fields")
+        offsets, sizes = (
+            blocks[0] if len(blocks) == 1 else map(np.hstack, zip(*blocks, strict=True))
+        )
+        fields, picks = _select(parts, selection)
+        if picks is not None:
+            offsets, sizes = offsets[:, picks], sizes[:, picks]
+        return Spans(fields, positions, offsets, sizes)
 
-    def _record_spans(
-        self, positions: Integers, ends: Integers, width: int
-    ) -> tuple[Integers, Integers]:
-        matrix = self._numbers[ends[positions, None] + np.arange(-width, 0)]
-        expected = seals(self._rows[positions], self._layouts[positions], matrix[:, :-1])
-        if (expected != matrix[:, -1]).any():
-            raise self._catalog.database.damaged("a record fails its checksum")
-        return matrix[:, :-1:2], matrix[:, 1::2]
+    def _width(self, layout: int) -> int:
+        """Of a record: an offset and a size for each part, and a seal."""
+        return 2 * len(self._catalog.layout(layout)) + 1 if layout else 0
+
+    def _check_total(self, expected: int) -> None:
+        if expected != len(self._numbers):
+            raise self._catalog.database.damaged("a record does not fit its layout")
+
+
+def _is_constant(values: Integers) -> bool:
+    return values.tobytes() == values[:1].tobytes() * len(values)
 
 
 @lru_cache(4096)
-def _select(layout: Layout, selection: Selection) -> tuple[tuple[Field, ...], Integers]:
-    """The chosen fields of a layout, and their positions in it."""
+def _select(layout: Layout, selection: Selection) -> tuple[tuple[Field, ...], Integers | None]:
+    """The chosen fields of a layout, and their positions in it unless they are all of it."""
     chosen = [
         (part.field, position)
         for position, part in enumerate(layout)
@@ -125,7 +127,8 @@ def _select(layout: Layout, selection: Selection) -> tuple[tuple[Field, ...], In
     ]
     if all(field.encoding is Encoding.FILE for field, _ in chosen):
         chosen.sort()  # so that the order of members in an archive does not split a batch
-    return tuple(field for field, _ in chosen), np.array([at for _, at in chosen], np.int64)
+    fields, picks = tuple(field for field, _ in chosen), [at for _, at in chosen]
+    return fields, None if picks == list(range(len(layout))) else np.array(picks, np.int64)
 
 
 def _is_selected(field: Field, selection: frozenset[FieldName]) -> bool:

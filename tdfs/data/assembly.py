@@ -96,15 +96,15 @@ class DecodedBatch:
             self._decode_column(step, column, group.positions)
             for step, column in zip(steps, group.columns, strict=True)
         ]
-        keys: list[Any] = list(map(self._batch.keys.__getitem__, group.positions))
+        keys: list[Any] = self._batch.keys
+        if len(keys) > len(group.positions):
+            keys = list(map(keys.__getitem__, group.positions))
         if self._labels:
             steps = [*steps, _LABEL_STEP]
             columns.append(torch.tensor(list(map(self._labels.of_key, keys))))
-        return (
-            _Decoded(steps, columns)
-            if keys[0] is None
-            else _Decoded([*steps, _KEY_STEP], [*columns, keys])
-        )
+        if keys[0] is None:
+            return _Decoded(steps, columns)
+        return _Decoded([*steps, _KEY_STEP], [*columns, keys])
 
     def _decode_column(self, step: Step, column: Column, positions: list[int]) -> Any:
         field, _, (parse, makes_tensors, stored_as) = step
@@ -203,8 +203,11 @@ class _Tree:
                 stack_dim=branch.shape[0],
                 stack_dim_name=branch.dim_names[0],
             )
+        batch_size = torch.Size(self._leading + branch.shape)
+        if not branch.shape:  # stacking made every child fit, and checking costs a tenth of a batch
+            return TensorDict._new_unsafe(children, batch_size)
         names = [*(None for _ in self._leading), *branch.dim_names] if branch.dim_names else None
-        return TensorDict(children, batch_size=self._leading + branch.shape, names=names)
+        return TensorDict(children, batch_size, names=names)
 
     def _open(self, path: Path) -> dict[str | int, Any]:
         if path not in self._children:

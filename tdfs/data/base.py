@@ -71,7 +71,8 @@ class BatchedDataset(Dataset[Any], ABC):
 
     def _numbers(self, indices: Any) -> Integers:
         first = indices[0] if isinstance(indices, list) and indices else None
-        return to_numbers(indices, len(self)) + self._epoch_start(first)
+        numbers, start = to_numbers(indices, len(self)), self._epoch_start(first)
+        return numbers + start if start else numbers
 
     def _epoch_start(self, index: Any) -> int:
         return index.epoch * len(self) if self._is_endless and type(index) is EpochIndex else 0
@@ -96,7 +97,7 @@ def functions_of(dataset: Any) -> list[NamedFunction]:
 
 
 def _is_integer(index: Any) -> bool:
-    if getattr(index, "ndim", 0):  # a tensor of one element would pass the test below
+    if type(index) is list or getattr(index, "ndim", 0) > 0:  # a tensor of one would pass below
         return False
     try:
         operator.index(index)

@@ -8,7 +8,7 @@ from tensordict import NonTensorData, NonTensorStack
 from tensordict.utils import LinkedList
 
 _SCALARS = {str, bytes}
-_NEED_NO_MEMBERS = frozenset({"__class__", "_has_names", "batch_dims", "batch_size", "tolist"})
+_NEED_NO_MEMBERS = frozenset({"__class__", "batch_dims", "batch_size", "tolist"})
 
 
 def opaque_stack(values: Sequence[Any]) -> NonTensorStack:
@@ -39,9 +39,6 @@ class _DeferredStack(NonTensorStack):  # type: ignore[misc]
     def tolist(self, *, as_linked_list: bool = False, **_: Any) -> list[Any]:
         values = _state(self)["values"]
         return LinkedList(values, td=self) if as_linked_list else list(values)
-
-    def _has_names(self) -> bool:
-        return False
 
     def __getattribute__(self, name: str) -> Any:
         if name in _NEED_NO_MEMBERS:

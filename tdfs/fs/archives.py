@@ -47,8 +47,8 @@ class ArchiveDirectory(Directory):
         start = len(self._prefix)
         for member in found:
             name = member.path[start:]
-            yield name, self._node(member)
-            if self._has_added_files and (tensor := _tensor(member)):
+            yield name, self._file(member) if stat.S_ISREG(member.mode) else self._node(member)
+            if name.endswith(LEAF_SUFFIX) and self._has_added_files and (tensor := _tensor(member)):
                 for extension, kind in ADDED_FILES.items():
                     added = name.removesuffix(LEAF_SUFFIX) + extension
                     if not self._find(added):

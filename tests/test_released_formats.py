@@ -1,0 +1,48 @@
+"""What a released tdfs wrote. The files in `data/format-1` are never made again."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tdfs import Index, IndexedShardDataset, build_index
+from tests.support.compare import node_at
+from tests.support.shards import numbered_tar
+from tests.support.tools import tdfs
+
+DATA = Path(__file__).parent / "data"
+MDS_ROWS = json.loads((DATA / "mds" / "gz" / "expected.json").read_text())["samples"]
+
+
+@pytest.fixture
+def index(tmp_path):
+    return Path(shutil.copytree(DATA / "format-1", tmp_path / "copy")) / "index.sqlite"
+
+
+def test_every_sample_of_format_1(index):
+    assert index.read_bytes()[60:64] == (1).to_bytes(4, "big")
+    dataset = IndexedShardDataset(index)
+    assert [int(dataset[n]["cls"]) for n in range(9)] == list(range(9))
+    assert [dataset[n]["txt"] for n in (0, 1, 4)] == ["zero", "zero", "four" * 30]
+    assert (dataset[6]["name"], dataset[6]["obs", "x"].tolist()) == ("six", [1, 1, 1])
+    assert list(dataset[9:]["text"]) == [row["text"]["value"] for row in MDS_ROWS]
+    assert dataset.get("../2")["cls"] == 2
+    assert dataset.where("label IS NOT NULL").column("label").tolist() == list(range(9))
+
+
+def test_the_tree_and_views_of_format_1(index):
+    assert node_at(index, "a.tar/README").read(0, 9) == b"no sample"
+    assert "No problems in 7 shards" in tdfs("verify", "--deep", index).err
+    with closing(sqlite3.connect(Index(index).path)) as database:
+        found = database.execute("SELECT * FROM members WHERE path = 'd/0.cls'").fetchall()
+    assert found == [("a.tar", "d/0.cls", 512, 1)]
+
+
+def test_format_1_can_be_refreshed(index):
+    before = Index(index).read(slice(None))
+    added = numbered_tar(index.with_name("z.tar"), [9])
+    assert build_index([index, index.with_name("z.tar")]).read(slice(None)) == before + added
+    assert build_index(index.parent, output=index).read(slice(None)) == before + added
