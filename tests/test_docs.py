@@ -1,5 +1,6 @@
 """The manual: its examples run, its links lead somewhere, and it leaves nothing public out."""
 
+import doctest
 import inspect
 import os
 import re
@@ -21,7 +22,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
 def examples(page):
-    return re.findall(r"^```(python|sh|shell-session)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r"^```(python|pycon|sh|shell-session)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def shell(script):
@@ -56,6 +57,9 @@ def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
             request.getfixturevalue("mountpoint")
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
+        elif language == "pycon":
+            session = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
+            assert not doctest.DocTestRunner().run(session).failed
         else:
             (shell if language == "sh" else check_transcript)(code)
 
