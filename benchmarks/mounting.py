@@ -46,7 +46,9 @@ def start(workloads: Workloads) -> Results:
     shards, point = workloads.small(1000), workloads.scratch("mountpoint")
     peer_indexes, name = workloads.scratch("ratarmount"), "000054321.jpg"
     ours = [_BIN / "tdfs", "mount", "--view", "merged", shards[0].parent, point]
-    theirs = [_BIN / "ratarmount", "--index-folders", peer_indexes, *shards, point]
+    # By default it keeps no index of a small shard, and first lists every shard.
+    best = ["--index-minimum-file-count", "0", "--union-mount-cache-max-depth", "0"]
+    theirs = [_BIN / "ratarmount", *best, "--index-folders", peer_indexes, *shards, point]
     outputs: set[bytes] = set()
 
     def measure(command: list[Path | str]) -> float:
@@ -62,6 +64,7 @@ def start(workloads: Workloads) -> Results:
     work = "Mount 1,000 indexed shards and `cat` one file"
     yield compare(work, "ratarmount", lambda: measure(ours), lambda: measure(theirs), rounds=3)
     require_equal(len(outputs), 1, name)
+    require_equal(len(list(peer_indexes.iterdir())), len(shards), "the number of indexes")
 
 
 def _shell(command: str, folder: Path, outputs: set[bytes]) -> Callable[[], None]:

@@ -104,7 +104,7 @@ def test_a_closed_pipe_is_no_error(folder):
 def test_commands_import_only_what_they_need(arguments, unwanted, samples, folder):
     done = run(sys.executable, "-X", "importtime", "-m", "tdfs", *arguments, cwd=folder)
     modules = {line.split()[-1] for line in done.stderr.decode().splitlines()}
-    assert "typer" in modules
+    assert "click" in modules
     assert unwanted not in modules
 
 

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer.main
 
 import tdfs
 from tdfs.cli.commands import app
@@ -22,7 +21,9 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
 def examples(page):
-    return re.findall(r"^```(python|pycon|sh|shell-session)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(
+        r"^```(python|pycon|sh|shell-session)\n(.*?)^```", page.read_text(), re.M | re.S
+    )
 
 
 def shell(script):
@@ -65,7 +66,7 @@ def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
 
 
 def test_every_command_and_option_is_documented():
-    commands = typer.main.get_command(app).commands
+    commands = app.commands
     words = [f"tdfs {name}" for name in commands]
     for command in commands.values():
         words += [flag for option in command.params for flag in option.opts if flag[0] == "-"]

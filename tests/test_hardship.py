@@ -154,7 +154,8 @@ AS_NOBODY = """
     catalog.close()
     os.setgid(65534), os.setuid(65534)  # after the imports, which root's home may hold
     library, ready = libfuse.find_library(), threading.Event()
-    threading.Thread(target=daemon.serve, args=(catalog, "raw", point, library, ready.set)).start()
+    job = daemon.Job(catalog, "raw", point, library)
+    threading.Thread(target=daemon.serve, args=(job, ready.set)).start()
     if ready.wait(20):
         os.system(f"cat {point}/a.tar/000007.cls")
         mounting.unmount(point)

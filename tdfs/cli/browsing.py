@@ -3,28 +3,31 @@
 import stat
 import sys
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from indexer.errors import TdfsError, reason
 from indexer.names import natural_key
 from indexer.storage.locations import public
-from tdfs.cli.options import Root, Source, View, ViewName, open_source
+from tdfs.cli import options
 from tdfs.cli.terminal import emit
 from tdfs.fs.nodes import Directory, File, Node, Symlink
+
+if TYPE_CHECKING:
+    from tdfs.fs.views import View
 
 _CHUNK = 1 << 20
 
 
-def ls(
-    source: Source,
-    path: Annotated[str, typer.Argument(metavar="[PATH]", help="A path in the tree.")] = "",
-    long: Annotated[bool, typer.Option("-l", help="Show mode, size and time.")] = False,
-    recursive: Annotated[bool, typer.Option("-R", help="List everything below, by path.")] = False,
-    view: View = ViewName.shards,
-    root: Root = None,
-) -> None:
+@click.command()
+@options.source
+@click.argument("path", default="")
+@click.option("-l", "long", is_flag=True, help="Show mode, size and time.")
+@click.option("-R", "recursive", is_flag=True, help="List everything below, by path.")
+@options.view
+@options.root
+def ls(source: str, path: str, long: bool, recursive: bool, view: "View", root: str | None) -> None:
     """List what the mount would show, with no FUSE needed."""
     node = _resolve(source, path, view, root, follow_last=False)
     pending = _entries(node, "") if isinstance(node, Directory) else [(path, node)]
@@ -35,12 +38,12 @@ def ls(
             pending += _entries(node, f"{name}/")
 
 
-def cat(
-    source: Source,
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file in the tree.")],
-    view: View = ViewName.shards,
-    root: Root = None,
-) -> None:
+@click.command()
+@options.source
+@click.argument("path")
+@options.view
+@options.root
+def cat(source: str, path: str, view: "View", root: str | None) -> None:
     """Print a file that the mount would show, with no FUSE needed."""
     file = _resolve(source, path, view, root, follow_last=True)
     if not isinstance(file, File):
@@ -52,15 +55,15 @@ def cat(
     sys.stdout.buffer.flush()
 
 
-def _resolve(source: str, path: str, view: ViewName, root: str | None, follow_last: bool) -> Node:
+def _resolve(source: str, path: str, view: "View", root: str | None, follow_last: bool) -> Node:
     from tdfs.fs.tree import Tree
 
-    tree = Tree(open_source(source, root), view.value)
+    tree = Tree(options.open_source(source, root), view)
     try:
         return tree.resolve(path, follow_last=follow_last)
     except OSError as error:
         raise TdfsError(
-            f"{path}: {reason(error)}, in the {view.value} view of {public(source)}"
+            f"{path}: {reason(error)}, in the {view} view of {public(source)}"
         ) from None
 
 

@@ -1,34 +1,13 @@
 """The list of commands."""
 
-from typing import Annotated
+import click
 
-import typer
-
-from tdfs.cli import browsing, demo, indexing, inspecting, mounting, packing
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+from tdfs.cli import browsing, demo, indexing, inspecting, mounting, options, packing
 
 
-def _print_version(is_asked_for: bool) -> None:
-    if is_asked_for:
-        from importlib.metadata import version
-
-        print(f"tdfs {version('tdfs')}")
-        raise typer.Exit
-
-
-@app.callback()
-def tdfs(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="tdfs", message="tdfs %(version)s")
+def app() -> None:
     """Index tar, TensorDict and MDS shards where they lie; then browse, mount or train on them."""
 
 
@@ -47,4 +26,6 @@ for _command in (
     indexing.cache,
     demo.demo,
 ):
-    app.command()(_command)
+    if any(str(parameter.name).startswith("source") for parameter in _command.params):
+        _command.epilog = options.SOURCE_HELP
+    app.add_command(_command)

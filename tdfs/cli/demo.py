@@ -6,9 +6,8 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from indexer.errors import TdfsError, reason
 from tdfs.cli.terminal import emit
@@ -16,13 +15,13 @@ from tdfs.cli.terminal import emit
 _TDFS = [sys.executable, "-P", "-m", "tdfs"]
 
 
-def demo(
-    folder: Annotated[
-        Path | None,
-        typer.Argument(metavar="[FOLDER]", help="Where to keep the shards. Default: nowhere."),
-    ] = None,
-) -> None:
-    """Write small shards, index and mount them, and read an epoch."""
+@click.command()
+@click.argument("folder", required=False, type=click.Path(path_type=Path, readable=False))
+def demo(folder: Path | None) -> None:
+    """Write small shards, index and mount them, and read an epoch.
+
+    Without FOLDER, nothing is left behind.
+    """
     from tdfs.data import demo_shards
 
     with ExitStack() as stack:

@@ -1,15 +1,15 @@
 """`tdfs index`, `merge`, `verify` and `cache`."""
 
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from indexer.units import counted, format_size
-from tdfs.cli.options import SOURCE_HELP, Root, Source
+from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
@@ -17,63 +17,56 @@ if TYPE_CHECKING:
     from indexer.build.refresh import Outcome
 
 
-class OnError(StrEnum):
-    fail = "fail"
-    skip = "skip"
+_FILE = click.Path(path_type=Path, readable=False)
 
 
-class Split(StrEnum):
-    first = "first"
-    last = "last"
-
-
-Output = Annotated[
-    Path | None,
-    typer.Option(
-        "-o", "--output", metavar="INDEX", help="Default: FOLDER/tdfs.sqlite, or the cache."
-    ),
-]
-
-
+@click.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option(
+    "-o", "--output", metavar="INDEX", type=_FILE, help="Default: FOLDER/tdfs.sqlite, or the cache."
+)
+@click.option(
+    "-j", "--jobs", metavar="JOBS", type=click.IntRange(1), help="Processes. Default: one per core."
+)
+@click.option(
+    "--hash/--no-hash", "hashes", default=None, help="Hash every byte, for `verify --deep`."
+)
+@click.option(
+    "--on-error",
+    type=click.Choice(["fail", "skip"]),
+    help="Stop at a damaged shard (the default), or leave it out.",
+)
+@click.option(
+    "--split", type=options.SPLITS, help="The dot of a file name that ends its key. Default: first."
+)
+@click.option(
+    "--column",
+    metavar="NAME=FIELD",
+    multiple=True,
+    help="Keep a value of each sample for SQL. Repeatable.",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Scan on this Dask cluster.")
+@click.option("--part", metavar="K/N", help="Only part K of N, from 0, for `tdfs merge`.")
 def index(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=SOURCE_HELP)],
-    output: Output = None,
-    jobs: Annotated[
-        int | None, typer.Option("-j", "--jobs", min=1, help="Processes. Default: one per core.")
-    ] = None,
-    hashes: Annotated[
-        bool | None, typer.Option("--hash/--no-hash", help="Hash every byte, for `verify --deep`.")
-    ] = None,
-    on_error: Annotated[
-        OnError | None, typer.Option(help="Stop at a damaged shard (the default), or leave it out.")
-    ] = None,
-    split: Annotated[
-        Split | None, typer.Option(help="The dot of a file name that ends its key. Default: first.")
-    ] = None,
-    column: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=FIELD", help="Keep a value of each sample for SQL. Repeatable."),
-    ] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Scan on this Dask cluster.")
-    ] = None,
-    part: Annotated[
-        str | None, typer.Option(metavar="K/N", help="Only part K of N, from 0, for `tdfs merge`.")
-    ] = None,
+    sources: Sequence[str],
+    output: Path | None,
+    jobs: int | None,
+    hashes: bool | None,
+    on_error: str | None,
+    split: str | None,
+    column: Sequence[str],
+    scheduler: str | None,
+    part: str | None,
 ) -> None:
     """Build an index, or refresh it. Options stay as they were unless given again."""
     from indexer.build.refresh import Request, refresh
 
-    options = {
-        "hashes": hashes,
-        "on_error": on_error and on_error.value,
-        "split": split and split.value,
-        "columns": _parse_columns(column) if column else None,
-    }
+    columns = _parse_columns(column) if column else None
+    chosen = {"hashes": hashes, "on_error": on_error, "split": split, "columns": columns}
     try:
-        request = Request(output, jobs, options, part=_parse_part(part) if part else None)
+        request = Request(output, jobs, chosen, part=_parse_part(part) if part else None)
     except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+        raise click.BadParameter(str(error)) from None
     with ExitStack() as stack:
         if scheduler:
             from tdfs.cli.cluster import dask_executor
@@ -85,16 +78,16 @@ def index(
     report(outcome)
 
 
-def merge(
-    indexes: Annotated[list[str], typer.Argument(metavar="INDEX...", help="Parts, in any order.")],
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="INDEX", help="The whole.")],
-) -> None:
+@click.command()
+@click.argument("indexes", metavar="INDEX...", nargs=-1, required=True)
+@click.option("-o", "--output", metavar="INDEX", type=_FILE, required=True, help="The whole.")
+def merge(indexes: Sequence[str], output: Path) -> None:
     """Join indexes, or the parts of one, without reading any shard."""
     from indexer.build.merge import merge
     from indexer.build.refresh import Request
 
     with progress_bar("Merging") as progress:
-        outcome = merge(indexes, Request(output, progress=progress))
+        outcome = merge(list(indexes), Request(output, progress=progress))
     report(outcome)
 
 
@@ -117,25 +110,23 @@ def _parse_part(text: str) -> "Part":
 
     match = re.fullmatch(r"\s*([0-9]{1,7})\s*/\s*([0-9]{1,7})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
-        raise typer.BadParameter(f"{text!r} is not K/N with K from 0 to N-1", param_hint="--part")
+        raise click.BadParameter(f"{text!r} is not K/N with K from 0 to N-1", param_hint="--part")
     return Part(int(match[1]), int(match[2]))
 
 
-def _parse_columns(specs: list[str]) -> dict[str, str]:
+def _parse_columns(specs: Sequence[str]) -> dict[str, str]:
     pairs = [spec.partition("=") for spec in specs if spec]
     columns = {name.strip(): (field if equals else name).strip() for name, equals, field in pairs}
     if len(columns) < len(pairs):
-        raise typer.BadParameter("two columns have the same name", param_hint="--column")
+        raise click.BadParameter("two columns have the same name", param_hint="--column")
     return columns
 
 
-def verify(
-    source: Source,
-    deep: Annotated[
-        bool, typer.Option("--deep", help="Read every byte, and check hashes.")
-    ] = False,
-    root: Root = None,
-) -> None:
+@click.command()
+@options.source
+@click.option("--deep", is_flag=True, help="Read every byte, and check hashes.")
+@options.root
+def verify(source: str, deep: bool, root: str | None) -> None:
     """List the shards that are missing, changed or damaged. Changes nothing."""
     from indexer.build.refresh import existing_index
     from indexer.reading.catalog import Catalog
@@ -153,21 +144,19 @@ def verify(
                 bad.add(shard)
     if bad:
         say(f"Problems in {counted(len(bad), 'shard')}.")
-        raise typer.Exit(1)
+        raise SystemExit(1)
     say(f"No problems in {counted(len(catalog.arrays.starts) - 1, 'shard')}.")
     if deep and not catalog.database.options.hashes:
         say("Only the formats' own checksums were checked. Tar has none: see `tdfs index --hash`.")
 
 
-def cache(
-    action: Annotated[str | None, typer.Argument(metavar="[clear]", help="Empty it.")] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="The same.")] = False,
-) -> None:
+@click.command()
+@click.argument("action", metavar="[clear]", required=False, type=click.Choice(["clear"]))
+@click.option("--clear", is_flag=True, help="Empty it, as `clear` does.")
+def cache(action: str | None, clear: bool) -> None:
     """Show the disk cache of inflated and remote data, or clear it."""
     from indexer.storage.cache import Cache
 
-    if action not in (None, "clear"):
-        raise typer.BadParameter(f"the only action is `clear`, not {action!r}")
     store = Cache()
     if clear or action:
         freed = sum(entry.size for entry in store.entries())

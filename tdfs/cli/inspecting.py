@@ -6,14 +6,14 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from indexer.errors import SampleKeyError
 from indexer.storage.locations import public
 from indexer.units import counted, format_size
-from tdfs.cli.options import Json, Root, Source, open_source
+from tdfs.cli import options
 from tdfs.cli.terminal import emit
 
 if TYPE_CHECKING:
@@ -22,11 +22,15 @@ if TYPE_CHECKING:
 _LISTED_FIELDS = 100
 
 
-def info(source: Source, as_json: Json = False, root: Root = None) -> None:
-    """Show the samples, shards and bytes, and each field's dtype, shape and coverage."""
+@click.command()
+@options.source
+@options.as_json
+@options.root
+def info(source: str, as_json: bool, root: str | None) -> None:
+    """Count samples, shards and bytes, and describe each field."""
     from indexer.reading.summary import summarise
 
-    catalog = open_source(source, root, warn=False)
+    catalog = options.open_source(source, root, warn=False)
     summary = summarise(catalog)
     if as_json:
         print(json.dumps({"index": str(catalog.database.path), **asdict(summary)}, indent=2))
@@ -78,18 +82,18 @@ def _describe(field: "FieldSummary", total: int) -> tuple[str, str]:
     return kind, f"{1000 * field.samples // total / 10:g}% ({field.samples:,})"
 
 
-def locate(
-    source: Source,
-    sample: Annotated[str, typer.Argument(metavar="NUMBER|KEY")],
-    is_key: Annotated[bool, typer.Option("--key", help="Take digits as a key.")] = False,
-    as_json: Json = False,
-    root: Root = None,
-) -> None:
+@click.command()
+@options.source
+@click.argument("sample", metavar="NUMBER|KEY")
+@click.option("--key", "is_key", is_flag=True, help="Take digits as a key.")
+@options.as_json
+@options.root
+def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | None) -> None:
     """Show a sample's shard, row, key and paths in the mount."""
     from indexer.reading import keys
     from tdfs.fs.views import paths_of, sample_path
 
-    catalog = open_source(source, root)
+    catalog = options.open_source(source, root)
     is_number = not is_key and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", sample)
     if is_number and -len(catalog) <= int(sample) < len(catalog):
         found = [keys.locate(catalog, int(sample))]
@@ -107,16 +111,16 @@ def locate(
             emit(f"{label:8}{value}".rstrip())
 
 
-def sql(
-    source: Source,
-    query: Annotated[str, typer.Argument(metavar="QUERY")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print an object for each row.")] = False,
-    root: Root = None,
-) -> None:
-    """Run a SELECT over the views `shards`, `samples` and `members`, and print it tab-separated."""
+@click.command()
+@options.source
+@click.argument("query")
+@click.option("--json", "as_json", is_flag=True, help="Print an object for each row.")
+@options.root
+def sql(source: str, query: str, as_json: bool, root: str | None) -> None:
+    """Run a SELECT over the views `shards`, `samples` and `members`."""
     from indexer.reading.query import run
 
-    with run(open_source(source, root).database, query) as cursor:
+    with run(options.open_source(source, root).database, query) as cursor:
         names = [column[0] for column in cursor.description or ()]
         if names and not as_json:
             emit(*names)

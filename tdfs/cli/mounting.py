@@ -1,47 +1,45 @@
 """`tdfs mount` and `unmount`."""
 
 import logging
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from tdfs.cli.options import Root, Source, View, ViewName, open_source
+from tdfs.cli import options
 from tdfs.cli.terminal import say
 
-Mountpoint = Annotated[str, typer.Argument(metavar="MOUNTPOINT")]
+if TYPE_CHECKING:
+    from tdfs.fs.views import View
 
 
-def mount(
-    source: Source,
-    mountpoint: Mountpoint,
-    view: View = ViewName.shards,
-    foreground: Annotated[
-        bool, typer.Option("-f", "--foreground", help="Stay, and unmount on Ctrl-C.")
-    ] = False,
-    root: Root = None,
-) -> None:
-    """Mount shards as a read-only folder, indexing them first if need be."""
-    from tdfs.fs import daemon, libfuse, mounting
+@click.command()
+@options.source
+@click.argument("mountpoint")
+@options.view
+@click.option("-f", "--foreground", is_flag=True, help="Stay, and unmount on Ctrl-C.")
+@options.root
+def mount(source: str, mountpoint: str, view: "View", foreground: bool, root: str | None) -> None:
+    """Mount shards as a read-only folder, indexing them if need be."""
+    from tdfs.fs import daemon, launching, libfuse, mounting
 
     library = libfuse.find_library()
     path = mounting.check_mountpoint(mountpoint, [source])
-    catalog = open_source(source, root)
+    catalog = options.open_source(source, root)
     mounting.make_mountpoint(path, catalog)
+    job = daemon.Job(catalog, view, path, library)
     if foreground:
         logging.getLogger().addHandler(_Say())
         ready = f"Mounted at {path}. Ctrl-C unmounts."
-        daemon.serve(catalog, view.value, str(path), library, lambda: say(ready))
+        daemon.serve(job, lambda: say(ready))
     else:
-        mounting.start_daemon(catalog, view.value, path, library)
+        mounting.start_daemon(job, launching.fork)
         say(f"Mounted at {path}. Read errors are explained in {mounting.log_path(path)}")
 
 
-def unmount(
-    mountpoint: Mountpoint,
-    lazy: Annotated[
-        bool, typer.Option("--lazy", help="Detach now, even if files are still open.")
-    ] = False,
-) -> None:
+@click.command()
+@click.argument("mountpoint")
+@click.option("--lazy", is_flag=True, help="Detach now, even if files are still open.")
+def unmount(mountpoint: str, lazy: bool) -> None:
     """Unmount, or clear a mount whose process has died."""
     from tdfs.fs import mounting
 

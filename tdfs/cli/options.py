@@ -1,32 +1,28 @@
 """Arguments that several commands share."""
 
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from tdfs.cli.terminal import progress_bar, say
 
 if TYPE_CHECKING:
     from indexer.reading.catalog import Catalog
 
+SOURCE_HELP = "A SOURCE is an index file, a folder, a shard, a quoted glob, a brace list or a URL."
+SPLITS = click.Choice(["first", "last"])
 
-class ViewName(StrEnum):
-    shards = "shards"
-    raw = "raw"
-    merged = "merged"
-    samples = "samples"
-
-
-SOURCE_HELP = "An index file, a folder, a shard, a quoted glob, a brace list or a URL."
-
-Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)]
-View = Annotated[ViewName, typer.Option(help="How the shards are laid out as a tree.")]
-Root = Annotated[
-    str | None,
-    typer.Option(metavar="FOLDER", help="Where the shards are, if they moved without the index."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+source = click.argument("source")
+view = click.option(
+    "--view",
+    type=click.Choice(["shards", "raw", "merged", "samples"]),
+    default="shards",
+    help="How the shards are laid out as a tree. Default: shards.",
+)
+root = click.option(
+    "--root", metavar="FOLDER", help="Where the shards are, if they moved without the index."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Catalog":

@@ -3,14 +3,14 @@
 import os
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from indexer.errors import SourceError
+from indexer.names import Split
 from indexer.units import counted, format_size, parse_size
-from tdfs.cli.indexing import Split
-from tdfs.cli.options import Root, Source, open_source
+from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
@@ -20,46 +20,45 @@ if TYPE_CHECKING:
     from tdfs.writing.sources import SampleSource
 
 
+@click.command()
+@options.source
+@click.argument("pattern")
+@click.option(
+    "--max-samples", metavar="N", type=click.IntRange(1), help="The most samples in a shard."
+)
+@click.option(
+    "--max-bytes", metavar="SIZE", help="The largest shard. Default, with neither limit: 1GB."
+)
+@click.option("--shuffle", metavar="SEED", type=int, help="Shuffle all the samples.")
+@click.option("--where", metavar="SQL", help="A condition on the `samples` view.")
+@click.option("--field", metavar="NAME", multiple=True, help="Keep only this field. Repeatable.")
+@click.option("--files", is_flag=True, help="SOURCE is a folder of loose files.")
+@click.option(
+    "--split", type=options.SPLITS, help="With --files, the dot that ends a key. Default: first."
+)
+@click.option("--nested", is_flag=True, help="For a .tdz, turn dots in field names into nesting.")
+@click.option("--overwrite", is_flag=True, help="Replace all shards that have the pattern's names.")
+@click.option("--allow-pickle", is_flag=True, help="Load pickles, which can run code; write them.")
+@options.root
 def pack(
-    source: Source,
-    pattern: Annotated[
-        str,
-        typer.Argument(metavar="PATTERN", help="As in out/train-%05d.tar, or .tar.zst, or .tdz."),
-    ],
-    max_samples: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The most samples in a shard.")
-    ] = None,
-    max_bytes: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="The largest shard. Default, with neither limit: 1GB."),
-    ] = None,
-    shuffle: Annotated[
-        int | None, typer.Option(metavar="SEED", help="Shuffle all the samples.")
-    ] = None,
-    where: Annotated[
-        str | None, typer.Option(metavar="SQL", help="A condition on the `samples` view.")
-    ] = None,
-    field: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Keep only this field. Repeatable.")
-    ] = None,
-    files: Annotated[
-        bool, typer.Option("--files", help="SOURCE is a folder of loose files.")
-    ] = False,
-    split: Annotated[
-        Split | None, typer.Option(help="With --files, the dot that ends a key. Default: first.")
-    ] = None,
-    nested: Annotated[
-        bool, typer.Option("--nested", help="For a .tdz, turn dots in field names into nesting.")
-    ] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace all shards that have the pattern's names.")
-    ] = False,
-    allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Load pickles, which can run code; write them.")
-    ] = False,
-    root: Root = None,
+    source: str,
+    pattern: str,
+    max_samples: int | None,
+    max_bytes: str | None,
+    shuffle: int | None,
+    where: str | None,
+    field: tuple[str, ...],
+    files: bool,
+    split: Split | None,
+    nested: bool,
+    overwrite: bool,
+    allow_pickle: bool,
+    root: str | None,
 ) -> None:
-    """Split, merge, shuffle, filter or convert shards, or pack loose files."""
+    """Split, merge, shuffle, filter or convert shards, or pack files.
+
+    PATTERN is as in out/train-%05d.tar, or .tar.zst, or .tdz.
+    """
     from tdfs.writing.loose import LooseFiles
     from tdfs.writing.pack import pack
     from tdfs.writing.series import ShardSeries
@@ -74,21 +73,21 @@ def pack(
         (files and Path(source).resolve() == names.folder, "the shards would be among the files"),
     ):
         if is_wrong:
-            raise typer.BadParameter(cause)
+            raise click.BadParameter(cause)
 
     stored = StoredSamples(nested=nested, allow_pickle=allow_pickle)
     samples: SampleSource
-    key_split: Literal["first", "last"]
+    key_split: Split
     with ExitStack() as stack:
         if files:
-            key_split = "last" if split is Split.last else "first"
+            key_split = split or "first"
             loose = LooseFiles(Path(source), stored, split=key_split, output=names.folder)
             samples = stack.enter_context(closing(loose))
         else:
-            catalog = open_source(source, root)
+            catalog = options.open_source(source, root)
             _check_overlap(source, catalog, names)
             key_split = catalog.database.options.split
-            samples = ShardSource(catalog, stored, where=where, fields=field or [])
+            samples = ShardSource(catalog, stored, where=where, fields=list(field))
         for what in samples.left_out():
             _warn(f"not packed: {what}")
         if not len(samples):
@@ -118,7 +117,7 @@ def _parse_output(
         size = None if max_bytes is None else parse_size(max_bytes)
         return names, Limits.of(names, max_samples, size)
     except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+        raise click.BadParameter(str(error)) from None
 
 
 def _check_overlap(source: str, catalog: "Catalog", pattern: "Pattern") -> None:
@@ -126,7 +125,7 @@ def _check_overlap(source: str, catalog: "Catalog", pattern: "Pattern") -> None:
 
     with suppress(OSError):  # writing will say what is wrong with the folder
         if shard := shard_in_the_way(catalog, pattern):
-            raise typer.BadParameter(f"it would replace {shard}, which is part of the source")
+            raise click.BadParameter(f"it would replace {shard}, which is part of the source")
     if os.path.isdir(source) and pattern.folder.is_relative_to(Path(source).resolve()):
         _warn(f"the new shards are inside {source}, which will then hold their samples twice")
 

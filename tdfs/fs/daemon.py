@@ -7,6 +7,8 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 from indexer.errors import MountError, TdfsError
 from indexer.mounts import FILESYSTEM_TYPE
@@ -33,10 +35,16 @@ _OPTIONS = {
 }
 
 
-def serve(
-    catalog: Catalog, view: View, mountpoint: str, library: Library, on_ready: Callable[[], None]
-) -> None:
+class Job(NamedTuple):
+    catalog: Catalog
+    view: View
+    mountpoint: Path
+    library: Library
+
+
+def serve(job: Job, on_ready: Callable[[], None]) -> None:
     """Returns once unmounted, which libfuse also does itself on SIGINT and SIGTERM."""
+    catalog, view, mountpoint, library = job
     has_started = threading.Event()
 
     def started() -> None:
@@ -78,19 +86,20 @@ def _run(binding: type, operations: Operations, names: dict[str, str], mountpoin
     direct(operations, mountpoint, **_OPTIONS)
 
 
-def _main() -> None:
+def serve_in_background(job: Job) -> None:
+    """Says `READY` on stdout once the mount answers, and explains errors on stderr."""
+
     def tell_parent() -> None:
         os.write(1, READY)
         os.dup2(2, 1)
 
     logging.basicConfig(format="%(asctime)s %(message)s")
-    catalog, view, mountpoint, library = pickle.load(sys.stdin.buffer)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        serve(catalog, view, mountpoint, library, tell_parent)
+        serve(job, tell_parent)
     except TdfsError as error:
-        sys.exit(str(error))
+        print(error, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":
-    _main()
+    serve_in_background(Job(*pickle.load(sys.stdin.buffer)))

@@ -3,14 +3,13 @@
 import errno
 import hashlib
 import os
-import pickle
 import shutil
 import subprocess
-import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Self, TypeVar
 
 from indexer.build.sources import Source, items_of
 from indexer.errors import MountError, reason
@@ -19,9 +18,12 @@ from indexer.mounts import mount_points
 from indexer.reading.catalog import Catalog
 from indexer.storage.access import StorageOptions
 from indexer.storage.cache import cache_folder
-from tdfs.fs.daemon import READY
-from tdfs.fs.libfuse import Library, find_library
+from tdfs.fs.daemon import Job
+from tdfs.fs.launching import spawn
+from tdfs.fs.libfuse import find_library
 from tdfs.fs.views import View, check_view
+
+_T = TypeVar("_T")
 
 _EXIT_SECONDS = 5
 
@@ -71,7 +73,7 @@ def mount(
     chosen = source if isinstance(source, Index) else items
     catalog = open_catalog(Index(chosen, root=root, storage_options=storage_options))
     make_mountpoint(path, catalog)
-    return start_daemon(catalog, view, path, library)
+    return Mount(path, start_daemon(Job(catalog, view, path, library), spawn))
 
 
 def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> Path:
@@ -101,33 +103,14 @@ def make_mountpoint(path: Path, catalog: Catalog) -> None:
         raise MountError(f"{path}: cannot make the mount point: {reason(error)}") from None
 
 
-def start_daemon(catalog: Catalog, view: View, path: Path, library: Library) -> Mount:
-    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+def start_daemon(job: Job, launch: Callable[[Job, IO[bytes]], _T | None]) -> _T:
+    path = job.mountpoint
     with _open_log(path) as log:
-        daemon = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tdfs.fs.daemon"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            cwd="/",
-            env=os.environ | {"PYTHONPATH": search_path, "TDFS_CACHE_DIR": str(cache_folder())},
-            start_new_session=True,
-        )
-        assert daemon.stdin is not None
-        assert daemon.stdout is not None
-        try:
-            with suppress(BrokenPipeError), daemon.stdin:
-                pickle.dump((catalog, view, str(path), library), daemon.stdin)
-            with daemon.stdout:
-                is_ready = daemon.stdout.read(len(READY)) == READY
-        except BaseException:
-            daemon.terminate()
-            raise
-        if not is_ready or _is_dead(path):
-            daemon.wait()
+        started = launch(job, log)
+        if not started or _is_dead(path):
             log.seek(0)
             raise MountError(log.read().decode(errors="replace").strip() or f"{path}: cannot mount")
-    return Mount(path, daemon)
+    return started
 
 
 def unmount(mountpoint: str | os.PathLike[str], *, lazy: bool = False) -> None:
