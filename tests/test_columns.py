@@ -164,3 +164,9 @@ def test_bad_columns(columns, message, samples, folder):
     write_tar(folder / "bad.tar", {"k.json": b"{"})
     with pytest.raises(TdfsError, match=message):
         build_index(folder, columns=columns, jobs=1)
+
+
+def test_text_inside_a_list_can_be_searched(folder):
+    write_tar(folder / "a.tar", {"0.json": b'{"tags": ["caf\\u00e9"]}', "1.json": b"{}"})
+    dataset = IndexedShardDataset(build_index(folder, columns={"tags": "json.tags"}))
+    assert keys(dataset.where("tags LIKE '%café%'")) == ["0"]

@@ -118,6 +118,7 @@ def _to_sql(value: Any, spec: str) -> Any:
         value = value.item()
     if isinstance(value, Decimal) or (isinstance(value, int) and not -(1 << 63) <= value < 1 << 63):
         return float(value)
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
-    return value if isinstance(value, int | float | bytes | None) else json.dumps(value)
+    if isinstance(value, int | float | bytes | None):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
