@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from indexer.errors import IndexFileError, StaleIndexError, reason
-from indexer.names import to_bytes, to_text
+from indexer.names import SIDE_FOLDER, to_bytes, to_text
 from indexer.storage import locations
 from indexer.tables import (
     APPLICATION_ID,
@@ -24,7 +24,6 @@ from indexer.tables import (
 )
 
 SQLITE_MAGIC = b"SQLite format 3\0"
-SIDE_FOLDER = ".tdfs"
 _PAGE_CACHE_KIB = 16 << 10
 
 

@@ -22,6 +22,7 @@ from indexer.reading import keys
 from indexer.reading.batch import Batch
 from indexer.reading.catalog import Catalog
 from indexer.reading.selection import Fields, select
+from indexer.reading.summary import advice
 from indexer.storage.access import Access, StorageOptions
 from indexer.units import counted
 
@@ -41,9 +42,11 @@ class Index:
         root: str | os.PathLike[str] | None = None,
         storage_options: StorageOptions | None = None,
     ) -> None:
-        self._catalog = open_catalog(source, root, storage_options)
-        if not isinstance(source, Index):
-            _warn_of_skipped_shards(self._catalog)
+        if isinstance(source, Index):
+            self._catalog: Catalog = _reopen(source._catalog, root, storage_options)
+        else:
+            request = Request(access=Access().with_options(storage_options))
+            self._catalog = _open(source, request, root)
 
     @property
     def path(self) -> Path:
@@ -119,26 +122,13 @@ def build_index(
     target = None if output is None else Path(output)
     request = Request(target, jobs, options, progress, access, executor)
     index = Index.__new__(Index)
-    index._catalog = Catalog(refresh(source, request).database, access=access)
-    _warn_of_skipped_shards(index._catalog)
+    index._catalog = _open(source, request, None)
     return index
 
 
-def open_catalog(
-    source: Source | Index,
-    root: str | os.PathLike[str] | None = None,
-    storage_options: StorageOptions | None = None,
-) -> Catalog:
+def open_catalog(source: Source | Index) -> Catalog:
     """What lies behind an `Index`, for the rest of tdfs."""
-    if not isinstance(source, Index):
-        access = Access().with_options(storage_options)
-        return Catalog(refresh(source, Request(access=access)).database, root, access)
-    opened = source._catalog
-    if root is None and storage_options is None:
-        return opened
-    return Catalog(
-        opened.database, root or opened.root, opened.access.with_options(storage_options)
-    )
+    return (source if isinstance(source, Index) else Index(source))._catalog
 
 
 def skipped_warning(catalog: Catalog) -> str | None:
@@ -151,9 +141,23 @@ def skipped_warning(catalog: Catalog) -> str | None:
     )
 
 
-def _warn_of_skipped_shards(catalog: Catalog) -> None:
-    if warning := skipped_warning(catalog):
+def _open(source: Source, request: Request, root: str | os.PathLike[str] | None) -> Catalog:
+    outcome = refresh(source, request)
+    catalog = Catalog(outcome.database, root, request.access)
+    remarks = (
+        [f"{outcome.database.path}: {text}" for text in advice(catalog)] if outcome.is_new else []
+    )
+    for warning in filter(None, [skipped_warning(catalog), *remarks]):
         warnings.warn(warning, TdfsWarning, stacklevel=3)
+    return catalog
+
+
+def _reopen(
+    opened: Catalog, root: str | os.PathLike[str] | None, options: StorageOptions | None
+) -> Catalog:
+    if root is None and options is None:
+        return opened
+    return Catalog(opened.database, root or opened.root, opened.access.with_options(options))
 
 
 @lru_cache(1024)

@@ -1,10 +1,13 @@
-"""The rules for member names: what path a name gets, and how a path splits into key and suffix."""
+"""The rules for names: what path a member gets, and how a path splits into key and suffix."""
 
 import re
 import zlib
 from typing import Literal, TypeAlias
 
 Split: TypeAlias = Literal["first", "last"]
+
+INDEX_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+SIDE_FOLDER = ".tdfs"  # beside an index, for its drafts and earlier builds
 
 _DIGITS = re.compile(r"([0-9]+)")
 

@@ -118,3 +118,15 @@ def test_the_demo(has_fuse, tmp_path, request, monkeypatch):
     assert ("$ tdfs unmount mnt" in shown) == has_fuse
     assert "float32 [200, 8]\n[[" in shown
     assert shown.count("300 of 600 samples") == 4
+
+
+@pytest.mark.parametrize("command", [["cat", "s-0.tar/000001.bin"], ["info", "--json"]])
+def test_a_full_or_closed_stdout(command, samples, folder):
+    def redirected(how):
+        arguments = [sys.executable, "-m", "tdfs", command[0], folder, command[1]]
+        done = run("sh", "-c", f'"$@" {how}', "sh", *arguments, check=False)
+        return done.returncode, done.stderr
+
+    full = b"tdfs: cannot write the output: No space left on device\n"
+    assert redirected(">/dev/full") == (1, full)
+    assert redirected(">&-") == (0, b"")

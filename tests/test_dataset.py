@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -268,3 +269,29 @@ def test_a_batch_behaves_as_one_that_tensordict_stacked(use, tmp_path):
     assert plain(USES[use](ours, tmp_path / "ours")) == plain(
         USES[use](theirs, tmp_path / "theirs")
     )
+
+
+@pytest.mark.parametrize("numbers", [[2**60 + 1, 0.5], [2**63, 1], [Decimal(1), Decimal(2)]])
+def test_numbers_that_no_tensor_holds_stay_a_list(numbers):
+    batch = collate(numbers)
+    assert isinstance(batch, list)
+    assert batch == numbers
+
+
+@pytest.mark.parametrize("numbers", [[1, 2], [0.5, 1], [True, False]])
+def test_other_numbers_are_collated_as_by_torch(numbers):
+    assert plain(collate(numbers)) == plain(default_collate(numbers))
+
+
+def test_a_member_cannot_hide_the_key(folder):
+    write_tar(folder / "a.tar", {"a.__key__": b"other", "a.cls": b"1"})
+    with pytest.raises(TdfsError, match="would hide"):
+        IndexedShardDataset(folder)[0]
+    assert IndexedShardDataset(folder, fields=["cls"])[0]["__key__"] == "a"
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_a_record_array_keeps_names_that_are_not_latin(tmp_path):
+    saved = np.ones(2, [("温度", "f4")])
+    write_samples(tmp_path / "a.tar", [{"__key__": "a", "npy": saved}])
+    assert IndexedShardDataset(tmp_path / "a.tar")[0]["npy"].dtype == saved.dtype

@@ -1,6 +1,7 @@
 """Shards on a real HTTP server, with and without faults."""
 
 import json
+import os
 import pickle
 import random
 import shutil
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from indexer.storage.cache import Cache
 from indexer.storage.codecs import zstd
+from indexer.storage.remote import pages
 from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index, mount
 from tests.support.compare import in_tree, plain
 from tests.support.servers import FileServer
@@ -296,3 +298,30 @@ def test_a_missing_extra_is_named(server):
 
 def test_an_index_is_not_written_to_a_url(samples, folder, server):
     assert "local file" in tdfs("index", folder, "-o", f"{server.url}/i.sqlite", status=1).err
+
+
+def test_links_as_servers_write_them():
+    page = """
+        <link href="style.css"><a href="../">up</a> <a href="?C=M;O=A">sort</a> <a href="#top">
+        <a href="a.tar?download=1"> <a href=b.tar class=f> <A HREF="it's&amp;.tar"> <a href='sub/'>
+        <a href="/data/c.tar"> <a href="/other/d.tar"> <a href="mailto:root@localhost">
+        <a href="//[">
+    """
+    found = pages.entries("http://127.0.0.1/data/", page)
+    assert found == ["a.tar", "b.tar", "c.tar", "it's&.tar", "sub/"]
+
+
+def test_an_empty_file_among_the_shards(samples, folder, server):
+    (folder / "_SUCCESS").touch()
+    assert len(Index(f"{server.url}/")) == len(samples)
+
+
+def test_a_new_time_alone_is_no_error(samples, folder, server, tmp_path):
+    server.sends_tags, server.sends_times = False, True
+    path = indexed(server, tmp_path)
+    os.utime(folder / "s-0.tar", (1, 1))
+    assert Index(path).read([3]) == [samples[3]]
+    numbered_tar(folder / "s-0.tar", range(50, 60))
+    os.utime(folder / "s-0.tar", (2, 2))
+    with pytest.raises(StaleShardError):
+        Index(path).read([3])

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset
 
-from tdfs import DecodeError, IndexedShardDataset, TdfsError, make_loader, mix
+from tdfs import DecodeError, IndexedShardDataset, TdfsError, TdfsWarning, make_loader, mix
 from tests.support.shards import numbered_tar, rollout, write_tar
 
 SIZES = [7, 1, 12, 0, 9, 3, 11]
@@ -220,3 +220,14 @@ def test_an_empty_view_gives_no_batches(dataset):
 def test_bad_options(options, message, dataset):
     with pytest.raises((TypeError, ValueError), match=message):
         resumed(dataset, None, **options)
+
+
+def test_starting_an_unfinished_epoch_again_and_again_is_warned_of(dataset, recwarn):
+    loader = resumed(dataset, None)
+    for epoch in range(4):
+        loader.set_epoch(epoch)
+        first = read(islice(loader, 2))
+    assert read(islice(loader, 2)) == first
+    assert not recwarn
+    with pytest.warns(TdfsWarning, match="set_epoch"):
+        next(iter(loader))

@@ -134,3 +134,8 @@ def test_its_size_does_not_follow_its_length():
 def test_bad_mixes(make, message, pair):
     with pytest.raises((TypeError, ValueError), match=message):
         make(pair)
+
+
+def test_weights_and_lengths_as_people_have_them():
+    mixed = mix([[0], [1]], weights=torch.tensor([3.0, 1.0]), length=1e3)
+    assert (len(mixed), int(mixed[:].sum())) == (1000, 250)

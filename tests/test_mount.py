@@ -192,3 +192,15 @@ def test_a_missing_device_gets_a_remedy(samples, folder, mountpoint, monkeypatch
     monkeypatch.setattr(libfuse, "DEVICE", "/dev/no-fuse")
     with pytest.raises(TdfsError, match="--device /dev/no-fuse --cap-add SYS_ADMIN"):
         mount(folder, mountpoint)
+
+
+def test_start_up_code_that_prints_holds_up_no_mount(samples, folder, mountpoint, monkeypatch):
+    (folder.parent / "sitecustomize.py").write_text("print('hello', end='', flush=True)")
+    monkeypatch.syspath_prepend(folder.parent)
+    with mount(folder, mountpoint):
+        assert (mountpoint / "s-0.tar" / "000003.cls").read_bytes() == b"3"
+
+
+def test_the_daemon_keeps_none_of_the_callers_pipes(samples, folder, mountpoint):
+    script = '"$0" -m tdfs mount "$1" "$2" 3>&1 | cat && cat "$2/s-0.tar/000003.cls"'
+    assert run("sh", "-c", script, sys.executable, folder, mountpoint, timeout=30).stdout == b"3"

@@ -15,7 +15,7 @@ import tensordict
 import torch
 from PIL import Image
 
-from tdfs import IndexedShardDataset, build_index
+from tdfs import Index, IndexedShardDataset, build_index
 from tdfs.cli import main
 from tests.support.compare import plain
 from tests.support.shards import (
@@ -311,3 +311,19 @@ def test_failures(arguments, status, cause, folder, out, pack, monkeypatch):
     monkeypatch.chdir(folder.parent)
     assert cause in pack(*arguments, status=status)
     assert not out.exists()
+
+
+def test_loose_names_with_dots_point_to_split_last(tmp_path):
+    (tmp_path / "cats").mkdir()
+    for number in range(40):
+        (tmp_path / "cats" / f"cat.{number}.jpg").write_bytes(b"x")
+    command = ["pack", "--files", tmp_path / "cats"]
+    assert "index with --split last" in tdfs(*command, tmp_path / "first" / "a.tar").err
+    done = tdfs(*command, tmp_path / "last" / "a.tar", "--split", "last")
+    assert "any other index of these shards needs --split last" in done.err
+    with pytest.warns(UserWarning, match="--split last"):
+        Index(tmp_path / "last" / "a.tar")
+
+
+def test_a_brace_list_is_no_pattern(samples, folder, tmp_path):
+    assert "%05d" in tdfs("pack", folder, tmp_path / "a-{0..3}.tar", status=2).err

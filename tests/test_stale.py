@@ -140,3 +140,21 @@ def test_a_mapping_does_not_outlive_its_file(tmp_path):
     for _ in range(3):
         assert torch.equal(dataset[:]["step"], saved["step"])
         overwrite(old, 0, bytes(old.stat().st_size))
+
+
+@pytest.mark.parametrize("moved", ["", "step.memmap"], ids=["all of it", "one file"])
+def test_an_older_memmap_directory_moved_in_while_open(moved, folder, tmp_path):
+    rollout(4, first=100).memmap(tmp_path / "older")
+    rollout(4).memmap(folder / "saved")
+    index = build_index(folder)
+    index.read([0], fields=["obs"])
+    (folder / "saved" / moved).rename(tmp_path / "aside")
+    (tmp_path / "older" / moved).rename(folder / "saved" / moved)
+    with pytest.raises(StaleShardError, match="saved"):
+        index.read([0], fields=["step"])
+
+
+@pytest.mark.parametrize("name", ["i.sqlite", "i.db"])
+def test_an_index_inside_its_memmap_directory_is_no_change(name, folder):
+    rollout(4).memmap(folder)
+    assert IndexedShardDataset(build_index(folder, output=folder / name))[3]["step"] == 3

@@ -11,7 +11,7 @@ import webdataset
 from tensordict import TensorDict, TensorDictBase
 from torch.utils.data import DataLoader
 
-from tdfs import IndexedShardDataset, TdfsError, collate, make_loader
+from tdfs import IndexedShardDataset, TdfsError, TdfsWarning, collate, make_loader
 from tdfs.data.assembly import DecodedBatch
 from tests.support.compare import plain
 from tests.support.shards import image_bytes, numbered_tar, rollout, write_samples, write_tar
@@ -295,3 +295,21 @@ def test_a_view_works_in_a_spawned_worker(dataset):
     view = dataset.having("bin").where("row = 3").map_dict(cls=operator.neg).to_tuple("cls")
     options = {"num_workers": 1, "multiprocessing_context": "spawn", "shuffle": False}
     assert python_values(list(make_loader(view, batch_size=3, **options))) == [[[-3, -13, -23]]]
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_json_in_a_tuple_stays_one_entry_for_each_sample(ragged, tmp_path):
+    values = [["a1", "a2"], ["b1", "b2"], {"box": [1, 2]}, {"box": [3, 4]}, [], []]
+    written = [
+        {"__key__": str(n), "json": value, "npy": np.zeros(1 + n * ragged)}
+        for n, value in enumerate(values)
+    ]
+    view = IndexedShardDataset(write_samples(tmp_path / "a.tar", written)).to_tuple("json", "npy")
+    for loader in (make_loader(view, batch_size=2, shuffle=False), DataLoader(view, 2)):
+        assert [batch[0] for batch in loader] == [values[:2], values[2:4], values[4:]]
+
+
+def test_a_single_class_is_warned_of(tmp_path):
+    write_tar(tmp_path / "a.tar", {"cat/images/0.txt": b"", "dog/images/0.txt": b""})
+    with pytest.warns(TdfsWarning, match="one class.*'images'"):
+        IndexedShardDataset(tmp_path / "a.tar", labels="folder")

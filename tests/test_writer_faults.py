@@ -193,3 +193,11 @@ def test_a_shard_is_not_held_in_memory(suffix, folder):
     finally:
         tracemalloc.stop()
     assert (len(writer.index), peak < 24 << 20) == (256, True)
+
+
+def test_a_writer_that_is_never_closed_says_so(folder):
+    code = f"""import tdfs
+writer = tdfs.ShardWriter({str(folder / "s-%d.tar")!r}, max_samples=2)
+for number in range(5):
+    writer.write({{"cls": number}})"""
+    assert b"dropped its last 1 sample" in run(sys.executable, "-c", code).stderr

@@ -22,9 +22,9 @@ from indexer.storage.origins import open_origin
 from indexer.storage.stream import Origin, Stream
 from indexer.tables import Options, ShardRow
 
-HASHED_BYTES = 4 << 20
+_HASHED_BYTES = 4 << 20
 DIGEST_BYTES = 16
-CACHED = "shards that are inflated into the disk cache when read (see `tdfs cache`)"
+_CACHED = "shards that are inflated into the disk cache when read (see `tdfs cache`)"
 
 
 @dataclass
@@ -79,8 +79,10 @@ def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
         (f" of {os.fsdecode(e.detail)}", stream, e.start, e.size) for e in files
     ]
     for place, source, start, size in sources or [("", stream.origin, 0, stream.origin.size)]:
-        for number, chunk in enumerate(source.chunks(start, size, HASHED_BYTES)):
-            where = f"bytes {number * HASHED_BYTES} to {number * HASHED_BYTES + len(chunk)}{place}"
+        for number, chunk in enumerate(source.chunks(start, size, _HASHED_BYTES)):
+            where = (
+                f"bytes {number * _HASHED_BYTES} to {number * _HASHED_BYTES + len(chunk)}{place}"
+            )
             yield where, hashlib.sha256(chunk).digest()[:DIGEST_BYTES]
 
 
@@ -88,7 +90,7 @@ def _scan(origin: Origin, row: ShardRow, options: Options) -> Scan:
     shard_format, stream, contents = open_and_scan(origin, options.split)
     oddities = contents.oddities
     if any(extent.is_cached for extent in stream.extents) and shard_format.name != "zip":
-        oddities[CACHED] += 1
+        oddities[_CACHED] += 1
     if not contents.samples:
         oddities["shards with no samples"] += 1
     grid = contents.grid

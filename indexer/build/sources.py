@@ -16,14 +16,13 @@ from indexer.build.folders import FolderWalker, is_shard_file, is_shard_folder, 
 from indexer.database import SQLITE_MAGIC, Database
 from indexer.errors import SourceError
 from indexer.formats import mds_manifest
-from indexer.names import natural_key
+from indexer.names import INDEX_SUFFIXES, natural_key
 from indexer.storage.access import Access
 from indexer.storage.locations import as_local, as_path, is_local, is_url, public
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 FOLDER_INDEX = "tdfs.sqlite"
-_INDEX_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _MOST_EXPANSIONS = 1_000_000
 
 
@@ -136,7 +135,8 @@ class _Gathering:
     def found(self, source: str) -> Found:
         if not self._is_indexed:
             raise SourceError(
-                f"{source}: no shards found (looked for tar, zip, .tdz, memmap and MDS)"
+                f"{source}: no shards found (looked for tar, zip, .tdz, memmap and MDS; "
+                "`tdfs pack --files` makes shards of loose files)"
             )
         root = os.path.commonpath(self._roots)
         real_root = os.path.realpath(root)
@@ -218,7 +218,7 @@ def _braces(item: str) -> list[str]:
 
 
 def _is_index_name(path: str) -> bool:
-    return public(path).endswith(_INDEX_SUFFIXES)
+    return public(path).endswith(INDEX_SUFFIXES)
 
 
 def _is_index(path: str) -> bool:

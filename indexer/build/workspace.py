@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from indexer.database import SIDE_FOLDER, Database, pinned_path, uri
+from indexer.database import Database, pinned_path, uri
 from indexer.errors import TdfsError
+from indexer.names import SIDE_FOLDER
 
 _HEARTBEAT_SECONDS = 2.0
 _ABANDONED_SECONDS = 60.0

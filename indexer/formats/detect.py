@@ -7,7 +7,8 @@ from indexer.formats import FORMATS, zip_directory
 from indexer.formats.base import HEAD_BYTES, Format
 from indexer.formats.tensordict import is_consolidated
 from indexer.storage import codecs, compressed
-from indexer.storage.local import LocalFile, LocalFolder
+from indexer.storage.folder import LocalFolder
+from indexer.storage.local import LocalFile
 from indexer.storage.stream import Origin
 
 _COMPRESSED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz", ".br", ".snappy")

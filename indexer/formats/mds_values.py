@@ -1,7 +1,8 @@
-"""What the bytes of an MDS column mean, for the encodings that hold numbers."""
+"""What the bytes of an MDS column mean, for the encodings that hold numbers, files or lists."""
 
 import struct
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,6 +14,14 @@ _SCALARS = {"int": "int64"} | {
     for kind in _KINDS
     for bits in (8, 16, 32, 64)
     if (kind, bits) != ("float", 8)
+}
+FILE_EXTENSIONS = {"jpeg": "jpg", "png": "png", "json": "json", "pkl": "pkl"}
+LIST_ITEMS = {
+    "list[pil]": "pil",
+    "list[jpeg]": "jpeg",
+    "list[png]": "png",
+    "jpeg_array": "jpeg",
+    "jpegarray": "jpeg",
 }
 LONGEST_ARRAY_HEADER = 2 + 8 * 63
 
@@ -52,6 +61,16 @@ def fixed_header(encoding: str) -> ArrayHeader | None:
         if is_array(encoding) or is_scalar(encoding):
             return _parse(encoding, b"")
     return None
+
+
+def split_list(encoding: str, raw: bytes) -> list[bytes]:
+    start = 4 if encoding.startswith("list") else 0
+    (count,) = struct.unpack_from("<I", raw, start)
+    sizes = struct.unpack_from(f"<{count}I", raw, start + 4)
+    bounds = list(accumulate(sizes, initial=start + 4 + 4 * count))
+    if bounds[-1] != len(raw):
+        raise ValueError("the sizes of the listed images do not add up")
+    return [raw[start:end] for start, end in pairwise(bounds)]
 
 
 def _parse(encoding: str, head: bytes) -> ArrayHeader:

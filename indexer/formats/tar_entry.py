@@ -21,7 +21,7 @@ TYPE = 156
 MAGIC = slice(257, 263)
 PREFIX = slice(345, 500)
 _LINK_NAME = slice(157, 257)
-POSIX_MAGIC = b"ustar\0"
+_POSIX_MAGIC = b"ustar\0"
 
 _FILE_TYPES = {
     b"2": stat.S_IFLNK,
@@ -214,7 +214,7 @@ class EntryReader:
 
 
 def _name(header: bytes) -> bytes:
-    if header[MAGIC] == POSIX_MAGIC and header[PREFIX.start]:
+    if header[MAGIC] == _POSIX_MAGIC and header[PREFIX.start]:
         return header[PREFIX].partition(b"\0")[0] + b"/" + header[NAME]
     return header[NAME]
 

@@ -23,7 +23,7 @@ from indexer.formats.zip import Zip, ZipArchive
 from indexer.layout import Field, Part
 from indexer.names import Split, to_bytes
 from indexer.storage.extents import FILE
-from indexer.storage.local import LocalFolder
+from indexer.storage.folder import LocalFolder
 from indexer.storage.stream import Stream
 
 _REPLAY_BUFFER = "storage_metadata.json"

@@ -91,8 +91,12 @@ def _npy(raw: bytes) -> NDArray[Any]:
 @lru_cache(256)
 def _npy_header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     file = io.BytesIO(head)
-    if np.lib.format.read_magic(file) == (1, 0):
+    version = np.lib.format.read_magic(file)
+    if version == (1, 0):
         return np.lib.format.read_array_header_1_0(file)
+    if version == (3, 0):  # as version 2, which has no UTF-8, but knows escapes
+        text = head[12:].decode().encode("ascii", "backslashreplace")
+        file = io.BytesIO(struct.pack("<I", len(text)) + text)
     return np.lib.format.read_array_header_2_0(file)
 
 

@@ -16,7 +16,7 @@ from indexer.storage.access import Access
 from indexer.storage.file_set import FileSet
 from indexer.tables import ROW_BITS, ROW_MASK, ShardRow, row_seal
 
-RECORD_COLUMNS = "id, key, layout, spans, mtimes, links"
+_RECORD_COLUMNS = "id, key, layout, spans, mtimes, links"
 _CACHED_LAYOUTS = 4096
 
 
@@ -107,7 +107,7 @@ class Catalog:
         return shards, numbers - self.arrays.starts[shards]
 
     def records(self, condition: str, *parameters: Any) -> list[Record]:
-        query = f"SELECT {RECORD_COLUMNS} FROM records WHERE {condition}"
+        query = f"SELECT {_RECORD_COLUMNS} FROM records WHERE {condition}"
         return [self._parse_record(*row) for row in self.database.rows(query, *parameters)]
 
     def close(self) -> None:

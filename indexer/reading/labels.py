@@ -1,6 +1,8 @@
 """Classes from the names of the folders that samples are in."""
 
-from indexer.errors import QueryError
+import warnings
+
+from indexer.errors import QueryError, TdfsWarning
 from indexer.formats import FORMATS
 from indexer.names import folder_of, to_text
 from indexer.reading import query
@@ -25,6 +27,9 @@ class FolderLabels:
                         f"{shard}: labels='folder', but sample {key!r} is in no folder"
                     )
                 names.add(_parent(key))
+        if len(names) == 1:
+            cause = f"there is one class, since every sample is in a folder named {min(names)!r}"
+            warnings.warn(f"{catalog.database.path}: {cause}", TdfsWarning, stacklevel=3)
         self.labels = {name: label for label, name in enumerate(sorted(names))}
 
     def of_key(self, key: str) -> int:

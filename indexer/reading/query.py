@@ -81,6 +81,8 @@ def _explain(error: Exception, database: Database) -> str:
     text = str(error)
     if any(sign in text for sign in ("authoriz", "readonly", "cannot modify")):
         return "the index is read-only; only SELECT can be run on it"
+    if "type 'list' is not supported" in text or "type 'tuple' is not supported" in text:
+        return f"{text}. For a list, write `IN (SELECT value FROM json_each(?))` and pass its JSON."
     if text.startswith("no such table"):
         return f"{text}. The views are shards, samples and members."
     if text.startswith("no such column"):

@@ -53,7 +53,7 @@ def summarise(catalog: Catalog) -> Summary:
         columns=catalog.database.options.columns,
         oddities=dict(oddities),
         skipped={row.name: row.error for row in rows if row.error is not None},
-        advice=_advice(catalog),
+        advice=advice(catalog),
     )
 
 
@@ -108,7 +108,7 @@ def _samples_with_other_fields(catalog: Catalog) -> int:
     return int((total or 0) - (commonest or 0))
 
 
-def _advice(catalog: Catalog) -> list[str]:
+def advice(catalog: Catalog) -> list[str]:
     """Names with dots of their own show as many dotted fields that share a few extensions."""
     dotted = {
         field.name[0]: samples

@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeAlias
 from indexer.errors import damaged, stale
 from indexer.names import to_text
 from indexer.storage import codecs, gzip_blocks
+from indexer.storage.folder import LocalFolder
 from indexer.storage.inflated import InflatedInMemory, InflatedOnDisk
-from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Origin, Stream
 
 INDIRECT = 1 << 50

@@ -1,19 +1,13 @@
 """Shards on a local or network file system."""
 
-import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from indexer import limits
 from indexer.errors import MissingShardError, ShardError, TdfsError, reason, stale
-from indexer.names import to_bytes
 from indexer.storage.pool import Descriptor, PooledFile
 from indexer.storage.stream import Origin, Stamp, fingerprint
-
-_SAMPLED_FILES = 32
-_INDEX_SUFFIX = ".sqlite"
 
 State: TypeAlias = tuple[int, int, int, int]
 state_of: Callable[[os.stat_result], State] = attrgetter(
@@ -21,7 +15,7 @@ state_of: Callable[[os.stat_result], State] = attrgetter(
 )
 
 
-def _unreadable(path: str, error: OSError) -> TdfsError:
+def unreadable(path: str, error: OSError) -> TdfsError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         cause = "the shard is missing (if the shards have moved, pass root= or --root)"
         return stale(path, cause, MissingShardError)
@@ -57,7 +51,7 @@ class LocalFile(Origin):
         except EOFError:
             raise stale(self.name, "the shard is shorter than when it was opened") from None
         except OSError as error:
-            raise _unreadable(self.name, error) from None
+            raise unreadable(self.name, error) from None
 
     def quick_reader(self) -> Callable[[memoryview, int], int]:
         descriptor = self._descriptor()
@@ -66,7 +60,7 @@ class LocalFile(Origin):
             try:
                 return os.preadv(descriptor.fd, (buffer,), offset)
             except OSError as error:
-                raise _unreadable(self.name, error) from None
+                raise unreadable(self.name, error) from None
 
         return read_into
 
@@ -74,7 +68,7 @@ class LocalFile(Origin):
         try:
             self._is_untouched(self.handle.descriptor())
         except OSError as error:
-            raise _unreadable(self.name, error) from None
+            raise unreadable(self.name, error) from None
 
     def is_warm(self, offset: int) -> bool:
         try:
@@ -94,7 +88,7 @@ class LocalFile(Origin):
         try:
             return self.handle.descriptor()
         except OSError as error:
-            raise _unreadable(self.name, error) from None
+            raise unreadable(self.name, error) from None
 
     def _is_untouched(self, descriptor: Descriptor) -> bool:
         """False after a harmless change, such as chmod or a new hard link. Raises after others."""
@@ -102,7 +96,10 @@ class LocalFile(Origin):
             return True
         now, state = self._inspect(None)
         if now._replace(version="") != self.stamp._replace(version=""):
-            raise stale(self.name, "the shard changed while it was open")
+            raise stale(
+                self.name,
+                "the shard changed while it was open (if only its time did, open the index again)",
+            )
         self.state = state
         return False
 
@@ -117,67 +114,4 @@ class LocalFile(Origin):
         except EOFError:
             raise stale(self.name, "the shard shrank while it was being opened") from None
         except OSError as error:
-            raise _unreadable(self.name, error) from None
-
-
-class FolderFile(NamedTuple):
-    path: str
-    status: os.stat_result
-
-
-class LocalFolder(Origin):
-    """A directory that is one shard. It has no bytes of its own, only files."""
-
-    size = 0
-
-    def __init__(self, path: str) -> None:
-        self.name = path
-        files = self.files()
-        self._newest_change = max((file.status.st_ctime_ns for file in files), default=0)
-        self.stamp = Stamp(
-            size=sum(file.status.st_size for file in files),
-            mtime_ns=max((file.status.st_mtime_ns for file in files), default=0),
-            version=str(self._newest_change),
-            fingerprint=self._fingerprint(files),
-        )
-
-    def files(self) -> list[FolderFile]:
-        try:
-            return sorted(self._walk("", depth=0), key=lambda file: file.path)
-        except OSError as error:
-            raise _unreadable(self.name, error) from None
-
-    def open_file(self, path: str, size: int) -> LocalFile:
-        file = LocalFile(os.path.join(self.name, path))
-        if file.size != size or file.stamp.mtime_ns > self.stamp.mtime_ns:
-            raise stale(self.name, f"its file {path} changed")
-        return file
-
-    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        if any(sizes):
-            raise stale(self.name, "the shard was a file and is now a directory")
-        return [b""] * len(sizes)
-
-    def check(self) -> None:
-        """Each file is checked as it is read."""
-
-    def _walk(self, prefix: str, depth: int) -> Iterator[FolderFile]:
-        if depth > 2 * limits.KEY_DEPTH:
-            raise ShardError(f"{self.name}: folders nest more than {2 * limits.KEY_DEPTH} deep")
-        with os.scandir(os.path.join(self.name, prefix)) as listing:
-            entries = list(listing)
-        for entry in entries:
-            if entry.name == ".tdfs" or (not prefix and entry.name.endswith(_INDEX_SUFFIX)):
-                continue  # an index that someone chose to keep here
-            if entry.is_dir(follow_symlinks=False):
-                yield from self._walk(f"{prefix}{entry.name}/", depth + 1)
-            elif entry.is_file():
-                yield FolderFile(prefix + entry.name, entry.stat())
-
-    def _fingerprint(self, files: list[FolderFile]) -> bytes:
-        digest = hashlib.sha256()
-        for file in files:
-            digest.update(to_bytes(f"{file.path}\0{file.status.st_size}\0"))
-        for file in files[:: len(files) // _SAMPLED_FILES + 1]:
-            digest.update(LocalFile(os.path.join(self.name, file.path)).stamp.fingerprint)
-        return digest.digest()[:16]
+            raise unreadable(self.name, error) from None

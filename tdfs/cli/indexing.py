@@ -144,7 +144,7 @@ def verify(source: str, deep: bool, root: str | None) -> None:
                 bad.add(shard)
     if bad:
         say(f"Problems in {counted(len(bad), 'shard')}.")
-        raise SystemExit(1)
+        click.get_current_context().exit(1)
     say(f"No problems in {counted(len(catalog.arrays.starts) - 1, 'shard')}.")
     if deep and not catalog.database.options.hashes:
         say("Only the formats' own checksums were checked. Tar has none: see `tdfs index --hash`.")

@@ -136,6 +136,8 @@ def _index_and_report(series: "ShardSeries") -> None:
     size = format_size(sum(path.stat().st_size for path in series.paths))
     shards = counted(len(series.paths), "shard")
     say(f"Wrote {counted(series.samples, 'sample')} in {shards}, {size}")
+    if series.settings.split == "last":
+        _warn("keys end at the last dot here; any other index of these shards needs --split last")
     emit(str(index_folder(series).path))
 
 

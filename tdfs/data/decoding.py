@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from indexer.formats import values
-from indexer.formats.mds_values import ArrayHeader, fixed_header
+from indexer.formats.mds_values import LIST_ITEMS, ArrayHeader, fixed_header, split_list
 from indexer.formats.values import Parse, PickleNeededError
 from indexer.layout import Encoding, Field, FieldName
 from tdfs.data import images
@@ -22,7 +22,6 @@ Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Calla
 
 _PICKLE_EXTENSIONS = ("pkl", "pickle", "pyd")
 _TORCH_EXTENSIONS = ("pt", "pth")
-_MDS_LISTS = {"list[pil]": 4, "list[jpeg]": 4, "list[png]": 4, "jpeg_array": 0, "jpegarray": 0}
 
 
 class FieldDecoder(NamedTuple):
@@ -82,11 +81,10 @@ class Decoder:
             return FieldDecoder(override, makes_tensors=True)
         if encoding in ("jpeg", "png", "pil"):
             return self._image(is_raw_pixels=encoding == "pil")
-        if encoding in _MDS_LISTS:
-            parse_item = self._image(is_raw_pixels=encoding == "list[pil]").parse or bytes
-            start = _MDS_LISTS[encoding]
+        if item := LIST_ITEMS.get(encoding):
+            parse = self._image(is_raw_pixels=item == "pil").parse or bytes
             return FieldDecoder(
-                lambda raw: [to_tensor(parse_item(i)) for i in images.split_mds_list(raw, start)]
+                lambda raw: [to_tensor(parse(i)) for i in split_list(encoding, raw)]
             )
         if encoding == "pkl":
             return FieldDecoder(self._unpickle)

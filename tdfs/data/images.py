@@ -2,7 +2,6 @@
 
 import io
 import struct
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -53,16 +52,6 @@ def from_mds_pixels(raw: bytes) -> Image.Image:
     if width * height > 8 * len(pixels):
         raise ValueError(f"{len(pixels)} bytes are too few for {width} x {height} pixels")
     return Image.frombytes(mode, (width, height), pixels)
-
-
-def split_mds_list(raw: bytes, start: int) -> list[bytes]:
-    """The items of an MDS list of images, whose count is at `start`."""
-    (count,) = struct.unpack_from("<I", raw, start)
-    sizes = struct.unpack_from(f"<{count}I", raw, start + 4)
-    ends = list(accumulate(sizes, initial=start + 4 + 4 * count))
-    if ends[-1] != len(raw):
-        raise ValueError("the sizes of the listed images do not add up")
-    return [raw[end - size : end] for size, end in zip(sizes, ends[1:], strict=True)]
 
 
 def _open(raw: bytes) -> ImageFile.ImageFile:

@@ -2,11 +2,12 @@
 
 from functools import lru_cache
 
-from indexer.layout import Field, Integers
+from indexer.errors import QueryError
+from indexer.layout import Encoding, Field, Integers
 from indexer.reading.batch import Batch
 from indexer.reading.catalog import Catalog
 from indexer.reading.labels import LABEL_FIELD, FolderLabels
-from indexer.reading.selection import Fields, select
+from indexer.reading.selection import KEY_FIELD, Fields, select
 from tdfs.data.assembly import DecodedBatch, Step
 from tdfs.data.decoding import Decoder
 from tdfs.data.naming import check_distinct, nested_names
@@ -43,6 +44,11 @@ class SampleReader:
     def _plan(self, fields: tuple[Field, ...]) -> list[Step]:
         steps = []
         for field in fields:
+            if field.encoding is Encoding.FILE and field.name == (KEY_FIELD,):
+                raise QueryError(
+                    f"{self._catalog.database.path}: a member named KEY.{KEY_FIELD} would hide its "
+                    "sample's key; leave it out with fields="
+                )
             key = self._renamed.get(field.name) if field.is_flat else None
             steps.append(
                 Step(field, key or field.path, self._decoder.for_field(field, key or field.name))

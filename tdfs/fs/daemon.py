@@ -18,7 +18,7 @@ from tdfs.fs.operations import CALLBACKS, Operations, answer
 from tdfs.fs.tree import Tree
 from tdfs.fs.views import View
 
-READY = b"ready"
+READY = b"tdfs is ready\n"
 
 _FOREVER = 365 * 24 * 3600  # a mount shows one build, so the kernel may keep what it learns
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycles

@@ -32,7 +32,7 @@ def spawn(job: Job, log: IO[bytes]) -> "subprocess.Popen[bytes] | None":
         with suppress(BrokenPipeError), daemon.stdin:
             pickle.dump(tuple(job), daemon.stdin)
         with daemon.stdout:
-            if daemon.stdout.read(len(READY)) == READY:
+            if _says_ready(daemon.stdout):
                 return daemon
     except BaseException:
         daemon.terminate()
@@ -57,10 +57,14 @@ def fork(job: Job, log: IO[bytes]) -> bool:
     os.close(writer)
     try:
         with open(reader, "rb") as answers:
-            return answers.read(len(READY)) == READY
+            return _says_ready(answers)
     except BaseException:
         os.kill(child, signal.SIGTERM)
         raise
+
+
+def _says_ready(stdout: IO[bytes]) -> bool:
+    return any(line.endswith(READY) for line in stdout)  # a site's start-up code may print first
 
 
 def _detach(stdout: int, stderr: int) -> None:

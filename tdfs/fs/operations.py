@@ -17,7 +17,7 @@ from typing import Any
 from indexer.errors import TdfsError
 from indexer.names import to_bytes, to_text
 from tdfs.fs.nodes import File, Node, Symlink
-from tdfs.fs.tree import Tree
+from tdfs.fs.tree import PathError, Tree
 
 CALLBACKS = ("getattr", "readlink", "open", "read", "statfs", "opendir", "readdir", "releasedir")
 
@@ -38,11 +38,11 @@ def answer(callback: Callable[..., int | None], *arguments: Any) -> int:
         _keep_thread_state()
     try:
         return callback(*arguments) or 0
+    except PathError as error:
+        return -(error.errno or errno.EIO)
     except TdfsError as error:
         _log.error("%s", error)
-    except Exception as error:  # noqa: BLE001  (it is logged below)
-        if isinstance(error, OSError) and error.errno:
-            return -error.errno
+    except Exception:  # noqa: BLE001  (the daemon must live on)
         _log.exception("unexpected error in %s", callback.__name__)
     return -errno.EIO
 
@@ -90,7 +90,7 @@ class Operations:
     def readlink(self, path: bytes, buffer: Any, size: int) -> None:
         node = self._tree.lookup(to_text(path))
         if not isinstance(node, Symlink):
-            raise OSError(errno.EINVAL, "not a symbolic link")
+            raise PathError(errno.EINVAL, "not a symbolic link")
         text = to_bytes(node.text)[: size - 1]
         ctypes.memmove(buffer, text + b"\0", len(text) + 1)
 
@@ -160,5 +160,5 @@ class Operations:
     def _file(self, path: bytes) -> File:
         node = self._tree.lookup(to_text(path))
         if not isinstance(node, File):
-            raise OSError(errno.EACCES, "not a regular file")
+            raise PathError(errno.EACCES, "not a regular file")
         return node

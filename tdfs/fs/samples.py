@@ -18,13 +18,9 @@ from tdfs.fs.nodes import Directory, Entries, File, FixedDirectory, Node, number
 
 BUCKET = 1000
 
-_MDS_EXTENSIONS = {
-    "jpeg": ".jpg",
-    "png": ".png",
-    "json": ".json",
-    "pkl": ".pkl",
-    **dict.fromkeys(("str", "str_int", "str_float", "str_decimal"), ".txt"),
-}
+_MDS_EXTENSIONS = mds_values.FILE_EXTENSIONS | dict.fromkeys(
+    ("str", "str_int", "str_float", "str_decimal"), "txt"
+)
 
 
 class Buckets(Directory):
@@ -126,7 +122,7 @@ def _json_node(stored: File) -> tuple[str, Node]:
 
 def _mds_node(encoding: str, stored: File) -> tuple[str, Node]:
     if not mds_values.is_array(encoding) and not mds_values.is_scalar(encoding):
-        return _MDS_EXTENSIONS.get(encoding, ".bin"), stored
+        return "." + _MDS_EXTENSIONS.get(encoding, "bin"), stored
     head = stored.read(0, min(stored.size, mds_values.LONGEST_ARRAY_HEADER))
     try:
         dtype, shape, length = mds_values.array_header(encoding, head, stored.size)

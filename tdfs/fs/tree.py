@@ -11,9 +11,11 @@ _REMEMBERED_NODES = 65_536
 _MOST_LINK_HOPS = 40
 
 
-class Tree:
-    """A path that leads nowhere raises the `OSError` that a file system would."""
+class PathError(OSError):
+    """What a file system would say of a path that leads nowhere, or to the wrong kind of node."""
 
+
+class Tree:
     def __init__(self, catalog: Catalog, view: View) -> None:
         self._top = top_of(catalog, view)
         self._recent: dict[str, Node] = {}
@@ -45,7 +47,7 @@ class Tree:
             name = pending.pop()
             if name == "..":
                 if len(trail) == 1:
-                    raise OSError(
+                    raise PathError(
                         errno.ENOENT, "Leads out of its shard" if hops else "Not in the tree"
                     )
                 trail.pop()
@@ -54,7 +56,7 @@ class Tree:
                 if isinstance(node, Symlink) and (pending or follow_last):
                     hops += 1
                     if node.text.startswith("/"):
-                        raise OSError(errno.ENOENT, "Leads out of its shard")
+                        raise PathError(errno.ENOENT, "Leads out of its shard")
                     if hops > _MOST_LINK_HOPS:
                         raise _error(errno.ELOOP)
                     trail = [node.shard_top]
@@ -80,5 +82,5 @@ def _directory(node: Node) -> Directory:
     return node
 
 
-def _error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
+def _error(code: int) -> PathError:
+    return PathError(code, os.strerror(code))

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-SUFFIXES = (".tar", ".tar.zst", ".tdz")
+_SUFFIXES = (".tar", ".tar.zst", ".tdz")
 
 _CONVERSION = re.compile(r"%%|%(?:0(\d{1,2}))?d")
 
@@ -19,7 +19,7 @@ class Pattern:
         if cause := _fault(self.text, name, len(numbers)):
             raise ValueError(f"{self.text}: {cause}")
         self.folder = Path(os.path.expanduser(_literal(folder))).resolve()
-        self.suffix = next(filter(name.endswith, SUFFIXES))
+        self.suffix = next(filter(name.endswith, _SUFFIXES))
         self.is_numbered = bool(numbers)
         start, end = numbers[0].span() if numbers else (len(name), len(name))
         self._head, self._tail = _literal(name[:start]), _literal(name[end:])
@@ -55,10 +55,12 @@ def _literal(text: str) -> str:
 def _fault(text: str, name: str, numbers: int) -> str | None:
     if "\0" in text or re.match(r"\w+://|pipe:", text):
         return "shards are written to a local path"
-    if not name.endswith(SUFFIXES):
-        return f"the name must end in one of {', '.join(SUFFIXES)}"
+    if not name.endswith(_SUFFIXES):
+        return f"the name must end in one of {', '.join(_SUFFIXES)}"
     if name.startswith("."):
         return "the name starts with a dot, which would hide the shards from indexing"
+    if re.search(r"\{\d+\.\.\d+\}", name):
+        return "a brace list names shards to read; to number new ones, write as in %05d"
     if numbers > 1:
         return "the name has more than one number; write %% for a percent sign"
     if not numbers and _numbers_in(text):

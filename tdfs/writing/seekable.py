@@ -9,7 +9,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-FRAME_BYTES = 256 << 10  # what a reader must inflate to reach any one byte
+_FRAME_BYTES = 256 << 10  # what a reader must inflate to reach any one byte
 
 _SKIPPABLE_HEADER = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A5E
@@ -28,7 +28,7 @@ class SeekableWriter:
 
     def write(self, data: bytes) -> None:
         rest = memoryview(data)
-        while len(rest) >= (room := FRAME_BYTES - len(self._pending)):
+        while len(rest) >= (room := _FRAME_BYTES - len(self._pending)):
             self._pending += rest[:room]
             self.end_frame()
             rest = rest[room:]
@@ -44,7 +44,7 @@ class SeekableWriter:
     def largest_size(self, more: int) -> int:
         """The size of the finished file if `more` bytes follow and nothing compresses."""
         content = len(self._pending) + more
-        frames = content // FRAME_BYTES + 2  # one may be ended early
+        frames = content // _FRAME_BYTES + 2  # one may be ended early
         growth = content // 256 + frames * (_FRAME_OVERHEAD + _ENTRY.size)
         table = _SKIPPABLE_HEADER.size + len(self._table) + _FOOTER.size
         return self._file.tell() + content + growth + table

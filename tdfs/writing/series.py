@@ -75,6 +75,12 @@ class ShardSeries:
     def paths(self) -> list[Path]:
         return list(self._folder.published)
 
+    @property
+    def unpublished_samples(self) -> int:
+        """Those that only `finish` would keep."""
+        published = sum(self._counts[: len(self._folder.published)])
+        return 0 if self._is_abandoned else self.samples - published
+
     def add(self, sample: Sample) -> None:
         self._require_sound()
         encoded = self._kind.encode(sample, self.settings)

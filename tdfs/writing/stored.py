@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from indexer.formats import values as parsers
+from indexer.formats.mds_values import FILE_EXTENSIONS, LIST_ITEMS, split_list
 from indexer.layout import Encoding, Field, FieldName
 from indexer.reading.selection import KEY_FIELD
 from tdfs.data import images
@@ -23,16 +24,6 @@ from tdfs.writing.values import (
     Tensor,
     settle,
 )
-
-_MDS_FILES = {"jpeg": "jpg", "png": "png", "json": "json", "pkl": "pkl"}
-# Where the count is, and the encoding of the items.
-_MDS_LISTS = {
-    "list[pil]": (4, "pil"),
-    "list[jpeg]": (4, "jpeg"),
-    "list[png]": (4, "png"),
-    "jpeg_array": (0, "jpeg"),
-    "jpegarray": (0, "jpeg"),
-}
 
 
 class StoredSamples:
@@ -113,12 +104,11 @@ def _attach(
 
 def _mds_value(field: Field, raw: bytes) -> Settled:
     encoding = field.dtype
-    if encoding in _MDS_FILES:
-        return Encoded(raw, _MDS_FILES[encoding])
-    if encoding in _MDS_LISTS:
-        start, item_encoding = _MDS_LISTS[encoding]
-        items = enumerate(images.split_mds_list(raw, start))
-        item = field._replace(dtype=item_encoding)
+    if encoding in FILE_EXTENSIONS:
+        return Encoded(raw, FILE_EXTENSIONS[encoding])
+    if encoding in LIST_ITEMS:
+        items = enumerate(split_list(encoding, raw))
+        item = field._replace(dtype=LIST_ITEMS[encoding])
         children = {str(number): _mds_value(item, data) for number, data in items}
         return Node(children) if children else Opaque([])
     if encoding == "pil":

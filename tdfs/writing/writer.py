@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
@@ -12,7 +13,7 @@ import numpy as np
 from indexer.errors import TdfsWarning
 from indexer.index import Index
 from indexer.reading.selection import KEY_FIELD
-from indexer.units import parse_size
+from indexer.units import counted, parse_size
 from tdfs.writing import indexing
 from tdfs.writing.errors import RefusedSampleError, WriteError, blaming
 from tdfs.writing.pattern import Pattern
@@ -56,6 +57,7 @@ class ShardWriter:
         self._is_closed = False
         self._index: Index | None = None
         self._index_has_others = False
+        weakref.finalize(self, _warn_if_unfinished, self._series, os.getpid())
 
     def __repr__(self) -> str:
         return f"ShardWriter({self._series.pattern.text!r}, samples={self._series.samples})"
@@ -133,3 +135,9 @@ def _content_and_key(sample: Any) -> tuple[Node | Stack, str | None]:
 
 def _warn(message: str) -> None:
     warnings.warn(message, TdfsWarning, stacklevel=2)
+
+
+def _warn_if_unfinished(series: ShardSeries, owner: int) -> None:
+    if series.unpublished_samples and os.getpid() == owner:
+        lost = counted(series.unpublished_samples, "sample")
+        _warn(f"{series.pattern.text}: the writer was never closed, so it dropped its last {lost}")

@@ -28,6 +28,7 @@ class FileServer(ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.faults = [], deque()
         self.honours_range = self.sends_tags = True
+        self.sends_times = False
         self.required_query = self.required_header = None
         self.before_get = lambda: None
 
@@ -96,6 +97,8 @@ class _Handler(BaseHTTPRequestHandler):
         status = file.stat()
         tag = hashlib.sha1(repr((status.st_ino, status.st_mtime_ns)).encode()).hexdigest()
         headers = {"ETag": f'"{tag}"'} if server.sends_tags else {}
+        if server.sends_times:
+            headers["Last-Modified"] = self.date_time_string(status.st_mtime)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not wanted or not server.honours_range:
             return 200, headers, file.read_bytes()

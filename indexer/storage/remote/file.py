@@ -24,7 +24,7 @@ class RemoteFile(Origin):
     def __init__(self, location: str, access: Access, known: Stamp | None) -> None:
         self.name = location
         self._remote = RemoteObject(location, access)
-        self.size, self._tag, _ = self._remote.identity
+        self.size, self._tag, *_ = self._remote.identity
         self._window = 0, b""
         self._whole: InflatedOnDisk | None = None
         self._whole_key = f"download {self._remote.key}"
@@ -99,10 +99,11 @@ class RemoteFile(Origin):
         place = hashlib.sha256(to_bytes(self.name)).hexdigest()[:8] + " "
         version = place + self._tag
         if known and known.version.startswith(place):
-            if known.size != self.size or known.version != version:
+            is_same = known.version == version
+            if known.size != self.size or not (is_same or self._remote.identity.tag_is_time):
                 what = "ETag" if known.size == self.size else "size"
                 raise stale(self.name, f"the object was replaced since it was indexed (new {what})")
-            if self._tag:
+            if self._tag and is_same:
                 return known
         return Stamp(self.size, self._remote.identity.mtime * 10**9, version, self._fingerprint())
 

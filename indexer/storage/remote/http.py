@@ -1,24 +1,23 @@
 """HTTP, on fsspec's session. Its own reads hide the status and ETag that must be checked."""
 
 import asyncio
-import html
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 from urllib.request import getproxies
 
 import aiohttp
 from fsspec.asyn import sync
-from yarl import URL
 
 from indexer.limits import KEY_DEPTH
 from indexer.storage.codecs import CHUNK
 from indexer.storage.locations import Url
+from indexer.storage.remote import pages
 from indexer.storage.remote.store import (
     Identity,
     Range,
@@ -97,7 +96,10 @@ class HttpStore(Store):
                         return _identity(head, head.content_length)
                     if not head.history and head.status not in _WITHOUT_HEAD:
                         _check_status(head)
-            async with self._range(url, 0, 1) as response:
+            async with await self._request("GET", url, Range="bytes=0-0") as response:
+                if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    return _identity(response, 0)
+                _check_status(response)
                 if response.status == HTTPStatus.PARTIAL_CONTENT:
                     return _identity(response, _content_range(response)[1])
                 size = response.content_length
@@ -118,7 +120,8 @@ class HttpStore(Store):
         return self._run(lambda: self._get(url, start, end))
 
     async def _get(self, url: str, start: int, end: int) -> Response:
-        async with self._in_flight, self._range(url, start, end) as response:
+        wanted = f"bytes={start}-{end - 1}"
+        async with self._in_flight, await self._send("GET", url, Range=wanted) as response:
             if response.status != HTTPStatus.PARTIAL_CONTENT:
                 raise RangeIgnoredError
             first, size = _content_range(response)
@@ -127,20 +130,14 @@ class HttpStore(Store):
             return await response.read(), _identity(response, size)
 
     def _files_below(self, url: str, depth: int | None) -> list[str]:
-        """By the links of index pages, such as nginx and `python -m http.server` make."""
-
         async def page() -> str:
             async with await self._send("GET", url) as response:
                 is_page = response.content_type == "text/html"
                 return (await response.read()).decode(errors="replace") if is_page else ""
 
         folder, found = Url.parse(url), []
-        base = _encoded(folder.public)
-        links = {str(base.join(_encoded(link))) for link in _links(self._run(page))}
-        for name in sorted(link.removeprefix(str(base)) for link in links):
+        for name in pages.entries(folder.public, self._run(page)):
             shown = unquote(name, errors="surrogateescape")
-            if not re.fullmatch(r"[^/?#.][^/?#]*/?", name):
-                continue  # a way up, out, or to the same page sorted otherwise
             if not name.endswith("/"):
                 found.append(shown)
             elif (left := (KEY_DEPTH if depth is None else depth) - 1) > 0:
@@ -151,11 +148,6 @@ class HttpStore(Store):
     def _run(self, coroutine: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
         result: _T = sync(self._fs.loop, coroutine)
         return result
-
-    @asynccontextmanager
-    async def _range(self, url: str, start: int, end: int) -> AsyncIterator[aiohttp.ClientResponse]:
-        async with await self._send("GET", url, Range=f"bytes={start}-{end - 1}") as response:
-            yield response
 
     async def _send(self, method: str, url: str, **headers: str) -> aiohttp.ClientResponse:
         response = await self._request(method, url, **headers)
@@ -171,22 +163,13 @@ class HttpStore(Store):
             **headers,
         }
         session: aiohttp.ClientSession = await self._fs.set_session()
-        return await session.request(method, _encoded(url), auto_decompress=False, **options)
+        return await session.request(method, pages.encoded(url), auto_decompress=False, **options)
 
 
 def _has_environment() -> bool:
     """Whether there is a proxy or a netrc file. Looking for each request costs as much as it."""
     netrc = os.environ.get("NETRC") or os.path.expanduser("~/.netrc")
     return bool(getproxies().keys() - {"no"}) or os.path.exists(netrc)
-
-
-def _encoded(url: str) -> URL:
-    """Escapes that are there already stay as they are, since a signature covers them."""
-    return URL(quote(url, safe="%/:=&?~+!$,;'@()*[]", errors="surrogateescape"), encoded=True)
-
-
-def _links(page: str) -> list[str]:
-    return [html.unescape(link) for link in re.findall(r"""href=["']?([^"'>#]+)""", page, re.I)]
 
 
 def _check_status(response: aiohttp.ClientResponse) -> None:
@@ -208,4 +191,5 @@ def _identity(response: aiohttp.ClientResponse, size: int) -> Identity:
     modified, mtime = response.headers.get("Last-Modified", ""), 0
     with suppress(ValueError):
         mtime = int(parsedate_to_datetime(modified).timestamp())
-    return Identity(size, response.headers.get("ETag", modified).removeprefix("W/"), mtime)
+    tag = response.headers.get("ETag", "").removeprefix("W/")
+    return Identity(size, tag or modified, mtime, tag_is_time=not tag)

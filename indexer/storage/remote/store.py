@@ -30,6 +30,7 @@ class Identity(NamedTuple):
     size: int
     tag: str  # changes when the object does; empty if the store keeps none
     mtime: int = 0
+    tag_is_time: bool = False  # so that another tag need not mean other bytes
 
 
 Range: TypeAlias = tuple[int, int]  # start and end

@@ -1,12 +1,14 @@
 """`make_loader`: a DataLoader that knows how far it has come."""
 
 import multiprocessing
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import cached_property
 from typing import Any, cast, overload
 
 from torch.utils.data import DataLoader
 
+from indexer.errors import TdfsWarning
 from tdfs.data.arguments import positive
 from tdfs.data.base import functions_of
 from tdfs.data.collation import collate
@@ -14,6 +16,12 @@ from tdfs.data.sampling.sampler import ShardSampler
 from tdfs.data.sampling.share import Share
 from tdfs.data.sampling.state import to_state
 from tdfs.data.spawning import check_picklable
+
+_SUSPICIOUS_ATTEMPTS = 3  # the first may be a look at one batch
+_SAME_BATCHES = (
+    "the loader is starting the same unfinished epoch again, so it gives the same batches. "
+    "A loop that stops early needs set_epoch; for short epochs, see mix(length=)."
+)
 
 
 # It keeps DataLoader's constructor, which Lightning calls to make copies.
@@ -61,7 +69,11 @@ class _Batches(Iterator[Any]):
     @cached_property
     def _started(self) -> tuple[Share, Iterator[Any]]:
         """Put off until the first batch, because Lightning calls `iter` before `set_epoch`."""
-        return self._sampler._share(self._sampler._bookmark.start), self._start()
+        bookmark = self._sampler._bookmark
+        bookmark.attempts += 1
+        if bookmark.attempts == _SUSPICIOUS_ATTEMPTS and self._sampler.shuffle:
+            warnings.warn(_SAME_BATCHES, TdfsWarning, stacklevel=4)
+        return self._sampler._share(bookmark.start), self._start()
 
     def __next__(self) -> Any:
         share, batches = self._started

@@ -32,6 +32,7 @@ class Bookmark:
     def move(self, position: Position, *, is_restored: bool = False) -> None:
         self.start = self.reached = position
         self._is_restored = is_restored
+        self.attempts = 0  # iterations that have begun at `start`
 
     def set_epoch(self, epoch: int, length: int) -> None:
         if self._is_restored and self.start.follows_end and epoch == self.start.epoch - 1:

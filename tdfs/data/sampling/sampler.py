@@ -1,6 +1,5 @@
 """`ShardSampler`: a DistributedSampler whose order is computed, not stored."""
 
-import operator
 from collections.abc import Iterator, Mapping, Sized
 from functools import cached_property
 from itertools import repeat
@@ -9,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from tdfs.data.arguments import positive
+from tdfs.data.arguments import integer, positive
 from tdfs.data.base import EpochIndex, is_endless
 from tdfs.data.identity import identity
 from tdfs.data.sampling.position import Bookmark, Position
@@ -48,12 +47,12 @@ class ShardSampler(DistributedSampler[int]):
         if not isinstance(dataset, Sized):
             raise TypeError(f"a {type(dataset).__name__} has no length, so it cannot be sampled")
         self.dataset: Any = dataset
-        self.shuffle, self.seed = bool(shuffle), operator.index(seed)
+        self.shuffle, self.seed = bool(shuffle), integer("seed", seed)
         self.drop_last, self.pad = drop_last, pad
         self.window = None if window is None else positive("window", window)
         self._shard_starts = None if window is None else shard_starts(dataset)
         self._replicas = None if num_replicas is None else positive("num_replicas", num_replicas)
-        self._rank = None if rank is None else operator.index(rank)
+        self._rank = None if rank is None else integer("rank", rank)
         self._bookmark = Bookmark()
         if num_replicas is not None and rank is not None:
             self._share(Position())  # a rank out of range is an error now
@@ -91,7 +90,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next iteration gives."""
-        self._bookmark.set_epoch(operator.index(epoch), len(self.dataset))
+        self._bookmark.set_epoch(integer("epoch", epoch), len(self.dataset))
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""

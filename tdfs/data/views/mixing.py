@@ -4,7 +4,6 @@ A mix is an endless stream of draws, of which each epoch is the next stretch. Wh
 and how many came from there before, follows from its number alone.
 """
 
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from fractions import Fraction
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from indexer.layout import Integers
 from indexer.permutation import Permutation
 from indexer.reading.keys import Location
-from tdfs.data.arguments import positive, proportion
+from tdfs.data.arguments import integer, positive, proportion
 from tdfs.data.base import fetch, functions_of, is_endless
 from tdfs.data.identity import digest, identity
 from tdfs.data.samples import LazyBatch, Samples
@@ -59,7 +58,7 @@ def mix(
         [sources[number] for number in used],
         [Fraction(shares[number]) for number in used],
         sum(sizes) if length is None else positive("length", length),
-        operator.index(seed),
+        integer("seed", seed),
     )
 
 

@@ -17,6 +17,7 @@ from indexer.reading.labels import LABEL_FIELD, FolderLabels
 from indexer.reading.selection import KEY_FIELD, select
 from indexer.reading.splits import partition
 from indexer.reading.subsets import Subset, matching, with_fields
+from tdfs.data.arguments import plain
 from tdfs.data.identity import digest
 from tdfs.data.naming import nested_names
 from tdfs.data.views.fields import Name
@@ -38,10 +39,11 @@ class Scope:
         return positions if self.subset is None else self.subset[positions]
 
     def where(self, condition: str, parameters: query.Parameters) -> "Scope":
+        # sqlite3 would bind a NumPy number as its bytes, which equal nothing.
         if isinstance(parameters, Mapping):
-            parameters = {name: _plain(value) for name, value in parameters.items()}
+            parameters = {name: plain(value) for name, value in parameters.items()}
         else:
-            parameters = list(map(_plain, parameters))
+            parameters = list(map(plain, parameters))
         return self._within(matching(self.catalog, condition, parameters, extra=self._extra))
 
     def having(self, choices: Sequence[Sequence[Name]]) -> "Scope":
@@ -98,8 +100,3 @@ class Scope:
             with suppress(QueryError):
                 found |= select(self.catalog.fields, [name], renamed) or found
         return found or select(self.catalog.fields, names, renamed) or found
-
-
-def _plain(value: Any) -> Any:
-    """sqlite3 would bind a NumPy number as its bytes, which equal nothing."""
-    return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -8,7 +8,7 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 from indexer.errors import QueryError
 from indexer.reading.selection import KEY_FIELD
-from tdfs.data.collation import collate
+from tdfs.data.collation import FieldTuple, collate, collate_field
 from tdfs.data.samples import LazyBatch, Samples
 from tdfs.data.spawning import NamedFunction, name_of
 from tdfs.data.views import fields
@@ -143,7 +143,7 @@ class ToTuple(Rearrangement):
         self._names = list(map(fields.alternatives, choices))
 
     def edit(self, sample: Any) -> Any:
-        return tuple(sample[key] for key in self._keys(sample))
+        return FieldTuple(sample[key] for key in self._keys(sample))
 
     def edit_batch(self, batch: TensorDict) -> Any:
         return [_column(batch.get(key)) for key in self._keys(batch)]
@@ -173,7 +173,7 @@ class _Rearranged:
 
 
 def _column(entry: Any) -> Any:
-    return collate(entry.tolist()) if isinstance(entry, NonTensorStack) else entry
+    return collate_field(entry.tolist()) if isinstance(entry, NonTensorStack) else entry
 
 
 def _has_key(sample: Any) -> bool:

@@ -1,7 +1,6 @@
 """Views: some of a dataset's samples, passed through some steps."""
 
 import math
-import operator
 from abc import abstractmethod
 from functools import cached_property, partial
 from typing import Any, SupportsIndex
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from indexer.errors import QueryError
 from indexer.layout import Integers
 from indexer.reading.keys import Location
-from tdfs.data.arguments import proportion
+from tdfs.data.arguments import integer, proportion
 from tdfs.data.base import BatchedDataset, fetch
 from tdfs.data.samples import Samples
 from tdfs.data.spawning import NamedFunction
@@ -48,7 +47,7 @@ class Viewable(BatchedDataset):
         fractions = {name: proportion(name, value) for name, value in fractions.items()}
         if not math.isclose(sum(fractions.values()), 1, abs_tol=1e-6):
             raise ValueError(f"the fractions of a split must add up to 1, not {fractions}")
-        scopes = self._scope_for("split").split(fractions, operator.index(seed))
+        scopes = self._scope_for("split").split(fractions, integer("seed", seed))
         return {name: self._narrowed(scope) for name, scope in scopes.items()}
 
     def map(self, function: Function) -> "View":
