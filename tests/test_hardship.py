@@ -8,12 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
 from torch.utils.data import DataLoader
 
+from indexer.build.processes import ProcessPool
 from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index
 from tdfs.fs.libfuse import DEVICE
 from tests.support.shards import numbered_tar, numbered_tars, rollout, write_tar
@@ -177,3 +180,19 @@ def test_an_ordinary_user_mounts_or_gets_the_remedy(mountpoint):
         assert done.stdout == b"7", done.stderr.decode()
     else:
         assert b"sudo chmod 666 /dev/fuse" in done.stderr
+
+
+def test_a_worker_killed_while_it_sends_its_result():
+    with ProcessPool(2) as pool:
+        assert pool.submit(pow, 2, 3).result() == 8
+        with pytest.raises(BrokenExecutor):
+            pool.submit(die_while_sending).result(timeout=20)
+
+
+def die_while_sending():
+    def send_half(connection, data):
+        os.write(connection.fileno(), data[: len(data) // 2])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Connection._send = send_half
+    return bytes(1000)

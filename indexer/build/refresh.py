@@ -178,7 +178,6 @@ class _Job:
                     draft.copy_shard(known.database, known.shard, row)
                 else:
                     draft.add_scan(next(scans))
-            next(scans, None)  # lets the workers end of their own accord
         report(len(plan), len(plan))
         if self._part_label:
             draft.set(**{parts.SETTING: self._part_label})

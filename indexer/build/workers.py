@@ -2,18 +2,15 @@
 
 import multiprocessing
 import os
-import signal
-import threading
-import time
 import uuid
-import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import BrokenExecutor, Executor, Future
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 
+from indexer.build.processes import ProcessPool
 from indexer.build.scan import Scan, scan_shard
 from indexer.build.sources import Wanted
 from indexer.errors import TdfsError
@@ -45,7 +42,7 @@ def scan_all(
     if jobs <= 1 or multiprocessing.current_process().daemon:
         yield from (task() for task in tasks)
         return
-    with _process_pool(jobs) as pool:
+    with ProcessPool(jobs) as pool:
         yield from _scan_on(pool, shards, tasks, window=2 * jobs)
 
 
@@ -78,39 +75,6 @@ def _scan_on(
 def _run(task: Callable[[], Scan], _unique: str) -> Scan:
     """Dask would answer a call that it has seen before from memory, though the shard changed."""
     return task()
-
-
-@contextmanager
-def _process_pool(jobs: int) -> Iterator[Executor]:
-    # Forked, because spawned workers would run the caller's script again from its top.
-    others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _adopt, (os.getpid(),))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
-        pool.submit(int)  # forks every worker
-    workers = set(multiprocessing.active_children()) - others
-    try:
-        yield pool
-    except BaseException:
-        # Waiting for scans that nobody wants could take minutes, and so could a clean shutdown.
-        pool.shutdown(wait=False, cancel_futures=True)
-        for worker in workers:
-            worker.terminate()
-        raise
-    pool.shutdown()
-
-
-def _adopt(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _usable_cores() -> int:

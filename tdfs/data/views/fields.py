@@ -29,7 +29,8 @@ def alternatives(choice: Choice) -> list[Name]:
 def keys_in(sample: Any, names: list[Name]) -> list[Name]:
     """The keys that the sample has for any of the names, of which there must be one."""
     if not isinstance(sample, Mapping):
-        raise FieldError(f"it is a {type(sample).__name__}, which has no fields")
+        kind = tuple if isinstance(sample, tuple) else type(sample)
+        raise FieldError(f"it is a {kind.__name__}, which has no fields")
     if found := [form for name in names for form in _forms(name) if _has(sample, form)]:
         return found
     wanted = " or ".join(map(repr, names))
