@@ -105,8 +105,10 @@ def decode(hops: Hops, end: int) -> Batch:
         & (starts[1:] <= end)
     )
     modes = _or_parsed(_octal(headers, tar_entry.MODE), headers, tar_entry.MODE, parse_number)
-    mtimes = _octal(headers, tar_entry.MTIME)
-    if len(extended := np.flatnonzero(lengths == EXTENDED)):
+    extended = np.flatnonzero(lengths == EXTENDED)
+    is_all_extended = len(extended) == len(places)
+    mtimes = np.empty_like(sizes) if is_all_extended else _octal(headers, tar_entry.MTIME)
+    if len(extended):
         mtimes[extended] = _pax_mtimes(blocks, places[extended])
     numbers = np.stack([offsets, sizes, modes & 0o777 | stat.S_IFREG, mtimes, lengths])
     return Batch(np.flatnonzero(~is_plain | (mtimes < 0)).tolist(), names, numbers)

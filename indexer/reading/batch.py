@@ -46,11 +46,10 @@ class Batch:
         return f"{shard.location}: {sample}, field {'/'.join(field.name)!r}"
 
     def _read(self, spans: Spans) -> Group:
-        self._refuse_unreadable(spans)
-        reader = Fetcher(
-            self._catalog, self.shards[spans.positions], self.rows[spans.positions], spans
-        )
         tensors, shared, rest = _kinds_of_column(spans.fields)
+        self._refuse_unreadable(spans, shared)
+        chosen = spans.positions if len(spans.positions) < len(self.rows) else slice(None)
+        reader = Fetcher(self._catalog, self.shards[chosen], self.rows[chosen], spans)
         columns: list[Column] = [()] * len(spans.fields)
         read: list[Column] = [
             *reader.matrices(tensors),
@@ -61,8 +60,8 @@ class Batch:
             columns[position] = column
         return Group(spans.fields, spans.positions.tolist(), columns)
 
-    def _refuse_unreadable(self, spans: Spans) -> None:
-        for field in spans.fields:
+    def _refuse_unreadable(self, spans: Spans, shared: list[int]) -> None:
+        for field in map(spans.fields.__getitem__, shared):
             if field.encoding is Encoding.LOST:
                 where = self.describe(int(spans.positions[0]), field)
                 raise ShardError(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,21 +42,40 @@ class _Decoded(NamedTuple):
     columns: list[Any]  # a tensor with a row for each sample, or a list
 
 
+class _Waiting:
+    """A column whose rows are decoded as they are asked for."""
+
+    def __init__(
+        self, decode: Callable[[Column, list[int]], Any], column: Column, positions: list[int]
+    ) -> None:
+        self._decode, self._column, self._positions = decode, column, positions
+
+    def __getitem__(self, row: int) -> Any:
+        return self._decode(self._column[row : row + 1], [self._positions[row]])[0]
+
+
+_WORTH_WAITING = 4096  # stored bytes
 _MARK = "_is_tdfs_sample"
 _KEY_STEP = Step(Field((KEY_FIELD,), Encoding.FILE), (KEY_FIELD,), FieldDecoder(None))
 _LABEL_STEP = Step(Field((LABEL_FIELD,), Encoding.FILE), (LABEL_FIELD,), FieldDecoder(None))
 
 
 class DecodedBatch:
-    """Decodes at once, by column. TensorDicts are built only when they are asked for."""
+    """Decodes at once, by column. TensorDicts are built only when they are asked for.
+
+    If the samples are to be used `in_turn`, large fields wait for their sample, so that each image
+    can take the memory of the one before.
+    """
 
     def __init__(
         self,
         batch: Batch,
         steps_for: Callable[[tuple[Field, ...]], list[Step]],
-        labels: FolderLabels | None = None,
+        labels: FolderLabels | None,
+        *,
+        in_turn: bool,
     ) -> None:
-        self._batch, self._labels = batch, labels
+        self._batch, self._labels, self._in_turn = batch, labels, in_turn
         self._groups = [self._decode(group, steps_for(group.fields)) for group in batch.groups]
         self._places: dict[int, tuple[_Decoded, int]] = {}
         if len(self._groups) > 1:
@@ -85,7 +105,8 @@ class DecodedBatch:
             if field.is_branch:
                 tree.add_branch(path, field)
                 continue
-            stacked = _stack_column(column, tree.batch_around(path))
+            is_stacked = type(column) is torch.Tensor
+            stacked = column if is_stacked else _stack_column(column, tree.batch_around(path))
             if stacked is None:
                 return None
             tree.add(path, stacked)
@@ -93,7 +114,9 @@ class DecodedBatch:
 
     def _decode(self, group: Group, steps: list[Step]) -> _Decoded:
         columns = [
-            self._decode_column(step, column, group.positions)
+            _Waiting(partial(self._decode_column, step), column, group.positions)
+            if self._in_turn and step.field.is_flat and len(column[0]) > _WORTH_WAITING
+            else self._decode_column(step, column, group.positions)
             for step, column in zip(steps, group.columns, strict=True)
         ]
         keys: list[Any] = self._batch.keys
@@ -162,9 +185,7 @@ def _stack_along(value: Any, batch: tuple[int, ...]) -> Any:
     return NonTensorStack(*(_stack_along(item, batch[1:]) for item in value))
 
 
-def _stack_column(column: torch.Tensor | list[Any], batch: Sequence[int]) -> Any:
-    if isinstance(column, torch.Tensor):
-        return column
+def _stack_column(column: list[Any], batch: Sequence[int]) -> Any:
     one_of_each_type = dict(zip(map(type, column), column, strict=True)).values()
     if not batch and all(map(tensors.is_opaque, one_of_each_type)):
         return opaque_stack(column)

@@ -80,8 +80,10 @@ class IndexedShardDataset(Viewable):
         )
 
     def _read(self, numbers: Integers) -> Samples:
-        samples = Samples(batch=self._reader.read(numbers))
-        return samples if self.transform is None else Samples(map(self.transform, samples))
+        batch = self._reader.read(numbers, in_turn=self.transform is not None)
+        if self.transform is None:
+            return Samples(batch=batch)
+        return Samples([self.transform(batch.sample(at)) for at in range(len(batch))])
 
     def _locate(self, number: int) -> Location:
         return locate(self._scope.catalog, number)
