@@ -168,16 +168,3 @@ def test_a_mapping_overrides_by_field_or_extension(tmp_path):
     decode = {"txt": bytes.upper, "a.txt": lambda raw: np.frombuffer(raw, np.uint8)}
     batch = IndexedShardDataset(tar, decode=decode)[[0]]
     assert (batch["a.txt"].tolist(), batch["b.txt"], batch["cls"]) == ([[49, 50]], [b"AB"], 3)
-
-
-def test_a_transform_gets_large_images_one_at_a_time(tmp_path):
-    pixels = np.random.default_rng(0).integers(256, size=(3, 64, 64, 3), dtype=np.uint8)
-    members = {f"{n}.png": image_bytes(image) for n, image in enumerate(pixels)}
-    seen = []
-    dataset = IndexedShardDataset(
-        write_tar(tmp_path / "a.tar", members | {"3.png": b"broken"}),
-        transform=lambda sample: seen.append(sample["png"].permute(1, 2, 0).numpy()),
-    )
-    with pytest.raises(DecodeError, match="sample '3', field 'png'"):
-        dataset[[2, 0, 1, 3]]
-    np.testing.assert_array_equal(seen, pixels[[2, 0, 1]])

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,40 +41,21 @@ class _Decoded(NamedTuple):
     columns: list[Any]  # a tensor with a row for each sample, or a list
 
 
-class _Waiting:
-    """A column whose rows are decoded as they are asked for."""
-
-    def __init__(
-        self, decode: Callable[[Column, list[int]], Any], column: Column, positions: list[int]
-    ) -> None:
-        self._decode, self._column, self._positions = decode, column, positions
-
-    def __getitem__(self, row: int) -> Any:
-        return self._decode(self._column[row : row + 1], [self._positions[row]])[0]
-
-
-_WORTH_WAITING = 4096  # stored bytes
 _MARK = "_is_tdfs_sample"
 _KEY_STEP = Step(Field((KEY_FIELD,), Encoding.FILE), (KEY_FIELD,), FieldDecoder(None))
 _LABEL_STEP = Step(Field((LABEL_FIELD,), Encoding.FILE), (LABEL_FIELD,), FieldDecoder(None))
 
 
 class DecodedBatch:
-    """Decodes at once, by column. TensorDicts are built only when they are asked for.
-
-    If the samples are to be used `in_turn`, large fields wait for their sample, so that each image
-    can take the memory of the one before.
-    """
+    """Decodes at once, by column. TensorDicts are built only when they are asked for."""
 
     def __init__(
         self,
         batch: Batch,
         steps_for: Callable[[tuple[Field, ...]], list[Step]],
-        labels: FolderLabels | None,
-        *,
-        in_turn: bool,
+        labels: FolderLabels | None = None,
     ) -> None:
-        self._batch, self._labels, self._in_turn = batch, labels, in_turn
+        self._batch, self._labels = batch, labels
         self._groups = [self._decode(group, steps_for(group.fields)) for group in batch.groups]
         self._places: dict[int, tuple[_Decoded, int]] = {}
         if len(self._groups) > 1:
@@ -114,9 +94,7 @@ class DecodedBatch:
 
     def _decode(self, group: Group, steps: list[Step]) -> _Decoded:
         columns = [
-            _Waiting(partial(self._decode_column, step), column, group.positions)
-            if self._in_turn and step.field.is_flat and len(column[0]) > _WORTH_WAITING
-            else self._decode_column(step, column, group.positions)
+            self._decode_column(step, column, group.positions)
             for step, column in zip(steps, group.columns, strict=True)
         ]
         keys: list[Any] = self._batch.keys

@@ -80,10 +80,8 @@ class IndexedShardDataset(Viewable):
         )
 
     def _read(self, numbers: Integers) -> Samples:
-        batch = self._reader.read(numbers, in_turn=self.transform is not None)
-        if self.transform is None:
-            return Samples(batch=batch)
-        return Samples([self.transform(batch.sample(at)) for at in range(len(batch))])
+        samples = Samples(batch=self._reader.read(numbers))
+        return samples if self.transform is None else Samples(map(self.transform, samples))
 
     def _locate(self, number: int) -> Location:
         return locate(self._scope.catalog, number)

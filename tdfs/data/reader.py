@@ -37,9 +37,9 @@ class SampleReader:
         check_distinct(self._renamed)
         self._steps = lru_cache(1024)(self._plan)
 
-    def read(self, numbers: Integers, *, in_turn: bool) -> DecodedBatch:
+    def read(self, numbers: Integers) -> DecodedBatch:
         batch = Batch(self._catalog, numbers, self._selection)
-        return DecodedBatch(batch, self._steps, self._labels, in_turn=in_turn)
+        return DecodedBatch(batch, self._steps, self._labels)
 
     def _plan(self, fields: tuple[Field, ...]) -> list[Step]:
         steps = []
