@@ -127,3 +127,11 @@ def test_splitting_in_bulk_is_splitting_each(keys, suffixes, others, split):
     found, distinct, numbers = split_paths(paths, split)
     together = zip(found, map(distinct.__getitem__, numbers), strict=True)
     assert list(together) == [split_path(path, split) for path in paths]
+
+
+def test_numbered_names_are_noticed_and_nested_keys_are_not(tmp_path):
+    numbered = [f"{kind}.{n}.jpg" for kind in ("cat", "dog") for n in range(20)]
+    nested = [f"a.obs.{name}.npy" for name in "abcdefghijklmnopqrst"]
+    for names in (numbered, nested):
+        shard = write_tar(tmp_path / f"{len(names)}.tar", dict.fromkeys(names, b"x"))
+        assert ("--split last" in tdfs("index", shard).err) == (names is numbered)

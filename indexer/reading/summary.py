@@ -115,12 +115,13 @@ def advice(catalog: Catalog) -> list[str]:
         for field, samples in catalog.fields.items()
         if field.encoding is Encoding.FILE and "." in field.name[0]
     }
-    rare = [
-        name for name, samples in dotted.items() if samples <= max(1, _RARE_SHARE * len(catalog))
-    ]
+    most = min(max(1, _RARE_SHARE * len(catalog)), len(catalog) - 1)
+    # `cat.1.jpg` and `dog.1.jpg` make few samples, which all have the same numbered fields.
+    is_swamped = len(dotted) > len(catalog)
+    rare = [name for name, n in dotted.items() if n <= most or (is_swamped and name[0].isdigit())]
     if len(rare) < _FLOOD_OF_FIELDS:
         return []
     return [
-        f"{counted(len(rare), 'field')} are rare, such as {rare[0]!r} and {rare[-1]!r}. If the "
+        f"{counted(len(rare), 'field')} look like parts of names, such as {rare[0]!r} and {rare[-1]!r}. If the "
         "file names have dots of their own, index with --split last."
     ]
