@@ -122,6 +122,6 @@ def advice(catalog: Catalog) -> list[str]:
     if len(rare) < _FLOOD_OF_FIELDS:
         return []
     return [
-        f"{counted(len(rare), 'field')} look like parts of names, such as {rare[0]!r} and {rare[-1]!r}. If the "
-        "file names have dots of their own, index with --split last."
+        f"{counted(len(rare), 'field')} look like parts of names, such as {rare[0]!r} and "
+        f"{rare[-1]!r}. If the file names have dots of their own, index with --split last."
     ]
