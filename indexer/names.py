@@ -9,6 +9,9 @@ Split: TypeAlias = Literal["first", "last"]
 INDEX_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 SIDE_FOLDER = ".tdfs"  # beside an index, for its drafts and earlier builds
 
+METADATA_FOLDER = re.compile(r"__[^/]*__/|(?:.*/)?__MACOSX/", re.DOTALL)  # holds no samples
+
+_LEADING_DOT_SLASH = re.compile(r"\A(?:\./)+")
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -25,6 +28,10 @@ def normalise(name: str) -> str:
     """The path of a member inside its shard, which can never lead out of it."""
     parts = name.split("/")
     return "/".join("%2E%2E" if part == ".." else part for part in parts if part not in ("", "."))
+
+
+def without_dot_slash(name: str) -> str:
+    return _LEADING_DOT_SLASH.sub("", name)
 
 
 def split_path(path: str, split: Split) -> tuple[str, str]:

@@ -1,7 +1,6 @@
 """From an archive's members to records: samples by WebDataset's rules, then everything else."""
 
 import json
-import re
 import stat
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -14,10 +13,14 @@ from indexer.formats.contents import Contents, by_count, packed_runs
 from indexer.formats.listing import Listing, Unpacked
 from indexer.formats.splitting import intern, split_paths
 from indexer.layout import Encoding, Field, Integers, Part
-from indexer.names import Split, folder_hash, folder_of, split_path
-
-_METADATA = re.compile(r"__[^/]*__/|(?:.*/)?__MACOSX/", re.DOTALL)
-_LEADING_DOT_SLASH = re.compile(r"\A(?:\./)+")
+from indexer.names import (
+    METADATA_FOLDER,
+    Split,
+    folder_hash,
+    folder_of,
+    split_path,
+    without_dot_slash,
+)
 
 
 def group_samples(listing: Listing, split: Split) -> Contents:
@@ -84,7 +87,7 @@ class _Members:
         keys = list(self.keys)
         for member, name in enumerate(self.listing.names):
             if name.removeprefix("./") != self.unpacked.paths[member]:
-                keys[member] = split_path(_LEADING_DOT_SLASH.sub("", name), self.split)[0]
+                keys[member] = split_path(without_dot_slash(name), self.split)[0]
         return keys
 
     def add_to(
@@ -145,7 +148,7 @@ class _Members:
 
 
 def _why_not_a_field(path: str, suffix: str) -> str | None:
-    if "__" in path and _METADATA.match(path):
+    if "__" in path and METADATA_FOLDER.match(path):
         return "files under __MACOSX/ or __meta__/"
     if path.startswith(".", path.rfind("/") + 1):
         return "dot files"

@@ -40,10 +40,13 @@ class Batch:
 
     def describe(self, position: int, field: Field) -> str:
         """Shard, key and field, to start an error message with."""
+        return f"{self.describe_sample(position)}, field {'/'.join(field.name)!r}"
+
+    def describe_sample(self, position: int) -> str:
         shard = self._catalog.shard(int(self.shards[position]))
         key = self.keys[position]
         sample = f"row {self.rows[position]}" if key is None else f"sample {key!r}"
-        return f"{shard.location}: {sample}, field {'/'.join(field.name)!r}"
+        return f"{shard.location}: {sample}"
 
     def _read(self, spans: Spans) -> Group:
         tensors, shared, rest = _kinds_of_column(spans.fields)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from indexer import limits
-from indexer.names import split_path, to_bytes
+from indexer.names import METADATA_FOLDER, split_path, to_bytes, without_dot_slash
 from tdfs.writing import images
 from tdfs.writing.encoders import ENCODERS, TEXT_EXTENSIONS, extension_for
 from tdfs.writing.errors import blaming
@@ -28,7 +28,6 @@ from tdfs.writing.values import (
 # Extensions that are as likely to be meant as plain words.
 _WORDS = ("id", "index", "text", "transcript", "image", "img", "msg")
 _TEXT_THAT_IS_READ_AS_BYTES = ("html", "htm")
-_METADATA_FOLDER = re.compile(r"__[^/]*__/|(?:.*/)?__MACOSX/", re.DOTALL)
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 
 
@@ -38,7 +37,7 @@ class Members(NamedTuple):
 
 
 def members_of(sample: Sample, settings: Settings) -> Members:
-    key = f"{sample.number:09}" if sample.key is None else re.sub(r"\A(\./)+", "", sample.key)
+    key = f"{sample.number:09}" if sample.key is None else without_dot_slash(sample.key)
     with blaming(()):
         _check_key(key, settings)
     files: dict[str, bytes] = {}
@@ -157,7 +156,7 @@ def _check_key(key: str, settings: Settings) -> None:
         raise ValueError(
             "readers end a key at the first dot of its last part; replace the dot, as with _"
         )
-    if _METADATA_FOLDER.match(key):
+    if METADATA_FOLDER.match(key):
         raise ValueError("readers pass over the folders __MACOSX/ and __NAME__/")
 
 

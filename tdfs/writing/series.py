@@ -78,8 +78,7 @@ class ShardSeries:
     @property
     def unpublished_samples(self) -> int:
         """Those that only `finish` would keep."""
-        published = sum(self._counts[: len(self._folder.published)])
-        return 0 if self._is_abandoned else self.samples - published
+        return 0 if self._is_abandoned else self.samples - self._published_samples()
 
     def add(self, sample: Sample) -> None:
         self._require_sound()
@@ -153,10 +152,12 @@ class ShardSeries:
         if self._is_abandoned:
             raise WriteError(f"{self.pattern.text}: writing has failed. {self._kept()}")
 
+    def _published_samples(self) -> int:
+        return sum(self._counts[: len(self._folder.published)])
+
     def _kept(self) -> str:
-        shards = len(self._folder.published)
-        samples = counted(sum(self._counts[:shards]), "sample")
-        return f"Complete so far: {samples} in {counted(shards, 'shard')}."
+        samples = counted(self._published_samples(), "sample")
+        return f"Complete so far: {samples} in {counted(len(self._folder.published), 'shard')}."
 
     def _release(self) -> None:
         with suppress(OSError):  # closing flushes, which fails again on a full disk

@@ -51,11 +51,7 @@ class ShardSource:
             yield from self._samples(part)
 
     def describe(self, number: int) -> str:
-        batch = Batch(self._catalog, np.array([number]), frozenset())
-        shard, (key,) = self._catalog.shard(int(batch.shards[0])), batch.keys
-        return f"{shard.location}: " + (
-            f"row {batch.rows[0]}" if key is None else f"sample {key!r}"
-        )
+        return Batch(self._catalog, np.array([number]), frozenset()).describe_sample(0)
 
     def left_out(self) -> list[str]:
         oddities: Counter[str] = Counter()
