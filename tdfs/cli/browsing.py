@@ -13,6 +13,7 @@ from indexer.storage.locations import public
 from tdfs.cli import options
 from tdfs.cli.terminal import emit
 from tdfs.fs.nodes import Directory, File, Node, Symlink
+from tdfs.fs.tree import resolve
 
 if TYPE_CHECKING:
     from tdfs.fs.views import View
@@ -56,11 +57,11 @@ def cat(source: str, path: str, view: "View", root: str | None) -> None:
 
 
 def _resolve(source: str, path: str, view: "View", root: str | None, follow_last: bool) -> Node:
-    from tdfs.fs.tree import Tree
+    from tdfs.fs.views import top_of
 
-    tree = Tree(options.open_source(source, root), view)
+    top = top_of(options.open_source(source, root), view)
     try:
-        return tree.resolve(path, follow_last=follow_last)
+        return resolve(top, path, follow_last=follow_last)
     except OSError as error:
         raise TdfsError(
             f"{path}: {reason(error)}, in the {view} view of {public(source)}"

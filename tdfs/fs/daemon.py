@@ -14,9 +14,9 @@ from indexer.errors import MountError, TdfsError
 from indexer.mounts import FILESYSTEM_TYPE
 from indexer.reading.catalog import Catalog
 from tdfs.fs.libfuse import Library
+from tdfs.fs.nodes import Directory
 from tdfs.fs.operations import CALLBACKS, Operations, answer
-from tdfs.fs.tree import Tree
-from tdfs.fs.views import View
+from tdfs.fs.views import View, top_of
 
 READY = b"tdfs is ready\n"
 
@@ -54,7 +54,7 @@ def serve(job: Job, on_ready: Callable[[], None]) -> None:
     os.environ["FUSE_LIBRARY_PATH"] = library.path
     run = _run_on_libfuse3 if library.major_version == 3 else _run_on_libfuse2
     try:
-        run(Tree(catalog, view), started, os.fsencode(mountpoint).decode("latin-1"))
+        run(top_of(catalog, view), started, os.fsencode(mountpoint).decode("latin-1"))
     except RuntimeError:  # libfuse 3 counts a signal as a failure
         if not has_started.is_set():
             raise MountError(
@@ -63,18 +63,18 @@ def serve(job: Job, on_ready: Callable[[], None]) -> None:
             ) from None
 
 
-def _run_on_libfuse2(tree: Tree, on_ready: Callable[[], None], mountpoint: str) -> None:
+def _run_on_libfuse2(top: Directory, on_ready: Callable[[], None], mountpoint: str) -> None:
     import fuse
 
-    operations = Operations(tree, fuse.c_stat, on_ready)
+    operations = Operations(top, fuse.c_stat, on_ready)
     names = {name: name for name in (*CALLBACKS, "init")} | {"fgetattr": "getattr"}
     _run(fuse.FUSE, operations, names, mountpoint)
 
 
-def _run_on_libfuse3(tree: Tree, on_ready: Callable[[], None], mountpoint: str) -> None:
+def _run_on_libfuse3(top: Directory, on_ready: Callable[[], None], mountpoint: str) -> None:
     import mfusepy
 
-    operations = Operations(tree, mfusepy.c_stat, on_ready)
+    operations = Operations(top, mfusepy.c_stat, on_ready)
     names = {n if hasattr(mfusepy.FUSE, n) else f"{n}_fuse_3": n for n in CALLBACKS}
     _run(mfusepy.FUSE, operations, names, mountpoint)
 

@@ -15,11 +15,13 @@ from tdfs.fs.nodes import FILE_MODE, File
 
 
 class StoredFile(File):
+    __slots__ = ("_offset", "_row", "_shard")  # a mount holds many
+
     def __init__(
         self, shard: Shard, row: int, offset: int, size: int, mtime: int, mode: int = FILE_MODE
     ) -> None:
         self.mode, self.size, self.mtime = mode, size, mtime
-        self._shard, self._rows, self._offset = shard, (row,), offset
+        self._shard, self._row, self._offset = shard, row, offset
 
     def open(self) -> None:
         try:
@@ -29,10 +31,10 @@ class StoredFile(File):
             self._check()
 
     def read(self, offset: int, size: int) -> bytes:
-        return self._shard.stream_for(self._rows).read(self._offset + offset, size)
+        return self._shard.stream_for((self._row,)).read(self._offset + offset, size)
 
     def _check(self) -> None:
-        stream = self._shard.stream_for(self._rows)
+        stream = self._shard.stream_for((self._row,))
         stream.origin.check()
         if self._offset >= INDIRECT:  # in a directory shard, only reading checks the file
             stream.read(self._offset, min(self.size, 1))

@@ -14,11 +14,15 @@ FILE_MODE = stat.S_IFREG | 0o444
 class Node:
     """By itself, something with no content: a device or a FIFO."""
 
+    __slots__ = ("mode", "mtime", "size")
+
     def __init__(self, mode: int, size: int, mtime: int) -> None:
         self.mode, self.size, self.mtime = mode, size, mtime
 
 
 class File(Node):
+    __slots__ = ()
+
     @abstractmethod
     def open(self) -> None:
         """Raise unless the shard still holds this file."""

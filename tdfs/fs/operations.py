@@ -11,21 +11,25 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import count, islice
 from typing import Any
 
 from indexer.errors import TdfsError
 from indexer.names import to_bytes, to_text
-from tdfs.fs.nodes import File, Node, Symlink
-from tdfs.fs.tree import PathError, Tree
+from tdfs.fs.nodes import Directory, File, Node, Symlink
+from tdfs.fs.paths import Paths
+from tdfs.fs.tree import PathError
 
 CALLBACKS = ("getattr", "readlink", "open", "read", "statfs", "opendir", "readdir", "releasedir")
 
 _LONGEST_NAME = 1024  # one longer would fail the kernel's whole listing
 _BLOCK = 512
+_CACHED_STATUSES = 1024
 _MOST_KEPT_THREADS = 1024
 _READDIRPLUS_AUTO = 1 << 14
 _FILL_ATTRIBUTES = 2
+_Buffer = ctypes.c_char * (1 << 30)  # laid over libfuse's own: twice as fast as `ctypes.memmove`
 
 _log = logging.getLogger("tdfs.mount")
 _thread = threading.local()
@@ -70,9 +74,9 @@ class Operations:
 
     use_ns = True  # or the bindings warn
 
-    def __init__(self, tree: Tree, stat_type: type, on_ready: Callable[[], None]) -> None:
-        self._tree, self._stat_type, self._on_ready = tree, stat_type, on_ready
-        self._owner = os.getuid(), os.getgid()
+    def __init__(self, top: Directory, stat_type: Any, on_ready: Callable[[], None]) -> None:
+        self._paths, self._stat_type, self._on_ready = Paths(top), stat_type, on_ready
+        self._shared_status = lru_cache(_CACHED_STATUSES)(self._new_status)
         self._handles = count(1)
         self._cursors: dict[int, _Cursor] = {}
 
@@ -85,10 +89,10 @@ class Operations:
         self._on_ready()
 
     def getattr(self, path: bytes, status: Any, info: Any = None) -> None:
-        self._describer(status.contents)(self._tree.lookup(to_text(path)))
+        status[0] = self._status(self._paths[path])
 
     def readlink(self, path: bytes, buffer: Any, size: int) -> None:
-        node = self._tree.lookup(to_text(path))
+        node = self._paths[path]
         if not isinstance(node, Symlink):
             raise PathError(errno.EINVAL, "not a symbolic link")
         text = to_bytes(node.text)[: size - 1]
@@ -99,11 +103,14 @@ class Operations:
 
     def read(self, path: bytes, buffer: Any, size: int, offset: int, info: Any) -> int:
         file = self._file(path)
-        size = max(0, min(size, file.size - offset))
-        data = file.read(offset, size) if size else b""
+        if size > file.size - offset:
+            size = file.size - offset
+        if size <= 0:
+            return 0
+        data = file.read(offset, size)
         if len(data) != size:
             raise TdfsError(f"{to_text(path)}: read {len(data)} bytes in place of {size}")
-        ctypes.memmove(buffer, data, size)
+        _Buffer.from_address(ctypes.addressof(buffer.contents)).raw = data
         return size
 
     def statfs(self, path: bytes, status: Any) -> None:
@@ -122,43 +129,34 @@ class Operations:
         """Gives `add` each entry from `offset`, with the offset of the next, until it is full."""
         cursor = self._cursors.pop(info.contents.fh, None)
         if cursor is None or cursor.position != offset:
-            cursor = _Cursor(self._entries(to_text(path)), offset)
-        status, flags = self._stat_type(), [_FILL_ATTRIBUTES] if libfuse3_flags else []
-        describe, pointer = self._describer(status), ctypes.pointer(status)
+            cursor = _Cursor(self._entries(path), offset)
+        flags = [_FILL_ATTRIBUTES] if libfuse3_flags else []
         entry = cursor.refused or next(cursor.entries, None)
-        while entry:
-            describe(entry[1])
-            if add(buffer, entry[0], pointer, offset + 1, *flags):
-                break
+        while entry and not add(buffer, entry[0], self._status(entry[1]), offset + 1, *flags):
             entry, offset = next(cursor.entries, None), offset + 1
         cursor.position, cursor.refused = offset, entry
         self._cursors[info.contents.fh] = cursor
 
-    def _describer(self, status: Any) -> Callable[[Node], None]:
-        """What writes a node's attributes into `status`, which starts as zeros."""
-        status.st_uid, status.st_gid = self._owner
-        status.st_nlink = 1  # for a directory, this tells `find` that the count is unknown
-        modified, changed, accessed = status.st_mtimespec, status.st_ctimespec, status.st_atimespec
+    def _status(self, node: Node) -> Any:
+        status = self._stat_type.from_buffer_copy(self._shared_status(node.mode, node.mtime))
+        status.st_size, status.st_blocks = node.size, -(-node.size // _BLOCK)
+        return status
 
-        def describe(node: Node) -> None:
-            status.st_mode, status.st_size = node.mode, node.size
-            status.st_blocks = -(-node.size // _BLOCK)
-            modified.tv_sec = changed.tv_sec = accessed.tv_sec = node.mtime
+    def _new_status(self, mode: int, mtime: int) -> bytes:
+        # For a directory, one link tells `find` that the count is unknown.
+        status = self._stat_type(st_mode=mode, st_nlink=1, st_uid=os.getuid(), st_gid=os.getgid())
+        status.st_mtimespec.tv_sec = status.st_ctimespec.tv_sec = status.st_atimespec.tv_sec = mtime
+        return bytes(status)
 
-        return describe
-
-    def _entries(self, path: str) -> Iterator[tuple[bytes, Node]]:
-        yield b".", self._tree.lookup(path)
-        yield b"..", self._tree.lookup(path.rpartition("/")[0] or "/")
-        for name, node in self._tree.entries(path):
-            raw = to_bytes(name)
-            if len(raw) <= _LONGEST_NAME:
-                yield raw, node
+    def _entries(self, path: bytes) -> Iterator[tuple[bytes, Node]]:
+        for entry in self._paths.entries(path):
+            if len(entry[0]) <= _LONGEST_NAME:
+                yield entry
             else:
-                _log.warning("%s: a name is too long for FUSE; `tdfs ls` shows it", path)
+                _log.warning("%s: a name is too long for FUSE; `tdfs ls` shows it", to_text(path))
 
     def _file(self, path: bytes) -> File:
-        node = self._tree.lookup(to_text(path))
+        node = self._paths[path]
         if not isinstance(node, File):
             raise PathError(errno.EACCES, "not a regular file")
         return node

@@ -9,7 +9,8 @@ from tensordict.utils import is_non_tensor
 
 from indexer.index import open_catalog
 from tdfs.fs.nodes import Directory, File, Symlink
-from tdfs.fs.tree import Tree
+from tdfs.fs.tree import resolve
+from tdfs.fs.views import top_of
 
 _STEP = 1 << 22
 
@@ -40,7 +41,7 @@ def on_disk(folder, prefix=""):
 
 
 def node_at(source, path="", view="shards"):
-    return Tree(open_catalog(source), view).resolve(path)
+    return resolve(top_of(open_catalog(source), view), path)
 
 
 def in_tree(source, path="", view="shards"):
