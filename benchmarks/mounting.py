@@ -1,11 +1,11 @@
 """The mounts, each mounted afresh for every measurement so that the kernel remembers nothing."""
 
-import hashlib
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -14,10 +14,9 @@ from benchmarks.workloads import Workloads
 
 _BIN = Path(sys.executable).parent
 _LIBRARIES = {3: "libfuse3.so.3", 2: "libfuse.so.2"}
-_COMMANDS = {
-    "`ls -l`": "ls -l | awk 'NR > 1 {print $5, $NF}'",
-    "`cat` all": "find . -type f | sort | xargs cat",
-}
+_COMMANDS = {"`ls -l`": "ls -l", "`cat` all": "find . -type f | sort | xargs cat"}
+_CHECK = "ls -l | awk 'NR > 1 {print $5, $NF}' && find . -type f | sort | xargs cat"
+_KERNEL_CACHING = ["-o", "kernel_cache,entry_timeout=86400,attr_timeout=86400"]
 
 
 def mount(workloads: Workloads) -> Results:
@@ -26,19 +25,21 @@ def mount(workloads: Workloads) -> Results:
     unpacked = workloads.scratch("unpacked")
     subprocess.run(["tar", "-xf", shard], cwd=unpacked, check=True)
     ours = [_BIN / "tdfs", "mount", shard, point]
-    theirs = [_BIN / "ratarmount", "--index-file", peer_index, shard, point]
-    for name, command in _COMMANDS.items():
-        outputs: set[bytes] = set()
-        for version, library in _LIBRARIES.items():
-            with mock.patch.dict(os.environ, FUSE_LIBRARY_PATH=library):
-                mine = _while_mounted(ours, _shell(command, point / shard.name, outputs))
-                peers = _while_mounted(theirs, _shell(command, point, outputs))
+    theirs = [_BIN / "ratarmount", *_KERNEL_CACHING, "--index-file", peer_index, shard, point]
+    expected = _output(_CHECK, unpacked)
+    for version, library in _LIBRARIES.items():
+        with mock.patch.dict(os.environ, FUSE_LIBRARY_PATH=library):
+            sides = (ours, point / shard.name), (theirs, point)
+            for mounter, folder in sides:
+                with _mounted(mounter):
+                    require_equal(_output(_CHECK, folder), expected, "the files")
+            for name, command in _COMMANDS.items():
                 work = f"Mount of 30,000 files, {name}, libfuse {version}"
-                yield compare(work, "ratarmount", mine, peers, rounds=3)
+                mine, peers = (_on_new_mount(m, _silently(command, folder)) for m, folder in sides)
+                yield compare(work, "ratarmount", mine, peers)
                 if version == 3:
-                    plain = timed(_shell(command, unpacked, outputs))
+                    plain = _silently(command, unpacked)
                     yield compare(work, "the files unpacked", mine, plain, rounds=3)
-        require_equal(len(outputs), 1, f"the output of {command}")
 
 
 def start(workloads: Workloads) -> Results:
@@ -54,7 +55,7 @@ def start(workloads: Workloads) -> Results:
     def measure(command: list[Path | str]) -> float:
         def work() -> None:
             start_mount(command)
-            _shell(f"cat {name}", point, outputs)()
+            outputs.add(_output(f"cat {name}", point))
 
         try:
             return timed(work)()
@@ -67,23 +68,30 @@ def start(workloads: Workloads) -> Results:
     require_equal(len(list(peer_indexes.iterdir())), len(shards), "the number of indexes")
 
 
-def _shell(command: str, folder: Path, outputs: set[bytes]) -> Callable[[], None]:
-    def run() -> None:
-        done = subprocess.run(command, shell=True, cwd=folder, stdout=subprocess.PIPE, check=True)
-        outputs.add(hashlib.sha256(done.stdout).digest())
-
-    return run
+def _output(command: str, folder: Path) -> bytes:
+    return subprocess.check_output(command, shell=True, cwd=folder)
 
 
-def _while_mounted(command: list[Path | str], work: Callable[[], None]) -> Measure:
-    def measure() -> float:
-        start_mount(command)
-        try:
-            return timed(work)()
-        finally:
-            end_mount(command[-1])
+def _silently(command: str, folder: Path) -> Measure:
+    """A reader of the output would be woken for every file, and take a core from the work."""
+    return timed(lambda: _output(f"{command} > /dev/null", folder))
 
-    return measure
+
+def _on_new_mount(command: list[Path | str], measure: Measure) -> Measure:
+    def on_mount() -> float:
+        with _mounted(command):
+            return measure()
+
+    return on_mount
+
+
+@contextmanager
+def _mounted(command: list[Path | str]) -> Iterator[None]:
+    start_mount(command)
+    try:
+        yield
+    finally:
+        end_mount(command[-1])
 
 
 def start_mount(command: list[Path | str]) -> None:
