@@ -11,7 +11,7 @@ from indexer.mounts import mount_points
 from tdfs.fs.libfuse import find_library
 from tdfs.fs.mounting import unmount
 from tests.support import shards
-from tests.support.tools import unavailable
+from tests.support.tools import run, unavailable
 
 torch.set_num_threads(1)
 settings.register_profile(
@@ -76,6 +76,18 @@ def each_libfuse(request, monkeypatch):
         find_library()
     except MountError as error:
         unavailable(str(error))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """One mebibyte."""
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mounted = run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk, check=False)
+    if mounted.returncode:
+        unavailable(f"cannot mount a tmpfs: {mounted.stderr.decode()}")
+    yield disk
+    run("umount", "--lazy", disk)
 
 
 @pytest.fixture

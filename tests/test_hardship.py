@@ -20,7 +20,7 @@ from indexer.build.processes import ProcessPool
 from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index
 from tdfs.fs.libfuse import DEVICE
 from tests.support.shards import numbered_tar, numbered_tars, rollout, write_tar
-from tests.support.tools import python, run, unavailable
+from tests.support.tools import python, run
 from tests.test_stale import CHANGES
 
 KILLED_AT_A_CALL = """
@@ -80,16 +80,6 @@ def test_a_parallel_indexer_killed_at_random_moments(folder):
     assert Index(folder).read(slice(None)) == expected * 60
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if run("mount", "-t", "tmpfs", "-o", "size=512k", "tmpfs", disk, check=False).returncode:
-        unavailable("cannot mount a tmpfs")
-    yield disk
-    run("umount", "--lazy", disk)
-
-
 def fill(disk):
     with suppress(OSError), (disk / "filler").open("wb", buffering=0) as file:
         while file.write(bytes(4096)):
@@ -110,7 +100,7 @@ def test_a_full_disk_under_the_index(room, samples, folder, small_disk):
 
 
 def test_a_full_disk_under_the_cache(folder, small_disk, monkeypatch):
-    payload = random.Random(0).randbytes(900_000)
+    payload = random.Random(0).randbytes(1_500_000)
     write_tar(folder / "a.tar.xz", {"a.bin": payload, "b.bin": b"last"}, "w:xz")
     monkeypatch.setenv("TDFS_CACHE_DIR", str(small_disk))
     assert Index(folder).read([1, 0]) == [{"bin": b"last"}, {"bin": payload}]

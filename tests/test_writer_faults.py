@@ -14,7 +14,7 @@ import pytest
 
 from tdfs import Index, IndexedShardDataset, ShardWriter, TdfsError
 from tests.support.shards import numbered_tars
-from tests.support.tools import python, run, tdfs, unavailable
+from tests.support.tools import python, run, tdfs
 
 each_suffix = pytest.mark.parametrize("suffix", [".tar", ".tar.zst", ".tdz"])
 
@@ -102,18 +102,6 @@ def test_a_shard_is_on_disk_before_it_has_its_name(folder, monkeypatch):
     shard = (folder / "a.tar").stat()
     assert synced[shard.st_ino] == (shard.st_size, False)
     assert synced[folder.stat().st_ino][1]
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    """One mebibyte."""
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mounted = run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk, check=False)
-    if mounted.returncode:
-        unavailable(f"cannot mount a tmpfs: {mounted.stderr.decode()}")
-    yield disk
-    run("umount", "--lazy", disk)
 
 
 def noise(number, size=30_000):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from indexer import limits
 from indexer.dtypes import to_array
-from indexer.formats import mds_values
+from indexer.formats import extensions, mds_values
 from indexer.layout import Encoding, Field
 
 Parse: TypeAlias = Callable[[bytes], Any]
@@ -145,11 +145,11 @@ def _mds_array(encoding: str, raw: bytes) -> NDArray[Any]:
 
 
 _BY_EXTENSION: dict[str, Parse] = {
-    **dict.fromkeys(("txt", "text", "transcript"), _text),
-    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), _integer),
-    **dict.fromkeys(("json", "jsn"), _json),
-    **dict.fromkeys(("ten", "tb"), _ten),
-    **dict.fromkeys(("mp", "msg", "msgpack"), _msgpack),
+    **dict.fromkeys(extensions.TEXT, _text),
+    **dict.fromkeys(extensions.INTEGER, _integer),
+    **dict.fromkeys(extensions.JSON, _json),
+    **dict.fromkeys(extensions.TENBIN, _ten),
+    **dict.fromkeys(extensions.MSGPACK, _msgpack),
     "npy": _npy,
     "npz": _npz,
     "cbor": _cbor,

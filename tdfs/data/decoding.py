@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from indexer.formats import values
+from indexer.formats import extensions, values
 from indexer.formats.mds_values import LIST_ITEMS, ArrayHeader, fixed_header, split_list
 from indexer.formats.values import Parse, PickleNeededError
 from indexer.layout import Encoding, Field, FieldName
@@ -19,9 +19,6 @@ from tdfs.data.spawning import NamedFunction
 from tdfs.data.tensors import from_bytes, node_of, to_tensor
 
 Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Callable[[bytes], Any]]
-
-_PICKLE_EXTENSIONS = ("pkl", "pickle", "pyd")
-_TORCH_EXTENSIONS = ("pt", "pth")
 
 
 class FieldDecoder(NamedTuple):
@@ -66,12 +63,12 @@ class Decoder:
             return FieldDecoder(None)
         if extension in images.EXTENSIONS:
             return self._image()
-        if extension in _PICKLE_EXTENSIONS:
+        if extension in extensions.PICKLE:
             return FieldDecoder(self._unpickle)
-        if extension in _TORCH_EXTENSIONS:
+        if extension in extensions.TORCH:
             return FieldDecoder(self._torch_load)
         parse = values.parser(field)
-        if parse and extension in ("npy", "npz", "ten", "tb"):
+        if parse and extension in ("npy", "npz", *extensions.TENBIN):
             return FieldDecoder(lambda raw: self._arrays(parse, raw), makes_tensors=True)
         return FieldDecoder(parse, makes_tensors=True)
 

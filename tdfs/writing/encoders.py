@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.formats import extensions
 from tdfs.writing import images
 from tdfs.writing.values import Node, Opaque, Settled, Tensor, settle, to_json
 
-TEXT_EXTENSIONS = ("txt", "text", "transcript")
 _TEN_ALIGNMENT = 64
 
 
@@ -130,13 +130,13 @@ def _image(image_format: str, value: Any) -> bytes:
 
 
 ENCODERS: dict[str, Callable[[Any], bytes]] = {
-    **dict.fromkeys(TEXT_EXTENSIONS, _text),
-    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), _integer),
-    **dict.fromkeys(("json", "jsn"), _json),
-    **dict.fromkeys(("ten", "tb"), _ten),
-    **dict.fromkeys(("mp", "msg", "msgpack"), _msgpack),
-    **dict.fromkeys(("pkl", "pickle", "pyd"), _pickle),
-    **dict.fromkeys(("pt", "pth"), _torch),
+    **dict.fromkeys(extensions.TEXT, _text),
+    **dict.fromkeys(extensions.INTEGER, _integer),
+    **dict.fromkeys(extensions.JSON, _json),
+    **dict.fromkeys(extensions.TENBIN, _ten),
+    **dict.fromkeys(extensions.MSGPACK, _msgpack),
+    **dict.fromkeys(extensions.PICKLE, _pickle),
+    **dict.fromkeys(extensions.TORCH, _torch),
     **{extension: partial(_image, kind) for extension, kind in images.FORMATS.items()},
     "npy": _npy,
     "npz": _npz,

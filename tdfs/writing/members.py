@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from indexer import limits
+from indexer.formats import extensions
 from indexer.names import METADATA_FOLDER, split_path, to_bytes, without_dot_slash
 from tdfs.writing import images
-from tdfs.writing.encoders import ENCODERS, TEXT_EXTENSIONS, extension_for
+from tdfs.writing.encoders import ENCODERS, extension_for
 from tdfs.writing.errors import blaming
 from tdfs.writing.target import Settings
 from tdfs.writing.values import (
@@ -82,7 +83,7 @@ class _Encoder:
     def _warn_of_changes(self, name: str, value: Any) -> None:
         extension = name.removesuffix(".gz").rpartition(".")[2]
         text = value.value if isinstance(value, Opaque) else value
-        is_text = extension in TEXT_EXTENSIONS and isinstance(text, str)
+        is_text = extension in extensions.TEXT and isinstance(text, str)
         if is_text and ("\r\n" in text or text.startswith("\ufeff")):
             self._settings.warn(
                 "some text has \\r\\n or a byte order mark. It is stored as it is, but the Dataset "
