@@ -124,9 +124,10 @@ pieces = st.text("a./", max_size=3)
 @settings(max_examples=1000)
 def test_splitting_in_bulk_is_splitting_each(keys, suffixes, others, split):
     paths = [key + suffix for key in keys for suffix in suffixes] + others
-    found, distinct, numbers = split_paths(paths, split)
-    together = zip(found, map(distinct.__getitem__, numbers), strict=True)
-    assert list(together) == [split_path(path, split) for path in paths]
+    columns = split_paths(paths, split)
+    expected = [split_path(path, split) for path in paths]
+    assert list(zip(*(column.at() for column in columns), strict=True)) == expected
+    assert columns[0].values == list(dict.fromkeys(key for key, _ in expected))
 
 
 def test_numbered_names_are_noticed_and_nested_keys_are_not(tmp_path):

@@ -140,6 +140,33 @@ def test_generated_tars_match_gnu_tar(new_folder, members, dialect):
     assert in_tree(tar, "a.tar") == extracted(tar, folder / "out")
 
 
+def header(name, size, dialect):
+    member = tarfile.TarInfo(name)
+    member.size = size
+    return member.tobuf(dialect)
+
+
+DIALECTS = st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+LENGTHS = st.sampled_from([0, 512, 1024, 5632, 20_480, 100_000])
+DECOYS = st.one_of(
+    st.builds(header, st.sampled_from(["decoy.txt", "long" * 40]), LENGTHS, DIALECTS),
+    st.builds(lambda length: header("long" * 40, 0, tarfile.PAX_FORMAT)[:length], LENGTHS),
+    st.just(b"mustard " * 64),
+    st.just(b" mustard" * 64),
+    st.just(b"mustard"),
+    LENGTHS.map(bytes),
+)
+
+
+@given(
+    st.lists(st.tuples(NAMES, st.lists(DECOYS, max_size=4).map(b"".join)), max_size=20), DIALECTS
+)
+def test_members_that_look_like_headers_stay_members(new_folder, members, dialect):
+    folder = new_folder()
+    tar = write_tar(folder / "a.tar", members, format=dialect)
+    assert in_tree(tar, "a.tar") == extracted(tar, folder / "out")
+
+
 def test_any_sqlite_client_can_find_the_bytes(folder):
     numbered_tar(folder / "sub" / "a.tar", range(2500))
     with tarfile.open(folder / "sub" / "a.tar") as archive:

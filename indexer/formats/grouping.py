@@ -3,7 +3,6 @@
 import json
 import stat
 from collections.abc import Mapping, Sequence
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from indexer.formats.contents import Contents, by_count, packed_runs
 from indexer.formats.listing import Listing, Unpacked
-from indexer.formats.splitting import intern, split_paths
+from indexer.formats.splitting import Interned, intern, split_paths
 from indexer.layout import Encoding, Field, Integers, Part
 from indexer.names import (
     METADATA_FOLDER,
@@ -36,9 +35,10 @@ def group_samples(listing: Listing, split: Split) -> Contents:
 
     rows = contents.samples + np.cumsum(~is_field) - 1
     rows[is_field] = samples
-    fields = [None, *(Field((suffix[1:].lower(),), Encoding.FILE) for suffix in members.suffixes)]
-    field_numbers = np.where(is_field, members.suffix_numbers + 1, 0)
-    members.add_to(contents, rows, fields, field_numbers, sample_keys)
+    suffixes, suffix_numbers = members.suffixes
+    fields = [None, *(Field((suffix[1:].lower(),), Encoding.FILE) for suffix in suffixes)]
+    field_numbers = np.where(is_field, suffix_numbers + 1, 0)
+    members.add_to(contents, rows, Interned(fields, field_numbers), sample_keys)
     return contents
 
 
@@ -48,18 +48,14 @@ def add_files(
     """Add an archive's members for the mount alone, after samples that were found otherwise."""
     members = _Members(unpacked, split)
     rows = contents.samples + np.arange(len(unpacked.paths))
-    fields, field_numbers = intern(list(map(described.get, unpacked.paths)))
-    members.add_to(contents, rows, fields, field_numbers, members.keys)
+    members.add_to(contents, rows, intern(list(map(described.get, unpacked.paths))), members.keys)
     contents.oddities += unpacked.listing.oddities
 
 
 class _Members:
     def __init__(self, unpacked: Unpacked, split: Split) -> None:
         self.unpacked, self.listing, self.split = unpacked, unpacked.listing, split
-        self.keys, self.suffixes, self.suffix_numbers = split_paths(unpacked.paths, split)
-
-    def suffix(self, member: int) -> str:
-        return self.suffixes[int(self.suffix_numbers[member])]
+        self.keys, self.suffixes = split_paths(unpacked.paths, split)
 
     def find_fields(self) -> NDArray[np.bool_]:
         """Which members belong to a sample. Counts the files that do not."""
@@ -69,34 +65,30 @@ class _Members:
             is_field[member] = bool(link.member)
             if not link.member:
                 listing.oddities["symbolic links to no file of their shard, in no sample"] += 1
-        suspects = is_field.copy()
-        if self.unpacked.has_tidy_names:
-            suspects &= np.array([not suffix for suffix in self.suffixes], bool)[
-                self.suffix_numbers
-            ]
-        for member in np.flatnonzero(suspects).tolist():
-            if cause := _why_not_a_field(paths[member], self.suffix(member)):
+        suffixes, numbers = self.suffixes
+        may_be_odd = [not suffix or not self.unpacked.has_tidy_names for suffix in suffixes]
+        for member in np.flatnonzero(is_field & np.array(may_be_odd, bool)[numbers]).tolist():
+            if cause := _why_not_a_field(paths[member], suffixes[int(numbers[member])]):
                 is_field[member] = False
                 listing.oddities[f"{cause}, in no sample"] += 1
         return is_field
 
-    def sample_keys(self) -> list[str]:
+    def sample_keys(self) -> Interned[str]:
         """Keys keep the `/` or `..` that paths in the mount lose."""
         if self.unpacked.has_tidy_names:
             return self.keys
-        keys = list(self.keys)
+        keys = self.keys.at()
         for member, name in enumerate(self.listing.names):
             if name.removeprefix("./") != self.unpacked.paths[member]:
                 keys[member] = split_path(without_dot_slash(name), self.split)[0]
-        return keys
+        return intern(keys)
 
     def add_to(
         self,
         contents: Contents,
         rows: Integers,
-        fields: Sequence[Field | None],
-        field_numbers: Integers,
-        sample_keys: list[str],
+        fields: Interned[Field | None],
+        sample_keys: Interned[str],
     ) -> None:
         """Add each member to the record of its row."""
         if not len(rows):
@@ -108,20 +100,19 @@ class _Members:
         first_row = int(rows.min())
         counts = np.bincount(rows - first_row)
         starts = np.cumsum(counts) - counts
-        leaders = order[starts].tolist()
-        keys = list(map(self.keys.__getitem__, leaders))
+        keys = self.keys.at(order[starts])
         columns: dict[str, Sequence[Any]] = {
             "key": keys,
             "folder": _folder_hashes(keys),
             "mtimes": packed_runs(np.array(listing.mtimes)[order] - contents.base_mtime, counts),
         }
-        if sample_keys is not self.keys and sample_keys != self.keys:
-            written = zip(map(sample_keys.__getitem__, leaders), keys, strict=True)
+        if sample_keys is not self.keys:
+            written = zip(sample_keys.at(order[starts]), keys, strict=True)
             columns["alias"] = [alias if alias != key else None for alias, key in written]
         if self.unpacked.links:
             columns["links"] = self._links(rows - first_row, np.argsort(order), starts)
 
-        parts, part_numbers = self._parts(fields, field_numbers)
+        parts, part_numbers = self._parts(fields)
         layouts = np.empty(len(counts), np.int64)
         for records, positions in by_count(counts):
             distinct, numbers = _distinct_rows(part_numbers[order[positions]])
@@ -130,14 +121,12 @@ class _Members:
         spans = np.column_stack([listing.offsets, listing.sizes])[order]
         contents.add_records(first_row, layouts, counts, spans, **columns)
 
-    def _parts(
-        self, fields: Sequence[Field | None], field_numbers: Integers
-    ) -> tuple[list[Part], Integers]:
-        modes = np.array(self.listing.modes)
+    def _parts(self, fields: Interned[Field | None]) -> tuple[list[Part], Integers]:
+        modes, suffixes = np.array(self.listing.modes), self.suffixes
         modes[list(self.unpacked.hidden)] = 0
-        table = np.column_stack([field_numbers, self.suffix_numbers, modes, self.listing.headers])
-        distinct, numbers = _distinct_rows(table)
-        return [Part(fields[f], self.suffixes[s], *rest) for f, s, *rest in distinct], numbers
+        table = np.array([fields.numbers, suffixes.numbers, modes, self.listing.headers]).T
+        rows, numbers = _distinct_rows(table)
+        return [Part(fields.values[f], suffixes.values[s], *rest) for f, s, *rest in rows], numbers
 
     def _links(self, records: Integers, places: Integers, starts: Integers) -> list[str | None]:
         by_record: dict[int, dict[int, Any]] = {}
@@ -155,15 +144,18 @@ def _why_not_a_field(path: str, suffix: str) -> str | None:
     return None if suffix else "files with no dot in their name"
 
 
-def _number_samples(members: _Members, keys: list[str], is_field: NDArray[np.bool_]) -> Integers:
+def _number_samples(
+    members: _Members, keys: Interned[str], is_field: NDArray[np.bool_]
+) -> Integers:
     """The sample of each field, numbered by first member."""
-    names = [suffix.lower() for suffix in members.suffixes]
+    names = [suffix.lower() for suffix in members.suffixes.values]
+    key_numbers, suffix_numbers = keys.numbers[is_field], members.suffixes.numbers[is_field]
     if not members.unpacked.hidden - {members.unpacked.top} and len(set(names)) == len(names):
         # No key has a field twice.
-        return intern(keys if is_field.all() else list(compress(keys, is_field.tolist())))[1]
-    latest: dict[str, tuple[int, set[str]]] = {}
+        return key_numbers if is_field.all() else intern(key_numbers.tolist()).numbers
+    latest: dict[int, tuple[int, set[str]]] = {}
     samples, total = [], 0
-    for key, suffix in compress(zip(keys, members.suffix_numbers.tolist(), strict=True), is_field):
+    for key, suffix in zip(key_numbers.tolist(), suffix_numbers.tolist(), strict=True):
         if key not in latest or names[suffix] in latest[key][1]:
             if key in latest:
                 members.listing.oddities["samples that repeat a key of their shard"] += 1

@@ -15,6 +15,7 @@ from indexer.storage.extents import ShardStream
 
 _MOST_LINK_HOPS = 40
 _UNUSUAL_PATH = re.compile(r"\A[./]|/[./]|/\Z")
+_IS_ODD_START = np.isin(np.arange(256), list(b"\0/."))
 _DIRECTORY = stat.S_IFDIR | 0o755
 
 
@@ -156,7 +157,7 @@ def _tidy_paths(names: list[str]) -> list[str] | None:
     text = np.frombuffer(to_bytes(joined), np.uint8)
     starts = np.flatnonzero((text == 0) | (text == ord("/")))[:-1] + 1
     first, second = text[starts], text[starts + 1]
-    if np.isin(first, list(b"\0/.")).any() or ((first == ord("_")) & (second == ord("_"))).any():
+    if _IS_ODD_START.take(first).any() or ((first == ord("_")) & (second == ord("_"))).any():
         return None
     return list(names) if joined == written else joined.split("\0")[1:-1]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,14 +12,27 @@ from indexer.names import Split, split_path, to_bytes, to_text
 _T = TypeVar("_T", bound=Hashable)
 
 
-class SplitPaths(NamedTuple):
-    keys: list[str]
-    suffixes: list[str]  # the distinct ones
-    suffix_numbers: Integers
+class Interned(NamedTuple, Generic[_T]):
+    """A list as its distinct values, by first appearance, and each item's place among them."""
+
+    values: list[_T]
+    numbers: Integers
+
+    def at(self, positions: Integers | slice = slice(None)) -> list[_T]:
+        return list(map(self.values.__getitem__, self.numbers[positions].tolist()))
 
 
-def split_paths(paths: list[str], split: Split) -> SplitPaths:
-    """Most shards repeat one run of suffixes, so that only a path of each run needs splitting."""
+def intern(values: list[_T]) -> Interned[_T]:
+    first_seen: dict[_T, int] = {}
+    firsts = np.fromiter(map(first_seen.setdefault, values, count()), np.int64, len(values))
+    return Interned(list(first_seen), np.cumsum(firsts == np.arange(len(values)))[firsts] - 1)
+
+
+def split_paths(paths: list[str], split: Split) -> tuple[Interned[str], Interned[str]]:
+    """Keys and suffixes.
+
+    Most shards repeat one run of suffixes, so that only a path of each run needs splitting.
+    """
     first_key = split_path(paths[0], split)[0] if paths else ""
     period = next((n for n, p in enumerate(paths) if split_path(p, split)[0] != first_key), 1)
     cycle = [split_path(path, split)[1] for path in paths[:period]]
@@ -31,19 +44,18 @@ def split_paths(paths: list[str], split: Split) -> SplitPaths:
         for at, suffix in enumerate(cycle)
     )
     if not is_cyclic:
-        keys, suffixes = _split_each(paths, split)
-        return SplitPaths(keys, *intern(suffixes))
-    keys = np.array(leaders, object).repeat(period).tolist()
-    suffixes, numbers = intern(cycle + [""] * (len(paths) - end))
-    numbers = np.concatenate([np.tile(numbers[:period], len(leaders)), numbers[period:]])
-    return SplitPaths(keys + paths[end:], suffixes, numbers)
+        keys, suffixes = map(intern, _split_each(paths, split))
+        return keys, suffixes
+    runs, places = np.divmod(np.arange(end), period)
+    return (
+        _spread(leaders, runs, then=paths[end:]),
+        _spread(cycle, places, then=[""] * (len(paths) - end)),
+    )
 
 
-def intern(values: list[_T]) -> tuple[list[_T], Integers]:
-    """The distinct values by first appearance, and each value's place among them."""
-    first_seen: dict[_T, int] = {}
-    firsts = np.fromiter(map(first_seen.setdefault, values, count()), np.int64, len(values))
-    return list(first_seen), np.cumsum(firsts == np.arange(len(values)))[firsts] - 1
+def _spread(values: list[str], positions: Integers, then: list[str]) -> Interned[str]:
+    distinct, numbers = intern(values + then)
+    return Interned(distinct, np.concatenate([numbers[positions], numbers[len(values) :]]))
 
 
 def _split_each(paths: list[str], split: Split) -> tuple[list[str], list[str]]:

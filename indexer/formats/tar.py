@@ -1,12 +1,12 @@
 """Tar shards, grouped into samples as WebDataset does."""
 
 from indexer.errors import ShardError, damaged
-from indexer.formats import tar_batch
+from indexer.formats import tar_batch, tar_walk
 from indexer.formats.base import Format, ScanStream
 from indexer.formats.contents import Contents
 from indexer.formats.grouping import group_samples
 from indexer.formats.listing import Listing, stored_members
-from indexer.formats.tar_entry import BLOCK, MAGIC, Entry, EntryReader, is_header, padded
+from indexer.formats.tar_entry import BLOCK, MAGIC, USTAR, Entry, EntryReader, is_header, padded
 from indexer.layout import Record
 from indexer.names import Split, normalise
 from indexer.storage.extents import RUN, SPARSE, ShardStream
@@ -23,7 +23,7 @@ class Tar(Format):
     reads_in_blocks = True
 
     def recognises(self, head: bytes) -> bool:
-        return is_header(head) or head[MAGIC].startswith(b"ustar") or head == _END_MARK
+        return is_header(head) or head[MAGIC].startswith(USTAR) or head == _END_MARK
 
     def scan(self, stream: ScanStream, split: Split) -> Contents:
         return group_samples(_Scanner(stream).scan(), split)
@@ -48,15 +48,14 @@ class _Scanner:
         self._held, self._held_start = b"", 0
 
     def scan(self) -> Listing:
-        walker = tar_batch.Walker(self._stream)
-        position, most, is_marked = 0, tar_batch.MOST_BYTES, False
+        walker = tar_walk.Walker(self._stream)
+        position, most, is_marked = 0, tar_walk.MOST_BYTES, False
         while position < self._stream.size:
-            hops = walker.hop(position, 0 if self._reader.has_global_overrides else most)
-            if len(hops.places):
-                position, is_marked = self._add_batch(hops), False
-                # Hops after a wrong guess are wasted, so guess less until guesses come right.
-                is_right = position == hops.starts[-1]
-                most = min(4 * most, tar_batch.MOST_BYTES) if is_right else 4 * tar_batch.EXTENDED
+            if not self._reader.has_global_overrides and (guesses := walker.walk(position, most)):
+                position, is_marked = self._add_batch(guesses), False
+                # A walk after a wrong guess is wasted, so go less far until guesses come right.
+                is_right = position == guesses.starts[-1]
+                most = min(4 * most, tar_walk.MOST_BYTES) if is_right else tar_walk.FEWEST_BYTES
             elif self._stream.read(position, min(BLOCK, self._stream.size - position)).strip(b"\0"):
                 position, is_marked = self._add_entry(position), False
             else:
@@ -65,18 +64,20 @@ class _Scanner:
             self._listing.oddities["tars with no end mark, which may have been cut short"] += 1
         return self._listing
 
-    def _add_batch(self, hops: tar_batch.Hops) -> int:
+    def _add_batch(self, guesses: tar_walk.Guesses) -> int:
         """Returns where the next entry starts."""
-        batch, starts = tar_batch.decode(hops, self._stream.size), hops.starts
+        batch, starts = tar_batch.decode(guesses, self._stream.size), guesses.starts
         done = 0
         for unusual in batch.unusual:
+            if unusual < done:  # it lies inside the member before it
+                continue
             if done < unusual:
                 self._listing.extend(batch.names[done:unusual], batch.numbers[:, done:unusual])
-            self._held, self._held_start = hops.first_bytes(unusual), int(starts[unusual])
+            self._held, self._held_start = guesses.first_bytes(unusual), int(starts[unusual])
             end = self._add_entry(self._held_start)
-            if end != starts[unusual + 1] or self._reader.has_global_overrides:
+            done = int(starts[:-1].searchsorted(end))
+            if starts[done] != end or self._reader.has_global_overrides:
                 return end
-            done = unusual + 1
         self._listing.extend(batch.names[done:], batch.numbers[:, done:])
         return int(starts[-1])
 
@@ -138,4 +139,4 @@ class _Scanner:
 
 def _is_trailer(data: bytes) -> bool:
     """Whether this is something appended, such as a signature, rather than a wrecked tar."""
-    return b"ustar" not in data and len(data) != padded(len(data))
+    return USTAR not in data and len(data) != padded(len(data))

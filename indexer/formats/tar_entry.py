@@ -21,6 +21,9 @@ TYPE = 156
 MAGIC = slice(257, 263)
 PREFIX = slice(345, 500)
 _LINK_NAME = slice(157, 257)
+
+USTAR = b"ustar"  # how the magic starts in every dialect but v7, which has none
+EXTENSIONS = b"xXgLK"
 _POSIX_MAGIC = b"ustar\0"
 
 _FILE_TYPES = {
@@ -32,7 +35,6 @@ _FILE_TYPES = {
     b"D": stat.S_IFDIR,
 }
 _WITHOUT_DATA = b"123456"
-_EXTENSIONS = b"xXgLK"
 _MOST_EXTENSIONS = 64
 _LATEST_TIME = 1 << 33
 _OCTAL = re.compile(rb"\0? *([0-7]*)(?:[ \0]|\Z)")
@@ -91,7 +93,7 @@ class EntryReader:
         for _ in range(_MOST_EXTENSIONS):
             header, size = self._header(offset)
             kind = header[TYPE : TYPE + 1]
-            if kind not in _EXTENSIONS:
+            if kind not in EXTENSIONS:
                 return self._entry(header, size, offset, records)
             if size > limits.TAR_EXTENSION_BYTES:
                 raise self._damaged(offset, f"an extended header of {size} bytes is over the limit")
