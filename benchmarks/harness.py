@@ -38,6 +38,11 @@ def timed(work: Callable[[], object], before: Callable[[], object] = lambda: Non
     return measure
 
 
+def averaged(measure: Measure, runs: int) -> Measure:
+    """For a side so much quicker than the other that one run would be mostly noise."""
+    return lambda: statistics.mean(measure() for _ in range(runs))
+
+
 def compare(
     work: str, beside: str, ours: Measure, theirs: Measure, count: int = 0, rounds: int = ROUNDS
 ) -> Result:

@@ -38,7 +38,7 @@ def split_paths(paths: list[str], split: Split) -> tuple[Interned[str], Interned
     cycle = [split_path(path, split)[1] for path in paths[:period]]
     # Directories come last, unless the archive lists them.
     end = len(paths) - next((n for n, p in enumerate(reversed(paths)) if "." in p), len(paths))
-    leaders = _split_each(paths[:end:period], split)[0] if all(cycle) and end else []
+    leaders = _keys(paths[:end:period], cycle[0], split) if all(cycle) and end else []
     is_cyclic = leaders and all(
         f"{suffix}\0".join([*leaders, ""]) == "\0".join([*paths[at:end:period], ""])
         for at, suffix in enumerate(cycle)
@@ -51,6 +51,13 @@ def split_paths(paths: list[str], split: Split) -> tuple[Interned[str], Interned
         _spread(leaders, runs, then=paths[end:]),
         _spread(cycle, places, then=[""] * (len(paths) - end)),
     )
+
+
+def _keys(paths: list[str], likely_suffix: str, split: Split) -> list[str]:
+    joined = "\0".join([*paths, ""])
+    keys = joined.split(f"{likely_suffix}\0")[:-1]
+    is_sure = len(keys) == len(paths) and joined.count(".") == len(paths) * likely_suffix.count(".")
+    return keys if is_sure else _split_each(paths, split)[0]
 
 
 def _spread(values: list[str], positions: Integers, then: list[str]) -> Interned[str]:

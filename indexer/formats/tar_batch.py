@@ -24,7 +24,8 @@ _ONLY_TIMES = re.compile(
     rb"(?:\d\d [ac]time=[\d.]+\n)*\d\d mtime=(\d{1,10})(?:\.\d*)?\n(?:\d\d [ac]time=[\d.]+\n)*"
 )
 _LONE_MTIME_DIGITS = bytes(character in b"0123456789" for character in b"28 mtime=1703500000")
-_PAX, _REGULAR = b"x0"
+_PAX = ord("x")
+_IS_REGULAR = np.isin(np.arange(256), list(b"0\0"))
 # Any other character outweighs all digits. Floats hold 33 bits exactly, and multiply faster.
 _OCTAL_DIGITS = np.array([c - 48 if c in b"01234567" else -(2.0**40) for c in range(256)])
 
@@ -41,27 +42,27 @@ def decode(guesses: Guesses, end: int) -> Batch:
     """A plain entry is also one that ends where the next is guessed to start."""
     starts, places, stops, blocks = guesses
     is_extended = (blocks[places, tar_entry.TYPE] == _PAX) & (places + _EXTENDED <= stops)
-    counts = np.where(is_extended, _EXTENDED, 1)
-    headers, lengths = blocks.take(places + counts - 1, axis=0), counts * BLOCK
-    sizes = _octal(headers, tar_entry.SIZE)
+    counts, extended = np.where(is_extended, _EXTENDED, 1), np.flatnonzero(is_extended)
+    # The members' headers, then the extensions'.
+    both = blocks.take(np.concatenate([places + counts - 1, places[extended]]), axis=0)
+    all_sizes = np.where(_has_sound_checksum(both), _octal(both, tar_entry.SIZE), -1)
+    headers, sizes, lengths = both[: len(places)], all_sizes[: len(places)], counts * BLOCK
     offsets = starts[:-1] + lengths
     names, has_plain_name = _names(headers)
-    is_plain = (
-        has_plain_name
-        & _has_sound_checksum(headers)
-        & ((headers[:, tar_entry.TYPE] == _REGULAR) | (headers[:, tar_entry.TYPE] == 0))
-        & (sizes >= 0)
-        & (offsets + sizes + -sizes % BLOCK == starts[1:])
-        & (starts[1:] <= end)
-    )
     modes = _or_parsed(_octal(headers, tar_entry.MODE), headers, tar_entry.MODE, parse_number)
-    extended = np.flatnonzero(is_extended)
     is_all_extended = len(extended) == len(places)
     mtimes = np.empty_like(sizes) if is_all_extended else _octal(headers, tar_entry.MTIME)
     if len(extended):
-        mtimes[extended] = _pax_mtimes(blocks, places[extended])
+        mtimes[extended] = _pax_mtimes(blocks, places[extended] + 1, all_sizes[len(places) :])
+    is_plain = (
+        has_plain_name
+        & _IS_REGULAR.take(headers[:, tar_entry.TYPE])
+        & (np.minimum(sizes, mtimes) >= 0)
+        & (offsets + ((sizes + BLOCK - 1) & -BLOCK) == starts[1:])
+        & (starts[1:] <= end)
+    )
     numbers = np.array([offsets, sizes, modes & 0o777 | stat.S_IFREG, mtimes, lengths])
-    return Batch(np.flatnonzero(~is_plain | (mtimes < 0)).tolist(), names, numbers)
+    return Batch(np.flatnonzero(~is_plain).tolist(), names, numbers)
 
 
 def _names(headers: NDArray[np.uint8]) -> tuple[list[str], NDArray[np.bool_]]:
@@ -79,11 +80,9 @@ def _names(headers: NDArray[np.uint8]) -> tuple[list[str], NDArray[np.bool_]]:
     return to_text(joined).split("\0")[:-1], is_plain
 
 
-def _pax_mtimes(blocks: NDArray[np.uint8], positions: Integers) -> Integers:
-    """The time in each extension, or -1 where it holds anything but times."""
-    headers = blocks.take(positions, axis=0)
-    bodies = blocks.reshape(-1, _LONGEST_TIMES).take((positions + 1) * (BLOCK // _LONGEST_TIMES), 0)
-    sizes = _octal(headers, tar_entry.SIZE)
+def _pax_mtimes(blocks: NDArray[np.uint8], places: Integers, sizes: Integers) -> Integers:
+    """The time in the body of each extension, or -1 where it holds anything but times."""
+    bodies = blocks.reshape(-1, _LONGEST_TIMES).take(places * (BLOCK // _LONGEST_TIMES), axis=0)
     # Python's tarfile writes one record, such as "28 mtime=1703500000.1234567\n".
     digits = bodies[:, :20] - np.uint8(ord("0"))
     is_lone_mtime = (
@@ -93,8 +92,7 @@ def _pax_mtimes(blocks: NDArray[np.uint8], positions: Integers) -> Integers:
     )
     mtimes = np.where(is_lone_mtime, digits[:, 9:19] @ 10 ** np.arange(9, -1, -1), -1)
     mtimes = _or_parsed(mtimes, bodies, slice(0, _LONGEST_TIMES), _body_mtime)
-    fits = (sizes > 0) & (sizes < _LONGEST_TIMES)
-    return np.where(fits & _has_sound_checksum(headers), mtimes, -1)
+    return np.where((sizes > 0) & (sizes < _LONGEST_TIMES), mtimes, -1)
 
 
 def _body_mtime(body: bytes) -> int:
