@@ -50,8 +50,12 @@ def compare(
     pairs = [(ours(), theirs()) for _ in range(rounds + 1)][1:]
     ratios = [peer / tdfs for tdfs, peer in pairs]
     medians = map(statistics.median, zip(*pairs, strict=True))
-    mine, peers = (f"{count / s / 1000:,.1f}k/s" if count else f"{s:.2f} s" for s in medians)
+    mine, peers = (_rate(count / seconds) if count else f"{seconds:.2f} s" for seconds in medians)
     return Result(work, beside, mine, peers, statistics.median(ratios), (min(ratios), max(ratios)))
+
+
+def _rate(per_second: float) -> str:
+    return f"{per_second / 1000:,.1f}k/s" if per_second >= 1000 else f"{per_second:.0f}/s"
 
 
 def require_equal(ours: object, theirs: object, what: str) -> None:

@@ -1,4 +1,4 @@
-"""Shuffled epochs through a stock DataLoader, whose workers live on between rounds."""
+"""Shuffled epochs through a stock DataLoader."""
 
 from pathlib import Path
 from typing import Any
@@ -32,11 +32,17 @@ def loader(workloads: Workloads) -> Results:
 
 def jpeg(workloads: Workloads) -> Results:
     shards, batches = workloads.photos(), shuffled_batches(PHOTOS, 64)
-    ours = _loader(tdfs.IndexedShardDataset(shards, decode="pil", transform=_pair), batches, 2)
-    theirs = _loader(_LooseFiles(shards[0].parent / "loose"), batches, 2)
+    photos = tdfs.IndexedShardDataset(shards, decode="pil", transform=_pair)
+    # New workers for each round: two alike can differ by more than the two sides do.
+    ours, theirs = (
+        DataLoader(dataset, batch_sampler=batches, num_workers=2)
+        for dataset in (photos, _LooseFiles(shards[0].parent / "loose"))
+    )
     require_equal(all(map(torch.equal, next(iter(ours)), next(iter(theirs)))), True, "pixels")
     work = "JPEG decode and resize, 2 workers, images"
-    yield compare(work, "loose files", _epoch(ours, (0, 1)), _epoch(theirs, (0, 1)), PHOTOS)
+    yield compare(
+        work, "loose files", _epoch(ours, (0, 1)), _epoch(theirs, (0, 1)), PHOTOS, rounds=9
+    )
 
 
 class _LooseFiles(Dataset):

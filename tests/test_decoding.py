@@ -4,6 +4,7 @@ import gzip
 import io
 import pickle
 import struct
+import weakref
 import zlib
 from fractions import Fraction
 
@@ -168,3 +169,30 @@ def test_a_mapping_overrides_by_field_or_extension(tmp_path):
     decode = {"txt": bytes.upper, "a.txt": lambda raw: np.frombuffer(raw, np.uint8)}
     batch = IndexedShardDataset(tar, decode=decode)[[0]]
     assert (batch["a.txt"].tolist(), batch["b.txt"], batch["cls"]) == ([[49, 50]], [b"AB"], 3)
+
+
+@pytest.mark.parametrize(
+    "passed_through",
+    [
+        lambda tar, look: IndexedShardDataset(tar, transform=lambda sample: look(sample["bmp"])),
+        lambda tar, look: IndexedShardDataset(tar).map(lambda sample: look(sample["bmp"])),
+        lambda tar, look: IndexedShardDataset(tar).rename(image="bmp").map_dict(image=look),
+    ],
+    ids=["transform", "map", "map_dict"],
+)
+def test_a_function_gets_large_images_a_few_at_a_time(passed_through, tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(9, 800, 800, 3), dtype=np.uint8)
+    members = {f"{n}.bmp": image_bytes(image, "bmp") for n, image in enumerate(pixels)}
+    members |= {"1.txt": b"another layout", "9.bmp": b"broken".ljust(4 << 20)}
+    order, held = [8, 1, 0, 7, 2, 1, 3, 4, 5, 6], []
+
+    def look(image):
+        assert sum(earlier() is not None for earlier in held) <= 3
+        assert np.array_equal(image.permute(1, 2, 0), pixels[order[len(held)]])
+        held.append(weakref.ref(image))
+        return 0
+
+    dataset = passed_through(write_tar(tmp_path / "a.tar", members), look)
+    with pytest.raises(DecodeError, match="sample '9', field 'bmp'"):
+        dataset[[*order, 9]]
+    assert len(held) == len(order)

@@ -1,7 +1,10 @@
 """Reading a batch of samples, by column."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from copy import copy
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +40,28 @@ class Batch:
         self.keys = spans.keys  # None for a sample that is known by shard and row
         each = at_once if catalog.is_remote else in_turn
         self.groups = each(self._read, spans.groups(selection)) if len(numbers) else []
+
+    def sizes(self) -> Integers:
+        """The bytes of each sample that are tar, zip or MDS fields."""
+        sizes = np.zeros(len(self.rows), np.int64)
+        for fields, positions, columns in self.groups:
+            for column in compress(columns, (field.is_flat for field in fields)):
+                sizes[positions] += list(map(len, column))
+        return sizes
+
+    def part(self, start: int, stop: int) -> "Batch":
+        part, chosen = copy(self), slice(start, stop)
+        part.shards, part.rows, part.keys = (
+            self.shards[chosen],
+            self.rows[chosen],
+            self.keys[chosen],
+        )
+        part.groups = []
+        for fields, positions, columns in self.groups:
+            own = slice(bisect_left(positions, start), bisect_left(positions, stop))
+            if shifted := [position - start for position in positions[own]]:
+                part.groups.append(Group(fields, shifted, [column[own] for column in columns]))
+        return part
 
     def describe(self, position: int, field: Field) -> str:
         """Shard, key and field, to start an error message with."""

@@ -2,6 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
+from functools import cache
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Self
 
@@ -14,6 +15,8 @@ from tdfs.data.collation import collate
 from tdfs.data.samples import Samples
 from tdfs.data.spawning import NamedFunction, check_picklable
 from tdfs.data.transfer import pack_batches_in_this_process
+
+_LARGE_BLOCK = 31 << 20  # glibc ignores those of 32 MiB and over
 
 
 class EpochIndex(int):
@@ -37,7 +40,8 @@ class BatchedDataset(Dataset[Any], ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _read(self, numbers: Integers) -> Samples: ...
+    def _read(self, numbers: Integers, in_turn: bool = False) -> Samples:
+        """`in_turn` says that each sample will be done with before the next is taken."""
 
     @abstractmethod
     def _identity(self) -> str:
@@ -78,13 +82,13 @@ class BatchedDataset(Dataset[Any], ABC):
         return index.epoch * len(self) if self._is_endless and type(index) is EpochIndex else 0
 
 
-def fetch(dataset: Any, numbers: Integers) -> Samples:
+def fetch(dataset: Any, numbers: Integers, in_turn: bool = False) -> Samples:
     """From any map-style dataset, in one read unless a `__getitem__` stands in the way."""
     if not isinstance(dataset, BatchedDataset):
         if read := getattr(dataset, "__getitems__", None):
             return Samples(read(numbers.tolist()))
     elif type(dataset).__getitem__ is BatchedDataset.__getitem__:
-        return dataset._read(numbers)
+        return dataset._read(numbers, in_turn)
     return Samples(dataset[number] for number in numbers.tolist())
 
 
@@ -109,3 +113,13 @@ def _is_integer(index: Any) -> bool:
 def _prepare_worker() -> None:
     if get_worker_info() is not None:
         pack_batches_in_this_process()
+        _keep_freed_memory()
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands free memory back to the kernel past twice the largest block it has freed.
+
+    Left low, that has a worker fault in the pages of every image anew: a tenth of its time.
+    """
+    np.empty(_LARGE_BLOCK, np.uint8)

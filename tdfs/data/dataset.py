@@ -79,9 +79,11 @@ class IndexedShardDataset(Viewable):
             scope.catalog, self._fields, self._decoder, nested=scope.nested, labels=scope.labels
         )
 
-    def _read(self, numbers: Integers) -> Samples:
-        samples = Samples(batch=self._reader.read(numbers))
-        return samples if self.transform is None else Samples(map(self.transform, samples))
+    def _read(self, numbers: Integers, in_turn: bool = False) -> Samples:
+        samples = Samples(batch=self._reader.read(numbers, in_turn or self.transform is not None))
+        if self.transform is None:
+            return samples
+        return Samples([self.transform(sample) for sample in samples.in_turn()])
 
     def _locate(self, number: int) -> Location:
         return locate(self._scope.catalog, number)

@@ -11,6 +11,8 @@ from indexer.reading.selection import KEY_FIELD, Fields, select
 from tdfs.data.assembly import DecodedBatch, Step
 from tdfs.data.decoding import Decoder
 from tdfs.data.naming import check_distinct, nested_names
+from tdfs.data.runs import decoded_in_runs
+from tdfs.data.samples import LazyBatch
 
 
 class SampleReader:
@@ -37,8 +39,13 @@ class SampleReader:
         check_distinct(self._renamed)
         self._steps = lru_cache(1024)(self._plan)
 
-    def read(self, numbers: Integers) -> DecodedBatch:
+    def read(self, numbers: Integers, in_turn: bool) -> LazyBatch:
         batch = Batch(self._catalog, numbers, self._selection)
+        if in_turn and len(numbers) > 1:
+            return decoded_in_runs(batch, self._decode)
+        return self._decode(batch)
+
+    def _decode(self, batch: Batch) -> DecodedBatch:
         return DecodedBatch(batch, self._steps, self._labels)
 
     def _plan(self, fields: tuple[Field, ...]) -> list[Step]:

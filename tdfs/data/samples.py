@@ -1,7 +1,7 @@
 """What `__getitems__` returns: a list of samples that are not built unless someone looks."""
 
 from collections import UserList
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -60,6 +60,12 @@ class Samples(UserList[Any]):
     ) -> Any:
         """For `collate_fn=torch.stack`."""
         return function(*(list(a) if isinstance(a, cls) else a for a in args), **kwargs or {})
+
+    def in_turn(self) -> Iterator[Any]:
+        """For a caller that takes each sample once. They are not kept."""
+        if batch := self.untouched_batch(harmless_looks=0):
+            return (batch.sample(at) for at in range(len(batch)))
+        return iter(self.data)
 
     def untouched_batch(self, *, harmless_looks: int) -> LazyBatch | None:
         """The batch behind the samples, if none of them can have been changed."""

@@ -17,7 +17,16 @@ from tdfs.data.samples import Samples
 from tdfs.data.spawning import NamedFunction
 from tdfs.data.views.fields import Choice, alternatives
 from tdfs.data.views.scope import Scope
-from tdfs.data.views.steps import Function, Map, MapBatches, MapDict, Rename, Step, ToTuple
+from tdfs.data.views.steps import (
+    Function,
+    Map,
+    MapBatches,
+    MapDict,
+    Rename,
+    Step,
+    ToTuple,
+    takes_samples_in_turn,
+)
 
 
 class Viewable(BatchedDataset):
@@ -123,8 +132,9 @@ class View(Viewable):
         steps = "".join(f".{step.name}" for step in self._steps)
         return f"<{len(self)} samples of {self._source!r}{steps}>"
 
-    def _read(self, numbers: Integers) -> Samples:
-        samples = fetch(self._source, self._in_source(numbers))
+    def _read(self, numbers: Integers, in_turn: bool = False) -> Samples:
+        in_turn = takes_samples_in_turn(self._steps, afterwards=in_turn)
+        samples = fetch(self._source, self._in_source(numbers), in_turn)
         for step in self._steps:
             samples = step.apply(samples, partial(self._describe, numbers))
         return samples
