@@ -1,7 +1,7 @@
 """Turning what users index with into sample numbers."""
 
 import operator
-from array import array as stdlib_array
+import struct
 from collections.abc import Sized
 from contextlib import suppress
 from typing import Any
@@ -32,15 +32,16 @@ def to_numbers(indices: Any, length: int) -> Integers:
         raise IndexError(f"a mask of {len(array)} does not fit {length} samples")
     if array.dtype.kind not in "iu" or not len(array):
         return np.array([to_number(index, length) for index in array.tolist()], np.int64)
-    lowest, highest = int(array.min()), int(array.max())
-    for extreme in (lowest, highest):
-        to_number(extreme, length)
     numbers = array.astype(np.int64, copy=False)
-    return numbers % length if lowest < 0 else numbers
+    if numbers.view(np.uint64).max() < length:  # none is negative either
+        return numbers
+    for extreme in (array.min(), array.max()):
+        to_number(extreme, length)
+    return numbers % length
 
 
 def _to_array(indices: Any) -> NDArray[Any]:
     if type(indices) is list and indices and type(indices[0]) is int:
-        with suppress(TypeError, OverflowError):  # what samplers give, four times as fast
-            return np.frombuffer(stdlib_array("q", indices), np.int64)
+        with suppress(TypeError, struct.error):  # what samplers give, many times as fast
+            return np.frombuffer(struct.pack(f"{len(indices)}q", *indices), np.int64)
     return np.asarray(indices if isinstance(indices, Sized) else list(indices))

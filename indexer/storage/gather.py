@@ -1,24 +1,24 @@
 """Copy many small ranges of mapped files in a few system calls.
 
 A `pread` per row costs more than the row, and indexing a mapping from NumPy is SIGBUS if the
-file shrinks. So the kernel does the copy: `pwritev` from a mapping that has lost its pages
-returns an error instead, which is raised here as `OSError`.
+file shrinks. So the kernel does the copy, with `process_vm_writev` from this process to itself.
+That returns an error if the mapping has lost its pages, or if a sandbox forbids the call, and
+either is raised here as `OSError`.
 """
 
 import ctypes
 import mmap
 import os
 import weakref
+from array import array
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from indexer.layout import Integers
-from indexer.storage.pool import Descriptor
 
 _RANGES_PER_CALL = 1024  # IOV_MAX
-_SCRATCH_BYTES = 1 << 20
 # Page tables cost 0.2% of what is mapped, and the kernel allows about 65,000 mappings.
 _MOST_MAPPED_BYTES = 64 << 30
 _MOST_MAPPINGS = 16_384
@@ -30,8 +30,14 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.pwritev.restype = ctypes.c_ssize_t
-_libc.pwritev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64]
+_copy_in_process = getattr(_libc, "process_vm_writev", None)  # Linux alone has it
+if _copy_in_process:
+    _copy_in_process.restype = ctypes.c_ssize_t
+    _copy_in_process.argtypes = [
+        ctypes.c_int,
+        *[ctypes.c_void_p, ctypes.c_ulong] * 2,
+        ctypes.c_ulong,
+    ]
 
 
 class Mapping:
@@ -42,7 +48,7 @@ class Mapping:
 
     def __init__(self, fd: int, size: int) -> None:
         is_full = Mapping.count >= _MOST_MAPPINGS or Mapping.total_bytes + size > _MOST_MAPPED_BYTES
-        if is_full or not hasattr(os, "memfd_create"):
+        if is_full or not _copy_in_process:
             raise OSError("this process maps no more")
         self.address: int = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
         if self.address == _MAP_FAILED:
@@ -59,58 +65,43 @@ def _unmap(address: int, size: int) -> None:
     Mapping.total_bytes -= size
 
 
-# Scratch files are reused, because allocating their pages costs as much as the copy.
-_scratch_files: list[Descriptor] = []
-os.register_at_fork(after_in_child=_scratch_files.clear)
-
-
 def gather_rows(addresses: Integers, sizes: list[int]) -> list[NDArray[np.uint8]]:
     """For each column of `addresses`, a matrix with a row of that column's size from each."""
-    scratch, step = _take_scratch(), max(1, _SCRATCH_BYTES // sum(sizes))
     matrices = [np.empty((len(addresses), size), np.uint8) for size in sizes]
-    for start in range(0, len(addresses), step):
-        rows = addresses[start : start + step]
-        ranges = np.empty((len(sizes), len(rows), 2), np.int64)
-        ranges[..., 0], ranges.T[1] = rows.T, sizes
-        _copy_into(scratch.fd, ranges, len(rows) * sum(sizes))
-        _read_back(scratch.fd, [matrix[start : start + step].data for matrix in matrices])
-    _scratch_files.append(scratch)
+    for start in range(0, len(addresses), _RANGES_PER_CALL):
+        rows = slice(start, start + _RANGES_PER_CALL)
+        ranges = np.empty((len(sizes), len(addresses[rows]), 2), np.int64)
+        ranges[..., 0], ranges.T[1] = addresses[rows].T, sizes
+        step = _RANGES_PER_CALL // ranges.shape[1]
+        for first in range(0, len(sizes), step):
+            _copy(ranges[first : first + step], [m[rows] for m in matrices[first : first + step]])
     return matrices
 
 
 def gather_pieces(addresses: Integers, sizes: Integers) -> list[bytes]:
-    scratch, ranges = _take_scratch(), np.column_stack([addresses, sizes])
-    pieces = []
+    ranges, pieces = np.column_stack([addresses, sizes]), []
     for start in range(0, len(ranges), _RANGES_PER_CALL):
         some = ranges[start : start + _RANGES_PER_CALL]
         ends = some[:, 1].cumsum().tolist()
-        _copy_into(scratch.fd, some, ends[-1])
-        (whole,) = scratch.read_many([0], ends[-1:])
+        joined = np.empty(ends[-1], np.uint8)
+        _copy(some, [joined] if joined.size else [])
+        whole = joined.tobytes()
         pieces += [whole[a:b] for a, b in pairwise([0, *ends])]
-    _scratch_files.append(scratch)
     return pieces
 
 
-def _take_scratch() -> Descriptor:
-    try:
-        return _scratch_files.pop()
-    except IndexError:
-        return Descriptor(os.memfd_create("tdfs-gather"))
+def _copy(ranges: Integers, targets: list[NDArray[np.uint8]]) -> None:
+    """Fills the targets, one after another, from pairs of address and size."""
+    assert _copy_in_process
+    places = array(
+        "q", [number for target in targets for number in (_address(target), target.size)]
+    )
+    copied = _copy_in_process(
+        os.getpid(), _address(ranges), ranges.size // 2, places.buffer_info()[0], len(targets), 0
+    )
+    if copied != sum(places[1::2]):
+        raise OSError("the kernel did not copy all of a mapping's ranges")
 
 
-def _copy_into(fd: int, ranges: Integers, total: int) -> None:
-    """`ranges` are pairs of address and size, one after another in memory."""
-    table, count, copied = ranges.ctypes.data, ranges.size // 2, 0
-    for start in range(0, count, _RANGES_PER_CALL):
-        some = min(_RANGES_PER_CALL, count - start)
-        copied += max(0, _libc.pwritev(fd, table + 16 * start, some, copied))
-    if copied != total:
-        raise OSError("a mapped file has lost pages")
-
-
-def _read_back(fd: int, targets: list[memoryview]) -> None:
-    done = 0
-    for start in range(0, len(targets), _RANGES_PER_CALL):
-        done += os.preadv(fd, targets[start : start + _RANGES_PER_CALL], done)
-    if done != sum(target.nbytes for target in targets):
-        raise OSError("the scratch file read short")
+def _address(values: NDArray[np.generic]) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(values.data))  # quicker than `.ctypes`
