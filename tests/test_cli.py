@@ -76,6 +76,10 @@ def test_bad_usage_exits_2(arguments):
     assert "Usage" in tdfs(*arguments, status=2).err
 
 
+def test_a_glob_that_the_shell_expanded_is_explained(samples, folder):
+    assert "put it in quotes" in tdfs("info", *folder.glob("*.tar"), status=2).err
+
+
 def test_names_cannot_drive_the_terminal(folder):
     write_tar(folder / "a.tar", {"\x1b[2Jx\n.[bold]\x07": b"1"})
     (folder / "\x1b[31m.tar").write_bytes(b"junk")

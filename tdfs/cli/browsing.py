@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 _CHUNK = 1 << 20
 
 
-@click.command()
-@options.source
+@click.command(cls=options.SourceCommand)
 @click.argument("path", default="")
 @click.option("-l", "long", is_flag=True, help="Show mode, size and time.")
 @click.option("-R", "recursive", is_flag=True, help="List everything below, by path.")
@@ -39,8 +38,7 @@ def ls(source: str, path: str, long: bool, recursive: bool, view: "View", root: 
             pending += _entries(node, f"{name}/")
 
 
-@click.command()
-@options.source
+@click.command(cls=options.SourceCommand)
 @click.argument("path")
 @options.view
 @options.root

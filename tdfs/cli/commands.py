@@ -2,7 +2,7 @@
 
 import click
 
-from tdfs.cli import browsing, demo, indexing, inspecting, mounting, options, packing
+from tdfs.cli import browsing, demo, indexing, inspecting, mounting, packing
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -26,6 +26,4 @@ for _command in (
     indexing.cache,
     demo.demo,
 ):
-    if any(str(parameter.name).startswith("source") for parameter in _command.params):
-        _command.epilog = options.SOURCE_HELP
     app.add_command(_command)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _FILE = click.Path(path_type=Path, readable=False)
 
 
-@click.command()
+@click.command(epilog=options.SOURCE_HELP)
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option(
     "-o", "--output", metavar="INDEX", type=_FILE, help="Default: FOLDER/tdfs.sqlite, or the cache."
@@ -122,8 +122,7 @@ def _parse_columns(specs: Sequence[str]) -> dict[str, str]:
     return columns
 
 
-@click.command()
-@options.source
+@click.command(cls=options.SourceCommand)
 @click.option("--deep", is_flag=True, help="Read every byte, and check hashes.")
 @options.root
 def verify(source: str, deep: bool, root: str | None) -> None:

@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 _LISTED_FIELDS = 100
 
 
-@click.command()
-@options.source
+@click.command(cls=options.SourceCommand)
 @options.as_json
 @options.root
 def info(source: str, as_json: bool, root: str | None) -> None:
@@ -82,8 +81,7 @@ def _describe(field: "FieldSummary", total: int) -> tuple[str, str]:
     return kind, f"{1000 * field.samples // total / 10:g}% ({field.samples:,})"
 
 
-@click.command()
-@options.source
+@click.command(cls=options.SourceCommand)
 @click.argument("sample", metavar="NUMBER|KEY")
 @click.option("--key", "is_key", is_flag=True, help="Take digits as a key.")
 @options.as_json
@@ -111,8 +109,7 @@ def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | No
             emit(f"{label:8}{value}".rstrip())
 
 
-@click.command()
-@options.source
+@click.command(cls=options.SourceCommand)
 @click.argument("query")
 @click.option("--json", "as_json", is_flag=True, help="Print an object for each row.")
 @options.root

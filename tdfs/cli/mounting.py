@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from tdfs.fs.views import View
 
 
-@click.command()
-@options.source
+@click.command(cls=options.SourceCommand)
 @click.argument("mountpoint")
 @options.view
 @click.option("-f", "--foreground", is_flag=True, help="Stay, and unmount on Ctrl-C.")

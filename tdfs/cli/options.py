@@ -1,6 +1,6 @@
 """Arguments that several commands share."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 SOURCE_HELP = "A SOURCE is an index file, a folder, a shard, a quoted glob, a brace list or a URL."
 SPLITS = click.Choice(["first", "last"])
 
-source = click.argument("source")
 view = click.option(
     "--view",
     type=click.Choice(["shards", "raw", "merged", "samples"]),
@@ -23,6 +22,24 @@ root = click.option(
     "--root", metavar="FOLDER", help="Where the shards are, if they moved without the index."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class SourceCommand(click.Command):
+    """A command whose first argument is one SOURCE."""
+
+    allow_extra_args = True  # in order to explain them
+
+    def __init__(self, *, params: list[click.Parameter], **settings: Any) -> None:
+        params = [click.Argument(["source"]), *params]
+        super().__init__(params=params, epilog=SOURCE_HELP, **settings)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if ctx.args:
+            ctx.fail(
+                "Too many arguments. If SOURCE is a glob or a brace list, put it in quotes, or the "
+                "shell expands it. `tdfs index SOURCE... -o INDEX` makes one SOURCE of several."
+            )
+        return super().invoke(ctx)
 
 
 def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Catalog":

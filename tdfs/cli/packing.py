@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from tdfs.writing.sources import SampleSource
 
 
-@click.command()
-@options.source
+@click.command(cls=options.SourceCommand)
 @click.argument("pattern")
 @click.option(
     "--max-samples", metavar="N", type=click.IntRange(1), help="The most samples in a shard."
