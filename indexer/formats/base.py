@@ -67,3 +67,13 @@ class Format(ABC):
     def listed_shards(self, path: str, names: set[str]) -> list[str] | None:
         """Paths of the shards that a manifest in the directory lists, if it has one."""
         return None
+
+
+def stored_members(stream: ShardStream, record: Record) -> Iterator[tuple[str, int, int, int]]:
+    """Path, offset in the archive, size and header length of each member with a record's bytes."""
+    for position, part in enumerate(record.layout):
+        offset, size = record.spans[2 * position : 2 * position + 2]
+        link = record.links.get(position)
+        path = link.member if link else record.key + part.suffix
+        if path and part.header:
+            yield path, stream.stored_offset(offset), size, part.header

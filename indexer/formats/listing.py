@@ -4,14 +4,12 @@ import re
 import stat
 from array import array
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from indexer.layout import Integers, Link, Record
+from indexer.layout import Integers, Link
 from indexer.names import folder_of, normalise, to_bytes
-from indexer.storage.extents import ShardStream
 
 _MOST_LINK_HOPS = 40
 _UNUSUAL_PATH = re.compile(r"\A[./]|/[./]|/\Z")
@@ -160,13 +158,3 @@ def _tidy_paths(names: list[str]) -> list[str] | None:
     if _IS_ODD_START.take(first).any() or ((first == ord("_")) & (second == ord("_"))).any():
         return None
     return list(names) if joined == written else joined.split("\0")[1:-1]
-
-
-def stored_members(stream: ShardStream, record: Record) -> Iterator[tuple[str, int, int, int]]:
-    """Path, offset in the archive, size and header length of each member with a record's bytes."""
-    for position, part in enumerate(record.layout):
-        offset, size = record.spans[2 * position : 2 * position + 2]
-        link = record.links.get(position)
-        path = link.member if link else record.key + part.suffix
-        if path and part.header:
-            yield path, stream.stored_offset(offset), size, part.header

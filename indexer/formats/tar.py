@@ -2,10 +2,10 @@
 
 from indexer.errors import ShardError, damaged
 from indexer.formats import tar_batch, tar_walk
-from indexer.formats.base import Format, ScanStream
+from indexer.formats.base import Format, ScanStream, stored_members
 from indexer.formats.contents import Contents
 from indexer.formats.grouping import group_samples
-from indexer.formats.listing import Listing, stored_members
+from indexer.formats.listing import Listing
 from indexer.formats.tar_entry import BLOCK, MAGIC, USTAR, Entry, EntryReader, is_header, padded
 from indexer.layout import Record
 from indexer.names import Split, normalise

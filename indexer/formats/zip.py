@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from indexer import limits
 from indexer.errors import ShardError, damaged
 from indexer.formats import zip_directory
-from indexer.formats.base import Format, ScanStream
+from indexer.formats.base import Format, ScanStream, stored_members
 from indexer.formats.contents import Contents
 from indexer.formats.grouping import group_samples
-from indexer.formats.listing import Listing, stored_members
+from indexer.formats.listing import Listing
 from indexer.formats.zip_directory import END_MAGIC, LOCAL, LOCAL_MAGIC, Directory, ZipEntry
 from indexer.layout import Record
 from indexer.names import Split, normalise, to_text
