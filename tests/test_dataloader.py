@@ -118,5 +118,7 @@ def test_other_peoples_tensordicts_collate_as_before():
 
 def test_errors_leave_a_worker_as_themselves(tmp_path):
     dataset = IndexedShardDataset(write_tar(tmp_path / "a.tar", {"k.png": b"no image"}))
+    batches = iter(DataLoader(dataset, num_workers=1))
     with pytest.raises(DecodeError, match="sample 'k', field 'png'"):
-        list(DataLoader(dataset, num_workers=1))
+        next(batches)
+    assert list(batches) == []

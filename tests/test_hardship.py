@@ -134,6 +134,7 @@ def test_a_shard_changed_under_a_loader(name, change, samples, folder):
         list(loader)
     batches[0] = [3, 25]
     assert [batch["cls"].tolist() for batch in loader] == [[3, 25]]
+    loader._iterator._shutdown_workers()  # left to the collector, this waits five seconds
 
 
 AS_NOBODY = """

@@ -100,6 +100,17 @@ def test_modes_and_times_are_the_archives(tmp_path):
     assert (first.mode, first.mtime, second.mode, second.mtime) == (0o100751, 1234, 0o100600, 99)
 
 
+@pytest.mark.parametrize("dialect", ["gnu", "pax"])
+def test_long_names_keep_their_times(dialect, folder, tmp_path):
+    times = {"n" * length + "é.txt": 1_700_000_000 + length for length in (1, 93, 94, 95, 240)}
+    for name, mtime in times.items():
+        (folder / name).touch()
+        os.utime(folder / name, (1, mtime + mtime % 2 / 4))
+    run("tar", f"--format={dialect}", "-cf", tmp_path / "a.tar", *times, cwd=folder)
+    found = node_at(tmp_path / "a.tar", "a.tar").children()
+    assert {name: node.mtime for name, node in found} == times
+
+
 def test_names_cannot_lead_out_of_the_shard(tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"/abs/a.txt": b"1", "../b.txt": b"2", "x//./c.txt": b"3"})
     files = {path: data for path, data in in_tree(tar, "a.tar").items() if data != "directory"}

@@ -1,30 +1,24 @@
 """Decoding the plain entries of a tar thousands at a time.
 
-A plain entry is a regular file with a short name, alone or after a PAX record of times, which
+A plain entry is a regular file, alone or after one block that gives its name or its times, which
 is what WebDataset writes. Entries of any other kind are only marked, for `EntryReader`.
 """
 
-import re
 import stat
-from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.formats import tar_entry
-from indexer.formats.tar_entry import BLOCK, clamp_time, parse_number
+from indexer.formats import tar_entry, tar_extensions
+from indexer.formats.tar_entry import BLOCK, parse_number
 from indexer.formats.tar_walk import Guesses
 from indexer.layout import Integers
 from indexer.names import to_text
 
 _EXTENDED = 3  # blocks: an extension's header, its body, and the member's header
-_LONGEST_TIMES = 128
-_ONLY_TIMES = re.compile(
-    rb"(?:\d\d [ac]time=[\d.]+\n)*\d\d mtime=(\d{1,10})(?:\.\d*)?\n(?:\d\d [ac]time=[\d.]+\n)*"
-)
-_LONE_MTIME_DIGITS = bytes(character in b"0123456789" for character in b"28 mtime=1703500000")
-_PAX = ord("x")
+_IS_EXTENSION = np.isin(np.arange(256), list(b"xL"))
 _IS_REGULAR = np.isin(np.arange(256), list(b"0\0"))
 # Any other character outweighs all digits. Floats hold 33 bits exactly, and multiply faster.
 _OCTAL_DIGITS = np.array([c - 48 if c in b"01234567" else -(2.0**40) for c in range(256)])
@@ -41,7 +35,8 @@ class Batch(NamedTuple):
 def decode(guesses: Guesses, end: int) -> Batch:
     """A plain entry is also one that ends where the next is guessed to start."""
     starts, places, stops, blocks = guesses
-    is_extended = (blocks[places, tar_entry.TYPE] == _PAX) & (places + _EXTENDED <= stops)
+    kinds = blocks[places, tar_entry.TYPE]
+    is_extended = _IS_EXTENSION.take(kinds) & (places + _EXTENDED <= stops)
     counts, extended = np.where(is_extended, _EXTENDED, 1), np.flatnonzero(is_extended)
     # The members' headers, then the extensions'.
     both = blocks.take(np.concatenate([places + counts - 1, places[extended]]), axis=0)
@@ -49,11 +44,16 @@ def decode(guesses: Guesses, end: int) -> Batch:
     headers, sizes, lengths = both[: len(places)], all_sizes[: len(places)], counts * BLOCK
     offsets = starts[:-1] + lengths
     names, has_plain_name = _names(headers)
-    modes = _or_parsed(_octal(headers, tar_entry.MODE), headers, tar_entry.MODE, parse_number)
-    is_all_extended = len(extended) == len(places)
-    mtimes = np.empty_like(sizes) if is_all_extended else _octal(headers, tar_entry.MTIME)
+    mtimes = np.full_like(sizes, tar_extensions.NO_TIME)
     if len(extended):
-        mtimes[extended] = _pax_mtimes(blocks, places[extended] + 1, all_sizes[len(places) :])
+        bodies = places[extended] + 1, kinds[extended], all_sizes[len(places) :]
+        mtimes[extended], long_names = tar_extensions.decode(blocks, *bodies)
+        for entry, name in zip(
+            extended[list(long_names)].tolist(), long_names.values(), strict=True
+        ):
+            names[entry], has_plain_name[entry] = name, True
+    if (is_untimed := mtimes == tar_extensions.NO_TIME).any():
+        mtimes = np.where(is_untimed, _octal(headers, tar_entry.MTIME), mtimes)
     is_plain = (
         has_plain_name
         & _IS_REGULAR.take(headers[:, tar_entry.TYPE])
@@ -61,7 +61,7 @@ def decode(guesses: Guesses, end: int) -> Batch:
         & (offsets + ((sizes + BLOCK - 1) & -BLOCK) == starts[1:])
         & (starts[1:] <= end)
     )
-    numbers = np.array([offsets, sizes, modes & 0o777 | stat.S_IFREG, mtimes, lengths])
+    numbers = np.array([offsets, sizes, _modes(headers) & 0o777 | stat.S_IFREG, mtimes, lengths])
     return Batch(np.flatnonzero(~is_plain).tolist(), names, numbers)
 
 
@@ -80,26 +80,6 @@ def _names(headers: NDArray[np.uint8]) -> tuple[list[str], NDArray[np.bool_]]:
     return to_text(joined).split("\0")[:-1], is_plain
 
 
-def _pax_mtimes(blocks: NDArray[np.uint8], places: Integers, sizes: Integers) -> Integers:
-    """The time in the body of each extension, or -1 where it holds anything but times."""
-    bodies = blocks.reshape(-1, _LONGEST_TIMES).take(places * (BLOCK // _LONGEST_TIMES), axis=0)
-    # Python's tarfile writes one record, such as "28 mtime=1703500000.1234567\n".
-    digits = bodies[:, :20] - np.uint8(ord("0"))
-    is_lone_mtime = (
-        (digits[:, :2] @ np.array([10, 1]) == sizes)
-        & (bodies[:, 2:9].view("S7")[:, 0] == b" mtime=")
-        & ((digits[:, :20] < 10).view("S20")[:, 0] == _LONE_MTIME_DIGITS)
-    )
-    mtimes = np.where(is_lone_mtime, digits[:, 9:19] @ 10 ** np.arange(9, -1, -1), -1)
-    mtimes = _or_parsed(mtimes, bodies, slice(0, _LONGEST_TIMES), _body_mtime)
-    return np.where((sizes > 0) & (sizes < _LONGEST_TIMES), mtimes, -1)
-
-
-def _body_mtime(body: bytes) -> int:
-    match = _ONLY_TIMES.fullmatch(body)
-    return clamp_time(int(match[1])) if match else -1
-
-
 def _has_sound_checksum(headers: NDArray[np.uint8]) -> NDArray[np.bool_]:
     # Each half's sum fits 16 bits, which add up twice as fast as 32.
     halves = headers.reshape(-1, BLOCK // 2).sum(axis=1, dtype=np.uint16).astype(np.int64)
@@ -116,12 +96,10 @@ def _octal(headers: NDArray[np.uint8], field: slice) -> Integers:
     return np.where(is_number, values, -1).astype(np.int64)
 
 
-def _or_parsed(
-    values: Integers, blocks: NDArray[np.uint8], field: slice, parse: Callable[[bytes], int]
-) -> Integers:
-    """`values`, with each negative one worked out from its field the slow way."""
-    if len(missing := np.flatnonzero(values < 0)):
-        texts = blocks[missing, field].view(f"S{field.stop - field.start}")[:, 0].tolist()
-        parsed = {text: parse(text) for text in set(texts)}
-        values[missing] = list(map(parsed.__getitem__, texts))
-    return values
+def _modes(headers: NDArray[np.uint8]) -> Integers:
+    """Old writers pad them with spaces."""
+    modes = _octal(headers, tar_entry.MODE)
+    if len(padded := np.flatnonzero(modes < 0)):
+        texts = headers[padded, tar_entry.MODE].view("S8")[:, 0].tolist()
+        modes[padded] = list(map(cache(parse_number), texts))
+    return modes
