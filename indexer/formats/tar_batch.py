@@ -48,10 +48,8 @@ def decode(guesses: Guesses, end: int) -> Batch:
     if len(extended):
         bodies = places[extended] + 1, kinds[extended], all_sizes[len(places) :]
         mtimes[extended], long_names = tar_extensions.decode(blocks, *bodies)
-        for entry, name in zip(
-            extended[list(long_names)].tolist(), long_names.values(), strict=True
-        ):
-            names[entry], has_plain_name[entry] = name, True
+        for at, name in long_names.items():
+            names[extended[at]], has_plain_name[extended[at]] = name, True
     if (is_untimed := mtimes == tar_extensions.NO_TIME).any():
         mtimes = np.where(is_untimed, _octal(headers, tar_entry.MTIME), mtimes)
     is_plain = (

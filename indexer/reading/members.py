@@ -2,7 +2,7 @@
 
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from indexer.database import text_parameter
 from indexer.layout import Field, Record
@@ -21,7 +21,8 @@ _IN_ANY_SHARD = f"""id = (
 )"""
 
 
-class Member(NamedTuple):
+@dataclass(slots=True)  # quicker than a NamedTuple, both to make and to read
+class Member:
     path: str
     mode: int
     mtime: int  # less the shard's `base_mtime`
