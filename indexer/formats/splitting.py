@@ -54,6 +54,7 @@ def split_paths(paths: list[str], split: Split) -> tuple[Interned[str], Interned
 
 
 def _keys(paths: list[str], likely_suffix: str, split: Split) -> list[str]:
+    """If all end in the suffix and have no other dot, either way of splitting cuts there."""
     joined = "\0".join([*paths, ""])
     keys = joined.split(f"{likely_suffix}\0")[:-1]
     is_sure = len(keys) == len(paths) and joined.count(".") == len(paths) * likely_suffix.count(".")
@@ -61,6 +62,7 @@ def _keys(paths: list[str], likely_suffix: str, split: Split) -> list[str]:
 
 
 def _spread(values: list[str], positions: Integers, then: list[str]) -> Interned[str]:
+    """The values at these positions, followed by `then`."""
     distinct, numbers = intern(values + then)
     return Interned(distinct, np.concatenate([numbers[positions], numbers[len(values) :]]))
 

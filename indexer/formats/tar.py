@@ -49,13 +49,11 @@ class _Scanner:
 
     def scan(self) -> Listing:
         walker = tar_walk.Walker(self._stream)
-        position, most, is_marked = 0, tar_walk.MOST_BYTES, False
+        position, is_marked = 0, False
         while position < self._stream.size:
-            if not self._reader.has_global_overrides and (guesses := walker.walk(position, most)):
+            if not self._reader.has_global_overrides and (guesses := walker.walk(position)):
                 position, is_marked = self._add_batch(guesses), False
-                # A walk after a wrong guess is wasted, so go less far until guesses come right.
-                is_right = position == guesses.starts[-1]
-                most = min(4 * most, tar_walk.MOST_BYTES) if is_right else tar_walk.FEWEST_BYTES
+                walker.learn(was_right=position == guesses.starts[-1])
             elif self._stream.read(position, min(BLOCK, self._stream.size - position)).strip(b"\0"):
                 position, is_marked = self._add_entry(position), False
             else:

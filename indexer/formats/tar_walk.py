@@ -1,9 +1,11 @@
-"""Guessing where a tar's entries start, from the magic in their headers.
+"""Guessing where a tar's entries start, without decoding their headers.
 
 A member's bytes can look like headers, so no guess counts until the entry before it is known to
 end there.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +15,8 @@ from indexer.formats.tar_entry import BLOCK, EXTENSIONS, MAGIC, SIZE, TYPE, USTA
 from indexer.layout import Integers
 from indexer.storage.stream import Stream
 
-FEWEST_BYTES = 6 << 10  # a large member's header, and the small members before it
-MOST_BYTES = 2 << 20
-
+_FEWEST_BYTES = 6 << 10  # a large member's header, and the small members before it
+_MOST_BYTES = 2 << 20
 _WORTH_A_SEEK = 16 << 10
 _MAGIC_AT, _SIZE_START, _SIZE_STOP = MAGIC.start, SIZE.start, SIZE.stop - 1
 _AFTER_MAGIC = BLOCK - _MAGIC_AT - len(USTAR)
@@ -36,51 +37,61 @@ class Guesses(NamedTuple):
 
 
 class Walker:
-    """Reads through small members and seeks over large ones."""
+    """Reads windows of the tar into an arena, through small members and over large ones.
+
+    Headers are found by their magic, which takes no Python for each. Where they have none, and
+    once it has misled, they are found by following their sizes.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._read_into = stream.quick_reader()
-        self._arena = bytearray(min(MOST_BYTES, padded(stream.size)))
+        self._arena = bytearray(min(_MOST_BYTES, padded(stream.size)))
         self._blocks = np.frombuffer(self._arena, np.uint8).reshape(-1, BLOCK)
+        self._most_bytes, self._trusts_magic = _MOST_BYTES, True
 
-    def walk(self, position: int, most_bytes: int) -> Guesses | None:
-        """The entries from `position`. None if no header with a magic starts there."""
-        edges, positions = map(np.array, self._read_windows(position, most_bytes))
-        if len(edges) == 1 or not self._arena.startswith(USTAR, _MAGIC_AT):
-            return None
+    def walk(self, position: int) -> Guesses | None:
+        """The entries from `position`. None if nothing that can be measured starts there."""
+        self._read_into(memoryview(self._arena)[:BLOCK], position)
+        by_magic = self._trusts_magic and self._arena.startswith(USTAR, _MAGIC_AT)
+        followed: list[int] = []
+        find_last = self._last_by_magic if by_magic else partial(self._last_by_sizes, followed)
+        edges, positions = map(np.array, self._read_windows(position, find_last))
         edges //= BLOCK
-        blocks = self._blocks[: edges[-1]]
-        magics = blocks[:, _MAGIC_AT : _MAGIC_AT + 4].view("<u4")[:, 0]
-        headers = np.flatnonzero(magics == int.from_bytes(USTAR[:4], "little"))
+        if not len(blocks := self._blocks[: edges[-1]]):
+            return None
+        headers = _with_magic(blocks) if by_magic else np.unique(followed) // BLOCK
+        headers = headers[headers < len(blocks)]
+        # A header that comes after an extension is part of the same entry.
         places = headers[np.append(True, ~_IS_EXTENSION[blocks[headers[:-1], TYPE]])]
         windows = edges.searchsorted(places, "right") - 1
         starts = positions[windows] + (places - edges[windows]) * BLOCK
         return Guesses(np.append(starts, positions[-1]), places, edges[windows + 1], blocks)
 
-    def _read_windows(self, position: int, most_bytes: int) -> tuple[list[int], list[int]]:
+    def learn(self, *, was_right: bool) -> None:
+        """A walk past a wrong guess is wasted, so walks stay short until guesses come right."""
+        self._most_bytes = min(4 * self._most_bytes, _MOST_BYTES) if was_right else _FEWEST_BYTES
+        self._trusts_magic &= was_right
+
+    def _read_windows(
+        self, position: int, find_last: Callable[[int, int], int]
+    ) -> tuple[list[int], list[int]]:
         """Where each starts in the arena and in the tar, and then where the next would.
 
         A window is kept as far as its last header, whose size alone is needed to go on.
         """
-        arena, view = self._arena, memoryview(self._arena)[:most_bytes]
-        used, window = 0, FEWEST_BYTES
+        arena, view = self._arena, memoryview(self._arena)[: self._most_bytes]
+        used, window = 0, _FEWEST_BYTES
         edges, positions = [used], [position]
         last_seek = longest_run = 0  # of the headers and small members between two seeks
         while (filled := self._read_into(view[used : used + window], position)) >= BLOCK:
-            last = arena.rfind(USTAR, used, used + filled - _AFTER_MAGIC) - _MAGIC_AT
-            while last > used and last % BLOCK:
-                last = arena.rfind(USTAR, used, last + _MAGIC_AT) - _MAGIC_AT
-            if last < used:
+            if (last := find_last(used, used + filled)) < used:
                 break
-            try:
-                size = int(arena[last + _SIZE_START : last + _SIZE_STOP], 8)
-            except ValueError:
-                size = -1
+            size = _size(arena, last)
             if size >= 0 and arena[last + TYPE] not in EXTENSIONS:
                 kept = last + BLOCK - used
                 step = kept + size + -size % BLOCK
-            elif last > used or window < FEWEST_BYTES:
-                kept = step = last - used  # the next window starts with it
+            elif last > used or window < _FEWEST_BYTES:
+                kept = step = last - used  # a wider window starts with that header
             else:
                 break
             edges.append(used := used + kept)
@@ -92,3 +103,31 @@ class Walker:
                 longest_run = min(used - last_seek, _WORTH_A_SEEK)
             window, last_seek = longest_run, used
         return edges, positions
+
+    def _last_by_magic(self, start: int, stop: int) -> int:
+        """The last whole header in this part of the arena; less than `start` if there is none."""
+        last = self._arena.rfind(USTAR, start, stop - _AFTER_MAGIC) - _MAGIC_AT
+        while last > start and last % BLOCK:
+            last = self._arena.rfind(USTAR, start, last + _MAGIC_AT) - _MAGIC_AT
+        return last
+
+    def _last_by_sizes(self, followed: list[int], start: int, stop: int) -> int:
+        """The same, adding every header on the way to `followed`."""
+        last = -1
+        while start + BLOCK <= stop and (size := _size(self._arena, start)) >= 0:
+            followed.append(last := start)
+            start += BLOCK + size + -size % BLOCK
+        return last
+
+
+def _size(arena: bytearray, header: int) -> int:
+    """Negative unless it is plain octal."""
+    try:
+        return int(arena[header + _SIZE_START : header + _SIZE_STOP], 8)
+    except ValueError:
+        return -1
+
+
+def _with_magic(blocks: NDArray[np.uint8]) -> Integers:
+    starts = blocks[:, _MAGIC_AT : _MAGIC_AT + 4].view("<u4")[:, 0]
+    return np.flatnonzero(starts == int.from_bytes(USTAR[:4], "little"))
