@@ -166,4 +166,5 @@ def test_a_damaged_index_is_named_or_rebuilt(samples, folder):
     os.truncate(path, 5000)
     with pytest.raises(TdfsError, match=r"tdfs\.sqlite: the index is damaged"):
         Index(path)
-    assert Index(folder).read(slice(None)) == samples
+    with pytest.warns(TdfsWarning, match="built afresh"):
+        assert Index(folder).read(slice(None)) == samples

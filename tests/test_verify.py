@@ -55,6 +55,20 @@ def test_deep_finds_payload_changed_in_place(write, options, message, folder):
     assert message in tdfs("verify", folder, "--deep", status=1).out
 
 
+@pytest.mark.parametrize("remedy", ["restored", "accepted"])
+def test_a_refresh_does_not_hash_damage_in(remedy, folder):
+    shard = write_tar(folder / "a.tar", {"a.bin": bytes(1_000_000)})
+    build_index(folder, hash=True)
+    overwrite(shard, UNSAMPLED, b"???")
+    assert "differ from their hashes" in tdfs("index", folder).err
+    build_index(folder, split="last")
+    assert "differ from the hash" in tdfs("verify", folder, "--deep", status=1).out
+    if remedy == "restored":
+        overwrite(shard, UNSAMPLED, bytes(3))
+    assert "differ" not in tdfs("index", folder, *["--hash"] * (remedy == "accepted")).err
+    tdfs("verify", folder, "--deep")
+
+
 def test_deep_checks_the_hashes_in_an_mds_manifest(tmp_path):
     folder, _ = copy_case("to_mds", tmp_path)
     manifest = json.loads((folder / "index.json").read_text())

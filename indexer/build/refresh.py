@@ -5,6 +5,7 @@ import os
 import re
 import sqlite3
 import uuid
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import closing
@@ -16,18 +17,21 @@ from indexer.build import parts, sources
 from indexer.build.columns import check_names
 from indexer.build.draft import Draft
 from indexer.build.folders import read_head
+from indexer.build.hashes import EarlierHashes, hashed_again_if_in_doubt
 from indexer.build.plan import Step, is_fulfilled, make_plan
 from indexer.build.scan import require_present
 from indexer.build.workers import scan_all
 from indexer.build.workspace import Workspace
 from indexer.database import Database, NewerIndexError, is_index
-from indexer.errors import IndexFileError, reason
+from indexer.errors import IndexFileError, TdfsWarning, reason
 from indexer.storage.access import Access
 from indexer.storage.cache import cache_folder
 from indexer.storage.locations import PIPE, is_local, public
 from indexer.tables import Options
 
 Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
+
+_REBUILDING = "the index is damaged, so it is built afresh, without any columns or hashes it had"
 
 
 @dataclass
@@ -115,6 +119,7 @@ class _Job:
         self._shards = request.part.of(found.shards) if request.part else found.shards
         self._part_label = request.part and request.part.label(found.shards)
         self._read_only = read_only
+        self._is_asked_to_hash = bool(request.options.get("hashes"))
         self._previous: Database | None = None
         self._options = Options()
 
@@ -132,6 +137,8 @@ class _Job:
         return None
 
     def build(self, workspace: Workspace) -> Outcome:
+        if not self._previous and self._target.exists() and self._target.stat().st_size:
+            warnings.warn(f"{self._target}: {_REBUILDING}", TdfsWarning, stacklevel=1)
         leftovers = workspace.claim_drafts()
         plan = self._plan([*leftovers, *self._donors()])
         if self._options.on_error == "fail":
@@ -158,7 +165,8 @@ class _Job:
         return Outcome(Database(self._target), is_new=True, scanned=scanned)
 
     def _plan(self, donors: list[Database]) -> list[Step]:
-        return make_plan(self._shards, donors, self._options, self._request.access)
+        plan = make_plan(self._shards, donors, self._options, self._request.access)
+        return list(map(hashed_again_if_in_doubt, plan)) if self._is_asked_to_hash else plan
 
     def _donors(self) -> list[Database]:
         return [*filter(None, [self._previous]), *self._read_only, *self._indexes]
@@ -170,6 +178,7 @@ class _Job:
         scans = scan_all(
             unknown, self._options, request.access, jobs=request.jobs, executor=request.executor
         )
+        earlier = EarlierHashes([] if self._is_asked_to_hash else self._donors())
         with closing(scans):
             for done, (wanted, known) in enumerate(plan):
                 report(done, len(plan))
@@ -177,7 +186,7 @@ class _Job:
                     row = known.row._replace(name=wanted.name, location=wanted.location)
                     draft.copy_shard(known.database, known.shard, row)
                 else:
-                    draft.add_scan(next(scans))
+                    draft.add_scan(earlier.kept_in(next(scans)))
         report(len(plan), len(plan))
         if self._part_label:
             draft.set(**{parts.SETTING: self._part_label})
