@@ -2,7 +2,7 @@
 
 import operator
 import struct
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +20,7 @@ def to_number(index: Any, length: int) -> int:
 
 
 def to_numbers(indices: Any, length: int) -> Integers:
-    """Takes a slice, a mask, or integers in any iterable, array or tensor."""
+    """Takes a slice, a mask, or integers in any iterable, array or tensor. May be read-only."""
     if isinstance(indices, slice):
         return np.arange(*indices.indices(length))
     array = _to_array(indices)
@@ -44,4 +44,5 @@ def _to_array(indices: Any) -> NDArray[Any]:
     if type(indices) is list and indices and type(indices[0]) is int:
         with suppress(TypeError, struct.error):  # what samplers give, many times as fast
             return np.frombuffer(struct.pack(f"{len(indices)}q", *indices), np.int64)
-    return np.asarray(indices if isinstance(indices, Sized) else list(indices))
+    is_lazy = isinstance(indices, Iterable) and not isinstance(indices, Sized)
+    return np.asarray(list(indices) if is_lazy else indices)

@@ -76,6 +76,11 @@ def test_bad_usage_exits_2(arguments):
     assert "Usage" in tdfs(*arguments, status=2).err
 
 
+def test_a_damaged_shard_comes_with_a_remedy(folder):
+    (folder / "x.tar").write_text("<html>")
+    assert "--on-error skip" in tdfs("index", folder, status=1).err
+
+
 def test_a_glob_that_the_shell_expanded_is_explained(samples, folder):
     assert "put it in quotes" in tdfs("info", *folder.glob("*.tar"), status=2).err
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tensordict import NonTensorStack
 
 from indexer.reading.subsets import Subset
-from tdfs import IndexedShardDataset, TdfsError, build_index
+from tdfs import IndexedShardDataset, TdfsError, TdfsWarning, build_index
 from tests.support.shards import numbered_tar, rollout, write_samples, write_tar
 from tests.support.tools import tdfs
 
@@ -110,6 +110,12 @@ def test_where(dataset):
 def test_bad_sql(ask, message, dataset):
     with pytest.raises(TdfsError, match=message):
         ask(dataset)
+
+
+def test_a_column_that_no_sample_has_is_warned_of(dataset, folder):
+    with pytest.warns(TdfsWarning, match=r"column w=json\.wdth") as warned:
+        build_index(folder, columns={"width": "json.width", "w": "json.wdth"})
+    assert len(warned) == 1
 
 
 def test_columns_of_tensordict_shards_among_tars(folder):

@@ -71,9 +71,9 @@ def test_past_the_end(index, dataset):
         dataset[index]
 
 
-@pytest.mark.parametrize("index", [1.0, [1.5], "000001", [[1]]])
+@pytest.mark.parametrize("index", [1.0, None, [1.5], "000001", [[1]]])
 def test_what_is_no_index(index, dataset):
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match=r"integer|number"):
         dataset[index]
 
 

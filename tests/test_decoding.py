@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from webdataset import tenbin
 
-from tdfs import DecodeError, IndexedShardDataset
+from tdfs import DecodeError, IndexedShardDataset, TdfsWarning
 from tests.support.shards import image_bytes, write_tar
 
 PIXELS = np.random.default_rng(0).integers(0, 65536, (4, 5, 4), dtype=np.uint16)
@@ -169,6 +169,14 @@ def test_a_mapping_overrides_by_field_or_extension(tmp_path):
     decode = {"txt": bytes.upper, "a.txt": lambda raw: np.frombuffer(raw, np.uint8)}
     batch = IndexedShardDataset(tar, decode=decode)[[0]]
     assert (batch["a.txt"].tolist(), batch["b.txt"], batch["cls"]) == ([[49, 50]], [b"AB"], 3)
+
+
+def test_a_mapping_that_names_nothing_is_warned_of(tmp_path, recwarn):
+    tar = write_tar(tmp_path / "a.tar", {"k.seg.jpg": b""})
+    IndexedShardDataset(tar, decode={"jpeg": bytes, "jpg": bytes})
+    assert not recwarn
+    with pytest.warns(TdfsWarning, match="names no field or extension: 'jpeg'"):
+        IndexedShardDataset(tar, decode={"jpeg": bytes})
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def test_sixteen_threads_read_the_right_bytes(folder, mountpoint):
 
     with mount(folder, mountpoint), ThreadPoolExecutor(16) as pool:
         assert list(pool.map(read, range(400))) == [sample["bin"] for sample in expected]
+    assert mounting.log_path(mountpoint).read_text() == ""
 
 
 @pytest.mark.parametrize("change", CHANGES)

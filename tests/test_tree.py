@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from indexer.dtypes import ITEM_SIZES
 from tdfs import build_index
 from tdfs.fs import preview
+from tdfs.fs.paths import Paths
 from tests.support import tdz_cases
 from tests.support.compare import in_tree, node_at
 from tests.support.shards import numbered_tar, rollout, symlink, write_tar
@@ -121,3 +122,8 @@ def test_a_previews_size_follows_from_dtype_and_shape(dtype, shape, seed):
     generator = np.random.default_rng(seed)
     text = preview.render(dtype, tuple(shape), lambda _, size: generator.bytes(size))
     assert len(text) == preview.size(dtype, tuple(shape)) < 20_000
+
+
+def test_a_path_deeper_than_pythons_stack(tmp_path):
+    top = node_at(write_tar(tmp_path / "a.tar", {"d/" * 1500 + "a.txt": b"deep"}))
+    assert Paths(top)[b"/a.tar/" + b"d/" * 1500 + b"a.txt"].read(0, 4) == b"deep"

@@ -26,7 +26,7 @@ class Group(NamedTuple):
     """The samples of a batch that have the same fields."""
 
     fields: tuple[Field, ...]
-    positions: list[int]
+    positions: list[int]  # in the batch, ascending
     columns: list[Column]
 
 

@@ -109,6 +109,20 @@ def _samples_with_other_fields(catalog: Catalog) -> int:
 
 
 def advice(catalog: Catalog) -> list[str]:
+    return [*_about_dotted_names(catalog), *_about_empty_columns(catalog)]
+
+
+def _about_empty_columns(catalog: Catalog) -> list[str]:
+    database = catalog.database
+    return [
+        f"no sample has a value for the column {name}={spec}"
+        for number, (name, spec) in enumerate(database.options.columns.items())
+        if len(catalog)
+        and not database.rows(f"SELECT 1 FROM column_values WHERE c{number} IS NOT NULL LIMIT 1")
+    ]
+
+
+def _about_dotted_names(catalog: Catalog) -> list[str]:
     """Names with dots of their own show as many dotted fields that share a few extensions."""
     dotted = {
         field.name[0]: samples

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from indexer.errors import ShardError
 from indexer.units import counted, format_size
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
@@ -74,7 +75,11 @@ def index(
             request.executor, threads = stack.enter_context(dask_executor(scheduler))
             request.jobs = jobs or threads or None
         request.progress = stack.enter_context(progress_bar("Indexing"))
-        outcome = refresh(sources, request)
+        try:
+            outcome = refresh(sources, request)
+        except ShardError as error:
+            remedy = "Replace the shard, or pass --on-error skip to leave out all such shards."
+            raise ShardError(f"{str(error).rstrip('.')}. {remedy}") from None
     report(outcome)
 
 

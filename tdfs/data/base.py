@@ -40,8 +40,8 @@ class BatchedDataset(Dataset[Any], ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _read(self, numbers: Integers, in_turn: bool = False) -> Samples:
-        """`in_turn` says that each sample will be done with before the next is taken."""
+    def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
+        """`one_by_one` says that each sample will be done with before the next is taken."""
 
     @abstractmethod
     def _identity(self) -> str:
@@ -82,13 +82,13 @@ class BatchedDataset(Dataset[Any], ABC):
         return index.epoch * len(self) if self._is_endless and type(index) is EpochIndex else 0
 
 
-def fetch(dataset: Any, numbers: Integers, in_turn: bool = False) -> Samples:
+def fetch(dataset: Any, numbers: Integers, one_by_one: bool = False) -> Samples:
     """From any map-style dataset, in one read unless a `__getitem__` stands in the way."""
     if not isinstance(dataset, BatchedDataset):
         if read := getattr(dataset, "__getitems__", None):
             return Samples(read(numbers.tolist()))
     elif type(dataset).__getitem__ is BatchedDataset.__getitem__:
-        return dataset._read(numbers, in_turn)
+        return dataset._read(numbers, one_by_one)
     return Samples(dataset[number] for number in numbers.tolist())
 
 

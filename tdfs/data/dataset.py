@@ -1,11 +1,13 @@
 """`IndexedShardDataset`: shards as a map-style dataset."""
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal
 
 from indexer.build.sources import Source
+from indexer.errors import TdfsWarning
 from indexer.index import Index, open_catalog
 from indexer.layout import Integers
 from indexer.reading.keys import Location, locate
@@ -59,7 +61,10 @@ class IndexedShardDataset(Viewable):
         self.index = Index(index, root=root, storage_options=storage_options)
         catalog = open_catalog(self.index)
         self._scope: Scope = Scope(catalog, nested, FolderLabels(catalog) if labels else None)
-        self._reader  # noqa: B018  (an unknown field is an error now, not in a worker)
+        reader = self._reader  # an unknown field is an error now, not in a worker
+        if unused := reader.unused_decoders():
+            message = f"{self.index.path}: decode= names no field or extension: {', '.join(unused)}"
+            warnings.warn(message, TdfsWarning, stacklevel=2)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -79,11 +84,13 @@ class IndexedShardDataset(Viewable):
             scope.catalog, self._fields, self._decoder, nested=scope.nested, labels=scope.labels
         )
 
-    def _read(self, numbers: Integers, in_turn: bool = False) -> Samples:
-        samples = Samples(batch=self._reader.read(numbers, in_turn or self.transform is not None))
+    def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
+        samples = Samples(
+            batch=self._reader.read(numbers, one_by_one or self.transform is not None)
+        )
         if self.transform is None:
             return samples
-        return Samples([self.transform(sample) for sample in samples.in_turn()])
+        return Samples([self.transform(sample) for sample in samples.one_by_one()])
 
     def _locate(self, number: int) -> Location:
         return locate(self._scope.catalog, number)

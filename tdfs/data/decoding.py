@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from math import prod
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -40,14 +40,23 @@ class Decoder:
     def functions(self) -> list[NamedFunction]:
         return [(f"decode[{name!r}]", function) for name, function in self._overrides.items()]
 
+    def unused_names(self, fields: Iterable[tuple[Field, FieldName]]) -> list[str]:
+        """Those of the mapping, if not one is for any of the fields, each with its shown name."""
+        names = (name for pair in fields for name in (*_own_names(*pair), *_kind_names(pair[0])))
+        is_used = not self._overrides or any(name in self._overrides for name in names)
+        return [] if is_used else list(map(repr, self._overrides))
+
     def for_field(self, field: Field, shown_as: FieldName) -> FieldDecoder:
-        for name in (field.name, shown_as, "/".join(field.name), "/".join(shown_as)):
-            if name in self._overrides:
-                return FieldDecoder(self._overrides[name], makes_tensors=True)
-        if field.encoding is Encoding.FILE:
+        if override := self._override(_own_names(field, shown_as)):
+            return override
+        if override := self._override(_kind_names(field)):
+            decoder = override
+        elif field.is_flat and self._decode is False:
+            decoder = FieldDecoder(None)
+        elif field.encoding is Encoding.FILE:
             decoder = self._for_member(field)
         elif field.encoding is Encoding.MDS:
-            decoder = FieldDecoder(None) if self._decode is False else self._for_mds(field)
+            decoder = self._for_mds(field)
         else:
             decoder = self._for_tensordict(field)
         if values.is_gzipped(field) and self._decode is not False:
@@ -55,12 +64,12 @@ class Decoder:
             return decoder._replace(parse=lambda raw: inner(values.gunzip(raw)))
         return decoder
 
+    def _override(self, names: list[str | FieldName]) -> FieldDecoder | None:
+        given = (self._overrides[name] for name in names if name in self._overrides)
+        return next((FieldDecoder(function, makes_tensors=True) for function in given), None)
+
     def _for_member(self, field: Field) -> FieldDecoder:
         extension = values.extension(field)
-        if override := self._overrides.get(extension) or self._overrides.get(f".{extension}"):
-            return FieldDecoder(override, makes_tensors=True)
-        if self._decode is False:
-            return FieldDecoder(None)
         if extension in images.EXTENSIONS:
             return self._image()
         if extension in extensions.PICKLE:
@@ -74,8 +83,6 @@ class Decoder:
 
     def _for_mds(self, field: Field) -> FieldDecoder:
         encoding = field.dtype
-        if override := self._overrides.get(encoding):
-            return FieldDecoder(override, makes_tensors=True)
         if encoding in ("jpeg", "png", "pil"):
             return self._image(is_raw_pixels=encoding == "pil")
         if item := LIST_ITEMS.get(encoding):
@@ -129,6 +136,17 @@ class Decoder:
             if self._allow_pickle:
                 raise
             raise PickleNeededError from None
+
+
+def _own_names(field: Field, shown_as: FieldName) -> list[str | FieldName]:
+    return [field.name, shown_as, "/".join(field.name), "/".join(shown_as)]
+
+
+def _kind_names(field: Field) -> list[str | FieldName]:
+    """A member's extension, or an MDS column's encoding."""
+    if field.encoding is Encoding.FILE:
+        return [values.extension(field), f".{values.extension(field)}"]
+    return [field.dtype] if field.encoding is Encoding.MDS else []
 
 
 # Every row of a shard is in the one pickle, so it is not loaded again for each.

@@ -39,9 +39,13 @@ class SampleReader:
         check_distinct(self._renamed)
         self._steps = lru_cache(1024)(self._plan)
 
-    def read(self, numbers: Integers, in_turn: bool) -> LazyBatch:
+    def unused_decoders(self) -> list[str]:
+        fields = self._catalog.fields
+        return self._decoder.unused_names((f, self._renamed.get(f.name, f.name)) for f in fields)
+
+    def read(self, numbers: Integers, one_by_one: bool) -> LazyBatch:
         batch = Batch(self._catalog, numbers, self._selection)
-        if in_turn and len(numbers) > 1:
+        if one_by_one and len(numbers) > 1:
             return decoded_in_runs(batch, self._decode)
         return self._decode(batch)
 

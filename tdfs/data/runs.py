@@ -1,7 +1,7 @@
-"""Decoding a batch a few megabytes at a time, for a function that takes its samples in turn.
+"""Decoding a batch a few megabytes at a time, for a function that takes its samples one by one.
 
 A batch of photos that the function makes small is then never in memory at full size. Decoding
-them one by one would do that too, but is a twentieth slower.
+each on its own would do that too, but is a twentieth slower.
 """
 
 from bisect import bisect_right
@@ -23,6 +23,8 @@ def decoded_in_runs(batch: Batch, decode: Callable[[Batch], LazyBatch]) -> LazyB
 
 
 class _Runs:
+    """Each sample is to be taken once, in order; any other is decoded again."""
+
     def __init__(
         self, batch: Batch, edges: list[int], decode: Callable[[Batch], LazyBatch]
     ) -> None:

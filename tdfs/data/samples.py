@@ -61,7 +61,7 @@ class Samples(UserList[Any]):
         """For `collate_fn=torch.stack`."""
         return function(*(list(a) if isinstance(a, cls) else a for a in args), **kwargs or {})
 
-    def in_turn(self) -> Iterator[Any]:
+    def one_by_one(self) -> Iterator[Any]:
         """For a caller that takes each sample once. They are not kept."""
         if batch := self.untouched_batch(harmless_looks=0):
             return (batch.sample(at) for at in range(len(batch)))

@@ -22,6 +22,7 @@ READY = b"tdfs is ready\n"
 
 _FOREVER = 365 * 24 * 3600  # a mount shows one build, so the kernel may keep what it learns
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycles
+_MOST_IDLE_THREADS = 64
 _OPTIONS = {
     "foreground": True,
     "encoding": "latin-1",  # lets any bytes of the mount point through
@@ -76,14 +77,17 @@ def _run_on_libfuse3(top: Directory, on_ready: Callable[[], None], mountpoint: s
 
     operations = Operations(top, mfusepy.c_stat, on_ready)
     names = {n if hasattr(mfusepy.FUSE, n) else f"{n}_fuse_3": n for n in CALLBACKS}
-    _run(mfusepy.FUSE, operations, names, mountpoint)
+    # Left unset, this draws a complaint from libfuse 3.14.
+    _run(mfusepy.FUSE, operations, names, mountpoint, max_idle_threads=_MOST_IDLE_THREADS)
 
 
-def _run(binding: type, operations: Operations, names: dict[str, str], mountpoint: str) -> None:
+def _run(
+    binding: type, operations: Operations, names: dict[str, str], mountpoint: str, **options: int
+) -> None:
     """Puts the operations in place of the binding's own methods, whose `names` differ a little."""
     methods = {theirs: getattr(operations, ours) for theirs, ours in names.items()}
     direct = type("Direct", (binding,), {"_wrapper": staticmethod(answer), **methods})
-    direct(operations, mountpoint, **_OPTIONS)
+    direct(operations, mountpoint, **_OPTIONS, **options)
 
 
 def serve_in_background(job: Job) -> None:

@@ -17,11 +17,14 @@ class Paths(dict[bytes, Node]):
         self._top = top
 
     def __missing__(self, path: bytes) -> Node:
-        if path == b"/":
-            return self._top
-        node = child_of(self[parent_of(path)], to_text(path.rpartition(b"/")[2]))
-        self._make_room()
-        self[path] = node
+        names, known = [], path
+        while (node := self._top if known == b"/" else self.get(known)) is None:
+            names.append(known.rpartition(b"/")[2])
+            known = parent_of(known)
+        for name in reversed(names):
+            node, known = child_of(node, to_text(name)), known.rstrip(b"/") + b"/" + name
+            self._make_room()
+            self[known] = node
         return node
 
     def entries(self, path: bytes) -> Iterator[tuple[bytes, Node]]:

@@ -94,11 +94,11 @@ class Mix(Viewable):
                 yield source, positions[is_drawn], first + order[places]
             positions, numbers = positions[~is_drawn], (numbers - before)[~is_drawn]
 
-    def _read(self, numbers: Integers, in_turn: bool = False) -> Samples:
+    def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
         draws = list(self._draws(numbers))
         if not draws:
             return Samples()
-        parts = [fetch(source, drawn, in_turn) for source, _, drawn in draws]
+        parts = [fetch(source, drawn, one_by_one) for source, _, drawn in draws]
         order = np.concatenate([positions for _, positions, _ in draws]).argsort()
         batches = [part.untouched_batch(harmless_looks=0) for part in parts]
         if all(batches):

@@ -34,7 +34,7 @@ class Step(ABC):
 
 class SampleStep(Step):
     def apply(self, samples: Samples, describe: Describe) -> Samples:
-        numbered = enumerate(samples.in_turn())
+        numbered = enumerate(samples.one_by_one())
         return Samples(self.edit_at(sample, at, describe) for at, sample in numbered)
 
     def edit_at(self, sample: Any, position: int, describe: Describe) -> Any:
@@ -153,7 +153,7 @@ class ToTuple(Rearrangement):
         return [fields.keys_in(sample, names)[0] for names in self._names]
 
 
-def takes_samples_in_turn(steps: Sequence[Step], afterwards: bool) -> bool:
+def takes_samples_one_by_one(steps: Sequence[Step], afterwards: bool) -> bool:
     """Whether the first to look at the samples takes them one by one."""
     first = next((step for step in steps if not isinstance(step, Rearrangement)), None)
     return afterwards if first is None else isinstance(first, SampleStep)

@@ -25,7 +25,7 @@ from tdfs.data.views.steps import (
     Rename,
     Step,
     ToTuple,
-    takes_samples_in_turn,
+    takes_samples_one_by_one,
 )
 
 
@@ -132,9 +132,9 @@ class View(Viewable):
         steps = "".join(f".{step.name}" for step in self._steps)
         return f"<{len(self)} samples of {self._source!r}{steps}>"
 
-    def _read(self, numbers: Integers, in_turn: bool = False) -> Samples:
-        in_turn = takes_samples_in_turn(self._steps, afterwards=in_turn)
-        samples = fetch(self._source, self._in_source(numbers), in_turn)
+    def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
+        one_by_one = takes_samples_one_by_one(self._steps, afterwards=one_by_one)
+        samples = fetch(self._source, self._in_source(numbers), one_by_one)
         for step in self._steps:
             samples = step.apply(samples, partial(self._describe, numbers))
         return samples
