@@ -71,7 +71,7 @@ def shards(workloads: Workloads) -> Results:
     try:
         require_equal(many.read(batches[0]), few.read(batches[0]), "samples")
         yield compare(
-            "The same in 2,000 shards, `ulimit -n 1024`, samples",
+            "`Index.read` in 2,000 shards, `ulimit -n 1024`, samples",
             "tdfs on 10 shards",
             epoch(many.read, batches),
             epoch(few.read, batches),
