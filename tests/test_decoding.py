@@ -4,6 +4,7 @@ import gzip
 import io
 import pickle
 import struct
+import sys
 import weakref
 import zlib
 from fractions import Fraction
@@ -18,6 +19,7 @@ from webdataset import tenbin
 
 from tdfs import DecodeError, IndexedShardDataset, TdfsWarning
 from tests.support.shards import image_bytes, write_tar
+from tests.support.tools import run
 
 PIXELS = np.random.default_rng(0).integers(0, 65536, (4, 5, 4), dtype=np.uint16)
 RGB = PIXELS[..., :3].astype(np.uint8)
@@ -115,6 +117,14 @@ def test_images(kind, mode, decoded):
     assert (tensor.dtype, tensor.is_contiguous()) == (torch.uint8, True)
     assert np.array_equal(tensor.permute(1, 2, 0), Image.open(io.BytesIO(data)).convert("RGB"))
     assert decoded(kind, data, decode="pil").mode == mode
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp", "tiff"])
+def test_first_image_of_a_process(kind):
+    """Pillow knows a format only once its plugin is loaded, as writing has done in this one."""
+    data = image_bytes(Image.fromarray(RGB), kind)
+    code = f"from tdfs.data.images import to_pillow; print(to_pillow({data!r}).format, end='')"
+    assert run(sys.executable, "-c", code).stdout == kind.upper().encode()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ EXTENSIONS = frozenset((
     "ppm", "pgm", "pbm", "pnm", "img", "image",
 ))  # fmt: skip
 # Pillow would also hand PostScript to Ghostscript, whatever the member is called.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "AVIF")
+_COMMON_FORMATS = ("JPEG", "PNG")
+_OTHER_FORMATS = ("WEBP", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "AVIF")
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}
 
 
@@ -55,9 +57,11 @@ def from_mds_pixels(raw: bytes) -> Image.Image:
 
 
 def _open(raw: bytes) -> ImageFile.ImageFile:
-    Image.init()
+    with suppress(UnidentifiedImageError):
+        return Image.open(io.BytesIO(raw), formats=_COMMON_FORMATS)
+    Image.init()  # imports every plugin, which takes a new worker as long as 20 photos do
     try:
-        return Image.open(io.BytesIO(raw), formats=[f for f in _FORMATS if f in Image.OPEN])
+        return Image.open(io.BytesIO(raw), formats=[f for f in _OTHER_FORMATS if f in Image.OPEN])
     except UnidentifiedImageError:
         raise ValueError(f"not an image (it starts with {raw[:12]!r})") from None
 
