@@ -18,7 +18,7 @@ from indexer.layout import Integers
 from indexer.names import to_text
 
 _EXTENDED = 3  # blocks: an extension's header, its body, and the member's header
-_IS_EXTENSION = np.isin(np.arange(256), list(b"xL"))
+_GIVES_NAME_OR_TIMES = np.isin(np.arange(256), list(b"xL"))
 _IS_REGULAR = np.isin(np.arange(256), list(b"0\0"))
 # Any other character outweighs all digits. Floats hold 33 bits exactly, and multiply faster.
 _OCTAL_DIGITS = np.array([c - 48 if c in b"01234567" else -(2.0**40) for c in range(256)])
@@ -36,7 +36,7 @@ def decode(guesses: Guesses, end: int) -> Batch:
     """A plain entry is also one that ends where the next is guessed to start."""
     starts, places, stops, blocks = guesses
     kinds = blocks[places, tar_entry.TYPE]
-    is_extended = _IS_EXTENSION.take(kinds) & (places + _EXTENDED <= stops)
+    is_extended = _GIVES_NAME_OR_TIMES.take(kinds) & (places + _EXTENDED <= stops)
     counts, extended = np.where(is_extended, _EXTENDED, 1), np.flatnonzero(is_extended)
     # The members' headers, then the extensions'.
     both = blocks.take(np.concatenate([places + counts - 1, places[extended]]), axis=0)

@@ -89,7 +89,7 @@ class Walker:
             size = _size(arena, last)
             if size >= 0 and arena[last + TYPE] not in EXTENSIONS:
                 kept = last + BLOCK - used
-                step = kept + size + -size % BLOCK
+                step = kept + padded(size)
             elif last > used or window < _FEWEST_BYTES:
                 kept = step = last - used  # a wider window starts with that header
             else:
@@ -116,7 +116,7 @@ class Walker:
         last = -1
         while start + BLOCK <= stop and (size := _size(self._arena, start)) >= 0:
             followed.append(last := start)
-            start += BLOCK + size + -size % BLOCK
+            start += BLOCK + padded(size)
         return last
 
 
