@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tdfs import Index, IndexedShardDataset, build_index
+from tdfs import Index, IndexedShardDataset, build_index, make_loader, mix
 from tests.support.compare import node_at
 from tests.support.shards import numbered_tar
 from tests.support.tools import tdfs
 
 DATA = Path(__file__).parent / "data"
 MDS_ROWS = json.loads((DATA / "mds" / "gz" / "expected.json").read_text())["samples"]
+ORDERS = json.loads((DATA / "released-orders.json").read_text())
 
 
 @pytest.fixture
@@ -46,3 +47,26 @@ def test_format_1_can_be_refreshed(index):
     added = numbered_tar(index.with_name("z.tar"), [9])
     assert build_index([index, index.with_name("z.tar")]).read(slice(None)) == before + added
     assert build_index(index.parent, output=index).read(slice(None)) == before + added
+
+
+def test_released_splits_and_mixes(index):
+    def numbers(view):
+        return [view.locate(position).index for position in range(len(view))]
+
+    dataset = IndexedShardDataset(index)
+    parts = dataset.split(a=0.5, b=0.3, c=0.2, seed=3)
+    assert {name: numbers(part) for name, part in parts.items()} == ORDERS["split"]
+    mixed = mix([dataset.where("number < 5"), dataset], weights=[2, 1], length=30, seed=1)
+    assert numbers(mixed) == ORDERS["mix"]
+
+
+class Numbers(IndexedShardDataset):
+    def __getitem__(self, number):
+        return int(number)
+
+
+@pytest.mark.parametrize("saved", ORDERS["loaders"], ids=["plain", "window"])
+def test_a_released_loader_state_resumes(index, saved):
+    loader = make_loader(Numbers(index), batch_size=3, window=saved["state"]["window"])
+    loader.load_state_dict(saved["state"])
+    assert [number for batch in loader for number in batch.tolist()] == saved["rest"]
