@@ -1,15 +1,29 @@
 """Shards from the formats' own writers."""
 
 import io
+import json
 import os
 import random
+import shutil
 import tarfile
 import zipfile
+from pathlib import Path
 
 import torch
 import webdataset
 from PIL import Image
 from tensordict import TensorDict
+from x import (
+    numbered_tar,
+    numbered_tars,
+    overwrite,
+    rollout,
+    write_tar,
+    write_zip,
+)
+
+from tests.support.shards import copy_case
+from tests.support.tools import FIXTURES
 
 
 def write_tar(path, members, mode="w", **options):
@@ -98,3 +112,23 @@ def overwrite(path, offset, data, keep_time=False):
         file.seek(offset)
         file.write(data)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + (0 if keep_time else 10**9)))
+
+
+def replace(path):
+    numbered_tar(path.with_name("new"), range(100, 110))
+    path.with_name("new").replace(path)
+
+
+CHANGES = {
+    "truncated": lambda path: os.truncate(path, 2048),
+    "grown": lambda path: os.truncate(path, path.stat().st_size + 512),
+    "deleted": lambda path: path.unlink(),
+    "replaced": replace,
+    "overwritten": lambda path: overwrite(path, 1536, b"!"),
+    "overwritten, time kept": lambda path: overwrite(path, 1536, b"!", keep_time=True),
+}
+
+
+def copy_case(name, to):
+    expected = json.loads((FIXTURES / "mds" / name / "expected.json").read_text())["samples"]
+    return Path(shutil.copytree(FIXTURES / "mds" / name, to / name)), expected

@@ -6,8 +6,12 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
+
+TOP = Path(__file__).parents[2]
+FIXTURES = TOP / "tests" / "fixtures"
 
 
 def unavailable(reason):
@@ -44,3 +48,8 @@ def wait_until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
+
+
+def bytes_read():
+    with open("/proc/self/io") as counters:
+        return int(counters.readline().split()[1])

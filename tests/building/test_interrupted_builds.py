@@ -1,27 +1,21 @@
-"""Crashes, full disks and changes under a running job: the right bytes, or a named error."""
+"""Builds that are killed or run out of disk leave the old index or the new."""
 
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import pytest
-from torch.utils.data import DataLoader
 
 from indexer.build.processes import ProcessPool
-from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index
-from tdfs.fs.libfuse import DEVICE
-from tests.support.shards import numbered_tar, numbered_tars, rollout, write_tar
-from tests.support.tools import python, run
-from tests.test_stale import CHANGES
+from tdfs import Index, TdfsError, build_index
+from tests.support.shards import numbered_tar, numbered_tars
+from tests.support.tools import python
 
 KILLED_AT_A_CALL = """
     import os, sys
@@ -97,80 +91,6 @@ def test_a_full_disk_under_the_index(room, samples, folder, small_disk):
     assert Index(path).read(slice(None)) == samples
     (small_disk / "filler").unlink()
     assert build_index(folder, output=path).read(slice(None)) == samples + added
-
-
-def test_a_full_disk_under_the_cache(folder, small_disk, monkeypatch):
-    payload = random.Random(0).randbytes(1_500_000)
-    write_tar(folder / "a.tar.xz", {"a.bin": payload, "b.bin": b"last"}, "w:xz")
-    monkeypatch.setenv("TDFS_CACHE_DIR", str(small_disk))
-    assert Index(folder).read([1, 0]) == [{"bin": b"last"}, {"bin": payload}]
-    assert not list(small_disk.glob("data/*"))
-
-
-def test_a_refresh_between_epochs_with_spawned_workers(samples, folder):
-    dataset = IndexedShardDataset(folder)
-    loader = DataLoader(dataset, 10, num_workers=1, multiprocessing_context="spawn")
-    for epoch in range(2):
-        seen = []
-        for batch in loader:
-            if not epoch and not seen:
-                numbered_tar(folder / "a.tar", [99])
-                build_index(folder)
-            seen += batch["cls"].tolist()
-        assert seen == list(range(30))
-
-
-@pytest.mark.parametrize("change", ["truncated", "replaced", "deleted"])
-@pytest.mark.parametrize("name", ["s-1.tar", "t.tdz"])
-def test_a_shard_changed_under_a_loader(name, change, samples, folder):
-    rollout(1000).save(folder / "t.tdz")
-    rows = list(range(10, 20) if name == "s-1.tar" else range(1000, 1030))
-    batches = [rows]
-    dataset = IndexedShardDataset(folder)
-    loader = DataLoader(dataset, batch_sampler=batches, num_workers=1, persistent_workers=True)
-    assert [len(batch) for batch in loader] == [len(rows)]
-    CHANGES[change](folder / name)
-    with pytest.raises(StaleShardError, match=name):
-        list(loader)
-    batches[0] = [3, 25]
-    assert [batch["cls"].tolist() for batch in loader] == [[3, 25]]
-    loader._iterator._shutdown_workers()  # left to the collector, this waits five seconds
-
-
-AS_NOBODY = """
-    import os, sys, threading
-    import mfusepy
-    from indexer.index import Index, open_catalog
-    from tdfs.fs import daemon, libfuse, mounting
-
-    folder, point = sys.argv[1:]
-    catalog = open_catalog(Index(folder))
-    catalog.close()
-    os.setgid(65534), os.setuid(65534)  # after the imports, which root's home may hold
-    library, ready = libfuse.find_library(), threading.Event()
-    job = daemon.Job(catalog, "raw", point, library)
-    threading.Thread(target=daemon.serve, args=(job, ready.set)).start()
-    if ready.wait(20):
-        os.system(f"cat {point}/a.tar/000007.cls")
-        mounting.unmount(point)
-"""
-
-
-def test_an_ordinary_user_mounts_or_gets_the_remedy(mountpoint):
-    if os.geteuid():
-        pytest.skip("every other test of the mount runs as an ordinary user")
-    with tempfile.TemporaryDirectory() as name:
-        top = Path(name)
-        numbered_tar(top / "shards" / "a.tar", [7])
-        (top / "mnt").mkdir()
-        shutil.chown(top / "mnt", 65534)
-        top.chmod(0o755)
-        script = AS_NOBODY.replace("\n    ", "\n")
-        done = run(sys.executable, "-c", script, top / "shards", top / "mnt", check=False)
-    if os.stat(DEVICE).st_mode & 0o006 == 0o006:
-        assert done.stdout == b"7", done.stderr.decode()
-    else:
-        assert b"sudo chmod 666 /dev/fuse" in done.stderr
 
 
 def test_a_worker_killed_while_it_sends_its_result():

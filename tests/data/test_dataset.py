@@ -15,8 +15,7 @@ from torch.utils.data import default_collate
 from tdfs import Index, IndexedShardDataset, TdfsError, collate
 from tests.support.compare import plain
 from tests.support.shards import numbered_tar, rollout, write_samples, write_tar
-from tests.support.tools import python
-from tests.test_compressed import bytes_read
+from tests.support.tools import bytes_read, python
 
 
 @pytest.fixture

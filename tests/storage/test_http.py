@@ -9,7 +9,6 @@ import sys
 import threading
 import traceback
 import zipfile
-from pathlib import Path
 
 import pytest
 import tensordict
@@ -22,7 +21,7 @@ from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_i
 from tests.support.compare import in_tree, plain
 from tests.support.servers import FileServer
 from tests.support.shards import numbered_tar, numbered_tars, overwrite, rollout, write_zip
-from tests.support.tools import run, tdfs
+from tests.support.tools import FIXTURES, run, tdfs
 
 SIGNATURE = "X-Sig=s3cr%2Fet&e=1"
 
@@ -136,7 +135,7 @@ def test_every_format_reads_as_it_does_locally(folder, server, tmp_path):
     run("gzip", "-k1", folder / "a.tar")
     write_zip(folder / "d.zip", {f"{n}.txt": b"%d" % n for n in range(300)}, zipfile.ZIP_DEFLATED)
     rollout(50).save(folder / "e.tdz", compression="deflate")
-    shutil.copytree(Path(__file__).parent / "data" / "mds", folder / "mds")
+    shutil.copytree(FIXTURES / "mds", folder / "mds")
     local, remote = Index(folder), Index(f"{server.url}/")
     order = random.Random(0).sample(range(len(local)), len(local))
     assert (len(remote), remote.read(order)) == (len(local), local.read(order))
@@ -148,7 +147,7 @@ def test_every_format_reads_as_it_does_locally(folder, server, tmp_path):
 
 
 def test_an_mds_manifest_names_its_shards(folder, server):
-    manifests = (Path(__file__).parent / "data" / "mds").glob("*/index.json")
+    manifests = (FIXTURES / "mds").glob("*/index.json")
     source = next(
         m.parent for m in sorted(manifests) if len(json.loads(m.read_text())["shards"]) > 1
     )

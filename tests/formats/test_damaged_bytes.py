@@ -13,8 +13,7 @@ import pytest
 from tdfs import Index, IndexedShardDataset, TdfsError, build_index
 from tests.support import tdz_cases
 from tests.support.compare import in_tree, plain
-from tests.support.shards import numbered_tar, rollout, write_tar, write_zip
-from tests.test_mds import copy_case
+from tests.support.shards import copy_case, numbered_tar, rollout, write_tar, write_zip
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -1,11 +1,9 @@
 """MDS shards give what mosaicml-streaming's reader gave."""
 
 import io
-import json
 import shutil
 import sys
 from decimal import Decimal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,15 +12,11 @@ from PIL import Image
 
 from tdfs import DecodeError, Index, IndexedShardDataset, TdfsError, build_index
 from tests.support.compare import in_tree
-from tests.support.tools import run
+from tests.support.shards import copy_case
+from tests.support.tools import FIXTURES, run
 
-DATA = Path(__file__).parent / "data" / "mds"
+DATA = FIXTURES / "mds"
 CASES = sorted(path.name for path in DATA.iterdir())
-
-
-def copy_case(name, to):
-    expected = json.loads((DATA / name / "expected.json").read_text())["samples"]
-    return Path(shutil.copytree(DATA / name, to / name)), expected
 
 
 def assert_is(value, expected):

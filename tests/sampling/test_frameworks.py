@@ -6,15 +6,12 @@ import re
 import socket
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 
 from tdfs import IndexedShardDataset, make_loader
-from tests.support.tools import run
-
-ROOT = Path(__file__).parent.parent
+from tests.support.tools import TOP, run
 
 
 def torchrun(processes, code, folder, *arguments, check=True):
@@ -23,7 +20,7 @@ def torchrun(processes, code, folder, *arguments, check=True):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    paths = os.pathsep.join(map(str, [ROOT, ROOT / "docs" / "examples"]))
+    paths = os.pathsep.join(map(str, [TOP, TOP / "docs" / "examples"]))
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
     command = [sys.executable, "-m", "torch.distributed.run", *launch, script, *arguments]
     return run(*command, cwd=folder, env=env, check=check)

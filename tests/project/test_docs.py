@@ -14,8 +14,8 @@ import pytest
 import tdfs
 from tdfs.cli.commands import app
 from tdfs.data import demo_shards
+from tests.support.tools import TOP
 
-TOP = Path(__file__).parent.parent
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 

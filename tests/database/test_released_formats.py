@@ -1,4 +1,4 @@
-"""What a released tdfs wrote. The files in `data/format-1` are never made again."""
+"""What a released tdfs wrote. The files in `fixtures/format-1` are never made again."""
 
 import json
 import shutil
@@ -11,16 +11,15 @@ import pytest
 from tdfs import Index, IndexedShardDataset, build_index, make_loader, mix
 from tests.support.compare import node_at
 from tests.support.shards import numbered_tar
-from tests.support.tools import tdfs
+from tests.support.tools import FIXTURES, tdfs
 
-DATA = Path(__file__).parent / "data"
-MDS_ROWS = json.loads((DATA / "mds" / "gz" / "expected.json").read_text())["samples"]
-ORDERS = json.loads((DATA / "released-orders.json").read_text())
+MDS_ROWS = json.loads((FIXTURES / "mds" / "gz" / "expected.json").read_text())["samples"]
+ORDERS = json.loads((FIXTURES / "released-orders.json").read_text())
 
 
 @pytest.fixture
 def index(tmp_path):
-    return Path(shutil.copytree(DATA / "format-1", tmp_path / "copy")) / "index.sqlite"
+    return Path(shutil.copytree(FIXTURES / "format-1", tmp_path / "copy")) / "index.sqlite"
 
 
 def test_every_sample_of_format_1(index):

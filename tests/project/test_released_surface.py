@@ -5,15 +5,15 @@
 
 import inspect
 import json
-from pathlib import Path
 
 import pytest
 
 import tdfs
 from tdfs.cli.commands import app
 from tests.support.shards import numbered_tar
+from tests.support.tools import FIXTURES
 
-RELEASED = Path(__file__).parent / "data" / "released-surface.json"
+RELEASED = FIXTURES / "released-surface.json"
 PROTOCOLS = ("__len__", "__getitem__", "__getitems__", "__enter__", "__exit__", "__fspath__")
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 REQUIRED = repr(inspect.Parameter.empty)

@@ -12,7 +12,7 @@ import torch
 from indexer.storage.cache import Cache
 from tdfs import Index, IndexedShardDataset, TdfsError, build_index
 from tests.support.shards import numbered_tar, overwrite, rollout, write_tar
-from tests.support.tools import python, run, tdfs
+from tests.support.tools import bytes_read, python, run, tdfs
 
 PROGRAMS = {"gz": "gzip", "zst": "zstd", "bz2": "bzip2", "xz": "xz"}
 
@@ -33,11 +33,6 @@ def wordy_tar(path, megabytes):
     texts = [b" ".join(generator.choices(words, k=11_000)) for _ in range(10 * megabytes)]
     write_tar(path, {f"{n}.txt": text for n, text in enumerate(texts)})
     return [{"txt": text} for text in texts]
-
-
-def bytes_read():
-    with open("/proc/self/io") as counters:
-        return int(counters.readline().split()[1])
 
 
 def cached_bytes():
@@ -159,3 +154,11 @@ def test_only_the_compressed_leaves_that_are_read_are_inflated(tmp_path):
     batch = IndexedShardDataset(tmp_path / "a.tdz", fields=[("obs", "state")])[[4000, 7]]
     assert torch.equal(batch["obs", "state"], saved["obs", "state"][[4000, 7]])
     assert cached_bytes() == saved["obs", "state"].nbytes
+
+
+def test_a_full_disk_under_the_cache(folder, small_disk, monkeypatch):
+    payload = random.Random(0).randbytes(1_500_000)
+    write_tar(folder / "a.tar.xz", {"a.bin": payload, "b.bin": b"last"}, "w:xz")
+    monkeypatch.setenv("TDFS_CACHE_DIR", str(small_disk))
+    assert Index(folder).read([1, 0]) == [{"bin": b"last"}, {"bin": payload}]
+    assert not list(small_disk.glob("data/*"))

@@ -3,10 +3,13 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,11 +18,18 @@ import tensordict
 from indexer.mounts import mount_points
 from tdfs import Index, TdfsError, build_index, mount
 from tdfs.fs import libfuse, mounting
+from tdfs.fs.libfuse import DEVICE
 from tests.support.compare import in_tree, on_disk, plain
-from tests.support.shards import DIRECTORY, numbered_tar, rollout, symlink, write_tar
+from tests.support.shards import (
+    CHANGES,
+    DIRECTORY,
+    copy_case,
+    numbered_tar,
+    rollout,
+    symlink,
+    write_tar,
+)
 from tests.support.tools import run, tdfs, wait_until
-from tests.test_mds import copy_case
-from tests.test_stale import CHANGES
 
 on_each_libfuse = pytest.mark.usefixtures("each_libfuse")
 
@@ -205,3 +215,39 @@ def test_start_up_code_that_prints_holds_up_no_mount(samples, folder, mountpoint
 def test_the_daemon_keeps_none_of_the_callers_pipes(samples, folder, mountpoint):
     script = '"$0" -m tdfs mount "$1" "$2" 3>&1 | cat && cat "$2/s-0.tar/000003.cls"'
     assert run("sh", "-c", script, sys.executable, folder, mountpoint, timeout=30).stdout == b"3"
+
+
+AS_NOBODY = """
+    import os, sys, threading
+    import mfusepy
+    from indexer.index import Index, open_catalog
+    from tdfs.fs import daemon, libfuse, mounting
+
+    folder, point = sys.argv[1:]
+    catalog = open_catalog(Index(folder))
+    catalog.close()
+    os.setgid(65534), os.setuid(65534)  # after the imports, which root's home may hold
+    library, ready = libfuse.find_library(), threading.Event()
+    job = daemon.Job(catalog, "raw", point, library)
+    threading.Thread(target=daemon.serve, args=(job, ready.set)).start()
+    if ready.wait(20):
+        os.system(f"cat {point}/a.tar/000007.cls")
+        mounting.unmount(point)
+"""
+
+
+def test_an_ordinary_user_mounts_or_gets_the_remedy(mountpoint):
+    if os.geteuid():
+        pytest.skip("every other test of the mount runs as an ordinary user")
+    with tempfile.TemporaryDirectory() as name:
+        top = Path(name)
+        numbered_tar(top / "shards" / "a.tar", [7])
+        (top / "mnt").mkdir()
+        shutil.chown(top / "mnt", 65534)
+        top.chmod(0o755)
+        script = AS_NOBODY.replace("\n    ", "\n")
+        done = run(sys.executable, "-c", script, top / "shards", top / "mnt", check=False)
+    if os.stat(DEVICE).st_mode & 0o006 == 0o006:
+        assert done.stdout == b"7", done.stderr.decode()
+    else:
+        assert b"sudo chmod 666 /dev/fuse" in done.stderr

@@ -9,7 +9,8 @@ import torch
 
 from tdfs import Index, IndexedShardDataset, StaleShardError, build_index
 from tests.support.shards import (
-    numbered_tar,
+    CHANGES,
+    copy_case,
     numbered_tars,
     overwrite,
     rollout,
@@ -17,22 +18,6 @@ from tests.support.shards import (
     write_zip,
 )
 from tests.support.tools import tdfs
-from tests.test_mds import copy_case
-
-
-def replace(path):
-    numbered_tar(path.with_name("new"), range(100, 110))
-    path.with_name("new").replace(path)
-
-
-CHANGES = {
-    "truncated": lambda path: os.truncate(path, 2048),
-    "grown": lambda path: os.truncate(path, path.stat().st_size + 512),
-    "deleted": lambda path: path.unlink(),
-    "replaced": replace,
-    "overwritten": lambda path: overwrite(path, 1536, b"!"),
-    "overwritten, time kept": lambda path: overwrite(path, 1536, b"!", keep_time=True),
-}
 
 
 @pytest.mark.parametrize("is_open", [False, True], ids=["closed", "open"])

@@ -7,7 +7,6 @@ import shutil
 import sys
 import tarfile
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,9 +27,9 @@ from tests.support.shards import (
     write_tar,
 )
 from tests.support.tdz_cases import CASES
-from tests.support.tools import python, run, tdfs
+from tests.support.tools import FIXTURES, python, run, tdfs
 
-MDS = Path(__file__).parent / "data" / "mds"
+MDS = FIXTURES / "mds"
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8)
 
 

@@ -6,10 +6,16 @@ import torch
 from tensordict import TensorDict
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, default_collate
 
-from tdfs import DecodeError, IndexedShardDataset, build_index, collate
+from tdfs import DecodeError, IndexedShardDataset, StaleShardError, build_index, collate
 from tests.support import tdz_cases
 from tests.support.compare import plain
-from tests.support.shards import image_bytes, numbered_tar, rollout, write_tar
+from tests.support.shards import (
+    CHANGES,
+    image_bytes,
+    numbered_tar,
+    rollout,
+    write_tar,
+)
 from tests.support.tools import python
 
 
@@ -122,3 +128,33 @@ def test_errors_leave_a_worker_as_themselves(tmp_path):
     with pytest.raises(DecodeError, match="sample 'k', field 'png'"):
         next(batches)
     assert list(batches) == []
+
+
+def test_a_refresh_between_epochs_with_spawned_workers(samples, folder):
+    dataset = IndexedShardDataset(folder)
+    loader = DataLoader(dataset, 10, num_workers=1, multiprocessing_context="spawn")
+    for epoch in range(2):
+        seen = []
+        for batch in loader:
+            if not epoch and not seen:
+                numbered_tar(folder / "a.tar", [99])
+                build_index(folder)
+            seen += batch["cls"].tolist()
+        assert seen == list(range(30))
+
+
+@pytest.mark.parametrize("change", ["truncated", "replaced", "deleted"])
+@pytest.mark.parametrize("name", ["s-1.tar", "t.tdz"])
+def test_a_shard_changed_under_a_loader(name, change, samples, folder):
+    rollout(1000).save(folder / "t.tdz")
+    rows = list(range(10, 20) if name == "s-1.tar" else range(1000, 1030))
+    batches = [rows]
+    dataset = IndexedShardDataset(folder)
+    loader = DataLoader(dataset, batch_sampler=batches, num_workers=1, persistent_workers=True)
+    assert [len(batch) for batch in loader] == [len(rows)]
+    CHANGES[change](folder / name)
+    with pytest.raises(StaleShardError, match=name):
+        list(loader)
+    batches[0] = [3, 25]
+    assert [batch["cls"].tolist() for batch in loader] == [[3, 25]]
+    loader._iterator._shutdown_workers()  # left to the collector, this waits five seconds

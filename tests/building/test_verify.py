@@ -6,9 +6,8 @@ import pytest
 
 from tdfs import build_index
 from tests.support import tdz_cases
-from tests.support.shards import numbered_tar, overwrite, rollout, write_tar, write_zip
+from tests.support.shards import copy_case, numbered_tar, overwrite, rollout, write_tar, write_zip
 from tests.support.tools import tdfs
-from tests.test_mds import copy_case
 
 UNSAMPLED = 100_000  # an offset in a file of a megabyte that the fingerprint does not cover
 

@@ -5,7 +5,6 @@ import pickle
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,9 +16,9 @@ from tensordict import NonTensorStack
 from indexer.reading.subsets import Subset
 from tdfs import IndexedShardDataset, TdfsError, TdfsWarning, build_index
 from tests.support.shards import numbered_tar, rollout, write_samples, write_tar
-from tests.support.tools import tdfs
+from tests.support.tools import FIXTURES, tdfs
 
-MDS = Path(__file__).parent / "data" / "mds"
+MDS = FIXTURES / "mds"
 DESCRIPTIONS = [
     {"width": 300, "score": 0.5, "tags": ["a", "b"], "by": {"name": "o'hara"}, "ok": True},
     {"width": 100, "score": 1, "tags": [], "by": None, "ok": False},
