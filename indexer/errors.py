@@ -1,11 +1,34 @@
-"""Every error tdfs raises about data.
-
-Each is built from one message, so that it leaves a DataLoader worker as itself.
-"""
+"""Every error that tdfs raises about data. Each holds as data what its message says in words."""
 
 
 class TdfsError(Exception):
-    """Base of all errors about shards, indexes, samples and mounts."""
+    """Base of all errors about shards, indexes, samples and mounts.
+
+    The message is the place, the cause and the remedy, as far as they are given. A `row` stands
+    in it for a key that is only SHARD/ROW. An error that torch has rebuilt from a DataLoader
+    worker's message knows no place.
+
+    Attributes:
+        shard: The path or URL of the shard that the error is about, or None.
+        key: The sample's key, or None.
+        field: The field's name, with nested keys joined by `/`, or None.
+    """
+
+    def __init__(
+        self,
+        cause: object = "",
+        *more: object,
+        shard: str | None = None,
+        key: str | None = None,
+        row: int | None = None,
+        field: str | None = None,
+        remedy: str = "",
+    ) -> None:
+        self.shard, self.key, self.field = shard, key, field
+        self.cause = str(cause)
+        place = describe_place(shard, key, row, field)
+        message = f"{place}: {cause}" if place else cause
+        super().__init__(f"{message}. {remedy}" if remedy else message, *more)
 
 
 class SourceError(TdfsError):
@@ -50,6 +73,10 @@ class SampleKeyError(TdfsError, KeyError):
     __str__ = Exception.__str__  # KeyError would print the message in quotes
 
 
+class CheckpointError(TdfsError, ValueError):
+    """A loader's saved state is unreadable, or is not for this data or this order."""
+
+
 class MountError(TdfsError):
     """Mounting or unmounting failed."""
 
@@ -58,12 +85,22 @@ class TdfsWarning(UserWarning):
     """Something about the data deserves a look, such as shards that were skipped."""
 
 
+def describe_place(
+    shard: str | None, key: str | None = None, row: int | None = None, field: str | None = None
+) -> str:
+    """As in `a.tar: sample '0007', field 'jpg'`."""
+    named = {"sample": key, "field": field} if row is None else {"row": row, "field": field}
+    inside = ", ".join(f"{noun} {name!r}" for noun, name in named.items() if name is not None)
+    return ": ".join(filter(None, [shard, inside]))
+
+
 def damaged(shard: str, offset: int, cause: str) -> ShardError:
-    return ShardError(f"{shard}: at offset {offset}: {cause}")
+    return ShardError(f"at offset {offset}: {cause}", shard=shard)
 
 
 def stale(shard: str, cause: str, kind: type[StaleShardError] = StaleShardError) -> StaleShardError:
-    return kind(f"{shard}: {cause}. Restore the shard, or run `tdfs index` on the shards again.")
+    remedy = "Restore the shard, or run `tdfs index` on the shards again."
+    return kind(cause, shard=shard, remedy=remedy)
 
 
 def reason(error: BaseException) -> str:

@@ -12,18 +12,18 @@ from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
 
-from indexer.build.refresh import Progress, Request, refresh
-from indexer.build.sources import Source
+from indexer.building.discover import Source
+from indexer.building.refresh import Progress, Request, refresh
+from indexer.database.catalog import Catalog
 from indexer.errors import TdfsWarning
-from indexer.indices import to_numbers
 from indexer.layout import Field
 from indexer.names import Split, escape_key
 from indexer.reading import keys
 from indexer.reading.batch import Batch
-from indexer.reading.catalog import Catalog
+from indexer.reading.indices import to_numbers
 from indexer.reading.selection import Fields, select
 from indexer.reading.summary import advice
-from indexer.storage.access import Access, StorageOptions
+from indexer.storage.locations import Access, StorageOptions
 from indexer.units import counted
 
 

@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from indexer.errors import (
+        CheckpointError,
         DecodeError,
+        IndexFileError,
+        MountError,
+        QueryError,
+        RemoteError,
+        SampleKeyError,
+        ShardError,
+        SourceError,
         StaleIndexError,
         StaleShardError,
         TdfsError,
@@ -14,18 +22,26 @@ if TYPE_CHECKING:
     from indexer.index import Index, build_index
     from tdfs.data.collation import collate
     from tdfs.data.dataset import IndexedShardDataset
-    from tdfs.data.sampling.loader import make_loader
-    from tdfs.data.sampling.sampler import ShardSampler
     from tdfs.data.views.mixing import mix
-    from tdfs.fs.mounting import mount
+    from tdfs.fuse.mounting import mount
+    from tdfs.sampling.loader import make_loader
+    from tdfs.sampling.sampler import ShardSampler
     from tdfs.writing.writer import ShardWriter
 
 __all__ = [
+    "CheckpointError",
     "DecodeError",
     "Index",
+    "IndexFileError",
     "IndexedShardDataset",
+    "MountError",
+    "QueryError",
+    "RemoteError",
+    "SampleKeyError",
+    "ShardError",
     "ShardSampler",
     "ShardWriter",
+    "SourceError",
     "StaleIndexError",
     "StaleShardError",
     "TdfsError",
@@ -41,13 +57,13 @@ __all__ = [
 _MODULES = {
     "Index": "indexer.index",
     "IndexedShardDataset": "tdfs.data.dataset",
-    "ShardSampler": "tdfs.data.sampling.sampler",
+    "ShardSampler": "tdfs.sampling.sampler",
     "ShardWriter": "tdfs.writing.writer",
     "build_index": "indexer.index",
     "collate": "tdfs.data.collation",
-    "make_loader": "tdfs.data.sampling.loader",
+    "make_loader": "tdfs.sampling.loader",
     "mix": "tdfs.data.views.mixing",
-    "mount": "tdfs.fs.mounting",
+    "mount": "tdfs.fuse.mounting",
 }
 
 if not TYPE_CHECKING:

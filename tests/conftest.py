@@ -7,9 +7,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from indexer.errors import MountError
-from indexer.mounts import mount_points
-from tdfs.fs.libfuse import find_library
-from tdfs.fs.mounting import unmount
+from indexer.storage.mounts import mount_points
+from tdfs.fuse.bindings import find_library
+from tdfs.fuse.mounting import unmount
 from tests.support import shards
 from tests.support.tools import run, unavailable
 

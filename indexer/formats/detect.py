@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from indexer.errors import ShardError, TdfsError
-from indexer.formats import FORMATS, zip_directory
+from indexer.formats import FORMATS
 from indexer.formats.base import HEAD_BYTES, Format
 from indexer.formats.tensordict import is_consolidated
-from indexer.storage import codecs, compressed
-from indexer.storage.folder import LocalFolder
-from indexer.storage.local import LocalFile
+from indexer.formats.zip import find_end
+from indexer.storage import compression, extents
+from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.stream import Origin
 
 _COMPRESSED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz", ".br", ".snappy")
@@ -39,7 +39,9 @@ def promised_format(path: str) -> Format | None:
 def is_shard(path: str, head: bytes) -> bool:
     """Whether a local file whose name promises nothing is a shard all the same."""
     try:
-        return holds_shard(LocalFile(path)) if codecs.sniff(head, path) else _is_shard(path, head)
+        return (
+            holds_shard(LocalFile(path)) if compression.sniff(head, path) else _is_shard(path, head)
+        )
     except TdfsError:
         return False
 
@@ -70,7 +72,7 @@ def detect(origin: Origin) -> Detected:
             f"{origin.name}: a consolidated TensorDict, which is not read; load it with "
             "TensorDict.from_consolidated and save it as a .tdz"
         )
-    if not codec and promised is not FORMATS["tar"] and zip_directory.find_end(origin) is not None:
+    if not codec and promised is not FORMATS["tar"] and find_end(origin) is not None:
         return Detected([FORMATS["tensordict"], FORMATS["zip"]], None)  # with something in front
     if head.startswith(b"version https://git-lfs"):
         raise ShardError(f"{origin.name}: a Git LFS pointer, not the shard; run `git lfs pull`")
@@ -84,7 +86,7 @@ def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
     head = origin.read(0, min(HEAD_BYTES, origin.size))
     # A tar's first name, or an MDS shard's sample count, can look like a codec's magic.
     is_plain = FORMATS["tar"].recognises(head) and any(head)
-    codec = None if is_plain else codecs.sniff(head, origin.name)
+    codec = None if is_plain else compression.sniff(head, origin.name)
     if codec and origin.name.endswith(".mds") and FORMATS["mds"].recognises(head):
         codec = None
-    return (compressed.peek(origin, codec, HEAD_BYTES) if codec else head), codec
+    return (extents.peek(origin, codec, HEAD_BYTES) if codec else head), codec

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer import limits
+from indexer.database.catalog import Catalog
 from indexer.errors import ShardError
 from indexer.layout import Encoding, Field, Integers
-from indexer.reading.catalog import Catalog
 from indexer.reading.fetch import Fetcher
 from indexer.reading.spans import BatchSpans, Selection, Spans
 from indexer.storage.threads import at_once, in_turn

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.database.catalog import Catalog
 from indexer.layout import Integers
-from indexer.reading.catalog import Catalog
 from indexer.reading.spans import Spans
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.threads import at_once, in_turn

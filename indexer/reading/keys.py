@@ -4,13 +4,13 @@ from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
-from indexer.database import text_parameter
+from indexer.database.catalog import Catalog
+from indexer.database.connection import text_parameter
+from indexer.database.rows import ROW_BITS, ROW_MASK
 from indexer.errors import SampleKeyError
-from indexer.indices import to_number
 from indexer.names import folder_hash, folder_of, normalise
-from indexer.reading.catalog import Catalog
+from indexer.reading.indices import to_number
 from indexer.reading.shard import Shard
-from indexer.tables import ROW_BITS, ROW_MASK
 
 _LISTED_IN_ERRORS = 5
 

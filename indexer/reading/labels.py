@@ -2,11 +2,11 @@
 
 import warnings
 
+from indexer.database import query
+from indexer.database.catalog import Catalog
 from indexer.errors import QueryError, TdfsWarning
 from indexer.formats import FORMATS
 from indexer.names import folder_of, to_text
-from indexer.reading import query
-from indexer.reading.catalog import Catalog
 
 LABEL_FIELD = "label"
 

@@ -6,16 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
-from indexer.database import Database
+from indexer.database.connection import Database
+from indexer.database.rows import ROW_BITS, ShardRow, id_range, row_seal
 from indexer.errors import ShardError, stale
 from indexer.formats import FORMATS
 from indexer.formats.base import Format
 from indexer.layout import Integers, Record
-from indexer.storage.access import Access
 from indexer.storage.extents import INDIRECT, Extent, ShardStream
 from indexer.storage.local import LocalFile
+from indexer.storage.locations import Access
 from indexer.storage.origins import open_origin
-from indexer.tables import ROW_BITS, ShardRow, id_range, row_seal
 
 _RECORDS_PER_QUERY = 4096
 

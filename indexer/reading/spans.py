@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from indexer.database.catalog import Catalog
+from indexer.database.rows import ROW_BITS
 from indexer.layout import Encoding, Field, FieldName, Integers, Layout, seals
-from indexer.reading.catalog import Catalog
-from indexer.tables import ROW_BITS
 
 Selection: TypeAlias = frozenset[FieldName] | None
 

@@ -8,12 +8,16 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
+from indexer.database import query
+from indexer.database.catalog import Catalog
+from indexer.database.rows import ROW_BITS, ROW_MASK, ShardRow, quoted
+from indexer.formats import FORMATS
 from indexer.layout import FieldName, Integers
-from indexer.reading import query
-from indexer.reading.catalog import Catalog
-from indexer.tables import ROW_BITS, ROW_MASK
+from indexer.names import to_bytes
+from indexer.permutation import scramble
 
 _WORD_BITS = 64
 _ROWS_PER_QUERY = 65_536
@@ -21,6 +25,8 @@ _OF_LAYOUTS = """
 SELECT id FROM records WHERE id BETWEEN ? AND ? AND layout IN (SELECT value FROM json_each(?))
 """
 _BITS_SET = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+
+_KEYS = "SELECT CAST(coalesce(alias, key) AS BLOB) FROM records WHERE id BETWEEN ? AND ?"
 
 
 class Subset:
@@ -132,3 +138,59 @@ def _rows_with_layouts(
 
 def _integers(rows: list[tuple[int]]) -> Integers:
     return np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
+
+
+def partition(catalog: Catalog, fractions: Sequence[float], *seed: int) -> list[Subset]:
+    edges = np.cumsum(fractions)
+    edges /= edges[-1]
+    parts = (
+        (numbers, edges.searchsorted((hashes >> np.uint64(11)) / 2.0**53, "right"))
+        for numbers, hashes in _hashes(catalog, seed)
+    )
+    return Subset.several(len(catalog), len(fractions), parts)
+
+
+def _hashes(catalog: Catalog, seed: Sequence[int]) -> Iterator[tuple[Integers, NDArray[np.uint64]]]:
+    for number, shard in catalog.database.shard_rows("samples").items():
+        salt = _salt(shard, seed)
+        for first in range(0, shard.samples, _ROWS_PER_QUERY):
+            rows = np.arange(first, min(first + _ROWS_PER_QUERY, shard.samples))
+            has_keys = FORMATS[shard.format].has_keys
+            names = _key_hashes(catalog, number, rows) if has_keys else rows.astype(np.uint64)
+            yield catalog.arrays.starts[number] + rows, scramble(scramble(names) ^ salt)
+
+
+def _salt(shard: ShardRow, seed: Sequence[int]) -> np.uint64:
+    # The folders in a shard's name change when a shard from outside them is added.
+    name = to_bytes("/".join([*map(str, seed), shard.name.rpartition("/")[2]]))
+    # Without their content, `0/episode.tdz` and `1/episode.tdz` would all be one sample.
+    is_nameless = shard.samples == 1 and not FORMATS[shard.format].has_keys
+    return np.uint64(xxhash.xxh64_intdigest(name + (shard.fingerprint if is_nameless else b"")))
+
+
+def _key_hashes(catalog: Catalog, shard: int, rows: Integers) -> NDArray[np.uint64]:
+    first, last = (shard << ROW_BITS | int(row) for row in (rows[0], rows[-1]))
+    keys = catalog.database.rows(f"{_KEYS} ORDER BY id", first, last)
+    if len(keys) != len(rows):
+        raise catalog.database.damaged("records are missing")
+    return np.fromiter((xxhash.xxh64_intdigest(key) for (key,) in keys), np.uint64, len(keys))
+
+
+def read_column(
+    catalog: Catalog, name: str, subset: Subset | None, extra: query.KeyColumns
+) -> NDArray[Any]:
+    """int64 for integers; float64 for other numbers, with NaN for NULL; otherwise objects."""
+    values = np.empty(len(catalog if subset is None else subset), object)
+    # Without its table, SQLite would take an unknown quoted name for a string.
+    selected = f"number, samples.{quoted(name)}"
+    for rows in query.sample_rows(catalog.database, selected, extra=extra):
+        numbers, found = zip(*rows, strict=True)
+        places, chunk = np.array(numbers), np.array(found, object)
+        if subset is not None:
+            kept = subset.holds(places)
+            places, chunk = subset.count_below(places[kept]), chunk[kept]
+        values[places] = chunk
+    kinds = set(map(type, values))
+    if kinds <= {int}:
+        return values.astype(np.int64)
+    return values.astype(np.float64) if kinds <= {int, float, type(None)} else values

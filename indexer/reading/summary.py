@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 
+from indexer.database.catalog import Catalog
 from indexer.layout import Encoding, Field, FieldName
-from indexer.reading.catalog import Catalog
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10

@@ -32,7 +32,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tdfs").expanduser()
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     last_used: float
     size: int
     path: str
@@ -84,13 +84,13 @@ class Cache:
                 with self._new_entry(self.path(key)) as file:
                     file.write(xxhash.xxh3_64_digest(data) + data)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         found = []
         with suppress(FileNotFoundError), os.scandir(self.folder) as listing:
             for item in listing:
                 with suppress(FileNotFoundError):
                     status = item.stat()
-                    found.append(Entry(status.st_mtime, status.st_size, item.path))
+                    found.append(CacheEntry(status.st_mtime, status.st_size, item.path))
         return found
 
     def clear(self) -> None:

@@ -9,15 +9,18 @@ import struct
 import zlib
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from indexer.errors import damaged, stale
+from indexer import limits
+from indexer.errors import ShardError, damaged, reason, stale
 from indexer.names import to_text
-from indexer.storage import codecs, gzip_blocks
-from indexer.storage.folder import LocalFolder
+from indexer.storage import compression
+from indexer.storage.cache import Cache
 from indexer.storage.inflated import InflatedInMemory, InflatedOnDisk
+from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Origin, Stream
+from indexer.units import format_size
 
 INDIRECT = 1 << 50
 
@@ -157,11 +160,11 @@ class ShardStream(Stream):
     def _inflate(self, extent: Extent) -> Iterator[bytes]:
         source = self.origin if extent.start < INDIRECT else self
         if extent.method == GZIP_BLOCK:
-            yield from gzip_blocks.inflate_block(source, extent.offset, extent.detail, extent.size)
+            yield from compression.inflate_block(source, extent.offset, extent.detail, extent.size)
             return
         codec = "zstd" if extent.method == ZSTD_FRAME else extent.method
         missing, checksum = extent.size, 0
-        for chunk in codecs.inflate(source, codec, extent.offset, extent.length):
+        for chunk in compression.inflate(source, codec, extent.offset, extent.length):
             missing -= len(chunk)
             if missing < 0:
                 break
@@ -203,3 +206,71 @@ class _Sparse(Stream):
                 stored_at + low - start, high - low
             )
         return bytes(data)
+
+
+def peek(origin: Origin, codec: str, size: int) -> bytes:
+    """The first bytes of the inflated shard."""
+    head = b""
+    for chunk in compression.inflate(origin, codec, 0, origin.size):
+        head += chunk[:size]
+        if len(head) >= size:
+            break
+    return head[:size]
+
+
+def whole_stream(origin: Origin, codec: str) -> list[Extent]:
+    """One extent. Learning its size takes a pass, which fills the cache on the way."""
+
+    def chunks() -> Iterator[bytes]:
+        return _bounded(origin, compression.inflate(origin, codec, 0, origin.size))
+
+    try:
+        size = Cache().ensure(cache_key(origin, 0), chunks()).stat().st_size
+    except OSError:
+        size = sum(map(len, chunks()))
+    return [Extent(0, size, codec, 0, origin.size)]
+
+
+def blocks(origin: Origin, codec: str) -> list[Extent]:
+    """Extents that inflate independently, as small as the stream allows."""
+    if codec == "gzip":
+        return _gzip_blocks(origin)
+    if codec == "zstd":
+        frames = _zstd_frames(origin)
+        size = sum(frame.size for frame in frames)
+        return frames if len(frames) > 1 else [Extent(0, size, codec, 0, origin.size)]
+    return whole_stream(origin, codec)
+
+
+def _gzip_blocks(origin: Origin) -> list[Extent]:
+    # zlib judges the stream first: indexed_gzip passes over truncation and names no cause.
+    size = sum(map(len, _bounded(origin, compression.inflate(origin, "gzip", 0, origin.size))))
+    try:
+        points = compression.seek_points(origin)
+    except OSError as error:
+        raise ShardError(f"{origin.name}: cannot find gzip seek points: {reason(error)}") from None
+    ends = [*points[1:], compression.SeekPoint(size, origin.size, b"")]
+    return [
+        Extent(start, end.start - start, GZIP_BLOCK, offset, end.offset - offset, state)
+        for (start, offset, state), end in zip(points, ends, strict=True)
+    ]
+
+
+def _zstd_frames(origin: Origin) -> list[Extent]:
+    feed = compression.Feed(origin, 0, origin.size)
+    frames, start = [], 0
+    for frame in feed.frames("zstd"):
+        offset = feed.position
+        if size := sum(map(len, _bounded(origin, frame, start))):
+            frames.append(Extent(start, size, ZSTD_FRAME, offset, feed.position - offset))
+            start += size
+    return frames
+
+
+def _bounded(origin: Origin, chunks: Iterable[bytes], total: int = 0) -> Iterator[bytes]:
+    for chunk in chunks:
+        total += len(chunk)
+        if total > limits.INFLATED_BYTES:
+            limit = format_size(limits.INFLATED_BYTES)
+            raise ShardError(f"{origin.name}: inflates to more than the limit of {limit}")
+        yield chunk

@@ -71,7 +71,7 @@ class InflatedOnDisk(Stream):
         return descriptor.read_many(offsets, sizes)
 
 
-class _Cursor:
+class _ForwardReader:
     """Reads forwards cheaply, and starts over to go back."""
 
     def __init__(self, stream: InflatedOnDisk) -> None:
@@ -107,5 +107,5 @@ class _Cursor:
 
 
 @lru_cache(4)
-def _cursor(stream: InflatedOnDisk, _process: int) -> _Cursor:
-    return _Cursor(stream)
+def _cursor(stream: InflatedOnDisk, _process: int) -> _ForwardReader:
+    return _ForwardReader(stream)

@@ -2,10 +2,8 @@
 
 import os
 
-from indexer.storage.access import Access
-from indexer.storage.folder import LocalFolder
-from indexer.storage.local import LocalFile
-from indexer.storage.locations import is_local, is_url
+from indexer.storage.local import LocalFile, LocalFolder
+from indexer.storage.locations import Access, is_local, is_url
 from indexer.storage.stream import Origin, Stamp
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from indexer.errors import SourceError, reason, stale
-from indexer.storage.access import Command
 from indexer.storage.cache import Cache
-from indexer.storage.codecs import CHUNK
+from indexer.storage.compression import CHUNK
 from indexer.storage.inflated import InflatedOnDisk
+from indexer.storage.locations import Command
 from indexer.storage.stream import Origin, Stamp, fingerprint
 
 

@@ -12,11 +12,10 @@ from indexer.names import natural_key
 from indexer.storage.locations import public
 from tdfs.cli import options
 from tdfs.cli.terminal import emit
-from tdfs.fs.nodes import Directory, File, Node, Symlink
-from tdfs.fs.tree import resolve
+from tdfs.tree.nodes import Directory, File, Node, Symlink, resolve
 
 if TYPE_CHECKING:
-    from tdfs.fs.views import View
+    from tdfs.tree import TreeView
 
 _CHUNK = 1 << 20
 
@@ -27,7 +26,9 @@ _CHUNK = 1 << 20
 @click.option("-R", "recursive", is_flag=True, help="List everything below, by path.")
 @options.view
 @options.root
-def ls(source: str, path: str, long: bool, recursive: bool, view: "View", root: str | None) -> None:
+def ls(
+    source: str, path: str, long: bool, recursive: bool, view: "TreeView", root: str | None
+) -> None:
     """List what the mount would show, with no FUSE needed."""
     node = _resolve(source, path, view, root, follow_last=False)
     pending = _entries(node, "") if isinstance(node, Directory) else [(path, node)]
@@ -42,7 +43,7 @@ def ls(source: str, path: str, long: bool, recursive: bool, view: "View", root: 
 @click.argument("path")
 @options.view
 @options.root
-def cat(source: str, path: str, view: "View", root: str | None) -> None:
+def cat(source: str, path: str, view: "TreeView", root: str | None) -> None:
     """Print a file that the mount would show, with no FUSE needed."""
     file = _resolve(source, path, view, root, follow_last=True)
     if not isinstance(file, File):
@@ -54,8 +55,8 @@ def cat(source: str, path: str, view: "View", root: str | None) -> None:
     sys.stdout.buffer.flush()
 
 
-def _resolve(source: str, path: str, view: "View", root: str | None, follow_last: bool) -> Node:
-    from tdfs.fs.views import top_of
+def _resolve(source: str, path: str, view: "TreeView", root: str | None, follow_last: bool) -> Node:
+    from tdfs.tree import top_of
 
     top = top_of(options.open_source(source, root), view)
     try:

@@ -22,12 +22,12 @@ def demo(folder: Path | None) -> None:
 
     Without FOLDER, nothing is left behind.
     """
-    from tdfs.data import demo_shards
+    from tdfs.cli import demo_shards
 
     with ExitStack() as stack:
         folder = (folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))).absolute()
         try:
-            demo_shards.write(folder / "shards")
+            demo_shards.write_shards(folder / "shards")
         except OSError as error:
             raise TdfsError(f"{error.filename or folder}: cannot write: {reason(error)}") from None
         emit(f"# Wrote images in tar and nested rollouts in .tdz to {folder / 'shards'}")
@@ -44,7 +44,7 @@ def demo(folder: Path | None) -> None:
 
 
 def _browse(folder: Path) -> None:
-    from tdfs.fs.libfuse import find_library
+    from tdfs.fuse.bindings import find_library
 
     looks = [
         ("ls", "images"),

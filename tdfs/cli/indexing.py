@@ -1,21 +1,23 @@
 """`tdfs index`, `merge`, `verify` and `cache`."""
 
 import re
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from indexer.errors import ShardError
+from indexer.errors import ShardError, TdfsError, reason
+from indexer.storage.locations import public
 from indexer.units import counted, format_size
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.build.parts import Part
-    from indexer.build.refresh import Outcome
+    from indexer.building.parts import SourcePart
+    from indexer.building.refresh import Outcome
 
 
 _FILE = click.Path(path_type=Path, readable=False)
@@ -60,7 +62,7 @@ def index(
     part: str | None,
 ) -> None:
     """Build an index, or refresh it. Options stay as they were unless given again."""
-    from indexer.build.refresh import Request, refresh
+    from indexer.building.refresh import Request, refresh
 
     columns = _parse_columns(column) if column else None
     chosen = {"hashes": hashes, "on_error": on_error, "split": split, "columns": columns}
@@ -70,8 +72,6 @@ def index(
         raise click.BadParameter(str(error)) from None
     with ExitStack() as stack:
         if scheduler:
-            from tdfs.cli.cluster import dask_executor
-
             request.executor, threads = stack.enter_context(dask_executor(scheduler))
             request.jobs = jobs or threads or None
         request.progress = stack.enter_context(progress_bar("Indexing"))
@@ -88,8 +88,7 @@ def index(
 @click.option("-o", "--output", metavar="INDEX", type=_FILE, required=True, help="The whole.")
 def merge(indexes: Sequence[str], output: Path) -> None:
     """Join indexes, or the parts of one, without reading any shard."""
-    from indexer.build.merge import merge
-    from indexer.build.refresh import Request
+    from indexer.building.refresh import Request, merge
 
     with progress_bar("Merging") as progress:
         outcome = merge(list(indexes), Request(output, progress=progress))
@@ -97,7 +96,7 @@ def merge(indexes: Sequence[str], output: Path) -> None:
 
 
 def report(outcome: "Outcome") -> None:
-    from indexer.reading.catalog import Catalog
+    from indexer.database.catalog import Catalog
     from indexer.reading.summary import summarise
     from tdfs.cli.inspecting import remarks
 
@@ -110,13 +109,13 @@ def report(outcome: "Outcome") -> None:
     emit(str(outcome.database.path))
 
 
-def _parse_part(text: str) -> "Part":
-    from indexer.build.parts import Part
+def _parse_part(text: str) -> "SourcePart":
+    from indexer.building.parts import SourcePart
 
     match = re.fullmatch(r"\s*([0-9]{1,7})\s*/\s*([0-9]{1,7})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
         raise click.BadParameter(f"{text!r} is not K/N with K from 0 to N-1", param_hint="--part")
-    return Part(int(match[1]), int(match[2]))
+    return SourcePart(int(match[1]), int(match[2]))
 
 
 def _parse_columns(specs: Sequence[str]) -> dict[str, str]:
@@ -132,10 +131,10 @@ def _parse_columns(specs: Sequence[str]) -> dict[str, str]:
 @options.root
 def verify(source: str, deep: bool, root: str | None) -> None:
     """List the shards that are missing, changed or damaged. Changes nothing."""
-    from indexer.build.refresh import existing_index
-    from indexer.reading.catalog import Catalog
-    from indexer.storage.access import Access
-    from indexer.verify import unindexed, verify
+    from indexer.building.refresh import existing_index
+    from indexer.building.verify import unindexed, verify
+    from indexer.database.catalog import Catalog
+    from indexer.storage.locations import Access
 
     access = Access()
     catalog = Catalog(existing_index(source, access), root, access)
@@ -171,3 +170,23 @@ def cache(action: str | None, clear: bool) -> None:
     emit(f"folder  {store.folder}")
     emit(f"used    {used} in {counted(len(entries), 'file')}")
     emit(f"limit   {format_size(store.limit)} (TDFS_CACHE_SIZE)")
+
+
+@contextmanager
+def dask_executor(address: str) -> Iterator[tuple[Executor, int]]:
+    """An executor, and how many scans the cluster can run at once."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise TdfsError(
+            "--scheduler needs the `dask` extra of tdfs: pip install distributed"
+        ) from None
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise TdfsError(f"{public(address)}: no Dask scheduler there: {reason(error)}") from None
+    with client:
+        threads = sum(client.nthreads().values())
+        if not threads:
+            say("The cluster has no workers yet; waiting for some.")
+        yield client.get_executor(), threads

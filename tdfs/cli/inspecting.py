@@ -89,7 +89,7 @@ def _describe(field: "FieldSummary", total: int) -> tuple[str, str]:
 def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | None) -> None:
     """Show a sample's shard, row, key and paths in the mount."""
     from indexer.reading import keys
-    from tdfs.fs.views import paths_of, sample_path
+    from tdfs.tree import paths_of, sample_path
 
     catalog = options.open_source(source, root)
     is_number = not is_key and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", sample)
@@ -115,7 +115,7 @@ def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | No
 @options.root
 def sql(source: str, query: str, as_json: bool, root: str | None) -> None:
     """Run a SELECT over the views `shards`, `samples` and `members`."""
-    from indexer.reading.query import run
+    from indexer.database.query import run
 
     with run(options.open_source(source, root).database, query) as cursor:
         names = [column[0] for column in cursor.description or ()]

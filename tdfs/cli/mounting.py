@@ -9,7 +9,7 @@ from tdfs.cli import options
 from tdfs.cli.terminal import say
 
 if TYPE_CHECKING:
-    from tdfs.fs.views import View
+    from tdfs.tree import TreeView
 
 
 @click.command(cls=options.SourceCommand)
@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 @options.view
 @click.option("-f", "--foreground", is_flag=True, help="Stay, and unmount on Ctrl-C.")
 @options.root
-def mount(source: str, mountpoint: str, view: "View", foreground: bool, root: str | None) -> None:
+def mount(
+    source: str, mountpoint: str, view: "TreeView", foreground: bool, root: str | None
+) -> None:
     """Mount shards as a read-only folder, indexing them if need be."""
-    from tdfs.fs import daemon, launching, libfuse, mounting
+    from tdfs.fuse import bindings, daemon, mounting
 
-    library = libfuse.find_library()
+    library = bindings.find_library()
     path = mounting.check_mountpoint(mountpoint, [source])
     catalog = options.open_source(source, root)
     mounting.make_mountpoint(path, catalog)
@@ -31,7 +33,7 @@ def mount(source: str, mountpoint: str, view: "View", foreground: bool, root: st
         ready = f"Mounted at {path}. Ctrl-C unmounts."
         daemon.serve(job, lambda: say(ready))
     else:
-        mounting.start_daemon(job, launching.fork)
+        mounting.start_daemon(job, daemon.fork)
         say(f"Mounted at {path}. Read errors are explained in {mounting.log_path(path)}")
 
 
@@ -40,7 +42,7 @@ def mount(source: str, mountpoint: str, view: "View", foreground: bool, root: st
 @click.option("--lazy", is_flag=True, help="Detach now, even if files are still open.")
 def unmount(mountpoint: str, lazy: bool) -> None:
     """Unmount, or clear a mount whose process has died."""
-    from tdfs.fs import mounting
+    from tdfs.fuse import mounting
 
     mounting.unmount(mountpoint, lazy=lazy)
 

@@ -7,7 +7,7 @@ import click
 from tdfs.cli.terminal import progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.reading.catalog import Catalog
+    from indexer.database.catalog import Catalog
 
 SOURCE_HELP = "A SOURCE is an index file, a folder, a shard, a quoted glob, a brace list or a URL."
 SPLITS = click.Choice(["first", "last"])
@@ -44,9 +44,9 @@ class SourceCommand(click.Command):
 
 def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Catalog":
     """Builds or refreshes the index if the source is shards."""
-    from indexer.build.refresh import Request, refresh
+    from indexer.building.refresh import Request, refresh
+    from indexer.database.catalog import Catalog
     from indexer.index import skipped_warning
-    from indexer.reading.catalog import Catalog
 
     with progress_bar("Indexing") as progress:
         request = Request(progress=progress)

@@ -14,9 +14,9 @@ from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.reading.catalog import Catalog
+    from indexer.database.catalog import Catalog
     from tdfs.writing.pattern import Pattern
-    from tdfs.writing.series import Limits, ShardSeries
+    from tdfs.writing.series import ShardLimits, ShardSeries
     from tdfs.writing.sources import SampleSource
 
 
@@ -107,14 +107,14 @@ def pack(
 
 def _parse_output(
     pattern: str, max_samples: int | None, max_bytes: str | None
-) -> tuple["Pattern", "Limits"]:
+) -> tuple["Pattern", "ShardLimits"]:
     from tdfs.writing.pattern import Pattern
-    from tdfs.writing.series import Limits
+    from tdfs.writing.series import ShardLimits
 
     try:
         names = Pattern(pattern)
         size = None if max_bytes is None else parse_size(max_bytes)
-        return names, Limits.of(names, max_samples, size)
+        return names, ShardLimits.of(names, max_samples, size)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 

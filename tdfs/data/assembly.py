@@ -14,8 +14,8 @@ from tensordict import (
     TensorDictBase,
 )
 
+from indexer.codecs.values import PickleNeededError
 from indexer.errors import DecodeError, reason
-from indexer.formats.values import PickleNeededError
 from indexer.layout import Encoding, Field
 from indexer.reading.batch import Batch, Column, Group
 from indexer.reading.labels import LABEL_FIELD, FolderLabels

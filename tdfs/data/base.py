@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
-from indexer.indices import to_number, to_numbers
 from indexer.layout import Integers
+from indexer.reading.indices import to_number, to_numbers
 from tdfs.data.collation import collate
 from tdfs.data.samples import Samples
 from tdfs.data.spawning import NamedFunction, check_picklable

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal
 
-from indexer.build.sources import Source
+from indexer.building.discover import Source
 from indexer.errors import TdfsWarning
 from indexer.index import Index, open_catalog
 from indexer.layout import Integers
 from indexer.reading.keys import Location, locate
 from indexer.reading.labels import FolderLabels
 from indexer.reading.selection import Fields
-from indexer.storage.access import StorageOptions
+from indexer.storage.locations import StorageOptions
 from tdfs.data.decoding import Decode, Decoder
 from tdfs.data.reader import SampleReader
 from tdfs.data.samples import Samples

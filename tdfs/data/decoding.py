@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from indexer.formats import extensions, values
-from indexer.formats.mds_values import LIST_ITEMS, ArrayHeader, fixed_header, split_list
-from indexer.formats.values import Parse, PickleNeededError
+from indexer.codecs import extensions, values
+from indexer.codecs.mds_values import LIST_ITEMS, ArrayHeader, fixed_header, split_list
+from indexer.codecs.values import Parse, PickleNeededError
 from indexer.layout import Encoding, Field, FieldName
 from tdfs.data import images
 from tdfs.data.spawning import NamedFunction

@@ -2,10 +2,10 @@
 
 from functools import lru_cache
 
+from indexer.database.catalog import Catalog
 from indexer.errors import QueryError
 from indexer.layout import Encoding, Field, Integers
 from indexer.reading.batch import Batch
-from indexer.reading.catalog import Catalog
 from indexer.reading.labels import LABEL_FIELD, FolderLabels
 from indexer.reading.selection import KEY_FIELD, Fields, select
 from tdfs.data.assembly import DecodedBatch, Step

@@ -28,7 +28,7 @@ def stack(samples: Sequence[TensorDictBase]) -> TensorDictBase:
 
 def stack_entries(entries: Sequence[Any]) -> Any:
     """None if they differ in kind, keys, shape or dtype."""
-    return _stack(entries) if _are_alike(entries) else None
+    return _stack_alike(entries) if _are_alike(entries) else None
 
 
 def interleave(batches: Sequence[Any], order: torch.Tensor) -> Any:
@@ -72,14 +72,14 @@ def _are_alike(entries: Sequence[Any]) -> bool:
     return all(_are_alike([other.get(key) for other in entries]) for key in keys)
 
 
-def _stack(entries: Sequence[Any]) -> Any:
+def _stack_alike(entries: Sequence[Any]) -> Any:
     first = entries[0]
     if isinstance(first, torch.Tensor):
         return torch.stack(list(entries))
     if is_non_tensor(first):
         return NonTensorStack(*entries)
     return TensorDict(
-        {key: _stack([other.get(key) for other in entries]) for key in first.keys()},  # noqa: SIM118
+        {key: _stack_alike([other.get(key) for other in entries]) for key in first.keys()},  # noqa: SIM118
         batch_size=(len(entries), *first.batch_size),
         names=[None, *first.names] if any(first.names) else None,
     )

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from tensordict import NonTensorData, TensorDict, is_tensor_collection
 
-from indexer.dtypes import ITEM_SIZES, numpy_dtype
+from indexer.codecs.dtypes import ITEM_SIZES, numpy_dtype
 
 _IN_NUMPY = frozenset(name for name in ITEM_SIZES if numpy_dtype(name).name == name)
 _shape_and_dtype = attrgetter("shape", "dtype")

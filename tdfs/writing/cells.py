@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from indexer import limits
-from indexer.formats import values as parsers
-from indexer.formats.tensordict_meta import LEAF_SUFFIX, META
+from indexer.codecs import values as parsers
+from indexer.formats.tensordict.meta import LEAF_SUFFIX, META
 from indexer.layout import Encoding, Field
 from indexer.names import escape_key
 from indexer.reading.selection import KEY_FIELD

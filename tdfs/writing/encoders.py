@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.formats import extensions
+from indexer.codecs import extensions
 from tdfs.writing import images
 from tdfs.writing.values import Node, Opaque, Settled, Tensor, settle, to_json
 

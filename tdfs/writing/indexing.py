@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from indexer.build import sources
-from indexer.database import Database
+from indexer.building import discover
+from indexer.database.connection import Database
 from indexer.errors import IndexFileError, ShardError, SourceError, StaleShardError
 from indexer.index import Index, build_index, open_catalog
 from indexer.names import Split
-from indexer.storage.access import Access
+from indexer.storage.locations import Access
 from tdfs.writing.series import ShardSeries
 
 _MOST_REFRESHES = 4
@@ -54,10 +54,10 @@ def _refresh_until_current(folder: Path, split: Split | None) -> Index:
 
 def _split_of(folder: Path) -> Split:
     try:
-        return Database(folder / sources.FOLDER_INDEX).options.split
+        return Database(folder / discover.FOLDER_INDEX).options.split
     except IndexFileError:
         return "first"
 
 
 def _has_other_shards(series: ShardSeries) -> bool:
-    return len(sources.find([str(series.pattern.folder)], Access()).shards) > len(series.paths)
+    return len(discover.find([str(series.pattern.folder)], Access()).shards) > len(series.paths)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from indexer import limits
-from indexer.formats import extensions
+from indexer.codecs import extensions
 from indexer.names import METADATA_FOLDER, split_path, to_bytes, without_dot_slash
 from tdfs.writing import images
 from tdfs.writing.encoders import ENCODERS, extension_for

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeAlias
 
-from indexer.formats.tensordict_meta import LEAF_SUFFIX, META
+from indexer.formats.tensordict.meta import LEAF_SUFFIX, META
 from indexer.layout import Encoding, Field
 from indexer.names import escape_key
 

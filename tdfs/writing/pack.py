@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from indexer.database.catalog import Catalog
 from indexer.permutation import Permutation
-from indexer.reading.catalog import Catalog
 from tdfs.writing.errors import ClashError, RefusedSampleError
 from tdfs.writing.pattern import Pattern
 from tdfs.writing.series import ShardSeries

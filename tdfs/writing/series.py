@@ -26,12 +26,12 @@ _TARGETS: dict[str, type[Target[Any]]] = {
 }
 
 
-class Limits(NamedTuple):
+class ShardLimits(NamedTuple):
     samples: int | None
     bytes: int | None
 
     @classmethod
-    def of(cls, pattern: Pattern, max_samples: int | None, max_bytes: int | None) -> "Limits":
+    def of(cls, pattern: Pattern, max_samples: int | None, max_bytes: int | None) -> "ShardLimits":
         for name, limit in {"max_samples": max_samples, "max_bytes": max_bytes}.items():
             if limit is not None and not (limit >= 1 and limit % 1 == 0):
                 raise ValueError(f"{name} must be a whole number from 1, not {limit!r}")
@@ -48,7 +48,7 @@ class ShardSeries:
     def __init__(
         self,
         pattern: Pattern,
-        limits: Limits,
+        limits: ShardLimits,
         *,
         warn: Callable[[str], None],
         overwrite: bool = False,

@@ -7,9 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
+from indexer.database.catalog import Catalog
 from indexer.layout import Integers
 from indexer.reading.batch import Batch
-from indexer.reading.catalog import Catalog
 from indexer.reading.selection import KEY_FIELD, select
 from indexer.reading.spans import BatchSpans
 from indexer.reading.subsets import matching

@@ -6,8 +6,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from indexer.formats import values as parsers
-from indexer.formats.mds_values import FILE_EXTENSIONS, LIST_ITEMS, split_list
+from indexer.codecs import values as parsers
+from indexer.codecs.mds_values import FILE_EXTENSIONS, LIST_ITEMS, split_list
 from indexer.layout import Encoding, Field, FieldName
 from indexer.reading.selection import KEY_FIELD
 from tdfs.data import images

@@ -13,7 +13,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import BinaryIO
 
-from indexer.formats.tensordict_meta import LEAF_SUFFIX
+from indexer.formats.tensordict.meta import LEAF_SUFFIX
 from indexer.layout import Encoding, Field
 from tdfs.writing.cells import Row, row_of
 from tdfs.writing.columns import Columns

@@ -8,7 +8,7 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorStack, is_tensorclass
 from tensordict.utils import is_non_tensor
 
-from indexer.dtypes import ITEM_SIZES
+from indexer.codecs.dtypes import ITEM_SIZES
 from tdfs.data.tensors import from_bytes
 from tdfs.writing.errors import blaming
 from tdfs.writing.values import NestedTensor, Node, Opaque, Settled, Stack, Tensor

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer import limits
-from indexer.dtypes import ITEM_SIZES, numpy_dtype
+from indexer.codecs.dtypes import ITEM_SIZES, numpy_dtype
 
 Shape: TypeAlias = tuple[int, ...]
 BYTES = (bytes, bytearray, memoryview)

@@ -17,7 +17,7 @@ from indexer.units import counted, parse_size
 from tdfs.writing import indexing
 from tdfs.writing.errors import RefusedSampleError, WriteError, blaming
 from tdfs.writing.pattern import Pattern
-from tdfs.writing.series import Limits, ShardSeries
+from tdfs.writing.series import ShardLimits, ShardSeries
 from tdfs.writing.values import Node, Opaque, Sample, Stack, is_torch, node_of, settle
 
 # webdataset adds these to say where it read a sample, which is no longer true of the copy.
@@ -49,7 +49,7 @@ class ShardWriter:
         size = parse_size(max_bytes) if isinstance(max_bytes, str) else max_bytes
         self._series = ShardSeries(
             names,
-            Limits.of(names, max_samples, size),
+            ShardLimits.of(names, max_samples, size),
             warn=lambda message: _warn(f"{names.text}: {message}"),
             overwrite=overwrite,
             allow_pickle=allow_pickle,

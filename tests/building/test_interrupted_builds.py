@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 import pytest
 
-from indexer.build.processes import ProcessPool
+from indexer.building.workers import ProcessPool
 from tdfs import Index, TdfsError, build_index
 from tests.support.shards import numbered_tar, numbered_tars
 from tests.support.tools import python

@@ -10,9 +10,8 @@ from contextlib import closing
 import pytest
 from distributed import Client, LocalCluster
 
-from indexer.build.merge import merge
-from indexer.build.parts import Part
-from indexer.build.refresh import Request, refresh
+from indexer.building.parts import SourcePart
+from indexer.building.refresh import Request, merge, refresh
 from tdfs import Index, TdfsError, build_index
 from tests.support.shards import numbered_tar, numbered_tars, rollout
 from tests.support.tools import tdfs
@@ -41,7 +40,7 @@ def listing(path):
 
 
 def part(source, number, total, **options):
-    return refresh(source, Request(options=options, part=Part(number, total))).database.path
+    return refresh(source, Request(options=options, part=SourcePart(number, total))).database.path
 
 
 def test_every_way_of_building_gives_the_same_samples(mixed, cluster, tmp_path):

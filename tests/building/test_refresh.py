@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from indexer.build.refresh import Request, refresh
+from indexer.building.refresh import Request, refresh
 from tdfs import Index, StaleIndexError, TdfsError, TdfsWarning, build_index
 from tests.support.compare import in_tree
 from tests.support.shards import numbered_tar, numbered_tars, overwrite, rollout, write_zip

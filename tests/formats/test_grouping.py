@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from indexer.formats.splitting import split_paths
+from indexer.formats.grouping import split_paths
 from indexer.names import split_path
 from tdfs import Index, IndexedShardDataset, TdfsError, build_index
 from tests.support.compare import in_tree

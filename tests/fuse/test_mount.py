@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 import tensordict
 
-from indexer.mounts import mount_points
+from indexer.storage.mounts import mount_points
 from tdfs import Index, TdfsError, build_index, mount
-from tdfs.fs import libfuse, mounting
-from tdfs.fs.libfuse import DEVICE
+from tdfs.fuse import bindings, mounting
+from tdfs.fuse.bindings import DEVICE
 from tests.support.compare import in_tree, on_disk, plain
 from tests.support.shards import (
     CHANGES,
@@ -200,7 +200,7 @@ def test_missing_libfuse_gets_a_remedy(samples, folder, tmp_path, monkeypatch):
 
 
 def test_a_missing_device_gets_a_remedy(samples, folder, mountpoint, monkeypatch):
-    monkeypatch.setattr(libfuse, "DEVICE", "/dev/no-fuse")
+    monkeypatch.setattr(bindings, "DEVICE", "/dev/no-fuse")
     with pytest.raises(TdfsError, match="--device /dev/no-fuse --cap-add SYS_ADMIN"):
         mount(folder, mountpoint)
 
@@ -221,13 +221,13 @@ AS_NOBODY = """
     import os, sys, threading
     import mfusepy
     from indexer.index import Index, open_catalog
-    from tdfs.fs import daemon, libfuse, mounting
+    from tdfs.fuse import bindings, daemon, mounting
 
     folder, point = sys.argv[1:]
     catalog = open_catalog(Index(folder))
     catalog.close()
     os.setgid(65534), os.setuid(65534)  # after the imports, which root's home may hold
-    library, ready = libfuse.find_library(), threading.Event()
+    library, ready = bindings.find_library(), threading.Event()
     job = daemon.Job(catalog, "raw", point, library)
     threading.Thread(target=daemon.serve, args=(job, ready.set)).start()
     if ready.wait(20):

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import tdfs
+from tdfs.cli import demo_shards
 from tdfs.cli.commands import app
-from tdfs.data import demo_shards
 from tests.support.tools import TOP
 
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
@@ -43,7 +43,7 @@ def check_transcript(transcript):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    demo_shards.write(folder)
+    demo_shards.write_shards(folder)
     return folder
 
 

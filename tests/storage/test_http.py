@@ -15,8 +15,8 @@ import tensordict
 from torch.utils.data import DataLoader
 
 from indexer.storage.cache import Cache
-from indexer.storage.codecs import zstd
-from indexer.storage.remote import pages
+from indexer.storage.compression import zstd
+from indexer.storage.remote import http
 from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index, mount
 from tests.support.compare import in_tree, plain
 from tests.support.servers import FileServer
@@ -306,7 +306,7 @@ def test_links_as_servers_write_them():
         <a href="/data/c.tar"> <a href="/other/d.tar"> <a href="mailto:root@localhost">
         <a href="//[">
     """
-    found = pages.entries("http://127.0.0.1/data/", page)
+    found = http.page_entries("http://127.0.0.1/data/", page)
     assert found == ["a.tar", "b.tar", "c.tar", "it's&.tar", "sub/"]
 
 

@@ -8,9 +8,8 @@ from tensordict import LazyStackedTensorDict, is_tensorclass
 from tensordict.utils import is_non_tensor
 
 from indexer.index import open_catalog
-from tdfs.fs.nodes import Directory, File, Symlink
-from tdfs.fs.tree import resolve
-from tdfs.fs.views import top_of
+from tdfs.tree import top_of
+from tdfs.tree.nodes import Directory, File, Symlink, resolve
 
 _STEP = 1 << 22
 

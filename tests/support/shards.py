@@ -13,16 +13,7 @@ import torch
 import webdataset
 from PIL import Image
 from tensordict import TensorDict
-from x import (
-    numbered_tar,
-    numbered_tars,
-    overwrite,
-    rollout,
-    write_tar,
-    write_zip,
-)
 
-from tests.support.shards import copy_case
 from tests.support.tools import FIXTURES
 
 

@@ -8,8 +8,7 @@ import fsspec
 from fsspec.config import apply_config
 
 from indexer.errors import SourceError, TdfsError
-from indexer.storage.access import StorageOptions
-from indexer.storage.locations import Url, is_http
+from indexer.storage.locations import StorageOptions, Url, is_http
 from indexer.storage.remote.store import Store, redact
 
 _S3 = ("s3", "s3a")

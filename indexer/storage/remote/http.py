@@ -6,18 +6,19 @@ import re
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from html.parser import HTMLParser
 from http import HTTPStatus
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 from urllib.request import getproxies
 
 import aiohttp
 from fsspec.asyn import sync
+from yarl import URL
 
 from indexer.limits import KEY_DEPTH
-from indexer.storage.codecs import CHUNK
+from indexer.storage.compression import CHUNK
 from indexer.storage.locations import Url
-from indexer.storage.remote import pages
 from indexer.storage.remote.store import (
     Identity,
     Range,
@@ -33,6 +34,8 @@ _T = TypeVar("_T")
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _WITHOUT_HEAD = (HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
+
+_ENTRY = re.compile(r"[^/.][^/]*/?")  # not hidden, and no deeper than the folder's own
 
 
 class HttpStore(Store):
@@ -136,7 +139,7 @@ class HttpStore(Store):
                 return (await response.read()).decode(errors="replace") if is_page else ""
 
         folder, found = Url.parse(url), []
-        for name in pages.entries(folder.public, self._run(page)):
+        for name in page_entries(folder.public, self._run(page)):
             shown = unquote(name, errors="surrogateescape")
             if not name.endswith("/"):
                 found.append(shown)
@@ -163,7 +166,7 @@ class HttpStore(Store):
             **headers,
         }
         session: aiohttp.ClientSession = await self._fs.set_session()
-        return await session.request(method, pages.encoded(url), auto_decompress=False, **options)
+        return await session.request(method, encoded(url), auto_decompress=False, **options)
 
 
 def _has_environment() -> bool:
@@ -193,3 +196,30 @@ def _identity(response: aiohttp.ClientResponse, size: int) -> Identity:
         mtime = int(parsedate_to_datetime(modified).timestamp())
     tag = response.headers.get("ETag", "").removeprefix("W/")
     return Identity(size, tag or modified, mtime, tag_is_time=not tag)
+
+
+def encoded(url: str) -> URL:
+    """Escapes that are there already stay as they are, since a signature covers them."""
+    return URL(quote(url, safe="%/:=&?~+!$,;'@()*[]", errors="surrogateescape"), encoded=True)
+
+
+def page_entries(folder: str, page: str) -> list[str]:
+    """The names that a folder's page links to, still escaped. Those of folders end in `/`."""
+    parser, base, found = _Links(), encoded(folder), set()
+    parser.feed(page)
+    for link in parser.links:
+        with suppress(ValueError):  # not a URL
+            target = str(base.join(encoded(re.split("[?#]", link)[0])))
+            if target.startswith(str(base)):
+                found.add(target.removeprefix(str(base)))
+    return sorted(filter(_ENTRY.fullmatch, found))
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.links: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (link := dict(attrs).get("href")):
+            self.links.append(link)

@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.database import query
+from indexer.database.catalog import Catalog
 from indexer.errors import QueryError, SampleKeyError
 from indexer.layout import FieldName, Integers
-from indexer.reading import keys, query
-from indexer.reading.catalog import Catalog
-from indexer.reading.columns import read_column
+from indexer.reading import keys
 from indexer.reading.labels import LABEL_FIELD, FolderLabels
 from indexer.reading.selection import KEY_FIELD, select
-from indexer.reading.splits import partition
-from indexer.reading.subsets import Subset, matching, with_fields
+from indexer.reading.subsets import Subset, matching, partition, read_column, with_fields
 from tdfs.data.arguments import plain
 from tdfs.data.identity import digest
 from tdfs.data.naming import nested_names

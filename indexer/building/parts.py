@@ -1,0 +1,71 @@
+"""Indexing a source in parts, as the tasks of a Slurm array do, and checking parts for a merge."""
+
+import hashlib
+import json
+from collections import Counter
+from typing import Any, NamedTuple
+
+from indexer.building.discover import Wanted, indexed_shards
+from indexer.database.connection import Database
+from indexer.errors import SourceError
+
+SETTING = "part"
+_PARTS_IN_ERRORS = 10
+
+
+class SourcePart(NamedTuple):
+    number: int  # from 0
+    total: int
+
+    def of(self, shards: list[Wanted]) -> list[Wanted]:
+        first, last = (len(shards) * n // self.total for n in (self.number, self.number + 1))
+        return shards[first:last]
+
+    def label(self, shards: list[Wanted]) -> str:
+        """Says which part this is, and of what list of shards."""
+        listing = json.dumps([shard.name for shard in shards])
+        return json.dumps([*self, hashlib.sha256(listing.encode()).hexdigest()[:16]])
+
+
+def in_merging_order(indexes: list[Database]) -> list[Database]:
+    """Parts in their own order, other indexes as given. Raises if they do not make one whole."""
+    labels = [index.setting(SETTING) for index in indexes]
+    if any(labels):
+        for index, label in zip(indexes, labels, strict=True):
+            if not label:
+                raise SourceError(f"{index.path}: not a part, though others are; merge them first")
+        indexes = _ordered_parts(indexes, list(map(json.loads, labels)))
+    holders: dict[str, Database] = {}
+    for index in indexes:
+        if not index.options.scans_like(indexes[0].options):
+            raise SourceError(
+                f"{index.path}: built with other options (--split, --hash or --column) than "
+                f"{indexes[0].path}"
+            )
+        for _, location in indexed_shards(index).values():
+            if location in holders:
+                raise SourceError(f"{location}: in both {holders[location].path} and {index.path}")
+            holders[location] = index
+    return indexes
+
+
+def _ordered_parts(indexes: list[Database], labels: list[list[Any]]) -> list[Database]:
+    _, total, source = labels[0]
+    for index, label in zip(indexes, labels, strict=True):
+        if label[1:] != [total, source]:
+            what = f"one of {label[1]} parts" if label[1] != total else "a part of other shards"
+            raise SourceError(f"{index.path}: {what}, unlike {indexes[0].path}")
+    numbers = [label[0] for label in labels]
+    counts = Counter(numbers)
+    faults = {
+        "missing": [number for number in range(total) if not counts[number]],
+        "repeated": sorted(number for number, count in counts.items() if count > 1),
+    }
+    if found := [f"{fault}: {_listed(which)}" for fault, which in faults.items() if which]:
+        raise SourceError(f"{indexes[0].path.parent}: of {total} parts, {'; '.join(found)}")
+    return [indexes[numbers.index(number)] for number in range(total)]
+
+
+def _listed(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _PARTS_IN_ERRORS} more" * (len(numbers) > _PARTS_IN_ERRORS)
+    return ", ".join(f"part {number}" for number in numbers[:_PARTS_IN_ERRORS]) + more

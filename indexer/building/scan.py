@@ -1,0 +1,108 @@
+"""Scanning one shard. This runs in worker processes, so everything in and out pickles."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from indexer.building.columns import column_values
+from indexer.building.discover import Wanted
+from indexer.database.rows import Options, ShardRow
+from indexer.errors import ShardError, SourceError, StaleShardError
+from indexer.formats.base import Contents, Format, ScanStream
+from indexer.formats.detect import detect
+from indexer.names import Split
+from indexer.storage.extents import FILE, Extent, blocks, whole_stream
+from indexer.storage.locations import Access, is_local
+from indexer.storage.origins import open_origin
+from indexer.storage.stream import Origin, Stream
+
+_HASHED_BYTES = 4 << 20
+DIGEST_BYTES = 16
+_CACHED = "shards that are inflated into the disk cache when read (see `tdfs cache`)"
+
+
+@dataclass
+class Scan:
+    row: ShardRow
+    contents: Contents = field(default_factory=Contents)
+    extents: list[Extent] = field(default_factory=list)
+    column_values: list[list[Any]] = field(default_factory=list)
+    digests: bytes | None = None
+
+
+def scan_shard(wanted: Wanted, options: Options, access: Access) -> Scan:
+    row = ShardRow(wanted.name, wanted.location)
+    try:
+        require_present(wanted.location)
+        origin = open_origin(wanted.location, access)
+        row = row._replace(**origin.stamp._asdict())
+        return _scan(origin, row, options)
+    except (ShardError, SourceError, StaleShardError) as error:
+        if options.on_error == "fail":
+            raise
+        return Scan(row._replace(error=str(error).removeprefix(f"{wanted.location}: ")))
+
+
+def require_present(location: str) -> None:
+    if not is_local(location):
+        return  # opening it tells
+    if not os.path.exists(location):
+        cause = "a symbolic link to nothing" if os.path.islink(location) else "listed, but missing"
+        raise SourceError(f"{location}: the shard is {cause}")
+    if not os.path.isfile(location) and not os.path.isdir(location):
+        raise SourceError(f"{location}: a pipe or device cannot be indexed; save it to a file")
+
+
+def open_and_scan(origin: Origin, split: Split) -> tuple[Format, ScanStream, Contents]:
+    candidates, codec = detect(origin)
+    extents = []
+    if codec:
+        cut = blocks if candidates[0].reads_in_blocks else whole_stream
+        extents = cut(origin, codec)
+    for shard_format in candidates:
+        stream = ScanStream(origin, extents)
+        if contents := shard_format.scan(stream, split):
+            return shard_format, stream, contents
+    raise ShardError(f"{origin.name}: not a shard of any format that tdfs reads")
+
+
+def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
+    """A hash of every few megabytes as they are stored, with words for where they are."""
+    files = [e for e in stream.extents if e.method == FILE]
+    sources: list[tuple[str, Stream, int, int]] = [
+        (f" of {os.fsdecode(e.detail)}", stream, e.start, e.size) for e in files
+    ]
+    for place, source, start, size in sources or [("", stream.origin, 0, stream.origin.size)]:
+        for number, chunk in enumerate(source.chunks(start, size, _HASHED_BYTES)):
+            where = (
+                f"bytes {number * _HASHED_BYTES} to {number * _HASHED_BYTES + len(chunk)}{place}"
+            )
+            yield where, hashlib.sha256(chunk).digest()[:DIGEST_BYTES]
+
+
+def _scan(origin: Origin, row: ShardRow, options: Options) -> Scan:
+    shard_format, stream, contents = open_and_scan(origin, options.split)
+    oddities = contents.oddities
+    if any(extent.is_cached for extent in stream.extents) and shard_format.name != "zip":
+        oddities[_CACHED] += 1
+    if not contents.samples:
+        oddities["shards with no samples"] += 1
+    grid = contents.grid
+    row = row._replace(
+        format=shard_format.name,
+        samples=contents.samples,
+        members=contents.members,
+        inflated_size=stream.inflated_size,
+        base_mtime=contents.base_mtime,
+        has_sample_records=int(any(r.first_row < contents.samples for r in contents.records)),
+        grid_layout=grid.layout if grid else None,
+        grid=json.dumps([grid.starts, grid.strides, grid.sizes]) if grid else None,
+        oddities=json.dumps(oddities),
+    )
+    values = [column_values(stream, contents, spec) for spec in options.columns.values()]
+    hashed = b"".join(digest for _, digest in digests(stream)) if options.hashes else None
+    origin.check()
+    return Scan(row, contents, stream.extents, values, hashed)

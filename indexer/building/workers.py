@@ -1,0 +1,160 @@
+"""Scanning shards in parallel, in order, with few results waiting at a time."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import uuid
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from indexer.building.discover import Wanted
+from indexer.building.scan import Scan, scan_shard
+from indexer.database.rows import Options
+from indexer.errors import TdfsError
+from indexer.storage.locations import Access, is_local
+
+_WORTH_PROCESSES_BYTES = 8 << 20
+_MOST_DEFAULT_JOBS = 16  # one process inserts, and cannot keep up with more
+_ASSUMED_CLUSTER_JOBS = 32
+
+_Result = TypeVar("_Result")
+
+
+def scan_all(
+    shards: list[Wanted],
+    options: Options,
+    access: Access,
+    *,
+    jobs: int | None,
+    executor: Executor | None,
+) -> Generator[Scan, None, None]:
+    tasks = (partial(scan_shard, s, options, access.only(s.location)) for s in shards)
+    if executor:
+        yield from _scan_on(executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
+        return
+    if jobs is None:
+        jobs = min(_usable_cores(), _MOST_DEFAULT_JOBS) if _is_much_work(shards) else 1
+    jobs = min(jobs, len(shards))
+    # A DataLoader worker may not have children.
+    if jobs <= 1 or multiprocessing.current_process().daemon:
+        yield from (task() for task in tasks)
+        return
+    with ProcessPool(jobs) as pool:
+        yield from _scan_on(pool, shards, tasks, window=2 * jobs)
+
+
+def _scan_on(
+    executor: Executor, shards: list[Wanted], tasks: Iterator[Callable[[], Scan]], window: int
+) -> Iterator[Scan]:
+    pending: deque[Future[Scan]] = deque()
+    try:
+        for shard in shards:
+            try:
+                for task in islice(tasks, window - len(pending)):
+                    pending.append(executor.submit(_run, task, uuid.uuid4().hex))
+                scan = pending.popleft().result()
+            except TdfsError:
+                raise
+            except BrokenExecutor:
+                raise TdfsError(
+                    f"{shard.location}: a worker died while scanning this shard or one just after "
+                    "it. If memory ran out, use fewer jobs."
+                ) from None
+            except Exception as error:  # each executor has errors of its own
+                cause = f"{type(error).__name__}: {error}"
+                raise TdfsError(f"{shard.location}: its scan failed ({cause})") from error
+            yield scan
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _run(task: Callable[[], Scan], _unique: str) -> Scan:
+    """Dask would answer a call that it has seen before from memory, though the shard changed."""
+    return task()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _is_much_work(shards: list[Wanted]) -> bool:
+    total = 0
+    for shard in shards:
+        with suppress(OSError):
+            total += os.path.getsize(shard.location)
+        if not is_local(shard.location) or total > _WORTH_PROCESSES_BYTES:
+            return True
+    return False
+
+
+class ProcessPool(ThreadPoolExecutor):
+    """Each thread waits for one process. Shutting down ends the work under way."""
+
+    def __init__(self, jobs: int) -> None:
+        super().__init__(jobs)
+        self._idle: SimpleQueue[Connection] = SimpleQueue()
+        self._processes = [self._fork() for _ in range(jobs)]
+
+    def submit(self, function: Callable[..., _Result], /, *arguments: Any) -> Future[_Result]:  # type: ignore[override]
+        return super().submit(self._call, function, arguments)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+        super().shutdown(wait, cancel_futures=cancel_futures)
+
+    def _fork(self) -> BaseProcess:
+        # Forked, because spawned workers would run the caller's script again from its top.
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, os.getpid()), daemon=True)
+        with theirs, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+            process.start()
+        self._idle.put(ours)
+        return process
+
+    def _call(self, function: Callable[..., _Result], arguments: tuple[Any, ...]) -> _Result:
+        connection = self._idle.get()
+        try:
+            connection.send((function, arguments))
+            outcome: _Result | Exception = connection.recv()
+        except (EOFError, OSError):
+            raise BrokenExecutor from None
+        finally:
+            self._idle.put(connection)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+def _serve(connection: Connection, parent: int) -> None:
+    """Leaves Ctrl-C to the parent, and does not outlive it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=watch, daemon=True).start()
+    while True:
+        function, arguments = connection.recv()
+        try:
+            connection.send(function(*arguments))
+        except Exception as error:  # noqa: BLE001  (it is raised again in the parent)
+            connection.send(error)

@@ -1,0 +1,1 @@
+"""What a field's bytes mean."""

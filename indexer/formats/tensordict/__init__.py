@@ -1,0 +1,171 @@
+"""TensorDict shards: memmap directories, and `.tdz` files, which are zips of them."""
+
+import json
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from indexer import limits
+from indexer.errors import ShardError
+from indexer.formats.base import Contents, Grid, ScanStream
+from indexer.formats.grouping import add_files
+from indexer.formats.listing import Listing, Unpacked
+from indexer.formats.tensordict import saved as nodes
+from indexer.formats.tensordict.meta import LEAF_SUFFIX, META, MetaReader, is_tensordict_meta
+from indexer.formats.tensordict.saved import Cell, Cells
+from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
+from indexer.layout import Field, Part
+from indexer.names import Split, to_bytes
+from indexer.storage.extents import FILE
+from indexer.storage.local import LocalFolder
+from indexer.storage.stream import Stream
+
+_REPLAY_BUFFER = "storage_metadata.json"
+_LARGEST_SNIFFED_META = 16 << 20
+
+
+class TensorDictFormat(Zip):
+    name = "tensordict"
+    suffixes = (".tdz",)
+    has_keys = False
+    samples_have_headers = False
+
+    def folder_is_shard(self, path: str, names: set[str]) -> bool:
+        if META not in names:
+            return False
+        has_leaves = any(name.endswith(LEAF_SUFFIX) for name in names)
+        try:
+            with open(os.path.join(path, META), "rb") as file:
+                return is_tensordict_meta(json.loads(file.read(_LARGEST_SNIFFED_META)))
+        except (OSError, ValueError, RecursionError):
+            return has_leaves or any(os.path.exists(f"{path}/{name}/{META}") for name in names)
+
+    def scan(self, stream: ScanStream, split: Split) -> Contents | None:
+        is_promised = stream.name.endswith(self.suffixes)
+        if isinstance(stream.origin, LocalFolder):
+            unpacked = Unpacked(_list_folder(stream, stream.origin))
+            reader, top = MetaReader(stream, unpacked, lambda _: True), ""
+        else:
+            directory = read_directory(stream)
+            if META.encode() not in directory.data and not is_promised:
+                return None
+            archive = ZipArchive(stream, directory)
+            unpacked = Unpacked(archive.listing)
+            reader, top = MetaReader(stream, unpacked, archive.passes_crc), _top_folder(unpacked)
+            has_leaves = any(path.endswith(LEAF_SUFFIX) for path in unpacked.paths)
+            if not _describes_tensordict(reader, top) and not (is_promised and has_leaves):
+                return None
+        contents = _samples(reader, top, stream)
+        add_files(contents, unpacked, split, reader.leaf_files)
+        return contents
+
+    def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
+        if not isinstance(stream.origin, LocalFolder):
+            yield from super().checksum_failures(stream)
+
+    def may_have_stale_crc(self, entry: ZipEntry) -> bool:
+        """`memmap_like` writes zeros, and their CRC stays when the values are filled in."""
+        checksum, zeros = 0, bytes(1 << 20)
+        for start in range(0, entry.size, len(zeros)):
+            checksum = zlib.crc32(zeros[: entry.size - start], checksum)
+        return entry.name.endswith(LEAF_SUFFIX) and checksum == entry.crc
+
+
+def is_consolidated(stream: Stream) -> bool:
+    """Whether this is what `TensorDict.consolidate(filename=...)` writes."""
+    length = int.from_bytes(stream.read(stream.size - 8, 8), "little") if stream.size > 8 else 0
+    if not 0 < length <= stream.size - 8:
+        return False
+    return b'"cls' in stream.read(stream.size - 8 - length, min(length, 4096))
+
+
+def _list_folder(stream: ScanStream, folder: LocalFolder) -> Listing:
+    listing = Listing()
+    for path, status in folder.files():
+        offset = stream.add_extent(status.st_size, FILE, 0, 0, to_bytes(path))
+        mode = stat.S_IFREG | status.st_mode & 0o777
+        listing.add(path, offset, status.st_size, mode, int(status.st_mtime))
+    return listing
+
+
+def _top_folder(unpacked: Unpacked) -> str:
+    """The folder that `zip -r` put everything in, if it did."""
+    tops = {path.partition("/")[0] for path in unpacked.visible} - {"__MACOSX"}
+    return f"{tops.pop()}/" if len(tops) == 1 and META not in tops else ""
+
+
+def _describes_tensordict(reader: MetaReader, top: str) -> bool:
+    try:
+        return is_tensordict_meta(reader.read_json(top + META)[0])
+    except ShardError:
+        return False
+
+
+def _samples(reader: MetaReader, top: str, stream: Stream) -> Contents:
+    root = reader.read(top)
+    if not isinstance(root, nodes.SavedNode | nodes.LazyStack):
+        raise reader.refuse(top + META, "describes non-tensor data alone, not a TensorDict")
+    if not root.batch:
+        return _contents(list(root.whole(())), samples=1)
+    if not 0 <= root.batch[0] <= limits.SHARD_ROWS:
+        cause = f"has batch size {list(root.batch)}, whose first dimension cannot number samples"
+        raise reader.refuse(top + META, cause)
+    samples = root.batch[0]
+    if reader.has(top + _REPLAY_BUFFER):
+        samples = _valid_rows(reader, top + _REPLAY_BUFFER, root.batch, stream.name)
+    return _contents(list(root.by_row(())), samples)
+
+
+def _valid_rows(reader: MetaReader, path: str, batch: nodes.Shape, location: str) -> int:
+    """How much of a TorchRL storage, which is saved at full capacity, holds data."""
+    metadata = reader.read_json(path)[0]
+    length = metadata.get("len") if isinstance(metadata, dict) else None
+    if type(length) is not int or not 0 <= length <= prod(batch):
+        raise reader.refuse(path, "does not give a length that fits the storage")
+    # With ndim=2 the length counts elements, not rows. Only the writer's cursor shows that.
+    cursor = _writer_cursor(location)
+    for row_size in (prod(batch[1:ndim]) for ndim in range(1, len(batch) + 1)):
+        rows, rest = divmod(length, row_size or 1)
+        if not rest and rows <= batch[0] and (cursor in (None, rows) or rows == batch[0]):
+            return rows
+    if length > batch[0]:
+        raise reader.refuse(path, "does not give a length that fits the storage")
+    return length
+
+
+def _writer_cursor(storage: str) -> int | None:
+    try:
+        with open(os.path.join(os.path.dirname(storage), "writer", "metadata.json"), "rb") as file:
+            return int(json.load(file)["cursor"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _contents(columns: list[Cells], samples: int) -> Contents:
+    contents = Contents(samples)
+    if regular := [column for column in columns if isinstance(column, Cell)]:
+        fields, starts, sizes, strides = map(list, zip(*regular, strict=True))
+        layout = contents.add_layout(tuple(map(Part, fields)))
+        contents.grid = Grid(layout, starts, strides, sizes)
+        contents.samples_by_layout[layout] = samples
+    varying = [column for column in columns if not isinstance(column, Cell)]
+    if varying and samples:
+        _add_rows(contents, [[c for column in varying for c in column[r]] for r in range(samples)])
+    return contents
+
+
+def _add_rows(contents: Contents, rows: list[list[Cell]]) -> None:
+    known: dict[tuple[Field, ...], int] = {}
+    layouts = []
+    for cells in rows:
+        fields = tuple(cell.field for cell in cells)
+        if fields not in known:
+            known[fields] = contents.add_layout(tuple(map(Part, fields)))
+        layouts.append(known[fields])
+    counts = np.array([len(cells) for cells in rows])
+    spans = np.array([(cell.offset, cell.size) for cells in rows for cell in cells])
+    contents.add_records(0, np.array(layouts), counts, spans)

@@ -1,1 +1,0 @@
-"""A read-only tree over an index, and the FUSE mount that serves it."""

@@ -1,0 +1,180 @@
+"""Serving a tree until it is unmounted. Run as a module, this is the background process."""
+
+import gc
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from indexer.database.catalog import Catalog
+from indexer.errors import MountError, TdfsError
+from indexer.storage.cache import cache_folder
+from indexer.storage.mounts import FILESYSTEM_TYPE
+from tdfs.fuse.bindings import Library
+from tdfs.fuse.operations import CALLBACKS, Operations, answer
+from tdfs.tree import TreeView, top_of
+from tdfs.tree.nodes import Directory
+
+READY = b"tdfs is ready\n"
+
+_FOREVER = 365 * 24 * 3600  # a mount shows one build, so the kernel may keep what it learns
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycles
+_MOST_IDLE_THREADS = 64
+_OPTIONS = {
+    "foreground": True,
+    "encoding": "latin-1",  # lets any bytes of the mount point through
+    "ro": True,
+    "kernel_cache": True,
+    "fsname": "tdfs",
+    "subtype": FILESYSTEM_TYPE.removeprefix("fuse."),
+    "entry_timeout": _FOREVER,
+    "attr_timeout": _FOREVER,
+    "negative_timeout": _FOREVER,
+}
+
+
+class Job(NamedTuple):
+    catalog: Catalog
+    view: TreeView
+    mountpoint: Path
+    library: Library
+
+
+def serve(job: Job, on_ready: Callable[[], None]) -> None:
+    """Returns once unmounted, which libfuse also does itself on SIGINT and SIGTERM."""
+    catalog, view, mountpoint, library = job
+    has_started = threading.Event()
+
+    def started() -> None:
+        has_started.set()
+        on_ready()
+
+    os.environ["FUSE_LIBRARY_PATH"] = library.path
+    run = _run_on_libfuse3 if library.major_version == 3 else _run_on_libfuse2
+    try:
+        run(top_of(catalog, view), started, os.fsencode(mountpoint).decode("latin-1"))
+    except RuntimeError:  # libfuse 3 counts a signal as a failure
+        if not has_started.is_set():
+            raise MountError(
+                f"{mountpoint}: libfuse could not mount. In a container, that needs `--device "
+                "/dev/fuse --cap-add SYS_ADMIN --security-opt apparmor:unconfined`."
+            ) from None
+
+
+def _run_on_libfuse2(top: Directory, on_ready: Callable[[], None], mountpoint: str) -> None:
+    import fuse
+
+    operations = Operations(top, fuse.c_stat, on_ready)
+    names = {name: name for name in (*CALLBACKS, "init")} | {"fgetattr": "getattr"}
+    _run(fuse.FUSE, operations, names, mountpoint)
+
+
+def _run_on_libfuse3(top: Directory, on_ready: Callable[[], None], mountpoint: str) -> None:
+    import mfusepy
+
+    operations = Operations(top, mfusepy.c_stat, on_ready)
+    names = {n if hasattr(mfusepy.FUSE, n) else f"{n}_fuse_3": n for n in CALLBACKS}
+    # Left unset, this draws a complaint from libfuse 3.14.
+    _run(mfusepy.FUSE, operations, names, mountpoint, max_idle_threads=_MOST_IDLE_THREADS)
+
+
+def _run(
+    binding: type, operations: Operations, names: dict[str, str], mountpoint: str, **options: int
+) -> None:
+    """Puts the operations in place of the binding's own methods, whose `names` differ a little."""
+    methods = {theirs: getattr(operations, ours) for theirs, ours in names.items()}
+    direct = type("Direct", (binding,), {"_wrapper": staticmethod(answer), **methods})
+    direct(operations, mountpoint, **_OPTIONS, **options)
+
+
+def serve_in_background(job: Job) -> None:
+    """Says `READY` on stdout once the mount answers, and explains errors on stderr."""
+
+    def tell_parent() -> None:
+        os.write(1, READY)
+        os.dup2(2, 1)
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        serve(job, tell_parent)
+    except TdfsError as error:
+        print(error, file=sys.stderr, flush=True)
+
+
+def spawn(job: Job, log: IO[bytes]) -> "subprocess.Popen[bytes] | None":
+    """In a new interpreter, which holds on to nothing of the caller's. None if it failed."""
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    daemon = subprocess.Popen(
+        [sys.executable, "-P", "-m", "tdfs.fuse.daemon"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        cwd="/",
+        env=os.environ | {"PYTHONPATH": search_path, "TDFS_CACHE_DIR": str(cache_folder())},
+        start_new_session=True,
+    )
+    assert daemon.stdin is not None
+    assert daemon.stdout is not None
+    try:
+        with suppress(BrokenPipeError), daemon.stdin:
+            pickle.dump(tuple(job), daemon.stdin)
+        with daemon.stdout:
+            if _says_ready(daemon.stdout):
+                return daemon
+    except BaseException:
+        daemon.terminate()
+        raise
+    daemon.wait()
+    return None
+
+
+def fork(job: Job, log: IO[bytes]) -> bool:
+    """For a process that is about to exit: this spares importing everything a second time."""
+    if threading.active_count() > 1:  # one of them may hold a lock
+        return spawn(job, log) is not None
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            _detach(writer, log.fileno())
+            serve_in_background(job)
+        except BaseException:  # noqa: BLE001  (it must not return into the command)
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(writer)
+    try:
+        with open(reader, "rb") as answers:
+            return _says_ready(answers)
+    except BaseException:
+        os.kill(child, signal.SIGTERM)
+        raise
+
+
+def _says_ready(stdout: IO[bytes]) -> bool:
+    return any(line.endswith(READY) for line in stdout)  # a site's start-up code may print first
+
+
+def _detach(stdout: int, stderr: int) -> None:
+    os.setsid()
+    os.environ["TDFS_CACHE_DIR"] = str(cache_folder())
+    os.chdir("/")
+    for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
+        os.dup2(fd, target)
+    # Whoever handed the command a pipe would otherwise wait for the mount to end.
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if fd > 2 and (fd == stdout or os.get_inheritable(fd)):
+                os.close(fd)
+
+
+if __name__ == "__main__":
+    serve_in_background(Job(*pickle.load(sys.stdin.buffer)))

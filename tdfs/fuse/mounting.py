@@ -1,0 +1,156 @@
+"""Starting and ending mounts."""
+
+import errno
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Self, TypeVar
+
+from indexer.building.discover import Source, items_of
+from indexer.database.catalog import Catalog
+from indexer.errors import MountError, reason
+from indexer.index import Index, open_catalog
+from indexer.storage.cache import cache_folder
+from indexer.storage.locations import StorageOptions
+from indexer.storage.mounts import mount_points
+from tdfs.fuse.bindings import find_library
+from tdfs.fuse.daemon import Job, spawn
+from tdfs.tree import TreeView, check_view
+
+_T = TypeVar("_T")
+
+_EXIT_SECONDS = 5
+
+
+class Mount:
+    """A live mount. It stays until it is unmounted, which leaving a `with` block does."""
+
+    def __init__(self, path: Path, daemon: "subprocess.Popen[bytes]") -> None:
+        self.path, self._daemon = path, daemon
+
+    def unmount(self) -> None:
+        """Files that are still open or mapped stay readable until they are closed."""
+        if str(self.path) in mount_points() and (
+            self._daemon.poll() is None or _is_dead(self.path)
+        ):
+            try:
+                unmount(self.path)
+            except MountError:
+                unmount(self.path, lazy=True)
+                return
+        with suppress(subprocess.TimeoutExpired):
+            self._daemon.wait(_EXIT_SECONDS)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unmount()
+
+
+def mount(
+    source: Source | Index,
+    mountpoint: str | os.PathLike[str],
+    *,
+    view: TreeView = "shards",
+    root: str | os.PathLike[str] | None = None,
+    storage_options: StorageOptions | None = None,
+) -> Mount:
+    """Mount shards or an index, read-only, and return once the mount answers."""
+    check_view(view)
+    library = find_library()
+    items = [] if isinstance(source, Index) else items_of(source)
+    path = check_mountpoint(mountpoint, items)
+    chosen = source if isinstance(source, Index) else items
+    catalog = open_catalog(Index(chosen, root=root, storage_options=storage_options))
+    make_mountpoint(path, catalog)
+    return Mount(path, start_daemon(Job(catalog, view, path, library), spawn))
+
+
+def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> Path:
+    """The checks that need no index, so that they fail before a long build."""
+    path = Path(os.path.realpath(os.path.expanduser(mountpoint)))
+    if str(path) in mount_points():
+        if not _is_dead(path):
+            raise MountError(f"{path}: already mounted; run `tdfs unmount` on it first")
+        unmount(path)
+    for source in filter(os.path.exists, sources):
+        _refuse_overlap(path, source)
+    try:
+        if path.exists() and any(path.iterdir()):
+            raise MountError(f"{path}: the mount point is not empty")
+    except OSError as error:
+        raise MountError(f"{path}: cannot mount here: {reason(error)}") from None
+    return path
+
+
+def make_mountpoint(path: Path, catalog: Catalog) -> None:
+    for shard in map(catalog.location, catalog.database.shard_rows().values()):
+        if f"{shard}/".startswith(f"{path}/") or f"{path}/".startswith(f"{shard}/"):
+            _refuse_overlap(path, shard)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MountError(f"{path}: cannot make the mount point: {reason(error)}") from None
+
+
+def start_daemon(job: Job, launch: Callable[[Job, IO[bytes]], _T | None]) -> _T:
+    path = job.mountpoint
+    with _open_log(path) as log:
+        started = launch(job, log)
+        if not started or _is_dead(path):
+            log.seek(0)
+            raise MountError(log.read().decode(errors="replace").strip() or f"{path}: cannot mount")
+    return started
+
+
+def unmount(mountpoint: str | os.PathLike[str], *, lazy: bool = False) -> None:
+    path = Path(os.path.realpath(os.path.expanduser(mountpoint)))
+    if str(path) not in mount_points():
+        raise MountError(f"{path}: not a tdfs mount")
+    lazy = lazy or _is_dead(path)
+    helper = shutil.which("fusermount3") or shutil.which("fusermount")
+    command = [helper, "-uz" if lazy else "-u"] if helper else ["umount", *["-l"] * lazy]
+    result = subprocess.run([*command, path], capture_output=True, check=False)
+    if result.returncode and str(path) in mount_points():
+        cause = result.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        advice = " Close what is using it, or pass --lazy." if "busy" in cause else ""
+        raise MountError(f"{path}: cannot unmount: {cause.rstrip('.')}.{advice}")
+
+
+def log_path(mountpoint: Path) -> Path:
+    """Where a background mount says why it answered EIO."""
+    digest = hashlib.sha256(os.fsencode(mountpoint)).hexdigest()[:8]
+    return cache_folder() / "logs" / f"{mountpoint.name[:100]}-{digest}.log"
+
+
+def _open_log(mountpoint: Path) -> IO[bytes]:
+    path = log_path(mountpoint)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("w+b")
+    except OSError:
+        return tempfile.TemporaryFile()
+
+
+def _refuse_overlap(mountpoint: Path, source: str) -> None:
+    real = Path(os.path.realpath(source))
+    if mountpoint.is_relative_to(real) or real.is_relative_to(mountpoint):
+        place = "inside" if mountpoint.is_relative_to(real) else "above"
+        raise MountError(f"{mountpoint}: the mount point is {place} the source {source}")
+
+
+def _is_dead(path: Path) -> bool:
+    try:
+        os.statvfs(path)  # unlike `stat`, never answered from the kernel's cache
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False

@@ -1,0 +1,159 @@
+"""`ShardSampler`: a DistributedSampler whose order is computed, not stored."""
+
+from collections.abc import Iterator, Mapping, Sized
+from functools import cached_property
+from itertools import repeat
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler
+
+from tdfs.data.arguments import integer, positive
+from tdfs.data.base import EpochIndex, is_endless
+from tdfs.data.identity import identity
+from tdfs.data.views.view import shard_starts
+from tdfs.sampling.order import Share
+from tdfs.sampling.state import Bookmark, Position, Run, from_state, to_state
+
+
+# Lightning splits the data again unless the sampler is an instance of DistributedSampler.
+class ShardSampler(DistributedSampler[int]):
+    """One rank's part of each epoch, in constant memory.
+
+    Args:
+        dataset: Anything with a length.
+        num_replicas: The number of ranks. By default that of the process group, or 1 without one.
+        rank: This process's rank. By default that in the process group, or 0 without one.
+        shuffle: Give each seed and epoch an order of its own.
+        seed: Must be the same on all ranks.
+        drop_last: Make the ranks' counts equal by dropping samples.
+        pad: Make them equal by repeating samples. False gives each sample exactly once.
+        window: Keep each rank to its own shards, and shuffle within this many at a time.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        *,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        pad: bool = True,
+        window: int | None = None,
+    ) -> None:
+        if not isinstance(dataset, Sized):
+            raise TypeError(f"a {type(dataset).__name__} has no length, so it cannot be sampled")
+        self.dataset: Any = dataset
+        self.shuffle, self.seed = bool(shuffle), integer("seed", seed)
+        self.drop_last, self.pad = drop_last, pad
+        self.window = None if window is None else positive("window", window)
+        self._shard_starts = None if window is None else shard_starts(dataset)
+        self._replicas = None if num_replicas is None else positive("num_replicas", num_replicas)
+        self._rank = None if rank is None else integer("rank", rank)
+        self._bookmark = Bookmark()
+        if num_replicas is not None and rank is not None:
+            self._share(Position())  # a rank out of range is an error now
+
+    # These are looked up at each use, because Lightning forms its group after loaders are made.
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self._replicas or (dist.get_world_size() if _has_group() else 1)
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        if self._rank is not None:
+            return self._rank
+        if not _has_group() and self.num_replicas > 1:
+            raise ValueError("with num_replicas= and no process group, rank= is needed too")
+        return dist.get_rank() if self.num_replicas > 1 else 0
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        is_even = self.pad or self.drop_last
+        return len(self) * self.num_replicas if is_even else len(self.dataset)
+
+    @property
+    def epoch(self) -> int:
+        return self._bookmark.start.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that the next iteration gives."""
+        self._bookmark.set_epoch(integer("epoch", epoch), len(self.dataset))
+
+    def __len__(self) -> int:
+        """This rank's samples in a whole epoch."""
+        return len(self._share(Position()))
+
+    def __iter__(self) -> Iterator[int]:
+        return _Indices(self)
+
+    def _share(self, start: Position) -> Share:
+        replicas, rank = self.num_replicas, self.rank
+        if not 0 <= rank < replicas:
+            raise ValueError(f"rank must be from 0 to {replicas - 1}, not {rank}")
+        return Share(
+            start=start,
+            length=len(self.dataset),
+            replicas=replicas,
+            rank=rank,
+            seed=self.seed if self.shuffle else None,
+            drop_last=self.drop_last,
+            pad=self.pad,
+            window=self.window,
+            shard_starts=self._shard_starts,
+        )
+
+    @cached_property
+    def _identity(self) -> str:
+        return identity(self.dataset)
+
+    @property
+    def _run(self) -> Run:
+        return Run(self._identity, len(self.dataset), self.seed, self.shuffle, self.window)
+
+    def _restore(self, state: Mapping[str, Any]) -> Position:
+        self.seed, position = from_state(state, self._run)
+        return position
+
+
+class _Indices(Iterator[int]):
+    """One iteration. torchdata's StatefulDataLoader saves and restores it."""
+
+    def __init__(self, sampler: ShardSampler) -> None:
+        self._sampler = sampler
+        self._begin(sampler._bookmark.start)
+
+    def __next__(self) -> int:
+        self._taken += 1  # also at the end, which a rank with one sample fewer meets early
+        return next(self._indices)
+
+    def state_dict(self) -> dict[str, Any]:
+        return to_state(self._sampler._run, self._share.after(self._taken))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        position = self._sampler._restore(state)
+        self._sampler.set_epoch(position.epoch)
+        if position.follows_end:  # this iteration is over, and the next is the new epoch
+            position = Position(position.epoch - 1, len(self._sampler.dataset))
+        self._begin(position)
+
+    def _begin(self, start: Position) -> None:
+        self._share, self._taken = self._sampler._share(start), 0
+        self._indices = iter(self._share)
+        if start.epoch and is_endless(self._sampler.dataset):
+            self._indices = map(EpochIndex, self._indices, repeat(start.epoch))
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()

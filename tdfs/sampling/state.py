@@ -1,0 +1,111 @@
+"""Places in a run, in terms that all ranks share, and as the plain JSON of a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from indexer.errors import CheckpointError
+
+
+class Leg(NamedTuple):
+    """A part of an epoch that was read with one world size."""
+
+    start: int
+    replicas: int
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    delivered: int = 0  # to all ranks together, without padding
+    legs: tuple[Leg, ...] = ()  # kept only where the order depends on them
+    follows_end: bool = False  # it was reached by finishing the epoch before
+
+    def legs_on(self, replicas: int) -> tuple[Leg, ...]:
+        """The epoch's legs, if it goes on from here with this world size."""
+        if self.legs and self.legs[-1].replicas == replicas:
+            return self.legs
+        return (*self.legs, Leg(self.delivered, replicas))
+
+
+class Bookmark:
+    """`start` is where the next iteration begins, and `reached` what a checkpoint says."""
+
+    def __init__(self) -> None:
+        self.move(Position())
+
+    def move(self, position: Position, *, is_restored: bool = False) -> None:
+        self.start = self.reached = position
+        self._is_restored = is_restored
+        self.attempts = 0  # iterations that have begun at `start`
+
+    def set_epoch(self, epoch: int, length: int) -> None:
+        if self._is_restored and self.start.follows_end and epoch == self.start.epoch - 1:
+            # A script that saved during an epoch's last step enters that epoch again.
+            self.start = Position(epoch, length)
+        elif epoch != self.start.epoch:
+            self.move(Position(epoch))
+
+    def advance(self, start: Position, reached: Position) -> None:
+        """Note how far an iteration has come, unless the bookmark has moved since its `start`."""
+        if start is not self.start:
+            return
+        if reached.epoch == start.epoch:
+            self.reached = reached
+        else:
+            self.move(reached)
+
+
+class Run(NamedTuple):
+    """What a position is counted in."""
+
+    dataset: str
+    samples: int
+    seed: int
+    shuffle: bool
+    window: int | None
+
+
+def to_state(run: Run, position: Position) -> dict[str, Any]:
+    return {**run._asdict(), **position._asdict(), "legs": list(map(list, position.legs))}
+
+
+def from_state(state: Mapping[str, Any], run: Run) -> tuple[int, Position]:
+    """The saved seed and position, once they are known to fit `run`."""
+    saved, position = _parse(state)
+    if (saved.dataset, saved.samples) != (run.dataset, run.samples):
+        raise CheckpointError(
+            f"the loader's state is for another dataset ({saved.samples} samples, identity "
+            f"{saved.dataset}; this one has {run.samples} and {run.dataset}). Resume with the same "
+            "shards, filters, split and mix, or start an epoch afresh with set_epoch."
+        )
+    if position.delivered and (saved.shuffle, saved.window) != (run.shuffle, run.window):
+        raise CheckpointError(
+            f"the loader's state is from the middle of an epoch with shuffle={saved.shuffle} and "
+            f"window={saved.window}; finish that epoch with the same options"
+        )
+    return saved.seed, position
+
+
+def _parse(state: Mapping[str, Any]) -> tuple[Run, Position]:
+    try:
+        run = Run(*(state[name] for name in Run._fields))
+        position = Position(*(state[name] for name in Position._fields))
+        position = position._replace(legs=tuple(Leg(*leg) for leg in position.legs))
+    except KeyError as error:
+        raise CheckpointError(f"not the state of a tdfs loader: it has no {error}") from None
+    except TypeError:
+        raise CheckpointError(f"not the state of a tdfs loader: {state!r:.200}") from None
+    if not _is_possible(run, position):
+        raise CheckpointError(f"the loader's state is damaged: {state!r:.400}")
+    return run, position
+
+
+def _is_possible(run: Run, position: Position) -> bool:
+    starts = [*(leg.start for leg in position.legs), position.delivered]
+    replicas = [leg.replicas for leg in position.legs]
+    return (
+        all(type(n) is int for n in (run.seed, run.samples, position.epoch, *starts, *replicas))
+        and 0 <= position.delivered <= run.samples
+        and starts == sorted(starts)
+        and (starts[0] == 0 or not run.window)
+        and all(count > 0 for count in replicas)
+    )

@@ -1,0 +1,91 @@
+"""The four ways of showing an index as a tree."""
+
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+
+from indexer.database.catalog import Catalog
+from indexer.database.members import members_of
+from indexer.database.rows import ROW_BITS, ShardRow
+from indexer.reading.keys import Location
+from tdfs.tree.archives import ArchiveDirectory
+from tdfs.tree.nodes import Directory, Entries, FixedDirectory, Node, numbered
+from tdfs.tree.samples import BUCKET, Buckets, SampleRange
+
+TreeView: TypeAlias = Literal["shards", "raw", "merged", "samples"]
+
+
+def check_view(view: str) -> None:
+    if view not in get_args(TreeView):
+        raise ValueError(f"view must be one of {get_args(TreeView)}, not {view!r}")
+
+
+def top_of(catalog: Catalog, view: TreeView) -> Directory:
+    check_view(view)
+    rows = catalog.database.shard_rows("error IS NULL")
+    mtime = max((row.mtime_ns for row in rows.values()), default=0) // 10**9
+    if view == "samples":
+        return Buckets(catalog, mtime)
+    if view == "merged":
+        archives = ArchiveDirectory(catalog, None, has_added_files=False, mtime=mtime)
+        tables = [_rows(catalog, number, row) for number, row in rows.items() if _is_table(row)]
+        return _Overlay(archives, tables) if tables else archives
+    top = FixedDirectory(mtime)
+    for number, row in rows.items():
+        directory: Directory
+        if _is_table(row):
+            directory = _rows(catalog, number, row)
+        else:
+            directory = ArchiveDirectory(
+                catalog, number, has_added_files=view == "shards", mtime=row.mtime_ns // 10**9
+            )
+        top.add(row.name.split("/"), directory)
+    return top
+
+
+def sample_path(location: Location) -> str:
+    """Where a sample is in the `samples` view."""
+    return f"{location.index - location.index % BUCKET}/{location.index}"
+
+
+def paths_of(catalog: Catalog, location: Location) -> list[str]:
+    """Where a sample's bytes are in the `shards` view."""
+    shard = catalog.shard(int(catalog.place(np.array([location.index]))[0][0]))
+    if not shard.format.has_keys:
+        return [location.key if _is_table(shard.row) else location.shard]
+    (record,) = catalog.records("id = ?", shard.number << ROW_BITS | location.row)
+    return [f"{location.shard}/{member.path}" for member in members_of(record)]
+
+
+def _is_table(row: ShardRow) -> bool:
+    """Whether a shard holds rows alone, and no files."""
+    return bool(row.samples) and not row.members
+
+
+def _rows(catalog: Catalog, shard: int, row: ShardRow) -> SampleRange:
+    first = int(catalog.arrays.starts[shard])
+    return SampleRange(catalog, range(row.samples), first, row.mtime_ns // 10**9)
+
+
+class _Overlay(Directory):
+    """The top of the `merged` view when some shards are tables, whose rows clash by number."""
+
+    def __init__(self, archives: Directory, tables: list[SampleRange]) -> None:
+        super().__init__(archives.mtime)
+        self._archives, self._tables = archives, tables[::-1]
+        self._rows = range(max(len(table.names) for table in tables))
+
+    def child(self, name: str) -> Node | None:
+        own = self._archives.child(name)
+        row = numbered(name, self._rows)
+        if row is None or isinstance(own, Directory):
+            return own
+        return next(table for table in self._tables if row in table.names).child(name)
+
+    def children(self) -> Entries:
+        for name, node in self._archives.children():
+            if numbered(name, self._rows) is None:
+                yield name, node
+        for name in map(str, self._rows):
+            if row := self.child(name):
+                yield name, row

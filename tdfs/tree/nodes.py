@@ -1,0 +1,128 @@
+"""What the tree is made of, and finding a node by its path."""
+
+import errno
+import os
+import stat
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import TypeAlias
+
+Entries: TypeAlias = Iterator[tuple[str, "Node"]]
+
+DIRECTORY_MODE = stat.S_IFDIR | 0o755
+FILE_MODE = stat.S_IFREG | 0o444
+
+_MOST_LINK_HOPS = 40
+
+
+class Node:
+    """By itself, something with no content: a device or a FIFO."""
+
+    __slots__ = ("mode", "mtime", "size")
+
+    def __init__(self, mode: int, size: int, mtime: int) -> None:
+        self.mode, self.size, self.mtime = mode, size, mtime
+
+
+class File(Node):
+    __slots__ = ()
+
+    @abstractmethod
+    def open(self) -> None:
+        """Raise unless the shard still holds this file."""
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> bytes:
+        """A range that lies within the file."""
+
+
+class Directory(Node):
+    def __init__(self, mtime: int, mode: int = DIRECTORY_MODE) -> None:
+        super().__init__(mode, 0, mtime)
+
+    @abstractmethod
+    def child(self, name: str) -> Node | None: ...
+
+    @abstractmethod
+    def children(self) -> Entries:
+        """Always in the same order, and never all in memory at once."""
+
+
+class FixedDirectory(Directory):
+    """A directory small enough to hold."""
+
+    def __init__(self, mtime: int) -> None:
+        super().__init__(mtime)
+        self._entries: dict[str, Node] = {}
+
+    def add(self, path: list[str], node: Node) -> None:
+        """Makes the directories on the way. An entry that is already there stays."""
+        directory: Node = self
+        for position, name in enumerate(path, 1):
+            if isinstance(directory, FixedDirectory):
+                entry = node if position == len(path) else FixedDirectory(self.mtime)
+                directory = directory._entries.setdefault(name, entry)
+
+    def child(self, name: str) -> Node | None:
+        return self._entries.get(name)
+
+    def children(self) -> Entries:
+        return iter(self._entries.items())
+
+
+class Symlink(Node):
+    def __init__(self, text: str, size: int, mtime: int, path: str, shard_top: Directory) -> None:
+        super().__init__(stat.S_IFLNK | 0o777, size, mtime)
+        self.text, self.path, self.shard_top = text, path, shard_top
+
+
+def numbered(name: str, allowed: range) -> int | None:
+    """The number that a directory entry is named after, if it is one of these."""
+    is_canonical = name.isascii() and name.isdigit() and len(name) < 20 and str(int(name)) == name
+    return int(name) if is_canonical and int(name) in allowed else None
+
+
+class PathError(OSError):
+    """What a file system would say of a path that leads nowhere, or to the wrong kind of node."""
+
+
+def resolve(top: Directory, path: str, *, follow_last: bool = True) -> Node:
+    """For a path as people type it. Symbolic links are followed within their shard."""
+    trail: list[Node] = [top]
+    pending = path.split("/")[::-1]
+    hops = 0
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            if len(trail) == 1:
+                cause = "Leads out of its shard" if hops else "Not in the tree"
+                raise PathError(errno.ENOENT, cause)
+            trail.pop()
+        elif name not in ("", "."):
+            trail.append(node := child_of(trail[-1], name))
+            if isinstance(node, Symlink) and (pending or follow_last):
+                hops += 1
+                if node.text.startswith("/"):
+                    raise PathError(errno.ENOENT, "Leads out of its shard")
+                if hops > _MOST_LINK_HOPS:
+                    raise _error(errno.ELOOP)
+                trail = [node.shard_top]
+                pending += [*node.path.split("/")[:-1], *node.text.split("/")][::-1]
+    return trail[-1]
+
+
+def child_of(parent: Node, name: str) -> Node:
+    node = as_directory(parent).child(name)
+    if node is None:
+        raise _error(errno.ENOENT)
+    return node
+
+
+def as_directory(node: Node) -> Directory:
+    if not isinstance(node, Directory):
+        raise _error(errno.ENOTDIR)
+    return node
+
+
+def _error(code: int) -> PathError:
+    return PathError(code, os.strerror(code))

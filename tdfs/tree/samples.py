@@ -1,0 +1,133 @@
+"""Samples as directories, with their nested keys as folders and files."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from indexer.codecs import mds_values
+from indexer.codecs.dtypes import ITEM_SIZES
+from indexer.database.catalog import Catalog
+from indexer.formats.tensordict.meta import LEAF_SUFFIX
+from indexer.layout import Encoding, Field
+from indexer.names import escape_key
+from indexer.reading.spans import BatchSpans
+from tdfs.tree.files import ADDED_FILES, NpyFile, RenderedFile, StoredFile
+from tdfs.tree.nodes import Directory, Entries, File, FixedDirectory, Node, numbered
+
+BUCKET = 1000
+
+_MDS_EXTENSIONS = mds_values.FILE_EXTENSIONS | dict.fromkeys(
+    ("str", "str_int", "str_float", "str_decimal"), "txt"
+)
+
+
+class Buckets(Directory):
+    """The top of the `samples` view."""
+
+    def __init__(self, catalog: Catalog, mtime: int) -> None:
+        super().__init__(mtime)
+        self._catalog = catalog
+        self._firsts = range(0, len(catalog), BUCKET)
+
+    def child(self, name: str) -> Node | None:
+        first = numbered(name, self._firsts)
+        return None if first is None else self._bucket(first)
+
+    def children(self) -> Entries:
+        return ((str(first), self._bucket(first)) for first in self._firsts)
+
+    def _bucket(self, first: int) -> Node:
+        numbers = range(first, min(first + BUCKET, len(self._catalog)))
+        return SampleRange(self._catalog, numbers, 0, self.mtime)
+
+
+class SampleRange(Directory):
+    """Samples named by number. The one named n is sample `base + n`."""
+
+    def __init__(self, catalog: Catalog, names: range, base: int, mtime: int) -> None:
+        super().__init__(mtime)
+        self._catalog, self.names, self._base = catalog, names, base
+
+    def child(self, name: str) -> Node | None:
+        number = numbered(name, self.names)
+        return None if number is None else self._sample(number)
+
+    def children(self) -> Entries:
+        return ((str(number), self._sample(number)) for number in self.names)
+
+    def _sample(self, number: int) -> Node:
+        return _Sample(self._catalog, self._base + number, self.mtime)
+
+
+class _Sample(Directory):
+    def __init__(self, catalog: Catalog, number: int, mtime: int) -> None:
+        super().__init__(mtime)
+        self._catalog, self._number = catalog, number
+
+    def child(self, name: str) -> Node | None:
+        return self._content.child(name)
+
+    def children(self) -> Entries:
+        return self._content.children()
+
+    @cached_property
+    def _content(self) -> Directory:
+        shards, rows = self._catalog.place(np.array([self._number]))
+        (spans,) = BatchSpans(self._catalog, shards, rows, with_keys=False).groups(None)
+        shard = self._catalog.shard(int(shards[0]))
+        content = FixedDirectory(self.mtime)
+        places = zip(spans.fields, spans.offsets[0].tolist(), spans.sizes[0].tolist(), strict=True)
+        for field, offset, size in places:
+            if field.path:
+                *folders, name = (_file_name(str(step), field) for step in field.path)
+                stored = StoredFile(shard, int(rows[0]), offset, size, self.mtime)
+                for ending, node in _nodes(field, stored):
+                    content.add([*folders, name + ending], node)
+        return content
+
+
+def _file_name(key: str, field: Field) -> str:
+    is_usable = key.strip(".") and "/" not in key and "\0" not in key
+    return key if is_usable and field.is_flat else escape_key(key)
+
+
+def _nodes(field: Field, stored: File) -> Iterator[tuple[str, Node]]:
+    """What shows a field, and the ending that each adds to its name."""
+    if field.is_branch:
+        yield "", FixedDirectory(stored.mtime)
+    elif field.encoding is Encoding.FILE:
+        yield "", stored
+    elif field.encoding is Encoding.MDS:
+        yield _mds_node(field.dtype, stored)
+    elif field.encoding is Encoding.JSON:
+        yield _json_node(stored)
+    elif field.encoding in (Encoding.TENSOR, Encoding.NESTED):
+        is_flat = field.encoding is Encoding.NESTED
+        shape = (stored.size // ITEM_SIZES[field.dtype],) if is_flat else field.shape
+        yield LEAF_SUFFIX, stored
+        for extension, kind in ADDED_FILES.items():
+            yield extension, kind(stored, field.dtype, shape)
+    elif field.encoding is not Encoding.LOST:
+        yield ".pkl", stored
+
+
+def _json_node(stored: File) -> tuple[str, Node]:
+    value = json.loads(stored.read(0, stored.size))
+    is_text = isinstance(value, str)
+    text = value if is_text else json.dumps(value, ensure_ascii=False)
+    return ".txt" if is_text else ".json", RenderedFile(stored, text.encode(errors="replace"))
+
+
+def _mds_node(encoding: str, stored: File) -> tuple[str, Node]:
+    if not mds_values.is_array(encoding) and not mds_values.is_scalar(encoding):
+        return "." + _MDS_EXTENSIONS.get(encoding, "bin"), stored
+    head = stored.read(0, min(stored.size, mds_values.LONGEST_ARRAY_HEADER))
+    try:
+        dtype, shape, length = mds_values.array_header(encoding, head, stored.size)
+    except ValueError:  # the writer lets bytes into any column
+        return ".bin", stored
+    if mds_values.is_array(encoding):
+        return ".npy", NpyFile(stored, dtype.name, shape, skip=length)
+    return ".txt", RenderedFile(stored, f"{np.frombuffer(head, dtype)[0]!s}\n".encode())
