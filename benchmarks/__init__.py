@@ -1,1 +1,1 @@
-"""tdfs beside its peers. Run `make bench`, or `python -m benchmarks [NAME...]`."""
+"""tdfs beside its peers, or beside another checkout. docs/benchmarks.md has the method."""

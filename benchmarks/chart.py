@@ -1,4 +1,4 @@
-"""Draws the first table of docs/benchmarks.md as docs/speed.svg: `python -m benchmarks.chart`."""
+"""Draws the first table of docs/benchmarks.md as docs/speed.svg."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,11 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
+_TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20)
 _ROW = re.compile(r"^\| (.+?) \| (.+?) \|.*\*\*([\d.]+)x\*\*", re.MULTILINE)
 
 
-def main() -> None:
+def draw() -> None:
     table = (DOCS / "benchmarks.md").read_text().split("\n## ")[1].replace("`", "")
     rows = _ROW.findall(table)[::-1]
     ratios = [float(ratio) for *_, ratio in rows]
@@ -19,11 +20,8 @@ def main() -> None:
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], 0.6, left=1, color="#3274a1")
     axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
     axes.set_xscale("log")
-    axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
-    axes.set(xlabel="Times as fast as the peer", xlim=(min(1, *ratios), 1.5 * max(ratios)))
+    axes.set_xticks(_TICKS, [f"{tick}x" for tick in _TICKS])
+    left = 1 if min(ratios) >= 1 else min(ratios) / 1.5  # a loss has its label on the left
+    axes.set(xlabel="Times as fast as the peer", xlim=(left, 1.5 * max(ratios)))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
-
-
-if __name__ == "__main__":
-    main()

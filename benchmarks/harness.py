@@ -1,33 +1,47 @@
-"""Paired timing: both sides take turns in one run, and only their ratio is trusted."""
+"""How a row is declared, and how it is measured beside its peers."""
 
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-ROUNDS = 5
+from benchmarks.results import Cost, Result, summarise
 
-Measure: TypeAlias = Callable[[], float]  # seconds
+Measure: TypeAlias = Callable[[], Cost]
 
 
-class Result(NamedTuple):
+class Peer(NamedTuple):
+    """Another way to do a row's work."""
+
+    name: str
+    prepare: Callable[[], Measure]  # opens the peer, and checks that it gives tdfs's bytes
+    table: str = "peers"  # of docs/benchmarks.md
+    pairs: int = 5
+    warm_up: bool = True  # False where the check has already done the work on both sides
+    our_runs: int = 1  # averaged, where tdfs is so much quicker that one run would be mostly noise
+
+
+class Row(NamedTuple):
+    """One piece of work: how tdfs does it, and who else does.
+
+    Its group is suspended while it is measured, so `try` or `with` around the `yield` holds for
+    that long. Whatever only a peer needs belongs in `Peer.prepare`, which `--against` never calls.
+    """
+
     work: str
-    beside: str
-    ours: str
-    theirs: str
-    ratio: float
-    spread: tuple[float, float]
-
-    def row(self) -> str:
-        ratio = f"**{self.ratio:.2f}x** ({self.spread[0]:.2f} to {self.spread[1]:.2f})"
-        return f"| {self.work} | {self.beside} | {self.ours} | {self.theirs} | {ratio} |"
+    ours: Measure
+    peers: Sequence[Peer]
+    count: int = 0  # of samples or the like, to show a rate in place of seconds
+    pairs: int | None = None  # for a long run in a new process: this many, with no warm-up
 
 
-Results: TypeAlias = Iterator[Result]
+Rows: TypeAlias = Iterator[Row]
 
 
-def timed(work: Callable[[], object], before: Callable[[], object] = lambda: None) -> Measure:
+def timed(
+    work: Callable[[], object], before: Callable[[], object] = lambda: None
+) -> Callable[[], float]:
     def measure() -> float:
         before()
         gc.collect()
@@ -38,26 +52,22 @@ def timed(work: Callable[[], object], before: Callable[[], object] = lambda: Non
     return measure
 
 
-def averaged(measure: Measure, runs: int) -> Measure:
-    """For a side so much quicker than the other that one run would be mostly noise."""
-    return lambda: statistics.mean(measure() for _ in range(runs))
-
-
-def compare(
-    work: str, beside: str, ours: Measure, theirs: Measure, count: int = 0, rounds: int = ROUNDS
-) -> Result:
-    """The median ratio of `rounds` pairs, after one pair that warms both sides."""
-    pairs = [(ours(), theirs()) for _ in range(rounds + 1)][1:]
-    ratios = [peer / tdfs for tdfs, peer in pairs]
-    medians = map(statistics.median, zip(*pairs, strict=True))
-    mine, peers = (_rate(count / seconds) if count else f"{seconds:.2f} s" for seconds in medians)
-    return Result(work, beside, mine, peers, statistics.median(ratios), (min(ratios), max(ratios)))
-
-
-def _rate(per_second: float) -> str:
-    return f"{per_second / 1000:,.1f}k/s" if per_second >= 1000 else f"{per_second:.0f}/s"
-
-
 def require_equal(ours: object, theirs: object, what: str) -> None:
     if ours != theirs:
-        raise SystemExit(f"tdfs and its peer disagree about {what}")
+        raise AssertionError(f"tdfs and its peer disagree about {what}")
+
+
+def beside_peers(rows: Rows, pairs: int | None) -> Iterator[Result]:
+    """Both sides take turns in this process, and only their ratio is trusted."""
+    for row in rows:
+        for peer in row.peers:
+            ours, theirs = _averaged(row.ours, peer.our_runs), peer.prepare()
+            if peer.warm_up and not row.pairs:
+                row.ours()
+                theirs()
+            costs = [(ours(), theirs()) for _ in range(pairs or row.pairs or peer.pairs)]
+            yield from summarise(peer.table, row.work, peer.name, row.count, costs)
+
+
+def _averaged(measure: Measure, runs: int) -> Measure:
+    return measure if runs == 1 else lambda: statistics.mean(measure() for _ in range(runs))

@@ -9,40 +9,48 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 import tdfs
-from benchmarks.harness import Measure, Results, compare, require_equal, timed
+from benchmarks.harness import Measure, Peer, Row, Rows, require_equal, timed
 from benchmarks.peers import open_wids, wids_bytes
-from benchmarks.workloads import PHOTOS, SMALL_SAMPLES, Workloads, shuffled_batches
+from benchmarks.workloads import Workloads, shuffled_batches
+
+_FIELDS = ("jpg", "cls", "json")
 
 
-def loader(workloads: Workloads) -> Results:
-    shards, batches = workloads.small(), shuffled_batches(SMALL_SAMPLES)
+def loader(workloads: Workloads) -> Rows:
     for workers in (0, 2):
-        ours = _loader(tdfs.IndexedShardDataset(shards, decode=False), batches, workers)
-        theirs = _loader(open_wids(shards, [wids_bytes]), batches, workers)
-        fields = ("jpg", "cls", "json")
-        require_equal(*([list(next(iter(s))[f]) for f in fields] for s in (ours, theirs)), "bytes")
-        yield compare(
-            f"DataLoader, `decode=False`, {workers} workers, samples",
-            "wids, every shard open",
-            _epoch(ours, fields),
-            _epoch(theirs, fields),
-            SMALL_SAMPLES,
-        )
+        yield _undecoded(workloads.small(), workloads.small_samples, workers)
 
 
-def jpeg(workloads: Workloads) -> Results:
-    shards, batches = workloads.photos(), shuffled_batches(PHOTOS, 64)
+def _undecoded(shards: list[Path], samples: int, workers: int) -> Row:
+    batches = shuffled_batches(samples)
+    ours = _loader(tdfs.IndexedShardDataset(shards, decode=False), batches, workers)
+
+    def wids() -> Measure:
+        theirs = _loader(open_wids(shards, [wids_bytes], samples), batches, workers)
+        require_equal(*([list(next(iter(s))[f]) for f in _FIELDS] for s in (ours, theirs)), "bytes")
+        return _epoch(theirs, _FIELDS)
+
+    work = f"DataLoader, `decode=False`, {workers} workers, samples"
+    return Row(work, _epoch(ours, _FIELDS), [Peer("wids, every shard open", wids)], samples)
+
+
+def jpeg(workloads: Workloads) -> Rows:
+    shards, batches = workloads.photos(), shuffled_batches(workloads.photo_count, 64)
     photos = tdfs.IndexedShardDataset(shards, decode="pil", transform=_pair)
     # New workers for each round: two alike can differ by more than the two sides do.
-    ours, theirs = (
-        DataLoader(dataset, batch_sampler=batches, num_workers=2)
-        for dataset in (photos, _LooseFiles(shards[0].parent / "loose"))
+    ours = DataLoader(photos, batch_sampler=batches, num_workers=2)
+
+    def loose_files() -> Measure:
+        files = _LooseFiles(shards[0].parent / "loose")
+        theirs = DataLoader(files, batch_sampler=batches, num_workers=2)
+        require_equal(all(map(torch.equal, next(iter(ours)), next(iter(theirs)))), True, "pixels")
+        return _epoch(theirs, (0, 1))
+
+    work, peer = (
+        "JPEG decode and resize, 2 workers, images",
+        Peer("loose files", loose_files, pairs=9),
     )
-    require_equal(all(map(torch.equal, next(iter(ours)), next(iter(theirs)))), True, "pixels")
-    work = "JPEG decode and resize, 2 workers, images"
-    yield compare(
-        work, "loose files", _epoch(ours, (0, 1)), _epoch(theirs, (0, 1)), PHOTOS, rounds=9
-    )
+    yield Row(work, _epoch(ours, (0, 1)), [peer], len(photos))
 
 
 class _LooseFiles(Dataset):

@@ -5,16 +5,17 @@ import multiprocessing
 import tarfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import tdfs
-from benchmarks.harness import Result, Results, require_equal
+from benchmarks.harness import Peer, Row, Rows, require_equal
 from benchmarks.workloads import BATCH, Workloads
 
-SAMPLES = 1_000_000
+SAMPLES = 500_000
 SHARDS = 10
 WARM_BATCHES = 100  # by then the worker has imported what it needs and filled its caches
 
@@ -38,23 +39,25 @@ class ListedMembers(Dataset[int]):
             return {"__key__": name, "cls": int(file.read(size))}
 
 
-def memory(workloads: Workloads) -> Results:
-    shards = workloads.made("million", _write_tars)
+def memory(workloads: Workloads) -> Rows:
+    samples, warm_batches = workloads.sized(SAMPLES), workloads.sized(WARM_BATCHES)
+    shards = workloads.made(f"labels-{samples}", lambda to: _write_tars(to, samples))
     tdfs.build_index(shards).close()
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        ours, theirs = (pool.submit(_epoch, shards, peer).result() for peer in (False, True))
-    ratio = theirs[1] / ours[1]
-    yield Result(
-        f"A worker's private memory, batch {WARM_BATCHES} to the end of {SAMPLES:,} samples",
-        "a list of members and DistributedSampler",
-        *(f"{start:.0f} to {end:.0f} MB" for start, end in (ours, theirs)),
-        ratio,
-        (ratio, ratio),
+
+    def measure(is_peer: bool) -> dict[str, float]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            start, end = pool.submit(_epoch, shards, samples, warm_batches, is_peer).result()
+        return {f"After {warm_batches} batches, MB": start, f"After {samples:,} samples, MB": end}
+
+    peer = Peer(
+        "a list of members and DistributedSampler", lambda: partial(measure, True), "memory"
     )
+    yield Row("A worker's private memory", partial(measure, False), [peer], pairs=1)
 
 
-def _epoch(shards: Sequence[Path], is_peer: bool) -> tuple[float, float]:
+def _epoch(
+    shards: Sequence[Path], samples: int, warm_batches: int, is_peer: bool
+) -> tuple[float, float]:
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
     if is_peer:
         listed = ListedMembers(shards)
@@ -64,9 +67,9 @@ def _epoch(shards: Sequence[Path], is_peer: bool) -> tuple[float, float]:
     start, total = 0.0, 0
     for step, batch in enumerate(loader):
         total += int(batch["cls"].sum())
-        if step == WARM_BATCHES:
+        if step == warm_batches:
             start = _worker_megabytes()
-    require_equal(total, sum(range(SAMPLES)), "an epoch's samples")
+    require_equal(total, sum(range(samples)), "an epoch's samples")
     return start, _worker_megabytes()
 
 
@@ -83,11 +86,11 @@ def _worker_megabytes() -> float:
     return kibibytes * 1024 / 1e6
 
 
-def _write_tars(folder: Path) -> None:
+def _write_tars(folder: Path, samples: int) -> None:
     for shard in range(SHARDS):
         path = folder / f"shard-{shard:05}.tar"
         with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
-            for number in range(shard * SAMPLES // SHARDS, (shard + 1) * SAMPLES // SHARDS):
+            for number in range(shard * samples // SHARDS, (shard + 1) * samples // SHARDS):
                 member, content = tarfile.TarInfo(f"{number:09}.cls"), b"%d" % number
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))

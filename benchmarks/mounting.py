@@ -6,66 +6,85 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.harness import Measure, Results, compare, require_equal, timed
+from benchmarks.commands import TDFS
+from benchmarks.harness import Measure, Peer, Row, Rows, require_equal, timed
 from benchmarks.workloads import Workloads
 
-_BIN = Path(sys.executable).parent
+_RATARMOUNT = Path(sys.executable).parent / "ratarmount"
 _LIBRARIES = {3: "libfuse3.so.3", 2: "libfuse.so.2"}
 _COMMANDS = {"`ls -l`": "ls -l", "`cat` all": "find . -type f | sort | xargs cat"}
 _CHECK = "ls -l | awk 'NR > 1 {print $5, $NF}' && find . -type f | sort | xargs cat"
 _KERNEL_CACHING = ["-o", "kernel_cache,entry_timeout=86400,attr_timeout=86400"]
 
 
-def mount(workloads: Workloads) -> Results:
-    shard, point = workloads.small()[0], workloads.scratch("mountpoint")
-    peer_index = workloads.scratch("ratarmount") / "index"
-    unpacked = workloads.scratch("unpacked")
-    subprocess.run(["tar", "-xf", shard], cwd=unpacked, check=True)
-    ours = [_BIN / "tdfs", "mount", shard, point]
-    theirs = [_BIN / "ratarmount", *_KERNEL_CACHING, "--index-file", peer_index, shard, point]
-    expected = _output(_CHECK, unpacked)
+def mount(workloads: Workloads) -> Rows:
     for version, library in _LIBRARIES.items():
         with mock.patch.dict(os.environ, FUSE_LIBRARY_PATH=library):
-            sides = (ours, point / shard.name), (theirs, point)
-            for mounter, folder in sides:
-                with _mounted(mounter):
-                    require_equal(_output(_CHECK, folder), expected, "the files")
-            for name, command in _COMMANDS.items():
-                work = f"Mount of 30,000 files, {name}, libfuse {version}"
-                mine, peers = (_on_new_mount(m, _silently(command, folder)) for m, folder in sides)
-                yield compare(work, "ratarmount", mine, peers)
-                if version == 3:
-                    plain = _silently(command, unpacked)
-                    yield compare(work, "the files unpacked", mine, plain, rounds=3)
+            yield from _mount(workloads, version)
 
 
-def start(workloads: Workloads) -> Results:
+def _mount(workloads: Workloads, version: int) -> Rows:
+    shard, point = workloads.small()[0], workloads.scratch("mountpoint")
+    peer_index, plain = workloads.scratch("ratarmount") / "index", workloads.scratch("unpacked")
+    ours = [*TDFS, "mount", shard, point]
+    theirs = [_RATARMOUNT, *_KERNEL_CACHING, "--index-file", peer_index, shard, point]
+
+    @cache
+    def unpack_and_check() -> None:
+        subprocess.run(["tar", "-xf", shard], cwd=plain, check=True)
+        expected = _output(_CHECK, plain)
+        for mounter, folder in (ours, point / shard.name), (theirs, point):
+            with _mounted(mounter):
+                require_equal(_output(_CHECK, folder), expected, "the files")
+
+    def ratarmount(command: str) -> Measure:
+        unpack_and_check()
+        return _on_new_mount(theirs, _silently(command, point))
+
+    def unpacked(command: str) -> Measure:
+        unpack_and_check()
+        return _silently(command, plain)
+
+    files = 3 * workloads.small_samples // len(workloads.small())
+    for name, command in _COMMANDS.items():
+        peers = [Peer("ratarmount", partial(ratarmount, command), pairs=3, warm_up=False)]
+        if version == 3:
+            floor = partial(unpacked, command)
+            peers.append(Peer("the files unpacked", floor, "floors", pairs=3, warm_up=False))
+        measure = _on_new_mount(ours, _silently(command, point / shard.name))
+        yield Row(f"Mount of {files:,} files, {name}, libfuse {version}", measure, peers)
+
+
+def start(workloads: Workloads) -> Rows:
     """From the command to the first byte, with every index built."""
-    shards, point = workloads.small(1000), workloads.scratch("mountpoint")
-    peer_indexes, name = workloads.scratch("ratarmount"), "000054321.jpg"
-    ours = [_BIN / "tdfs", "mount", "--view", "merged", shards[0].parent, point]
-    # By default it keeps no index of a small shard, and first lists every shard.
-    best = ["--index-minimum-file-count", "0", "--union-mount-cache-max-depth", "0"]
-    theirs = [_BIN / "ratarmount", *best, "--index-folders", peer_indexes, *shards, point]
-    outputs: set[bytes] = set()
+    shards, point = workloads.small(workloads.sized(1000)), workloads.scratch("mountpoint")
+    name = f"{workloads.small_samples // 2 + 7:09}.jpg"
+    ours = [*TDFS, "mount", "--view", "merged", shards[0].parent / "*.tar", point]
 
-    def measure(command: list[Path | str]) -> float:
-        def work() -> None:
-            start_mount(command)
-            outputs.add(_output(f"cat {name}", point))
+    def first_file(command: list[Path | str]) -> tuple[float, bytes]:
+        started = time.perf_counter()
+        with _mounted(command):
+            content = _output(f"cat {name}", point)
+            return time.perf_counter() - started, content
 
-        try:
-            return timed(work)()
-        finally:
-            end_mount(point)
+    def ratarmount() -> Measure:
+        indexes = workloads.scratch("ratarmount")
+        # By default it keeps no index of a small shard, and first lists every shard.
+        best = ["--index-minimum-file-count", "0", "--union-mount-cache-max-depth", "0"]
+        theirs = [_RATARMOUNT, *best, "--index-folders", indexes, *shards, point]
+        require_equal(first_file(ours)[1], first_file(theirs)[1], name)
+        require_equal(len(list(indexes.iterdir())), len(shards), "the number of indexes")
+        return lambda: first_file(theirs)[0]
 
-    work = "Mount 1,000 indexed shards and `cat` one file"
-    yield compare(work, "ratarmount", lambda: measure(ours), lambda: measure(theirs), rounds=3)
-    require_equal(len(outputs), 1, name)
-    require_equal(len(list(peer_indexes.iterdir())), len(shards), "the number of indexes")
+    yield Row(
+        f"Mount {len(shards):,} indexed shards and `cat` one file",
+        lambda: first_file(ours)[0],
+        [Peer("ratarmount", ratarmount, pairs=3, warm_up=False)],
+    )
 
 
 def _output(command: str, folder: Path) -> bytes:
@@ -87,19 +106,13 @@ def _on_new_mount(command: list[Path | str], measure: Measure) -> Measure:
 
 @contextmanager
 def _mounted(command: list[Path | str]) -> Iterator[None]:
-    start_mount(command)
+    point = command[-1]
     try:
+        subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+        while not os.path.ismount(point):
+            time.sleep(0.005)
         yield
     finally:
-        end_mount(command[-1])
-
-
-def start_mount(command: list[Path | str]) -> None:
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
-    while not os.path.ismount(command[-1]):
-        time.sleep(0.005)
-
-
-def end_mount(point: Path | str) -> None:
-    subprocess.run(["fusermount3", "-u", point], check=True)
-    time.sleep(0.3)  # lets the daemon finish
+        if os.path.ismount(point):
+            subprocess.run(["fusermount3", "-u", point], check=True)
+            time.sleep(0.2)  # lets the daemon finish

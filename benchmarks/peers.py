@@ -16,11 +16,11 @@ _UNUSED_BY_STREAMING = (
 )
 
 
-def open_wids(shards: list[Path], transformations: list[Any], samples_each: int = 10_000) -> Any:
+def open_wids(shards: list[Path], transformations: list[Any], samples: int) -> Any:
     """With every shard open, read where it lies, and nothing decoded."""
     import wids
 
-    listed = [{"url": str(shard), "nsamples": samples_each} for shard in shards]
+    listed = [{"url": str(shard), "nsamples": samples // len(shards)} for shard in shards]
     with contextlib.redirect_stderr(io.StringIO()):
         return wids.ShardListDataset(
             listed, lru_size=len(shards), localname=str, transformations=transformations

@@ -11,11 +11,12 @@ import tensordict
 import torch
 
 import tdfs
-from benchmarks.harness import Measure, Results, compare, require_equal, timed
+from benchmarks.harness import Measure, Peer, Row, Rows, require_equal, timed
 from benchmarks.peers import import_streaming, open_wids, wids_bytes
-from benchmarks.workloads import ROLLOUT_ROWS, SMALL_SAMPLES, Workloads, shuffled_batches
+from benchmarks.workloads import Workloads, shuffled_batches
 
-_COLD_BATCHES = 20
+_COLD_BATCHES = 6  # a twentieth of the samples, so that few are found in pages read for others
+_SINGLE_BATCHES = 4
 
 
 def epoch(
@@ -51,90 +52,142 @@ class PreadLoop:
         ]
 
 
-def read(workloads: Workloads) -> Results:
-    shards, batches = workloads.small(), shuffled_batches(SMALL_SAMPLES)
-    index, peer = tdfs.build_index(shards), open_wids(shards, [])
-    loop = PreadLoop(index)
-    require_equal(index.read(batches[0]), [wids_bytes(peer[i]) for i in batches[0]], "samples")
-    require_equal(index.read(batches[0]), loop.read(batches[0]), "samples")
-    ours = epoch(index.read, batches)
-    theirs = epoch(lambda batch: [peer[i] for i in batch], batches)
+def read(workloads: Workloads) -> Rows:
+    shards, batches = workloads.small(), shuffled_batches(workloads.small_samples)
+    index = tdfs.build_index(shards)
+
+    def wids() -> Measure:
+        peer = open_wids(shards, [], len(index))
+        require_equal(index.read(batches[0]), [wids_bytes(peer[i]) for i in batches[0]], "samples")
+        return epoch(_one_by_one(peer), batches)
+
+    def pread() -> Measure:
+        loop = PreadLoop(index)
+        require_equal(index.read(batches[0]), loop.read(batches[0]), "samples")
+        return epoch(loop.read, batches)
+
+    peers = [Peer("wids, every shard open", wids), Peer("a bare `pread` loop", pread, "floors")]
     work = "`Index.read`, shuffled batches of 256, samples"
-    yield compare(work, "wids, every shard open", ours, theirs, SMALL_SAMPLES)
-    yield compare(work, "a bare `pread` loop", ours, epoch(loop.read, batches), SMALL_SAMPLES)
+    yield Row(work, epoch(index.read, batches), peers, len(index))
 
 
-def shards(workloads: Workloads) -> Results:
-    many, few = (tdfs.build_index(workloads.small(count)) for count in (2000, 10))
-    batches, limits = shuffled_batches(SMALL_SAMPLES), resource.getrlimit(resource.RLIMIT_NOFILE)
+def single(workloads: Workloads) -> Rows:
+    shards, batches = workloads.small(), shuffled_batches(workloads.small_samples)[:_SINGLE_BATCHES]
+    dataset = tdfs.IndexedShardDataset(shards, decode=False)
+
+    def wids() -> Measure:
+        peer = open_wids(shards, [], len(dataset))
+        for number in batches[0]:
+            expected, sample = wids_bytes(peer[number]), dataset[number]
+            require_equal({field: sample[field] for field in expected}, expected, "a sample")
+        return epoch(_one_by_one(peer), batches)
+
+    yield Row(
+        "`ds[i]`, `decode=False`, one at a time, samples",
+        epoch(_one_by_one(dataset), batches),
+        [Peer("wids, every shard open", wids, pairs=9)],
+        sum(map(len, batches)),
+    )
+
+
+def shards(workloads: Workloads) -> Rows:
+    count, batches = workloads.sized(2000), shuffled_batches(workloads.small_samples)
+    many, few = tdfs.build_index(workloads.small(count)), tdfs.build_index(workloads.small())
+
+    def ten_shards() -> Measure:
+        require_equal(many.read(batches[0]), few.read(batches[0]), "samples")
+        return epoch(few.read, batches)
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
-        require_equal(many.read(batches[0]), few.read(batches[0]), "samples")
-        yield compare(
-            "`Index.read` in 2,000 shards, `ulimit -n 1024`, samples",
-            "tdfs on 10 shards",
+        yield Row(
+            f"`Index.read` in {count:,} shards, `ulimit -n 1024`, samples",
             epoch(many.read, batches),
-            epoch(few.read, batches),
-            SMALL_SAMPLES,
+            [Peer("tdfs on 10 shards", ten_shards, "floors")],
+            len(many),
         )
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def cold(workloads: Workloads) -> Results:
-    index = tdfs.build_index(workloads.small())
-    loop, batches = PreadLoop(index), shuffled_batches(SMALL_SAMPLES)[:_COLD_BATCHES]
+def cold(workloads: Workloads) -> Rows:
+    shards, batches = workloads.small(), shuffled_batches(workloads.small_samples)[:_COLD_BATCHES]
+    index = tdfs.build_index(shards)
 
     def drop_pages() -> None:
         index.close()
-        with index.path.open("rb") as file:
-            for fd in (*loop.descriptors.values(), file.fileno()):
-                os.fdatasync(fd)
-                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        for path in (*shards, index.path):
+            with path.open("rb") as file:
+                os.fdatasync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    yield compare(
+    def pread() -> Measure:
+        loop = PreadLoop(index)
+        require_equal(index.read(batches[0]), loop.read(batches[0]), "samples")
+        return epoch(loop.read, batches, drop_pages)
+
+    yield Row(
         "Cold page cache, shuffled, samples",
-        "a bare `pread` loop",
         epoch(index.read, batches, drop_pages),
-        epoch(loop.read, batches, drop_pages),
+        [Peer("a bare `pread` loop", pread, pairs=9)],
         sum(map(len, batches)),
     )
 
 
-def mds(workloads: Workloads) -> Results:
-    folder, batches = workloads.mds()[0].parent, shuffled_batches(SMALL_SAMPLES)
-    dataset, peer = tdfs.IndexedShardDataset(folder), import_streaming().LocalDataset(str(folder))
-    batch, samples = dataset[batches[0]], [peer[i] for i in batches[0]]
-    for field in ("jpg", "json", "cls"):
-        found = batch[field].tolist() if field == "cls" else batch[field]
-        require_equal(found, [sample[field] for sample in samples], field)
-    yield compare(
+def mds(workloads: Workloads) -> Rows:
+    folder, batches = workloads.mds()[0].parent, shuffled_batches(workloads.small_samples)
+    index = tdfs.build_index(folder, output=workloads.scratch("mds") / "index.sqlite")
+    dataset = tdfs.IndexedShardDataset(index)
+
+    def streaming() -> Measure:
+        peer = import_streaming().LocalDataset(str(folder))
+        batch, samples = dataset[batches[0]], [peer[i] for i in batches[0]]
+        for field in ("jpg", "json", "cls"):
+            found = batch[field].tolist() if field == "cls" else batch[field]
+            require_equal(found, [sample[field] for sample in samples], field)
+        return epoch(_one_by_one(peer), batches)
+
+    yield Row(
         "Shuffled MDS batches of 256, decoded, samples",
-        "streaming's LocalDataset",
         epoch(dataset.__getitem__, batches),
-        epoch(lambda batch: [peer[i] for i in batch], batches),
-        SMALL_SAMPLES,
+        [Peer("streaming's LocalDataset", streaming)],
+        len(dataset),
     )
 
 
-def tdz(workloads: Workloads) -> Results:
-    shards = workloads.rollouts()
+def tdz(workloads: Workloads) -> Rows:
+    shards, each = workloads.rollouts(), workloads.rollout_rows
     dataset = tdfs.IndexedShardDataset(shards)
-    loaded = [tensordict.load(shard) for shard in shards]
-    in_memory = torch.cat(loaded)
-
-    def shard_by_shard(batch: list[int]) -> Any:
-        numbers, order = torch.tensor(batch).sort()
-        owners, counts = (numbers // ROLLOUT_ROWS).unique_consecutive(return_counts=True)
-        rows = (numbers % ROLLOUT_ROWS).split(counts.tolist())
-        parts = [loaded[shard][own] for shard, own in zip(owners.tolist(), rows, strict=True)]
-        return torch.cat(parts)[order.argsort()]
-
     batches = shuffled_batches(len(dataset))
-    require_equal(bool((dataset[batches[0]] == shard_by_shard(batches[0])).all()), True, "rows")
-    ours, work = epoch(dataset.__getitem__, batches), "Shuffled .tdz batches of 256, rows"
-    yield compare(
-        work, "tensordict, shard by shard", ours, epoch(shard_by_shard, batches), len(dataset)
-    )
-    from_memory = epoch(lambda batch: in_memory[torch.tensor(batch)], batches)
-    yield compare(work, "one TensorDict in RAM", ours, from_memory, len(dataset))
+
+    def checked(read: Callable[[list[int]], Any]) -> Measure:
+        require_equal(bool((dataset[batches[0]] == read(batches[0])).all()), True, "rows")
+        return epoch(read, batches)
+
+    def shard_by_shard() -> Measure:
+        loaded = [tensordict.load(shard) for shard in shards]
+
+        def read(batch: list[int]) -> Any:
+            numbers, order = torch.tensor(batch).sort()
+            owners, counts = (numbers // each).unique_consecutive(return_counts=True)
+            rows = (numbers % each).split(counts.tolist())
+            parts = [loaded[shard][own] for shard, own in zip(owners.tolist(), rows, strict=True)]
+            return torch.cat(parts)[order.argsort()]
+
+        return checked(read)
+
+    def in_memory() -> Measure:
+        whole = torch.cat([tensordict.load(shard) for shard in shards])
+        return checked(lambda batch: whole[torch.tensor(batch)])
+
+    peers = [
+        Peer("tensordict, shard by shard", shard_by_shard),
+        Peer("one TensorDict in RAM", in_memory, "floors"),
+    ]
+    work = "Shuffled .tdz batches of 256, rows"
+    yield Row(work, epoch(dataset.__getitem__, batches), peers, len(dataset))
+
+
+def _one_by_one(dataset: Any) -> Callable[[list[int]], object]:
+    return lambda batch: [dataset[number] for number in batch]

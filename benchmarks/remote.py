@@ -5,39 +5,47 @@ import http.client
 import multiprocessing
 import socket
 import sqlite3
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
 from aiohttp import web
 
 import tdfs
-from benchmarks.harness import Results, compare, require_equal
+from benchmarks.commands import TDFS
+from benchmarks.harness import Measure, Peer, Row, Rows, require_equal
 from benchmarks.reading import epoch
-from benchmarks.workloads import SMALL_SAMPLES, Workloads, shuffled_batches
-from indexer.storage.cache import Cache
+from benchmarks.workloads import Workloads, shuffled_batches
 
 _DELAY_SECONDS = 0.02
 
 
-def remote(workloads: Workloads) -> Results:
-    shards, batches = workloads.small(), shuffled_batches(SMALL_SAMPLES, 64)[:4]
+def remote(workloads: Workloads) -> Rows:
+    shards, batches = workloads.small(), shuffled_batches(workloads.small_samples, 64)[:4]
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
         port = listener.getsockname()[1]
         server = multiprocessing.Process(target=_serve, args=(listener, shards[0].parent))
         server.start()
     try:
         index = tdfs.build_index([f"http://127.0.0.1:{port}/{shard.name}" for shard in shards])
-        peer = _OneAfterAnother(index, port)
-        require_equal(index.read(batches[0]), peer.read(batches[0]), "samples")
-        yield compare(
+
+        def one_after_another() -> Measure:
+            peer = _OneAfterAnother(index, port)
+            require_equal(index.read(batches[0]), peer.read(batches[0]), "samples")
+            return epoch(peer.read, batches)
+
+        yield Row(
             "HTTP with 20 ms a request, shuffled batches of 64, empty cache",
-            "one request after another",
-            epoch(index.read, batches, before=Cache().clear),
-            epoch(peer.read, batches),
-            rounds=3,
+            epoch(index.read, batches, before=_clear_cache),
+            [Peer("one request after another", one_after_another, pairs=3, warm_up=False)],
         )
     finally:
         server.terminate()
+        server.join()
+
+
+def _clear_cache() -> None:
+    subprocess.run([*TDFS, "cache", "clear"], capture_output=True, check=True)
 
 
 class _OneAfterAnother:
@@ -47,7 +55,8 @@ class _OneAfterAnother:
         self._connection = http.client.HTTPConnection("127.0.0.1", port)
         self._samples: dict[int, list[tuple[str, str, int, int]]] = {}
         with closing(sqlite3.connect(index.path)) as database:
-            for url, path, offset, size in database.execute("SELECT * FROM members"):
+            query = "SELECT shard, path, offset, size FROM members"
+            for url, path, offset, size in database.execute(query):
                 key, _, field = path.partition(".")
                 self._samples.setdefault(int(key), []).append((url, field, offset, offset + size))
 

@@ -1,17 +1,18 @@
 """How costs grow. Each figure comes from a new process, so that peak memory is its own."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import torch
 from tensordict import TensorDict
 
 import tdfs
-from benchmarks.harness import Result, Results, require_equal
+from benchmarks.commands import TDFS
+from benchmarks.harness import Measure, Peer, Row, Rows, require_equal
 from benchmarks.workloads import Workloads
 
 _PROBE = """
@@ -38,64 +39,71 @@ else:
     found["Reader's private memory after shuffled batches, MB"] = memory("RssAnon")
 print(json.dumps(found))
 """
-_ROUNDS = 3
-_CROWD = 2_000_000
-_HUGE_ROWS, _HUGE_ROW_BYTES = 4400, 1 << 20
+_HUGE_ROW_BYTES = 1 << 20
 
 
-def scale(workloads: Workloads) -> Results:
-    folders = [workloads.linked(shards)[0].parent for shards in (1000, 100)]
-    rounds = [[_probe(workloads, folder) for folder in folders] for _ in range(_ROUNDS)]
-    for name in rounds[0][0]:
-        pairs = [(large[name], small[name]) for large, small in rounds]
-        large, small = (f"{statistics.median(side):,.1f}" for side in zip(*pairs, strict=True))
-        ratios = [ten / one for ten, one in pairs]
-        spread = min(ratios), max(ratios)
-        work = f"10 million samples: {name}"
-        yield Result(work, "1 million", large, small, statistics.median(ratios), spread)
+def scale(workloads: Workloads) -> Rows:
+    yield _ten_times_as_many(workloads)
+    yield from _extremes(workloads)
 
 
-def extremes(workloads: Workloads) -> Results:
+def _ten_times_as_many(workloads: Workloads) -> Row:
+    (source,) = workloads.small(1, workloads.sized(10_000))
+
+    def linked(shards: int) -> Measure:
+        """Hard links to one shard, so that millions of samples take no room."""
+        links = workloads.made(f"linked-{shards}", lambda to: _link(to, source, shards))
+        return partial(_probe, workloads, links)
+
+    peer = Peer("10 million", lambda: linked(workloads.sized(1000)), "scale")
+    return Row("1 million samples", linked(workloads.sized(100)), [peer], pairs=3)
+
+
+def _extremes(workloads: Workloads) -> Rows:
     """Each beside the ten shards of `small`, to show that no cost explodes."""
-    usual = _probe(workloads, workloads.small()[0].parent)
-    cases = {
-        "20,000 shards": workloads.small(20_000),
-        "One tar of 2 million members in one directory": workloads.made("crowd", _crowd),
-        "One .tdz of 4.6 GB": workloads.made("huge", _huge),
-    }
-    for case, shards in cases.items():
-        for name, value in _probe(workloads, shards[0].parent).items():
-            ratio = value / usual[name]
-            figures = f"{value:,.1f}", f"{usual[name]:,.1f}"
-            yield Result(f"{case}: {name}", "small", *figures, ratio, (ratio, ratio))
-    _check_the_far_end(cases["One .tdz of 4.6 GB"][0])
+    usual = Peer("small", lambda: partial(_probe, workloads, workloads.small()), "extremes")
+
+    def row(case: str, shards: list[Path]) -> Row:
+        return Row(case, partial(_probe, workloads, shards), [usual], pairs=1)
+
+    tars, members, rows = map(workloads.sized, (20_000, 2_000_000, 4400))
+    yield row("20,000 tars of 5 samples", workloads.small(tars, 5 * tars))
+    crowd = workloads.made(f"crowd-{members}", lambda to: _crowd(to, members))
+    yield row("One tar of 2 million members in one directory, two a sample", crowd)
+    huge = workloads.made(f"huge-{rows}", lambda to: _huge(to, rows))
+    _check_the_far_end(huge[0], rows)
+    yield row("One `.tdz` of 4.6 GB", huge)
 
 
-def _probe(workloads: Workloads, folder: Path) -> dict[str, float]:
+def _probe(workloads: Workloads, shards: list[Path]) -> dict[str, float]:
     index, found = workloads.scratch("scale") / "index.sqlite", {}
     for step in ("build", "read"):
-        command = [sys.executable, "-c", _PROBE, step, folder, index]
-        found |= json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    info = [sys.executable, "-m", "tdfs", "info", "--json", index]
-    summary = json.loads(subprocess.run(info, stdout=subprocess.PIPE, check=True).stdout)
-    return found | {"Bytes of index a member": index.stat().st_size / summary["members"]}
+        command = [sys.executable, "-c", _PROBE, step, shards[0].parent, index]
+        found |= json.loads(subprocess.check_output(command))
+    summary = json.loads(subprocess.check_output([*TDFS, "info", "--json", index]))
+    return found | {"Index for each member, B": index.stat().st_size / summary["members"]}
 
 
-def _crowd(folder: Path) -> None:
+def _link(folder: Path, source: Path, shards: int) -> None:
+    for shard in range(shards):
+        (folder / f"shard-{shard:05}.tar").hardlink_to(source)
+
+
+def _crowd(folder: Path, members: int) -> None:
     with (folder / "shard.tar").open("wb") as file:
-        for number in range(_CROWD):
+        for number in range(members):
             name = f"all/{number // 2:09}.{('cls', 'jpg')[number % 2]}"
             file.write(tarfile.TarInfo(name).tobuf(tarfile.USTAR_FORMAT))
         file.write(bytes(1024))
 
 
-def _huge(folder: Path) -> None:
-    rows = torch.arange(_HUGE_ROWS)
+def _huge(folder: Path, count: int) -> None:
+    rows = torch.arange(count)
     entries = {"filler": rows.to(torch.uint8)[:, None].expand(-1, _HUGE_ROW_BYTES), "row": rows}
-    TensorDict(entries, [_HUGE_ROWS]).save(folder / "shard.tdz")
+    TensorDict(entries, [count]).save(folder / "shard.tdz")
 
 
-def _check_the_far_end(shard: Path) -> None:
+def _check_the_far_end(shard: Path, rows: int) -> None:
     last = tdfs.IndexedShardDataset(shard)[-1]
     found = int(last["row"]), last["filler"].unique().tolist()
-    require_equal(found, (_HUGE_ROWS - 1, [(_HUGE_ROWS - 1) % 256]), "the last row")
+    require_equal(found, (rows - 1, [(rows - 1) % 256]), "the last row")

@@ -1,6 +1,7 @@
-"""The data, written once by the formats' own writers and kept for later runs."""
+"""The data, written on first use by the formats' own writers."""
 
 import io
+import os
 import random
 import shutil
 from collections.abc import Callable, Iterator
@@ -16,58 +17,74 @@ from tensordict import TensorDict
 
 from benchmarks.peers import import_streaming
 
-SMALL_SAMPLES = 100_000
-LARGE_SAMPLES = 10_000
-ROLLOUT_ROWS = 20_000
-PHOTOS = 4_000
 BATCH = 256
 
 
 class Workloads:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """The data, and a private folder for what is made from it.
 
-    def small(self, shards: int = 10) -> list[Path]:
+    Two checkouts may share `data`, so no index goes there. tdfs keeps the index of a list or a glob
+    of shards in its cache, which is private; the index of a folder needs an `output` in `scratch`.
+    """
+
+    def __init__(self, data: Path, private: Path, trial: bool) -> None:
+        self.data, self._private, self._trial = data, private, trial
+        self.small_samples = self.sized(30_000)
+        self.large_samples = self.sized(4_000)
+        self.rollout_rows = self.sized(20_000)
+        self.photo_count = self.sized(1_280)
+
+    def sized(self, count: int) -> int:
+        """`count`, or a twentieth of it in a trial."""
+        return count // 20 if self._trial else count
+
+    def prepare_process(self) -> None:
+        os.environ["TDFS_CACHE_DIR"] = str(self._private / "cache")
+        torch.set_num_threads(1)  # as in a DataLoader worker
+
+    def small(self, shards: int = 10, samples: int | None = None) -> list[Path]:
         """Three members and about 2 KB a sample."""
-        return self.made(f"small-{shards}", lambda to: _tars(to, SMALL_SAMPLES, shards, 2000))
+        count = samples or self.small_samples
+        return self.made(f"small-{count}-{shards}", lambda to: _tars(to, count, shards, 2000))
 
     def large(self) -> list[Path]:
         """Three members and about 110 KB a sample."""
-        return self.made("large", lambda to: _tars(to, LARGE_SAMPLES, 10, 110_000))
+        count = self.large_samples
+        return self.made(f"large-{count}", lambda to: _tars(to, count, 4, 110_000))
 
     def rollouts(self) -> list[Path]:
-        return self.made("rollouts", _rollouts)
+        rows = self.rollout_rows
+        return self.made(f"rollouts-{rows}", lambda to: _rollouts(to, rows))
 
     def mds(self) -> list[Path]:
         """The samples of `small`, as MDS."""
-        return self.made("mds", _mds)
+        count = self.small_samples
+        return self.made(f"mds-{count}", lambda to: _mds(to, count))
 
     def photos(self) -> list[Path]:
         """JPEGs of 500 x 375 pixels in tars, and the same as loose files in `loose/`."""
-        return self.made("photos", _photos)
-
-    def linked(self, shards: int) -> list[Path]:
-        """Hard links to one shard of `small`, so that millions of samples take no room."""
-        source = self.small()[0]
-        return self.made(
-            f"linked-{shards}",
-            lambda to: [(to / f"shard-{n:05}.tar").hardlink_to(source) for n in range(shards)],
-        )
+        count = self.photo_count
+        return self.made(f"photos-{count}", lambda to: _photos(to, count))
 
     def scratch(self, name: str) -> Path:
-        """An empty folder."""
-        folder = self.folder / "scratch" / name
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        return folder
+        """An empty folder, which no other checkout sees."""
+        return _emptied(self._private / "scratch" / name)
 
     def made(self, name: str, write: Callable[[Path], object]) -> list[Path]:
-        folder = self.folder / name
+        """The shards that `write` puts in a folder. Kept data is reused: name its size."""
+        folder = self.data / name
         if not folder.exists():
-            partial = self.scratch(name)
+            partial = _emptied(self.data / f"{name}.partial")
             write(partial)
             partial.rename(folder)
+            os.sync()  # or the kernel would write it out during a measurement
         return sorted(folder.glob("shard*"))
+
+
+def _emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
 
 
 def shuffled_batches(samples: int, size: int = BATCH) -> list[list[int]]:
@@ -97,38 +114,36 @@ def _write_tars(folder: Path, samples: Iterator[dict[str, Any]], shards: int, ea
                 writer.write(sample)
 
 
-def _mds(folder: Path) -> None:
+def _mds(folder: Path, count: int) -> None:
     columns = {"jpg": "bytes", "cls": "int", "json": "json"}
-    with import_streaming().MDSWriter(
-        out=str(folder), columns=columns, size_limit="20mb"
-    ) as writer:
-        for sample in _samples(SMALL_SAMPLES, 2000):
+    with import_streaming().MDSWriter(out=str(folder), columns=columns, size_limit="6mb") as writer:
+        for sample in _samples(count, 2000):
             writer.write(sample)
 
 
-def _photos(folder: Path) -> None:
+def _photos(folder: Path, count: int) -> None:
     def samples() -> Iterator[dict[str, Any]]:
         generator = np.random.default_rng(0)
-        for number in range(PHOTOS):
+        for number in range(count):
             coarse, jpeg = generator.integers(256, size=(60, 80, 3), dtype=np.uint8), io.BytesIO()
             Image.fromarray(coarse).resize((500, 375)).save(jpeg, "jpeg", quality=90)
             (folder / "loose" / f"{number:09}.jpg").write_bytes(jpeg.getvalue())
             yield {"__key__": f"{number:09}", "jpg": jpeg.getvalue(), "cls": number % 1000}
 
     (folder / "loose").mkdir()
-    _write_tars(folder, samples(), 4, PHOTOS // 4)
+    _write_tars(folder, samples(), 4, count // 4)
 
 
-def _rollouts(folder: Path) -> None:
+def _rollouts(folder: Path, rows: int) -> None:
     torch.manual_seed(0)
     for shard in range(10):
         rollout = {
             "obs": {
-                "state": torch.randn(ROLLOUT_ROWS, 64),
-                "pixels": torch.randint(256, (ROLLOUT_ROWS, 3, 16, 16), dtype=torch.uint8),
+                "state": torch.randn(rows, 64),
+                "pixels": torch.randint(256, (rows, 3, 16, 16), dtype=torch.uint8),
             },
-            "action": torch.randn(ROLLOUT_ROWS, 8),
-            "reward": torch.randn(ROLLOUT_ROWS),
-            "done": torch.rand(ROLLOUT_ROWS) < 0.01,
+            "action": torch.randn(rows, 8),
+            "reward": torch.randn(rows),
+            "done": torch.rand(rows) < 0.01,
         }
-        TensorDict(rollout, [ROLLOUT_ROWS]).save(folder / f"shard-{shard:05}.tdz")
+        TensorDict(rollout, [rows]).save(folder / f"shard-{shard:05}.tdz")
