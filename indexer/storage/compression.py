@@ -1,7 +1,8 @@
-"""Decompression: every method behind one generator that never holds more than a chunk.
+"""Decompression: every method behind one generator, `inflate`, that holds a chunk at a time.
 
-A gzip stream can also be entered midway. indexed_gzip finds the seek points. Reading uses zlib
-directly, because indexed_gzip loads all of a shard's points (3% of its size) before it uses one.
+A zstd stream can be entered at any frame, and a gzip stream at a seek point. indexed_gzip finds
+the points. Reading uses zlib directly, because indexed_gzip loads all of a shard's points (3% of
+its size) before it uses one.
 """
 
 import bz2
@@ -9,41 +10,29 @@ import importlib
 import io
 import lzma
 import struct
-import sys
 import zlib
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from indexer import limits
 from indexer.errors import TdfsError, damaged
 from indexer.storage.stream import Stream
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 CHUNK = 1 << 20
 _INPUT_CHUNK = 64 << 10
-_LZMA_MEMORY = 1 << 31
-_ERRORS = (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError, EOFError, ValueError)
+_LARGEST_WINDOW = 1 << 31  # the most that `zstd --long` uses; xz may take as much memory
+_ERRORS = (zlib.error, lzma.LZMAError, OSError, EOFError, ValueError)
 
 _MAGICS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz"}
 _WITHOUT_MAGIC = {".br": "brotli", ".snappy": "snappy"}
-
-_SPACING = 1 << 20
-_MOST_POINTS = 8192
-_EXPORT_HEADER = struct.Struct("<5sBBQQIII")
-_EXPORT_POINT = struct.Struct("<QQBB")
-_TRAILER_BYTES = 8
 
 
 def sniff(head: bytes, name: str) -> str | None:
     """The codec of a file that starts with `head`."""
     if head[:3] == b"BZh" and head[4:10] == b"1AY&SY":
         return "bz2"
-    if head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5:  # a skippable frame, as pzstd writes
+    if _is_skippable_frame(head):
         return "zstd"
     for magic, codec in _MAGICS.items():
         if head.startswith(magic):
@@ -51,7 +40,26 @@ def sniff(head: bytes, name: str) -> str | None:
     return next((codec for end, codec in _WITHOUT_MAGIC.items() if name.endswith(end)), None)
 
 
-class Decompressor(Protocol):
+def inflate(stream: Stream, codec: str, offset: int, length: int) -> Iterator[bytes]:
+    """The decompressed content of a range, in chunks."""
+    feed = Feed(stream, offset, length)
+    if codec == "snappy":
+        yield from _inflate_snappy(stream, offset, length)
+    elif codec == "brotli":
+        yield from feed.inflate(_Brotli(_extra(stream, "brotli", "brotli")))
+    elif codec == "zip-lzma":
+        # Zip's prefix holds the same properties as a .lzma file's, which then states a size.
+        yield from feed.inflate(_STANDARD["xz"](), feed.take(9)[4:] + b"\xff" * 8)
+    elif codec == "deflate":
+        yield from feed.inflate(_STANDARD[codec]())
+    else:
+        for frame in feed.frames(codec):
+            yield from frame
+
+
+class _Decompressor(Protocol):
+    """The interface of the standard library's bz2 and lzma, for one frame."""
+
     @property
     def eof(self) -> bool: ...
     @property
@@ -61,9 +69,7 @@ class Decompressor(Protocol):
     def decompress(self, data: bytes, max_length: int) -> bytes: ...
 
 
-class Zlib:
-    """Gives zlib the interface of the other standard decompressors."""
-
+class _Zlib:
     def __init__(self, window_bits: int, window: bytes = b"") -> None:
         self._inner = zlib.decompressobj(window_bits, window)
         self.needs_input = True
@@ -95,48 +101,88 @@ class _Brotli:
         return output
 
 
-_STANDARD: dict[str, Callable[[], Decompressor]] = {
-    "gzip": lambda: Zlib(31),
-    "deflate": lambda: Zlib(-15),
+_STANDARD: dict[str, Callable[[], _Decompressor]] = {
+    "gzip": lambda: _Zlib(31),
+    "deflate": lambda: _Zlib(-15),
     "bz2": bz2.BZ2Decompressor,
-    "xz": lambda: lzma.LZMADecompressor(memlimit=_LZMA_MEMORY),
-    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
+    "xz": lambda: lzma.LZMADecompressor(memlimit=_LARGEST_WINDOW),
 }
 
 
 class Feed:
-    """A range of compressed bytes, handed to one decompressor after another."""
+    """A range of compressed bytes, handed to one decompressor after another.
+
+    Once a frame has been read, `position` is exactly where it ends.
+    """
 
     def __init__(self, stream: Stream, offset: int, length: int) -> None:
         self._stream = stream
         self.position, self._end = offset, offset + length
 
-    def inflate(self, decompressor: Decompressor, data: bytes = b"") -> Iterator[bytes]:
+    def frames(self, codec: str) -> Iterator[Iterator[bytes]]:
+        """The rest of the range as frames joined with `cat`. Exhaust each before the next."""
+        while self._skip_padding():
+            yield self._inflate_zstd() if codec == "zstd" else self.inflate(_STANDARD[codec]())
+
+    def inflate(self, decompressor: _Decompressor, data: bytes = b"") -> Iterator[bytes]:
         """Run `decompressor` to the end of its frame, giving it `data` first."""
         while not decompressor.eof:
             if decompressor.needs_input and not data:
-                data = self.take(_INPUT_CHUNK)
-                if not data:
-                    raise damaged(self._stream.name, self._end, "truncated compressed data")
+                data = self._take_more()
             try:
                 chunk = decompressor.decompress(data, CHUNK)
             except _ERRORS as error:
-                cause = f"damaged compressed data before this point ({error})"
-                raise damaged(self._stream.name, self.position, cause) from None
+                raise self._damaged(error) from None
             data = b""
             if chunk:
                 yield chunk
         self.position -= len(decompressor.unused_data)
 
-    def frames(self, codec: str) -> Iterator[Iterator[bytes]]:
-        """The rest of the range as frames joined with `cat`. Exhaust each before the next."""
-        while self._skip_padding():
-            yield self.inflate(_STANDARD[codec]())
-
     def take(self, size: int) -> bytes:
         data = self._stream.read(self.position, max(0, min(size, self._end - self.position)))
         self.position += len(data)
         return data
+
+    def _inflate_zstd(self) -> Iterator[bytes]:
+        """Only zstandard's stream reader bounds its output, and it tells neither where a frame
+        ended nor whether it did. So it is given exactly one whole frame."""
+        import zstandard
+
+        pieces = self._zstd_frame(zstandard.frame_header_size)
+        source: Any = SimpleNamespace(read=lambda _size: next(pieces, b""))
+        reader = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW).stream_reader(source)
+        try:
+            while chunk := reader.read(CHUNK):
+                yield chunk
+        except zstandard.ZstdError as error:
+            raise self._damaged(error) from None
+
+    def _zstd_frame(self, header_size: Callable[[bytes], int]) -> Iterator[bytes]:
+        """The stored bytes of the next frame, found by the headers of its blocks (RFC 8878)."""
+        data = self._take_more()
+        if len(data) < 8:  # no frame is so short; zstandard says whether one could start so
+            yield data
+            data += self._take_more()
+        is_last = _is_skippable_frame(data)
+        end = 8 + int.from_bytes(data[4:8], "little") if is_last else header_size(data)
+        checksum_size = 4 if data[4] & 0b100 else 0
+        while not is_last or end > len(data):
+            if is_last or end + 3 > len(data):
+                piece, data = data[:end], data[end:]
+                if piece:
+                    yield piece
+                end, data = end - len(piece), data + self._take_more()
+            else:
+                block = int.from_bytes(data[end : end + 3], "little")
+                is_last, is_one_byte_repeated = bool(block & 1), block >> 1 & 3 == 1
+                end += 3 + (1 if is_one_byte_repeated else block >> 3) + is_last * checksum_size
+        self.position -= len(data) - end
+        yield data[:end]
+
+    def _take_more(self) -> bytes:
+        if data := self.take(_INPUT_CHUNK):
+            return data
+        raise damaged(self._stream.name, self._end, "truncated compressed data")
 
     def _skip_padding(self) -> bool:
         while data := self.take(512):
@@ -145,22 +191,14 @@ class Feed:
                 return True
         return False
 
+    def _damaged(self, error: Exception) -> TdfsError:
+        cause = f"damaged compressed data before this point ({error})"
+        return damaged(self._stream.name, self.position, cause)
 
-def inflate(stream: Stream, codec: str, offset: int, length: int) -> Iterator[bytes]:
-    """The decompressed content of a range, in chunks."""
-    feed = Feed(stream, offset, length)
-    if codec == "snappy":
-        yield from _inflate_snappy(stream, offset, length)
-    elif codec == "brotli":
-        yield from feed.inflate(_Brotli(_extra(stream, "brotli", "brotli")))
-    elif codec == "zip-lzma":
-        # Zip's prefix holds the same properties as a .lzma file's, which then states a size.
-        yield from feed.inflate(_STANDARD["xz"](), feed.take(9)[4:] + b"\xff" * 8)
-    elif codec == "deflate":
-        yield from feed.inflate(_STANDARD[codec]())
-    else:
-        for frame in feed.frames(codec):
-            yield from frame
+
+def _is_skippable_frame(head: bytes) -> bool:
+    """Such a zstd frame holds no content. pzstd starts with one, and a seek table is one."""
+    return head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5
 
 
 def _inflate_snappy(stream: Stream, offset: int, length: int) -> Iterator[bytes]:
@@ -182,13 +220,22 @@ def _extra(stream: Stream, module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise TdfsError(
-            f"{stream.name}: reading {extra} needs the `{extra}` extra of tdfs: "
-            f"pip install {module}"
-        ) from None
+        cause = f"reading {extra} needs the `{extra}` extra of tdfs: pip install {module}"
+        raise TdfsError(cause, shard=stream.name) from None
+
+
+# Entering a gzip stream midway.
+
+_SPACING = 1 << 20
+_MOST_POINTS = 8192
+_EXPORT_HEADER = struct.Struct("<5sBBQQIII")  # of the file that indexed_gzip exports
+_EXPORT_POINT = struct.Struct("<QQBB")
+_TRAILER_BYTES = 8
 
 
 class SeekPoint(NamedTuple):
+    """A place in a gzip stream from which decompression can start."""
+
     start: int  # in the inflated stream
     offset: int  # in the file
     state: bytes  # what `inflate_block` needs; empty at the start of the file
@@ -231,7 +278,7 @@ def _resume(stream: Stream, offset: int, state: bytes) -> Iterator[bytes]:
     feed = Feed(stream, offset, stream.size - offset)
     if state:
         bits, window = state[0], zlib.decompress(state[1:])
-        yield from feed.inflate(Zlib(-15, window), _prime(feed.take(1)[0], bits) if bits else b"")
+        yield from feed.inflate(_Zlib(-15, window), _prime(feed.take(1)[0], bits) if bits else b"")
         feed.take(_TRAILER_BYTES)
     for member in feed.frames("gzip"):
         yield from member
@@ -268,6 +315,8 @@ def _prime(byte: int, bits: int) -> bytes:
 
 
 class _FileObject(io.RawIOBase):
+    """A stream as the file that indexed_gzip wants."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream, self._position = stream, 0
 

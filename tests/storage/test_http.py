@@ -12,10 +12,10 @@ import zipfile
 
 import pytest
 import tensordict
+import zstandard
 from torch.utils.data import DataLoader
 
 from indexer.storage.cache import Cache
-from indexer.storage.compression import zstd
 from indexer.storage.remote import http
 from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index, mount
 from tests.support.compare import in_tree, plain
@@ -129,9 +129,9 @@ def test_damaged_blocks_in_the_cache_are_fetched_again(large, server, cache, tmp
 def test_every_format_reads_as_it_does_locally(folder, server, tmp_path):
     numbered_tar(folder / "a.tar", range(150), size=20_000)
     raw = (folder / "a.tar").read_bytes()
-    frames = (zstd.compress(raw[at : at + 200_000]) for at in range(0, len(raw), 200_000))
+    frames = (zstandard.compress(raw[at : at + 200_000]) for at in range(0, len(raw), 200_000))
     (folder / "b.tar.zst").write_bytes(b"".join(frames))
-    (folder / "c.tar.zst").write_bytes(zstd.compress(raw))
+    (folder / "c.tar.zst").write_bytes(zstandard.compress(raw))
     run("gzip", "-k1", folder / "a.tar")
     write_zip(folder / "d.zip", {f"{n}.txt": b"%d" % n for n in range(300)}, zipfile.ZIP_DEFLATED)
     rollout(50).save(folder / "e.tdz", compression="deflate")
