@@ -1,14 +1,22 @@
-"""Finding a usable libfuse, or saying exactly what is missing."""
+"""Finding a usable libfuse, or saying exactly what is missing, and running operations on it.
+
+fusepy binds libfuse 2 and mfusepy libfuse 3. Every private name of theirs that tdfs replaces is
+here, in `run`.
+"""
 
 import ctypes
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from indexer.errors import MountError
+from indexer.storage.mounts import FILESYSTEM_TYPE
+from tdfs.fuse.operations import CALLBACKS, Operations, answer
+from tdfs.tree.nodes import Directory
 
 DEVICE = "/dev/fuse"
 _FILE_NAMES = {3: ("libfuse3.so.4", "libfuse3.so.3"), 2: ("libfuse.so.2",)}
@@ -23,8 +31,24 @@ _INSTALL_COMMANDS = {
 }
 _WITHOUT_FUSE = "`tdfs ls`, `tdfs cat` and the Dataset work without FUSE."
 
+_FOREVER = 365 * 24 * 3600  # a mount shows one build, so the kernel may keep what it learns
+_MOST_IDLE_THREADS = 64
+_OPTIONS = {
+    "foreground": True,
+    "encoding": "latin-1",  # lets any bytes of the mount point through
+    "ro": True,
+    "kernel_cache": True,
+    "fsname": "tdfs",
+    "subtype": FILESYSTEM_TYPE.removeprefix("fuse."),
+    "entry_timeout": _FOREVER,
+    "attr_timeout": _FOREVER,
+    "negative_timeout": _FOREVER,
+}
+
 
 class Library(NamedTuple):
+    """A libfuse that can be loaded."""
+
     major_version: int
     path: str
 
@@ -76,3 +100,26 @@ def _check_device() -> None:
         raise MountError(
             f"you may not use {DEVICE}: run `sudo chmod 666 {DEVICE}`. {_WITHOUT_FUSE}"
         )
+
+
+def run(library: Library, top: Directory, mountpoint: Path, on_ready: Callable[[], None]) -> None:
+    """Serves `top` until it is unmounted. The bindings raise `RuntimeError` if libfuse fails.
+
+    The operations take the place of the binding's own methods, and `answer` that of its wrapper.
+    """
+    os.environ["FUSE_LIBRARY_PATH"] = library.path  # read when a binding is imported
+    if library.major_version == 3:
+        import mfusepy as binding
+
+        names = {n if hasattr(binding.FUSE, n) else f"{n}_fuse_3": n for n in CALLBACKS}
+        # Left unset, this draws a complaint from libfuse 3.14.
+        options = _OPTIONS | {"max_idle_threads": _MOST_IDLE_THREADS}
+    else:
+        import fuse as binding
+
+        names = {name: name for name in (*CALLBACKS, "init")} | {"fgetattr": "getattr"}
+        options = _OPTIONS
+    operations = Operations(top, binding.c_stat, on_ready)
+    methods = {theirs: getattr(operations, ours) for theirs, ours in names.items()}
+    direct = type("Direct", (binding.FUSE,), {"_wrapper": staticmethod(answer), **methods})
+    direct(operations, os.fsencode(mountpoint).decode("latin-1"), **options)

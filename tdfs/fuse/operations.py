@@ -24,6 +24,7 @@ CALLBACKS = ("getattr", "readlink", "open", "read", "statfs", "opendir", "readdi
 _LONGEST_NAME = 1024  # one longer would fail the kernel's whole listing
 _BLOCK = 512
 _CACHED_STATUSES = 1024
+_MOST_REMEMBERED = 65_536
 _MOST_KEPT_THREADS = 1024
 _READDIRPLUS_AUTO = 1 << 14
 _FILL_ATTRIBUTES = 2
@@ -32,8 +33,6 @@ _Buffer = ctypes.c_char * (1 << 30)  # laid over libfuse's own: twice as fast as
 _log = logging.getLogger("tdfs.mount")
 _thread = threading.local()
 _kept_threads = count()
-
-_MOST_REMEMBERED = 65_536
 
 
 def answer(callback: Callable[..., int | None], *arguments: Any) -> int:
@@ -61,16 +60,11 @@ def _keep_thread_state() -> None:
         _thread.is_kept = True
 
 
-class _ListingCursor:
-    """A listing that the kernel takes a page at a time."""
-
-    def __init__(self, entries: Iterator[tuple[bytes, Node]], position: int) -> None:
-        self.entries, self.position = islice(entries, position, None), position
-        self.refused: tuple[bytes, Node] | None = None  # the entry that did not fit the last page
-
-
 class Operations:
-    """`stat_type` is the binding's `struct stat`, and `info` a pointer to `fuse_file_info`."""
+    """A method for each of `CALLBACKS`.
+
+    `stat_type` is the binding's `struct stat`, and `info` a pointer to `fuse_file_info`.
+    """
 
     use_ns = True  # or the bindings warn
 
@@ -103,8 +97,7 @@ class Operations:
 
     def read(self, path: bytes, buffer: Any, size: int, offset: int, info: Any) -> int:
         file = self._file(path)
-        if size > file.size - offset:
-            size = file.size - offset
+        size = min(size, file.size - offset)
         if size <= 0:
             return 0
         data = file.read(offset, size)
@@ -162,8 +155,16 @@ class Operations:
         return node
 
 
+class _ListingCursor:
+    """A listing that the kernel takes a page at a time."""
+
+    def __init__(self, entries: Iterator[tuple[bytes, Node]], position: int) -> None:
+        self.entries, self.position = islice(entries, position, None), position
+        self.refused: tuple[bytes, Node] | None = None  # the entry that did not fit the last page
+
+
 class Paths(dict[bytes, Node]):
-    """Holds the recent ones, since a file is listed, opened and read by its path each time."""
+    """Nodes by path. Recent ones are kept, since libfuse names a file by its path in every call."""
 
     def __init__(self, top: Directory) -> None:
         super().__init__()
@@ -173,7 +174,7 @@ class Paths(dict[bytes, Node]):
         names, known = [], path
         while (node := self._top if known == b"/" else self.get(known)) is None:
             names.append(known.rpartition(b"/")[2])
-            known = parent_of(known)
+            known = _parent_of(known)
         for name in reversed(names):
             node, known = child_of(node, to_text(name)), known.rstrip(b"/") + b"/" + name
             self._make_room()
@@ -182,7 +183,7 @@ class Paths(dict[bytes, Node]):
 
     def entries(self, path: bytes) -> Iterator[tuple[bytes, Node]]:
         yield b".", self[path]
-        yield b"..", self[parent_of(path)]
+        yield b"..", self[_parent_of(path)]
         prefix = path.rstrip(b"/") + b"/"
         for text, node in as_directory(self[path]).children():
             name = to_bytes(text)
@@ -195,5 +196,5 @@ class Paths(dict[bytes, Node]):
             self.clear()
 
 
-def parent_of(path: bytes) -> bytes:
+def _parent_of(path: bytes) -> bytes:
     return path.rpartition(b"/")[0] or b"/"
