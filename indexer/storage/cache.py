@@ -33,12 +33,16 @@ def cache_folder() -> Path:
 
 
 class CacheEntry(NamedTuple):
+    """A file in the cache."""
+
     last_used: float
     size: int
     path: str
 
 
 class Cache:
+    """Files by key. The least recently used make room for new ones."""
+
     def __init__(self) -> None:
         self.folder = cache_folder() / "data"
         self._locks = cache_folder() / "locks"

@@ -36,6 +36,8 @@ _OPEN_EXTENTS = 64
 
 
 class Extent(NamedTuple):
+    """A range of a shard's address space, and how to make its bytes from the stored ones."""
+
     start: int
     size: int
     method: str  # one of the above, or a codec, when `detail` may be the CRC-32 of the result
@@ -61,8 +63,77 @@ def finder(extents: Sequence[Extent]) -> FindExtent:
     return lambda offset: extents[bisect_right(extents, offset, key=lambda e: e.start) - 1]
 
 
-def cache_key(origin: Origin, start: int) -> str:
+def _cache_key(origin: Origin, start: int) -> str:
     return f"{'shard' if start < INDIRECT else 'member'} {origin.name!r} {origin.stamp} {start}"
+
+
+def peek(origin: Origin, codec: str, size: int) -> bytes:
+    """The first bytes of the inflated shard."""
+    head = b""
+    for chunk in compression.inflate(origin, codec, 0, origin.size):
+        head += chunk[:size]
+        if len(head) >= size:
+            break
+    return head[:size]
+
+
+def whole_stream(origin: Origin, codec: str) -> list[Extent]:
+    """One extent. Learning its size takes a pass, which fills the cache on the way."""
+    try:
+        size = Cache().ensure(_cache_key(origin, 0), _inflate_all(origin, codec)).stat().st_size
+    except OSError:
+        size = sum(map(len, _inflate_all(origin, codec)))
+    return [Extent(0, size, codec, 0, origin.size)]
+
+
+def blocks(origin: Origin, codec: str) -> list[Extent]:
+    """Extents that inflate independently, as small as the stream allows."""
+    if codec == "gzip":
+        return _gzip_blocks(origin)
+    if codec == "zstd":
+        frames = _zstd_frames(origin)
+        size = sum(frame.size for frame in frames)
+        return frames if len(frames) > 1 else [Extent(0, size, codec, 0, origin.size)]
+    return whole_stream(origin, codec)
+
+
+def _gzip_blocks(origin: Origin) -> list[Extent]:
+    # zlib judges the stream first: indexed_gzip passes over truncation and names no cause.
+    size = sum(map(len, _inflate_all(origin, "gzip")))
+    try:
+        points = compression.seek_points(origin)
+    except OSError as error:
+        cause = f"cannot find gzip seek points: {reason(error)}"
+        raise ShardError(cause, shard=origin.name) from None
+    ends = [*points[1:], compression.SeekPoint(size, origin.size, b"")]
+    return [
+        Extent(start, end.start - start, GZIP_BLOCK, offset, end.offset - offset, state)
+        for (start, offset, state), end in zip(points, ends, strict=True)
+    ]
+
+
+def _zstd_frames(origin: Origin) -> list[Extent]:
+    feed = compression.Feed(origin, 0, origin.size)
+    frames, start = [], 0
+    for frame in feed.frames("zstd"):
+        offset = feed.position
+        if size := sum(map(len, _bounded(origin, frame, start))):
+            frames.append(Extent(start, size, ZSTD_FRAME, offset, feed.position - offset))
+            start += size
+    return frames
+
+
+def _inflate_all(origin: Origin, codec: str) -> Iterator[bytes]:
+    return _bounded(origin, compression.inflate(origin, codec, 0, origin.size))
+
+
+def _bounded(origin: Origin, chunks: Iterable[bytes], total: int = 0) -> Iterator[bytes]:
+    for chunk in chunks:
+        total += len(chunk)
+        if total > limits.INFLATED_BYTES:
+            limit = format_size(limits.INFLATED_BYTES)
+            raise ShardError(f"inflates to more than the limit of {limit}", shard=origin.name)
+        yield chunk
 
 
 class ShardStream(Stream):
@@ -153,7 +224,7 @@ class ShardStream(Stream):
                 raise stale(self.name, "the shard was a directory and is now a file")
             return self.origin.open_file(to_text(extent.detail), extent.size)
         if extent.is_cached:
-            key = cache_key(self.origin, extent.start)
+            key = _cache_key(self.origin, extent.start)
             return InflatedOnDisk(self.name, extent.size, lambda: self._inflate(extent), key)
         return InflatedInMemory(self.name, extent.size, lambda: self._inflate(extent))
 
@@ -184,6 +255,8 @@ class _InflatedOnce(InflatedInMemory):
 
 
 class _Sparse(Stream):
+    """A sparse member: its stored runs, with zeros between them."""
+
     def __init__(self, archive: Stream, extent: Extent) -> None:
         self.name, self.size, self._archive = archive.name, extent.size, archive
         self._runs = []
@@ -206,71 +279,3 @@ class _Sparse(Stream):
                 stored_at + low - start, high - low
             )
         return bytes(data)
-
-
-def peek(origin: Origin, codec: str, size: int) -> bytes:
-    """The first bytes of the inflated shard."""
-    head = b""
-    for chunk in compression.inflate(origin, codec, 0, origin.size):
-        head += chunk[:size]
-        if len(head) >= size:
-            break
-    return head[:size]
-
-
-def whole_stream(origin: Origin, codec: str) -> list[Extent]:
-    """One extent. Learning its size takes a pass, which fills the cache on the way."""
-
-    def chunks() -> Iterator[bytes]:
-        return _bounded(origin, compression.inflate(origin, codec, 0, origin.size))
-
-    try:
-        size = Cache().ensure(cache_key(origin, 0), chunks()).stat().st_size
-    except OSError:
-        size = sum(map(len, chunks()))
-    return [Extent(0, size, codec, 0, origin.size)]
-
-
-def blocks(origin: Origin, codec: str) -> list[Extent]:
-    """Extents that inflate independently, as small as the stream allows."""
-    if codec == "gzip":
-        return _gzip_blocks(origin)
-    if codec == "zstd":
-        frames = _zstd_frames(origin)
-        size = sum(frame.size for frame in frames)
-        return frames if len(frames) > 1 else [Extent(0, size, codec, 0, origin.size)]
-    return whole_stream(origin, codec)
-
-
-def _gzip_blocks(origin: Origin) -> list[Extent]:
-    # zlib judges the stream first: indexed_gzip passes over truncation and names no cause.
-    size = sum(map(len, _bounded(origin, compression.inflate(origin, "gzip", 0, origin.size))))
-    try:
-        points = compression.seek_points(origin)
-    except OSError as error:
-        raise ShardError(f"{origin.name}: cannot find gzip seek points: {reason(error)}") from None
-    ends = [*points[1:], compression.SeekPoint(size, origin.size, b"")]
-    return [
-        Extent(start, end.start - start, GZIP_BLOCK, offset, end.offset - offset, state)
-        for (start, offset, state), end in zip(points, ends, strict=True)
-    ]
-
-
-def _zstd_frames(origin: Origin) -> list[Extent]:
-    feed = compression.Feed(origin, 0, origin.size)
-    frames, start = [], 0
-    for frame in feed.frames("zstd"):
-        offset = feed.position
-        if size := sum(map(len, _bounded(origin, frame, start))):
-            frames.append(Extent(start, size, ZSTD_FRAME, offset, feed.position - offset))
-            start += size
-    return frames
-
-
-def _bounded(origin: Origin, chunks: Iterable[bytes], total: int = 0) -> Iterator[bytes]:
-    for chunk in chunks:
-        total += len(chunk)
-        if total > limits.INFLATED_BYTES:
-            limit = format_size(limits.INFLATED_BYTES)
-            raise ShardError(f"{origin.name}: inflates to more than the limit of {limit}")
-        yield chunk

@@ -58,7 +58,7 @@ class FileSet:
         self._states: dict[int, State] = {}
         self._is_admitted = np.zeros(count, bool)
         self._addresses = np.zeros(count, np.int64)
-        self._mappings: list[MappedFile] = []  # never dropped: a thread may be reading one
+        self._mappings: list[_Mapping] = []  # never dropped: a thread may be reading one
 
     def admit(self, number: int, file: LocalFile) -> None:
         if self._states.get(number) != file.state:
@@ -91,13 +91,13 @@ class FileSet:
         self, numbers: Integers, offsets: Integers, sizes: Integers
     ) -> list[bytes] | None:
         """`read`, through mappings."""
-        return self._mapped(numbers, offsets, lambda at: gather_pieces(at.ravel(), sizes.ravel()))
+        return self._mapped(numbers, offsets, lambda at: _copy_pieces(at.ravel(), sizes.ravel()))
 
     def gather_rows(
         self, numbers: Integers, offsets: Integers, sizes: list[int]
     ) -> list[NDArray[np.uint8]] | None:
         """A matrix for each column of `offsets`, whose ranges have that column's size."""
-        return self._mapped(numbers, offsets, lambda at: gather_rows(at, sizes))
+        return self._mapped(numbers, offsets, lambda at: _copy_rows(at, sizes))
 
     def _read_some(self, owners: list[int], offsets: list[int], sizes: list[int]) -> list[bytes]:
         distinct = list(set(owners))
@@ -126,7 +126,7 @@ class FileSet:
         (descriptor,) = borrow([self._handles[number]])
         status = os.fstat(descriptor.fd)
         self._check([number], [status])
-        self._mappings.append(mapping := MappedFile(descriptor.fd, status.st_size))
+        self._mappings.append(mapping := _Mapping(descriptor.fd, status.st_size))
         self._addresses[number] = mapping.address
         return mapping.address
 
@@ -135,7 +135,7 @@ class FileSet:
             raise OSError("a file has changed")
 
 
-class MappedFile:
+class _Mapping:
     """A read-only mapping of a whole file, which lasts as long as this object."""
 
     count = 0
@@ -143,7 +143,7 @@ class MappedFile:
 
     def __init__(self, fd: int, size: int) -> None:
         is_full = (
-            MappedFile.count >= _MOST_MAPPINGS or MappedFile.total_bytes + size > _MOST_MAPPED_BYTES
+            _Mapping.count >= _MOST_MAPPINGS or _Mapping.total_bytes + size > _MOST_MAPPED_BYTES
         )
         if is_full or not _copy_in_process:
             raise OSError("this process maps no more")
@@ -151,18 +151,18 @@ class MappedFile:
         if self.address == _MAP_FAILED:
             raise OSError("the file cannot be mapped")
         _libc.madvise(self.address, size, mmap.MADV_RANDOM)
-        MappedFile.count += 1
-        MappedFile.total_bytes += size
+        _Mapping.count += 1
+        _Mapping.total_bytes += size
         weakref.finalize(self, _unmap, self.address, size)
 
 
 def _unmap(address: int, size: int) -> None:
     _libc.munmap(address, size)
-    MappedFile.count -= 1
-    MappedFile.total_bytes -= size
+    _Mapping.count -= 1
+    _Mapping.total_bytes -= size
 
 
-def gather_rows(addresses: Integers, sizes: list[int]) -> list[NDArray[np.uint8]]:
+def _copy_rows(addresses: Integers, sizes: list[int]) -> list[NDArray[np.uint8]]:
     """For each column of `addresses`, a matrix with a row of that column's size from each."""
     matrices = [np.empty((len(addresses), size), np.uint8) for size in sizes]
     for start in range(0, len(addresses), _RANGES_PER_CALL):
@@ -175,7 +175,7 @@ def gather_rows(addresses: Integers, sizes: list[int]) -> list[NDArray[np.uint8]
     return matrices
 
 
-def gather_pieces(addresses: Integers, sizes: Integers) -> list[bytes]:
+def _copy_pieces(addresses: Integers, sizes: Integers) -> list[bytes]:
     ranges, pieces = np.column_stack([addresses, sizes]), []
     for start in range(0, len(ranges), _RANGES_PER_CALL):
         some = ranges[start : start + _RANGES_PER_CALL]

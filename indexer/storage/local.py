@@ -14,7 +14,7 @@ from indexer.names import INDEX_SUFFIXES, SIDE_FOLDER, to_bytes
 from indexer.storage.pool import Descriptor, PooledFile
 from indexer.storage.stream import Origin, Stamp, fingerprint
 
-State: TypeAlias = tuple[int, int, int, int]
+State: TypeAlias = tuple[int, int, int, int]  # what `stat` says that any write would change
 state_of: Callable[[os.stat_result], State] = attrgetter(
     "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino"
 )
@@ -26,7 +26,7 @@ def unreadable(path: str, error: OSError) -> TdfsError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         cause = "the shard is missing (if the shards have moved, pass root= or --root)"
         return stale(path, cause, MissingShardError)
-    return ShardError(f"{path}: cannot read: {reason(error)}")
+    return ShardError(f"cannot read: {reason(error)}", shard=path)
 
 
 class LocalFile(Origin):
@@ -125,12 +125,14 @@ class LocalFile(Origin):
 
 
 class FolderFile(NamedTuple):
+    """A file of a directory shard, by its path from the shard's top."""
+
     path: str
     status: os.stat_result
 
 
 class LocalFolder(Origin):
-    """It has no bytes of its own, only files."""
+    """A directory that is one shard. It has no bytes of its own, only files."""
 
     size = 0
 
@@ -169,7 +171,8 @@ class LocalFolder(Origin):
 
     def _walk(self, prefix: str, depth: int) -> Iterator[FolderFile]:
         if depth > 2 * limits.KEY_DEPTH:
-            raise ShardError(f"{self.name}: folders nest more than {2 * limits.KEY_DEPTH} deep")
+            cause = f"folders nest more than {2 * limits.KEY_DEPTH} deep"
+            raise ShardError(cause, shard=self.name)
         with os.scandir(os.path.join(self.name, prefix)) as listing:
             entries = list(listing)
         for entry in entries:

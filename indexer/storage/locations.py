@@ -19,14 +19,15 @@ from indexer.names import normalise, to_bytes
 PIPE = "pipe:"
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(?:([^/?]*)@)?(.*)", re.DOTALL)
+_FILE_NAME = re.compile(r"[\w.+-]+\.(?:tar|tgz|zip|tdz|mds)(?:\.\w+)?\b")
 _HTTP = ("http", "https")
 
 StorageOptions: TypeAlias = Mapping[str, Any]
 
-_FILE_NAME = re.compile(r"[\w.+-]+\.(?:tar|tgz|zip|tdz|mds)(?:\.\w+)?\b")
-
 
 class Url(NamedTuple):
+    """A URL in parts, so that those which may hold credentials can be left out."""
+
     scheme: str
     rest: str
     login: str = ""  # with its `@`
@@ -101,6 +102,8 @@ def as_path(location: str) -> str:
 
 
 class Command(NamedTuple):
+    """The shell command of a `pipe:` source, and the folder that it runs in."""
+
     text: str
     folder: str
 

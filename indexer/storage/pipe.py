@@ -15,7 +15,7 @@ from indexer.storage.stream import Origin, Stamp, fingerprint
 
 
 class PipedFile(Origin):
-    """Its version is a hash of all the output, which a later run has to match."""
+    """A command's output. Its version is a hash of all of it, which a later run has to match."""
 
     def __init__(self, location: str, command: Command | None, known: Stamp | None) -> None:
         self.name, self._command, self._cache = location, command, Cache()
@@ -56,8 +56,9 @@ class PipedFile(Origin):
         """Sets `_last_output` to the size and hash of what it yields."""
         if self._command is None:
             raise SourceError(
-                f"{self.name}: the shard is not in the cache, and an index keeps no commands. "
-                "Give the pipe: source in place of the index file."
+                "the shard is not in the cache, and an index keeps no commands",
+                shard=self.name,
+                remedy="Give the pipe: source in place of the index file.",
             )
         text, folder = self._command
         try:
@@ -65,7 +66,7 @@ class PipedFile(Origin):
                 text, shell=True, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
             )
         except OSError as error:
-            raise SourceError(f"{self.name}: cannot run its command: {reason(error)}") from None
+            raise SourceError(f"cannot run its command: {reason(error)}", shard=self.name) from None
         size, digest = 0, hashlib.sha256()
         with process:
             assert process.stdout is not None
@@ -74,7 +75,8 @@ class PipedFile(Origin):
                 digest.update(chunk)
                 yield chunk
         if process.returncode:
-            raise SourceError(f"{self.name}: its command exited with status {process.returncode}")
+            cause = f"its command exited with status {process.returncode}"
+            raise SourceError(cause, shard=self.name)
         self._last_output: tuple[int, str] = size, digest.hexdigest()
 
 

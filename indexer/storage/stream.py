@@ -1,12 +1,16 @@
-"""The one interface through which formats read."""
+"""The one interface through which formats read, and how to wait for many slow reads at once."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from indexer.errors import damaged
 
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+MOST_AT_ONCE = 64
 _SAMPLED_BLOCK = 16 << 10
 _SAMPLED_BLOCKS = 5
 
@@ -87,3 +91,20 @@ def fingerprint(read_many: ReadMany, size: int) -> bytes:
         offsets = [room * block // (_SAMPLED_BLOCKS - 1) for block in range(_SAMPLED_BLOCKS)]
         blocks = read_many(offsets, [_SAMPLED_BLOCK] * _SAMPLED_BLOCKS)
     return hashlib.sha256(b"".join(blocks)).digest()[:16]
+
+
+def in_turn(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+    return list(map(function, items))
+
+
+def at_once(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+    """The threads end with the call, so calls may nest and no fork inherits a pool."""
+    if len(items) < 2:
+        return in_turn(function, items)
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(MOST_AT_ONCE, "tdfs")
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

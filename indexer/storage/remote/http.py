@@ -28,17 +28,18 @@ from indexer.storage.remote.store import (
     Store,
     require_same,
 )
-from indexer.storage.threads import MOST_AT_ONCE
+from indexer.storage.stream import MOST_AT_ONCE
 
 _T = TypeVar("_T")
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _WITHOUT_HEAD = (HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
-
 _ENTRY = re.compile(r"[^/.][^/]*/?")  # not hidden, and no deeper than the folder's own
 
 
 class HttpStore(Store):
+    """A web server. Its folders are the pages that list them."""
+
     transient_errors = (
         OSError,
         EOFError,
@@ -166,7 +167,7 @@ class HttpStore(Store):
             **headers,
         }
         session: aiohttp.ClientSession = await self._fs.set_session()
-        return await session.request(method, encoded(url), auto_decompress=False, **options)
+        return await session.request(method, _encoded(url), auto_decompress=False, **options)
 
 
 def _has_environment() -> bool:
@@ -198,18 +199,18 @@ def _identity(response: aiohttp.ClientResponse, size: int) -> Identity:
     return Identity(size, tag or modified, mtime, tag_is_time=not tag)
 
 
-def encoded(url: str) -> URL:
+def _encoded(url: str) -> URL:
     """Escapes that are there already stay as they are, since a signature covers them."""
     return URL(quote(url, safe="%/:=&?~+!$,;'@()*[]", errors="surrogateescape"), encoded=True)
 
 
 def page_entries(folder: str, page: str) -> list[str]:
     """The names that a folder's page links to, still escaped. Those of folders end in `/`."""
-    parser, base, found = _Links(), encoded(folder), set()
+    parser, base, found = _Links(), _encoded(folder), set()
     parser.feed(page)
     for link in parser.links:
         with suppress(ValueError):  # not a URL
-            target = str(base.join(encoded(re.split("[?#]", link)[0])))
+            target = str(base.join(_encoded(re.split("[?#]", link)[0])))
             if target.startswith(str(base)):
                 found.add(target.removeprefix(str(base)))
     return sorted(filter(_ENTRY.fullmatch, found))

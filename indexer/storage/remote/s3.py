@@ -1,4 +1,7 @@
-"""S3, through s3fs. Its own reads hide the ETag that must be checked."""
+"""S3, through s3fs. Its own reads hide the ETag that must be checked.
+
+All that tdfs uses of s3fs beyond its documented interface is here: `call_s3`, `req_kw`, `retries`.
+"""
 
 from typing import Any
 
@@ -8,10 +11,12 @@ from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
 from indexer.storage.remote.store import Identity, Response, StatusError, Store
-from indexer.storage.threads import MOST_AT_ONCE
+from indexer.storage.stream import MOST_AT_ONCE
 
 
 class S3Store(Store):
+    """A store whose every response names the version that it is from."""
+
     transient_errors = (
         OSError,
         EOFError,

@@ -1,4 +1,7 @@
-"""Requests to an fsspec file system: retried, and failing in words that hold no credential."""
+"""Requests to an fsspec file system: retried, and failing in words that hold no credential.
+
+The one private name of fsspec that tdfs uses is here, in `store_for`.
+"""
 
 import math
 import os
@@ -10,17 +13,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import fsspec
+from fsspec.config import apply_config
+from fsspec.core import strip_protocol
+
 from indexer.errors import MissingShardError, RemoteError, SourceError, TdfsError, stale
-from indexer.storage.locations import public
-from indexer.storage.threads import MOST_AT_ONCE, at_once, in_turn
+from indexer.storage.locations import StorageOptions, Url, is_http, public
+from indexer.storage.stream import MOST_AT_ONCE, at_once, in_turn
 
 _T = TypeVar("_T")
 
+_S3 = ("s3", "s3a")
+_ENVIRONMENT_PREFIXES = ("AWS_", "TDFS_")
 _FIRST_DELAY_SECONDS = 0.1
 _LONGEST_DELAY_SECONDS = 30.0
 _TAG_NAMES = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
 _PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-_CREDENTIALS_ADVICE = ". Credentials come from storage_options, the environment or a signed URL"
+_CREDENTIALS_ADVICE = "Credentials come from storage_options, the environment or a signed URL"
 _jitter = random.SystemRandom()  # leaves the caller's seeded generator alone
 
 
@@ -38,6 +47,8 @@ Response: TypeAlias = tuple[bytes, Identity]
 
 
 class StatusError(Exception):
+    """A refusal by any store, as an HTTP status."""
+
     def __init__(self, status: int, detail: str = "", retry_after: float = 0) -> None:
         self.status, self.detail, self.retry_after = status, detail, retry_after
 
@@ -50,21 +61,14 @@ class RangeIgnoredError(Exception):
     """The server answers with the whole object, whatever part is asked for."""
 
 
-def setting(name: str, default: float) -> float:
-    text = os.environ.get(name) or str(default)
-    if not re.fullmatch(r"\d+(\.\d+)?", text):
-        raise TdfsError(f"{name} must be a number, not {text!r}")
-    return float(text)
-
-
 class Store:
     """Any fsspec file system. Subclasses learn an object's identity from each response."""
 
     transient_errors: tuple[type[Exception], ...] = (OSError, EOFError)
 
     def __init__(self, filesystem: type, options: dict[str, Any]) -> None:
-        self._timeout = setting("TDFS_TIMEOUT", 30)
-        self._retries = math.floor(setting("TDFS_RETRIES", 7))
+        self._timeout = _setting("TDFS_TIMEOUT", 30)
+        self._retries = math.floor(_setting("TDFS_RETRIES", 7))
         self._options = options
         self._slots = threading.Semaphore(MOST_AT_ONCE)
         self._fs = filesystem(**self._tuned(options), skip_instance_cache=True)
@@ -126,7 +130,7 @@ class Store:
 
     def _files_below(self, url: str, depth: int | None) -> list[str]:
         self._fs.invalidate_cache()
-        prefix = self._fs._strip_protocol(url).rstrip("/") + "/"
+        prefix = strip_protocol(url).rstrip("/") + "/"
         return [path.removeprefix(prefix) for path in self._fs.find(url, maxdepth=depth)]
 
     def _status(self, error: Exception) -> StatusError | None:
@@ -150,17 +154,24 @@ class Store:
             if status:
                 _refuse_unless_passing(public(url), status)
             elif not is_transient:
-                raise SourceError(f"{public(url)}: {cause}")
+                raise SourceError(cause, shard=public(url))
             if retry < self._retries:
                 delay = _FIRST_DELAY_SECONDS * 2**retry * _jitter.uniform(0.5, 1)
                 asked_for = status.retry_after if status else 0
                 time.sleep(min(max(delay, asked_for), _LONGEST_DELAY_SECONDS))
-        raise RemoteError(f"{public(url)}: gave up after {self._retries + 1} tries: {cause}")
+        raise RemoteError(f"gave up after {self._retries + 1} tries: {cause}", shard=public(url))
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
             return f"no answer in {self._timeout:g} seconds (TDFS_TIMEOUT)"
-        return redact(str(error), self._options) or type(error).__name__
+        return _redact(str(error), self._options) or type(error).__name__
+
+
+def _setting(name: str, default: float) -> float:
+    text = os.environ.get(name) or str(default)
+    if not re.fullmatch(r"\d+(\.\d+)?", text):
+        raise TdfsError(f"{name} must be a number, not {text!r}")
+    return float(text)
 
 
 def require_same(url: str, found: Identity, expected: Identity) -> None:
@@ -168,11 +179,11 @@ def require_same(url: str, found: Identity, expected: Identity) -> None:
         raise stale(public(url), "the object was replaced while it was open")
 
 
-def redact(message: str, options: Any) -> str:
+def _redact(message: str, options: Any) -> str:
     """A library's message, less queries, logins, and whatever the options hold."""
     if isinstance(options, Mapping | list | tuple):
         for value in options.values() if isinstance(options, Mapping) else options:
-            message = redact(message, value)
+            message = _redact(message, value)
     elif isinstance(options, str) and len(options) > 3 and "://" not in options:
         message = message.replace(options, "...")
     return re.sub(r"\?\S*|[^\s/'\"]*@", "", message)
@@ -182,7 +193,78 @@ def _refuse_unless_passing(location: str, error: StatusError) -> None:
     if error.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         raise stale(location, "the object is shorter than when it was opened")
     if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
-        raise MissingShardError(f"{location}: {error}")
+        raise MissingShardError(str(error), shard=location)
     if error.status < 500 and error.status not in _PASSING_STATUSES:
         is_denied = error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-        raise SourceError(f"{location}: {error}{_CREDENTIALS_ADVICE if is_denied else ''}")
+        raise SourceError(
+            str(error), shard=location, remedy=_CREDENTIALS_ADVICE if is_denied else ""
+        )
+
+
+_stores: list[tuple[Any, Store]] = []
+_inherited: list[tuple[Any, Store]] = []
+_lock = threading.Lock()
+
+
+def store_for(url: str, options: StorageOptions) -> Store:
+    """Each process has one store for each protocol and set of options."""
+    parsed = Url.parse(url)
+    try:
+        filesystem = fsspec.get_filesystem_class(parsed.scheme)
+        # The public `url_to_fs` would connect, even where there is a store already.
+        chosen = filesystem._get_kwargs_from_urls(url) | _for_protocol(options, parsed.scheme)
+        settings = [
+            item for item in os.environ.items() if item[0].startswith(_ENVIRONMENT_PREFIXES)
+        ]
+        key = filesystem, chosen, settings
+        with _lock:
+            store = next((store for known, store in _stores if known == key), None)
+            if store is None:
+                store = _store_class(parsed)(filesystem, apply_config(filesystem, chosen))
+                _stores.append((key, store))
+        return store
+    except TdfsError:
+        raise
+    except ImportError as error:
+        cause = _missing_extra(parsed) or str(error)
+    except Exception as error:  # noqa: BLE001  (each file system has errors of its own)
+        cause = _redact(str(error), options)
+    raise SourceError(cause, shard=parsed.public)
+
+
+def _for_protocol(options: StorageOptions, scheme: str) -> dict[str, Any]:
+    """Options are for every protocol, unless they stand under the name of one."""
+    protocols = fsspec.available_protocols()
+    common = {name: value for name, value in options.items() if name not in protocols}
+    return common | dict(options.get(scheme, {}))
+
+
+def _store_class(url: Url) -> type[Store]:
+    if url.scheme in _S3:
+        from indexer.storage.remote.s3 import S3Store
+
+        return S3Store
+    if is_http(url.public):
+        from indexer.storage.remote.http import HttpStore
+
+        return HttpStore
+    return Store
+
+
+def _missing_extra(url: Url) -> str | None:
+    if url.scheme in _S3:
+        return "reading S3 needs the `s3` extra of tdfs: pip install s3fs"
+    if is_http(url.public):
+        return "reading HTTP needs the `http` extra of tdfs: pip install aiohttp"
+    return None
+
+
+def _disown_stores() -> None:
+    """A child shares its parent's sockets and epoll set, so it may not even close them."""
+    global _lock
+    _inherited.extend(_stores)
+    _stores.clear()
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_disown_stores)
