@@ -19,9 +19,10 @@ from indexer.errors import TdfsWarning
 from indexer.layout import Field
 from indexer.names import Split, escape_key
 from indexer.reading import keys
-from indexer.reading.batch import Batch
+from indexer.reading.fetch import fetch
 from indexer.reading.indices import to_numbers
-from indexer.reading.selection import Fields, select
+from indexer.reading.locate import Fields, locate, select_fields
+from indexer.reading.shards import OpenShards
 from indexer.reading.summary import advice
 from indexer.storage.locations import Access, StorageOptions
 from indexer.units import counted
@@ -43,18 +44,18 @@ class Index:
         storage_options: StorageOptions | None = None,
     ) -> None:
         if isinstance(source, Index):
-            self._catalog: Catalog = _reopen(source._catalog, root, storage_options)
+            self._shards: OpenShards = _reopen(source._shards, root, storage_options)
         else:
             request = Request(access=Access().with_options(storage_options))
-            self._catalog = _open(source, request, root)
+            self._shards = _open(source, request, root)
 
     @property
     def path(self) -> Path:
         """The index file."""
-        return self._catalog.database.path
+        return self._shards.catalog.path
 
     def __len__(self) -> int:
-        return len(self._catalog)
+        return len(self._shards.catalog)
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}, samples={len(self)})"
@@ -62,9 +63,10 @@ class Index:
     def read(self, indices: Any, *, fields: Fields | None = None) -> list[dict[str, bytes]]:
         """The stored bytes of each sample, by field. Nested keys are joined with `/`."""
         numbers = to_numbers(indices, len(self))
-        selection = None if fields is None else select(self._catalog.fields, fields)
+        selection = None if fields is None else select_fields(self._shards.catalog.fields, fields)
         samples: list[dict[str, bytes]] = [{} for _ in range(len(numbers))]
-        for group in Batch(self._catalog, numbers, selection, with_keys=False).groups:
+        located = locate(self._shards.catalog, numbers, selection, with_keys=False)
+        for group in fetch(self._shards, located).groups:
             members = list(map(samples.__getitem__, group.positions))
             columns = compress(group.columns, (not field.is_branch for field in group.fields))
             for name, column in zip(_flat_names(group.fields), columns, strict=True):
@@ -75,11 +77,11 @@ class Index:
 
     def locate(self, index: SupportsIndex) -> keys.Location:
         """The shard, row and key of a sample."""
-        return keys.locate(self._catalog, index)
+        return keys.location_of(self._shards, index)
 
     def close(self) -> None:
         """Give up open files. A later read opens them again."""
-        self._catalog.close()
+        self._shards.close()
 
     def __enter__(self) -> Self:
         return self
@@ -122,42 +124,40 @@ def build_index(
     target = None if output is None else Path(output)
     request = Request(target, jobs, options, progress, access, executor)
     index = Index.__new__(Index)
-    index._catalog = _open(source, request, None)
+    index._shards = _open(source, request, None)
     return index
 
 
-def open_catalog(source: Source | Index) -> Catalog:
+def open_shards(source: Source | Index) -> OpenShards:
     """What lies behind an `Index`, for the rest of tdfs."""
-    return (source if isinstance(source, Index) else Index(source))._catalog
+    return (source if isinstance(source, Index) else Index(source))._shards
 
 
 def skipped_warning(catalog: Catalog) -> str | None:
-    skipped = list(catalog.database.shard_rows("error IS NOT NULL").values())
+    skipped = catalog.skipped_shards()
     if not skipped:
         return None
     return (
-        f"{catalog.database.path}: {counted(len(skipped), 'shard')} skipped at indexing; "
+        f"{catalog.path}: {counted(len(skipped), 'shard')} skipped at indexing; "
         f"`tdfs info` lists them. The first is {skipped[0].name}: {skipped[0].error}"
     )
 
 
-def _open(source: Source, request: Request, root: str | os.PathLike[str] | None) -> Catalog:
+def _open(source: Source, request: Request, root: str | os.PathLike[str] | None) -> OpenShards:
     outcome = refresh(source, request)
-    catalog = Catalog(outcome.database, root, request.access)
-    remarks = (
-        [f"{outcome.database.path}: {text}" for text in advice(catalog)] if outcome.is_new else []
-    )
+    catalog = outcome.catalog
+    remarks = [f"{catalog.path}: {text}" for text in advice(catalog)] if outcome.is_new else []
     for warning in filter(None, [skipped_warning(catalog), *remarks]):
         warnings.warn(warning, TdfsWarning, stacklevel=3)
-    return catalog
+    return OpenShards(catalog, root, request.access)
 
 
 def _reopen(
-    opened: Catalog, root: str | os.PathLike[str] | None, options: StorageOptions | None
-) -> Catalog:
+    opened: OpenShards, root: str | os.PathLike[str] | None, options: StorageOptions | None
+) -> OpenShards:
     if root is None and options is None:
         return opened
-    return Catalog(opened.database, root or opened.root, opened.access.with_options(options))
+    return OpenShards(opened.catalog, root or opened.root, opened.access.with_options(options))
 
 
 @lru_cache(1024)

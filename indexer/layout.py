@@ -6,10 +6,7 @@ Its layout says what each span is. Most records share a handful of layouts.
 
 import hashlib
 import json
-from collections.abc import Sequence
 from enum import StrEnum
-from itertools import count
-from operator import mul
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,8 +15,12 @@ from numpy.typing import NDArray
 Integers: TypeAlias = NDArray[np.int64]
 FieldName: TypeAlias = tuple[str, ...]
 
+KEY_FIELD = "__key__"  # holds a sample's key beside its fields
+
 
 class Encoding(StrEnum):
+    """How a field is stored, which with its name or dtype picks its codec."""
+
     FILE = "file"  # an archive member, understood by its extension
     MDS = "mds"  # an MDS column; `dtype` holds its MDS encoding
     TENSOR = "tensor"  # raw values of `dtype` and `shape`
@@ -75,11 +76,15 @@ Layout: TypeAlias = tuple[Part, ...]
 
 
 class Link(NamedTuple):
+    """What makes a part share the bytes of another member."""
+
     text: str  # of a symbolic link; empty for a hard link
     member: str  # path of the member that owns the bytes; empty if the link leads to none
 
 
 class Record(NamedTuple):
+    """A sample, or an archive member that is in none, as the index has it."""
+
     shard: int
     row: int
     key: str
@@ -93,17 +98,3 @@ def layout_id(layout: Layout) -> int:
     """A hash of the layout, so that scans on different machines agree without talking."""
     digest = hashlib.sha256(json.dumps(layout).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
-
-
-_SEAL_MODULUS = 999_983
-
-
-def seal(row: int, layout: int, spans: Sequence[int]) -> int:
-    """A checksum that ties spans to their row, so a damaged index cannot point at other bytes."""
-    return (row + layout + sum(map(mul, spans, count(2)))) % _SEAL_MODULUS
-
-
-def seals(rows: Integers, layouts: Integers, spans: Integers) -> Integers:
-    """`seal` for each row of the matrix `spans`."""
-    weighted = (spans % _SEAL_MODULUS) @ np.arange(2, 2 + spans.shape[1])
-    return (rows + layouts % _SEAL_MODULUS + weighted) % _SEAL_MODULUS

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -30,7 +30,15 @@ def check_names(columns: Mapping[str, str]) -> None:
         taken.add(name.lower())
 
 
-def inner_path(field: Field, spec: str) -> list[str] | None:
+def check_fields(columns: Mapping[str, str], fields: list[Field]) -> None:
+    for name, spec in columns.items():
+        if fields and all(_inner_path(field, spec) is None for field in fields):
+            names = dict.fromkeys("/".join(field.name) for field in fields if not field.is_branch)
+            known = ", ".join(list(names)[:20])
+            raise QueryError(f"the column {name}={spec} names no field; the fields are {known}")
+
+
+def _inner_path(field: Field, spec: str) -> list[str] | None:
     """What `spec` asks for inside the field, as in `json.width`; None if it means another."""
     if field.is_branch or field.path != field.name:
         return None
@@ -58,7 +66,7 @@ def column_values(stream: Stream, contents: Contents, spec: str) -> list[Any]:
                 except Exception as error:  # noqa: BLE001  (each parser has errors of its own)
                     cause = f"cannot take the column {spec} from row {row}: {reason(error)}"
                     at = f"at offset {offset}: " if offset < stream.size else ""
-                    raise ShardError(f"{stream.name}: {at}{cause}") from None
+                    raise ShardError(at + cause, shard=stream.name) from None
     return found
 
 
@@ -68,17 +76,16 @@ def _spans_by_field(contents: Contents, spec: str) -> dict[Field, list[_Span]]:
     if (grid := contents.grid) and (choice := choices[grid.layout]):
         start, stride, size = (column[choice[0]] for column in grid[1:])
         spans[choice[1]] = [(row, start + row * stride, size) for row in range(contents.samples)]
-    for row, layout, text in _sample_records(contents):
-        if choice := choices[layout]:
-            offset, size = map(int, text.split(",")[2 * choice[0] : 2 * choice[0] + 2])
-            spans[choice[1]].append((row, offset, size))
-    return spans
-
-
-def _sample_records(contents: Contents) -> Iterator[tuple[int, int, str]]:
     for records in contents.records:
+        firsts = records.counts.cumsum() - records.counts
         rows = range(records.first_row, contents.samples)
-        yield from zip(rows, records.columns["layout"], records.columns["spans"], strict=False)
+        for row, layout, first in zip(
+            rows, records.layouts.tolist(), firsts.tolist(), strict=False
+        ):
+            if choice := choices[layout]:
+                offset, size = records.spans[first + choice[0]].tolist()
+                spans[choice[1]].append((row, offset, size))
+    return spans
 
 
 def _choose(layout: Layout, spec: str) -> tuple[int, Field] | None:
@@ -86,13 +93,13 @@ def _choose(layout: Layout, spec: str) -> tuple[int, Field] | None:
     fits = [
         (len(path), position, part.field)
         for position, part in enumerate(layout)
-        if part.field and part.field.path and (path := inner_path(part.field, spec)) is not None
+        if part.field and part.field.path and (path := _inner_path(part.field, spec)) is not None
     ]
     return min(fits)[1:] if fits else None
 
 
 def _extractor(field: Field, spec: str) -> Callable[[bytes], Any]:
-    parse, path = values.parser(field), inner_path(field, spec) or []
+    parse, path = values.parser(field), _inner_path(field, spec) or []
     if parse is None:
         raise QueryError(f"the column {spec}: {'/'.join(field.name)} holds no number or text")
 

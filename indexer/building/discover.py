@@ -12,7 +12,8 @@ from urllib.parse import unquote
 
 from braceexpand import braceexpand
 
-from indexer.database.connection import SQLITE_MAGIC, Database
+from indexer.database.catalog import Catalog
+from indexer.database.connection import SQLITE_MAGIC
 from indexer.errors import SourceError, reason
 from indexer.formats import FORMATS, detect, mds
 from indexer.formats.base import HEAD_BYTES, Format
@@ -27,7 +28,7 @@ FOLDER_INDEX = "tdfs.sqlite"
 _MOST_EXPANSIONS = 1_000_000
 
 
-class Wanted(NamedTuple):
+class FoundShard(NamedTuple):
     """A shard that the index is to hold."""
 
     name: str
@@ -37,8 +38,8 @@ class Wanted(NamedTuple):
 
 @dataclass
 class Found:
-    shards: list[Wanted]
-    indexes: list[Database]
+    shards: list[FoundShard]
+    indexes: list[Catalog]
 
 
 def items_of(source: Source) -> list[str]:
@@ -52,7 +53,7 @@ def items_of(source: Source) -> list[str]:
     return list(map(_plain, texts))
 
 
-def sole_index(items: list[str], access: Access) -> Database | None:
+def sole_index(items: list[str], access: Access) -> Catalog | None:
     """The index file that the source is, if it is one."""
     is_one_name = len(items) == 1 and (is_local(items[0]) or _braces(items[0]) == items)
     return _open_index(items[0], access) if is_one_name and _is_index(items[0]) else None
@@ -65,7 +66,7 @@ def sole_folder(items: list[str]) -> Path | None:
     return None
 
 
-def indexes_in(items: list[str], access: Access) -> list[Database]:
+def indexes_in(items: list[str], access: Access) -> list[Catalog]:
     """For a source that may name nothing but index files."""
     return [_open_index(path, access) for item in items for path, _ in _expand(item, True)]
 
@@ -86,19 +87,11 @@ def find(items: list[str], access: Access) -> Found:
     return gathered.found(", ".join(map(public, items[:3])))
 
 
-def of_indexes(indexes: list[Database]) -> Found:
+def of_indexes(indexes: list[Catalog]) -> Found:
     gathered = _Gathering()
     for index in indexes:
         gathered.add_index(index)
     return gathered.found(str(indexes[0].path))
-
-
-def indexed_shards(database: Database) -> dict[int, tuple[str, str]]:
-    """Name and whole location of each shard of an index."""
-    return {
-        shard: (row.name, database.locate(row.location))
-        for shard, row in database.shard_rows().items()
-    }
 
 
 def absolute(path: str) -> str:
@@ -116,11 +109,12 @@ class _Gathering:
     def __init__(self) -> None:
         self._is_indexed: dict[str, bool] = {}
         self._roots: list[str] = []
-        self._indexes: list[Database] = []
+        self._indexes: list[Catalog] = []
 
-    def add_index(self, index: Database) -> None:
+    def add_index(self, index: Catalog) -> None:
         self._indexes.append(index)
-        for name, location in indexed_shards(index).values():
+        for row in index.shards():
+            name, location = row.name, index.location(row)
             self._is_indexed.setdefault(location, True)
             path = as_path(location)
             is_own_name = path.endswith(f"/{name}")
@@ -141,14 +135,14 @@ class _Gathering:
             )
         root = os.path.commonpath(self._roots)
         real_root = os.path.realpath(root)
-        shards: dict[str, Wanted] = {}
+        shards: dict[str, FoundShard] = {}
         for location, is_indexed in self._is_indexed.items():
             path = as_path(location).removeprefix(root).lstrip("/")
             if is_local(location):
                 location = os.path.join(real_root, path)
             names = (path + (f"~{number}" if number > 1 else "") for number in count(1))
             name = next(name for name in names if name not in shards)  # only remote ones clash
-            shards[name] = Wanted(name, location, is_indexed)
+            shards[name] = FoundShard(name, location, is_indexed)
         return Found(list(shards.values()), self._indexes)
 
 
@@ -182,9 +176,9 @@ def _remote_shards_at(source: str, access: Access) -> tuple[str, list[str]]:
     return as_path(folder), shards
 
 
-def _open_index(path: str, access: Access) -> Database:
+def _open_index(path: str, access: Access) -> Catalog:
     if not is_url(path):
-        return Database(Path(path).absolute())
+        return Catalog(Path(path).absolute())
     from indexer.building.remote_sources import fetch_index
 
     return fetch_index(path, access)

@@ -5,8 +5,8 @@ import json
 from collections import Counter
 from typing import Any, NamedTuple
 
-from indexer.building.discover import Wanted, indexed_shards
-from indexer.database.connection import Database
+from indexer.building.discover import FoundShard
+from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
 
 SETTING = "part"
@@ -17,17 +17,17 @@ class SourcePart(NamedTuple):
     number: int  # from 0
     total: int
 
-    def of(self, shards: list[Wanted]) -> list[Wanted]:
+    def of(self, shards: list[FoundShard]) -> list[FoundShard]:
         first, last = (len(shards) * n // self.total for n in (self.number, self.number + 1))
         return shards[first:last]
 
-    def label(self, shards: list[Wanted]) -> str:
+    def label(self, shards: list[FoundShard]) -> str:
         """Says which part this is, and of what list of shards."""
         listing = json.dumps([shard.name for shard in shards])
         return json.dumps([*self, hashlib.sha256(listing.encode()).hexdigest()[:16]])
 
 
-def in_merging_order(indexes: list[Database]) -> list[Database]:
+def in_merging_order(indexes: list[Catalog]) -> list[Catalog]:
     """Parts in their own order, other indexes as given. Raises if they do not make one whole."""
     labels = [index.setting(SETTING) for index in indexes]
     if any(labels):
@@ -35,21 +35,21 @@ def in_merging_order(indexes: list[Database]) -> list[Database]:
             if not label:
                 raise SourceError(f"{index.path}: not a part, though others are; merge them first")
         indexes = _ordered_parts(indexes, list(map(json.loads, labels)))
-    holders: dict[str, Database] = {}
+    holders: dict[str, Catalog] = {}
     for index in indexes:
         if not index.options.scans_like(indexes[0].options):
             raise SourceError(
                 f"{index.path}: built with other options (--split, --hash or --column) than "
                 f"{indexes[0].path}"
             )
-        for _, location in indexed_shards(index).values():
+        for location in map(index.location, index.shards()):
             if location in holders:
                 raise SourceError(f"{location}: in both {holders[location].path} and {index.path}")
             holders[location] = index
     return indexes
 
 
-def _ordered_parts(indexes: list[Database], labels: list[list[Any]]) -> list[Database]:
+def _ordered_parts(indexes: list[Catalog], labels: list[list[Any]]) -> list[Catalog]:
     _, total, source = labels[0]
     for index, label in zip(indexes, labels, strict=True):
         if label[1:] != [total, source]:

@@ -1,66 +1,68 @@
 """Deciding which shards an earlier index can vouch for, and which must be scanned."""
 
-import json
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from indexer.building.discover import Wanted
-from indexer.building.scan import Scan
-from indexer.database.connection import Database
-from indexer.database.rows import Options, ShardRow
+from indexer.building.discover import FoundShard
+from indexer.database.catalog import Catalog
+from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import RemoteError, TdfsError
+from indexer.oddities import Oddity
 from indexer.storage.locations import Access, is_url
 from indexer.storage.origins import open_origin
 from indexer.storage.threads import at_once, in_turn
 
-_IN_DOUBT = "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)"
 
-
-class Known(NamedTuple):
+class IndexedShard(NamedTuple):
     """A shard as an existing index has it."""
 
-    database: Database
+    catalog: Catalog
     shard: int
     row: ShardRow
 
 
-class Step(NamedTuple):
-    wanted: Wanted
-    known: Known | None  # None if the shard must be scanned
+class Planned(NamedTuple):
+    """What a build will do about one shard."""
+
+    wanted: FoundShard
+    known: IndexedShard | None  # None if the shard must be scanned
 
 
 def make_plan(
-    shards: list[Wanted], donors: Iterable[Database], options: Options, access: Access
-) -> list[Step]:
-    by_location: dict[str, list[Known]] = {}
+    shards: list[FoundShard], donors: Iterable[Catalog], options: Options, access: Access
+) -> list[Planned]:
+    by_location: dict[str, list[IndexedShard]] = {}
     for donor in donors:
         if donor.options.scans_like(options):
-            for shard, row in donor.shard_rows().items():
+            for shard, row in enumerate(donor.shards()):
                 if not row.error or options.on_error == "skip":
-                    location = donor.locate(row.location)
-                    by_location.setdefault(location, []).append(Known(donor, shard, row))
+                    location = donor.location(row)
+                    by_location.setdefault(location, []).append(IndexedShard(donor, shard, row))
 
-    def step(wanted: Wanted) -> Step:
-        return Step(wanted, _choose(wanted, by_location.get(wanted.location, []), access))
+    def step(wanted: FoundShard) -> Planned:
+        return Planned(wanted, _choose(wanted, by_location.get(wanted.location, []), access))
 
     is_remote = by_location and any(is_url(wanted.location) for wanted in shards)
     return (at_once if is_remote else in_turn)(step, shards)
 
 
-def is_fulfilled(plan: list[Step], index: Database, options: Options) -> bool:
+def is_fulfilled(plan: list[Planned], index: Catalog, options: Options) -> bool:
     """Whether `index` already is what the plan would build."""
     return (
         index.options == options
-        and index.rows("SELECT count(*) FROM shard_files") == [(len(plan),)]
+        and index.shard_count == len(plan)
         and all(
-            known and (known.database, known.shard, known.row.name) == (index, shard, wanted.name)
-            for shard, (wanted, known) in enumerate(plan)
+            known and (row.name, index.location(row)) == wanted[:2] and row[2:] == known.row[2:]
+            for row, (wanted, known) in zip(index.shards(), plan, strict=True)
         )
     )
 
 
-def _choose(wanted: Wanted, candidates: list[Known], access: Access) -> Known | None:
+def _choose(
+    wanted: FoundShard, candidates: list[IndexedShard], access: Access
+) -> IndexedShard | None:
     if wanted.is_indexed and candidates:
         # Indexes named in the source come last, and are believed.
         return next(k for k in candidates if k.row[2:] == candidates[-1].row[2:])
@@ -78,25 +80,30 @@ def _is_unchanged(location: str, row: ShardRow, access: Access) -> bool:
 
 
 class EarlierHashes:
-    def __init__(self, donors: Iterable[Database]) -> None:
-        self._by_location: dict[str, Known] = {}
-        for donor in (donor for donor in donors if donor.options.hashes):
-            for shard, row in donor.shard_rows("error IS NULL").items():
-                self._by_location.setdefault(donor.locate(row.location), Known(donor, shard, row))
+    """Keeps a shard's hashes through a rescan, or a damaged copy would vouch for itself."""
 
-    def kept_in(self, scan: Scan) -> Scan:
+    def __init__(self, donors: Iterable[Catalog]) -> None:
+        self._by_location: dict[str, IndexedShard] = {}
+        for donor in (donor for donor in donors if donor.options.hashes):
+            for shard, row in enumerate(donor.shards()):
+                if not row.error:
+                    self._by_location.setdefault(
+                        donor.location(row), IndexedShard(donor, shard, row)
+                    )
+
+    def kept_in(self, scan: Scanned) -> Scanned:
         """A shard of the same size and sampled blocks is taken for the same shard."""
         row, known = scan.row, self._by_location.get(scan.row.location)
         if not known or (known.row.size, known.row.fingerprint) != (row.size, row.fingerprint):
             return scan
-        stored = known.database.rows("SELECT digests FROM hashes WHERE shard = ?", known.shard)
-        if scan.digests is None or stored in ([], [(scan.digests,)]):
+        stored = known.catalog.hashes(known.shard)
+        if scan.digests is None or stored in (None, scan.digests):
             return scan
-        oddities = json.dumps(json.loads(row.oddities) | {_IN_DOUBT: 1})
-        return replace(scan, row=row._replace(oddities=oddities), digests=stored[0][0])
+        oddities = row.oddity_counts() + Counter([Oddity.HASHES_IN_DOUBT])
+        return replace(scan, row=row.with_oddities(oddities), digests=stored)
 
 
-def hashed_again_if_in_doubt(step: Step) -> Step:
+def hashed_again_if_in_doubt(step: Planned) -> Planned:
     wanted, known = step
-    is_in_doubt = known and not wanted.is_indexed and _IN_DOUBT in json.loads(known.row.oddities)
-    return Step(wanted, None) if is_in_doubt else step
+    is_in_doubt = known and Oddity.HASHES_IN_DOUBT in known.row.oddity_counts()
+    return Planned(wanted, None) if is_in_doubt and not wanted.is_indexed else step

@@ -14,19 +14,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from indexer.building import discover, parts
-from indexer.building.columns import check_names
+from indexer.building.columns import check_fields, check_names
 from indexer.building.discover import read_head
 from indexer.building.parts import in_merging_order
 from indexer.building.plan import (
     EarlierHashes,
-    Step,
+    Planned,
     hashed_again_if_in_doubt,
     is_fulfilled,
     make_plan,
 )
 from indexer.building.scan import require_present
 from indexer.building.workers import scan_all
-from indexer.database.connection import Database, NewerIndexError, is_index
+from indexer.database.catalog import Catalog
+from indexer.database.connection import NewerIndexError, is_index
 from indexer.database.draft import Draft
 from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
@@ -70,7 +71,7 @@ class Request:
 
 
 class Outcome(NamedTuple):
-    database: Database
+    catalog: Catalog
     is_new: bool = False
     scanned: int = 0
 
@@ -105,30 +106,30 @@ def fulfil(found: discover.Found, request: Request, paths: list[Path]) -> Outcom
         raise IndexFileError(f"{target}: cannot write the index: {reason(error)}") from None
 
 
-def existing_index(source: discover.Source, access: Access) -> Database:
+def existing_index(source: discover.Source, access: Access) -> Catalog:
     """A source's index as it stands, however its shards have changed."""
     items = discover.items_of(source)
     if given := discover.sole_index(items, access):
         return given
     for path in reversed(_index_paths(items)):
         if path.exists():
-            return Database(path)
-    return refresh(items, Request(access=access)).database
+            return Catalog(path)
+    return refresh(items, Request(access=access)).catalog
 
 
 class _Job:
     def __init__(
-        self, found: discover.Found, request: Request, target: Path, read_only: list[Database]
+        self, found: discover.Found, request: Request, target: Path, read_only: list[Catalog]
     ) -> None:
         self._indexes, self._request, self._target = found.indexes, request, target
         self._shards = request.part.of(found.shards) if request.part else found.shards
         self._part_label = request.part and request.part.label(found.shards)
         self._read_only = read_only
         self._is_asked_to_hash = bool(request.options.get("hashes"))
-        self._previous: Database | None = None
+        self._previous: Catalog | None = None
         self._options = Options()
 
-    def current(self) -> Database | None:
+    def current(self) -> Catalog | None:
         """An index that needs no change, if there is one."""
         self._previous = _existing(self._target)
         donors = self._donors()
@@ -167,16 +168,16 @@ class _Job:
             leftover.close()
             workspace.discard(leftover.path)
         scanned = sum(not step.known for step in plan)
-        return Outcome(Database(self._target), is_new=True, scanned=scanned)
+        return Outcome(Catalog(self._target), is_new=True, scanned=scanned)
 
-    def _plan(self, donors: list[Database]) -> list[Step]:
+    def _plan(self, donors: list[Catalog]) -> list[Planned]:
         plan = make_plan(self._shards, donors, self._options, self._request.access)
         return list(map(hashed_again_if_in_doubt, plan)) if self._is_asked_to_hash else plan
 
-    def _donors(self) -> list[Database]:
+    def _donors(self) -> list[Catalog]:
         return [*filter(None, [self._previous]), *self._read_only, *self._indexes]
 
-    def _fill(self, draft: Draft, plan: list[Step]) -> None:
+    def _fill(self, draft: Draft, plan: list[Planned]) -> None:
         request = self._request
         report = request.progress or (lambda done, total: None)
         unknown = [wanted for wanted, known in plan if not known]
@@ -189,12 +190,14 @@ class _Job:
                 report(done, len(plan))
                 if known:
                     row = known.row._replace(name=wanted.name, location=wanted.location)
-                    draft.copy_shard(known.database, known.shard, row)
+                    draft.copy_shard(known.catalog, known.shard, row)
                 else:
                     draft.add_scan(earlier.kept_in(next(scans)))
         report(len(plan), len(plan))
         if self._part_label:
             draft.set(**{parts.SETTING: self._part_label})
+        else:
+            check_fields(self._options.columns, draft.fields())
         draft.finish()
 
 
@@ -216,18 +219,18 @@ def _lasting_name(item: str) -> str:
     return discover.absolute(item) if is_local(item) else public(item)
 
 
-def _existing(path: Path) -> Database | None:
+def _existing(path: Path) -> Catalog | None:
     """The index at `path`. A damaged one is as good as none, but no other file is overwritten."""
     if not path.exists() or not path.stat().st_size:
         return None
     try:
-        database = Database(path)
-        database.shard_rows()
+        catalog = Catalog(path)
+        catalog.shards()
     except IndexFileError as error:
         if isinstance(error, NewerIndexError) or not is_index(read_head(str(path))):
             raise
         return None
-    return database
+    return catalog
 
 
 def merge(source: discover.Source, request: Request) -> Outcome:

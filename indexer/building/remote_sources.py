@@ -10,7 +10,7 @@ from pathlib import Path
 from fsspec.utils import glob_translate
 
 from indexer import limits
-from indexer.database.connection import Database
+from indexer.database.catalog import Catalog
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, ShardError, SourceError, reason
 from indexer.formats import detect, mds
@@ -48,7 +48,7 @@ def shards_at(source: str, access: Access) -> tuple[str, list[str]]:
     return folder_of(url.public), [access.admit(source)]
 
 
-def fetch_index(source: str, access: Access) -> Database:
+def fetch_index(source: str, access: Access) -> Catalog:
     """The index at a URL, from a copy that is downloaded once for each version."""
     url, location = Url.parse(source), access.admit(source)
     remote = RemoteObject(location, access)
@@ -63,7 +63,7 @@ def fetch_index(source: str, access: Access) -> Database:
         ) from None
     try:
         beside = access.admit_folder(url._replace(rest=folder_of(url.rest)).full)
-        return Database(path, folder=beside)
+        return Catalog(path, folder=beside)
     except IndexFileError as error:
         path.unlink(missing_ok=True)
         raise type(error)(str(error).replace(str(path), location)) from None

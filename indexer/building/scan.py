@@ -1,39 +1,27 @@
 """Scanning one shard. This runs in worker processes, so everything in and out pickles."""
 
 import hashlib
-import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 from indexer.building.columns import column_values
-from indexer.building.discover import Wanted
-from indexer.database.rows import Options, ShardRow
+from indexer.building.discover import FoundShard
+from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import ShardError, SourceError, StaleShardError
 from indexer.formats.base import Contents, Format, ScanStream
 from indexer.formats.detect import detect
 from indexer.names import Split
-from indexer.storage.extents import FILE, Extent, blocks, whole_stream
+from indexer.oddities import Oddity
+from indexer.storage.extents import FILE, blocks, whole_stream
 from indexer.storage.locations import Access, is_local
 from indexer.storage.origins import open_origin
 from indexer.storage.stream import Origin, Stream
 
 _HASHED_BYTES = 4 << 20
 DIGEST_BYTES = 16
-_CACHED = "shards that are inflated into the disk cache when read (see `tdfs cache`)"
 
 
-@dataclass
-class Scan:
-    row: ShardRow
-    contents: Contents = field(default_factory=Contents)
-    extents: list[Extent] = field(default_factory=list)
-    column_values: list[list[Any]] = field(default_factory=list)
-    digests: bytes | None = None
-
-
-def scan_shard(wanted: Wanted, options: Options, access: Access) -> Scan:
+def scan_shard(wanted: FoundShard, options: Options, access: Access) -> Scanned:
     row = ShardRow(wanted.name, wanted.location)
     try:
         require_present(wanted.location)
@@ -43,7 +31,7 @@ def scan_shard(wanted: Wanted, options: Options, access: Access) -> Scan:
     except (ShardError, SourceError, StaleShardError) as error:
         if options.on_error == "fail":
             raise
-        return Scan(row._replace(error=str(error).removeprefix(f"{wanted.location}: ")))
+        return Scanned(row._replace(error=error.cause))
 
 
 def require_present(location: str) -> None:
@@ -83,26 +71,16 @@ def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
             yield where, hashlib.sha256(chunk).digest()[:DIGEST_BYTES]
 
 
-def _scan(origin: Origin, row: ShardRow, options: Options) -> Scan:
+def _scan(origin: Origin, row: ShardRow, options: Options) -> Scanned:
     shard_format, stream, contents = open_and_scan(origin, options.split)
-    oddities = contents.oddities
     if any(extent.is_cached for extent in stream.extents) and shard_format.name != "zip":
-        oddities[_CACHED] += 1
+        contents.oddities[Oddity.INFLATED_INTO_CACHE] += 1
     if not contents.samples:
-        oddities["shards with no samples"] += 1
-    grid = contents.grid
-    row = row._replace(
-        format=shard_format.name,
-        samples=contents.samples,
-        members=contents.members,
-        inflated_size=stream.inflated_size,
-        base_mtime=contents.base_mtime,
-        has_sample_records=int(any(r.first_row < contents.samples for r in contents.records)),
-        grid_layout=grid.layout if grid else None,
-        grid=json.dumps([grid.starts, grid.strides, grid.sizes]) if grid else None,
-        oddities=json.dumps(oddities),
-    )
-    values = [column_values(stream, contents, spec) for spec in options.columns.values()]
-    hashed = b"".join(digest for _, digest in digests(stream)) if options.hashes else None
+        contents.oddities[Oddity.NO_SAMPLES] += 1
+    row = row._replace(format=shard_format.name, inflated_size=stream.inflated_size)
+    scanned = Scanned.of(row, contents, stream.extents)
+    scanned.column_values = [column_values(stream, contents, s) for s in options.columns.values()]
+    if options.hashes:
+        scanned.digests = b"".join(digest for _, digest in digests(stream))
     origin.check()
-    return Scan(row, contents, stream.extents, values, hashed)
+    return scanned

@@ -18,9 +18,9 @@ from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from indexer.building.discover import Wanted
-from indexer.building.scan import Scan, scan_shard
-from indexer.database.rows import Options
+from indexer.building.discover import FoundShard
+from indexer.building.scan import scan_shard
+from indexer.database.rows import Options, Scanned
 from indexer.errors import TdfsError
 from indexer.storage.locations import Access, is_local
 
@@ -32,13 +32,13 @@ _Result = TypeVar("_Result")
 
 
 def scan_all(
-    shards: list[Wanted],
+    shards: list[FoundShard],
     options: Options,
     access: Access,
     *,
     jobs: int | None,
     executor: Executor | None,
-) -> Generator[Scan, None, None]:
+) -> Generator[Scanned, None, None]:
     tasks = (partial(scan_shard, s, options, access.only(s.location)) for s in shards)
     if executor:
         yield from _scan_on(executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
@@ -55,9 +55,12 @@ def scan_all(
 
 
 def _scan_on(
-    executor: Executor, shards: list[Wanted], tasks: Iterator[Callable[[], Scan]], window: int
-) -> Iterator[Scan]:
-    pending: deque[Future[Scan]] = deque()
+    executor: Executor,
+    shards: list[FoundShard],
+    tasks: Iterator[Callable[[], Scanned]],
+    window: int,
+) -> Iterator[Scanned]:
+    pending: deque[Future[Scanned]] = deque()
     try:
         for shard in shards:
             try:
@@ -80,7 +83,7 @@ def _scan_on(
             future.cancel()
 
 
-def _run(task: Callable[[], Scan], _unique: str) -> Scan:
+def _run(task: Callable[[], Scanned], _unique: str) -> Scanned:
     """Dask would answer a call that it has seen before from memory, though the shard changed."""
     return task()
 
@@ -89,7 +92,7 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _is_much_work(shards: list[Wanted]) -> bool:
+def _is_much_work(shards: list[FoundShard]) -> bool:
     total = 0
     for shard in shards:
         with suppress(OSError):

@@ -1,26 +1,50 @@
-"""One opened build: where its samples are, and what its rows mean."""
+"""What one build of an index says. Nothing here touches a shard."""
 
 import json
-import os
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer.database.connection import Database
-from indexer.database.rows import ROW_BITS, ROW_MASK, ShardRow, row_seal
-from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_id, seal
-from indexer.reading.shard import Shard
+from indexer.database import spans
+from indexer.database.connection import Database, text_parameter
+from indexer.database.rows import (
+    ROW_BITS,
+    ROW_MASK,
+    SHARD_COLUMNS,
+    Options,
+    Scanned,
+    ShardRow,
+    row_seal,
+)
+from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_id
+from indexer.names import folder_hash, folder_of, normalise
 from indexer.storage import locations
-from indexer.storage.gather import FileSet
-from indexer.storage.locations import Access
+from indexer.storage.extents import Extent
 
-_RECORD_COLUMNS = "id, key, layout, spans, mtimes, links"
 _CACHED_LAYOUTS = 4096
+_RECORDS_PER_QUERY = 4096
+# One row of text crosses into Python, however large the batch.
+_SPANS = """
+SELECT group_concat(layout), group_concat(spans), {keys}
+FROM json_each(?) AS wanted CROSS JOIN records ON records.id = wanted.value
+"""
+_SPANS_AND_KEYS = _SPANS.format(keys="json_group_array(coalesce(alias, records.key))")
+_SPANS_ALONE = _SPANS.format(keys="NULL")
 
 
-class ShardArrays(NamedTuple):
+class Placed(NamedTuple):
+    """Samples of one layout, with a row of the matrices for each and a column for each part."""
+
+    layout: Layout
+    positions: Integers  # among the samples that were asked for, ascending
+    offsets: Integers
+    sizes: Integers
+
+
+class _ShardArrays(NamedTuple):
     """All that a reader keeps of the shards it has not read from."""
 
     starts: Integers  # one more than there are shards
@@ -29,48 +53,42 @@ class ShardArrays(NamedTuple):
 
 
 class Catalog:
-    """`root` is the folder or URL that the shards are in now, if they have moved."""
+    """One build of an index, as typed questions and checked answers.
 
-    def __init__(
-        self,
-        database: Database,
-        root: str | os.PathLike[str] | None = None,
-        access: Access | None = None,
-    ) -> None:
-        self.database, self.access = database, access or Access()
-        self.root = None if root is None else os.fspath(root)
-        if self.root is not None:
-            is_remote = locations.is_url(self.root)
-            self.root = (self.access.admit_folder if is_remote else os.path.abspath)(self.root)
+    Shards are known by their number, which is their place in the dataset's order. `folder` is what
+    their locations start from, where that is not the index's own folder.
+    """
+
+    def __init__(self, path: Path, build_id: str | None = None, folder: str | None = None) -> None:
+        self.database = Database(path, build_id)
+        self.path, self.build_id, self._given_folder = path, self.database.build_id, folder
         self.layout = lru_cache(_CACHED_LAYOUTS)(self._load_layout)
-        self.grids = lru_cache(_CACHED_LAYOUTS)(self._empty_grids)
-        self.cold_batches = 0  # how many more to fetch ahead for
-        self._shards: dict[int, Shard] = {}
+        self._grids: dict[int, _Grids] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Catalog, (self.database, self.root, self.access)
+        return Catalog, (self.path, self.build_id, self._given_folder)
 
     def __len__(self) -> int:
-        return int(self.arrays.starts[-1])
+        return int(self.starts[-1])
+
+    def __bool__(self) -> bool:
+        return True  # an index with no samples is still an index
+
+    def close(self) -> None:
+        self.database.close()
+
+    # The build as a whole
 
     @cached_property
-    def arrays(self) -> ShardArrays:
-        rows = self.database.rows(
-            "SELECT samples, coalesce(grid_layout, 0), has_sample_records "
-            "FROM shard_files ORDER BY id"
-        )
-        if row_seal([row[0] for row in rows]) != self.database.setting("counts_seal"):
-            raise self.database.damaged("its sample counts fail their checksum")
+    def options(self) -> Options:
         try:
-            samples, grid_layouts, has_records = np.array(rows, np.int64).reshape(-1, 3).T
-        except (TypeError, ValueError):
-            raise self.database.damaged("a shard's entry is unreadable") from None
-        return ShardArrays(np.concatenate([[0], np.cumsum(samples)]), grid_layouts, has_records)
+            return Options(**json.loads(self.setting("options")))
+        except (ValueError, TypeError):
+            raise self.database.damaged("its options are unreadable") from None
 
-    @cached_property
-    def files(self) -> FileSet:
-        """The shards that have been found to be plain local files."""
-        return FileSet(len(self.arrays.has_records))
+    def setting(self, name: str) -> Any:
+        found = self.database.rows("SELECT value FROM settings WHERE name = ?", name)
+        return found[0][0] if found else None
 
     @cached_property
     def fields(self) -> dict[Field, int]:
@@ -78,74 +96,308 @@ class Catalog:
         rows = self.database.rows("SELECT field, samples FROM field_totals")
         return {self._parse_field(text): samples for text, samples in rows}
 
+    def samples_by_layout(self) -> dict[int, int]:
+        query = "SELECT layout, sum(samples) FROM layout_uses WHERE samples GROUP BY layout"
+        return dict(self.database.rows(query))
+
+    def empty_columns(self) -> list[str]:
+        """The columns that are NULL for every sample."""
+        query = "SELECT 1 FROM column_values WHERE c{} IS NOT NULL LIMIT 1"
+        numbered = enumerate(self.options.columns)
+        return [name for number, name in numbered if not self.database.rows(query.format(number))]
+
+    # Shards
+
     @cached_property
-    def is_remote(self) -> bool:
-        """Whether any shard is behind a URL."""
-        if self.root:
-            return locations.is_url(self.root)
-        query = "SELECT 1 FROM shard_files WHERE location LIKE '%://%' LIMIT 1"
-        return locations.is_url(self.database.locate(".")) or bool(self.database.rows(query))
+    def starts(self) -> Integers:
+        """The number of each shard's first sample, and then the number of samples."""
+        return self._arrays.starts
 
-    def location(self, row: ShardRow) -> str:
-        if self.root:
-            return locations.join(self.root, f"./{row.name}")
-        return self.database.locate(row.location)
-
-    def shard(self, number: int) -> Shard:
-        shard = self._shards.get(number)
-        if shard is None:
-            row = self.database.shard_rows("id = ?", number).get(number)
-            if row is None:
-                raise self.database.damaged(f"shard {number} has no entry")
-            shard = Shard(number, row, self.location(row), self.database, self.access, self.records)
-            self._shards[number] = shard
-        return shard
+    @property
+    def shard_count(self) -> int:
+        return len(self.starts) - 1
 
     def place(self, numbers: Integers) -> tuple[Integers, Integers]:
         """The shard and row of each sample."""
-        shards = self.arrays.starts.searchsorted(numbers, "right") - 1
-        return shards, numbers - self.arrays.starts[shards]
+        shards = self.starts.searchsorted(numbers, "right") - 1
+        return shards, numbers - self.starts[shards]
 
-    def records(self, condition: str, *parameters: Any) -> list[Record]:
-        query = f"SELECT {_RECORD_COLUMNS} FROM records WHERE {condition}"
+    def shards(self) -> list[ShardRow]:
+        """All of them in order, with those that were skipped."""
+        return list(self._shards_where("1").values())
+
+    def shard(self, number: int) -> ShardRow:
+        row = self._shards_where("id = ?", number).get(number)
+        if row is None:
+            raise self.database.damaged(f"shard {number} has no entry")
+        return row
+
+    def shard_named(self, name: str) -> int | None:
+        return next(iter(self._shards_where("name = CAST(? AS TEXT)", text_parameter(name))), None)
+
+    def skipped_shards(self) -> list[ShardRow]:
+        return list(self._shards_where("error IS NOT NULL").values())
+
+    def location(self, row: ShardRow) -> str:
+        """A shard's whole location, which its row holds relative to the index."""
+        return locations.join(self._folder, row.location)
+
+    @cached_property
+    def has_remote_shards(self) -> bool:
+        query = "SELECT 1 FROM shard_files WHERE location LIKE '%://%' LIMIT 1"
+        return locations.is_url(self._folder) or bool(self.database.rows(query))
+
+    def extent(self, shard: int, offset: int) -> Extent:
+        """The extent that holds an offset of a shard."""
+        found = self.database.rows(
+            "SELECT start, size, method, offset, length, detail, seal FROM extents "
+            "WHERE shard = ? AND start <= ? ORDER BY start DESC LIMIT 1",
+            shard,
+            offset,
+        )
+        if not found or row_seal(found[0][:-1]) != found[0][-1]:
+            raise self.database.damaged(f"an extent of {self.shard(shard).name} fails its checksum")
+        return Extent(*found[0][:-1])
+
+    def hashes(self, shard: int) -> bytes | None:
+        found = self.database.rows("SELECT digests FROM hashes WHERE shard = ?", shard)
+        return found[0][0] if found else None
+
+    def agrees_with(self, shard: int, scanned: Scanned) -> bool:
+        """Whether a new scan of a shard puts every sample and member where the index does."""
+        then, now = ((r.samples, r.grid_layout, r.grid) for r in (self.shard(shard), scanned.row))
+        query = "SELECT layout, spans, key FROM records WHERE id BETWEEN ? AND ? ORDER BY id"
+        records = [
+            record
+            for _, columns in scanned.records
+            for record in zip(
+                columns["layout"],
+                columns["spans"],
+                columns.get("key") or [None] * len(columns["spans"]),
+                strict=True,
+            )
+        ]
+        return then == now and records == self.database.rows(query, *self.id_range(shard))
+
+    # Samples
+
+    def spans(
+        self, shards: Integers, rows: Integers, *, with_keys: bool
+    ) -> tuple[list[Placed], list[str | None]]:
+        """Where every part of these samples lies, and their keys where they have their own."""
+        layouts, numbers, keys = self._stored_spans(shards, rows, with_keys)
+        grids = self._arrays.grid_layouts[shards]
+        if _is_constant(grids) and _is_constant(layouts):
+            self._require_length(numbers, len(rows) * self._width(int(layouts[0])))
+            stored, everyone = numbers.reshape(len(rows), -1), np.arange(len(rows))
+            return [self._placed(int(grids[0]), layouts, shards, rows, everyone, stored)], keys
+        alike: dict[tuple[int, int], list[int]] = {}
+        for position, kind in enumerate(zip(grids.tolist(), layouts.tolist(), strict=True)):
+            alike.setdefault(kind, []).append(position)
+        widths = {layout: self._width(layout) for _, layout in alike}
+        ends = np.cumsum(list(map(widths.__getitem__, layouts.tolist())))
+        self._require_length(numbers, ends[-1])
+        placed = []
+        for (grid, layout), positions in alike.items():
+            own = np.array(positions)
+            stored = numbers[ends[own, None] + np.arange(-widths[layout], 0)]
+            placed.append(self._placed(grid, layouts[own], shards[own], rows[own], own, stored))
+        return placed, keys
+
+    def keys(self, shard: int, rows: range) -> list[bytes]:
+        """For a shard whose samples have keys of their own."""
+        keys = self.database.rows(
+            "SELECT CAST(coalesce(alias, key) AS BLOB) FROM records "
+            "WHERE id BETWEEN ? AND ? ORDER BY id",
+            *self.id_range(shard, rows),
+        )
+        if len(keys) != len(rows):
+            raise self.database.damaged("records are missing")
+        return [key for (key,) in keys]
+
+    def with_key(self, key: str) -> list[tuple[int, int]]:
+        """Shard and row of every record with this key, whether or not it is a sample."""
+        path = normalise(key)
+        found = self.database.rows(
+            "SELECT id, coalesce(alias, key) FROM records "
+            "WHERE folder = ? AND key = CAST(? AS TEXT)",
+            folder_hash(folder_of(path)),
+            text_parameter(path),
+        )
+        written = key.removeprefix("./")
+        return [(at >> ROW_BITS, at & ROW_MASK) for at, stored in found if stored == written]
+
+    def sample_layouts(self, shard: int) -> dict[int, Layout]:
+        """All the parts that a shard's samples have, by the layout of their records."""
+        _, grids, has_records = self._arrays
+        shared = self.layout(int(grids[shard])) if grids[shard] else ()
+        if not has_records[shard]:
+            return {0: shared}
+        used = self.database.rows(
+            "SELECT layout FROM layout_uses WHERE shard = ? AND samples AND layout <> ?",
+            shard,
+            int(grids[shard]),
+        )
+        return {layout: shared + self.layout(layout) for (layout,) in used}
+
+    def rows_with_layouts(self, shard: int, rows: range, layouts: list[int]) -> Integers:
+        found = self.database.rows(
+            "SELECT id FROM records "
+            "WHERE id BETWEEN ? AND ? AND layout IN (SELECT value FROM json_each(?))",
+            *self.id_range(shard, rows),
+            json.dumps(layouts),
+        )
+        return np.array(found, np.int64).reshape(-1) & ROW_MASK
+
+    # Records
+
+    def records(self, shard: int, rows: Sequence[int]) -> list[Record]:
+        ids = json.dumps([shard << ROW_BITS | row for row in rows])
+        return self.records_where("id IN (SELECT value FROM json_each(?))", ids)
+
+    def records_from(self, shard: int, row: int) -> Iterator[list[Record]]:
+        """The rest of a shard's records, a few thousand at a time."""
+        first, last = self.id_range(shard)
+        condition = f"id BETWEEN ? AND ? ORDER BY id LIMIT {_RECORDS_PER_QUERY}"
+        while records := self.records_where(condition, first + row, last):
+            yield records
+            row = records[-1].row + 1
+
+    # For the other modules of this package
+
+    def id_range(self, shard: int, rows: range = range(ROW_MASK + 1)) -> tuple[int, int]:
+        """The first and last record id of some rows of a shard."""
+        return shard << ROW_BITS | rows[0], shard << ROW_BITS | rows[-1]
+
+    def records_where(self, condition: str, *parameters: Any) -> list[Record]:
+        query = f"SELECT id, key, layout, spans, mtimes, links FROM records WHERE {condition}"
         return [self._parse_record(*row) for row in self.database.rows(query, *parameters)]
 
-    def close(self) -> None:
-        for shard in self._shards.values():
-            shard.close()
-        self._shards.clear()
-        vars(self).pop("files", None)
-        self.database.close()
+    @cached_property
+    def _arrays(self) -> _ShardArrays:
+        rows = self.database.rows(
+            "SELECT samples, coalesce(grid_layout, 0), has_sample_records "
+            "FROM shard_files ORDER BY id"
+        )
+        if row_seal([row[0] for row in rows]) != self.setting("counts_seal"):
+            raise self.database.damaged("its sample counts fail their checksum")
+        try:
+            samples, grid_layouts, has_records = np.array(rows, np.int64).reshape(-1, 3).T
+        except (TypeError, ValueError):
+            raise self.database.damaged("a shard's entry is unreadable") from None
+        return _ShardArrays(np.concatenate([[0], np.cumsum(samples)]), grid_layouts, has_records)
+
+    @cached_property
+    def _folder(self) -> str:
+        if self._given_folder:
+            return self._given_folder
+        real, beside_link = self.path.resolve().parent, self.path.parent.resolve()
+        if real != beside_link:  # in a Hugging Face cache, the shards are beside the link
+            first = self.database.rows("SELECT location FROM shard_files LIMIT 1")
+            if first and (beside_link / first[0][0]).exists():
+                return str(beside_link)
+        return str(real)
+
+    def _shards_where(self, condition: str, *parameters: Any) -> dict[int, ShardRow]:
+        query = f"SELECT id, seal, {SHARD_COLUMNS} FROM shard_files WHERE {condition} ORDER BY id"
+        found = {}
+        for shard, seal, *values in self.database.rows(query, *parameters):
+            if row_seal(values) != seal:
+                raise self.database.damaged(f"the entry of shard {shard} fails its checksum")
+            found[shard] = ShardRow(*values)
+        return found
+
+    def _stored_spans(
+        self, shards: Integers, rows: Integers, with_keys: bool
+    ) -> tuple[Integers, Integers, list[str | None]]:
+        """Each sample's layout, or 0 if it has no record; all their numbers; and their keys."""
+        layouts = np.zeros(len(rows), np.int64)
+        keys: list[str | None] = [None] * len(rows)
+        (recorded,) = self._arrays.has_records[shards].nonzero()
+        if not len(recorded):
+            return layouts, layouts[:0], keys
+        ids = shards[recorded] << ROW_BITS | rows[recorded]
+        query = _SPANS_AND_KEYS if with_keys else _SPANS_ALONE
+        ((layout_text, span_text, key_text),) = self.database.rows(query, str(ids.tolist()))
+        try:
+            layouts[recorded] = spans.from_text(layout_text).reshape(len(ids))
+            if with_keys and len(recorded) == len(rows):
+                keys = json.loads(key_text)
+            elif with_keys:
+                for position, key in zip(recorded.tolist(), json.loads(key_text), strict=True):
+                    keys[position] = key
+            return layouts, spans.from_text(span_text), keys
+        except (ValueError, TypeError):
+            raise self.database.damaged("records are missing or unreadable") from None
+
+    def _placed(
+        self,
+        grid: int,
+        layouts: Integers,
+        shards: Integers,
+        rows: Integers,
+        positions: Integers,
+        stored: Integers,
+    ) -> Placed:
+        """For samples with one grid and one layout. `stored` has a row of numbers for each."""
+        parts: Layout = ()
+        blocks = []
+        if grid:
+            parts += self.layout(grid)
+            blocks.append(self._grid_spans(grid, shards, rows))
+        if layout := int(layouts[0]):
+            parts += self.layout(layout)
+            if (spans.seals(rows, layouts, stored[:, :-1]) != stored[:, -1]).any():
+                raise self.database.damaged("a record fails its checksum")
+            blocks.append((stored[:, :-1:2], stored[:, 1::2]))
+        if not blocks:
+            raise self.database.damaged("a shard's samples have no fields")
+        if len(blocks) == 1:
+            return Placed(parts, positions, *blocks[0])
+        return Placed(parts, positions, *map(np.hstack, zip(*blocks, strict=True)))
+
+    def _grid_spans(
+        self, layout: int, shards: Integers, rows: Integers
+    ) -> tuple[Integers, Integers]:
+        grids = self._grids.get(layout)
+        if grids is None:
+            users = np.flatnonzero(self._arrays.grid_layouts == layout)
+            table = np.zeros((3, len(users), len(self.layout(layout))), np.int64)
+            grids = self._grids.setdefault(layout, _Grids(users, table, set(users.tolist())))
+        for shard in grids.missing.intersection(shards.tolist()) if grids.missing else ():
+            row = self.shard(shard)
+            if row.grid_layout != layout or not row.grid:
+                raise self.database.damaged("a shard's grid does not fit its layout")
+            grids.table[:, grids.shards.searchsorted(shard)] = json.loads(row.grid)
+            grids.missing.discard(shard)
+        starts, strides, sizes = grids.table.take(grids.shards.searchsorted(shards), axis=1)
+        return starts + strides * rows[:, None], sizes
+
+    def _width(self, layout: int) -> int:
+        """Of a record: an offset and a size for each part, and a seal."""
+        return 2 * len(self.layout(layout)) + 1 if layout else 0
+
+    def _require_length(self, numbers: Integers, expected: int) -> None:
+        if len(numbers) != expected:
+            raise self.database.damaged("a record does not fit its layout")
 
     def _parse_record(
         self,
         identifier: int,
         key: str | None,
         layout: int,
-        spans: str,
+        text: str,
         mtimes: int | str | None,
         links: str | None,
     ) -> Record:
-        row = identifier & ROW_MASK
+        shard, row = identifier >> ROW_BITS, identifier & ROW_MASK
         try:
-            *numbers, sealed = map(int, spans.split(","))
-            if seal(row, layout, numbers) == sealed:
-                return Record(
-                    identifier >> ROW_BITS,
-                    row,
-                    key or "",
-                    self.layout(layout),
-                    numbers,
-                    list(map(int, mtimes.split(",")))
-                    if isinstance(mtimes, str)
-                    else [mtimes or 0] * (len(numbers) // 2),
-                    {int(at): Link(*link) for at, link in json.loads(links).items()}
-                    if links
-                    else {},
-                )
+            numbers = spans.unsealed(text, row, layout)
+            times = spans.unpacked_run(mtimes, len(numbers) // 2)
+            linked = {int(at): Link(*to) for at, to in json.loads(links).items()} if links else {}
         except (ValueError, TypeError, AttributeError):
-            pass
-        raise self.database.damaged(f"record {identifier} fails its checksum")
+            raise self.database.damaged(f"record {identifier} fails its checksum") from None
+        return Record(shard, row, key or "", self.layout(layout), numbers, times, linked)
 
     def _load_layout(self, identifier: int) -> Layout:
         rows = self.database.rows(
@@ -160,16 +412,6 @@ class Catalog:
             pass
         raise self.database.damaged(f"layout {identifier} fails its checksum")
 
-    def _empty_grids(self, layout: int) -> "Grids":
-        shards = np.flatnonzero(self.arrays.grid_layouts == layout)
-        return Grids(shards, len(self.layout(layout)), self._load_grid)
-
-    def _load_grid(self, number: int) -> Integers:
-        shard = self.shard(number)
-        if shard.row.grid_layout != self.arrays.grid_layouts[number]:
-            raise self.database.damaged("a shard's grid does not fit its layout")
-        return shard.grid
-
     def _parse_field(self, text: str) -> Field:
         try:
             return Field.from_json(text)
@@ -177,18 +419,13 @@ class Catalog:
             raise self.database.damaged("a field's description is unreadable") from None
 
 
-class Grids:
+class _Grids(NamedTuple):
     """The starts, strides and sizes of the shards that use one layout, loaded as they are read."""
 
-    def __init__(self, shards: Integers, width: int, load: Callable[[int], Integers]) -> None:
-        self._shards, self._load = shards, load
-        self._table = np.zeros((3, len(shards), width), np.int64)
-        self._missing = set(shards.tolist())
+    shards: Integers
+    table: Integers
+    missing: set[int]
 
-    def spans(self, shards: Integers, rows: Integers) -> tuple[Integers, Integers]:
-        """Offsets and sizes, with a row for each sample."""
-        for shard in self._missing.intersection(shards.tolist()) if self._missing else ():
-            self._table[:, self._shards.searchsorted(shard)] = self._load(shard)
-            self._missing.discard(shard)
-        starts, strides, sizes = self._table.take(self._shards.searchsorted(shards), axis=1)
-        return starts + strides * rows[:, None], sizes
+
+def _is_constant(values: Integers) -> bool:
+    return values.tobytes() == values[:1].tobytes() * len(values)

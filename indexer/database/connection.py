@@ -1,12 +1,10 @@
 """A read-only connection to one build of an index, safe across threads, forks and pickling."""
 
-import json
 import os
 import sqlite3
 import threading
 import weakref
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,14 +12,9 @@ from urllib.parse import quote
 from indexer.database.rows import (
     APPLICATION_ID,
     FORMAT_VERSION,
-    SHARD_COLUMNS,
-    Options,
-    ShardRow,
-    row_seal,
 )
 from indexer.errors import IndexFileError, StaleIndexError, reason
 from indexer.names import SIDE_FOLDER, to_bytes, to_text
-from indexer.storage import locations
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 _PAGE_CACHE_KIB = 16 << 10
@@ -51,19 +44,16 @@ class NewerIndexError(IndexFileError):
 
 
 class Database:
-    """`folder` is what shards' locations start from, where that is not the index's own."""
+    """The SQLite file of one build: the one that `path` holds now, or the one with `build_id`."""
 
-    def __init__(self, path: Path, build_id: str | None = None, folder: str | None = None) -> None:
-        self.path, self._given_folder = path, folder
+    def __init__(self, path: Path, build_id: str | None = None) -> None:
+        self.path = path
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         _live.add(self)
         if build_id is None:
             self._connection, build_id = self._open(path)
         self.build_id = build_id
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Database, (self.path, self.build_id, self._given_folder)
 
     def __del__(self) -> None:
         if self._connection:
@@ -100,38 +90,11 @@ class Database:
                 self._connection.close()
             self._connection = None
 
-    def setting(self, name: str) -> Any:
-        found = self.rows("SELECT value FROM settings WHERE name = ?", name)
-        return found[0][0] if found else None
-
-    def locate(self, stored: str) -> str:
-        """A shard's whole location, from the one in its row."""
-        return locations.join(self._given_folder or str(self._folder), stored)
-
-    @cached_property
-    def _folder(self) -> Path:
-        real, beside_link = self.path.resolve().parent, self.path.parent.resolve()
-        if real != beside_link:  # in a Hugging Face cache, the shards are beside the link
-            first = self.rows("SELECT location FROM shard_files LIMIT 1")
-            if first and (beside_link / first[0][0]).exists():
-                return beside_link
-        return real
-
-    @cached_property
-    def options(self) -> Options:
-        try:
-            return Options(**json.loads(self.setting("options")))
-        except (ValueError, TypeError):
-            raise self.damaged("its options are unreadable") from None
-
-    def shard_rows(self, condition: str = "1", *parameters: Any) -> dict[int, ShardRow]:
-        query = f"SELECT id, seal, {SHARD_COLUMNS} FROM shard_files WHERE {condition} ORDER BY id"
-        found = {}
-        for shard, seal, *values in self.rows(query, *parameters):
-            if row_seal(values) != seal:
-                raise self.damaged(f"the entry of shard {shard} fails its checksum")
-            found[shard] = ShardRow(*values)
-        return found
+    def check_pages(self, *, deep: bool) -> None:
+        """Raises if SQLite finds its own structures damaged."""
+        ((verdict,),) = self.rows("PRAGMA integrity_check(1)" if deep else "PRAGMA quick_check(1)")
+        if verdict != "ok":
+            raise self.damaged(verdict)
 
     def damaged(self, cause: str) -> IndexFileError:
         return IndexFileError(

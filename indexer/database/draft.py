@@ -9,8 +9,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from indexer.building.columns import inner_path
-from indexer.building.scan import Scan
+from indexer.database.catalog import Catalog
 from indexer.database.connection import Database, text_parameter, uri
 from indexer.database.rows import (
     APPLICATION_ID,
@@ -19,12 +18,12 @@ from indexer.database.rows import (
     ROW_MASK,
     SHARD_COLUMNS,
     Options,
+    Scanned,
     ShardRow,
-    id_range,
     quoted,
     row_seal,
 )
-from indexer.errors import QueryError, StaleIndexError
+from indexer.errors import StaleIndexError
 from indexer.layout import Field
 from indexer.storage.locations import as_local, is_local
 
@@ -97,36 +96,35 @@ class Draft:
     def set(self, **settings: Any) -> None:
         self._db.executemany("INSERT INTO settings VALUES (?, ?)", settings.items())
 
-    def add_scan(self, scan: Scan) -> None:
-        shard, contents = len(self._sample_counts), scan.contents
+    def add_scan(self, scan: Scanned) -> None:
+        shard = len(self._sample_counts)
         base = shard << ROW_BITS
-        for records in contents.records:
-            first = base + records.first_row
-            ids = range(first, first + len(records.columns["layout"]))
-            self._insert("INSERT INTO records", {"id": ids, **records.columns})
+        for first_row, columns in scan.records:
+            ids = range(base + first_row, base + first_row + len(columns["layout"]))
+            self._insert("INSERT INTO records", {"id": ids, **columns})
         parts = [
             (layout, position, part.field and json.dumps(part.field), *part[1:])
-            for layout, parts in contents.layouts.items()
+            for layout, parts in scan.layouts.items()
             for position, part in enumerate(parts)
         ]
         self._insert_rows(
             "INSERT OR IGNORE INTO parts", "layout position field suffix mode header", parts
         )
-        uses = [(shard, layout, contents.samples_by_layout[layout]) for layout in contents.layouts]
+        uses = [(shard, layout, scan.samples_by_layout[layout]) for layout in scan.layouts]
         self._insert_rows("INSERT INTO layout_uses", "shard layout samples", uses)
         extents = [(shard, *extent, row_seal(extent)) for extent in scan.extents]
         self._db.executemany("INSERT INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", extents)
         if scan.column_values:
             values = dict(zip(self._value_columns, scan.column_values, strict=True))
-            ids = range(base, base + contents.samples)
+            ids = range(base, base + scan.row.samples)
             self._insert("INSERT INTO column_values", {"id": ids, **values})
         if scan.digests is not None:
             self._db.execute("INSERT INTO hashes VALUES (?, ?)", (shard, scan.digests))
         self._add_shard(scan.row)
 
-    def copy_shard(self, donor: Database, donor_shard: int, row: ShardRow) -> None:
+    def copy_shard(self, donor: Catalog, donor_shard: int, row: ShardRow) -> None:
         """Take a shard's rows from another index, without reading the shard."""
-        self._attach(donor)
+        self._attach(donor.database)
         shard = len(self._sample_counts)
         shift = (shard - donor_shard) << ROW_BITS
         by_id = {"records": _RECORD_COLUMNS, "column_values": ", ".join(self._value_columns)}
@@ -135,7 +133,7 @@ class Draft:
                 self._db.execute(
                     f"INSERT INTO {table} SELECT id + ?, {columns} FROM donor.{table} "
                     "WHERE id BETWEEN ? AND ?",
-                    (shift, *id_range(donor_shard)),
+                    (shift, *donor.id_range(donor_shard)),
                 )
         by_shard = {
             "layout_uses": "layout, samples",
@@ -154,11 +152,18 @@ class Draft:
         )
         self._add_shard(row)
 
+    def fields(self) -> list[Field]:
+        """Those that any sample so far has."""
+        rows = self._db.execute(
+            "SELECT DISTINCT field FROM layout_uses JOIN parts USING (layout) "
+            "WHERE field IS NOT NULL AND samples > 0 ORDER BY field"
+        )
+        return [Field.from_json(text) for (text,) in rows]
+
     def finish(self) -> None:
         self.set(counts_seal=row_seal(self._sample_counts))
         for statement in _FINISH.split(";"):
             self._db.execute(statement)
-        self._check_columns()
         named = zip(self._value_columns, self._options.columns, strict=True)
         columns = "".join(f", c.{column} AS {quoted(name)}" for column, name in named)
         self._db.execute(_SAMPLES_VIEW.format(columns=columns))
@@ -200,20 +205,6 @@ class Draft:
                 self._db.execute("BEGIN")
                 return
         raise StaleIndexError(f"{donor.path}: the index was replaced while it was being read")
-
-    def _check_columns(self) -> None:
-        fields = self._db.execute("SELECT field FROM field_totals")
-        is_whole = not self._db.execute("SELECT 1 FROM settings WHERE name = 'part'").fetchall()
-        unmatched = dict(self._options.columns) if self._total_samples and is_whole else {}
-        names = []
-        while unmatched and (row := fields.fetchone()):
-            field = Field.from_json(row[0])
-            names += [] if field.is_branch else ["/".join(field.name)]
-            unmatched = {n: s for n, s in unmatched.items() if inner_path(field, s) is None}
-        fields.close()
-        for name, spec in unmatched.items():
-            known = ", ".join(list(dict.fromkeys(names))[:20])
-            raise QueryError(f"the column {name}={spec} names no field; the fields are {known}")
 
     def _insert_rows(self, statement: str, names: str, rows: list[tuple[Any, ...]]) -> None:
         if rows:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from indexer.database.catalog import Catalog
 from indexer.database.connection import text_parameter
-from indexer.database.rows import ROW_BITS, id_range
+from indexer.database.rows import ROW_BITS
 from indexer.layout import Field, Record
 from indexer.names import folder_hash, folder_of, split_path
 
@@ -23,6 +23,8 @@ _IN_ANY_SHARD = f"""id = (
 
 @dataclass(slots=True)  # quicker than a NamedTuple, both to make and to read
 class Member:
+    """A file, folder or link of an archive."""
+
     path: str
     mode: int
     mtime: int  # less the shard's `base_mtime`
@@ -47,30 +49,30 @@ def members_of(record: Record) -> list[Member]:
     ]  # fmt: skip
 
 
-def find(catalog: Catalog, shard: int | None, path: str) -> Member | None:
+def find_member(catalog: Catalog, shard: int | None, path: str) -> Member | None:
     """With no shard, the member that wins when all shards are laid over one another."""
-    key, suffix = split_path(path, catalog.database.options.split)
+    key, suffix = split_path(path, catalog.options.split)
     place = folder_hash(folder_of(path)), text_parameter(key)
     if shard is None:
-        records = catalog.records(_IN_ANY_SHARD, *place, text_parameter(suffix))
+        records = catalog.records_where(_IN_ANY_SHARD, *place, text_parameter(suffix))
     else:
-        records = catalog.records(_IN_SHARD, *place, *id_range(shard))
+        records = catalog.records_where(_IN_SHARD, *place, *catalog.id_range(shard))
     return next((m for record in records for m in members_of(record) if m.path == path), None)
 
 
-def children(catalog: Catalog, shard: int, folder: str) -> Iterator[Member]:
-    first, last = id_range(shard)
+def members_in(catalog: Catalog, shard: int, folder: str) -> Iterator[Member]:
+    first, last = catalog.id_range(shard)
     # The top is left out of `records_by_folder`, since most shards have everything there.
     in_folder = "folder = ? AND folder <> 0" if folder_hash(folder) else "+folder = ?"
     condition = f"{in_folder} AND id BETWEEN ? AND ? ORDER BY id LIMIT {_PAGE}"
-    while records := catalog.records(condition, folder_hash(folder), first, last):
+    while records := catalog.records_where(condition, folder_hash(folder), first, last):
         for record in records:
             if folder_of(record.key) == folder:  # hashes collide
                 yield from members_of(record)
         first = _id(records[-1]) + 1
 
 
-def merged_children(catalog: Catalog, folder: str) -> Iterator[Member]:
+def merged_members_in(catalog: Catalog, folder: str) -> Iterator[Member]:
     winners: dict[str, Member] = {}
     key = None
     for record in _in_key_order(catalog, folder):
@@ -87,7 +89,9 @@ def merged_children(catalog: Catalog, folder: str) -> Iterator[Member]:
 def _in_key_order(catalog: Catalog, folder: str) -> Iterator[Record]:
     key, after = "", -1
     condition = f"folder = ? AND (key, id) > (CAST(? AS TEXT), ?) ORDER BY key, id LIMIT {_PAGE}"
-    while records := catalog.records(condition, folder_hash(folder), text_parameter(key), after):
+    while records := catalog.records_where(
+        condition, folder_hash(folder), text_parameter(key), after
+    ):
         yield from (record for record in records if folder_of(record.key) == folder)
         key, after = records[-1].key, _id(records[-1])
 

@@ -2,11 +2,19 @@
 
 import json
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from indexer.names import Split
+import numpy as np
+
+from indexer.database import spans
+from indexer.formats.base import Contents, Records
+from indexer.layout import Layout
+from indexer.names import Split, folder_hash, folder_of
+from indexer.oddities import Oddity
+from indexer.storage.extents import Extent
 from indexer.storage.stream import Stamp
 
 APPLICATION_ID = int.from_bytes(b"tdfs", "big")
@@ -14,8 +22,32 @@ FORMAT_VERSION = 1
 ROW_BITS = 32
 ROW_MASK = (1 << ROW_BITS) - 1
 
+# Format 1 stored the sentences themselves.
+_FORMAT_1_ODDITIES = {
+    "shards with no samples": Oddity.NO_SAMPLES,
+    "shards that are inflated into the disk cache when read (see `tdfs cache`)": (
+        Oddity.INFLATED_INTO_CACHE
+    ),
+    "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)": (
+        Oddity.HASHES_IN_DOUBT
+    ),
+    "tars with no end mark, which may have been cut short": Oddity.NO_END_MARK,
+    "tars joined onto another with cat, read as well": Oddity.JOINED_TARS,
+    "tars with other data after their end, ignored": Oddity.DATA_AFTER_END,
+    "hard links to a missing member, left out": Oddity.BROKEN_HARD_LINKS,
+    "symbolic links to no file of their shard, in no sample": Oddity.BROKEN_SYMLINKS,
+    "files under __MACOSX/ or __meta__/, in no sample": Oddity.METADATA_FILES,
+    "dot files, in no sample": Oddity.DOT_FILES,
+    "files with no dot in their name, in no sample": Oddity.DOTLESS_FILES,
+    "samples whose members are not adjacent": Oddity.SCATTERED_SAMPLES,
+    "samples that repeat a key of their shard": Oddity.REPEATED_KEYS,
+    "keys that tensordict saved without their dtype and shape": Oddity.LOST_KEYS,
+}
+
 
 class ShardRow(NamedTuple):
+    """A shard's entry in the index."""
+
     name: str
     location: str
     format: str = ""
@@ -36,6 +68,13 @@ class ShardRow(NamedTuple):
     @property
     def stamp(self) -> Stamp:
         return Stamp(self.size, self.mtime_ns, self.version, self.fingerprint)
+
+    def oddity_counts(self) -> Counter[Oddity]:
+        stored = json.loads(self.oddities).items()
+        return Counter({_FORMAT_1_ODDITIES.get(name) or Oddity[name]: n for name, n in stored})
+
+    def with_oddities(self, counts: Counter[Oddity]) -> "ShardRow":
+        return self._replace(oddities=json.dumps({kind.name: n for kind, n in counts.items()}))
 
 
 SHARD_COLUMNS = ", ".join(ShardRow._fields)
@@ -63,10 +102,60 @@ def row_seal(values: Sequence[Any]) -> int:
     return zlib.crc32(json.dumps(values, default=bytes.hex).encode())
 
 
-def id_range(shard: int) -> tuple[int, int]:
-    """The first and last record id that a shard can have."""
-    return shard << ROW_BITS, shard << ROW_BITS | ROW_MASK
-
-
 def quoted(identifier: str) -> str:
     return '"' + identifier.replace('"', '""') + '"'
+
+
+@dataclass
+class Scanned:
+    """A shard's rows, ready to insert. They are made where the shard is scanned, in parallel."""
+
+    row: ShardRow
+    records: list[tuple[int, dict[str, Sequence[Any]]]] = field(default_factory=list)
+    layouts: dict[int, Layout] = field(default_factory=dict)
+    samples_by_layout: Counter[int] = field(default_factory=Counter)
+    extents: list[Extent] = field(default_factory=list)
+    column_values: list[list[Any]] = field(default_factory=list)
+    digests: bytes | None = None
+
+    @classmethod
+    def of(cls, row: ShardRow, contents: Contents, extents: list[Extent]) -> "Scanned":
+        grid = contents.grid
+        row = row.with_oddities(contents.oddities)._replace(
+            samples=contents.samples,
+            members=contents.members,
+            base_mtime=contents.base_mtime,
+            has_sample_records=int(any(r.first_row < contents.samples for r in contents.records)),
+            grid_layout=grid.layout if grid else None,
+            grid=json.dumps([grid.starts, grid.strides, grid.sizes]) if grid else None,
+        )
+        records = [(run.first_row, _record_columns(run)) for run in contents.records]
+        return cls(row, records, contents.layouts, contents.samples_by_layout, extents)
+
+
+def _record_columns(records: Records) -> dict[str, Sequence[Any]]:
+    """By column of the `records` table, less those that are NULL throughout."""
+    ends = records.counts.cumsum()
+    totals = np.concatenate([[0], records.spans[:, 1].cumsum()])
+    columns: dict[str, Sequence[Any]] = {
+        "layout": records.layouts.tolist(),
+        "spans": spans.to_text(records),
+        "size": (totals[ends] - totals[ends - records.counts]).tolist(),
+    }
+    if records.keys:
+        columns |= {"key": records.keys, "folder": _folder_hashes(records.keys)}
+    if records.aliases:
+        columns["alias"] = records.aliases
+    if records.mtimes is not None:
+        columns["mtimes"] = spans.packed_runs(records.mtimes, records.counts)
+    if links := records.links:
+        columns["links"] = [json.dumps(links[r]) if r in links else None for r in range(len(ends))]
+    return columns
+
+
+def _folder_hashes(keys: list[str]) -> list[int]:
+    if "/" not in "".join(keys):
+        return [folder_hash("")] * len(keys)
+    folders = list(map(folder_of, keys))
+    hashes = {folder: folder_hash(folder) for folder in set(folders)}
+    return list(map(hashes.__getitem__, folders))

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from indexer.database.connection import Database, pinned_path, uri
+from indexer.database.catalog import Catalog
+from indexer.database.connection import pinned_path, uri
 from indexer.errors import TdfsError
 from indexer.names import SIDE_FOLDER
 
@@ -25,6 +26,8 @@ _DRAFT_FILE = "index"
 
 
 class Workspace:
+    """Where the builds of one index are drafted, published and kept."""
+
     def __init__(self, index: Path) -> None:
         self._index = index
         self._folder = index.parent / SIDE_FOLDER
@@ -51,7 +54,7 @@ class Workspace:
         folder.mkdir()
         return folder / _DRAFT_FILE
 
-    def claim_drafts(self) -> list[Database]:
+    def claim_drafts(self) -> list[Catalog]:
         """The drafts of builds that did not finish, as far as they are sound."""
         drafts = []
         for folder in self._siblings("draft-"):
@@ -63,7 +66,7 @@ class Workspace:
                 with closing(sqlite3.connect(uri(draft, "nolock=1&mode=rw"), uri=True)) as db:
                     is_sound = db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
                 if is_sound:
-                    drafts.append(Database(draft, folder=str(self._index.parent)))
+                    drafts.append(Catalog(draft, folder=str(self._index.parent)))
                     continue
             shutil.rmtree(claimed, ignore_errors=True)
         return drafts

@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from indexer import limits
 from indexer.errors import damaged
-from indexer.layout import Integers, Layout, Record, layout_id, seals
+from indexer.layout import Integers, Layout, Link, Record, layout_id
 from indexer.names import Split
+from indexer.oddities import Oddity
 from indexer.storage.extents import INDIRECT, Extent, ShardStream, finder
 from indexer.storage.stream import Origin
 from indexer.units import format_size
@@ -28,17 +29,22 @@ class Grid(NamedTuple):
     sizes: list[int]
 
 
-@dataclass
-class Records:
-    """Consecutive records, by column of the `records` table."""
+class Records(NamedTuple):
+    """Consecutive records of `counts` parts each. The last four are for members of archives."""
 
     first_row: int
-    columns: dict[str, Sequence[Any]]
+    layouts: Integers
+    counts: Integers
+    spans: Integers  # an offset and a size for each part
+    keys: list[str] | None = None  # a key and a part's suffix make the part's path
+    aliases: list[str | None] | None = None  # a sample's key, where it is not that
+    mtimes: Integers | None = None  # of each part, less the shard's `base_mtime`
+    links: dict[int, dict[int, Link]] | None = None  # by record, then by position in its layout
 
 
 @dataclass
 class Contents:
-    """Rows below `samples` are samples; later rows are members that belong to none."""
+    """What a scan found. Rows below `samples` are samples, and later rows are members in none."""
 
     samples: int = 0
     members: int = 0
@@ -47,45 +53,17 @@ class Contents:
     layouts: dict[int, Layout] = field(default_factory=dict)
     samples_by_layout: Counter[int] = field(default_factory=Counter)
     base_mtime: int = 0
-    oddities: Counter[str] = field(default_factory=Counter)
+    oddities: Counter[Oddity] = field(default_factory=Counter)
 
     def add_layout(self, layout: Layout) -> int:
         identifier = layout_id(layout)
         self.layouts[identifier] = layout
         return identifier
 
-    def add_records(
-        self,
-        first_row: int,
-        layouts: Integers,
-        counts: Integers,
-        spans: Integers,
-        **columns: Sequence[Any],
-    ) -> None:
-        """Add records of `counts` parts each. `spans` has an offset and a size for each part."""
-        rows = first_row + np.arange(len(counts))
-        texts = np.empty(len(counts), object)
-        sizes = np.empty(len(counts), np.int64)
-        for chosen, parts in by_count(counts):
-            matrix = spans[parts].reshape(len(chosen), -1)
-            sealed = np.column_stack([matrix, seals(rows[chosen], layouts[chosen], matrix)])
-            texts[chosen] = _joined_rows(sealed)
-            sizes[chosen] = matrix[:, 1::2].sum(axis=1)
-        identifiers = layouts.tolist()
-        self.samples_by_layout.update(identifiers[: max(0, self.samples - first_row)])
-        columns |= {"layout": identifiers, "spans": texts.tolist(), "size": sizes.tolist()}
-        self.records.append(Records(first_row, columns))
-
-
-def packed_runs(values: Integers, counts: Integers) -> list[int | str]:
-    """Each run of `counts` values as the one value they share, or as comma-separated text."""
-    packed = np.empty(len(counts), object)
-    for chosen, parts in by_count(counts):
-        runs = values[parts]
-        varies = (runs != runs[:, :1]).any(axis=1)
-        packed[chosen] = runs[:, 0]
-        packed[chosen[varies]] = _joined_rows(runs[varies])
-    return list(packed.tolist())
+    def add_records(self, records: Records) -> None:
+        sample_layouts = records.layouts[: max(0, self.samples - records.first_row)]
+        self.samples_by_layout.update(sample_layouts.tolist())
+        self.records.append(records)
 
 
 def by_count(counts: Integers) -> list[tuple[Integers, Integers]]:
@@ -98,20 +76,6 @@ def by_count(counts: Integers) -> list[tuple[Integers, Integers]]:
         chosen = np.flatnonzero(counts == count)
         groups.append((chosen, starts[chosen, None] + np.arange(count)))
     return groups
-
-
-def _joined_rows(matrix: Integers) -> list[str]:
-    """Each row as comma-separated text, a digit at a time: twice as fast as formatting."""
-    if not matrix.size or matrix.min() < 0:
-        return [",".join(map(str, row)) for row in matrix.tolist()]
-    rest = matrix.ravel().astype(np.min_scalar_type(matrix.max()))
-    text = np.empty((len(str(rest.max())) + 1, *matrix.shape), np.uint8)
-    text[-1], text[-1, :, -1] = ord(","), ord("\n")
-    for place, digits in enumerate(text.reshape(len(text), -1)[-2::-1]):
-        higher = rest // 10
-        digits[:] = (rest - higher * 10 + ord("0")) * (rest > 0 if place else True)
-        rest = higher
-    return text.transpose(1, 2, 0).tobytes().translate(None, b"\0").decode().splitlines()
 
 
 class ScanStream(ShardStream):

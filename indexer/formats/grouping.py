@@ -1,27 +1,25 @@
 """From an archive's members to records: samples by WebDataset's rules, then everything else."""
 
-import json
 import stat
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from itertools import count
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.formats.base import Contents, by_count, packed_runs
+from indexer.formats.base import Contents, Records, by_count
 from indexer.formats.listing import Listing, Unpacked
-from indexer.layout import Encoding, Field, Integers, Part
+from indexer.layout import Encoding, Field, Integers, Link, Part
 from indexer.names import (
     METADATA_FOLDER,
     Split,
-    folder_hash,
-    folder_of,
     split_path,
     to_bytes,
     to_text,
     without_dot_slash,
 )
+from indexer.oddities import Oddity
 
 _T = TypeVar("_T", bound=Hashable)
 
@@ -103,7 +101,7 @@ def group_samples(listing: Listing, split: Split) -> Contents:
     samples = _number_samples(members, sample_keys, is_field)
     contents.samples = int(samples.max(initial=-1)) + 1
     if scattered := len(np.unique(samples[1:][np.diff(samples) < 0])):
-        contents.oddities["samples whose members are not adjacent"] = scattered
+        contents.oddities[Oddity.SCATTERED_SAMPLES] = scattered
 
     rows = contents.samples + np.cumsum(~is_field) - 1
     rows[is_field] = samples
@@ -136,13 +134,13 @@ class _Members:
         for member, link in self.unpacked.links.items():
             is_field[member] = bool(link.member)
             if not link.member:
-                listing.oddities["symbolic links to no file of their shard, in no sample"] += 1
+                listing.oddities[Oddity.BROKEN_SYMLINKS] += 1
         suffixes, numbers = self.suffixes
         may_be_odd = [not suffix or not self.unpacked.has_tidy_names for suffix in suffixes]
         for member in np.flatnonzero(is_field & np.array(may_be_odd, bool)[numbers]).tolist():
             if cause := _why_not_a_field(paths[member], suffixes[int(numbers[member])]):
                 is_field[member] = False
-                listing.oddities[f"{cause}, in no sample"] += 1
+                listing.oddities[cause] += 1
         return is_field
 
     def sample_keys(self) -> Interned[str]:
@@ -173,17 +171,10 @@ class _Members:
         counts = np.bincount(rows - first_row)
         starts = np.cumsum(counts) - counts
         keys = self.keys.at(order[starts])
-        columns: dict[str, Sequence[Any]] = {
-            "key": keys,
-            "folder": _folder_hashes(keys),
-            "mtimes": packed_runs(np.array(listing.mtimes)[order] - contents.base_mtime, counts),
-        }
+        aliases = None
         if sample_keys is not self.keys:
             written = zip(sample_keys.at(order[starts]), keys, strict=True)
-            columns["alias"] = [alias if alias != key else None for alias, key in written]
-        if self.unpacked.links:
-            columns["links"] = self._links(rows - first_row, np.argsort(order), starts)
-
+            aliases = [alias if alias != key else None for alias, key in written]
         parts, part_numbers = self._parts(fields)
         layouts = np.empty(len(counts), np.int64)
         for records, positions in by_count(counts):
@@ -191,7 +182,11 @@ class _Members:
             ids = [contents.add_layout(tuple(parts[part] for part in row)) for row in distinct]
             layouts[records] = np.array(ids)[numbers]
         spans = np.column_stack([listing.offsets, listing.sizes])[order]
-        contents.add_records(first_row, layouts, counts, spans, **columns)
+        mtimes = np.array(listing.mtimes)[order] - contents.base_mtime
+        links = self._links(rows - first_row, order, starts) if self.unpacked.links else None
+        contents.add_records(
+            Records(first_row, layouts, counts, spans, keys, aliases, mtimes, links)
+        )
 
     def _parts(self, fields: Interned[Field | None]) -> tuple[list[Part], Integers]:
         modes, suffixes = np.array(self.listing.modes), self.suffixes
@@ -200,20 +195,23 @@ class _Members:
         rows, numbers = _distinct_rows(table)
         return [Part(fields.values[f], suffixes.values[s], *rest) for f, s, *rest in rows], numbers
 
-    def _links(self, records: Integers, places: Integers, starts: Integers) -> list[str | None]:
-        by_record: dict[int, dict[int, Any]] = {}
+    def _links(
+        self, records: Integers, order: Integers, starts: Integers
+    ) -> dict[int, dict[int, Link]]:
+        places = np.argsort(order)
+        by_record: dict[int, dict[int, Link]] = {}
         for member, link in self.unpacked.links.items():
             record = int(records[member])
             by_record.setdefault(record, {})[int(places[member] - starts[record])] = link
-        return [json.dumps(by_record[r]) if r in by_record else None for r in range(len(starts))]
+        return by_record
 
 
-def _why_not_a_field(path: str, suffix: str) -> str | None:
+def _why_not_a_field(path: str, suffix: str) -> Oddity | None:
     if "__" in path and METADATA_FOLDER.match(path):
-        return "files under __MACOSX/ or __meta__/"
+        return Oddity.METADATA_FILES
     if path.startswith(".", path.rfind("/") + 1):
-        return "dot files"
-    return None if suffix else "files with no dot in their name"
+        return Oddity.DOT_FILES
+    return None if suffix else Oddity.DOTLESS_FILES
 
 
 def _number_samples(
@@ -230,20 +228,12 @@ def _number_samples(
     for key, suffix in zip(key_numbers.tolist(), suffix_numbers.tolist(), strict=True):
         if key not in latest or names[suffix] in latest[key][1]:
             if key in latest:
-                members.listing.oddities["samples that repeat a key of their shard"] += 1
+                members.listing.oddities[Oddity.REPEATED_KEYS] += 1
             latest[key] = total, set()
             total += 1
         latest[key][1].add(names[suffix])
         samples.append(latest[key][0])
     return np.array(samples, np.int64)
-
-
-def _folder_hashes(keys: list[str]) -> list[int]:
-    if "/" not in "".join(keys):
-        return [folder_hash("")] * len(keys)
-    folders = list(map(folder_of, keys))
-    hashes = {folder: folder_hash(folder) for folder in set(folders)}
-    return list(map(hashes.__getitem__, folders))
 
 
 def _distinct_rows(matrix: Integers) -> tuple[list[list[int]], Integers]:

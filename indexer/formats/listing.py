@@ -10,6 +10,7 @@ import numpy as np
 
 from indexer.layout import Integers, Link
 from indexer.names import folder_of, normalise, to_bytes
+from indexer.oddities import Oddity
 
 _MOST_LINK_HOPS = 40
 _UNUSUAL_PATH = re.compile(r"\A[./]|/[./]|/\Z")
@@ -32,7 +33,7 @@ class Listing:
     mtimes: "array[int]" = field(default_factory=_integers)
     headers: "array[int]" = field(default_factory=_integers)
     link_targets: dict[int, str] = field(default_factory=dict)  # of symbolic and hard links
-    oddities: Counter[str] = field(default_factory=Counter)
+    oddities: Counter[Oddity] = field(default_factory=Counter)
 
     def add(
         self, name: str, offset: int, size: int, mode: int, mtime: int, header: int = 0
@@ -79,7 +80,7 @@ class Unpacked:
                 target = earlier.get(normalise(listing.link_targets.pop(member)))
                 if target is None or stat.S_ISDIR(listing.modes[target]):
                     listing.modes[member] = 0
-                    listing.oddities["hard links to a missing member, left out"] += 1
+                    listing.oddities[Oddity.BROKEN_HARD_LINKS] += 1
                     continue
                 listing.modes[member] = listing.modes[target]
                 listing.mtimes[member] = listing.mtimes[target]

@@ -17,7 +17,7 @@ import numpy as np
 
 from indexer import limits
 from indexer.errors import SourceError, damaged, reason
-from indexer.formats.base import Contents, Format, ScanStream
+from indexer.formats.base import Contents, Format, Records, ScanStream
 from indexer.layout import Encoding, Field, Integers, Part, Record
 from indexer.names import Split
 from indexer.storage.extents import ShardStream
@@ -58,7 +58,9 @@ class Mds(Format):
         )
         if samples:
             counts = np.full(samples, len(names))
-            contents.add_records(0, np.full(samples, layout), counts, _spans(stream, bounds, sizes))
+            contents.add_records(
+                Records(0, np.full(samples, layout), counts, _spans(stream, bounds, sizes))
+            )
         return contents
 
     def headers_match(self, stream: ShardStream, record: Record) -> bool:

@@ -1,17 +1,30 @@
-"""Getting the bytes of many spans with as few system calls as will do."""
+"""The second stage of a batch: from spans to bytes, in as few system calls as will do.
 
-from collections.abc import Callable, Iterable
-from itertools import chain, pairwise
-from typing import TypeAlias
+Plain local files are read all together, and any other shard through its own stream. The logger
+`tdfs.read` says at debug level which way each read went.
+"""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from itertools import chain, compress, pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.database.catalog import Catalog
-from indexer.layout import Integers
-from indexer.reading.spans import Spans
+from indexer import limits
+from indexer.errors import ShardError
+from indexer.layout import Encoding, Field, Integers
+from indexer.reading.locate import Located, Spans
+from indexer.reading.shards import OpenShards
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.threads import at_once, in_turn
+
+# One field of some samples. A tensor field is a matrix with a row of bytes for each.
+Column: TypeAlias = Sequence[bytes] | NDArray[np.uint8]
+_Read: TypeAlias = Callable[[ShardStream, list[int], list[int]], Iterable[bytes]]
 
 _LARGEST_GATHERED = 8 << 10
 _FEWEST_GATHERED_ROWS = 8
@@ -19,24 +32,130 @@ _LARGEST_JOINED_READ = 32 << 10
 _WIDEST_GAP = 2048  # a PAX header and padding
 _COLD_BATCHES = 16  # after one cold sample, the data is likely cold in part
 
-_Read: TypeAlias = Callable[[ShardStream, list[int], list[int]], Iterable[bytes]]
+_log = logging.getLogger("tdfs.read")
 
 
-class Fetcher:
-    """Reads plain local files all together, and anything else shard by shard."""
+class Group(NamedTuple):
+    """The samples of a batch that have the same fields."""
 
-    def __init__(self, catalog: Catalog, shards: Integers, rows: Integers, spans: Spans) -> None:
-        self._catalog, self._shards, self._rows = catalog, shards, rows
-        self._offsets, self._sizes = spans.offsets, spans.sizes
-        self._files = catalog.files
-        self._opened = None if self._files.has_all(shards) else _ByShard(catalog, shards, rows)
-        is_open = self._opened is None or self._files.has_all(shards)
-        self._is_plain = is_open and self._offsets.max(initial=0) < INDIRECT
-        self._may_gather = self._is_plain and len(shards) >= _FEWEST_GATHERED_ROWS
-        if len(shards) > 1 and spans.fields and self._is_cold():
-            self._by_shard().prefetch(
-                *_joined(self._offsets, self._sizes) or (self._offsets, self._sizes)
+    fields: tuple[Field, ...]
+    positions: list[int]  # in the batch, ascending
+    columns: list[Column]
+
+
+class Fetched(NamedTuple):
+    """The stored bytes of a batch, by column."""
+
+    source: OpenShards
+    shards: Integers
+    rows: Integers
+    keys: list[str | None]  # None for a sample that is known by shard and row
+    groups: list[Group]
+
+    def sizes(self) -> Integers:
+        """The bytes of each sample that are tar, zip or MDS fields."""
+        sizes = np.zeros(len(self.rows), np.int64)
+        for fields, positions, columns in self.groups:
+            for column in compress(columns, (field.is_flat for field in fields)):
+                sizes[positions] += list(map(len, column))
+        return sizes
+
+    def part(self, start: int, stop: int) -> "Fetched":
+        groups, chosen = [], slice(start, stop)
+        for fields, positions, columns in self.groups:
+            own = slice(bisect_left(positions, start), bisect_left(positions, stop))
+            if shifted := [position - start for position in positions[own]]:
+                groups.append(Group(fields, shifted, [column[own] for column in columns]))
+        return Fetched(
+            self.source, self.shards[chosen], self.rows[chosen], self.keys[chosen], groups
+        )
+
+    def place(self, position: int, field: Field | None = None) -> dict[str, Any]:
+        """The keywords that tell a `TdfsError` which shard, sample and field it is about."""
+        shard, key = self.source[int(self.shards[position])], self.keys[position]
+        row = int(self.rows[position]) if key is None else None
+        return {
+            "shard": shard.location,
+            "key": f"{shard.row.name}/{row}" if key is None and not shard.format.has_keys else key,
+            "row": row,
+            "field": field and "/".join(field.name),
+        }
+
+
+def fetch(source: OpenShards, located: Located) -> Fetched:
+    """Safe to call from several threads at once."""
+    batch = Fetched(source, located.shards, located.rows, located.keys, [])
+    each = at_once if source.is_remote else in_turn
+    batch.groups.extend(each(partial(_fetch_group, batch), located.groups))
+    return batch
+
+
+def _fetch_group(batch: Fetched, spans: Spans) -> Group:
+    tensors, shared, rest = _kinds_of_column(spans.fields)
+    _refuse_unreadable(batch, spans, shared)
+    chosen = spans.positions if len(spans.positions) < len(batch.rows) else slice(None)
+    reader = _GroupReader(batch.source, batch.shards[chosen], batch.rows[chosen], spans)
+    reader.prepare()
+    read = [*reader.matrices(tensors), *map(reader.shared, shared), *reader.pieces(rest)]
+    columns: list[Any] = [()] * len(spans.fields)
+    for position, column in zip(tensors + shared + rest, read, strict=True):
+        columns[position] = column
+    return Group(spans.fields, spans.positions.tolist(), columns)
+
+
+def _refuse_unreadable(batch: Fetched, spans: Spans, shared: list[int]) -> None:
+    for field in map(spans.fields.__getitem__, shared):
+        if field.encoding is Encoding.LOST:
+            raise ShardError(
+                f"cannot be read: {field.dtype}",
+                remedy="Leave it out with fields=.",
+                **batch.place(spans.positions[0], field),
             )
+    if spans.sizes.max(initial=0) > limits.FIELD_BYTES:
+        sample, column = np.argwhere(spans.sizes > limits.FIELD_BYTES)[0]
+        raise ShardError(
+            f"it is over the limit of {limits.FIELD_BYTES} bytes",
+            remedy="Read it through the mount or `tdfs cat`.",
+            **batch.place(spans.positions[sample], spans.fields[column]),
+        )
+
+
+@lru_cache(1024)
+def _kinds_of_column(fields: tuple[Field, ...]) -> tuple[list[int], list[int], list[int]]:
+    """Positions of tensors, of values that rows may share, and of the rest. Branches have none."""
+    tensors: list[int] = []
+    shared: list[int] = []
+    rest: list[int] = []
+    for position, field in enumerate(fields):
+        if field.encoding is Encoding.TENSOR:
+            tensors.append(position)
+        elif not field.is_branch:
+            (rest if field.is_flat else shared).append(position)
+    return tensors, shared, rest
+
+
+class _GroupReader:
+    """Reads the columns of one group, each by the quickest way that its shards allow."""
+
+    def __init__(self, source: OpenShards, shards: Integers, rows: Integers, spans: Spans) -> None:
+        self._source, self._shards, self._rows = source, shards, rows
+        self._offsets, self._sizes = spans.offsets, spans.sizes
+        self._files = source.files
+        self._runs: list[tuple[ShardStream, Integers]] = []
+        self._is_plain = self._may_gather = False
+
+    def prepare(self) -> None:
+        """Opens the shards that are not yet open, and asks the disk for what is not in memory."""
+        is_open = self._files.has_all(self._shards)
+        if not is_open:
+            self._streams()
+            is_open = self._files.has_all(self._shards)
+        self._is_plain = is_open and self._offsets.max(initial=0) < INDIRECT
+        self._may_gather = self._is_plain and len(self._shards) >= _FEWEST_GATHERED_ROWS
+        if len(self._shards) > 1 and self._sizes.size and self._is_cold():
+            offsets, sizes = _joined(self._offsets, self._sizes) or (self._offsets, self._sizes)
+            _log.debug("prefetching %d samples", len(sizes))
+            self._each_shard(ShardStream.prefetch, offsets, sizes)
 
     def pieces(self, columns: list[int]) -> list[list[bytes]]:
         if not columns:
@@ -45,6 +164,7 @@ class Fetcher:
         pieces = None
         if self._may_gather and self._files.is_crowded and sizes.max() <= _LARGEST_GATHERED:
             pieces = self._files.gather_pieces(self._shards, offsets, sizes)
+            _log_gather(pieces is not None, sizes.size)
         if not pieces and (joined := _joined(offsets, sizes)):
             return _cut(self._read(*joined), offsets - joined[0], sizes)
         pieces = pieces or self._read(offsets, sizes)
@@ -58,10 +178,12 @@ class Fetcher:
             found = stream.read_many(list(distinct), list(distinct.values()))
             return map(dict(zip(distinct, found, strict=True)).__getitem__, offsets)
 
-        return self._by_shard().read(self._offsets[:, [column]], self._sizes[:, [column]], read)
+        return self._read_by_shard(read, self._offsets[:, [column]], self._sizes[:, [column]])
 
     def matrices(self, columns: list[int]) -> list[NDArray[np.uint8]]:
         """For columns whose spans are all of one size."""
+        if not columns:
+            return []
         sizes, count = self._sizes[0].tolist(), len(self._sizes)
         small = [column for column in columns if 0 < sizes[column] <= _LARGEST_GATHERED]
         found: dict[int, NDArray[np.uint8]] = {}
@@ -69,6 +191,7 @@ class Fetcher:
             widths = [sizes[column] for column in small]
             if gathered := self._files.gather_rows(self._shards, self._offsets[:, small], widths):
                 found = dict(zip(small, gathered, strict=True))
+            _log_gather(bool(found), count * len(small))
         rest = [column for column in columns if column not in found]
         for column, pieces in zip(rest, self.pieces(rest), strict=True):
             joined = np.frombuffer(bytearray().join(pieces), np.uint8)
@@ -76,55 +199,59 @@ class Fetcher:
         return [found[column] for column in columns]
 
     def _read(self, offsets: Integers, sizes: Integers) -> list[bytes]:
-        pieces = self._files.read(self._shards, offsets, sizes) if self._is_plain else None
-        return pieces or self._by_shard().read(offsets, sizes, ShardStream.read_many)
+        """Row by row, in the order of the batch."""
+        if self._is_plain and (pieces := self._files.read(self._shards, offsets, sizes)):
+            _log.debug("read %d spans of plain files together", len(pieces))
+            return pieces
+        return self._read_by_shard(ShardStream.read_many, offsets, sizes)
 
-    def _by_shard(self) -> "_ByShard":
-        self._opened = self._opened or _ByShard(self._catalog, self._shards, self._rows)
-        return self._opened
+    def _read_by_shard(self, read: _Read, offsets: Integers, sizes: Integers) -> list[bytes]:
+        _log.debug("reading %d spans shard by shard", sizes.size)
+        pieces = list(chain.from_iterable(self._each_shard(read, offsets, sizes)))
+        order = np.concatenate([samples for _, samples in self._runs])
+        places = np.arange(sizes.size).reshape(sizes.shape)[order.argsort()]
+        return list(map(pieces.__getitem__, places.ravel().tolist()))
+
+    def _each_shard(
+        self, call: Callable[..., Any], offsets: Integers, sizes: Integers
+    ) -> list[Any]:
+        """Each stream is asked once, so one descriptor is enough for any batch."""
+
+        def call_for(run: tuple[ShardStream, Integers]) -> Any:
+            stream, samples = run
+            return call(stream, offsets[samples].ravel().tolist(), sizes[samples].ravel().tolist())
+
+        return (at_once if self._source.is_remote else in_turn)(call_for, self._streams())
+
+    def _streams(self) -> list[tuple[ShardStream, Integers]]:
+        """Each shard's stream, with the samples that are in it."""
+
+        def open_stream(samples: Integers) -> tuple[ShardStream, Integers]:
+            shard = self._source[int(self._shards[samples[0]])]
+            stream = shard.stream_for(self._rows[samples].tolist())
+            if file := shard.plain_file():
+                self._files.admit(shard.number, file)
+            return stream, samples
+
+        if not self._runs:
+            order = self._shards.argsort(kind="stable")
+            cuts = np.flatnonzero(np.diff(self._shards[order], prepend=-1, append=-1)).tolist()
+            each = at_once if self._source.is_remote else in_turn
+            self._runs = each(open_stream, [order[a:b] for a, b in pairwise(cuts)])
+        return self._runs
 
     def _is_cold(self) -> bool:
         """Asks about one sample, since advising the kernel of warm ones costs a fifth more."""
-        catalog, offset = self._catalog, int(self._offsets[-1, self._sizes[-1].argmax()])
-        is_warm = catalog.shard(int(self._shards[-1])).stream().is_warm(offset)
-        catalog.cold_batches = max(0, catalog.cold_batches - 1) if is_warm else _COLD_BATCHES
-        return catalog.cold_batches > 0
+        source, offset = self._source, int(self._offsets[-1, self._sizes[-1].argmax()])
+        is_warm = source[int(self._shards[-1])].stream().is_warm(offset)
+        source.cold_batches = max(0, source.cold_batches - 1) if is_warm else _COLD_BATCHES
+        return source.cold_batches > 0
 
 
-class _ByShard:
-    """The streams of a batch. Each is asked once, so one descriptor is enough for any batch."""
-
-    def __init__(self, catalog: Catalog, shards: Integers, rows: Integers) -> None:
-        order = self._order = shards.argsort(kind="stable")
-        self._each = at_once if catalog.is_remote else in_turn
-        cuts = np.flatnonzero(np.diff(shards[order], prepend=-1, append=-1)).tolist()
-
-        def open_stream(samples: Integers) -> tuple[ShardStream, Integers]:
-            shard = catalog.shard(int(shards[samples[0]]))
-            stream = shard.stream_for(rows[samples].tolist())
-            if file := shard.plain_file():
-                catalog.files.admit(shard.number, file)
-            return stream, samples
-
-        self._runs = self._each(open_stream, [order[a:b] for a, b in pairwise(cuts)])
-
-    def prefetch(self, offsets: Integers, sizes: Integers) -> None:
-        def prefetch(run: tuple[ShardStream, Integers]) -> None:
-            stream, samples = run
-            stream.prefetch(offsets[samples].ravel().tolist(), sizes[samples].ravel().tolist())
-
-        self._each(prefetch, self._runs)
-
-    def read(self, offsets: Integers, sizes: Integers, read: _Read) -> list[bytes]:
-        """Row by row, in the order of the batch."""
-
-        def read_run(run: tuple[ShardStream, Integers]) -> Iterable[bytes]:
-            stream, samples = run
-            return read(stream, offsets[samples].ravel().tolist(), sizes[samples].ravel().tolist())
-
-        pieces = list(chain.from_iterable(self._each(read_run, self._runs)))
-        places = np.arange(sizes.size).reshape(sizes.shape)[self._order.argsort()]
-        return list(map(pieces.__getitem__, places.ravel().tolist()))
+def _log_gather(has_worked: bool, spans: int) -> None:
+    _log.debug(
+        "%s %d spans from mapped files", "gathered" if has_worked else "cannot gather", spans
+    )
 
 
 def _joined(offsets: Integers, sizes: Integers) -> tuple[Integers, Integers] | None:

@@ -10,9 +10,6 @@ from indexer.names import folder_of, to_text
 
 LABEL_FIELD = "label"
 
-# `rtrim` takes off every character but `/`, so only one key of each folder reaches Python.
-_ONE_KEY_A_FOLDER = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
-
 
 class FolderLabels:
     """Numbers the names in sorted order, as torchvision's ImageFolder does."""
@@ -20,16 +17,15 @@ class FolderLabels:
     def __init__(self, catalog: Catalog) -> None:
         _check_fits(catalog)
         names = set()
-        with query.run(catalog.database, _ONE_KEY_A_FOLDER) as cursor:
-            for shard, key in cursor:
-                if not _parent(key):
-                    raise QueryError(
-                        f"{shard}: labels='folder', but sample {key!r} is in no folder"
-                    )
-                names.add(_parent(key))
+        for shard, key in query.one_key_of_each_folder(catalog):
+            if not _parent(key):
+                raise QueryError(
+                    f"labels='folder', but sample {key!r} is in no folder", shard=shard
+                )
+            names.add(_parent(key))
         if len(names) == 1:
             cause = f"there is one class, since every sample is in a folder named {min(names)!r}"
-            warnings.warn(f"{catalog.database.path}: {cause}", TdfsWarning, stacklevel=3)
+            warnings.warn(f"{catalog.path}: {cause}", TdfsWarning, stacklevel=3)
         self.labels = {name: label for label, name in enumerate(sorted(names))}
 
     def of_key(self, key: str) -> int:
@@ -44,11 +40,10 @@ def _parent(key: str) -> str:
 
 
 def _check_fits(catalog: Catalog) -> None:
-    for shard in catalog.database.shard_rows("samples").values():
-        if not FORMATS[shard.format].has_keys:
-            raise QueryError(f"{shard.name}: labels='folder', but only tar and zip have folders")
+    for shard in catalog.shards():
+        if shard.samples and not FORMATS[shard.format].has_keys:
+            raise QueryError("labels='folder', but only tar and zip have folders", shard=shard.name)
     if any(field.name == (LABEL_FIELD,) for field in catalog.fields):
         raise QueryError(
-            f"{catalog.database.path}: labels='folder' would hide the samples' own field "
-            f"{LABEL_FIELD!r}"
+            f"{catalog.path}: labels='folder' would hide the samples' own field {LABEL_FIELD!r}"
         )

@@ -1,10 +1,8 @@
 """Some of an index's samples, in two bits for each sample of the whole."""
 
-import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,20 +11,15 @@ from numpy.typing import NDArray
 
 from indexer.database import query
 from indexer.database.catalog import Catalog
-from indexer.database.rows import ROW_BITS, ROW_MASK, ShardRow, quoted
+from indexer.database.rows import ShardRow
 from indexer.formats import FORMATS
-from indexer.layout import FieldName, Integers
+from indexer.layout import FieldName, Integers, Layout
 from indexer.names import to_bytes
 from indexer.permutation import scramble
 
 _WORD_BITS = 64
 _ROWS_PER_QUERY = 65_536
-_OF_LAYOUTS = """
-SELECT id FROM records WHERE id BETWEEN ? AND ? AND layout IN (SELECT value FROM json_each(?))
-"""
 _BITS_SET = np.array([byte.bit_count() for byte in range(256)], np.uint8)
-
-_KEYS = "SELECT CAST(coalesce(alias, key) AS BLOB) FROM records WHERE id BETWEEN ? AND ?"
 
 
 class Subset:
@@ -96,51 +89,40 @@ def matching(
     extra: query.KeyColumns = query.NO_COLUMNS,
 ) -> Subset:
     """The samples for which an SQL condition on the `samples` view holds."""
-    chunks = query.sample_rows(catalog.database, "number", condition, parameters, extra=extra)
-    return Subset.of(len(catalog), map(_integers, chunks))
+    return Subset.of(len(catalog), query.matching_numbers(catalog, condition, parameters, extra))
 
 
 def with_fields(catalog: Catalog, choices: Sequence[frozenset[FieldName]]) -> Subset:
     """The samples that have at least one field of each choice."""
 
     @cache
-    def fits(*layouts: int) -> bool:
-        parts = chain.from_iterable(map(catalog.layout, filter(None, layouts)))
-        names = {part.field.name for part in parts if part.field}
+    def fits(layout: Layout) -> bool:
+        names = {part.field.name for part in layout if part.field}
         return all(choice & names for choice in choices)
 
     def chunks() -> Iterator[Integers]:
-        starts, grids, has_records = catalog.arrays
-        for shard, samples in enumerate(np.diff(starts).tolist()):
-            used = _layouts_of(catalog, shard) if has_records[shard] else [0]
-            fitting = [layout for layout in used if fits(int(grids[shard]), layout)]
-            for first in range(0, samples if fitting else 0, _ROWS_PER_QUERY):
-                rows = np.arange(first, min(first + _ROWS_PER_QUERY, samples))
-                if fitting != used:
-                    rows = _rows_with_layouts(catalog, shard, rows, fitting)
-                yield starts[shard] + rows
+        for shard, samples in enumerate(np.diff(catalog.starts).tolist()):
+            used = catalog.sample_layouts(shard)
+            fitting = [number for number, layout in used.items() if fits(layout)]
+            for rows in _in_steps(samples if fitting else 0):
+                if len(fitting) == len(used):
+                    yield catalog.starts[shard] + np.arange(rows.start, rows.stop)
+                else:
+                    yield catalog.starts[shard] + catalog.rows_with_layouts(shard, rows, fitting)
 
     return Subset.of(len(catalog), chunks())
 
 
-def _layouts_of(catalog: Catalog, shard: int) -> list[int]:
-    sql = "SELECT layout FROM layout_uses WHERE shard = ? AND samples"
-    return [layout for (layout,) in catalog.database.rows(sql, shard)]
-
-
-def _rows_with_layouts(
-    catalog: Catalog, shard: int, rows: Integers, layouts: list[int]
-) -> Integers:
-    first, last = (shard << ROW_BITS | int(row) for row in (rows[0], rows[-1]))
-    found = catalog.database.rows(_OF_LAYOUTS, first, last, json.dumps(layouts))
-    return _integers(found) & ROW_MASK
-
-
-def _integers(rows: list[tuple[int]]) -> Integers:
-    return np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
+def _in_steps(samples: int) -> Iterator[range]:
+    firsts = range(0, samples, _ROWS_PER_QUERY)
+    return (range(first, min(first + _ROWS_PER_QUERY, samples)) for first in firsts)
 
 
 def partition(catalog: Catalog, fractions: Sequence[float], *seed: int) -> list[Subset]:
+    """Deals samples into parts by a hash, which no other shard has a say in.
+
+    Like a shuffle, the hash never changes once released: that would leak test data into training.
+    """
     edges = np.cumsum(fractions)
     edges /= edges[-1]
     parts = (
@@ -151,13 +133,13 @@ def partition(catalog: Catalog, fractions: Sequence[float], *seed: int) -> list[
 
 
 def _hashes(catalog: Catalog, seed: Sequence[int]) -> Iterator[tuple[Integers, NDArray[np.uint64]]]:
-    for number, shard in catalog.database.shard_rows("samples").items():
-        salt = _salt(shard, seed)
-        for first in range(0, shard.samples, _ROWS_PER_QUERY):
-            rows = np.arange(first, min(first + _ROWS_PER_QUERY, shard.samples))
-            has_keys = FORMATS[shard.format].has_keys
-            names = _key_hashes(catalog, number, rows) if has_keys else rows.astype(np.uint64)
-            yield catalog.arrays.starts[number] + rows, scramble(scramble(names) ^ salt)
+    for number, shard in enumerate(catalog.shards()):
+        for rows in _in_steps(shard.samples):
+            names = np.arange(rows.start, rows.stop, dtype=np.uint64)
+            numbers = catalog.starts[number] + names.astype(np.int64)
+            if FORMATS[shard.format].has_keys:
+                names[:] = list(map(xxhash.xxh64_intdigest, catalog.keys(number, rows)))
+            yield numbers, scramble(scramble(names) ^ _salt(shard, seed))
 
 
 def _salt(shard: ShardRow, seed: Sequence[int]) -> np.uint64:
@@ -168,24 +150,13 @@ def _salt(shard: ShardRow, seed: Sequence[int]) -> np.uint64:
     return np.uint64(xxhash.xxh64_intdigest(name + (shard.fingerprint if is_nameless else b"")))
 
 
-def _key_hashes(catalog: Catalog, shard: int, rows: Integers) -> NDArray[np.uint64]:
-    first, last = (shard << ROW_BITS | int(row) for row in (rows[0], rows[-1]))
-    keys = catalog.database.rows(f"{_KEYS} ORDER BY id", first, last)
-    if len(keys) != len(rows):
-        raise catalog.database.damaged("records are missing")
-    return np.fromiter((xxhash.xxh64_intdigest(key) for (key,) in keys), np.uint64, len(keys))
-
-
 def read_column(
     catalog: Catalog, name: str, subset: Subset | None, extra: query.KeyColumns
 ) -> NDArray[Any]:
     """int64 for integers; float64 for other numbers, with NaN for NULL; otherwise objects."""
     values = np.empty(len(catalog if subset is None else subset), object)
-    # Without its table, SQLite would take an unknown quoted name for a string.
-    selected = f"number, samples.{quoted(name)}"
-    for rows in query.sample_rows(catalog.database, selected, extra=extra):
-        numbers, found = zip(*rows, strict=True)
-        places, chunk = np.array(numbers), np.array(found, object)
+    for places, found in query.column_chunks(catalog, name, extra):
+        chunk = np.array(found, object)
         if subset is not None:
             kept = subset.holds(places)
             places, chunk = subset.count_below(places[kept]), chunk[kept]

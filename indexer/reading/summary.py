@@ -1,11 +1,13 @@
 """What an index holds, in totals."""
 
-import json
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from indexer.database.catalog import Catalog
+from indexer.database.rows import ShardRow
 from indexer.layout import Encoding, Field, FieldName
+from indexer.oddities import Oddity
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
@@ -14,6 +16,8 @@ _RARE_SHARE = 0.1
 
 @dataclass
 class FieldSummary:
+    """One field over all the samples that have it."""
+
     name: FieldName
     dtype: str | None  # None where only decoding would tell
     shape: list[int | None] | None  # None for a dimension that varies
@@ -22,6 +26,8 @@ class FieldSummary:
 
 @dataclass
 class Summary:
+    """What `tdfs info` prints."""
+
     samples: int
     shards: int
     bytes: int
@@ -35,13 +41,11 @@ class Summary:
 
 
 def summarise(catalog: Catalog) -> Summary:
-    rows = list(catalog.database.shard_rows().values())
+    rows = catalog.shards()
     good = [row for row in rows if row.error is None]
-    oddities: Counter[str] = Counter()
-    for row in good:
-        oddities.update(json.loads(row.oddities))
+    oddities = total_oddities(good)
     if unlike := _samples_with_other_fields(catalog):
-        oddities["samples whose fields differ from the most common set"] = unlike
+        oddities[Oddity.UNCOMMON_FIELDS] = unlike
     fields = _summarise_fields(catalog)
     return Summary(
         samples=len(catalog),
@@ -50,11 +54,18 @@ def summarise(catalog: Catalog) -> Summary:
         members=sum(row.members for row in good),
         formats=dict(Counter(row.format for row in good)),
         fields=fields,
-        columns=catalog.database.options.columns,
-        oddities=dict(oddities),
+        columns=catalog.options.columns,
+        oddities={oddity.value: count for oddity, count in oddities.items()},
         skipped={row.name: row.error for row in rows if row.error is not None},
         advice=advice(catalog),
     )
+
+
+def total_oddities(rows: Iterable[ShardRow]) -> Counter[Oddity]:
+    total: Counter[Oddity] = Counter()
+    for row in rows:
+        total.update(row.oddity_counts())
+    return total
 
 
 def _summarise_fields(catalog: Catalog) -> list[FieldSummary]:
@@ -91,21 +102,12 @@ def _shape(fields: list[Field]) -> list[int | None] | None:
 
 def _samples_with_other_fields(catalog: Catalog) -> int:
     """Among the samples of tars and zips."""
-    ((total, commonest),) = catalog.database.rows(
-        """
-        SELECT sum(samples), max(samples) FROM (
-            SELECT sum(samples) AS samples FROM (
-                SELECT sum(u.samples) AS samples, (
-                    SELECT group_concat(field) FROM
-                        (SELECT field FROM parts WHERE layout = u.layout ORDER BY field)
-                ) AS fields
-                FROM layout_uses AS u JOIN shard_files AS s ON s.id = u.shard
-                WHERE s.format IN ('tar', 'zip') GROUP BY u.layout
-            ) GROUP BY fields
-        )
-        """
-    )
-    return int((total or 0) - (commonest or 0))
+    counts: Counter[frozenset[Field]] = Counter()
+    for layout, samples in catalog.samples_by_layout().items():
+        fields = frozenset(part.field for part in catalog.layout(layout) if part.field)
+        if all(field.encoding is Encoding.FILE for field in fields):
+            counts[fields] += samples
+    return counts.total() - max(counts.values(), default=0)
 
 
 def advice(catalog: Catalog) -> list[str]:
@@ -113,13 +115,8 @@ def advice(catalog: Catalog) -> list[str]:
 
 
 def _about_empty_columns(catalog: Catalog) -> list[str]:
-    database = catalog.database
-    return [
-        f"no sample has a value for the column {name}={spec}"
-        for number, (name, spec) in enumerate(database.options.columns.items())
-        if len(catalog)
-        and not database.rows(f"SELECT 1 FROM column_values WHERE c{number} IS NOT NULL LIMIT 1")
-    ]
+    specs, empty = catalog.options.columns, catalog.empty_columns() if len(catalog) else []
+    return [f"no sample has a value for the column {name}={specs[name]}" for name in empty]
 
 
 def _about_dotted_names(catalog: Catalog) -> list[str]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import click
 
 from indexer.errors import ShardError, TdfsError, reason
-from indexer.storage.locations import public
 from indexer.units import counted, format_size
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
@@ -79,7 +78,7 @@ def index(
             outcome = refresh(sources, request)
         except ShardError as error:
             remedy = "Replace the shard, or pass --on-error skip to leave out all such shards."
-            raise ShardError(f"{str(error).rstrip('.')}. {remedy}") from None
+            raise ShardError(error.cause, shard=error.shard, remedy=remedy) from None
     report(outcome)
 
 
@@ -96,17 +95,16 @@ def merge(indexes: Sequence[str], output: Path) -> None:
 
 
 def report(outcome: "Outcome") -> None:
-    from indexer.database.catalog import Catalog
     from indexer.reading.summary import summarise
     from tdfs.cli.inspecting import remarks
 
-    summary = summarise(Catalog(outcome.database))
+    summary = summarise(outcome.catalog)
     work = f"scanned {counted(outcome.scanned, 'shard')}" if outcome.is_new else "unchanged"
     totals = f"{counted(summary.samples, 'sample')} in {counted(summary.shards, 'shard')}"
     say(f"{totals}, {format_size(summary.bytes)} ({work})")
     for remark in remarks(summary):
         say(remark)
-    emit(str(outcome.database.path))
+    emit(str(outcome.catalog.path))
 
 
 def _parse_part(text: str) -> "SourcePart":
@@ -133,23 +131,23 @@ def verify(source: str, deep: bool, root: str | None) -> None:
     """List the shards that are missing, changed or damaged. Changes nothing."""
     from indexer.building.refresh import existing_index
     from indexer.building.verify import unindexed, verify
-    from indexer.database.catalog import Catalog
+    from indexer.reading.shards import OpenShards
     from indexer.storage.locations import Access
 
     access = Access()
-    catalog = Catalog(existing_index(source, access), root, access)
-    new = list(unindexed(catalog, source))  # first, since it learns the source's credentials
+    shards = OpenShards(existing_index(source, access), root, access)
+    new = list(unindexed(shards, source))  # first, since it learns the source's credentials
     bad = set()
     with progress_bar("Verifying") as progress:
-        for problems in (verify(catalog, deep=deep, progress=progress), new):
+        for problems in (verify(shards, deep=deep, progress=progress), new):
             for shard, kind, detail in problems:
                 emit(f"{shard}: {kind}: {detail}")
                 bad.add(shard)
     if bad:
         say(f"Problems in {counted(len(bad), 'shard')}.")
         click.get_current_context().exit(1)
-    say(f"No problems in {counted(len(catalog.arrays.starts) - 1, 'shard')}.")
-    if deep and not catalog.database.options.hashes:
+    say(f"No problems in {counted(shards.catalog.shard_count, 'shard')}.")
+    if deep and not shards.catalog.options.hashes:
         say("Only the formats' own checksums were checked. Tar has none: see `tdfs index --hash`.")
 
 
@@ -175,6 +173,8 @@ def cache(action: str | None, clear: bool) -> None:
 @contextmanager
 def dask_executor(address: str) -> Iterator[tuple[Executor, int]]:
     """An executor, and how many scans the cluster can run at once."""
+    from indexer.storage.locations import public
+
     try:
         from distributed import Client
     except ImportError:

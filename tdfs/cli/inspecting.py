@@ -29,13 +29,13 @@ def info(source: str, as_json: bool, root: str | None) -> None:
     """Count samples, shards and bytes, and describe each field."""
     from indexer.reading.summary import summarise
 
-    catalog = options.open_source(source, root, warn=False)
+    catalog = options.open_source(source, root, warn=False).catalog
     summary = summarise(catalog)
     if as_json:
-        print(json.dumps({"index": str(catalog.database.path), **asdict(summary)}, indent=2))
+        print(json.dumps({"index": str(catalog.path), **asdict(summary)}, indent=2))
         return
     formats = ", ".join(f"{count:,} {name}" for name, count in summary.formats.items())
-    emit(f"index    {catalog.database.path}")
+    emit(f"index    {catalog.path}")
     emit(f"samples  {summary.samples:,}")
     emit(f"shards   {summary.shards:,}" + (f" ({formats})" if formats else ""))
     emit(f"bytes    {format_size(summary.bytes)}")
@@ -91,15 +91,16 @@ def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | No
     from indexer.reading import keys
     from tdfs.tree import paths_of, sample_path
 
-    catalog = options.open_source(source, root)
+    shards = options.open_source(source, root)
+    catalog = shards.catalog
     is_number = not is_key and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", sample)
     if is_number and -len(catalog) <= int(sample) < len(catalog):
-        found = [keys.locate(catalog, int(sample))]
-    elif not (found := keys.find_all(catalog, sample)):
+        found = [keys.location_of(shards, int(sample))]
+    elif not (found := keys.samples_with_key(shards, sample)):
         numbers = f", and there are only {counted(len(catalog), 'sample')}" if is_number else ""
         raise SampleKeyError(f"{public(source)}: no sample has the key {sample!r}{numbers}")
     for position, location in enumerate(found):
-        paths, in_samples = paths_of(catalog, location), sample_path(location)
+        paths, in_samples = paths_of(shards, location), sample_path(location)
         if as_json:
             print(json.dumps({**location._asdict(), "paths": paths, "samples_view": in_samples}))
             continue
@@ -115,9 +116,9 @@ def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | No
 @options.root
 def sql(source: str, query: str, as_json: bool, root: str | None) -> None:
     """Run a SELECT over the views `shards`, `samples` and `members`."""
-    from indexer.database.query import run
+    from indexer.database.query import run_query
 
-    with run(options.open_source(source, root).database, query) as cursor:
+    with run_query(options.open_source(source, root).catalog, query) as cursor:
         names = [column[0] for column in cursor.description or ()]
         if names and not as_json:
             emit(*names)

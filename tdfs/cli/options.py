@@ -7,7 +7,7 @@ import click
 from tdfs.cli.terminal import progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.database.catalog import Catalog
+    from indexer.reading.shards import OpenShards
 
 SOURCE_HELP = "A SOURCE is an index file, a folder, a shard, a quoted glob, a brace list or a URL."
 SPLITS = click.Choice(["first", "last"])
@@ -42,16 +42,15 @@ class SourceCommand(click.Command):
         return super().invoke(ctx)
 
 
-def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Catalog":
+def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "OpenShards":
     """Builds or refreshes the index if the source is shards."""
     from indexer.building.refresh import Request, refresh
-    from indexer.database.catalog import Catalog
     from indexer.index import skipped_warning
+    from indexer.reading.shards import OpenShards
 
     with progress_bar("Indexing") as progress:
         request = Request(progress=progress)
-        database = refresh(source, request).database
-    catalog = Catalog(database, root, request.access)
+        catalog = refresh(source, request).catalog
     if warn and (warning := skipped_warning(catalog)):
         say(f"warning: {warning}")
-    return catalog
+    return OpenShards(catalog, root, request.access)

@@ -14,7 +14,7 @@ from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.database.catalog import Catalog
+    from indexer.reading.shards import OpenShards
     from tdfs.writing.pattern import Pattern
     from tdfs.writing.series import ShardLimits, ShardSeries
     from tdfs.writing.sources import SampleSource
@@ -83,10 +83,10 @@ def pack(
             loose = LooseFiles(Path(source), stored, split=key_split, output=names.folder)
             samples = stack.enter_context(closing(loose))
         else:
-            catalog = options.open_source(source, root)
-            _check_overlap(source, catalog, names)
-            key_split = catalog.database.options.split
-            samples = ShardSource(catalog, stored, where=where, fields=list(field))
+            shards = options.open_source(source, root)
+            _check_overlap(source, shards, names)
+            key_split = shards.catalog.options.split
+            samples = ShardSource(shards, stored, where=where, fields=list(field))
         for what in samples.left_out():
             _warn(f"not packed: {what}")
         if not len(samples):
@@ -119,11 +119,11 @@ def _parse_output(
         raise click.BadParameter(str(error)) from None
 
 
-def _check_overlap(source: str, catalog: "Catalog", pattern: "Pattern") -> None:
+def _check_overlap(source: str, shards: "OpenShards", pattern: "Pattern") -> None:
     from tdfs.writing.pack import shard_in_the_way
 
     with suppress(OSError):  # writing will say what is wrong with the folder
-        if shard := shard_in_the_way(catalog, pattern):
+        if shard := shard_in_the_way(shards, pattern):
             raise click.BadParameter(f"it would replace {shard}, which is part of the source")
     if os.path.isdir(source) and pattern.folder.is_relative_to(Path(source).resolve()):
         _warn(f"the new shards are inside {source}, which will then hold their samples twice")

@@ -16,10 +16,9 @@ from tensordict import (
 
 from indexer.codecs.values import PickleNeededError
 from indexer.errors import DecodeError, reason
-from indexer.layout import Encoding, Field
-from indexer.reading.batch import Batch, Column, Group
+from indexer.layout import KEY_FIELD, Encoding, Field
+from indexer.reading.fetch import Column, Fetched, Group
 from indexer.reading.labels import LABEL_FIELD, FolderLabels
-from indexer.reading.selection import KEY_FIELD
 from tdfs.data import tensors
 from tdfs.data.decoding import FieldDecoder
 from tdfs.data.opaque import opaque_stack
@@ -51,7 +50,7 @@ class DecodedBatch:
 
     def __init__(
         self,
-        batch: Batch,
+        batch: Fetched,
         steps_for: Callable[[tuple[Field, ...]], list[Step]],
         labels: FolderLabels | None = None,
     ) -> None:
@@ -125,8 +124,8 @@ class DecodedBatch:
                 value = parse(raw)
                 values.append(self._non_tensor(field, value, position) if is_non_tensor else value)
         except Exception as error:
-            where = self._batch.describe(positions[len(values)], field)
-            raise DecodeError(f"{where}: {_explain(error, field)}") from error
+            place = self._batch.place(positions[len(values)], field)
+            raise DecodeError(_explain(error, field), **place) from error
         return tensors.from_arrays(values) if makes_tensors else values
 
     def _non_tensor(self, field: Field, value: Any, position: int) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from indexer.building.discover import Source
 from indexer.errors import TdfsWarning
-from indexer.index import Index, open_catalog
+from indexer.index import Index, open_shards
 from indexer.layout import Integers
-from indexer.reading.keys import Location, locate
+from indexer.reading.keys import Location, location_of
 from indexer.reading.labels import FolderLabels
-from indexer.reading.selection import Fields
+from indexer.reading.locate import Fields
 from indexer.storage.locations import StorageOptions
 from tdfs.data.decoding import Decode, Decoder
 from tdfs.data.reader import SampleReader
@@ -59,8 +59,8 @@ class IndexedShardDataset(Viewable):
         self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
         self.transform = transform
         self.index = Index(index, root=root, storage_options=storage_options)
-        catalog = open_catalog(self.index)
-        self._scope: Scope = Scope(catalog, nested, FolderLabels(catalog) if labels else None)
+        shards = open_shards(self.index)
+        self._scope: Scope = Scope(shards, nested, FolderLabels(shards.catalog) if labels else None)
         reader = self._reader  # an unknown field is an error now, not in a worker
         if unused := reader.unused_decoders():
             message = f"{self.index.path}: decode= names no field or extension: {', '.join(unused)}"
@@ -81,7 +81,7 @@ class IndexedShardDataset(Viewable):
     def _reader(self) -> SampleReader:
         scope = self._scope
         return SampleReader(
-            scope.catalog, self._fields, self._decoder, nested=scope.nested, labels=scope.labels
+            scope.shards, self._fields, self._decoder, nested=scope.nested, labels=scope.labels
         )
 
     def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
@@ -93,7 +93,7 @@ class IndexedShardDataset(Viewable):
         return Samples([self.transform(sample) for sample in samples.one_by_one()])
 
     def _locate(self, number: int) -> Location:
-        return locate(self._scope.catalog, number)
+        return location_of(self._scope.shards, number)
 
     def _identity(self) -> str:
         return self._scope.identity()

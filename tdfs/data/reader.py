@@ -2,12 +2,12 @@
 
 from functools import lru_cache
 
-from indexer.database.catalog import Catalog
 from indexer.errors import QueryError
-from indexer.layout import Encoding, Field, Integers
-from indexer.reading.batch import Batch
+from indexer.layout import KEY_FIELD, Encoding, Field, Integers
+from indexer.reading.fetch import Fetched, fetch
 from indexer.reading.labels import LABEL_FIELD, FolderLabels
-from indexer.reading.selection import KEY_FIELD, Fields, select
+from indexer.reading.locate import Fields, locate, select_fields
+from indexer.reading.shards import OpenShards
 from tdfs.data.assembly import DecodedBatch, Step
 from tdfs.data.decoding import Decoder
 from tdfs.data.naming import check_distinct, nested_names
@@ -18,19 +18,20 @@ from tdfs.data.samples import LazyBatch
 class SampleReader:
     def __init__(
         self,
-        catalog: Catalog,
+        shards: OpenShards,
         fields: Fields | None,
         decoder: Decoder,
         *,
         nested: bool,
         labels: FolderLabels | None,
     ) -> None:
+        self._shards, catalog = shards, shards.catalog
         self._catalog, self._decoder, self._labels = catalog, decoder, labels
         if labels and fields is not None:
             listed = [fields] if isinstance(fields, str) else fields
             fields = [name for name in listed if name != LABEL_FIELD]
         renamed = nested_names(catalog.fields) if nested else {}
-        self._selection = None if fields is None else select(catalog.fields, fields, renamed)
+        self._selection = None if fields is None else select_fields(catalog.fields, fields, renamed)
         self._renamed = {
             name: key
             for name, key in renamed.items()
@@ -44,12 +45,12 @@ class SampleReader:
         return self._decoder.unused_names((f, self._renamed.get(f.name, f.name)) for f in fields)
 
     def read(self, numbers: Integers, one_by_one: bool) -> LazyBatch:
-        batch = Batch(self._catalog, numbers, self._selection)
+        batch = fetch(self._shards, locate(self._catalog, numbers, self._selection))
         if one_by_one and len(numbers) > 1:
             return decoded_in_runs(batch, self._decode)
         return self._decode(batch)
 
-    def _decode(self, batch: Batch) -> DecodedBatch:
+    def _decode(self, batch: Fetched) -> DecodedBatch:
         return DecodedBatch(batch, self._steps, self._labels)
 
     def _plan(self, fields: tuple[Field, ...]) -> list[Step]:
@@ -57,7 +58,7 @@ class SampleReader:
         for field in fields:
             if field.encoding is Encoding.FILE and field.name == (KEY_FIELD,):
                 raise QueryError(
-                    f"{self._catalog.database.path}: a member named KEY.{KEY_FIELD} would hide its "
+                    f"{self._catalog.path}: a member named KEY.{KEY_FIELD} would hide its "
                     "sample's key; leave it out with fields="
                 )
             key = self._renamed.get(field.name) if field.is_flat else None

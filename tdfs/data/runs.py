@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from indexer.reading.batch import Batch
+from indexer.reading.fetch import Fetched
 from tdfs.data.samples import LazyBatch
 
 _RUN_BYTES = 4 << 20  # as stored
 
 
-def decoded_in_runs(batch: Batch, decode: Callable[[Batch], LazyBatch]) -> LazyBatch:
+def decoded_in_runs(batch: Fetched, decode: Callable[[Fetched], LazyBatch]) -> LazyBatch:
     runs = batch.sizes().cumsum() // _RUN_BYTES
     cuts = (np.flatnonzero(np.diff(runs)) + 1).tolist()
     return _Runs(batch, [0, *cuts, len(runs)], decode)
@@ -26,7 +26,7 @@ class _Runs:
     """Each sample is to be taken once, in order; any other is decoded again."""
 
     def __init__(
-        self, batch: Batch, edges: list[int], decode: Callable[[Batch], LazyBatch]
+        self, batch: Fetched, edges: list[int], decode: Callable[[Fetched], LazyBatch]
     ) -> None:
         self._batch, self._edges, self._decode = batch, edges, decode
         self._ready: dict[int, Any] = {}

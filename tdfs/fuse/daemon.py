@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from indexer.database.catalog import Catalog
 from indexer.errors import MountError, TdfsError
+from indexer.reading.shards import OpenShards
 from indexer.storage.cache import cache_folder
 from indexer.storage.mounts import FILESYSTEM_TYPE
 from tdfs.fuse.bindings import Library
@@ -42,7 +42,7 @@ _OPTIONS = {
 
 
 class Job(NamedTuple):
-    catalog: Catalog
+    shards: OpenShards
     view: TreeView
     mountpoint: Path
     library: Library
@@ -50,7 +50,7 @@ class Job(NamedTuple):
 
 def serve(job: Job, on_ready: Callable[[], None]) -> None:
     """Returns once unmounted, which libfuse also does itself on SIGINT and SIGTERM."""
-    catalog, view, mountpoint, library = job
+    shards, view, mountpoint, library = job
     has_started = threading.Event()
 
     def started() -> None:
@@ -60,7 +60,7 @@ def serve(job: Job, on_ready: Callable[[], None]) -> None:
     os.environ["FUSE_LIBRARY_PATH"] = library.path
     run = _run_on_libfuse3 if library.major_version == 3 else _run_on_libfuse2
     try:
-        run(top_of(catalog, view), started, os.fsencode(mountpoint).decode("latin-1"))
+        run(top_of(shards, view), started, os.fsencode(mountpoint).decode("latin-1"))
     except RuntimeError:  # libfuse 3 counts a signal as a failure
         if not has_started.is_set():
             raise MountError(

@@ -4,10 +4,10 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from indexer.database.catalog import Catalog
 from indexer.database.members import members_of
-from indexer.database.rows import ROW_BITS, ShardRow
+from indexer.database.rows import ShardRow
 from indexer.reading.keys import Location
+from indexer.reading.shards import OpenShards
 from tdfs.tree.archives import ArchiveDirectory
 from tdfs.tree.nodes import Directory, Entries, FixedDirectory, Node, numbered
 from tdfs.tree.samples import BUCKET, Buckets, SampleRange
@@ -20,24 +20,24 @@ def check_view(view: str) -> None:
         raise ValueError(f"view must be one of {get_args(TreeView)}, not {view!r}")
 
 
-def top_of(catalog: Catalog, view: TreeView) -> Directory:
+def top_of(shards: OpenShards, view: TreeView) -> Directory:
     check_view(view)
-    rows = catalog.database.shard_rows("error IS NULL")
+    rows = {n: row for n, row in enumerate(shards.catalog.shards()) if row.error is None}
     mtime = max((row.mtime_ns for row in rows.values()), default=0) // 10**9
     if view == "samples":
-        return Buckets(catalog, mtime)
+        return Buckets(shards, mtime)
     if view == "merged":
-        archives = ArchiveDirectory(catalog, None, has_added_files=False, mtime=mtime)
-        tables = [_rows(catalog, number, row) for number, row in rows.items() if _is_table(row)]
+        archives = ArchiveDirectory(shards, None, has_added_files=False, mtime=mtime)
+        tables = [_rows(shards, number, row) for number, row in rows.items() if _is_table(row)]
         return _Overlay(archives, tables) if tables else archives
     top = FixedDirectory(mtime)
     for number, row in rows.items():
         directory: Directory
         if _is_table(row):
-            directory = _rows(catalog, number, row)
+            directory = _rows(shards, number, row)
         else:
             directory = ArchiveDirectory(
-                catalog, number, has_added_files=view == "shards", mtime=row.mtime_ns // 10**9
+                shards, number, has_added_files=view == "shards", mtime=row.mtime_ns // 10**9
             )
         top.add(row.name.split("/"), directory)
     return top
@@ -48,12 +48,12 @@ def sample_path(location: Location) -> str:
     return f"{location.index - location.index % BUCKET}/{location.index}"
 
 
-def paths_of(catalog: Catalog, location: Location) -> list[str]:
+def paths_of(shards: OpenShards, location: Location) -> list[str]:
     """Where a sample's bytes are in the `shards` view."""
-    shard = catalog.shard(int(catalog.place(np.array([location.index]))[0][0]))
+    shard = shards[int(shards.catalog.place(np.array([location.index]))[0][0])]
     if not shard.format.has_keys:
         return [location.key if _is_table(shard.row) else location.shard]
-    (record,) = catalog.records("id = ?", shard.number << ROW_BITS | location.row)
+    (record,) = shards.catalog.records(shard.number, [location.row])
     return [f"{location.shard}/{member.path}" for member in members_of(record)]
 
 
@@ -62,9 +62,9 @@ def _is_table(row: ShardRow) -> bool:
     return bool(row.samples) and not row.members
 
 
-def _rows(catalog: Catalog, shard: int, row: ShardRow) -> SampleRange:
-    first = int(catalog.arrays.starts[shard])
-    return SampleRange(catalog, range(row.samples), first, row.mtime_ns // 10**9)
+def _rows(shards: OpenShards, shard: int, row: ShardRow) -> SampleRange:
+    first = int(shards.catalog.starts[shard])
+    return SampleRange(shards, range(row.samples), first, row.mtime_ns // 10**9)
 
 
 class _Overlay(Directory):

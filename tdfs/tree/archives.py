@@ -2,12 +2,11 @@
 
 import stat
 
-from indexer.database import members
-from indexer.database.catalog import Catalog
-from indexer.database.members import Member
+from indexer.database.members import Member, find_member, members_in, merged_members_in
 from indexer.formats.tensordict.meta import LEAF_SUFFIX
 from indexer.layout import Encoding, Field
 from indexer.names import to_bytes
+from indexer.reading.shards import OpenShards
 from tdfs.tree.files import ADDED_FILES, StoredFile
 from tdfs.tree.nodes import DIRECTORY_MODE, Directory, Entries, File, Node, Symlink
 
@@ -17,7 +16,7 @@ class ArchiveDirectory(Directory):
 
     def __init__(
         self,
-        catalog: Catalog,
+        shards: OpenShards,
         shard: int | None,
         *,
         has_added_files: bool,
@@ -26,7 +25,7 @@ class ArchiveDirectory(Directory):
         mode: int = DIRECTORY_MODE,
     ) -> None:
         super().__init__(mtime, mode)
-        self._catalog, self._shard, self._has_added_files = catalog, shard, has_added_files
+        self._shards, self._shard, self._has_added_files = shards, shard, has_added_files
         self._path, self._prefix = path, f"{path}/" if path else ""
 
     def child(self, name: str) -> Node | None:
@@ -41,9 +40,9 @@ class ArchiveDirectory(Directory):
 
     def children(self) -> Entries:
         if self._shard is None:
-            found = members.merged_children(self._catalog, self._path)
+            found = merged_members_in(self._shards.catalog, self._path)
         else:
-            found = members.children(self._catalog, self._shard, self._path)
+            found = members_in(self._shards.catalog, self._shard, self._path)
         start = len(self._prefix)
         for member in found:
             name = member.path[start:]
@@ -55,15 +54,15 @@ class ArchiveDirectory(Directory):
                         yield added, kind(self._file(member), tensor.dtype, tensor.shape)
 
     def _find(self, name: str) -> Member | None:
-        return members.find(self._catalog, self._shard, self._prefix + name)
+        return find_member(self._shards.catalog, self._shard, self._prefix + name)
 
     def _node(self, member: Member) -> Node:
         if stat.S_ISREG(member.mode):
             return self._file(member)
-        mtime = self._catalog.shard(member.shard).row.base_mtime + member.mtime
+        mtime = self._shards[member.shard].row.base_mtime + member.mtime
         if stat.S_ISDIR(member.mode):
             return ArchiveDirectory(
-                self._catalog,
+                self._shards,
                 self._shard,
                 has_added_files=self._has_added_files,
                 mtime=mtime,
@@ -72,7 +71,7 @@ class ArchiveDirectory(Directory):
             )
         if stat.S_ISLNK(member.mode):
             top = ArchiveDirectory(
-                self._catalog, member.shard, has_added_files=self._has_added_files, mtime=mtime
+                self._shards, member.shard, has_added_files=self._has_added_files, mtime=mtime
             )
             return Symlink(
                 member.link_text, len(to_bytes(member.link_text)), mtime, member.path, top
@@ -80,7 +79,7 @@ class ArchiveDirectory(Directory):
         return Node(member.mode, 0, mtime)
 
     def _file(self, member: Member) -> File:
-        shard = self._catalog.shard(member.shard)
+        shard = self._shards[member.shard]
         mtime = shard.row.base_mtime + member.mtime
         return StoredFile(shard, member.row, member.offset, member.size, mtime, member.mode)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from indexer.codecs.dtypes import ITEM_SIZES, npy_header, numpy_dtype, to_array
 from indexer.errors import StaleShardError
-from indexer.reading.shard import Shard
+from indexer.reading.shards import Shard
 from indexer.storage.extents import INDIRECT
 from tdfs.tree import preview
 from tdfs.tree.nodes import FILE_MODE, File

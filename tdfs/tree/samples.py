@@ -8,11 +8,11 @@ import numpy as np
 
 from indexer.codecs import mds_values
 from indexer.codecs.dtypes import ITEM_SIZES
-from indexer.database.catalog import Catalog
 from indexer.formats.tensordict.meta import LEAF_SUFFIX
 from indexer.layout import Encoding, Field
 from indexer.names import escape_key
-from indexer.reading.spans import BatchSpans
+from indexer.reading.locate import locate
+from indexer.reading.shards import OpenShards
 from tdfs.tree.files import ADDED_FILES, NpyFile, RenderedFile, StoredFile
 from tdfs.tree.nodes import Directory, Entries, File, FixedDirectory, Node, numbered
 
@@ -26,10 +26,10 @@ _MDS_EXTENSIONS = mds_values.FILE_EXTENSIONS | dict.fromkeys(
 class Buckets(Directory):
     """The top of the `samples` view."""
 
-    def __init__(self, catalog: Catalog, mtime: int) -> None:
+    def __init__(self, shards: OpenShards, mtime: int) -> None:
         super().__init__(mtime)
-        self._catalog = catalog
-        self._firsts = range(0, len(catalog), BUCKET)
+        self._shards = shards
+        self._firsts = range(0, len(shards.catalog), BUCKET)
 
     def child(self, name: str) -> Node | None:
         first = numbered(name, self._firsts)
@@ -39,16 +39,16 @@ class Buckets(Directory):
         return ((str(first), self._bucket(first)) for first in self._firsts)
 
     def _bucket(self, first: int) -> Node:
-        numbers = range(first, min(first + BUCKET, len(self._catalog)))
-        return SampleRange(self._catalog, numbers, 0, self.mtime)
+        numbers = range(first, min(first + BUCKET, len(self._shards.catalog)))
+        return SampleRange(self._shards, numbers, 0, self.mtime)
 
 
 class SampleRange(Directory):
     """Samples named by number. The one named n is sample `base + n`."""
 
-    def __init__(self, catalog: Catalog, names: range, base: int, mtime: int) -> None:
+    def __init__(self, shards: OpenShards, names: range, base: int, mtime: int) -> None:
         super().__init__(mtime)
-        self._catalog, self.names, self._base = catalog, names, base
+        self._shards, self.names, self._base = shards, names, base
 
     def child(self, name: str) -> Node | None:
         number = numbered(name, self.names)
@@ -58,13 +58,13 @@ class SampleRange(Directory):
         return ((str(number), self._sample(number)) for number in self.names)
 
     def _sample(self, number: int) -> Node:
-        return _Sample(self._catalog, self._base + number, self.mtime)
+        return _Sample(self._shards, self._base + number, self.mtime)
 
 
 class _Sample(Directory):
-    def __init__(self, catalog: Catalog, number: int, mtime: int) -> None:
+    def __init__(self, shards: OpenShards, number: int, mtime: int) -> None:
         super().__init__(mtime)
-        self._catalog, self._number = catalog, number
+        self._shards, self._number = shards, number
 
     def child(self, name: str) -> Node | None:
         return self._content.child(name)
@@ -74,9 +74,8 @@ class _Sample(Directory):
 
     @cached_property
     def _content(self) -> Directory:
-        shards, rows = self._catalog.place(np.array([self._number]))
-        (spans,) = BatchSpans(self._catalog, shards, rows, with_keys=False).groups(None)
-        shard = self._catalog.shard(int(shards[0]))
+        (number,), rows, _, (spans,) = locate(self._shards.catalog, np.array([self._number]))
+        shard = self._shards[int(number)]
         content = FixedDirectory(self.mtime)
         places = zip(spans.fields, spans.offsets[0].tolist(), spans.sizes[0].tolist(), strict=True)
         for field, offset, size in places:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from indexer import limits
 from indexer.codecs import values as parsers
 from indexer.formats.tensordict.meta import LEAF_SUFFIX, META
-from indexer.layout import Encoding, Field
+from indexer.layout import KEY_FIELD, Encoding, Field
 from indexer.names import escape_key
-from indexer.reading.selection import KEY_FIELD
 from tdfs.data.images import EXTENSIONS as IMAGE_EXTENSIONS
 from tdfs.writing import images
 from tdfs.writing.errors import blaming

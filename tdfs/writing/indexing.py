@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from indexer.building import discover
-from indexer.database.connection import Database
+from indexer.database.catalog import Catalog
 from indexer.errors import IndexFileError, ShardError, SourceError, StaleShardError
-from indexer.index import Index, build_index, open_catalog
+from indexer.index import Index, build_index, open_shards
 from indexer.names import Split
 from indexer.storage.locations import Access
 from tdfs.writing.series import ShardSeries
@@ -34,7 +34,7 @@ def index_alone(series: ShardSeries) -> Index:
 
 
 def holds_only(index: Index, series: ShardSeries) -> bool:
-    return len(open_catalog(index).arrays.starts) - 1 == len(series.paths)
+    return open_shards(index).catalog.shard_count == len(series.paths)
 
 
 def _refresh_until_current(folder: Path, split: Split | None) -> Index:
@@ -44,17 +44,17 @@ def _refresh_until_current(folder: Path, split: Split | None) -> Index:
     """
     index = build_index(folder, split=split)
     for _ in range(_MOST_REFRESHES):
-        build_id = open_catalog(index).database.build_id
+        build_id = open_shards(index).catalog.build_id
         index.close()
         index = build_index(folder, split=split)
-        if open_catalog(index).database.build_id == build_id:
+        if open_shards(index).catalog.build_id == build_id:
             break
     return index
 
 
 def _split_of(folder: Path) -> Split:
     try:
-        return Database(folder / discover.FOLDER_INDEX).options.split
+        return Catalog(folder / discover.FOLDER_INDEX).options.split
     except IndexFileError:
         return "first"
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from indexer.database.catalog import Catalog
 from indexer.permutation import Permutation
+from indexer.reading.shards import OpenShards
 from tdfs.writing.errors import ClashError, RefusedSampleError
 from tdfs.writing.pattern import Pattern
 from tdfs.writing.series import ShardSeries
@@ -40,11 +40,10 @@ def pack(
         raise
 
 
-def shard_in_the_way(catalog: Catalog, pattern: Pattern) -> str | None:
+def shard_in_the_way(shards: OpenShards, pattern: Pattern) -> str | None:
     """A shard of the source that has one of the pattern's names, by whatever path."""
     taken = set(map(os.path.realpath, pattern.existing()))
-    shards = range(len(catalog.arrays.starts) - 1) if taken else ()
-    locations = (catalog.shard(number).location for number in shards)
+    locations = map(shards.location, shards.catalog.shards() if taken else ())
     return next((path for path in locations if os.path.realpath(path) in taken), None)
 
 

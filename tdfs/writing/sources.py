@@ -1,18 +1,17 @@
 """Samples to pack, read from indexed shards."""
 
-import json
-from collections import Counter
 from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 
-from indexer.database.catalog import Catalog
-from indexer.layout import Integers
-from indexer.reading.batch import Batch
-from indexer.reading.selection import KEY_FIELD, select
-from indexer.reading.spans import BatchSpans
+from indexer.errors import describe_place
+from indexer.layout import KEY_FIELD, Integers
+from indexer.reading.fetch import fetch
+from indexer.reading.locate import locate, select_fields
+from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import matching
+from indexer.reading.summary import total_oddities
 from tdfs.writing.errors import RefusedSampleError
 from tdfs.writing.stored import StoredSamples
 from tdfs.writing.values import Sample
@@ -35,43 +34,35 @@ class SampleSource(Protocol):
 
 class ShardSource:
     def __init__(
-        self, catalog: Catalog, stored: StoredSamples, *, where: str | None, fields: list[str]
+        self, shards: OpenShards, stored: StoredSamples, *, where: str | None, fields: list[str]
     ) -> None:
-        self._catalog, self._stored = catalog, stored
+        catalog = shards.catalog
+        self._shards, self._catalog, self._stored = shards, catalog, stored
         self._subset = None if where is None else matching(catalog, where)
-        self._selection = select(catalog.fields, [*fields, KEY_FIELD] if fields else None)
+        self._selection = select_fields(catalog.fields, [*fields, KEY_FIELD] if fields else None)
 
     def __len__(self) -> int:
         return len(self._catalog if self._subset is None else self._subset)
 
     def read(self, positions: Integers) -> Iterator[Sample]:
         numbers = positions if self._subset is None else self._subset[positions]
-        reads = self._sizes(numbers).cumsum() // _BYTES_PER_READ
+        reads = (
+            locate(self._catalog, numbers, self._selection, with_keys=False).sizes().cumsum()
+            // _BYTES_PER_READ
+        )
         for part in np.split(numbers, np.flatnonzero(np.diff(reads)) + 1):
             yield from self._samples(part)
 
     def describe(self, number: int) -> str:
-        return Batch(self._catalog, np.array([number]), frozenset()).describe_sample(0)
+        located = locate(self._catalog, np.array([number]), frozenset())
+        return describe_place(**fetch(self._shards, located).place(0))
 
     def left_out(self) -> list[str]:
-        oddities: Counter[str] = Counter()
-        for row in self._catalog.database.shard_rows().values():
-            oddities.update(json.loads(row.oddities))
-        return [
-            f"{what}: {count:,}"
-            for what, count in oddities.items()
-            if what.endswith(("in no sample", "left out"))
-        ]
-
-    def _sizes(self, numbers: Integers) -> Integers:
-        sizes = np.zeros(len(numbers), np.int64)
-        spans = BatchSpans(self._catalog, *self._catalog.place(numbers), with_keys=False)
-        for group in spans.groups(self._selection):
-            sizes[group.positions] = group.sizes.sum(axis=1)
-        return sizes
+        counts = total_oddities(self._catalog.shards()).items()
+        return [f"{kind.value}: {count:,}" for kind, count in counts if kind.is_outside_samples]
 
     def _samples(self, numbers: Integers) -> Iterator[Sample]:
-        batch = Batch(self._catalog, numbers, self._selection)
+        batch = fetch(self._shards, locate(self._catalog, numbers, self._selection))
         places = {at: (group, n) for group in batch.groups for n, at in enumerate(group.positions)}
         for position, number in enumerate(numbers.tolist()):
             group, n = places[position]

@@ -8,8 +8,7 @@ from typing import Any
 
 from indexer.codecs import values as parsers
 from indexer.codecs.mds_values import FILE_EXTENSIONS, LIST_ITEMS, split_list
-from indexer.layout import Encoding, Field, FieldName
-from indexer.reading.selection import KEY_FIELD
+from indexer.layout import KEY_FIELD, Encoding, Field, FieldName
 from tdfs.data import images
 from tdfs.data.naming import check_distinct, nested_names
 from tdfs.writing.errors import blaming

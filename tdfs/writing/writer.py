@@ -12,7 +12,7 @@ import numpy as np
 
 from indexer.errors import TdfsWarning
 from indexer.index import Index
-from indexer.reading.selection import KEY_FIELD
+from indexer.layout import KEY_FIELD
 from indexer.units import counted, parse_size
 from tdfs.writing import indexing
 from tdfs.writing.errors import RefusedSampleError, WriteError, blaming

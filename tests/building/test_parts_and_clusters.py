@@ -40,7 +40,7 @@ def listing(path):
 
 
 def part(source, number, total, **options):
-    return refresh(source, Request(options=options, part=SourcePart(number, total))).database.path
+    return refresh(source, Request(options=options, part=SourcePart(number, total))).catalog.path
 
 
 def test_every_way_of_building_gives_the_same_samples(mixed, cluster, tmp_path):
@@ -89,14 +89,14 @@ def test_a_merge_reads_no_shard_and_takes_empty_parts(samples, folder, tmp_path)
     parts = [part(folder, number, 5, columns={"label": "cls"}) for number in range(5)]
     for shard in folder.glob("*.tar"):
         shard.unlink()
-    merged = merge(parts, Request(tmp_path / "all.sqlite")).database
+    merged = merge(parts, Request(tmp_path / "all.sqlite")).catalog.database
     assert merged.rows("SELECT label FROM samples ORDER BY number") == [(n,) for n in range(30)]
 
 
 def test_whole_indexes_merge_in_the_order_given(tmp_path):
     expected = [numbered_tar(tmp_path / name / "s.tar", [n])[0] for n, name in enumerate("ba")]
     indexes = [build_index(tmp_path / name).path for name in "ba"]
-    merged = Index(merge(indexes, Request(tmp_path / "all.sqlite")).database.path)
+    merged = Index(merge(indexes, Request(tmp_path / "all.sqlite")).catalog.path)
     assert (merged.read([0, 1]), merged.locate(0).shard) == (expected, "b/s.tar")
     with pytest.raises(TdfsError, match=r"b/s\.tar: in both"):
         merge([indexes[0], merged.path], Request(tmp_path / "twice.sqlite"))

@@ -220,11 +220,11 @@ def test_the_daemon_keeps_none_of_the_callers_pipes(samples, folder, mountpoint)
 AS_NOBODY = """
     import os, sys, threading
     import mfusepy
-    from indexer.index import Index, open_catalog
+    from indexer.index import Index, open_shards
     from tdfs.fuse import bindings, daemon, mounting
 
     folder, point = sys.argv[1:]
-    catalog = open_catalog(Index(folder))
+    catalog = open_shards(Index(folder))
     catalog.close()
     os.setgid(65534), os.setuid(65534)  # after the imports, which root's home may hold
     library, ready = bindings.find_library(), threading.Event()

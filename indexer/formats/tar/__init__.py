@@ -8,6 +8,7 @@ from indexer.formats.tar import bulk
 from indexer.formats.tar.entry import BLOCK, MAGIC, USTAR, Entry, EntryReader, is_header, padded
 from indexer.layout import Record
 from indexer.names import Split, normalise
+from indexer.oddities import Oddity
 from indexer.storage.extents import RUN, SPARSE, ShardStream
 
 _END_MARK = bytes(2 * BLOCK)
@@ -58,7 +59,7 @@ class _Scanner:
             else:
                 position, is_marked = self._pass_end_mark(position), True
         if not is_marked:
-            self._listing.oddities["tars with no end mark, which may have been cut short"] += 1
+            self._listing.oddities[Oddity.NO_END_MARK] += 1
         return self._listing
 
     def _add_batch(self, guesses: bulk.Guesses) -> int:
@@ -116,14 +117,14 @@ class _Scanner:
         # At the very start, only a whole empty tar explains zeros.
         if position - start >= len(_END_MARK) and (start or not position % _RECORD):
             if is_header(stream.read(position, min(BLOCK, remaining))):
-                self._listing.oddities["tars joined onto another with cat, read as well"] += 1
+                self._listing.oddities[Oddity.JOINED_TARS] += 1
                 return position
             if (
                 start
                 and remaining < _LONGEST_TRAILER
                 and _is_trailer(stream.read(position, remaining))
             ):
-                self._listing.oddities["tars with other data after their end, ignored"] += 1
+                self._listing.oddities[Oddity.DATA_AFTER_END] += 1
                 return stream.size
         raise damaged(stream.name, start, "zeros where a tar header should be, and data after them")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from indexer import limits
 from indexer.errors import ShardError
-from indexer.formats.base import Contents, Grid, ScanStream
+from indexer.formats.base import Contents, Grid, Records, ScanStream
 from indexer.formats.grouping import add_files
 from indexer.formats.listing import Listing, Unpacked
 from indexer.formats.tensordict import saved as nodes
@@ -168,4 +168,4 @@ def _add_rows(contents: Contents, rows: list[list[Cell]]) -> None:
         layouts.append(known[fields])
     counts = np.array([len(cells) for cells in rows])
     spans = np.array([(cell.offset, cell.size) for cells in rows for cell in cells])
-    contents.add_records(0, np.array(layouts), counts, spans)
+    contents.add_records(Records(0, np.array(layouts), counts, spans))

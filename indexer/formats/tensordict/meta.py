@@ -18,6 +18,7 @@ from indexer.formats.tensordict import saved as nodes
 from indexer.formats.tensordict.saved import Saved, Shape
 from indexer.layout import Encoding, Field
 from indexer.names import escape_key
+from indexer.oddities import Oddity
 from indexer.storage.extents import ShardStream
 
 META = "meta.json"
@@ -205,7 +206,7 @@ class MetaReader:
         return nodes.StackedValues(batch, base + start, end - start, rows)
 
     def _lost(self, cause: str) -> Saved:
-        self._listing.oddities["keys that tensordict saved without their dtype and shape"] += 1
+        self._listing.oddities[Oddity.LOST_KEYS] += 1
         return nodes.Lost(cause)
 
     def _shape(self, path: str, value: Any, batch: Shape) -> Shape:

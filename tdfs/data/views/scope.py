@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from indexer.database import query
 from indexer.database.catalog import Catalog
-from indexer.errors import QueryError, SampleKeyError
-from indexer.layout import FieldName, Integers
+from indexer.errors import QueryError
+from indexer.layout import KEY_FIELD, FieldName, Integers
 from indexer.reading import keys
 from indexer.reading.labels import LABEL_FIELD, FolderLabels
-from indexer.reading.selection import KEY_FIELD, select
+from indexer.reading.locate import select_fields
+from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset, matching, partition, read_column, with_fields
 from tdfs.data.arguments import plain
 from tdfs.data.identity import digest
@@ -24,11 +25,15 @@ from tdfs.data.views.fields import Name
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    catalog: Catalog
+    shards: OpenShards
     nested: bool
     labels: FolderLabels | None
     subset: Subset | None = None
     splits: int = 0  # a split of a split needs a hash of its own, or it would not be even
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.shards.catalog
 
     def __len__(self) -> int:
         return len(self.catalog if self.subset is None else self.subset)
@@ -62,23 +67,26 @@ class Scope:
     def find(self, key: str, shard: str | None) -> int:
         """The position of the one sample in scope with this key."""
         if self.subset is None:
-            return keys.find(self.catalog, key, shard).index
-        found = np.array([at.index for at in keys.find_all(self.catalog, key, shard)], np.int64)
+            return keys.sample_with_key(self.shards, key, shard).index
+        found = np.array(
+            [at.index for at in keys.samples_with_key(self.shards, key, shard)], np.int64
+        )
         inside = found[self.subset.holds(found)]
         if len(found) and not len(inside):
-            path = self.catalog.database.path
-            raise SampleKeyError(f"{path}: the sample with the key {key!r} is not in this view")
+            raise keys.key_error(
+                self.catalog, key, f"the sample with the key {key!r} is not in this view"
+            )
         if len(inside) != 1:
-            keys.find(self.catalog, key, shard)  # says that it is absent or ambiguous
+            keys.sample_with_key(self.shards, key, shard)  # says that it is absent or ambiguous
         return int(self.subset.count_below(inside)[0])
 
     def shard_starts(self) -> Integers:
-        starts = self.catalog.arrays.starts
+        starts = self.catalog.starts
         return starts if self.subset is None else self.subset.count_below(starts)
 
     def identity(self) -> str:
         """From the shards' content, so that it outlives a move or a rebuild of the index."""
-        shards = self.catalog.database.shard_rows("samples").values()
+        shards = [shard for shard in self.catalog.shards() if shard.samples]
         parts = [part for s in shards for part in (s.samples, s.size, s.fingerprint)]
         if self.subset is not None and len(self) < len(self.catalog):
             parts.append(self.subset.words.tobytes())
@@ -97,5 +105,5 @@ class Scope:
         found: frozenset[FieldName] = frozenset()
         for name in names:
             with suppress(QueryError):
-                found |= select(self.catalog.fields, [name], renamed) or found
-        return found or select(self.catalog.fields, names, renamed) or found
+                found |= select_fields(self.catalog.fields, [name], renamed) or found
+        return found or select_fields(self.catalog.fields, names, renamed) or found

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 from indexer.errors import QueryError
-from indexer.reading.selection import KEY_FIELD
+from indexer.layout import KEY_FIELD
 from tdfs.data.collation import FieldTuple, collate, collate_field
 from tdfs.data.samples import LazyBatch, Samples
 from tdfs.data.spawning import NamedFunction, name_of

@@ -1,0 +1,41 @@
+"""What indexing remarks on. An index stores each oddity's name, and people are shown its words."""
+
+from enum import Enum
+
+
+class Oddity(Enum):
+    """Something unusual that does not stop a shard from being read. Each is counted."""
+
+    NO_SAMPLES = "shards with no samples"
+    INFLATED_INTO_CACHE = (
+        "shards that are inflated into the disk cache when read (see `tdfs cache`)"
+    )
+    HASHES_IN_DOUBT = (
+        "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)"
+    )
+    NO_END_MARK = "tars with no end mark, which may have been cut short"
+    JOINED_TARS = "tars joined onto another with cat, read as well"
+    DATA_AFTER_END = "tars with other data after their end, ignored"
+    BROKEN_HARD_LINKS = "hard links to a missing member, left out"
+    BROKEN_SYMLINKS = "symbolic links to no file of their shard, in no sample"
+    METADATA_FILES = "files under __MACOSX/ or __meta__/, in no sample"
+    DOT_FILES = "dot files, in no sample"
+    DOTLESS_FILES = "files with no dot in their name, in no sample"
+    SCATTERED_SAMPLES = "samples whose members are not adjacent"
+    REPEATED_KEYS = "samples that repeat a key of their shard"
+    UNCOMMON_FIELDS = "samples whose fields differ from the most common set"
+    LOST_KEYS = "keys that tensordict saved without their dtype and shape"
+
+    @property
+    def is_outside_samples(self) -> bool:
+        """Whether it counts members that belong to no sample."""
+        return self in _OUTSIDE_SAMPLES
+
+
+_OUTSIDE_SAMPLES = {
+    Oddity.BROKEN_HARD_LINKS,
+    Oddity.BROKEN_SYMLINKS,
+    Oddity.METADATA_FILES,
+    Oddity.DOT_FILES,
+    Oddity.DOTLESS_FILES,
+}
