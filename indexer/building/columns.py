@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from indexer.codecs import values
+from indexer.codecs import plain_parser
 from indexer.errors import QueryError, ShardError, TdfsError, reason
 from indexer.formats.base import Contents
 from indexer.layout import Field, Layout
@@ -99,12 +99,12 @@ def _choose(layout: Layout, spec: str) -> tuple[int, Field] | None:
 
 
 def _extractor(field: Field, spec: str) -> Callable[[bytes], Any]:
-    parse, path = values.parser(field), _inner_path(field, spec) or []
+    parse, path = plain_parser(field), _inner_path(field, spec) or []
     if parse is None:
         raise QueryError(f"the column {spec}: {'/'.join(field.name)} holds no number or text")
 
     def extract(raw: bytes) -> Any:
-        value = parse(values.gunzip(raw) if values.is_gzipped(field) else raw)
+        value = parse(raw)
         for step in path:
             if isinstance(value, dict):
                 value = value.get(step)

@@ -1,1 +1,58 @@
-"""What a field's bytes mean."""
+"""What a field's bytes mean. `table.py` has one entry for each kind of value."""
+
+from indexer.codecs.dtypes import ITEM_SIZES, numpy_dtype
+from indexer.codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS, Content
+from indexer.codecs.mds_columns import ArrayHeader
+from indexer.codecs.serial import to_json
+from indexer.codecs.table import (
+    FILE_CODECS,
+    codec_of,
+    extension_for,
+    extension_of,
+    is_gzipped,
+    plain_parser,
+    unzipping,
+)
+from indexer.codecs.values import (
+    Branch,
+    FileBytes,
+    Opaque,
+    Parse,
+    PickleNeededError,
+    RawNestedTensor,
+    RawTensor,
+    Saver,
+    Stack,
+    Typed,
+    ValueMaker,
+)
+
+__all__ = [
+    "ADDED_FILES",
+    "FILE_CODECS",
+    "ITEM_SIZES",
+    "LEAF_SUFFIX",
+    "META",
+    "RESERVED_KEYS",
+    "ArrayHeader",
+    "Branch",
+    "Content",
+    "FileBytes",
+    "Opaque",
+    "Parse",
+    "PickleNeededError",
+    "RawNestedTensor",
+    "RawTensor",
+    "Saver",
+    "Stack",
+    "Typed",
+    "ValueMaker",
+    "codec_of",
+    "extension_for",
+    "extension_of",
+    "is_gzipped",
+    "numpy_dtype",
+    "plain_parser",
+    "to_json",
+    "unzipping",
+]

@@ -1,164 +1,141 @@
-"""Field bytes as plain Python and NumPy values, for every kind that needs no torch or pickle."""
+"""The values that codecs give and take, in terms that need no torch.
 
-import gzip
-import io
-import json
-import struct
-import zipfile
+The `Typed` classes are values whose type is known, because they come from a TensorDict or a shard.
+What only torch can do is handed in: by a `ValueMaker` for reading, and a `Saver` for writing.
+"""
+
+import pickle
 from collections.abc import Callable
-from decimal import Decimal
-from functools import lru_cache
-from math import prod
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import limits
-from indexer.codecs import extensions, mds_values
-from indexer.codecs.dtypes import to_array
-from indexer.layout import Encoding, Field
+from indexer.codecs.dtypes import numpy_dtype
 
 Parse: TypeAlias = Callable[[bytes], Any]
-
-_LONGEST_NPY_HEADER = 64 << 10  # NumPy refuses far shorter ones
-_TEN_MAGIC = b"~TenBin~"
+Shape: TypeAlias = tuple[int, ...]
 
 
-def extension(field: Field) -> str:
-    """What says how an archive member is decoded: the last dotted part, before any `.gz`."""
-    return field.name[-1].removesuffix(".gz").rpartition(".")[2]
+@dataclass
+class RawTensor:
+    """The bytes of a tensor, with torch's name for its dtype."""
+
+    dtype: str
+    shape: Shape
+    data: bytes
+
+    @property
+    def is_numpy(self) -> bool:
+        """Whether NumPy has its dtype."""
+        return numpy_dtype(self.dtype).name == self.dtype
+
+    def array(self) -> NDArray[Any]:
+        if not self.is_numpy:
+            raise TypeError(f"NumPy has no {self.dtype}")
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
-def is_gzipped(field: Field) -> bool:
-    return field.encoding is Encoding.FILE and field.name[-1].endswith(".gz")
+@dataclass
+class RawNestedTensor:
+    """The bytes of a nested tensor's components, one after another."""
+
+    dtype: str
+    table: Shape  # the rank, then each component's shape
+    data: bytes
 
 
-def gunzip(raw: bytes) -> bytes:
-    with gzip.GzipFile(fileobj=io.BytesIO(raw)) as file:
-        inflated = io.BytesIO()
-        while chunk := file.read(1 << 20):
-            if inflated.write(chunk) and inflated.tell() > limits.FIELD_BYTES:
-                raise ValueError(f"inflates past the limit of {limits.FIELD_BYTES} bytes")
-    return inflated.getvalue()
+@dataclass
+class Opaque:
+    """Non-tensor data. With a `batch`, it is nested lists with a value for each element."""
+
+    value: Any
+    batch: Shape = ()
 
 
-def parser(field: Field) -> Parse | None:
-    """How to parse the field's bytes, once `gunzip` has had them if it is gzipped."""
-    if field.encoding is Encoding.FILE:
-        return _BY_EXTENSION.get(extension(field))
-    if field.encoding is Encoding.JSON:
-        return json.loads
-    if field.encoding is Encoding.TENSOR:
-        return lambda raw: to_array(raw, field.dtype).reshape(field.shape)
-    if field.encoding is not Encoding.MDS:
-        return None
-    if mds_values.is_array(field.dtype) or mds_values.is_scalar(field.dtype):
-        return lambda raw: _mds_array(field.dtype, raw)
-    return _BY_MDS_ENCODING.get(field.dtype)
+@dataclass
+class FileBytes:
+    """The bytes of a file, of the kind that `extension` names."""
+
+    data: bytes
+    extension: str
 
 
-def _utf8(raw: bytes) -> str:
-    try:
-        return raw.decode()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"not UTF-8 text (byte {error.start})") from None
+@dataclass
+class Branch:
+    """A TensorDict or a dict of fields. Its children may still be plain Python values."""
+
+    children: dict[str, Any] = field(default_factory=dict)
+    batch: Shape = ()
+    dim_names: tuple[str | None, ...] = ()
 
 
-def _text(raw: bytes) -> str:
-    return _utf8(raw).removeprefix("\ufeff").replace("\r\n", "\n")
+@dataclass
+class Stack:
+    """A lazy stack."""
+
+    members: list["Branch | Stack"]
+    dim: int
+    dim_name: str | None
 
 
-def _json(raw: bytes) -> Any:
-    return json.loads(_utf8(raw).removeprefix("\ufeff"))
-
-
-def _integer(raw: bytes) -> np.int64:
-    return np.int64(int(_text(raw)))
-
-
-def _npy(raw: bytes) -> NDArray[Any]:
-    # Not `np.load`, which allocates whatever the header asks for, and parses it every time.
-    length_end = 10 if raw[6:7] == b"\x01" else 12
-    start = length_end + int.from_bytes(raw[8:length_end], "little")
-    shape, is_fortran, dtype = _npy_header(raw[: min(start, _LONGEST_NPY_HEADER)])
-    if dtype.hasobject:
-        raise PickleNeededError
-    values = np.frombuffer(raw, dtype, prod(shape), start)
-    return values.reshape(shape, order="F" if is_fortran else "C")
-
-
-@lru_cache(256)
-def _npy_header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    file = io.BytesIO(head)
-    version = np.lib.format.read_magic(file)
-    if version == (1, 0):
-        return np.lib.format.read_array_header_1_0(file)
-    if version == (3, 0):  # as version 2, which has no UTF-8, but knows escapes
-        text = head[12:].decode().encode("ascii", "backslashreplace")
-        file = io.BytesIO(struct.pack("<I", len(text)) + text)
-    return np.lib.format.read_array_header_2_0(file)
+Typed: TypeAlias = RawTensor | RawNestedTensor | Opaque | FileBytes | Branch | Stack
 
 
 class PickleNeededError(ValueError):
-    """An array holds Python objects."""
+    """A value can only be had by unpickling, which was not allowed. Callers add the remedy."""
+
+    def __init__(self, message: str = "it holds a pickle, which can run any code") -> None:
+        super().__init__(message)
 
 
-def _npz(raw: bytes) -> dict[str, NDArray[Any]]:
-    with zipfile.ZipFile(io.BytesIO(raw)) as archive:
-        if sum(entry.file_size for entry in archive.infolist()) > limits.FIELD_BYTES:
-            raise ValueError(f"inflates past the limit of {limits.FIELD_BYTES} bytes")
-        return {name.removesuffix(".npy"): _npy(archive.read(name)) for name in archive.namelist()}
+@dataclass(frozen=True)
+class ValueMaker:
+    """What a reader wants parsed values to be. This one makes no tensors; the Dataset's does.
+
+    Attributes:
+        allow_pickle: Whether to load pickles.
+        keeps_images: Whether an image stays a Pillow image, and does not become its pixels.
+    """
+
+    allow_pickle: bool = False
+    keeps_images: bool = False
+
+    def check_pickle(self) -> None:
+        """The one gate that comes before anything is unpickled."""
+        if not self.allow_pickle:
+            raise PickleNeededError
+
+    def unpickle(self, raw: bytes) -> Any:
+        self.check_pickle()
+        return pickle.loads(raw)
+
+    def item(self, value: Any) -> Any:
+        """An array or image that is one of several in a field."""
+        return value
+
+    def group(self, arrays: dict[str, NDArray[Any]]) -> Any:
+        return arrays
+
+    def nested_tensor(self, value: RawNestedTensor) -> Any:
+        return value
+
+    def torch_load(self, raw: bytes, *, weights_only: bool) -> Any:
+        return raw
 
 
-def _ten(raw: bytes) -> list[NDArray[Any]]:
-    chunks, position = [], 0
-    while position < len(raw):
-        magic, length = struct.unpack_from("<8sq", raw, position)
-        if magic != _TEN_MAGIC or not 0 <= length <= len(raw) - position - 16:
-            raise ValueError(f"damaged .ten chunk at byte {position}")
-        chunks.append(raw[position + 16 : position + 16 + length])
-        position += 16 + length + -length % 64
-    arrays = []
-    for header, data in zip(chunks[::2], chunks[1::2], strict=True):
-        dtype, _, rank = struct.unpack_from("<8s8sq", header)
-        shape = struct.unpack_from(f"<{rank}q", header, 24)
-        arrays.append(np.frombuffer(data, dtype.rstrip(b"\0").decode()).reshape(shape))
-    return arrays
+class Saver(NamedTuple):
+    """The functions that an encoder needs for values that may be torch's."""
+
+    typed: Callable[[Any], Typed]
+    torch_save: Callable[[Any], bytes]
 
 
-def _msgpack(raw: bytes) -> Any:
-    import msgpack
-
-    return msgpack.unpackb(raw, strict_map_key=False)
-
-
-def _cbor(raw: bytes) -> Any:
-    import cbor2
-
-    return cbor2.loads(raw)
-
-
-def _mds_array(encoding: str, raw: bytes) -> NDArray[Any]:
-    header = mds_values.array_header(encoding, raw, len(raw))
-    return np.frombuffer(raw, header.dtype, offset=header.length).reshape(header.shape)
-
-
-_BY_EXTENSION: dict[str, Parse] = {
-    **dict.fromkeys(extensions.TEXT, _text),
-    **dict.fromkeys(extensions.INTEGER, _integer),
-    **dict.fromkeys(extensions.JSON, _json),
-    **dict.fromkeys(extensions.TENBIN, _ten),
-    **dict.fromkeys(extensions.MSGPACK, _msgpack),
-    "npy": _npy,
-    "npz": _npz,
-    "cbor": _cbor,
-}
-
-_BY_MDS_ENCODING: dict[str, Parse] = {
-    "str": _utf8,
-    "json": _json,
-    "str_int": lambda raw: np.int64(n) if -(1 << 63) <= (n := int(raw)) < 1 << 63 else n,
-    "str_float": lambda raw: np.float64(raw.decode()),
-    "str_decimal": lambda raw: Decimal(raw.decode()),
-}
+def untyped(value: Any) -> Any:
+    """The Python value itself. Raises `TypeError` for tensors and what holds them."""
+    if isinstance(value, Opaque):
+        return value.value
+    if isinstance(value, Typed):
+        raise TypeError("it holds tensors")
+    return value

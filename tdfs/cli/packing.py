@@ -15,9 +15,9 @@ from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
     from indexer.reading.shards import OpenShards
-    from tdfs.writing.pattern import Pattern
+    from tdfs.writing.folder import Pattern
+    from tdfs.writing.pack import SampleSource
     from tdfs.writing.series import ShardLimits, ShardSeries
-    from tdfs.writing.sources import SampleSource
 
 
 @click.command(cls=options.SourceCommand)
@@ -59,10 +59,8 @@ def pack(
     PATTERN is as in out/train-%05d.tar, or .tar.zst, or .tdz.
     """
     from tdfs.writing.loose import LooseFiles
-    from tdfs.writing.pack import pack
+    from tdfs.writing.pack import ShardSource, StoredSamples, pack
     from tdfs.writing.series import ShardSeries
-    from tdfs.writing.sources import ShardSource
-    from tdfs.writing.stored import StoredSamples
 
     names, limits = _parse_output(pattern, max_samples, max_bytes)
     for is_wrong, cause in (
@@ -108,7 +106,7 @@ def pack(
 def _parse_output(
     pattern: str, max_samples: int | None, max_bytes: str | None
 ) -> tuple["Pattern", "ShardLimits"]:
-    from tdfs.writing.pattern import Pattern
+    from tdfs.writing.folder import Pattern
     from tdfs.writing.series import ShardLimits
 
     try:
@@ -130,7 +128,7 @@ def _check_overlap(source: str, shards: "OpenShards", pattern: "Pattern") -> Non
 
 
 def _index_and_report(series: "ShardSeries") -> None:
-    from tdfs.writing.indexing import index_folder
+    from tdfs.writing.series import index_folder
 
     size = format_size(sum(path.stat().st_size for path in series.paths))
     shards = counted(len(series.paths), "shard")

@@ -1,20 +1,26 @@
-"""Choosing how a field's bytes become a value."""
+"""Choosing how a field's bytes become a value: by the user's function, or by its codec."""
 
 import io
-import pickle
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
 from math import prod
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+import PIL.Image  # noqa: F401  (so that forked workers do not each import it)
 import torch
+from numpy.typing import NDArray
 
-from indexer.codecs import extensions, values
-from indexer.codecs.mds_values import LIST_ITEMS, ArrayHeader, fixed_header, split_list
-from indexer.codecs.values import Parse, PickleNeededError
+from indexer.codecs import (
+    ArrayHeader,
+    Parse,
+    RawNestedTensor,
+    ValueMaker,
+    codec_of,
+    extension_of,
+    is_gzipped,
+    unzipping,
+)
 from indexer.layout import Encoding, Field, FieldName
-from tdfs.data import images
 from tdfs.data.spawning import NamedFunction
 from tdfs.data.tensors import from_bytes, node_of, to_tensor
 
@@ -22,16 +28,21 @@ Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Calla
 
 
 class FieldDecoder(NamedTuple):
+    """How to decode one field."""
+
     parse: Parse | None  # None leaves the bytes as they are
     makes_tensors: bool = False  # whether NumPy values that it gives are to be tensors
     stored_as: ArrayHeader | None = None  # if the bytes are nothing but the values of this array
 
 
 class Decoder:
+    """A dataset's `decode=` and `allow_pickle=`, which choose a decoder for each field."""
+
     def __init__(self, decode: Decode, allow_pickle: bool) -> None:
         if not isinstance(decode, bool | Mapping) and decode != "pil":
             raise ValueError(f"decode must be True, False, 'pil' or a mapping, not {decode!r}")
-        self._decode, self._allow_pickle = decode, allow_pickle
+        self._decode = decode
+        self._maker = _TensorMaker(allow_pickle, keeps_images=decode == "pil")
         self._overrides = dict(decode) if isinstance(decode, Mapping) else {}
         for name, function in self._overrides.items():
             if not callable(function):
@@ -47,95 +58,48 @@ class Decoder:
         return [] if is_used else list(map(repr, self._overrides))
 
     def for_field(self, field: Field, shown_as: FieldName) -> FieldDecoder:
+        """A function given for the field by name gets its bytes as stored, even if gzipped."""
         if override := self._override(_own_names(field, shown_as)):
             return override
-        if override := self._override(_kind_names(field)):
-            decoder = override
-        elif field.is_flat and self._decode is False:
-            decoder = FieldDecoder(None)
-        elif field.encoding is Encoding.FILE:
-            decoder = self._for_member(field)
-        elif field.encoding is Encoding.MDS:
-            decoder = self._for_mds(field)
-        else:
-            decoder = self._for_tensordict(field)
-        if values.is_gzipped(field) and self._decode is not False:
-            inner = decoder.parse or bytes
-            return decoder._replace(parse=lambda raw: inner(values.gunzip(raw)))
+        if field.is_flat and self._decode is False:
+            return FieldDecoder(None)
+        decoder = self._override(_kind_names(field)) or self._by_codec(field)
+        if is_gzipped(field):
+            return decoder._replace(parse=unzipping(field, decoder.parse or bytes))
         return decoder
 
     def _override(self, names: list[str | FieldName]) -> FieldDecoder | None:
         given = (self._overrides[name] for name in names if name in self._overrides)
         return next((FieldDecoder(function, makes_tensors=True) for function in given), None)
 
-    def _for_member(self, field: Field) -> FieldDecoder:
-        extension = values.extension(field)
-        if extension in images.EXTENSIONS:
-            return self._image()
-        if extension in extensions.PICKLE:
-            return FieldDecoder(self._unpickle)
-        if extension in extensions.TORCH:
-            return FieldDecoder(self._torch_load)
-        parse = values.parser(field)
-        if parse and extension in ("npy", "npz", *extensions.TENBIN):
-            return FieldDecoder(lambda raw: self._arrays(parse, raw), makes_tensors=True)
-        return FieldDecoder(parse, makes_tensors=True)
+    def _by_codec(self, field: Field) -> FieldDecoder:
+        if field.encoding is Encoding.TENSOR:  # whose bytes are a tensor's already
+            return FieldDecoder(None)
+        codec = codec_of(field)
+        return FieldDecoder(
+            codec.parser(field, self._maker), codec.gives_arrays, codec.header(field)
+        )
 
-    def _for_mds(self, field: Field) -> FieldDecoder:
-        encoding = field.dtype
-        if encoding in ("jpeg", "png", "pil"):
-            return self._image(is_raw_pixels=encoding == "pil")
-        if item := LIST_ITEMS.get(encoding):
-            parse = self._image(is_raw_pixels=item == "pil").parse or bytes
-            return FieldDecoder(
-                lambda raw: [to_tensor(parse(i)) for i in split_list(encoding, raw)]
-            )
-        if encoding == "pkl":
-            return FieldDecoder(self._unpickle)
-        return FieldDecoder(values.parser(field), True, fixed_header(encoding))
 
-    def _for_tensordict(self, field: Field) -> FieldDecoder:
-        if field.encoding is Encoding.NESTED:
-            return FieldDecoder(lambda raw: _nested_tensor(field, raw))
-        if field.encoding is Encoding.PICKLED_ROWS:
-            return FieldDecoder(_unpickle_rows if self._allow_pickle else self._unpickle)
-        if field.encoding is Encoding.PICKLED_DATA:
-            return FieldDecoder(lambda raw: self._unpickle(raw)["data"])
-        if field.encoding is Encoding.PICKLE:
-            return FieldDecoder(self._unpickle)
-        return FieldDecoder(values.parser(field) if field.encoding is Encoding.JSON else None)
+class _TensorMaker(ValueMaker):
+    def item(self, value: Any) -> Any:
+        return to_tensor(value)
 
-    def _image(self, *, is_raw_pixels: bool = False) -> FieldDecoder:
-        if self._decode == "pil":
-            return FieldDecoder(images.from_mds_pixels if is_raw_pixels else images.to_pillow)
-        if is_raw_pixels:
-            return FieldDecoder(lambda raw: images.pixels_of(images.from_mds_pixels(raw)), True)
-        return FieldDecoder(images.to_array, makes_tensors=True)
+    def group(self, arrays: dict[str, NDArray[Any]]) -> Any:
+        return node_of({name: to_tensor(array) for name, array in arrays.items()})
 
-    def _arrays(self, parse: Parse, raw: bytes) -> Any:
-        try:
-            parsed = parse(raw)
-        except PickleNeededError:
-            if not self._allow_pickle:
-                raise
-            loaded = np.load(io.BytesIO(raw), allow_pickle=True)
-            parsed = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        if isinstance(parsed, dict):
-            return node_of({name: to_tensor(array) for name, array in parsed.items()})
-        return list(map(to_tensor, parsed)) if isinstance(parsed, list) else parsed
+    def nested_tensor(self, value: RawNestedTensor) -> torch.Tensor:
+        rank, *dims = value.table
+        shapes = [dims[start : start + rank] for start in range(0, len(dims), rank)]
+        sizes = list(map(prod, shapes))
+        flat = from_bytes(
+            np.frombuffer(bytearray(value.data), np.uint8), value.dtype, (sum(sizes),)
+        )
+        parts = zip(torch.split(flat, sizes), shapes, strict=True)
+        return torch.nested.nested_tensor([part.reshape(shape) for part, shape in parts])
 
-    def _unpickle(self, raw: bytes) -> Any:
-        if not self._allow_pickle:
-            raise PickleNeededError
-        return pickle.loads(raw)
-
-    def _torch_load(self, raw: bytes) -> Any:
-        try:
-            return torch.load(io.BytesIO(raw), "cpu", weights_only=not self._allow_pickle)
-        except pickle.UnpicklingError:
-            if self._allow_pickle:
-                raise
-            raise PickleNeededError from None
+    def torch_load(self, raw: bytes, *, weights_only: bool) -> Any:
+        return torch.load(io.BytesIO(raw), "cpu", weights_only=weights_only)
 
 
 def _own_names(field: Field, shown_as: FieldName) -> list[str | FieldName]:
@@ -145,19 +109,5 @@ def _own_names(field: Field, shown_as: FieldName) -> list[str | FieldName]:
 def _kind_names(field: Field) -> list[str | FieldName]:
     """A member's extension, or an MDS column's encoding."""
     if field.encoding is Encoding.FILE:
-        return [values.extension(field), f".{values.extension(field)}"]
-    return [field.dtype] if field.encoding is Encoding.MDS else []
-
-
-# Every row of a shard is in the one pickle, so it is not loaded again for each.
-_unpickle_rows = lru_cache(8)(pickle.loads)
-
-
-def _nested_tensor(field: Field, raw: bytes) -> torch.Tensor:
-    rank, *dims = field.shape
-    shapes = [dims[start : start + rank] for start in range(0, len(dims), rank)]
-    flat = from_bytes(
-        np.frombuffer(bytearray(raw), np.uint8), field.dtype, (sum(map(prod, shapes)),)
-    )
-    parts = torch.split(flat, list(map(prod, shapes)))
-    return torch.nested.nested_tensor([p.reshape(s) for p, s in zip(parts, shapes, strict=True)])
+        return [extension_of(field), f".{extension_of(field)}"]
+    return [field.dtype] if field.is_flat else []

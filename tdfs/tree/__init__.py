@@ -6,13 +6,30 @@ import numpy as np
 
 from indexer.database.members import members_of
 from indexer.database.rows import ShardRow
+from indexer.index import Index, open_shards
 from indexer.reading.keys import Location
 from indexer.reading.shards import OpenShards
 from tdfs.tree.archives import ArchiveDirectory
-from tdfs.tree.nodes import Directory, Entries, FixedDirectory, Node, numbered
+from tdfs.tree.nodes import Directory, Entries, FixedDirectory, Node, numbered, resolve
 from tdfs.tree.samples import BUCKET, Buckets, SampleRange
 
 TreeView: TypeAlias = Literal["shards", "raw", "merged", "samples"]
+
+
+class Tree:
+    """An index as files and folders, in one view. It needs no FUSE, and reads only what is asked.
+
+    Attributes:
+        top: The directory that a mount shows at its mountpoint.
+    """
+
+    def __init__(self, index: Index, view: TreeView = "shards") -> None:
+        self.index, self.view = index, view
+        self.top = top_of(open_shards(index), view)
+
+    def find(self, path: str, *, follow_last: bool = True) -> Node:
+        """The node at a path as people type it. Raises `PathError` if there is none."""
+        return resolve(self.top, path, follow_last=follow_last)
 
 
 def check_view(view: str) -> None:

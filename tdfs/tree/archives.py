@@ -2,17 +2,17 @@
 
 import stat
 
+from indexer.codecs import ADDED_FILES, LEAF_SUFFIX
 from indexer.database.members import Member, find_member, members_in, merged_members_in
-from indexer.formats.tensordict.meta import LEAF_SUFFIX
 from indexer.layout import Encoding, Field
 from indexer.names import to_bytes
 from indexer.reading.shards import OpenShards
-from tdfs.tree.files import ADDED_FILES, StoredFile
+from tdfs.tree.files import DerivedFile, StoredFile
 from tdfs.tree.nodes import DIRECTORY_MODE, Directory, Entries, File, Node, Symlink
 
 
 class ArchiveDirectory(Directory):
-    """`shard` is None for the overlay."""
+    """A folder inside an archive. `shard` is None for the overlay of all of them."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class ArchiveDirectory(Directory):
         if self._has_added_files and extension in ADDED_FILES:
             leaf = self._find(stem + LEAF_SUFFIX)
             if leaf and (tensor := _tensor(leaf)):
-                return ADDED_FILES[extension](self._file(leaf), tensor.dtype, tensor.shape)
+                return self._added_file(leaf, tensor, extension)
         return None
 
     def children(self) -> Entries:
@@ -48,10 +48,10 @@ class ArchiveDirectory(Directory):
             name = member.path[start:]
             yield name, self._file(member) if stat.S_ISREG(member.mode) else self._node(member)
             if name.endswith(LEAF_SUFFIX) and self._has_added_files and (tensor := _tensor(member)):
-                for extension, kind in ADDED_FILES.items():
+                for extension in ADDED_FILES:
                     added = name.removesuffix(LEAF_SUFFIX) + extension
                     if not self._find(added):
-                        yield added, kind(self._file(member), tensor.dtype, tensor.shape)
+                        yield added, self._added_file(member, tensor, extension)
 
     def _find(self, name: str) -> Member | None:
         return find_member(self._shards.catalog, self._shard, self._prefix + name)
@@ -82,6 +82,10 @@ class ArchiveDirectory(Directory):
         shard = self._shards[member.shard]
         mtime = shard.row.base_mtime + member.mtime
         return StoredFile(shard, member.row, member.offset, member.size, mtime, member.mode)
+
+    def _added_file(self, leaf: Member, tensor: Field, extension: str) -> File:
+        stored = self._file(leaf)
+        return DerivedFile(stored, ADDED_FILES[extension](stored, tensor.dtype, tensor.shape))
 
 
 def _tensor(member: Member) -> Field | None:

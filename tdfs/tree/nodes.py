@@ -25,6 +25,8 @@ class Node:
 
 
 class File(Node):
+    """A node with bytes to read."""
+
     __slots__ = ()
 
     @abstractmethod
@@ -37,6 +39,8 @@ class File(Node):
 
 
 class Directory(Node):
+    """A node with named children, which are made when they are asked for."""
+
     def __init__(self, mtime: int, mode: int = DIRECTORY_MODE) -> None:
         super().__init__(mode, 0, mtime)
 
@@ -71,6 +75,8 @@ class FixedDirectory(Directory):
 
 
 class Symlink(Node):
+    """A link at `path` in a shard, whose `text` is followed from the top of that shard."""
+
     def __init__(self, text: str, size: int, mtime: int, path: str, shard_top: Directory) -> None:
         super().__init__(stat.S_IFLNK | 0o777, size, mtime)
         self.text, self.path, self.shard_top = text, path, shard_top

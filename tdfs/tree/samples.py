@@ -1,26 +1,19 @@
 """Samples as directories, with their nested keys as folders and files."""
 
-import json
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from indexer.codecs import mds_values
-from indexer.codecs.dtypes import ITEM_SIZES
-from indexer.formats.tensordict.meta import LEAF_SUFFIX
-from indexer.layout import Encoding, Field
+from indexer.codecs import codec_of
+from indexer.layout import Field
 from indexer.names import escape_key
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
-from tdfs.tree.files import ADDED_FILES, NpyFile, RenderedFile, StoredFile
+from tdfs.tree.files import DerivedFile, StoredFile
 from tdfs.tree.nodes import Directory, Entries, File, FixedDirectory, Node, numbered
 
 BUCKET = 1000
-
-_MDS_EXTENSIONS = mds_values.FILE_EXTENSIONS | dict.fromkeys(
-    ("str", "str_int", "str_float", "str_decimal"), "txt"
-)
 
 
 class Buckets(Directory):
@@ -96,37 +89,5 @@ def _nodes(field: Field, stored: File) -> Iterator[tuple[str, Node]]:
     """What shows a field, and the ending that each adds to its name."""
     if field.is_branch:
         yield "", FixedDirectory(stored.mtime)
-    elif field.encoding is Encoding.FILE:
-        yield "", stored
-    elif field.encoding is Encoding.MDS:
-        yield _mds_node(field.dtype, stored)
-    elif field.encoding is Encoding.JSON:
-        yield _json_node(stored)
-    elif field.encoding in (Encoding.TENSOR, Encoding.NESTED):
-        is_flat = field.encoding is Encoding.NESTED
-        shape = (stored.size // ITEM_SIZES[field.dtype],) if is_flat else field.shape
-        yield LEAF_SUFFIX, stored
-        for extension, kind in ADDED_FILES.items():
-            yield extension, kind(stored, field.dtype, shape)
-    elif field.encoding is not Encoding.LOST:
-        yield ".pkl", stored
-
-
-def _json_node(stored: File) -> tuple[str, Node]:
-    value = json.loads(stored.read(0, stored.size))
-    is_text = isinstance(value, str)
-    text = value if is_text else json.dumps(value, ensure_ascii=False)
-    return ".txt" if is_text else ".json", RenderedFile(stored, text.encode(errors="replace"))
-
-
-def _mds_node(encoding: str, stored: File) -> tuple[str, Node]:
-    if not mds_values.is_array(encoding) and not mds_values.is_scalar(encoding):
-        return "." + _MDS_EXTENSIONS.get(encoding, "bin"), stored
-    head = stored.read(0, min(stored.size, mds_values.LONGEST_ARRAY_HEADER))
-    try:
-        dtype, shape, length = mds_values.array_header(encoding, head, stored.size)
-    except ValueError:  # the writer lets bytes into any column
-        return ".bin", stored
-    if mds_values.is_array(encoding):
-        return ".npy", NpyFile(stored, dtype.name, shape, skip=length)
-    return ".txt", RenderedFile(stored, f"{np.frombuffer(head, dtype)[0]!s}\n".encode())
+    for ending, content in codec_of(field).files(field, stored).items():
+        yield ending, stored if content is stored else DerivedFile(stored, content)

@@ -11,8 +11,8 @@ from indexer import limits
 from indexer.errors import SourceError, reason
 from indexer.layout import Encoding, Field, Integers
 from indexer.names import Split, split_path, to_bytes, to_text
-from tdfs.writing.stored import StoredSamples
-from tdfs.writing.values import Sample
+from tdfs.writing.pack import StoredSamples
+from tdfs.writing.target import RefusedSampleError, Sample
 
 _DIGITS = re.compile(r"[0-9]+")
 
@@ -47,8 +47,9 @@ class LooseFiles:
             data = [_read(self._folder / f"{key}{suffix}") for suffix in suffixes]
             yield self._stored.sample(fields, data, key=key, number=number)
 
-    def describe(self, number: int) -> str:
-        return f"{self._folder}: sample {self._key(number)!r}"
+    def blame(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
+        key = self._key(number)
+        return error.about(f"{self._folder}: sample {key!r}", shard=None, key=key)
 
     def left_out(self) -> list[str]:
         return [

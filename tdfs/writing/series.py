@@ -1,4 +1,4 @@
-"""Dealing samples into one shard after another."""
+"""Dealing samples into one shard after another, and indexing the shards at the end."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -6,18 +6,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from indexer.errors import reason
+from indexer.building import discover
+from indexer.database.catalog import Catalog
+from indexer.errors import IndexFileError, ShardError, SourceError, StaleShardError, reason
+from indexer.index import Index, build_index, open_shards
 from indexer.names import Split
+from indexer.storage.locations import Access
 from indexer.units import counted
-from tdfs.writing.errors import RefusedSampleError, WriteError
-from tdfs.writing.folder import OutputFolder
-from tdfs.writing.pattern import Pattern
+from tdfs.writing.folder import OutputFolder, Pattern
 from tdfs.writing.tar import TarTarget, ZstdTarTarget
-from tdfs.writing.target import Settings, Target
+from tdfs.writing.target import RefusedSampleError, Sample, Settings, Target, WriteError
 from tdfs.writing.tdz import TdzTarget
-from tdfs.writing.values import Sample
 
 DEFAULT_MAX_BYTES = 10**9
+_MOST_REFRESHES = 4
 
 _TARGETS: dict[str, type[Target[Any]]] = {
     ".tar": TarTarget,
@@ -27,6 +29,8 @@ _TARGETS: dict[str, type[Target[Any]]] = {
 
 
 class ShardLimits(NamedTuple):
+    """When a shard is full."""
+
     samples: int | None
     bytes: int | None
 
@@ -43,7 +47,10 @@ class ShardLimits(NamedTuple):
 
 
 class ShardSeries:
-    """After a failure to write, it is abandoned: a shard with a gap is never published."""
+    """The shards of one pattern, filled in turn.
+
+    After a failure to write, it is abandoned: a shard with a gap is never published.
+    """
 
     def __init__(
         self,
@@ -145,8 +152,8 @@ class ShardSeries:
             self.abandon()
             if isinstance(error, WriteError) or not isinstance(error, OSError):
                 raise
-            path = self._folder.next_path
-            raise WriteError(f"{path}: cannot write: {reason(error)}. {self._kept()}") from error
+            cause, path = f"cannot write: {reason(error)}", str(self._folder.next_path)
+            raise WriteError(cause, shard=path, remedy=self._kept()) from error
 
     def _require_sound(self) -> None:
         if self._is_abandoned:
@@ -163,3 +170,53 @@ class ShardSeries:
         with suppress(OSError):  # closing flushes, which fails again on a full disk
             self._handles.close()
         self._folder.release()
+
+
+def index_folder(series: ShardSeries) -> Index:
+    """The index of the folder, or of the series alone if the folder's other files prevent that."""
+    folder, split = series.pattern.folder, series.settings.split
+    try:
+        if series.pattern.suffix == ".tdz":
+            return _refresh_until_current(folder, None)
+        if _split_of(folder) == split or not _has_other_shards(series):
+            return _refresh_until_current(folder, split)
+        cause = "its other shards end their keys at another dot"
+    except (ShardError, SourceError, StaleShardError) as error:
+        cause = str(error)
+    index = index_alone(series)
+    series.settings.warn(f"only the new shards were indexed, and not all of {folder}: {cause}")
+    return index
+
+
+def index_alone(series: ShardSeries) -> Index:
+    return build_index(series.paths, split=series.settings.split)
+
+
+def holds_only(index: Index, series: ShardSeries) -> bool:
+    return open_shards(index).catalog.shard_count == len(series.paths)
+
+
+def _refresh_until_current(folder: Path, split: Split | None) -> Index:
+    """A build lists the shards before it waits its turn, so it can undo a later writer's build.
+
+    Looking again mends that. If shards keep coming, their own writer will have the last word.
+    """
+    index = build_index(folder, split=split)
+    for _ in range(_MOST_REFRESHES):
+        build_id = open_shards(index).catalog.build_id
+        index.close()
+        index = build_index(folder, split=split)
+        if open_shards(index).catalog.build_id == build_id:
+            break
+    return index
+
+
+def _split_of(folder: Path) -> Split:
+    try:
+        return Catalog(folder / discover.FOLDER_INDEX).options.split
+    except IndexFileError:
+        return "first"
+
+
+def _has_other_shards(series: ShardSeries) -> bool:
+    return len(discover.find([str(series.pattern.folder)], Access()).shards) > len(series.paths)

@@ -1,21 +1,49 @@
-"""Writing a `.tar` or a `.tar.zst`."""
+"""Writing a `.tar` or a `.tar.zst`, with a file for each field."""
 
+import gzip
+import re
+import struct
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from tdfs.writing.errors import ClashError
-from tdfs.writing.members import members_of
-from tdfs.writing.seekable import SeekableWriter
-from tdfs.writing.target import Settings, Target
-from tdfs.writing.values import Sample
+from indexer import limits
+from indexer.codecs import (
+    FILE_CODECS,
+    Branch,
+    FileBytes,
+    Opaque,
+    RawNestedTensor,
+    RawTensor,
+    Stack,
+    Typed,
+    extension_for,
+)
+from indexer.names import METADATA_FOLDER, split_path, to_bytes, without_dot_slash
+from tdfs.writing.target import ClashError, Sample, Settings, Target, blaming
+from tdfs.writing.values import SAVER, check_depth, typed
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MTIME = 315_532_800  # 1980, as in a zip. A fixed time makes equal samples give equal shards.
+_BYTES = (bytes, bytearray, memoryview)
+# Extensions that are as likely to be meant as plain words.
+_WORDS = ("id", "index", "text", "transcript", "image", "img", "msg")
+_TEXT_THAT_IS_READ_AS_BYTES = ("html", "htm")
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+
+_FRAME_BYTES = 256 << 10  # what a reader must inflate to reach any one byte
+_SKIPPABLE_HEADER = struct.Struct("<II")
+_SKIPPABLE_MAGIC = 0x184D2A5E
+_ENTRY = struct.Struct("<II")
+_FOOTER = struct.Struct("<IBI")
+_SEEKABLE_MAGIC = 0x8F92EAB1
+_FRAME_OVERHEAD = 64  # with a 256th of the content, the most that a frame can grow by
 
 
 class TarSample(NamedTuple):
+    """A sample as the blocks of a tar."""
+
     key: str
     blocks: dict[str, tuple[bytes, bytes, bytes]]  # header, data and padding, by field
     size: int
@@ -30,7 +58,7 @@ class TarTarget(Target[TarSample]):
 
     @staticmethod
     def encode(sample: Sample, settings: Settings) -> TarSample:
-        key, files = members_of(sample, settings)
+        key, files = _key_and_files(sample, settings)
         blocks = {name.lower(): _blocks(f"{key}.{name}", data) for name, data in files.items()}
         return TarSample(key, blocks, sum(sum(map(len, parts)) for parts in blocks.values()))
 
@@ -67,7 +95,7 @@ class TarTarget(Target[TarSample]):
 class ZstdTarTarget(TarTarget):
     def __init__(self, file: BinaryIO, settings: Settings) -> None:
         super().__init__(file, settings)
-        self._frames = SeekableWriter(file)
+        self._frames = _SeekableWriter(file)
         self._write = self._frames.write
 
     def fits(self, sample: TarSample, max_bytes: int) -> bool:
@@ -91,3 +119,180 @@ def _blocks(path: str, data: bytes) -> tuple[bytes, bytes, bytes]:
 @lru_cache(1024)
 def _shared_set(*fields: str) -> frozenset[str]:
     return frozenset(fields)
+
+
+def _key_and_files(sample: Sample, settings: Settings) -> tuple[str, dict[str, bytes]]:
+    """Files go by what follows the key and its dot, and are read back as this sample."""
+    key = f"{sample.number:09}" if sample.key is None else without_dot_slash(sample.key)
+    with blaming(()):
+        _check_key(key, settings)
+    files: dict[str, bytes] = {}
+    taken = set()
+    for name, data in _FileEncoder(settings, sample.is_copy).files((), sample.content):
+        with blaming((name,)):
+            _check_file(key, name, len(data), settings)
+            if name.lower() in taken:
+                raise ValueError("two fields would have this name")
+        taken.add(name.lower())
+        files[name] = data
+    return key, dict(sorted(files.items()))
+
+
+class _FileEncoder:
+    """Chooses the codec for each field: by its name if that says, or else by its type."""
+
+    def __init__(self, settings: Settings, is_copy: bool) -> None:
+        self._settings, self._is_copy = settings, is_copy
+
+    def files(self, path: tuple[str, ...], value: Any) -> Iterator[tuple[str, bytes]]:
+        name = ".".join(path)
+        if isinstance(value, FileBytes):
+            is_named = f".{name}".endswith(f".{value.extension}")
+            yield name if is_named else f"{name}.{value.extension}", value.data
+            return
+        with blaming(path):
+            check_depth(path)
+            _check_field(path)
+            # The last step of a nested key is a name, unless it has an extension of its own.
+            has_extension = len(path) == 1 or (len(path) > 1 and "." in path[-1])
+            data = self._by_extension(name.lower(), value) if has_extension else None
+            if data is not None:
+                self._warn_of_changes(name, value)
+                yield name, data
+            elif isinstance(known := typed(value), RawTensor | Opaque):
+                extension, data = _by_type(known)
+                self._warn_of_changes(extension, value)
+                yield f"{name}.{extension}", data
+            else:
+                for key, child in self._children(known).items():
+                    yield from self.files((*path, key), child)
+
+    def _warn_of_changes(self, name: str, value: Any) -> None:
+        codec = FILE_CODECS.get(name.removesuffix(".gz").rpartition(".")[2])
+        if codec and (caveat := codec.caveat(value)):
+            self._settings.warn(caveat)
+
+    def _children(self, value: Typed) -> dict[str, Any]:
+        if not isinstance(value, Branch):
+            kinds = {Stack: "a lazy stack", RawNestedTensor: "a nested tensor"}
+            raise TypeError(f"a tar cannot hold {kinds[type(value)]}; write a .tdz")
+        if not value.children:
+            raise ValueError("it has no fields, so a tar would have no trace of it")
+        if value.batch:
+            self._settings.warn(
+                "a tar keeps no batch sizes or dimension names: each TensorDict is one sample, "
+                "and is read back with the batch size []"
+            )
+        return value.children
+
+    def _by_extension(self, name: str, value: Any) -> bytes | None:
+        """None if the name does not settle how to encode this value."""
+        stem = name.removesuffix(".gz")
+        plain = value.value if isinstance(value, Opaque) else value
+        if isinstance(plain, _BYTES):
+            if self._is_copy:
+                return None
+            data: bytes | None = bytes(plain)
+            if data and data.startswith(_GZIP_MAGIC):
+                return data
+        else:
+            data = self._encode(stem, value)
+        return data if data is None or stem == name else gzip.compress(data, mtime=0)
+
+    def _encode(self, name: str, value: Any) -> bytes | None:
+        extension = name.rpartition(".")[2]
+        codec = FILE_CODECS.get(extension)
+        if codec is None:
+            is_file_name = "." in name or extension in _TEXT_THAT_IS_READ_AS_BYTES
+            return value.encode() if isinstance(value, str) and is_file_name else None
+        if self._is_copy and codec.is_lossy:
+            return None
+        try:
+            return codec.encode(value, SAVER)
+        except TypeError as error:
+            if isinstance(value, Typed) or extension in _WORDS:
+                return None
+            raise TypeError(f"cannot be written as .{extension}: {error}") from None
+
+
+def _by_type(value: RawTensor | Opaque) -> tuple[str, bytes]:
+    if isinstance(value, Opaque) and isinstance(value.value, _BYTES):
+        return "bin", bytes(value.value)
+    extension = extension_for(value)
+    try:
+        return extension, FILE_CODECS[extension].encode(value, SAVER)
+    except TypeError as error:
+        raise TypeError(
+            f"{error}. Pass bytes, or end the field's name in .pkl to have it pickled."
+        ) from None
+
+
+def _check_key(key: str, settings: Settings) -> None:
+    name = key.rpartition("/")[2]
+    if not name or name.startswith(".") or "\0" in key or ".." in key.split("/"):
+        raise ValueError("the key is not a path that a sample's files can have")
+    if "." in name and settings.split == "first":
+        raise ValueError(
+            "readers end a key at the first dot of its last part; replace the dot, as with _"
+        )
+    if METADATA_FOLDER.match(key):
+        raise ValueError("readers pass over the folders __MACOSX/ and __NAME__/")
+
+
+def _check_field(path: tuple[str, ...]) -> None:
+    if path and not path[-1]:
+        raise ValueError("its name is empty")
+    if path and path[-1] != path[-1].lower():
+        raise ValueError(f"a tar's fields are read in lower case; name it {path[-1].lower()!r}")
+    if len(path) == 1 and re.fullmatch("__.*__", path[0]):
+        raise ValueError("names between double underscores belong to the readers")
+
+
+def _check_file(key: str, name: str, size: int, settings: Settings) -> None:
+    path = f"{key}.{name}"
+    if "\0" in name or split_path(path, settings.split) != (key, f".{name}"):
+        raise ValueError(f"{path!r} would be read as another key's file")
+    if len(to_bytes(path)) > limits.PATH_BYTES:
+        raise ValueError(f"its path is over the limit of {limits.PATH_BYTES} bytes")
+    if size > limits.FIELD_BYTES:
+        raise ValueError(f"it is over the limit of {limits.FIELD_BYTES} bytes")
+
+
+class _SeekableWriter:
+    """Zstandard's seekable format: independent frames, then a table of their sizes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        import zstandard
+
+        self._file = file
+        self._compressor = zstandard.ZstdCompressor(write_checksum=True)
+        self._pending = bytearray()
+        self._table = bytearray()
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while len(rest) >= (room := _FRAME_BYTES - len(self._pending)):
+            self._pending += rest[:room]
+            self.end_frame()
+            rest = rest[room:]
+        self._pending += rest
+
+    def end_frame(self) -> None:
+        if self._pending:
+            frame = self._compressor.compress(self._pending)
+            self._file.write(frame)
+            self._table += _ENTRY.pack(len(frame), len(self._pending))
+            self._pending.clear()
+
+    def largest_size(self, more: int) -> int:
+        """The size of the finished file if `more` bytes follow and nothing compresses."""
+        content = len(self._pending) + more
+        frames = content // _FRAME_BYTES + 2  # one may be ended early
+        growth = content // 256 + frames * (_FRAME_OVERHEAD + _ENTRY.size)
+        table = _SKIPPABLE_HEADER.size + len(self._table) + _FOOTER.size
+        return self._file.tell() + content + growth + table
+
+    def finish(self) -> None:
+        self.end_frame()
+        table = self._table + _FOOTER.pack(len(self._table) // _ENTRY.size, 0, _SEEKABLE_MAGIC)
+        self._file.write(_SKIPPABLE_HEADER.pack(_SKIPPABLE_MAGIC, len(table)) + table)

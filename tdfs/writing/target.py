@@ -1,18 +1,32 @@
-"""What a format must do to be written."""
+"""What a format is given to write, what it must do, and how it refuses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
+from indexer.codecs import Branch, Stack
+from indexer.errors import TdfsError, reason
 from indexer.names import Split
-from tdfs.writing.values import Sample
 
+FieldPath: TypeAlias = tuple[str | int, ...]
 _Encoded = TypeVar("_Encoded")
+
+
+class Sample(NamedTuple):
+    """A sample on its way to a shard."""
+
+    content: Branch | Stack
+    key: str | None
+    number: int  # stands in for the key where one is needed
+    is_copy: bool = False  # read from a shard, so no name in it asks for an encoding
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What holds for every shard of a series."""
+
     warn: Callable[[str], None]
     allow_pickle: bool = False
     split: Split = "first"
@@ -43,3 +57,37 @@ class Target(ABC, Generic[_Encoded]):
 
     def close(self) -> None:
         """Give up what it holds besides the file."""
+
+
+class WriteError(TdfsError):
+    """Shards could not be written."""
+
+
+class ShardExistsError(WriteError, FileExistsError):
+    """A shard's name is taken, and overwriting was not asked for."""
+
+
+class RefusedSampleError(WriteError, ValueError):
+    """The target cannot hold a sample. None of it was written, and writing can go on."""
+
+    def about(self, sample: str, *, shard: str | None, key: str | None) -> Self:
+        """The same refusal from a caller that knows the sample, which `sample` says in words."""
+        error = type(self)(f"{sample}: {self}")
+        error.cause, error.shard, error.key, error.field = self.cause, shard, key, self.field
+        return error
+
+
+class ClashError(RefusedSampleError):
+    """A sample cannot share a shard with those before it, but could start one."""
+
+
+@contextmanager
+def blaming(path: FieldPath) -> Iterator[None]:
+    """Refuses the sample, in the name of the innermost field that fails."""
+    try:
+        yield
+    except (TdfsError, MemoryError, Warning):
+        raise
+    except Exception as error:  # each encoder has errors of its own
+        field = "/".join(map(str, path)) if path else None
+        raise RefusedSampleError(reason(error), field=field) from error

@@ -3,24 +3,24 @@
 Its layout depends on all its rows, so they wait in a scratch file until the last has come.
 """
 
+import json
 import os
 import struct
 import tempfile
 import zipfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
-from indexer.formats.tensordict.meta import LEAF_SUFFIX
+from indexer.codecs import LEAF_SUFFIX, META
 from indexer.layout import Encoding, Field
-from tdfs.writing.cells import Row, row_of
-from tdfs.writing.columns import Columns
-from tdfs.writing.errors import ClashError
-from tdfs.writing.memmap import Chunks, saved_files
-from tdfs.writing.target import Settings, Target
-from tdfs.writing.values import Sample
+from indexer.names import escape_key
+from tdfs.writing.rows import ColumnLayout, Row, row_of
+from tdfs.writing.target import ClashError, FieldPath, Sample, Settings, Target
+
+Chunks: TypeAlias = Iterable[bytes]
 
 _ALIGNMENT = 64  # of tensors in the file, so that tensordict can map them
 _PADDING = struct.Struct("<HH")
@@ -32,6 +32,13 @@ _LONGEST_ROW_FOLDER = "2147483647/"
 _GROWTH_BY_STACKING = 32  # of a field's metadata, when it gains the dimension of the rows
 _CHUNK = 1 << 20
 _LAZY_ROOT = Field((), Encoding.STACK, "", (0,), (None,))
+_STACKED_PICKLE = "pickle.pkl"
+_MODULES = {
+    "TensorDict": "_td",
+    "LazyStackedTensorDict": "_lazy",
+    "NonTensorStack": "tensorclass",
+    "NonTensorData": "tensorclass",
+}
 
 
 class TdzTarget(Target[Row]):
@@ -41,7 +48,7 @@ class TdzTarget(Target[Row]):
         self._bounds = array("q", [0])  # of each cell in the scratch file
         self._rows: list[tuple[Field, ...]] = []
         self._distinct: dict[tuple[Field, ...], tuple[Field, ...]] = {}
-        self._columns: Columns | None = None
+        self._columns: ColumnLayout | None = None
         self._rank = 0
         self._lazy_overhead = _overhead((_LAZY_ROOT,))
 
@@ -82,23 +89,23 @@ class TdzTarget(Target[Row]):
     def close(self) -> None:
         self._scratch.close()
 
-    def _columns_with(self, row: Row) -> Columns | None:
+    def _columns_with(self, row: Row) -> ColumnLayout | None:
         if not self._rows:
-            return Columns.of(row)
+            return ColumnLayout.of(row)
         return self._columns.with_row(row) if self._columns else None
 
     def _by_row(self) -> Iterator[tuple[str, Chunks]]:
-        yield from saved_files([(_LAZY_ROOT, ())], "")
+        yield from _saved_files([(_LAZY_ROOT, ())], "")
         first = 0
         for number, fields in enumerate(self._rows):
             cells = ((field, [self._cell(cell)]) for cell, field in enumerate(fields, first))
-            yield from saved_files(cells, f"{number}/")
+            yield from _saved_files(cells, f"{number}/")
             first += len(fields)
 
-    def _by_column(self, columns: Columns) -> Iterator[tuple[str, Chunks]]:
-        return saved_files((self._column(columns, at) for at in range(len(columns.fields))), "")
+    def _by_column(self, columns: ColumnLayout) -> Iterator[tuple[str, Chunks]]:
+        return _saved_files((self._column(columns, at) for at in range(len(columns.fields))), "")
 
-    def _column(self, columns: Columns, position: int) -> tuple[Field, Chunks]:
+    def _column(self, columns: ColumnLayout, position: int) -> tuple[Field, Chunks]:
         field = columns.fields[position]
         cells = range(position, len(self._bounds) - 1, len(columns.fields))
         if position in columns.ragged:
@@ -144,11 +151,11 @@ class TdzTarget(Target[Row]):
 @lru_cache(1024)
 def _overhead(fields: tuple[Field, ...]) -> int:
     """The most that a row's files take beyond its cells."""
-    files = saved_files(((field, ()) for field in fields), _LONGEST_ROW_FOLDER)
+    files = _saved_files(((field, ()) for field in fields), _LONGEST_ROW_FOLDER)
     return sum(_member_overhead(path) + sum(map(len, chunks)) for path, chunks in files)
 
 
-def _overhead_by_column(columns: Columns, rows: int) -> int:
+def _overhead_by_column(columns: ColumnLayout, rows: int) -> int:
     fields = columns.fields
     commas = rows * sum(field.encoding is Encoding.JSON for field in fields)
     shape_tables = sum(
@@ -163,3 +170,74 @@ def _member_overhead(path: str) -> int:
     """The name and any padding are in both of a member's headers."""
     padding = _PADDING.size + _ALIGNMENT if path.endswith(LEAF_SUFFIX) else 0
     return _LOCAL_HEADER + _CENTRAL_HEADER + 2 * (len(path.encode()) + padding)
+
+
+def _saved_files(cells: Iterable[tuple[Field, Chunks]], top: str) -> Iterator[tuple[str, Chunks]]:
+    """Path and content of the files that tensordict would save under `top`, parents first."""
+    metas: dict[FieldPath, tuple[str, dict[str, Any]]] = {}
+    for field, chunks in cells:
+        path = top + "/".join(escape_key(str(step)) for step in field.path)
+        if field.path and isinstance(key := field.path[-1], str):
+            metas[field.path[:-1]][1][key] = _entry(field)
+        if field.is_branch:
+            metas[field.path] = f"{path}/" if field.path else top, _branch_meta(field)
+        elif field.encoding in (Encoding.TENSOR, Encoding.NESTED):
+            yield from _tensor_files(path, field, chunks)
+        else:
+            yield from _non_tensor_files(f"{path}/", field, chunks)
+    for folder, meta in metas.values():
+        yield folder + META, [json.dumps(meta).encode()]
+
+
+def _class_of(field: Field) -> str:
+    if field.is_branch:
+        return "TensorDict" if field.encoding is Encoding.NODE else "LazyStackedTensorDict"
+    return "NonTensorStack" if field.shape else "NonTensorData"
+
+
+def _type_meta(field: Field) -> dict[str, Any]:
+    name = _class_of(field)
+    return {"_type": f"<class 'tensordict.{_MODULES[name]}.{name}'>"}
+
+
+def _entry(field: Field) -> dict[str, Any]:
+    """What the parent's metadata says of the field."""
+    if field.encoding not in (Encoding.TENSOR, Encoding.NESTED):
+        return {"type": _class_of(field)}
+    shape, is_nested = field.shape, field.encoding is Encoding.NESTED
+    if is_nested:
+        shape = (len(shape) - 1) // shape[0], shape[0]
+    dtype = f"torch.{field.dtype}"
+    return {"device": "cpu", "shape": shape, "dtype": dtype, "is_nested": is_nested}
+
+
+def _branch_meta(field: Field) -> dict[str, Any]:
+    meta = _type_meta(field)
+    if field.encoding is Encoding.STACK:
+        return meta | {"stack_dim": field.shape[0], "stack_dim_name": field.dim_names[0]}
+    names = {"_names": field.dim_names} if any(field.dim_names) else {}
+    return meta | {"shape": field.shape, "device": "cpu", **names}
+
+
+def _tensor_files(path: str, field: Field, chunks: Chunks) -> Iterator[tuple[str, Chunks]]:
+    if field.encoding is Encoding.NESTED:
+        table = field.shape[1:]
+        yield f"{path}.shape{LEAF_SUFFIX}", [struct.pack(f"<{len(table)}q", *table)]
+    if field.encoding is Encoding.NESTED or 0 not in field.shape:
+        yield path + LEAF_SUFFIX, chunks
+
+
+def _non_tensor_files(folder: str, field: Field, chunks: Chunks) -> Iterator[tuple[str, Chunks]]:
+    meta = _type_meta(field)
+    if field.shape:
+        meta |= {"stack_dim": 0, "device": None}
+    else:
+        meta |= {"_metadata": None, "_is_non_tensor": True}
+    if field.encoding is Encoding.JSON:
+        opening = json.dumps(meta).removesuffix("}") + ', "data": '
+        yield folder + META, chain([opening.encode()], chunks, [b"}"])
+        return
+    if field.shape:
+        meta["data"] = _STACKED_PICKLE
+    yield folder + META, [json.dumps(meta).encode()]
+    yield folder + (_STACKED_PICKLE if field.shape else "other.pickle"), chunks

@@ -1,101 +1,38 @@
-"""A sample on its way to a shard, in terms that need no torch.
+"""Telling what the values in a user's sample are. Only those that are torch's import it."""
 
-The classes here are values whose type is settled, because they come from a TensorDict or a
-shard. Anything else in a sample is a plain Python value, which each target reads its own way.
-"""
-
-import json
+import io
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from indexer import limits
-from indexer.codecs.dtypes import ITEM_SIZES, numpy_dtype
+from indexer.codecs import (
+    ITEM_SIZES,
+    Branch,
+    Opaque,
+    RawNestedTensor,
+    RawTensor,
+    Saver,
+    Stack,
+    Typed,
+    to_json,
+)
+from tdfs.writing.target import FieldPath, blaming
 
-Shape: TypeAlias = tuple[int, ...]
-BYTES = (bytes, bytearray, memoryview)
-
-
-@dataclass
-class Tensor:
-    dtype: str
-    shape: Shape
-    data: bytes
-
-    @property
-    def is_numpy(self) -> bool:
-        """Whether NumPy has its dtype."""
-        return numpy_dtype(self.dtype).name == self.dtype
-
-    def array(self) -> NDArray[Any]:
-        if not self.is_numpy:
-            raise TypeError(f"NumPy has no {self.dtype}")
-        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+if TYPE_CHECKING:
+    import torch
 
 
-@dataclass
-class NestedTensor:
-    dtype: str
-    table: Shape  # the rank, then each component's shape
-    data: bytes
-
-
-@dataclass
-class Opaque:
-    """Non-tensor data. With a `batch`, it is nested lists with a value for each element."""
-
-    value: Any
-    batch: Shape = ()
-
-
-@dataclass
-class Encoded:
-    """The bytes of a file, of the kind that `extension` names."""
-
-    data: bytes
-    extension: str
-
-
-@dataclass
-class Node:
-    children: dict[str, Any] = field(default_factory=dict)
-    batch: Shape = ()
-    dim_names: tuple[str | None, ...] = ()
-
-
-@dataclass
-class Stack:
-    """A lazy stack."""
-
-    members: list["Node | Stack"]
-    dim: int
-    dim_name: str | None
-
-
-Settled: TypeAlias = Tensor | NestedTensor | Opaque | Encoded | Node | Stack
-
-
-class Sample(NamedTuple):
-    content: Node | Stack
-    key: str | None
-    number: int  # stands in for the key where one is needed
-    is_copy: bool = False  # read from a shard, so no name in it asks for an encoding
-
-
-def settle(value: Any) -> Settled:
+def typed(value: Any) -> Typed:
     """What a value is by its type alone. The entries of a dict are left as they are."""
-    if isinstance(value, Settled):
+    if isinstance(value, Typed):
         return value
     if is_torch(value):
-        from tdfs.writing.tensordicts import settle_torch
-
-        return settle_torch(value)
+        return _from_torch(value, ())
     if isinstance(value, Mapping) and _holds_more_than_json(value):
-        return node_of(value)
+        return branch_of(value)
     is_number = isinstance(value, float | complex) or (
         isinstance(value, int) and -(1 << 63) <= value < 1 << 63
     )
@@ -105,13 +42,13 @@ def settle(value: Any) -> Settled:
         array = np.asarray(value)
         if array.dtype.name in ITEM_SIZES:
             native = array if array.dtype.isnative else array.astype(array.dtype.name)
-            return Tensor(array.dtype.name, array.shape, native.tobytes())
+            return RawTensor(array.dtype.name, array.shape, native.tobytes())
     return Opaque(value)
 
 
-def node_of(entries: Mapping[Any, Any]) -> Node:
+def branch_of(entries: Mapping[Any, Any]) -> Branch:
     """A tuple is a nested key, as in a TensorDict."""
-    node = Node()
+    node = Branch()
     below: dict[str, dict[tuple[str, ...], Any]] = {}
     for key, value in entries.items():
         path = key if isinstance(key, tuple) and key else (key,)
@@ -123,7 +60,7 @@ def node_of(entries: Mapping[Any, Any]) -> Node:
             node.children[path[0]] = value
         else:
             below.setdefault(path[0], {})[path[1:]] = value
-    node.children |= {key: node_of(nested) for key, nested in below.items()}
+    node.children |= {key: branch_of(nested) for key, nested in below.items()}
     return node
 
 
@@ -135,33 +72,9 @@ def is_torch(value: Any) -> bool:
     )
 
 
-def check_depth(path: tuple[str | int, ...]) -> None:
+def check_depth(path: FieldPath) -> None:
     if len(path) >= limits.KEY_DEPTH:
         raise ValueError(f"it nests deeper than the limit of {limits.KEY_DEPTH}")
-
-
-def to_json(value: Any) -> bytes:
-    """Raises `TypeError` for what would come back as something else, tuples aside."""
-    text = json.dumps(value, separators=(",", ":"), default=_json_scalar)
-    _check_json_keys(value)
-    return text.encode()
-
-
-def _json_scalar(value: Any) -> Any:
-    if isinstance(value, np.generic) and isinstance(value.item(), int | float):
-        return value.item()
-    raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
-
-
-def _check_json_keys(value: Any) -> None:
-    if isinstance(value, dict):
-        if strange := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(f"JSON would turn the key {strange[0]!r} into a string")
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            if isinstance(item, dict | list | tuple):
-                _check_json_keys(item)
 
 
 def _holds_more_than_json(entries: Mapping[Any, Any]) -> bool:
@@ -172,3 +85,65 @@ def _holds_more_than_json(entries: Mapping[Any, Any]) -> bool:
     except TypeError:
         return True
     return False
+
+
+def _from_torch(value: Any, path: FieldPath) -> Typed:
+    import tensordict
+    import torch
+
+    with blaming(path):
+        if isinstance(value, torch.Tensor):
+            return _nested_tensor(value) if value.is_nested else _tensor(value)
+        if isinstance(value, tensordict.NonTensorStack):
+            return Opaque(value.tolist(), tuple(value.batch_size))
+        if tensordict.utils.is_non_tensor(value):
+            return Opaque(value.data)
+        return _collection(value, path)
+
+
+def _collection(value: Any, path: FieldPath) -> Branch | Stack:
+    import tensordict
+
+    if tensordict.is_tensorclass(value):
+        value = value.to_tensordict(retain_none=False)
+    if isinstance(value, tensordict.LazyStackedTensorDict):
+        members = [_collection(member, (*path, n)) for n, member in enumerate(value.tensordicts)]
+        return Stack(members, value.stack_dim, value.names[value.stack_dim])
+    children = {key: _from_torch(child, (*path, key)) for key, child in value.items()}
+    return Branch(children, tuple(value.batch_size), tuple(value.names) if any(value.names) else ())
+
+
+def _tensor(value: "torch.Tensor") -> RawTensor:
+    import torch
+
+    dtype = str(value.dtype).removeprefix("torch.")
+    if dtype not in ITEM_SIZES:
+        raise TypeError(f"shards cannot hold the dtype {dtype}")
+    if value.layout is not torch.strided:
+        raise TypeError(f"shards cannot hold the layout {value.layout}; use to_dense()")
+    # One copy settles the device, the strides and any pending conjugation.
+    flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
+    flat.view(value.shape).copy_(value.detach())
+    data = flat.view(torch.uint8).numpy().tobytes() if value.numel() else b""
+    return RawTensor(dtype, tuple(value.shape), data)
+
+
+def _nested_tensor(value: "torch.Tensor") -> RawNestedTensor:
+    parts = list(map(_tensor, value.unbind()))
+    table = (len(parts[0].shape), *(dim for part in parts for dim in part.shape))
+    return RawNestedTensor(parts[0].dtype, table, b"".join(part.data for part in parts))
+
+
+def _torch_save(value: Any) -> bytes:
+    import torch
+
+    from tdfs.data.tensors import from_bytes
+
+    if isinstance(value, RawTensor):
+        value = from_bytes(np.frombuffer(bytearray(value.data), np.uint8), value.dtype, value.shape)
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+SAVER = Saver(typed, _torch_save)

@@ -10,15 +10,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from indexer.codecs import Branch, Opaque, Stack
 from indexer.errors import TdfsWarning
 from indexer.index import Index
 from indexer.layout import KEY_FIELD
 from indexer.units import counted, parse_size
-from tdfs.writing import indexing
-from tdfs.writing.errors import RefusedSampleError, WriteError, blaming
-from tdfs.writing.pattern import Pattern
-from tdfs.writing.series import ShardLimits, ShardSeries
-from tdfs.writing.values import Node, Opaque, Sample, Stack, is_torch, node_of, settle
+from tdfs.writing.folder import Pattern
+from tdfs.writing.series import ShardLimits, ShardSeries, holds_only, index_alone, index_folder
+from tdfs.writing.target import RefusedSampleError, Sample, WriteError, blaming
+from tdfs.writing.values import branch_of, is_torch, typed
 
 # webdataset adds these to say where it read a sample, which is no longer true of the copy.
 _PROVENANCE = ("__url__", "__local_path__")
@@ -74,7 +74,7 @@ class ShardWriter:
             cause = "samples have been written and the writer has closed without an error"
             raise WriteError(f"{self._series.pattern.text}: there is no index until {cause}")
         if self._index_has_others:
-            self._index, self._index_has_others = indexing.index_alone(self._series), False
+            self._index, self._index_has_others = index_alone(self._series), False
         return self._index
 
     def write(self, sample: Any) -> None:
@@ -90,7 +90,7 @@ class ShardWriter:
             self._series.add(Sample(content, key, number))
         except RefusedSampleError as error:
             where = f"{self._series.pattern.text}: sample {number if key is None else key!r}"
-            raise RefusedSampleError(f"{where}: {error}") from error.__cause__
+            raise error.about(where, shard=None, key=key) from error.__cause__
 
     def close(self) -> None:
         """Finish the last shard, and bring the folder's index up to date."""
@@ -98,8 +98,8 @@ class ShardWriter:
             self._series.finish()
             self._is_closed = True
             if self.paths:
-                self._index = indexing.index_folder(self._series)
-                self._index_has_others = not indexing.holds_only(self._index, self._series)
+                self._index = index_folder(self._series)
+                self._index_has_others = not holds_only(self._index, self._series)
 
     def __enter__(self) -> Self:
         return self
@@ -116,11 +116,11 @@ class ShardWriter:
             self._series.abandon()
 
 
-def _content_and_key(sample: Any) -> tuple[Node | Stack, str | None]:
-    content = settle(sample) if is_torch(sample) else node_of(sample)
+def _content_and_key(sample: Any) -> tuple[Branch | Stack, str | None]:
+    content = typed(sample) if is_torch(sample) else branch_of(sample)
     if isinstance(content, Stack):
         return content, None
-    if not isinstance(content, Node):
+    if not isinstance(content, Branch):
         raise TypeError("it is non-tensor data alone, with no fields")
     for name in _PROVENANCE:
         content.children.pop(name, None)

@@ -123,7 +123,7 @@ def test_images(kind, mode, decoded):
 def test_first_image_of_a_process(kind):
     """Pillow knows a format only once its plugin is loaded, as writing has done in this one."""
     data = image_bytes(Image.fromarray(RGB), kind)
-    code = f"from tdfs.data.images import to_pillow; print(to_pillow({data!r}).format, end='')"
+    code = f"from indexer.codecs.images import to_pillow; print(to_pillow({data!r}).format, end='')"
     assert run(sys.executable, "-c", code).stdout == kind.upper().encode()
 
 

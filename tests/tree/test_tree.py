@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
+from indexer.codecs import preview
 from indexer.codecs.dtypes import ITEM_SIZES
 from tdfs import build_index
 from tdfs.fuse.operations import Paths
-from tdfs.tree import preview
 from tests.support import tdz_cases
 from tests.support.compare import in_tree, node_at
 from tests.support.shards import numbered_tar, rollout, symlink, write_tar

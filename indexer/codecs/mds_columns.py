@@ -1,4 +1,4 @@
-"""What the bytes of an MDS column mean, for the encodings that hold numbers, files or lists."""
+"""What the bytes of an MDS column mean, for the encodings that hold numbers or lists."""
 
 import struct
 from contextlib import suppress
@@ -7,26 +7,21 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 _KINDS = ("uint", "int", "float")
-_SCALARS = {"int": "int64"} | {
+SCALARS = {"int": "int64"} | {
     f"{kind}{bits}": f"{kind}{bits}"
     for kind in _KINDS
     for bits in (8, 16, 32, 64)
     if (kind, bits) != ("float", 8)
 }
-FILE_EXTENSIONS = {"jpeg": "jpg", "png": "png", "json": "json", "pkl": "pkl"}
-LIST_ITEMS = {
-    "list[pil]": "pil",
-    "list[jpeg]": "jpeg",
-    "list[png]": "png",
-    "jpeg_array": "jpeg",
-    "jpegarray": "jpeg",
-}
 LONGEST_ARRAY_HEADER = 2 + 8 * 63
 
 
 class ArrayHeader(NamedTuple):
+    """What the bytes of one array hold."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     length: int  # bytes before the values
@@ -36,12 +31,14 @@ class ArrayHeader(NamedTuple):
         return self.length + prod(self.shape) * self.dtype.itemsize
 
 
-def is_array(encoding: str) -> bool:
-    return encoding.partition(":")[0] == "ndarray"
+def read_array(encoding: str, raw: bytes) -> NDArray[Any]:
+    header = array_header(encoding, raw, len(raw))
+    return np.frombuffer(raw, header.dtype, offset=header.length).reshape(header.shape)
 
 
-def is_scalar(encoding: str) -> bool:
-    return encoding in _SCALARS
+def read_whole_number(raw: bytes) -> np.int64 | int:
+    number = int(raw)
+    return np.int64(number) if -(1 << 63) <= number < 1 << 63 else number
 
 
 def array_header(encoding: str, head: bytes, size: int) -> ArrayHeader:
@@ -58,8 +55,7 @@ def array_header(encoding: str, head: bytes, size: int) -> ArrayHeader:
 def fixed_header(encoding: str) -> ArrayHeader | None:
     """The header of every value, if the encoding leaves nothing for the bytes to say."""
     with suppress(LookupError, ValueError):
-        if is_array(encoding) or is_scalar(encoding):
-            return _parse(encoding, b"")
+        return _parse(encoding, b"")
     return None
 
 
@@ -74,8 +70,8 @@ def split_list(encoding: str, raw: bytes) -> list[bytes]:
 
 
 def _parse(encoding: str, head: bytes) -> ArrayHeader:
-    if is_scalar(encoding):
-        return ArrayHeader(np.dtype(_SCALARS[encoding]), (), 0)
+    if encoding in SCALARS:
+        return ArrayHeader(np.dtype(SCALARS[encoding]), (), 0)
     _, dtype, dims = (encoding + "::").split(":")[:3]
     position = 0
     if not dtype:
@@ -86,4 +82,4 @@ def _parse(encoding: str, head: bytes) -> ArrayHeader:
         dims_format = f"<{head[position] >> 2}{'BHIQ'[head[position] & 3]}"
         shape = struct.unpack_from(dims_format, head, position + 1)
         position += 1 + struct.calcsize(dims_format)
-    return ArrayHeader(np.dtype(_SCALARS[dtype]), shape, position)
+    return ArrayHeader(np.dtype(SCALARS[dtype]), shape, position)

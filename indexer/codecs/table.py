@@ -1,0 +1,336 @@
+"""The table of codecs. A new kind of value is one entry in it.
+
+An archive's member is looked up by its extension, an MDS column by its encoding, and a
+TensorDict's entry by its `Encoding`. The functions above the table build its entries.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from decimal import Decimal
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from indexer.codecs import files, mds_columns, serial
+from indexer.codecs.dtypes import to_array
+from indexer.codecs.files import Content, Files
+from indexer.codecs.mds_columns import ArrayHeader
+from indexer.codecs.values import (
+    Branch,
+    FileBytes,
+    Opaque,
+    Parse,
+    RawNestedTensor,
+    RawTensor,
+    Saver,
+    Shape,
+    Stack,
+    Typed,
+    ValueMaker,
+)
+from indexer.layout import Encoding, Field
+
+_Parser: TypeAlias = Callable[[Field, ValueMaker], Parse | None]
+_Encode: TypeAlias = Callable[[Any, Saver], bytes]
+
+_PILLOW = ValueMaker(keeps_images=True)
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+def _no_encoder(*_: object) -> bytes:
+    raise TypeError("only bytes can be written as such a file")
+
+
+class Codec(NamedTuple):
+    """All that tdfs knows about one kind of value.
+
+    Attributes:
+        describe: The dtype and shape that `tdfs info` shows; None where only parsing would tell.
+        files: What shows the field in the tree, given its stored bytes.
+        copy: The field as `tdfs pack` hands it to a writer, given its bytes and its sample's row.
+        parser: Gives the function from the field's bytes to its value, or None if they stay bytes.
+        is_plain: Whether parsing gives numbers, text or containers, from which columns can be made.
+        gives_arrays: Whether NumPy values that come of parsing are to be tensors in a batch.
+        header: The dtype and shape, if the bytes are nothing but the values of one array.
+        encode: A value as a file of this kind. Raises `TypeError` if it would not come back.
+        caveat: What to warn of when this value is encoded.
+        is_lossy: Whether encoding changes values, so that a copy must avoid it.
+        pixels: For images: the pixels of one, or of its file. Raises `TypeError` if it holds more.
+    """
+
+    describe: Callable[[Field], tuple[str | None, Shape | None]]
+    files: Callable[[Field, Content], Files]
+    copy: Callable[[Field, bytes, int, ValueMaker], Typed]
+    parser: _Parser = _nothing
+    is_plain: bool = True
+    gives_arrays: bool = True
+    header: Callable[[Field], ArrayHeader | None] = _nothing
+    encode: _Encode = _no_encoder
+    caveat: Callable[[Any], str | None] = _nothing
+    is_lossy: bool = False
+    pixels: Callable[[Any], Any] | None = None
+
+
+def _by(parse: Parse) -> Callable[[Field, ValueMaker], Parse]:
+    return lambda field, maker: parse
+
+
+def _by_maker(parse: Callable[[ValueMaker, bytes], Any]) -> Callable[[Field, ValueMaker], Parse]:
+    return lambda field, maker: partial(parse, maker)
+
+
+def _file(parser: _Parser = _nothing, encode: _Encode = _no_encoder, **more: Any) -> Codec:
+    """A member of an archive, which is shown and copied as it is."""
+
+    def copy(field: Field, raw: bytes, *_: object) -> Typed:
+        name = field.name[0]
+        stem = name[:-3] if name.lower().endswith(".gz") else name
+        return FileBytes(raw, name[stem.rfind(".") + 1 :])
+
+    return Codec(
+        lambda _: (None, None), lambda _, stored: {"": stored}, copy, parser, encode=encode, **more
+    )
+
+
+def _pickled_file(read: Callable[[ValueMaker, bytes], Any], encode: _Encode) -> Codec:
+    return _file(_by_maker(read), encode, is_plain=False, gives_arrays=False)
+
+
+def _image_file(pillow_format: str, *, is_lossy: bool = False) -> Codec:
+    """Any image is read whatever its extension; the format is the one that is written."""
+
+    def parser(field: Field, maker: ValueMaker) -> Parse:
+        from indexer.codecs import images
+
+        return images.to_pillow if maker.keeps_images else images.to_array
+
+    def encode(value: Any, saver: Saver) -> bytes:
+        from indexer.codecs import images
+
+        return images.write(pillow_format, value, saver)
+
+    def pixels(image: Any) -> Any:
+        from indexer.codecs import images
+
+        return images.exact_pixels(image)
+
+    def caveat(value: Any) -> str | None:
+        if is_lossy and isinstance(value, RawTensor):
+            return (
+                f"a TensorDict's pixels are compressed as {pillow_format}, which changes them a "
+                f"little. To copy {pillow_format} files, read them with decode=False"
+            )
+        return None
+
+    return _file(parser, encode, is_plain=False, caveat=caveat, is_lossy=is_lossy, pixels=pixels)
+
+
+def _column(ending: str, parser: _Parser = _nothing, **more: Any) -> Codec:
+    """An MDS column, which is shown as a file with this ending and copied as its value."""
+
+    def copy(field: Field, raw: bytes, row: int, maker: ValueMaker) -> Typed:
+        parse = parser(field, maker)
+        value = parse(raw) if parse else raw
+        if isinstance(value, np.ndarray | np.generic):
+            return RawTensor(value.dtype.name, value.shape, value.tobytes())
+        return Opaque(str(value) if isinstance(value, Decimal) else value)
+
+    codec = Codec(
+        lambda field: (field.dtype, None), lambda _, stored: {ending: stored}, copy, parser
+    )
+    return codec._replace(**more)
+
+
+def _file_column(extension: str) -> Codec:
+    """An MDS column that holds a file of this kind."""
+    file = FILE_CODECS[extension]
+    return _column(
+        f".{extension}",
+        file.parser,
+        is_plain=file.is_plain,
+        gives_arrays=file.gives_arrays,
+        copy=lambda field, raw, *_: FileBytes(raw, extension),
+    )
+
+
+def _list_column(item_encoding: str) -> Codec:
+    """An MDS column that holds several values of another encoding."""
+    item = Field((), Encoding.MDS, item_encoding)
+
+    def parser(field: Field, maker: ValueMaker) -> Parse:
+        parse = codec_of(item).parser(item, maker) or bytes
+        return lambda raw: [maker.item(parse(i)) for i in mds_columns.split_list(field.dtype, raw)]
+
+    def copy(field: Field, raw: bytes, row: int, maker: ValueMaker) -> Typed:
+        items = enumerate(mds_columns.split_list(field.dtype, raw))
+        children = {str(n): codec_of(item).copy(item, data, row, maker) for n, data in items}
+        return Branch(children) if children else Opaque([])
+
+    return _column(".bin", parser, is_plain=False, gives_arrays=False, copy=copy)
+
+
+def _mds_pixels(field: Field, maker: ValueMaker) -> Parse:
+    from indexer.codecs.images import from_mds_pixels, pixels_of
+
+    return from_mds_pixels if maker.keeps_images else lambda raw: pixels_of(from_mds_pixels(raw))
+
+
+def _non_tensor(dtype: str, parser: Callable[[Field, ValueMaker], Parse], **more: Any) -> Codec:
+    """Non-tensor data of a TensorDict: a pickle, unless `more` says otherwise."""
+
+    def copy(field: Field, raw: bytes, row: int, maker: ValueMaker) -> Typed:
+        value = parser(field, maker)(raw)
+        return Opaque(value[row] if field.encoding is Encoding.PICKLED_ROWS else value, field.shape)
+
+    codec = Codec(lambda _: (dtype, None), lambda _, stored: {".pkl": stored}, copy, parser)
+    return codec._replace(**{"is_plain": False, "gives_arrays": False, **more})
+
+
+def _no_bytes(copy: Callable[[Field], Typed]) -> Codec:
+    return Codec(
+        lambda field: (str(field.encoding), None),
+        lambda *_: {},
+        lambda field, *_: copy(field),
+        gives_arrays=False,
+    )
+
+
+def _refuse_lost(field: Field) -> Typed:
+    raise ValueError(field.dtype)
+
+
+def _each(entries: dict[str, Codec]) -> dict[str, Codec]:
+    return {name: codec for names, codec in entries.items() for name in names.split()}
+
+
+# WebDataset's extensions.
+FILE_CODECS = _each(
+    {
+        "txt text transcript": _file(
+            _by(serial.read_text), serial.write_text, caveat=serial.text_caveat
+        ),
+        "cls cls2 index inx id": _file(_by(serial.read_integer), serial.write_integer),
+        "json jsn": _file(_by(serial.read_json), serial.write_json),
+        "mp msg msgpack": _file(_by(serial.read_msgpack), serial.write_msgpack),
+        "cbor": _file(_by(serial.read_cbor), serial.write_cbor),
+        "npy": _file(_by_maker(serial.read_npy), serial.write_npy),
+        "npz": _file(_by_maker(serial.read_npz), serial.write_npz),
+        "ten tb": _file(_by_maker(serial.read_ten), serial.write_ten),
+        "pkl pickle pyd": _pickled_file(serial.read_pickle, serial.write_pickle),
+        "pt pth": _pickled_file(serial.read_torch, serial.write_torch),
+        "jpg jpeg jfif": _image_file("JPEG", is_lossy=True),
+        "png img image": _image_file("PNG"),
+        "tif tiff": _image_file("TIFF"),
+        "ppm pgm pbm pnm": _image_file("PPM"),
+        "bmp": _image_file("BMP"),
+        "webp": _image_file("WEBP"),
+        "jp2": _image_file("JPEG2000"),
+        "gif": _image_file("GIF"),
+        "avif": _image_file("AVIF"),
+    }
+)
+_OTHER_FILE = _file()
+
+_MDS_CODECS = _each(
+    {
+        "str": _column(".txt", _by(serial.read_utf8)),
+        "str_int": _column(".txt", _by(mds_columns.read_whole_number)),
+        "str_float": _column(".txt", _by(lambda raw: np.float64(raw.decode()))),
+        "str_decimal": _column(".txt", _by(lambda raw: Decimal(raw.decode()))),
+        " ".join(["ndarray", *mds_columns.SCALARS]): _column(
+            ".npy",
+            lambda field, _: partial(mds_columns.read_array, field.dtype),
+            header=lambda field: mds_columns.fixed_header(field.dtype),
+            files=files.of_mds_array,
+        ),
+        "json": _file_column("json"),
+        "pkl": _file_column("pkl"),
+        "jpeg": _file_column("jpg"),
+        "png": _file_column("png"),
+        "pil": _column(
+            ".bin",
+            _mds_pixels,
+            is_plain=False,
+            copy=lambda field, raw, *_: Opaque(_mds_pixels(field, _PILLOW)(raw)),
+        ),
+        "list[jpeg] jpeg_array jpegarray": _list_column("jpeg"),
+        "list[png]": _list_column("png"),
+        "list[pil]": _list_column("pil"),
+    }
+)
+_OTHER_COLUMN = _column(".bin")
+
+_TENSORDICT_CODECS = {
+    Encoding.TENSOR: Codec(
+        describe=lambda field: (field.dtype, field.shape),
+        files=files.of_tensor,
+        copy=lambda field, raw, *_: RawTensor(field.dtype, field.shape, raw),
+        parser=lambda field, _: lambda raw: to_array(raw, field.dtype).reshape(field.shape),
+    ),
+    Encoding.NESTED: Codec(
+        describe=lambda field: (field.dtype, None),
+        files=files.of_nested_tensor,
+        copy=lambda field, raw, *_: RawNestedTensor(field.dtype, field.shape, raw),
+        parser=lambda field, maker: (
+            lambda raw: maker.nested_tensor(RawNestedTensor(field.dtype, field.shape, raw))
+        ),
+        is_plain=False,
+        gives_arrays=False,
+    ),
+    Encoding.JSON: _non_tensor("json", _by(json.loads), is_plain=True, files=files.of_json),
+    Encoding.PICKLE: _non_tensor("pickle", _by_maker(serial.read_pickle)),
+    Encoding.PICKLED_DATA: _non_tensor("pickle", _by_maker(serial.read_pickled_data)),
+    Encoding.PICKLED_ROWS: _non_tensor("pickle", _by_maker(serial.read_pickled_rows)),
+    Encoding.NODE: _no_bytes(lambda field: Branch({}, field.shape, field.dim_names)),
+    Encoding.STACK: _no_bytes(lambda field: Stack([], field.shape[0], field.dim_names[0])),
+    Encoding.LOST: _no_bytes(_refuse_lost),
+}
+
+
+def codec_of(field: Field) -> Codec:
+    if field.encoding is Encoding.FILE:
+        return FILE_CODECS.get(extension_of(field), _OTHER_FILE)
+    if field.encoding is Encoding.MDS:
+        name = "ndarray" if field.dtype.startswith("ndarray:") else field.dtype
+        return _MDS_CODECS.get(name, _OTHER_COLUMN)
+    return _TENSORDICT_CODECS[field.encoding]
+
+
+def extension_of(field: Field) -> str:
+    """What says how an archive's member is decoded: the last dotted part, before any `.gz`."""
+    return field.name[-1].removesuffix(".gz").rpartition(".")[2]
+
+
+def is_gzipped(field: Field) -> bool:
+    return field.encoding is Encoding.FILE and field.name[-1].endswith(".gz")
+
+
+def unzipping(field: Field, parse: Parse) -> Parse:
+    """`parse`, after decompressing if the field is a `.gz` file."""
+    return (lambda raw: parse(serial.gunzip(raw))) if is_gzipped(field) else parse
+
+
+def plain_parser(field: Field) -> Parse | None:
+    """From stored bytes to Python and NumPy values, if that needs no pickle, Pillow or torch."""
+    codec = codec_of(field)
+    parse = codec.parser(field, ValueMaker()) if codec.is_plain else None
+    return parse and unzipping(field, parse)
+
+
+def extension_for(value: RawTensor | Opaque) -> str:
+    """The extension whose codec gives the value back."""
+    if isinstance(value, RawTensor):
+        return "npy" if value.is_numpy else "pth"
+    if isinstance(value.value, str):
+        return "txt"
+    pillow = sys.modules.get("PIL.Image")  # nothing is an image before that is imported
+    if pillow and isinstance(value.value, pillow.Image):
+        from indexer.codecs.images import lossless_extension
+
+        return lossless_extension(value.value)
+    return "npy" if isinstance(value.value, np.ndarray) else "json"

@@ -1,0 +1,215 @@
+"""A sample as a row of a `.tdz`, and whether rows can be stored by column."""
+
+import json
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from indexer import limits
+from indexer.codecs import (
+    FILE_CODECS,
+    LEAF_SUFFIX,
+    META,
+    RESERVED_KEYS,
+    Branch,
+    FileBytes,
+    Opaque,
+    PickleNeededError,
+    RawNestedTensor,
+    RawTensor,
+    Stack,
+    Typed,
+    codec_of,
+    extension_for,
+    to_json,
+    unzipping,
+)
+from indexer.layout import KEY_FIELD, Encoding, Field
+from indexer.names import escape_key
+from tdfs.writing.target import FieldPath, Sample, blaming
+from tdfs.writing.values import check_depth, is_torch, typed
+
+_ALLOW_PICKLE = "allow_pickle=True (--allow-pickle)"
+
+
+class Row(NamedTuple):
+    """A sample's fields with their bytes. Parents come before children, and keys are sorted."""
+
+    fields: tuple[Field, ...]
+    data: tuple[bytes, ...]
+    rank: int  # of its batch size
+
+
+def row_of(sample: Sample, *, allow_pickle: bool) -> Row:
+    content = sample.content
+    if sample.key is not None and isinstance(content, Branch):
+        children = {**content.children, KEY_FIELD: Opaque(sample.key)}
+        content = Branch(children, content.batch, content.dim_names)
+    fields, data = zip(*_cells((), content, allow_pickle), strict=True)
+    return Row(fields, data, _rank(content))
+
+
+def _rank(value: Branch | Stack) -> int:
+    return len(value.batch) if isinstance(value, Branch) else 1 + _rank(value.members[0])
+
+
+def _cells(path: FieldPath, value: Any, allow_pickle: bool) -> Iterator[tuple[Field, bytes]]:
+    with blaming(path):
+        check_depth(path)
+        match _without_files(typed(value), allow_pickle):
+            case Branch() as node:
+                yield Field(path, Encoding.NODE, "", node.batch, node.dim_names), b""
+                for key in sorted(node.children):
+                    cells = list(_cells((*path, key), node.children[key], allow_pickle))
+                    with blaming((*path, key)):
+                        _check_key(key, *cells[0], node)
+                    yield from cells
+            case Stack(members, dim, dim_name):
+                yield Field(path, Encoding.STACK, "", (dim,), (dim_name,)), b""
+                for number, member in enumerate(members):
+                    yield from _cells((*path, number), member, allow_pickle)
+            case RawTensor(dtype, shape, data):
+                if len(shape) >= limits.TENSOR_DIMS:
+                    raise ValueError(f"it has {limits.TENSOR_DIMS} dimensions or more")
+                yield Field(path, Encoding.TENSOR, dtype, shape), data
+            case RawNestedTensor(dtype, table, data):
+                yield Field(path, Encoding.NESTED, dtype, table), data
+            case Opaque() as opaque:
+                encoding, data = _non_tensor(opaque, allow_pickle)
+                yield Field(path, encoding, "", opaque.batch), data
+
+
+def _without_files(value: Typed, allow_pickle: bool) -> Typed:
+    """Files and images become what the Dataset would decode from them."""
+    if isinstance(value, Opaque) and (pixels := FILE_CODECS[extension_for(value)].pixels):
+        return typed(pixels(value.value))
+    if not isinstance(value, FileBytes):
+        return value
+    field = Field((f".{value.extension.lower()}",), Encoding.FILE)
+    if read_pixels := codec_of(field).pixels:
+        return typed(unzipping(field, read_pixels)(value.data))
+    decoded = _decode(field, value.data, allow_pickle)
+    return typed(decoded) if is_torch(decoded) or hasattr(decoded, "dtype") else Opaque(decoded)
+
+
+def _decode(field: Field, data: bytes, allow_pickle: bool) -> Any:
+    from tdfs.data.decoding import Decoder
+
+    parse = Decoder(True, allow_pickle).for_field(field, field.name).parse
+    try:
+        return parse(data) if parse else data
+    except PickleNeededError as error:
+        raise ValueError(f"{error}. If you trust it, pass {_ALLOW_PICKLE}.") from None
+
+
+def _non_tensor(opaque: Opaque, allow_pickle: bool) -> tuple[Encoding, bytes]:
+    try:
+        return Encoding.JSON, to_json(opaque.value)
+    except TypeError as error:
+        if not allow_pickle:
+            raise TypeError(
+                f"{error}, so a .tdz would have to pickle it. Make it a tensor, write a tar, or "
+                f"pass {_ALLOW_PICKLE}."
+            ) from None
+    if opaque.batch:
+        return Encoding.PICKLE, pickle.dumps(opaque.value)
+    return Encoding.PICKLED_DATA, pickle.dumps({"data": opaque.value})
+
+
+def _check_key(key: str, field: Field, data: bytes, parent: Branch) -> None:
+    if key in RESERVED_KEYS or (key == "_names" and parent.dim_names):
+        raise ValueError("tensordict keeps this name for its own metadata; rename the field")
+    is_folder = field.encoding not in (Encoding.TENSOR, Encoding.NESTED)
+    stem = key.removesuffix(LEAF_SUFFIX)
+    if (is_folder and (key == META or (stem != key and stem in parent.children))) or (
+        field.encoding is Encoding.NESTED and f"{key}.shape" in parent.children
+    ):
+        raise ValueError("a .tdz needs this name for another file; rename the field")
+    path = "/".join(escape_key(str(step)) for step in field.path)
+    if len(path.encode()) > limits.PATH_BYTES // 2:
+        raise ValueError(f"its name is over the limit of {limits.PATH_BYTES // 2} bytes")
+    limit = limits.METADATA_BYTES // 2 if field.encoding is Encoding.JSON else limits.FIELD_BYTES
+    if len(data) > limit:
+        raise ValueError(f"it is over the limit of {limit} bytes")
+
+
+@dataclass(frozen=True)
+class ColumnLayout:
+    """What some rows have in common. Columns are known by their position in `fields`."""
+
+    fields: tuple[Field, ...]  # of the first row
+    ragged: frozenset[int]  # tensors that differ in shape, and so become nested tensors
+    list_lengths: dict[int, int]  # non-tensor columns that hold lists of one length alone
+    json_bytes: int
+
+    @classmethod
+    def of(cls, row: Row) -> "ColumnLayout | None":
+        if not _can_stack(row.fields):
+            return None
+        lengths = {
+            position: length
+            for position, field in enumerate(row.fields)
+            if field.encoding is Encoding.JSON and not field.shape
+            if (length := _list_length(row.data[position])) is not None
+        }
+        return cls(row.fields, frozenset(), lengths, _json_bytes(row))
+
+    def with_row(self, row: Row) -> "ColumnLayout | None":
+        ragged = frozenset() if row.fields == self.fields else _ragged(self.fields, row.fields)
+        json_bytes = self.json_bytes + _json_bytes(row)
+        if ragged is None or json_bytes > limits.METADATA_BYTES // 2:
+            return None
+        lengths = {at: n for at, n in self.list_lengths.items() if _list_length(row.data[at]) == n}
+        return replace(
+            self, ragged=self.ragged | ragged, list_lengths=lengths, json_bytes=json_bytes
+        )
+
+    @property
+    def is_loadable(self) -> bool:
+        """tensordict takes a column of equally long lists for another batch dimension."""
+        return not self.list_lengths
+
+
+@lru_cache(1024)
+def _can_stack(fields: tuple[Field, ...]) -> bool:
+    batches = _batches(fields)
+    return all(
+        field.encoding in (Encoding.NODE, Encoding.TENSOR)
+        or (field.encoding is Encoding.JSON and field.shape == batches.get(field.path[:-1]))
+        for field in fields
+    )
+
+
+@lru_cache(1024)
+def _ragged(first: tuple[Field, ...], other: tuple[Field, ...]) -> frozenset[int] | None:
+    """The columns that differ, if a nested tensor can hold each."""
+    if len(first) != len(other):
+        return None
+    batches, paths = _batches(first), {field.path for field in first}
+    differing = [at for at, field in enumerate(first) if field != other[at]]
+    for one, another in ((first[at], other[at]) for at in differing):
+        if (
+            one.encoding is not Encoding.TENSOR
+            or one._replace(shape=another.shape) != another
+            or len(one.shape) != len(another.shape)
+            or 0 in one.shape + another.shape
+            or batches[one.path[:-1]]
+            or (*one.path[:-1], f"{one.path[-1]}.shape") in paths  # the name of its shape table
+        ):
+            return None
+    return frozenset(differing)
+
+
+def _batches(fields: tuple[Field, ...]) -> dict[FieldPath, tuple[int, ...]]:
+    return {field.path: field.shape for field in fields if field.encoding is Encoding.NODE}
+
+
+def _list_length(text: bytes) -> int | None:
+    return len(json.loads(text)) if text.startswith(b"[") else None
+
+
+def _json_bytes(row: Row) -> int:
+    cells = zip(row.fields, row.data, strict=True)
+    return sum(len(data) + 1 for field, data in cells if field.encoding is Encoding.JSON)
