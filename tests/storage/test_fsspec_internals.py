@@ -1,8 +1,12 @@
 """What tdfs relies on in fsspec and s3fs that they do not promise. No request is sent."""
 
+import multiprocessing
+import sys
+
 import fsspec
 import pytest
 import s3fs
+from fsspec.asyn import get_loop
 from fsspec.implementations.ftp import FTPFileSystem
 
 from indexer.storage.remote.store import store_for
@@ -21,6 +25,15 @@ def test_options_in_a_url_reach_the_file_system(monkeypatch):
     monkeypatch.setattr(fsspec, "get_filesystem_class", lambda _: Unconnected)
     store_for("ftp://user:word@127.0.0.1:2121/a.tar", {})
     assert given == [{"host": "127.0.0.1", "port": 2121, "username": "user", "password": "word"}]
+
+
+def test_a_forked_child_gets_an_event_loop_of_its_own():
+    inherited = get_loop()  # its thread is not forked, so a request on it would never end
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=lambda: sys.exit(get_loop() is inherited))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_http_keeps_the_options_of_a_request_apart():
