@@ -17,31 +17,16 @@ from typing import IO, NamedTuple
 from indexer.errors import MountError, TdfsError
 from indexer.reading.shards import OpenShards
 from indexer.storage.cache import cache_folder
-from indexer.storage.mounts import FILESYSTEM_TYPE
-from tdfs.fuse.bindings import Library
-from tdfs.fuse.operations import CALLBACKS, Operations, answer
+from tdfs.fuse.bindings import Library, run
 from tdfs.tree import TreeView, top_of
-from tdfs.tree.nodes import Directory
 
-READY = b"tdfs is ready\n"
-
-_FOREVER = 365 * 24 * 3600  # a mount shows one build, so the kernel may keep what it learns
+_READY = b"tdfs is ready\n"
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycles
-_MOST_IDLE_THREADS = 64
-_OPTIONS = {
-    "foreground": True,
-    "encoding": "latin-1",  # lets any bytes of the mount point through
-    "ro": True,
-    "kernel_cache": True,
-    "fsname": "tdfs",
-    "subtype": FILESYSTEM_TYPE.removeprefix("fuse."),
-    "entry_timeout": _FOREVER,
-    "attr_timeout": _FOREVER,
-    "negative_timeout": _FOREVER,
-}
 
 
 class Job(NamedTuple):
+    """All that a daemon needs to serve one mount."""
+
     shards: OpenShards
     view: TreeView
     mountpoint: Path
@@ -57,10 +42,8 @@ def serve(job: Job, on_ready: Callable[[], None]) -> None:
         has_started.set()
         on_ready()
 
-    os.environ["FUSE_LIBRARY_PATH"] = library.path
-    run = _run_on_libfuse3 if library.major_version == 3 else _run_on_libfuse2
     try:
-        run(top_of(shards, view), started, os.fsencode(mountpoint).decode("latin-1"))
+        run(library, top_of(shards, view), mountpoint, started)
     except RuntimeError:  # libfuse 3 counts a signal as a failure
         if not has_started.is_set():
             raise MountError(
@@ -69,37 +52,11 @@ def serve(job: Job, on_ready: Callable[[], None]) -> None:
             ) from None
 
 
-def _run_on_libfuse2(top: Directory, on_ready: Callable[[], None], mountpoint: str) -> None:
-    import fuse
-
-    operations = Operations(top, fuse.c_stat, on_ready)
-    names = {name: name for name in (*CALLBACKS, "init")} | {"fgetattr": "getattr"}
-    _run(fuse.FUSE, operations, names, mountpoint)
-
-
-def _run_on_libfuse3(top: Directory, on_ready: Callable[[], None], mountpoint: str) -> None:
-    import mfusepy
-
-    operations = Operations(top, mfusepy.c_stat, on_ready)
-    names = {n if hasattr(mfusepy.FUSE, n) else f"{n}_fuse_3": n for n in CALLBACKS}
-    # Left unset, this draws a complaint from libfuse 3.14.
-    _run(mfusepy.FUSE, operations, names, mountpoint, max_idle_threads=_MOST_IDLE_THREADS)
-
-
-def _run(
-    binding: type, operations: Operations, names: dict[str, str], mountpoint: str, **options: int
-) -> None:
-    """Puts the operations in place of the binding's own methods, whose `names` differ a little."""
-    methods = {theirs: getattr(operations, ours) for theirs, ours in names.items()}
-    direct = type("Direct", (binding,), {"_wrapper": staticmethod(answer), **methods})
-    direct(operations, mountpoint, **_OPTIONS, **options)
-
-
-def serve_in_background(job: Job) -> None:
-    """Says `READY` on stdout once the mount answers, and explains errors on stderr."""
+def _serve_in_background(job: Job) -> None:
+    """Says `_READY` on stdout once the mount answers, and explains errors on stderr."""
 
     def tell_parent() -> None:
-        os.write(1, READY)
+        os.write(1, _READY)
         os.dup2(2, 1)
 
     logging.basicConfig(format="%(asctime)s %(message)s")
@@ -145,7 +102,7 @@ def fork(job: Job, log: IO[bytes]) -> bool:
     if not (child := os.fork()):
         try:
             _detach(writer, log.fileno())
-            serve_in_background(job)
+            _serve_in_background(job)
         except BaseException:  # noqa: BLE001  (it must not return into the command)
             traceback.print_exc()
         finally:
@@ -160,7 +117,7 @@ def fork(job: Job, log: IO[bytes]) -> bool:
 
 
 def _says_ready(stdout: IO[bytes]) -> bool:
-    return any(line.endswith(READY) for line in stdout)  # a site's start-up code may print first
+    return any(line.endswith(_READY) for line in stdout)  # a site's start-up code may print first
 
 
 def _detach(stdout: int, stderr: int) -> None:
@@ -177,4 +134,4 @@ def _detach(stdout: int, stderr: int) -> None:
 
 
 if __name__ == "__main__":
-    serve_in_background(Job(*pickle.load(sys.stdin.buffer)))
+    _serve_in_background(Job(*pickle.load(sys.stdin.buffer)))

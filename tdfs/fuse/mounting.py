@@ -122,8 +122,10 @@ def unmount(mountpoint: str | os.PathLike[str], *, lazy: bool = False) -> None:
     result = subprocess.run([*command, path], capture_output=True, check=False)
     if result.returncode and str(path) in mount_points():
         cause = result.stderr.decode(errors="replace").strip().rpartition(": ")[2]
-        advice = " Close what is using it, or pass --lazy." if "busy" in cause else ""
-        raise MountError(f"{path}: cannot unmount: {cause.rstrip('.')}.{advice}")
+        # A mount that cannot even be read is another user's, which only root may end.
+        is_in_use = not lazy and (not os.geteuid() or os.access(path, os.R_OK))
+        remedy = "Close what is using it, or pass --lazy." if is_in_use else ""
+        raise MountError(f"{path}: cannot unmount: {cause.rstrip('.')}", remedy=remedy)
 
 
 def log_path(mountpoint: Path) -> Path:

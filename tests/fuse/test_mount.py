@@ -154,6 +154,7 @@ def test_a_dead_mount_is_cleared(cleared_by, samples, folder, mountpoint):
 def test_a_busy_mount_says_so(samples, folder, mountpoint):
     with mount(folder, mountpoint), open(mountpoint / "s-0.tar" / "000001.cls") as file:
         assert "busy" in tdfs("unmount", mountpoint, status=1).err
+        assert "pass --lazy" in tdfs("unmount", mountpoint, status=1).err
         assert "already mounted" in tdfs("mount", folder, mountpoint, status=1).err
         tdfs("unmount", mountpoint, "--lazy")
         assert file.read() == "1"
