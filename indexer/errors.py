@@ -25,7 +25,7 @@ class TdfsError(Exception):
         remedy: str = "",
     ) -> None:
         self.shard, self.key, self.field = shard, key, field
-        self.cause = str(cause)
+        self.cause, self.remedy = str(cause), remedy
         place = describe_place(shard, key, row, field)
         message = f"{place}: {cause}" if place else cause
         super().__init__(f"{message}. {remedy}" if remedy else message, *more)
@@ -53,6 +53,10 @@ class RemoteError(TdfsError):
 
 class IndexFileError(TdfsError):
     """An index file cannot be read or written."""
+
+    def __init__(self, cause: object = "", *, index: object = None, remedy: str = "") -> None:
+        super().__init__(cause if index is None else f"{index}: {cause}", remedy=remedy)
+        self.cause = str(cause)
 
 
 class StaleIndexError(TdfsError):

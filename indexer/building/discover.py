@@ -1,31 +1,32 @@
 """What a SOURCE means: which shards, in what order, under what names."""
 
-import glob
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, islice
-from pathlib import Path
+from itertools import compress, count, islice
 from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from braceexpand import braceexpand
 
+from indexer.building.index_files import FOLDER_INDEX, is_index_file, open_index
 from indexer.database.catalog import Catalog
-from indexer.database.connection import SQLITE_MAGIC
-from indexer.errors import SourceError, reason
-from indexer.formats import FORMATS, detect, mds
-from indexer.formats.base import HEAD_BYTES, Format
-from indexer.names import INDEX_SUFFIXES, natural_key
+from indexer.errors import SourceError
+from indexer.formats import FORMATS
+from indexer.formats.base import Format, NotAManifestError
+from indexer.formats.detect import is_shard_file, is_shard_folder, promised_format
+from indexer.names import folder_of, natural_key
 from indexer.storage.cache import cache_folder
-from indexer.storage.locations import Access, as_local, as_path, is_local, is_url, public
+from indexer.storage.listing import SourcePath, is_pattern, matches, named_path
+from indexer.storage.locations import Access, Url, as_local, as_path, is_local, is_url, public
 from indexer.storage.mounts import mount_points
+from indexer.storage.threads import at_once, in_turn
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-FOLDER_INDEX = "tdfs.sqlite"
 _MOST_EXPANSIONS = 1_000_000
+_BY_MANIFEST = {found.manifest: found for found in FORMATS.values() if found.manifest}
 
 
 class FoundShard(NamedTuple):
@@ -38,11 +39,20 @@ class FoundShard(NamedTuple):
 
 @dataclass
 class Found:
+    """The shards of a source in order, and the index files that it names."""
+
     shards: list[FoundShard]
     indexes: list[Catalog]
 
 
+class _Candidate(NamedTuple):
+    path: SourcePath
+    must_be_shard: bool  # if not, it is passed over unless it looks like one
+    top: SourcePath | None = None  # the folder that its name starts from, if not its own
+
+
 def items_of(source: Source) -> list[str]:
+    """The paths, patterns and URLs that a source lists."""
     items = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not items:
         raise SourceError("the source is an empty list")
@@ -56,54 +66,151 @@ def items_of(source: Source) -> list[str]:
 def sole_index(items: list[str], access: Access) -> Catalog | None:
     """The index file that the source is, if it is one."""
     is_one_name = len(items) == 1 and (is_local(items[0]) or _braces(items[0]) == items)
-    return _open_index(items[0], access) if is_one_name and _is_index(items[0]) else None
-
-
-def sole_folder(items: list[str]) -> Path | None:
-    """The folder of shards that the source is, if it is one."""
-    if len(items) == 1 and os.path.isdir(items[0]) and not is_shard_folder(items[0]):
-        return Path(items[0]).resolve()
-    return None
+    return open_index(items[0], access) if is_one_name and is_index_file(items[0]) else None
 
 
 def indexes_in(items: list[str], access: Access) -> list[Catalog]:
     """For a source that may name nothing but index files."""
-    return [_open_index(path, access) for item in items for path, _ in _expand(item, True)]
+    named = (found for item in items for found in _expand(item, access, is_alone=True))
+    return [open_index(n if isinstance(n, str) else n.path.location, access) for n in named]
 
 
-def find(items: list[str], access: Access) -> Found:
-    gathered, walker = _Gathering(), FolderWalker()
-    paths = [match for item in items for match in _expand(item, is_alone=len(items) == 1)]
-    folders = {os.path.dirname(path) for path, _ in paths if not _is_index_name(path)}
-    for path, is_asked_for in paths:
-        if os.path.basename(path) == FOLDER_INDEX and os.path.dirname(path) in folders:
-            continue  # `shards/*` also matches the folder's own index
-        if _is_index(path):
-            gathered.add_index(_open_index(path, access))
-        elif is_local(path):
-            gathered.add_shards(*_shards_at(path, is_asked_for, walker), named_as=path)
-        else:
-            gathered.add_shards(*_remote_shards_at(path, access), named_as=public(path))
-    return gathered.found(", ".join(map(public, items[:3])))
+def find_shards(items: list[str], access: Access) -> Found:
+    named = [found for item in items for found in _expand(item, access, is_alone=len(items) == 1)]
+    candidates = [candidate for candidate in named if isinstance(candidate, _Candidate)]
+    folders = {candidate.path.parent.location for candidate in candidates}
+    search, naming = _Search(candidates), _Naming()
+    found = iter(search.shards_of_each(candidates))
+    for one in named:
+        if isinstance(one, _Candidate):
+            naming.add_shards(*next(found), named_as=one.path.location)
+        # `shards/*` also matches the folder's own index.
+        elif os.path.basename(one) != FOLDER_INDEX or folder_of(one) not in folders:
+            naming.add_index(open_index(one, access))
+    return naming.found(", ".join(map(public, items[:3])))
 
 
-def of_indexes(indexes: list[Catalog]) -> Found:
-    gathered = _Gathering()
+def shards_of_indexes(indexes: list[Catalog]) -> Found:
+    naming = _Naming()
     for index in indexes:
-        gathered.add_index(index)
-    return gathered.found(str(indexes[0].path))
+        naming.add_index(index)
+    return naming.found(str(indexes[0].path))
 
 
-def absolute(path: str) -> str:
-    """Keeps symbolic links, since a shard is known by the name it was given."""
-    if ".." in Path(path).parts:
-        head, _, tail = path.rpartition("..")
-        if tail[:1] in ("", "/") and head[-1:] in ("", "/"):
-            path = os.path.realpath(head + "..") + tail
-    return os.path.abspath(path)
+def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate | str]:
+    """What one item of a source names: possible shards or folders of them, and index files."""
+    is_literal = os.path.lexists(item)
+    for text in [item] if is_literal else _braces(item):
+        if is_pattern(text):
+            paths, top = matches(text, access)
+            for path in paths:
+                is_index = not path.is_remote and is_index_file(path.location)
+                yield path.location if is_index else _Candidate(path, False, top)
+        elif is_local(text) and text == item and not is_literal:
+            raise SourceError(f"{item}: no such file or folder")
+        elif is_index_file(text):
+            yield named_path(text, access, may_be_folder=False).location if is_local(text) else text
+        else:
+            name = public(text).rpartition("/")[2]
+            if is_url(text) and name in _BY_MANIFEST:  # its credentials are for its shards too
+                url = Url.parse(text)
+                access.admit_folder(url._replace(rest=folder_of(url.rest)).full)
+            may_be_folder = not promised_format(name) and name not in _BY_MANIFEST
+            path = named_path(text, access, may_be_folder=may_be_folder)
+            yield _Candidate(path, is_alone or not is_literal)
 
 
-class _Gathering:
+class _Search:
+    """Finds the shards in what a source names. Visits a folder once, however many links it has."""
+
+    def __init__(self, named: list[_Candidate]) -> None:
+        self._off_limits = mount_points() | {os.path.realpath(cache_folder())}
+        self._visited: set[str] = set()
+        self._named = {candidate.path.location for candidate in named}
+        self._listed: set[str] = set()  # manifests whose shards have been given
+
+    def shards_of_each(self, named: list[_Candidate]) -> list[tuple[str, list[str]]]:
+        """The folder that the shards' names start from, and their locations."""
+        found = list(map(self._candidates_in, named))
+        # Looking inside a remote file takes several requests, so all are looked at together.
+        unsure = [path for _, inside in found for path, is_sure, _ in inside if not is_sure]
+        each = at_once if any(path.is_remote for path in unsure) else in_turn
+        shards = set(compress(unsure, each(is_shard_file, unsure)))
+        return [
+            (
+                as_path((candidate.top or top).location),
+                [path.location for path, is_sure, _ in inside if is_sure or path in shards],
+            )
+            for candidate, (top, inside) in zip(named, found, strict=True)
+        ]
+
+    def _candidates_in(self, named: _Candidate) -> tuple[SourcePath, list[_Candidate]]:
+        path = named.path
+        if path.is_folder and not is_shard_folder(path):
+            return path, self._search(path)
+        if named.must_be_shard and path.name in _BY_MANIFEST and (path.is_remote or path.exists()):
+            return path.parent, self._from_manifest(_BY_MANIFEST[path.name], path.parent)
+        promised = None if named.must_be_shard else promised_format(path.name)
+        if promised and promised.manifest:
+            manifest = (path.parent / promised.manifest).location
+            if manifest in self._named:  # as in `mds/*`, which may match a shard in two forms
+                is_first = manifest not in self._listed
+                self._listed.add(manifest)
+                return path.parent, self._from_manifest(promised, path.parent) if is_first else []
+        return path.parent, [self._file(path, named.must_be_shard or path.is_folder)]
+
+    def _search(self, top: SourcePath) -> list[_Candidate]:
+        real = top.real_location()
+        if real in self._visited:
+            return []
+        self._visited.add(real)
+        found = list(self._walk(top, real))
+        if top.is_remote:  # where a manifest has never decided the order
+            found.sort(key=lambda candidate: natural_key(as_path(candidate.path.location)))
+        return found
+
+    def _walk(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
+        children = [child for child in folder.children() if not child.name.startswith(".")]
+        listed_formats = []
+        for shard_format in filter(None, (_BY_MANIFEST.get(child.name) for child in children)):
+            is_expected = any(promised_format(child.name) is shard_format for child in children)
+            with suppress(
+                *[] if is_expected else [NotAManifestError]
+            ):  # it may be any `index.json`
+                yield from self._from_manifest(shard_format, folder)
+                listed_formats.append(shard_format)
+        for child in children:
+            if child.location in self._off_limits:
+                continue
+            if child.is_folder:
+                yield from self._enter(child, real_top)
+            elif promised_format(child.name) not in listed_formats:  # else the manifest decides
+                yield self._file(child, False)
+
+    def _enter(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
+        real = folder.real_location()
+        leads_up = f"{real_top}/".startswith(real.rstrip("/") + "/")
+        if real in self._visited or real in self._off_limits or leads_up:
+            return
+        self._visited.add(real)
+        if folder.name == "lost+found":
+            return
+        if is_shard_folder(folder):
+            yield _Candidate(folder, True)
+        else:
+            yield from self._walk(folder, real_top)
+
+    @staticmethod
+    def _from_manifest(shard_format: Format, folder: SourcePath) -> list[_Candidate]:
+        return [_Candidate(path, True) for path in shard_format.listed_shards(folder)]
+
+    @staticmethod
+    def _file(path: SourcePath, is_sure: bool) -> _Candidate:
+        """A file whose name promises a shard must be one, and needs no look inside."""
+        return _Candidate(path, is_sure or promised_format(path.name) is not None)
+
+
+class _Naming:
     """Shards are named by their paths from the deepest folder that holds all the sources."""
 
     def __init__(self) -> None:
@@ -155,54 +262,6 @@ def _plain(text: str) -> str:
     return os.path.expanduser(text)
 
 
-def _shards_at(path: str, is_asked_for: bool, walker: "FolderWalker") -> tuple[str, list[str]]:
-    """The folder that names start from, and the shards."""
-    if os.path.isdir(path) and not is_shard_folder(path):
-        return path, list(walker.walk(path))
-    folder, name = os.path.split(path)
-    if name == mds.MANIFEST and is_asked_for and os.path.isfile(path):
-        return folder, mds.listed_paths(folder, has_shards=True) or []
-    is_passed_over = os.path.isfile(path) and not is_asked_for and not is_shard_file(path)
-    return folder, [] if is_passed_over else [path]
-
-
-def _remote_shards_at(source: str, access: Access) -> tuple[str, list[str]]:
-    if not is_url(source):
-        location = access.admit(source)
-        return os.path.dirname(as_path(location)), [location]
-    from indexer.building.remote_sources import shards_at
-
-    folder, shards = shards_at(source, access)
-    return as_path(folder), shards
-
-
-def _open_index(path: str, access: Access) -> Catalog:
-    if not is_url(path):
-        return Catalog(Path(path).absolute())
-    from indexer.building.remote_sources import fetch_index
-
-    return fetch_index(path, access)
-
-
-def _expand(item: str, is_alone: bool) -> Iterator[tuple[str, bool]]:
-    """Each path, and whether it must be a shard rather than merely may be."""
-    if os.path.lexists(item):
-        yield absolute(item), is_alone
-        return
-    for pattern in _braces(item):
-        if not is_local(item):
-            yield pattern, True
-        elif glob.has_magic(pattern) and not os.path.lexists(pattern):
-            matches = sorted(glob.glob(pattern, recursive=True), key=natural_key)
-            if not matches:
-                raise SourceError(f"{pattern}: matches no file")
-            yield from ((absolute(match), False) for match in matches)
-        elif pattern == item:
-            raise SourceError(f"{item}: no such file or folder")
-        else:
-            yield absolute(pattern), True
-
-
 def _braces(item: str) -> list[str]:
     patterns = [item]
     with suppress(ValueError):  # unbalanced braces are part of a name
@@ -210,84 +269,3 @@ def _braces(item: str) -> list[str]:
     if len(patterns) > _MOST_EXPANSIONS:
         raise SourceError(f"{public(item)}: expands to more than {_MOST_EXPANSIONS:,} names")
     return patterns
-
-
-def _is_index_name(path: str) -> bool:
-    return public(path).endswith(INDEX_SUFFIXES)
-
-
-def _is_index(path: str) -> bool:
-    """Whether it is meant as one; opening it tells whether it is."""
-    if not is_local(path):
-        return _is_index_name(path)
-    return os.path.isfile(path) and (
-        _is_index_name(path) or read_head(path).startswith(SQLITE_MAGIC)
-    )
-
-
-def read_head(path: str) -> bytes:
-    with suppress(OSError), open(path, "rb", buffering=0) as file:
-        return file.read(HEAD_BYTES)
-    return b""
-
-
-def is_shard_file(path: str) -> bool:
-    return detect.promised_format(path) is not None or detect.is_shard(path, read_head(path))
-
-
-def is_shard_folder(path: str, names: set[str] | None = None) -> bool:
-    names = _list(path) if names is None else names
-    return any(shard_format.folder_is_shard(path, names) for shard_format in FORMATS.values())
-
-
-class FolderWalker:
-    """Visits each real folder once, however many symbolic links lead to it."""
-
-    def __init__(self) -> None:
-        self._off_limits = mount_points() | {os.path.realpath(cache_folder())}
-        self._visited: set[str] = set()
-
-    def walk(self, root: str) -> Iterator[str]:
-        real = os.path.realpath(root)
-        if real not in self._visited:
-            self._visited.add(real)
-            yield from self._walk(root, _list(root), real)
-
-    def _walk(self, folder: str, names: set[str], real_root: str) -> Iterator[str]:
-        listed_formats: list[Format] = []
-        for shard_format in FORMATS.values():
-            if (listed := shard_format.listed_shards(folder, names)) is not None:
-                listed_formats.append(shard_format)
-                yield from listed
-        for name in sorted((name for name in names if name[0] != "."), key=natural_key):
-            path = os.path.join(folder, name)
-            promised = detect.promised_format(name)
-            if path in self._off_limits:
-                continue
-            if os.path.isdir(path):
-                yield from self._enter(path, real_root)
-            elif promised:
-                if promised not in listed_formats:  # else the manifest has had its say
-                    yield path
-            elif os.path.isfile(path) and is_shard_file(path):
-                yield path
-
-    def _enter(self, folder: str, real_root: str) -> Iterator[str]:
-        real = os.path.realpath(folder)
-        leads_up = os.path.commonpath([real, real_root]) == real
-        is_recovery_folder = os.path.basename(folder) == "lost+found"
-        if real in self._visited or real in self._off_limits or leads_up or is_recovery_folder:
-            return
-        self._visited.add(real)
-        names = _list(folder)
-        if is_shard_folder(folder, names):
-            yield folder
-        else:
-            yield from self._walk(folder, names, real_root)
-
-
-def _list(folder: str) -> set[str]:
-    try:
-        return set(os.listdir(folder))
-    except OSError as error:
-        raise SourceError(f"{folder}: cannot list the folder: {reason(error)}") from None

@@ -13,6 +13,7 @@ from indexer.formats.detect import detect
 from indexer.names import Split
 from indexer.oddities import Oddity
 from indexer.storage.extents import FILE, blocks, whole_stream
+from indexer.storage.listing import source_path
 from indexer.storage.locations import Access, is_local
 from indexer.storage.origins import open_origin
 from indexer.storage.stream import Origin, Stream
@@ -27,7 +28,7 @@ def scan_shard(wanted: FoundShard, options: Options, access: Access) -> Scanned:
         require_present(wanted.location)
         origin = open_origin(wanted.location, access)
         row = row._replace(**origin.stamp._asdict())
-        return _scan(origin, row, options)
+        return _scan(origin, access, row, options)
     except (ShardError, SourceError, StaleShardError) as error:
         if options.on_error == "fail":
             raise
@@ -39,22 +40,24 @@ def require_present(location: str) -> None:
         return  # opening it tells
     if not os.path.exists(location):
         cause = "a symbolic link to nothing" if os.path.islink(location) else "listed, but missing"
-        raise SourceError(f"{location}: the shard is {cause}")
+        raise SourceError(f"the shard is {cause}", shard=location)
     if not os.path.isfile(location) and not os.path.isdir(location):
-        raise SourceError(f"{location}: a pipe or device cannot be indexed; save it to a file")
+        raise SourceError("a pipe or device cannot be indexed; save it to a file", shard=location)
 
 
-def open_and_scan(origin: Origin, split: Split) -> tuple[Format, ScanStream, Contents]:
+def open_and_scan(
+    origin: Origin, access: Access, split: Split
+) -> tuple[Format, ScanStream, Contents]:
     candidates, codec = detect(origin)
     extents = []
     if codec:
         cut = blocks if candidates[0].reads_in_blocks else whole_stream
         extents = cut(origin, codec)
     for shard_format in candidates:
-        stream = ScanStream(origin, extents)
+        stream = ScanStream(origin, extents, source_path(origin.name, access))
         if contents := shard_format.scan(stream, split):
             return shard_format, stream, contents
-    raise ShardError(f"{origin.name}: not a shard of any format that tdfs reads")
+    raise ShardError("not a shard of any format that tdfs reads", shard=origin.name)
 
 
 def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
@@ -71,8 +74,8 @@ def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
             yield where, hashlib.sha256(chunk).digest()[:DIGEST_BYTES]
 
 
-def _scan(origin: Origin, row: ShardRow, options: Options) -> Scanned:
-    shard_format, stream, contents = open_and_scan(origin, options.split)
+def _scan(origin: Origin, access: Access, row: ShardRow, options: Options) -> Scanned:
+    shard_format, stream, contents = open_and_scan(origin, access, options.split)
     if any(extent.is_cached for extent in stream.extents) and shard_format.name != "zip":
         contents.oddities[Oddity.INFLATED_INTO_CACHE] += 1
     if not contents.samples:

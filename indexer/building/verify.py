@@ -7,7 +7,6 @@ from typing import NamedTuple
 from indexer.building import discover
 from indexer.building.refresh import Progress
 from indexer.building.scan import DIGEST_BYTES, digests, open_and_scan
-from indexer.database.catalog import Catalog
 from indexer.database.rows import Scanned
 from indexer.errors import MissingShardError, RemoteError, ShardError, SourceError, StaleShardError
 from indexer.formats.base import ScanStream
@@ -38,9 +37,7 @@ def verify(shards: OpenShards, *, deep: bool, progress: Progress) -> Iterator[Pr
         progress(number, total)
         shard = shards[number]
         try:
-            yield from (
-                Problem(shard.row.name, *found) for found in _check(shards.catalog, shard, deep)
-            )
+            yield from (Problem(shard.row.name, *found) for found in _check(shards, shard, deep))
         except tuple(_KINDS) as error:
             kind = next(kind for cause, kind in _KINDS.items() if isinstance(error, cause))
             yield Problem(shard.row.name, kind, error.cause)
@@ -52,19 +49,19 @@ def unindexed(shards: OpenShards, source: discover.Source) -> Iterator[Problem]:
     """Shards that the source has and the index lacks."""
     known = set(map(shards.catalog.location, shards.catalog.shards()))
     with suppress(SourceError):  # every shard is gone, which `verify` reports
-        for wanted in discover.find(discover.items_of(source), shards.access).shards:
+        for wanted in discover.find_shards(discover.items_of(source), shards.access).shards:
             if wanted.location not in known and not wanted.is_indexed:
                 yield Problem(wanted.name, "new", "not in the index; run `tdfs index`")
 
 
-def _check(catalog: Catalog, shard: Shard, deep: bool) -> Iterator[tuple[str, str]]:
+def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, str]]:
     if shard.row.error is not None:
         yield "skipped", shard.row.error
         return
-    origin = shard.stream().origin
+    catalog, access, origin = shards.catalog, shards.access, shard.stream().origin
     if shard.row.inflated_size is not None and not deep:
         return  # its headers cannot be seen without reading every byte
-    shard_format, stream, contents = open_and_scan(origin, catalog.options.split)
+    shard_format, stream, contents = open_and_scan(origin, access, catalog.options.split)
     if not catalog.agrees_with(shard.number, Scanned.of(shard.row, contents, stream.extents)):
         yield "changed", "its members are not those that were indexed"
     elif deep:

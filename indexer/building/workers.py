@@ -71,12 +71,13 @@ def _scan_on(
                 raise
             except BrokenExecutor:
                 raise TdfsError(
-                    f"{shard.location}: a worker died while scanning this shard or one just after "
-                    "it. If memory ran out, use fewer jobs."
+                    "a worker died while scanning this shard or one just after "
+                    "it. If memory ran out, use fewer jobs.",
+                    shard=shard.location,
                 ) from None
             except Exception as error:  # each executor has errors of its own
                 cause = f"{type(error).__name__}: {error}"
-                raise TdfsError(f"{shard.location}: its scan failed ({cause})") from error
+                raise TdfsError(f"its scan failed ({cause})", shard=shard.location) from error
             yield scan
     finally:
         for future in pending:

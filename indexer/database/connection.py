@@ -98,7 +98,9 @@ class Database:
 
     def damaged(self, cause: str) -> IndexFileError:
         return IndexFileError(
-            f"{self.path}: the index is damaged ({cause}). Delete it and run `tdfs index` again."
+            f"the index is damaged ({cause})",
+            index=self.path,
+            remedy="Delete it and run `tdfs index` again.",
         )
 
     def _open(self, path: Path) -> tuple[sqlite3.Connection, str]:
@@ -106,7 +108,7 @@ class Database:
         try:
             connection = sqlite3.connect(uri(path), uri=True, check_same_thread=False)
         except sqlite3.Error as error:
-            raise IndexFileError(f"{self.path}: cannot open the index: {error}") from None
+            raise IndexFileError(f"cannot open the index: {error}", index=self.path) from None
         try:
             connection.text_factory = to_text
             connection.execute(f"PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
@@ -123,15 +125,19 @@ class Database:
             with open(path, "rb") as file:
                 head = file.read(100)
         except OSError as error:
-            raise IndexFileError(f"{self.path}: cannot open the index: {reason(error)}") from None
+            raise IndexFileError(
+                f"cannot open the index: {reason(error)}", index=self.path
+            ) from None
         if not is_index(head):
             what = "another program's database" if head.startswith(SQLITE_MAGIC) else "not SQLite"
-            raise IndexFileError(f"{self.path}: not a tdfs index (it is {what})")
+            raise IndexFileError(f"not a tdfs index (it is {what})", index=self.path)
         version = int.from_bytes(head[60:64], "big")
         if version > FORMAT_VERSION:
             raise NewerIndexError(
-                f"{self.path}: the index is from a newer version of tdfs (format {version}; this "
-                f"version reads {FORMAT_VERSION}). Upgrade tdfs, or index to another file with -o."
+                f"the index is from a newer version of tdfs (format {version}; this "
+                f"version reads {FORMAT_VERSION})",
+                index=self.path,
+                remedy="Upgrade tdfs, or index to another file with -o.",
             )
 
 

@@ -29,7 +29,7 @@ class Workspace:
     """Where the builds of one index are drafted, published and kept."""
 
     def __init__(self, index: Path) -> None:
-        self._index = index
+        self.index = index
         self._folder = index.parent / SIDE_FOLDER
         self._lock = self._folder / f"{index.name}.lock"
 
@@ -66,22 +66,22 @@ class Workspace:
                 with closing(sqlite3.connect(uri(draft, "nolock=1&mode=rw"), uri=True)) as db:
                     is_sound = db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
                 if is_sound:
-                    drafts.append(Catalog(draft, folder=str(self._index.parent)))
+                    drafts.append(Catalog(draft, folder=str(self.index.parent)))
                     continue
             shutil.rmtree(claimed, ignore_errors=True)
         return drafts
 
     def publish(self, draft: Path, build_id: str, previous_id: str | None) -> None:
         _sync(draft)
-        kept = {pinned_path(self._index, build_id): draft}
+        kept = {pinned_path(self.index, build_id): draft}
         if previous_id:
-            kept[pinned_path(self._index, previous_id)] = self._index
+            kept[pinned_path(self.index, previous_id)] = self.index
         for link, target in kept.items():
             with suppress(OSError):  # already there, or the file system has no hard links
                 link.hardlink_to(target)
-        draft.replace(self._index)
+        draft.replace(self.index)
         with suppress(OSError):  # not every file system can sync a directory
-            _sync(self._index.parent)
+            _sync(self.index.parent)
         for link in set(self._siblings("build-")) - set(kept):
             link.unlink(missing_ok=True)
 
@@ -90,10 +90,10 @@ class Workspace:
         shutil.rmtree(draft.parent, ignore_errors=True)
 
     def _draft_folder(self) -> Path:
-        return self._folder / f"{self._index.name}.draft-{uuid.uuid4().hex}"
+        return self._folder / f"{self.index.name}.draft-{uuid.uuid4().hex}"
 
     def _siblings(self, kind: str) -> list[Path]:
-        prefix = f"{self._index.name}.{kind}"
+        prefix = f"{self.index.name}.{kind}"
         return [path for path in self._folder.iterdir() if path.name.startswith(prefix)]
 
     def _acquire(self) -> Path:

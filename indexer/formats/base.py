@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from indexer import limits
-from indexer.errors import damaged
+from indexer.errors import SourceError, damaged
 from indexer.layout import Integers, Layout, Link, Record, layout_id
 from indexer.names import Split
 from indexer.oddities import Oddity
 from indexer.storage.extents import INDIRECT, Extent, ShardStream, finder
+from indexer.storage.listing import SourcePath
 from indexer.storage.stream import Origin
 from indexer.units import format_size
 
@@ -78,11 +79,18 @@ def by_count(counts: Integers) -> list[tuple[Integers, Integers]]:
     return groups
 
 
-class ScanStream(ShardStream):
-    """A shard being scanned, whose address space grows as its members are found."""
+class NotAManifestError(SourceError):
+    """A file that has a manifest's name is damaged, or is something else."""
 
-    def __init__(self, origin: Origin, compressed: list[Extent]) -> None:
-        self.extents = list(compressed)
+
+class ScanStream(ShardStream):
+    """A shard being scanned, whose address space grows as its members are found.
+
+    `path` leads to the files beside it.
+    """
+
+    def __init__(self, origin: Origin, compressed: list[Extent], path: SourcePath) -> None:
+        self.extents, self.path = list(compressed), path
         inflated_size = compressed[-1].start + compressed[-1].size if compressed else None
         super().__init__(origin, finder(self.extents), inflated_size)
         self._next_start = INDIRECT
@@ -103,6 +111,7 @@ class Format(ABC):
 
     name: str
     suffixes: tuple[str, ...]  # a file named so must be a shard
+    manifest: str | None = None  # the name of a file that says which shards of its folder count
     has_keys = False  # whether samples have keys of their own, rather than SHARD/ROW
     reads_in_blocks = False  # whether a compressed shard is entered midway where it can be
     samples_have_headers = True  # if not, a copied shard has all its headers checked at once
@@ -123,13 +132,12 @@ class Format(ABC):
         """What fails the checksums that the format keeps of its payload, if it keeps any."""
         return iter(())
 
-    def folder_is_shard(self, path: str, names: set[str]) -> bool:
-        """Whether the directory with these entries is itself one shard."""
+    def folder_is_shard(self, folder: SourcePath) -> bool:
         return False
 
-    def listed_shards(self, path: str, names: set[str]) -> list[str] | None:
-        """Paths of the shards that a manifest in the directory lists, if it has one."""
-        return None
+    def listed_shards(self, folder: SourcePath) -> list[SourcePath]:
+        """What the folder's manifest lists. Raises `NotAManifestError` if it is some other file."""
+        return []
 
 
 def stored_members(stream: ShardStream, record: Record) -> Iterator[tuple[str, int, int, int]]:
@@ -140,3 +148,10 @@ def stored_members(stream: ShardStream, record: Record) -> Iterator[tuple[str, i
         path = link.member if link else record.key + part.suffix
         if path and part.header:
             yield path, stream.stored_offset(offset), size, part.header
+
+
+def read_side_file(file: Origin, limit: int = limits.METADATA_BYTES) -> bytes:
+    """All of a small file that describes shards. Raises `ValueError` for a large one."""
+    if file.size > limit:
+        raise ValueError(f"over the limit of {limit} bytes")
+    return file.read(0, file.size)

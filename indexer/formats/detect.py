@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from indexer.errors import ShardError, TdfsError
+from indexer.errors import RemoteError, ShardError, SourceError, TdfsError
 from indexer.formats import FORMATS
 from indexer.formats.base import HEAD_BYTES, Format
 from indexer.formats.tensordict import is_consolidated
 from indexer.formats.zip import find_end
 from indexer.storage import compression, extents
-from indexer.storage.local import LocalFile, LocalFolder
+from indexer.storage.listing import SourcePath
+from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Origin
 
 _COMPRESSED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz", ".br", ".snappy")
@@ -36,23 +37,23 @@ def promised_format(path: str) -> Format | None:
     return next((found for ending, found in _SHARD_ENDINGS.items() if name.endswith(ending)), None)
 
 
-def is_shard(path: str, head: bytes) -> bool:
-    """Whether a local file whose name promises nothing is a shard all the same."""
+def is_shard_file(path: SourcePath) -> bool:
+    """Whether a file whose name promises nothing is a shard all the same."""
+    if path.name.lower().endswith(_DOCUMENT_ENDINGS):
+        return False
     try:
-        return (
-            holds_shard(LocalFile(path)) if compression.sniff(head, path) else _is_shard(path, head)
-        )
+        head = path.head(HEAD_BYTES)
+        if head and compression.sniff(head, path.name):
+            head = _inflated_head(path.open())[0]
+    except (RemoteError, SourceError):
+        raise
     except TdfsError:
         return False
+    return any(head) and any(found.recognises(head) for found in FORMATS.values())
 
 
-def holds_shard(origin: Origin) -> bool:
-    return _is_shard(origin.name, _inflated_head(origin)[0])
-
-
-def _is_shard(name: str, head: bytes) -> bool:
-    is_document = name.lower().endswith(_DOCUMENT_ENDINGS)
-    return not is_document and any(head) and any(f.recognises(head) for f in FORMATS.values())
+def is_shard_folder(folder: SourcePath) -> bool:
+    return any(found.folder_is_shard(folder) for found in FORMATS.values())
 
 
 def detect(origin: Origin) -> Detected:
@@ -66,19 +67,21 @@ def detect(origin: Origin) -> Detected:
     if candidates:
         return Detected(candidates, codec)
     if not head:
-        raise ShardError(f"{origin.name}: at offset 0: the file is empty")
+        raise ShardError("at offset 0: the file is empty", shard=origin.name)
     if not codec and is_consolidated(origin):
         raise ShardError(
-            f"{origin.name}: a consolidated TensorDict, which is not read; load it with "
-            "TensorDict.from_consolidated and save it as a .tdz"
+            "a consolidated TensorDict, which is not read; load it with "
+            "TensorDict.from_consolidated and save it as a .tdz",
+            shard=origin.name,
         )
     if not codec and promised is not FORMATS["tar"] and find_end(origin) is not None:
         return Detected([FORMATS["tensordict"], FORMATS["zip"]], None)  # with something in front
     if head.startswith(b"version https://git-lfs"):
-        raise ShardError(f"{origin.name}: a Git LFS pointer, not the shard; run `git lfs pull`")
+        raise ShardError("a Git LFS pointer, not the shard; run `git lfs pull`", shard=origin.name)
     raise ShardError(
-        f"{origin.name}: at offset 0: not a tar, zip, TensorDict or MDS shard, or one whose "
-        f"first header is damaged or cut short (it starts with {head[:16]!r})"
+        f"at offset 0: not a tar, zip, TensorDict or MDS shard, or one whose "
+        f"first header is damaged or cut short (it starts with {head[:16]!r})",
+        shard=origin.name,
     )
 
 

@@ -3,36 +3,50 @@
 The `index.json` beside them, their manifest, says which of them count.
 """
 
-import glob
 import hashlib
 import json
-import os
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from indexer import limits
-from indexer.errors import SourceError, damaged, reason
-from indexer.formats.base import Contents, Format, Records, ScanStream
+from indexer.errors import ShardError, SourceError, StaleShardError, damaged
+from indexer.formats.base import (
+    Contents,
+    Format,
+    NotAManifestError,
+    Records,
+    ScanStream,
+    read_side_file,
+)
 from indexer.layout import Encoding, Field, Integers, Part, Record
 from indexer.names import Split
 from indexer.storage.extents import ShardStream
-from indexer.storage.stream import Stream
+from indexer.storage.listing import SourcePath
+from indexer.storage.locations import PIPE
+from indexer.storage.stream import Origin, Stamp, Stream
 
+_MANIFEST = "index.json"
 _COLUMN_KEYS = ("column_names", "column_encodings", "column_sizes")
 _ROWS_PER_READ = 4096
 _PLAUSIBLE_HEADER_BYTES = range(60, 1 << 20)
 
-MANIFEST = "index.json"
+_DEEPEST_MERGE = 8
+
+_Entry: TypeAlias = dict[str, Any]
+# Every shard's scan asks the same manifest, which may list a million.
+_last_manifest: dict[tuple[str, Stamp], dict[str, tuple[_Entry, _Entry]]] = {}
 
 
 class Mds(Format):
+    """A table of offsets, a description of the columns, and then the rows."""
+
     name = "mds"
     suffixes = (".mds",)
+    manifest = _MANIFEST
 
     def recognises(self, head: bytes) -> bool:
         if len(head) < 16:
@@ -71,20 +85,29 @@ class Mds(Format):
         return b"".join(found) == struct.pack(f"<{2 + len(lengths)}I", start, end, *lengths)
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
-        listed = entry_of(stream.name)
+        listed = _manifest_entry(stream.path)
         hashes = listed[1].get("hashes") if listed else None
         for algorithm, expected in hashes.items() if isinstance(hashes, dict) else ():
             if digest := _hasher(algorithm):
                 for chunk in stream.origin.chunks(0, stream.origin.size):
                     digest.update(chunk)
                 if digest.hexdigest() != expected:
-                    yield f"fails the {algorithm} hash in {MANIFEST}"
+                    yield f"fails the {algorithm} hash in {_MANIFEST}"
                 return
 
-    def listed_shards(self, path: str, names: set[str]) -> list[str] | None:
-        if MANIFEST not in names:
-            return None
-        return listed_paths(path, any(".mds" in name for name in names))
+    def listed_shards(self, folder: SourcePath) -> list[SourcePath]:
+        manifest = folder / _MANIFEST
+        try:
+            entries = _manifest_entries(manifest.open())
+        except (ValueError, ShardError) as error:
+            cause = error.cause if isinstance(error, ShardError) else error
+            raise NotAManifestError(f"{manifest.location}: {cause}") from None
+        for kind in {entry["format"] for entry in entries} - {"mds"}:
+            raise SourceError(
+                f"{manifest.location}: lists shards of streaming's {kind!r} format; "
+                "only 'mds' is read"
+            )
+        return [_stored_file(folder, [f["basename"] for f in _files(entry)]) for entry in entries]
 
 
 def _sample_bounds(stream: Stream) -> tuple[int, Integers]:
@@ -100,7 +123,7 @@ def _sample_bounds(stream: Stream) -> tuple[int, Integers]:
     return samples, bounds
 
 
-def _columns(stream: Stream, samples: int, end: int) -> list[list[Any]]:
+def _columns(stream: ScanStream, samples: int, end: int) -> list[list[Any]]:
     start = 4 * (samples + 2)
     try:
         header = json.loads(stream.read(start, min(end - start, limits.METADATA_BYTES)))
@@ -115,10 +138,10 @@ def _columns(stream: Stream, samples: int, end: int) -> list[list[Any]]:
         is_sound = False
     if not is_sound:
         raise damaged(stream.name, start, "damaged description of the MDS columns")
-    if listed := entry_of(stream.name):
+    if listed := _manifest_entry(stream.path):
         expected = [listed[0].get(key) for key in ("samples", *_COLUMN_KEYS)]
         if expected != [samples, *columns]:
-            raise damaged(stream.name, start, f"its rows or columns differ from {MANIFEST}")
+            raise damaged(stream.name, start, f"its rows or columns differ from {_MANIFEST}")
     return columns
 
 
@@ -152,93 +175,61 @@ def _hasher(algorithm: str) -> Any:
     return hashlib.new(algorithm) if is_usable else None
 
 
-def listed_paths(folder: str, has_shards: bool) -> list[str] | None:
-    """The file to read for each listed shard; None if the file is some other `index.json`."""
-    try:
-        entries = _entries(folder)
-    except (OSError, ValueError) as error:
-        if not has_shards:
-            return None
-        raise SourceError(f"{os.path.join(folder, MANIFEST)}: {reason(error)}") from None
-    _require_mds(os.path.join(folder, MANIFEST), entries)
-    return [_stored_file(folder, entry) for entry in entries]
-
-
-def file_names(location: str, manifest: bytes) -> list[list[str]]:
-    """For each listed shard, the files that it may be in."""
-    try:
-        entries = _parse(manifest)
-    except ValueError as error:
-        raise SourceError(f"{location}: {error}") from None
-    _require_mds(location, entries)
-    return [[file["basename"] for file in _files(entry)] for entry in entries]
-
-
-def entry_of(shard: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """What the manifest beside a shard says of the shard, and of this file of it."""
-    folder, name = os.path.split(shard)
-    try:
-        return _by_file_name(folder, _version(folder)).get(name)
-    except (OSError, ValueError):
-        return None
-
-
-def _require_mds(location: str, entries: list[dict[str, Any]]) -> None:
-    for entry in entries:
-        if entry["format"] != "mds":
-            raise SourceError(
-                f"{location}: lists shards of streaming's {entry['format']!r} format; "
-                "only 'mds' is read"
-            )
-
-
-def _files(entry: dict[str, Any]) -> list[dict[str, Any]]:
-    """Uncompressed first: streaming inflates shards beside their compressed form."""
-    return [file for file in (entry["raw_data"], entry.get("zip_data")) if file]
-
-
-def _stored_file(folder: str, entry: dict[str, Any]) -> str:
-    names: list[str] = [file["basename"] for file in _files(entry)]
-    for name in names:
-        if os.path.exists(os.path.join(folder, name)):
-            return os.path.normpath(os.path.join(folder, name))
-    # `merge_index` keeps only the last folder of a deeper path.
-    for name in names:
-        if "/" in name:
-            pattern = os.path.join(glob.escape(folder), "**", glob.escape(name))
-            if len(matches := glob.glob(pattern, recursive=True)) == 1:
-                return matches[0]
-    return os.path.join(folder, names[-1])
-
-
-def _version(folder: str) -> tuple[int, int]:
-    status = os.stat(os.path.join(folder, MANIFEST))
-    return status.st_size, status.st_ctime_ns
-
-
-@lru_cache(4)
-def _by_file_name(
-    folder: str, _version: tuple[int, int]
-) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
-    return {file["basename"]: (entry, file) for entry in _entries(folder) for file in _files(entry)}
-
-
-def _entries(folder: str) -> list[dict[str, Any]]:
-    if _version(folder)[0] > limits.METADATA_BYTES:
-        raise ValueError(f"over the limit of {limits.METADATA_BYTES} bytes")
-    with open(os.path.join(folder, MANIFEST), "rb") as file:
-        return _parse(file.read())
-
-
-def _parse(raw: bytes) -> list[dict[str, Any]]:
+def _manifest_entries(manifest: Origin) -> list[_Entry]:
     with suppress(LookupError, TypeError, AttributeError, RecursionError):
-        manifest = json.loads(raw)
-        entries: list[dict[str, Any]] = manifest["shards"]
-        if manifest["version"] == 2 and isinstance(entries, list) and all(map(_is_sound, entries)):
+        parsed = json.loads(read_side_file(manifest))
+        entries: list[_Entry] = parsed["shards"]
+        if parsed["version"] == 2 and isinstance(entries, list) and all(map(_is_sound, entries)):
             return entries
     raise ValueError("not an MDS index of version 2")
 
 
-def _is_sound(entry: dict[str, Any]) -> bool:
+def _is_sound(entry: _Entry) -> bool:
     names = [file["basename"] for file in _files(entry)]
-    return "format" in entry and bool(names) and all("\0" not in name + "" for name in names)
+    has_names = bool(names) and all(isinstance(name, str) and "\0" not in name for name in names)
+    return has_names and isinstance(entry["format"], str)
+
+
+def _files(entry: _Entry) -> list[_Entry]:
+    """Uncompressed first: streaming inflates shards beside their compressed form."""
+    return [file for file in (entry["raw_data"], entry.get("zip_data")) if file]
+
+
+def _stored_file(folder: SourcePath, names: list[str]) -> SourcePath:
+    """The file to read for a shard that may be under any of these names."""
+    for name in names:
+        if (folder / name).exists():
+            return folder / name
+    # `merge_index` keeps only the last folder of a deeper path.
+    for name in filter(lambda name: "/" in name, names):
+        deeper = [below / name for below in _folders_below(folder) if (below / name).exists()]
+        if len(deeper) == 1:
+            return deeper[0]
+    return folder / names[-1]
+
+
+def _folders_below(folder: SourcePath, depth: int = 0) -> Iterator[SourcePath]:
+    for child in folder.children() if depth < _DEEPEST_MERGE else ():
+        if child.is_folder and not child.name.startswith("."):
+            yield child
+            yield from _folders_below(child, depth + 1)
+
+
+def _manifest_entry(shard: SourcePath) -> tuple[_Entry, _Entry] | None:
+    """What the manifest beside a shard says of the shard, and of this file of it."""
+    if shard.location.startswith(PIPE):
+        return None
+    try:
+        manifest = (shard.parent / _MANIFEST).open()
+        version = manifest.name, manifest.stamp
+        by_name = _last_manifest.get(version)
+        if by_name is None:
+            entries = _manifest_entries(manifest)
+            by_name = {
+                file["basename"]: (entry, file) for entry in entries for file in _files(entry)
+            }
+            _last_manifest.clear()
+            _last_manifest[version] = by_name
+    except (ValueError, ShardError, SourceError, StaleShardError):
+        return None  # a shard describes itself, so it needs none
+    return by_name.get(shard.name)

@@ -189,7 +189,7 @@ class Zip(Format):
                 if not archive.passes_crc(member) and not self.may_have_stale_crc(entry):
                     yield f"{entry.name} fails its CRC"
             except ShardError as error:
-                yield f"{entry.name}: {str(error).removeprefix(f'{stream.name}: ')}"
+                yield f"{entry.name}: {error.cause}"
 
     def may_have_stale_crc(self, entry: ZipEntry) -> bool:
         return False

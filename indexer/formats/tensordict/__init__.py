@@ -1,17 +1,17 @@
 """TensorDict shards: memmap directories, and `.tdz` files, which are zips of them."""
 
 import json
-import os
 import stat
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from math import prod
 
 import numpy as np
 
 from indexer import limits
-from indexer.errors import ShardError
-from indexer.formats.base import Contents, Grid, Records, ScanStream
+from indexer.errors import ShardError, SourceError, StaleShardError
+from indexer.formats.base import Contents, Grid, Records, ScanStream, read_side_file
 from indexer.formats.grouping import add_files
 from indexer.formats.listing import Listing, Unpacked
 from indexer.formats.tensordict import saved as nodes
@@ -21,6 +21,7 @@ from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
 from indexer.layout import Field, Part
 from indexer.names import Split, to_bytes
 from indexer.storage.extents import FILE
+from indexer.storage.listing import SourcePath
 from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Stream
 
@@ -29,20 +30,30 @@ _LARGEST_SNIFFED_META = 16 << 20
 
 
 class TensorDictFormat(Zip):
+    """A sample is one element of the first batch dimension."""
+
     name = "tensordict"
     suffixes = (".tdz",)
     has_keys = False
     samples_have_headers = False
 
-    def folder_is_shard(self, path: str, names: set[str]) -> bool:
-        if META not in names:
+    def folder_is_shard(self, folder: SourcePath) -> bool:
+        if not (folder / META).exists():
             return False
-        has_leaves = any(name.endswith(LEAF_SUFFIX) for name in names)
         try:
-            with open(os.path.join(path, META), "rb") as file:
-                return is_tensordict_meta(json.loads(file.read(_LARGEST_SNIFFED_META)))
-        except (OSError, ValueError, RecursionError):
-            return has_leaves or any(os.path.exists(f"{path}/{name}/{META}") for name in names)
+            meta = json.loads(read_side_file((folder / META).open(), _LARGEST_SNIFFED_META))
+            is_shard = is_tensordict_meta(meta)
+        except (ShardError, ValueError, RecursionError):
+            is_shard = any(
+                child.name.endswith(LEAF_SUFFIX) or (child / META).exists()
+                for child in folder.children()
+            )
+        if is_shard and folder.is_remote:
+            raise SourceError(
+                "a memmap directory is read only from a local file system; save it as a .tdz",
+                shard=folder.location,
+            )
+        return is_shard
 
     def scan(self, stream: ScanStream, split: Split) -> Contents | None:
         is_promised = stream.name.endswith(self.suffixes)
@@ -105,7 +116,7 @@ def _describes_tensordict(reader: MetaReader, top: str) -> bool:
         return False
 
 
-def _samples(reader: MetaReader, top: str, stream: Stream) -> Contents:
+def _samples(reader: MetaReader, top: str, stream: ScanStream) -> Contents:
     root = reader.read(top)
     if not isinstance(root, nodes.SavedNode | nodes.LazyStack):
         raise reader.refuse(top + META, "describes non-tensor data alone, not a TensorDict")
@@ -116,18 +127,18 @@ def _samples(reader: MetaReader, top: str, stream: Stream) -> Contents:
         raise reader.refuse(top + META, cause)
     samples = root.batch[0]
     if reader.has(top + _REPLAY_BUFFER):
-        samples = _valid_rows(reader, top + _REPLAY_BUFFER, root.batch, stream.name)
+        samples = _valid_rows(reader, top + _REPLAY_BUFFER, root.batch, stream.path)
     return _contents(list(root.by_row(())), samples)
 
 
-def _valid_rows(reader: MetaReader, path: str, batch: nodes.Shape, location: str) -> int:
+def _valid_rows(reader: MetaReader, path: str, batch: nodes.Shape, storage: SourcePath) -> int:
     """How much of a TorchRL storage, which is saved at full capacity, holds data."""
     metadata = reader.read_json(path)[0]
     length = metadata.get("len") if isinstance(metadata, dict) else None
     if type(length) is not int or not 0 <= length <= prod(batch):
         raise reader.refuse(path, "does not give a length that fits the storage")
     # With ndim=2 the length counts elements, not rows. Only the writer's cursor shows that.
-    cursor = _writer_cursor(location)
+    cursor = _writer_cursor(storage)
     for row_size in (prod(batch[1:ndim]) for ndim in range(1, len(batch) + 1)):
         rows, rest = divmod(length, row_size or 1)
         if not rest and rows <= batch[0] and (cursor in (None, rows) or rows == batch[0]):
@@ -137,12 +148,11 @@ def _valid_rows(reader: MetaReader, path: str, batch: nodes.Shape, location: str
     return length
 
 
-def _writer_cursor(storage: str) -> int | None:
-    try:
-        with open(os.path.join(os.path.dirname(storage), "writer", "metadata.json"), "rb") as file:
-            return int(json.load(file)["cursor"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
+def _writer_cursor(storage: SourcePath) -> int | None:
+    with suppress(ShardError, StaleShardError, SourceError, ValueError, LookupError, TypeError):
+        if (writer := storage.parent / "writer/metadata.json").exists():
+            return int(json.loads(read_side_file(writer.open()))["cursor"])
+    return None
 
 
 def _contents(columns: list[Cells], samples: int) -> Contents:

@@ -1,0 +1,116 @@
+"""Where a source's index is, and opening one that is named by a path or a URL."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from indexer.database.catalog import Catalog
+from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
+from indexer.database.workspace import Workspace
+from indexer.errors import IndexFileError, reason
+from indexer.formats.base import HEAD_BYTES
+from indexer.formats.detect import is_shard_folder
+from indexer.names import INDEX_SUFFIXES, folder_of
+from indexer.storage.cache import cache_folder
+from indexer.storage.listing import DiskPath, absolute
+from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
+
+FOLDER_INDEX = "tdfs.sqlite"
+_KEPT_COPIES = 2
+
+
+def index_paths(items: list[str]) -> list[Path]:
+    """Where a source's index may be when nobody names a file for it. A new one goes in the last."""
+    first = DiskPath(absolute(items[0]), Access())
+    is_one_folder = len(items) == 1 and first.is_folder and not is_shard_folder(first)
+    folder = Path(items[0]).resolve() if is_one_folder else None
+    if folder and os.access(folder, os.W_OK):
+        return [folder / FOLDER_INDEX]
+    names = [str(folder)] if folder else list(map(_lasting_name, items))
+    cached = (cache_folder() / "indexes" / _digest("\0".join(names))).resolve() / FOLDER_INDEX
+    return [folder / FOLDER_INDEX, cached] if folder else [cached]
+
+
+def is_index_file(source: str) -> bool:
+    """Whether it is meant as one; opening it tells whether it is."""
+    has_index_name = public(source).endswith(INDEX_SUFFIXES)
+    if not is_local(source):
+        return has_index_name
+    return os.path.isfile(source) and (has_index_name or _head(source).startswith(SQLITE_MAGIC))
+
+
+def open_index(source: str, access: Access) -> Catalog:
+    return _fetch_index(source, access) if is_url(source) else Catalog(Path(source).absolute())
+
+
+def sound_index_at(path: Path) -> Catalog | None:
+    """A damaged index is as good as none, but no other kind of file may be overwritten."""
+    if not path.exists() or not path.stat().st_size:
+        return None
+    try:
+        catalog = Catalog(path)
+        catalog.shards()
+    except IndexFileError as error:
+        if isinstance(error, NewerIndexError) or not is_index(_head(str(path))):
+            raise
+        return None
+    return catalog
+
+
+def _fetch_index(source: str, access: Access) -> Catalog:
+    """From a copy that is downloaded once for each version."""
+    from indexer.storage.remote.file import RemoteObject
+
+    url, location = Url.parse(source), access.admit(source)
+    remote = RemoteObject(location, access)
+    folder = cache_folder() / "indexes" / _digest(location)
+    path = folder / f"{_digest(remote.key)}.sqlite"
+    try:
+        if not path.exists():
+            _keep_copy(remote.download(), path)
+    except OSError as error:
+        cause = f"cannot keep a copy in {folder}: {reason(error)}"
+        raise IndexFileError(f"{location}: {cause}") from None
+    try:
+        return Catalog(
+            path, folder=access.admit_folder(url._replace(rest=folder_of(url.rest)).full)
+        )
+    except IndexFileError as error:
+        path.unlink(missing_ok=True)
+        raise type(error)(error.cause, index=location, remedy=error.remedy) from None
+
+
+def _keep_copy(chunks: Iterable[bytes], path: Path) -> None:
+    workspace = Workspace(path)
+    with workspace.locked():
+        if path.exists():
+            return
+        draft = workspace.new_draft()
+        try:
+            with draft.open("wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            workspace.discard(draft)
+        with suppress(OSError):
+            for old in sorted(path.parent.glob("*.sqlite"), key=os.path.getmtime)[:-_KEPT_COPIES]:
+                old.unlink()
+
+
+def _lasting_name(item: str) -> str:
+    """The same from any folder, and after a signature is renewed."""
+    if item.startswith(PIPE):
+        return f"{os.getcwd()} {item}"
+    return absolute(item) if is_local(item) else public(item)
+
+
+def _head(path: str) -> bytes:
+    return DiskPath(path, Access()).head(HEAD_BYTES)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:24]

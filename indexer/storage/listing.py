@@ -1,0 +1,229 @@
+"""Files and folders, the same on a disk and in a store: what finding shards is written against."""
+
+import glob
+import mimetypes
+import os
+import re
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from indexer.errors import SourceError, reason
+from indexer.names import folder_of, natural_key
+from indexer.storage import locations
+from indexer.storage.locations import Access, Url
+from indexer.storage.origins import open_origin
+from indexer.storage.stream import Origin
+
+_WILDCARD = re.compile(r"/[^/]*[*?\[]")
+_MEDIA_TYPES = ("image/", "audio/", "video/", "text/", "application/json")
+
+
+class SourcePath(ABC):
+    """A file or folder that may hold shards, or say something about them. It need not exist."""
+
+    is_remote = False
+
+    def __init__(self, location: str, access: Access) -> None:
+        self.location, self.access = location, access
+
+    @cached_property
+    def name(self) -> str:
+        return os.path.basename(locations.as_path(self.location))
+
+    def open(self) -> Origin:
+        return open_origin(self.location, self.access)
+
+    @abstractmethod
+    def __truediv__(self, path: str) -> "SourcePath": ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> "SourcePath": ...
+
+    @property
+    @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """In a store, as far as its folder has been listed. It makes no request."""
+
+    @abstractmethod
+    def children(self) -> list["SourcePath"]:
+        """In natural order. Listed once."""
+
+    @abstractmethod
+    def head(self, size: int) -> bytes:
+        """The first bytes, to tell the format by. Empty for what cannot be a shard."""
+
+    def real_location(self) -> str:
+        """The same for every link to it."""
+        return self.location
+
+
+class DiskPath(SourcePath):
+    """An absolute path."""
+
+    def __truediv__(self, path: str) -> "DiskPath":
+        return DiskPath(os.path.normpath(os.path.join(self.location, path)), self.access)
+
+    @property
+    def parent(self) -> "DiskPath":
+        return DiskPath(os.path.dirname(self.location), self.access)
+
+    @cached_property
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.location)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.location)
+
+    def children(self) -> list[SourcePath]:
+        return self._children
+
+    def head(self, size: int) -> bytes:
+        with suppress(OSError):
+            if os.path.isfile(self.location):  # opening a FIFO would wait for a writer
+                with open(self.location, "rb", buffering=0) as file:
+                    return file.read(size)
+        return b""
+
+    def real_location(self) -> str:
+        return os.path.realpath(self.location)
+
+    @cached_property
+    def _children(self) -> list[SourcePath]:
+        try:
+            names = sorted(os.listdir(self.location), key=natural_key)
+        except OSError as error:
+            raise SourceError(f"{self.location}: cannot list the folder: {reason(error)}") from None
+        return [DiskPath(os.path.join(self.location, name), self.access) for name in names]
+
+
+@dataclass
+class _Listed:
+    """A folder of a store, where one name can be a file and a folder at once."""
+
+    files: set[str] = field(default_factory=set)
+    folders: dict[str, "_Listed"] = field(default_factory=dict)
+
+
+class StorePath(SourcePath):
+    """A URL or a pipe. One listing of a folder serves all that lies below it."""
+
+    is_remote = True
+
+    def __init__(
+        self,
+        location: str,
+        access: Access,
+        parent: "StorePath | None" = None,
+        listed: _Listed | None = None,
+    ) -> None:
+        super().__init__(location, access)
+        self._parent, self._listed = parent, listed
+
+    def __truediv__(self, path: str) -> "StorePath":
+        name, _, rest = path.partition("/")
+        listed = self._listed.folders.get(name) if self._listed and rest else None
+        child = self._child(name, listed)
+        return child / rest if rest else child
+
+    @property
+    def parent(self) -> "StorePath":
+        return self._parent or StorePath(folder_of(self.location.rstrip("/")), self.access)
+
+    @property
+    def is_folder(self) -> bool:
+        return self._listed is not None
+
+    def exists(self) -> bool:
+        siblings = self.parent._listed
+        return self.is_folder or bool(siblings and self.name in siblings.files)
+
+    def children(self) -> list[SourcePath]:
+        listed = self._listed or _Listed()
+        found = [self._child(name, None) for name in listed.files]
+        found += [self._child(name, below) for name, below in listed.folders.items()]
+        return sorted(found, key=lambda child: natural_key(child.name))
+
+    def head(self, size: int) -> bytes:
+        if (mimetypes.guess_type(self.location)[0] or "").startswith(_MEDIA_TYPES):
+            return b""  # which saves several requests for each
+        origin = self.open()
+        return origin.read(0, min(size, origin.size))
+
+    def _child(self, name: str, listed: _Listed | None) -> "StorePath":
+        return StorePath(locations.join(self.location, f"./{name}"), self.access, self, listed)
+
+
+def source_path(location: str, access: Access) -> SourcePath:
+    """For a location that is known to be one shard. Nothing is listed."""
+    return (DiskPath if locations.is_local(location) else StorePath)(location, access)
+
+
+def named_path(source: str, access: Access, *, may_be_folder: bool) -> SourcePath:
+    """What a user named. Only asking a store tells a prefix from a file, unless it ends in `/`."""
+    if locations.is_local(source):
+        return DiskPath(absolute(source), access)
+    if not locations.is_url(source):
+        return StorePath(access.admit(source), access)
+    from indexer.storage.remote.clients import store_for
+
+    if Url.parse(source).rest.endswith("/") or (
+        may_be_folder and store_for(source, access.options).is_folder(source)
+    ):
+        return _list_store(source, None, access)[0]
+    return StorePath(access.admit(source), access)
+
+
+def is_pattern(source: str) -> bool:
+    if locations.is_url(source):
+        return _WILDCARD.search(Url.parse(source).rest) is not None
+    return locations.is_local(source) and glob.has_magic(source) and not os.path.lexists(source)
+
+
+def matches(pattern: str, access: Access) -> tuple[list[SourcePath], SourcePath | None]:
+    """In natural order. In a store they are files alone, and come with the folder above them."""
+    if locations.is_local(pattern):
+        found = sorted(glob.glob(pattern, recursive=True), key=natural_key)
+        if not found:
+            raise SourceError(f"{pattern}: matches no file")
+        return [DiskPath(absolute(match), access) for match in found], None
+    from fsspec.utils import glob_translate
+
+    url = Url.parse(pattern)
+    wildcard = _WILDCARD.search(url.rest)
+    assert wildcard
+    top, rest = url.rest[: wildcard.start()], url.rest[wildcard.start() + 1 :]
+    depth = None if "**" in rest else rest.count("/") + 1
+    folder, paths = _list_store(url._replace(rest=top).full, depth, access)
+    fits = re.compile(glob_translate(rest), re.DOTALL).match
+    found = sorted((p for p in paths if "/." not in f"/{p}" and fits(p)), key=natural_key)
+    return [folder / path for path in found], folder
+
+
+def absolute(path: str) -> str:
+    """Keeps symbolic links, since a shard is known by the name it was given."""
+    if ".." in path.split("/"):
+        head, _, tail = path.rpartition("..")
+        if tail[:1] in ("", "/") and head[-1:] in ("", "/"):
+            path = os.path.realpath(head + "..") + tail
+    return os.path.abspath(path)
+
+
+def _list_store(url: str, depth: int | None, access: Access) -> tuple[StorePath, list[str]]:
+    from indexer.storage.remote.clients import store_for
+
+    location = access.admit_folder(url)
+    full = access.url(location)
+    paths, top = store_for(full, access.options).files_below(full, depth), _Listed()
+    for path in paths:
+        *folders, name = path.split("/")
+        listed = top
+        for folder in filter(None, folders):
+            listed = listed.folders.setdefault(folder, _Listed())
+        listed.files.update(filter(None, [name]))  # some tools mark a folder with an empty name
+    return StorePath(location, access, None, top), paths
