@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench setup
+.PHONY: demo test quick lint bench bench-scale peers setup
 
 demo: setup
 	$(BIN)/tdfs demo
@@ -12,16 +12,24 @@ demo: setup
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
+quick: setup
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m 'not slow'
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
+bench: peers
+	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-scale: peers
+	$(BIN)/python -m benchmarks scale
+
+peers: setup
 	$(INSTALL) --editable '.[bench]'
 	$(INSTALL) --no-deps mosaicml-streaming==0.13.0
-	$(BIN)/python -m benchmarks $(ONLY)
 
 setup: .venv/installed
 	@sh scripts/install-system-packages

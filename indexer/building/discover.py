@@ -21,7 +21,7 @@ from indexer.storage.cache import cache_folder
 from indexer.storage.listing import SourcePath, is_pattern, matches, named_path
 from indexer.storage.locations import Access, Url, as_local, as_path, is_local, is_url, public
 from indexer.storage.mounts import mount_points
-from indexer.storage.threads import at_once, in_turn
+from indexer.storage.stream import at_once, in_turn
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

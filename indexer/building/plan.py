@@ -10,9 +10,9 @@ from indexer.database.catalog import Catalog
 from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import RemoteError, TdfsError
 from indexer.oddities import Oddity
+from indexer.storage import open_origin
 from indexer.storage.locations import Access, is_url
-from indexer.storage.origins import open_origin
-from indexer.storage.threads import at_once, in_turn
+from indexer.storage.stream import at_once, in_turn
 
 
 class IndexedShard(NamedTuple):

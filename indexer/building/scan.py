@@ -12,10 +12,10 @@ from indexer.formats.base import Contents, Format, ScanStream
 from indexer.formats.detect import detect
 from indexer.names import Split
 from indexer.oddities import Oddity
+from indexer.storage import open_origin
 from indexer.storage.extents import FILE, blocks, whole_stream
 from indexer.storage.listing import source_path
 from indexer.storage.locations import Access, is_local
-from indexer.storage.origins import open_origin
 from indexer.storage.stream import Origin, Stream
 
 _HASHED_BYTES = 4 << 20

@@ -20,7 +20,7 @@ from indexer.layout import Encoding, Field, Integers
 from indexer.reading.locate import Located, Spans
 from indexer.reading.shards import OpenShards
 from indexer.storage.extents import INDIRECT, ShardStream
-from indexer.storage.threads import at_once, in_turn
+from indexer.storage.stream import at_once, in_turn
 
 # One field of some samples. A tensor field is a matrix with a row of bytes for each.
 Column: TypeAlias = Sequence[bytes] | NDArray[np.uint8]

@@ -11,12 +11,11 @@ from indexer.errors import ShardError, stale
 from indexer.formats import FORMATS
 from indexer.formats.base import Format
 from indexer.layout import Record
-from indexer.storage import locations
+from indexer.storage import locations, open_origin
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.gather import FileSet
 from indexer.storage.local import LocalFile
 from indexer.storage.locations import Access
-from indexer.storage.origins import open_origin
 
 
 class OpenShards:

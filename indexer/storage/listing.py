@@ -11,9 +11,8 @@ from functools import cached_property
 
 from indexer.errors import SourceError, reason
 from indexer.names import folder_of, natural_key
-from indexer.storage import locations
+from indexer.storage import locations, open_origin
 from indexer.storage.locations import Access, Url
-from indexer.storage.origins import open_origin
 from indexer.storage.stream import Origin
 
 _WILDCARD = re.compile(r"/[^/]*[*?\[]")
@@ -170,7 +169,7 @@ def named_path(source: str, access: Access, *, may_be_folder: bool) -> SourcePat
         return DiskPath(absolute(source), access)
     if not locations.is_url(source):
         return StorePath(access.admit(source), access)
-    from indexer.storage.remote.clients import store_for
+    from indexer.storage.remote.store import store_for
 
     if Url.parse(source).rest.endswith("/") or (
         may_be_folder and store_for(source, access.options).is_folder(source)
@@ -215,7 +214,7 @@ def absolute(path: str) -> str:
 
 
 def _list_store(url: str, depth: int | None, access: Access) -> tuple[StorePath, list[str]]:
-    from indexer.storage.remote.clients import store_for
+    from indexer.storage.remote.store import store_for
 
     location = access.admit_folder(url)
     full = access.url(location)

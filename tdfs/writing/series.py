@@ -6,7 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from indexer.building import discover
+from indexer.building.discover import find_shards
+from indexer.building.index_files import FOLDER_INDEX
 from indexer.database.catalog import Catalog
 from indexer.errors import IndexFileError, ShardError, SourceError, StaleShardError, reason
 from indexer.index import Index, build_index, open_shards
@@ -213,10 +214,10 @@ def _refresh_until_current(folder: Path, split: Split | None) -> Index:
 
 def _split_of(folder: Path) -> Split:
     try:
-        return Catalog(folder / discover.FOLDER_INDEX).options.split
+        return Catalog(folder / FOLDER_INDEX).options.split
     except IndexFileError:
         return "first"
 
 
 def _has_other_shards(series: ShardSeries) -> bool:
-    return len(discover.find([str(series.pattern.folder)], Access()).shards) > len(series.paths)
+    return len(find_shards([str(series.pattern.folder)], Access()).shards) > len(series.paths)
