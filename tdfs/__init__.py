@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from indexer.index import Index, build_index
     from tdfs.data.collation import collate
     from tdfs.data.dataset import IndexedShardDataset
-    from tdfs.data.views.mixing import mix
+    from tdfs.data.mixing import mix
     from tdfs.fuse.mounting import mount
     from tdfs.sampling.loader import make_loader
     from tdfs.sampling.sampler import ShardSampler
@@ -62,7 +62,7 @@ _MODULES = {
     "build_index": "indexer.index",
     "collate": "tdfs.data.collation",
     "make_loader": "tdfs.sampling.loader",
-    "mix": "tdfs.data.views.mixing",
+    "mix": "tdfs.data.mixing",
     "mount": "tdfs.fuse.mounting",
 }
 

@@ -1,19 +1,31 @@
-"""Turning samples into a batch, the same way whoever asks."""
+"""Turning samples into a batch, the same way whoever asks.
 
+A batch is dense where its samples are alike and lazy where they are not. Nothing is padded. The
+logger `tdfs.read` says at debug level whether it was made by column or from its samples.
+"""
+
+import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
-from torch.utils.data._utils import collate as torch_collation
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+    is_non_tensor,
+)
 
-from tdfs.data.assembly import is_sample
-from tdfs.data.samples import Samples
-from tdfs.data.stacking import stack, stack_entries
-from tdfs.data.tensors import is_numeric, to_tensor
-from tdfs.data.transfer import Ragged
+from indexer.errors import TdfsError
+from tdfs.data.batches import NotByColumnError, Ragged, Samples
+from tdfs.data.compat import claim_default_collation
+from tdfs.data.tensors import is_numeric, is_sample, to_tensor
+
+_log = logging.getLogger("tdfs.read")
 
 
 class FieldTuple(tuple[Any, ...]):
@@ -41,12 +53,16 @@ def _collate(samples: Iterable[Any], harmless_looks: int) -> Any:
     if isinstance(samples, TensorDictBase):
         return samples
     if isinstance(samples, Samples):
-        batch = samples.untouched_batch(harmless_looks=harmless_looks)
-        if batch is not None and (collated := batch.collated()) is not None:
-            return collated
+        try:
+            batch = samples.by_column(harmless_looks=harmless_looks)
+        except NotByColumnError as cause:
+            _log.debug("collating %d samples one by one: %s", len(samples), str(cause))
+        else:
+            _log.debug("collated %d samples by column", len(samples))
+            return batch
     items = list(samples)
     if all(isinstance(item, TensorDictBase) for item in items):
-        return stack(items)
+        return _stack(items)
     if all(isinstance(item, FieldTuple) for item in items) and len(set(map(len, items))) == 1:
         return [collate_field(column) for column in zip(*items, strict=True)]
     return _collate_plain(items)
@@ -82,21 +98,69 @@ def _is_json(value: Any) -> bool:
     return isinstance(value, str | bytes | int | float | None)
 
 
-def _default_collation_hook(
-    samples: Sequence[Any], *, collate_fn_map: dict[Any, Callable[..., Any]]
-) -> Any:
-    """Called by torch for any list of TensorDicts. Those that are not ours go on as before."""
-    if isinstance(samples, Samples):
-        return _collate(samples, harmless_looks=1)  # torch has just looked, to learn the type
-    others = {kind: f for kind, f in collate_fn_map.items() if f is not _default_collation_hook}
-    if isinstance(samples, TensorDictBase) or not any(map(_is_ours, samples)):
-        return torch_collation.collate(samples, collate_fn_map=others)
-    return collate(samples)
+def _stack(samples: Sequence[TensorDictBase]) -> TensorDictBase:
+    if not samples:
+        return TensorDict({}, batch_size=[0])
+    dense = stack_entries(samples)
+    if dense is not None:
+        return dense
+    if len({sample.batch_dims for sample in samples}) > 1:
+        sizes = sorted({tuple(sample.batch_size) for sample in samples})
+        raise TdfsError(
+            f"samples with the batch sizes {sizes} cannot be in one batch, because TensorDict "
+            "stacks only equal numbers of batch dimensions; pass collate_fn=list"
+        )
+    return LazyStackedTensorDict(*samples, stack_dim=0)
 
 
-def _is_ours(sample: Any) -> bool:
-    return is_sample(sample) or isinstance(sample, FieldTuple)
+def stack_entries(entries: Sequence[Any]) -> Any:
+    """None if they differ in kind, keys, shape or dtype."""
+    return _stack_alike(entries) if _are_alike(entries) else None
 
 
-for _kind in (TensorDict, LazyStackedTensorDict, FieldTuple):
-    torch_collation.default_collate_fn_map.setdefault(_kind, _default_collation_hook)
+def _are_alike(entries: Sequence[Any]) -> bool:
+    first = entries[0]
+    if isinstance(first, torch.Tensor):
+        return all(
+            isinstance(other, torch.Tensor)
+            and not other.is_nested
+            and (other.shape, other.dtype, other.device) == (first.shape, first.dtype, first.device)
+            for other in entries
+        )
+    if is_non_tensor(first):
+        return all(
+            is_non_tensor(other) and other.batch_size == first.batch_size for other in entries
+        )
+    if not all(isinstance(other, TensorDict) for other in entries):
+        return False
+    keys = set(first.keys())
+    if any(other.batch_size != first.batch_size or set(other.keys()) != keys for other in entries):
+        return False
+    return all(_are_alike([other.get(key) for other in entries]) for key in keys)
+
+
+def _stack_alike(entries: Sequence[Any]) -> Any:
+    first = entries[0]
+    if isinstance(first, torch.Tensor):
+        return torch.stack(list(entries))
+    if is_non_tensor(first):
+        return NonTensorStack(*entries)
+    return TensorDict(
+        {key: _stack_alike([other.get(key) for other in entries]) for key in first.keys()},  # noqa: SIM118
+        batch_size=(len(entries), *first.batch_size),
+        names=[None, *first.names] if any(first.names) else None,
+    )
+
+
+def _are_ours(samples: Any) -> bool:
+    """Other people's TensorDicts are collated by torch, as they are without tdfs."""
+    if isinstance(samples, Samples | TensorDictBase):
+        return isinstance(samples, Samples)
+    return any(is_sample(sample) or isinstance(sample, FieldTuple) for sample in samples)
+
+
+claim_default_collation(
+    (TensorDict, LazyStackedTensorDict, FieldTuple),
+    _are_ours,
+    partial(_collate, harmless_looks=1),  # torch has just looked, to learn the type
+)

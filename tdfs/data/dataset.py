@@ -3,26 +3,27 @@
 import os
 import warnings
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from indexer.building.discover import Source
 from indexer.errors import TdfsWarning
 from indexer.index import Index, open_shards
 from indexer.layout import Integers
-from indexer.reading.keys import Location, location_of
 from indexer.reading.labels import FolderLabels
 from indexer.reading.locate import Fields
+from indexer.reading.shards import OpenShards
 from indexer.storage.locations import StorageOptions
+from tdfs.data.batches import Samples
 from tdfs.data.decoding import Decode, Decoder
-from tdfs.data.reader import SampleReader
-from tdfs.data.samples import Samples
+from tdfs.data.pipeline import Recipe, make_recipe, read, read_in_runs
+from tdfs.data.scope import Scope
 from tdfs.data.spawning import NamedFunction
-from tdfs.data.views.scope import Scope
-from tdfs.data.views.view import Viewable
+from tdfs.data.steps import Transform
+from tdfs.data.views import BatchedDataset
 
 
-class IndexedShardDataset(Viewable):
+class IndexedShardDataset(BatchedDataset):
     """The samples of some shards, as TensorDicts, in any order.
 
     Args:
@@ -61,8 +62,9 @@ class IndexedShardDataset(Viewable):
         self.index = Index(index, root=root, storage_options=storage_options)
         shards = open_shards(self.index)
         self._scope: Scope = Scope(shards, nested, FolderLabels(shards.catalog) if labels else None)
-        reader = self._reader  # an unknown field is an error now, not in a worker
-        if unused := reader.unused_decoders():
+        renamed = self._recipe.renamed  # an unknown field is an error now, not in a worker
+        shown = ((field, renamed.get(field.name, field.name)) for field in shards.catalog.fields)
+        if unused := self._decoder.unused_names(shown):
             message = f"{self.index.path}: decode= names no field or extension: {', '.join(unused)}"
             warnings.warn(message, TdfsWarning, stacklevel=2)
 
@@ -74,26 +76,26 @@ class IndexedShardDataset(Viewable):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        state.pop("_reader", None)
+        state.pop("_recipe", None)
         return state
 
     @cached_property
-    def _reader(self) -> SampleReader:
+    def _recipe(self) -> Recipe:
         scope = self._scope
-        return SampleReader(
+        return make_recipe(
             scope.shards, self._fields, self._decoder, nested=scope.nested, labels=scope.labels
         )
 
     def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
-        samples = Samples(
-            batch=self._reader.read(numbers, one_by_one or self.transform is not None)
-        )
+        in_runs = len(numbers) > 1 and (one_by_one or self.transform is not None)
+        samples = (read_in_runs if in_runs else read)(self._recipe, numbers)
         if self.transform is None:
             return samples
-        return Samples([self.transform(sample) for sample in samples.one_by_one()])
+        # The step is made for each read, because `transform` may be assigned at any time.
+        return Transform(self.transform).apply(samples, partial(self._trace, numbers))
 
-    def _locate(self, number: int) -> Location:
-        return location_of(self._scope.shards, number)
+    def _origin(self, number: int) -> tuple[OpenShards, int]:
+        return self._scope.shards, number
 
     def _identity(self) -> str:
         return self._scope.identity()

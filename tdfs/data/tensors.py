@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import NonTensorData, TensorDict, is_tensor_collection
+from tensordict import NonTensorData, TensorDict, TensorDictBase, is_tensor_collection
 
-from indexer.codecs.dtypes import ITEM_SIZES, numpy_dtype
-
-_IN_NUMPY = frozenset(name for name in ITEM_SIZES if numpy_dtype(name).name == name)
+_TORCH_TYPECODES = "?bBhHiIlLqQefdFD"  # of the NumPy dtypes that torch has too
+_IN_NUMPY = frozenset(np.dtype(code).name for code in _TORCH_TYPECODES)
+_MARK = "_is_tdfs_sample"
 _shape_and_dtype = attrgetter("shape", "dtype")
 
 
@@ -19,14 +19,14 @@ def from_bytes(raw: NDArray[np.uint8], dtype: str, shape: tuple[int, ...]) -> to
     """Shares memory with `raw`."""
     if not raw.size:
         return torch.empty(shape, dtype=getattr(torch, dtype))
-    if dtype in _IN_NUMPY:  # whose views are cheaper
+    if dtype in _IN_NUMPY:  # torch's views make a batch of small rows a tenth slower
         return torch.from_numpy(raw.view(dtype).reshape(shape))
     return torch.from_numpy(raw).view(getattr(torch, dtype)).view(shape)
 
 
 def is_numeric(value: Any) -> bool:
     """Whether it is a NumPy value of a dtype that torch has."""
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.char in "?bBhHiIlLqQefdFD"
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.char in _TORCH_TYPECODES
 
 
 def to_tensor(value: Any) -> Any:
@@ -57,3 +57,13 @@ def entry(value: Any, batch: Sequence[int] = ()) -> Any:
 
 def node_of(values: Mapping[str, Any]) -> TensorDict:
     return TensorDict({key: entry(value) for key, value in values.items()}, batch_size=())
+
+
+def as_sample(sample: TensorDictBase) -> TensorDictBase:
+    setattr(sample, _MARK, True)
+    return sample
+
+
+def is_sample(value: Any) -> bool:
+    """Whether tdfs made this TensorDict, and so decides how it is collated."""
+    return hasattr(value, _MARK)

@@ -16,26 +16,23 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 
-from tdfs.data.opaque import is_opaque_stack, opaque_stack
-from tdfs.data.samples import Samples
+from tdfs.data.batches import Ragged, Samples
+from tdfs.data.compat import is_opaque_stack, opaque_stack, shared_bytes
 from tdfs.data.tensors import from_bytes
 
 _LARGEST_MESSAGE = 1 << 20  # above this, shared memory is faster than the pipe
 _ALIGNMENT = 64
-
-
-class Ragged(list[Any]):
-    """Values that would not stack. They reach the trainer as a plain list."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
+_LARGE_BLOCK = 31 << 20  # glibc ignores those of 32 MiB and over
 
 
 @cache
-def pack_batches_in_this_process() -> None:
+def prepare_worker() -> None:
     """For DataLoader workers alone: elsewhere, sharing a TensorDict means sharing its memory."""
     for kind in (TensorDict, LazyStackedTensorDict, Samples, Ragged):
         ForkingPickler.register(kind, _pack)
+    # glibc hands free memory back to the kernel past twice the largest block it has freed. Left
+    # low, that has a worker fault in the pages of every image anew: a tenth of its time.
+    np.empty(_LARGE_BLOCK, np.uint8)
 
 
 class _Packer(pickle.Pickler):
@@ -85,8 +82,7 @@ def _unpack(parcel: torch.Tensor | bytearray, starts: list[int], sizes: list[int
 def _allocate(size: int) -> torch.Tensor | bytearray:
     if size > _LARGEST_MESSAGE:
         try:
-            storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-            return torch.empty(0, dtype=torch.uint8).set_(storage)
+            return shared_bytes(size)
         except RuntimeError:
             pass  # /dev/shm is small in containers
     return bytearray(size)

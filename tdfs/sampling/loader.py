@@ -10,12 +10,11 @@ from torch.utils.data import DataLoader
 
 from indexer.errors import TdfsWarning
 from tdfs.data.arguments import positive
-from tdfs.data.base import functions_of
 from tdfs.data.collation import collate
 from tdfs.data.spawning import check_picklable
+from tdfs.data.views import functions_of
 from tdfs.sampling.order import Share
-from tdfs.sampling.sampler import ShardSampler
-from tdfs.sampling.state import to_state
+from tdfs.sampling.sampler import Progress, ShardSampler
 
 _SUSPICIOUS_ATTEMPTS = 3  # the first may be a look at one batch
 _SAME_BATCHES = (
@@ -39,13 +38,11 @@ class ResumableLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: plain JSON, the same on every rank."""
-        sampler = self._shard_sampler
-        return to_state(sampler._run, sampler._bookmark.reached)
+        return Progress(self._shard_sampler).save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any world size, batch size and number of workers."""
-        sampler = self._shard_sampler
-        sampler._bookmark.move(sampler._restore(state), is_restored=True)
+        Progress(self._shard_sampler).restore(state)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         batch_size = cast(Any, self.batch_sampler).batch_size
@@ -58,33 +55,31 @@ class ResumableLoader(DataLoader[Any]):
 
 
 class _Batches(Iterator[Any]):
-    """Counts batches as they are handed out; the sampler is ahead by what workers prefetch."""
+    """One iteration of a loader, which counts batches as they are handed out."""
 
     def __init__(
         self, start: Callable[[], Iterator[Any]], sampler: ShardSampler, batch_size: int
     ) -> None:
         self._start, self._sampler, self._batch_size = start, sampler, batch_size
-        self._steps = 0
+        self._progress, self._steps = Progress(sampler), 0
 
     @cached_property
     def _started(self) -> tuple[Share, Iterator[Any]]:
         """Put off until the first batch, because Lightning calls `iter` before `set_epoch`."""
-        bookmark = self._sampler._bookmark
-        bookmark.attempts += 1
-        if bookmark.attempts == _SUSPICIOUS_ATTEMPTS and self._sampler.shuffle:
+        share, attempts = self._progress.begin()
+        if attempts == _SUSPICIOUS_ATTEMPTS and self._sampler.shuffle:
             warnings.warn(_SAME_BATCHES, TdfsWarning, stacklevel=4)
-        return self._sampler._share(bookmark.start), self._start()
+        return share, self._start()
 
     def __next__(self) -> Any:
         share, batches = self._started
-        bookmark = self._sampler._bookmark
         self._steps += 1  # a batch that raises is passed over if the caller goes on
         try:
             batch = next(batches)
         except StopIteration:
-            bookmark.advance(share.start, share.end)
+            self._progress.advance(share, share.end)
             raise
-        bookmark.advance(share.start, share.after(self._steps, self._batch_size))
+        self._progress.advance(share, share.after(self._steps, self._batch_size))
         return batch
 
 

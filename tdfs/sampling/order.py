@@ -19,6 +19,8 @@ _CHUNK = 4096
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Share:
+    """The sample numbers that one rank reads, from `start` to the end of the epoch."""
+
     start: Position
     length: int
     replicas: int

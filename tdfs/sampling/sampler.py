@@ -9,9 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from tdfs.data.arguments import integer, positive
-from tdfs.data.base import EpochIndex, is_endless
-from tdfs.data.identity import identity
-from tdfs.data.views.view import shard_starts
+from tdfs.data.views import EpochIndex, identity, is_endless, shard_starts
 from tdfs.sampling.order import Share
 from tdfs.sampling.state import Bookmark, Position, Run, from_state, to_state
 
@@ -125,6 +123,30 @@ class ShardSampler(DistributedSampler[int]):
     def _restore(self, state: Mapping[str, Any]) -> Position:
         self.seed, position = from_state(state, self._run)
         return position
+
+
+class Progress:
+    """What a loader tells its sampler and asks of it.
+
+    The sampler runs ahead by what workers prefetch, so only a loader knows what was delivered.
+    """
+
+    def __init__(self, sampler: ShardSampler) -> None:
+        self._sampler, self._bookmark = sampler, sampler._bookmark
+
+    def begin(self) -> tuple[Share, int]:
+        """What an iteration that starts now will read, and how many have started there."""
+        self._bookmark.attempts += 1
+        return self._sampler._share(self._bookmark.start), self._bookmark.attempts
+
+    def advance(self, share: Share, reached: Position) -> None:
+        self._bookmark.advance(share.start, reached)
+
+    def save(self) -> dict[str, Any]:
+        return to_state(self._sampler._run, self._bookmark.reached)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._bookmark.move(self._sampler._restore(state), is_restored=True)
 
 
 class _Indices(Iterator[int]):

@@ -14,6 +14,8 @@ class Leg(NamedTuple):
 
 
 class Position(NamedTuple):
+    """How far all ranks together have come."""
+
     epoch: int = 0
     delivered: int = 0  # to all ranks together, without padding
     legs: tuple[Leg, ...] = ()  # kept only where the order depends on them

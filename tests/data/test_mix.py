@@ -13,7 +13,7 @@ from tensordict import LazyStackedTensorDict
 from torch.utils.data import DataLoader
 
 from tdfs import IndexedShardDataset, ShardSampler, collate, make_loader, mix
-from tdfs.data.assembly import DecodedBatch
+from tdfs.data import assembly
 from tests.support.compare import plain
 from tests.support.shards import numbered_tar, rollout
 
@@ -105,7 +105,7 @@ def test_a_batch_is_its_samples_collated(pair, tmp_path, monkeypatch):
     alike = [mix(pair, weights=[1, 1]), mix([rows, rows.map_batches(torch.neg)])]
     expected = [plain(collate([mixed[number] for number in numbers])) for mixed in alike]
     assert [plain(next(iter(DataLoader(m, 6, sampler=numbers)))) for m in alike] == expected
-    monkeypatch.delattr(DecodedBatch, "sample")
+    monkeypatch.delattr(assembly, "_sample")
     assert [plain(mixed[numbers]) for mixed in alike] == expected
 
 

@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch.utils.data import DataLoader
 
 from tdfs import IndexedShardDataset, TdfsError, TdfsWarning, collate, make_loader
-from tdfs.data.assembly import DecodedBatch
+from tdfs.data import assembly
 from tests.support.compare import plain
 from tests.support.shards import image_bytes, numbered_tar, rollout, write_samples, write_tar
 
@@ -81,7 +81,7 @@ def test_a_batch_is_its_samples_collated(numbers, name, varied):
 
 def test_filters_and_renames_build_no_samples(dataset, monkeypatch):
     view = dataset.where("row > 4").rename(y="cls").map_batches(lambda b: b).to_tuple("y")
-    monkeypatch.delattr(DecodedBatch, "sample")
+    monkeypatch.delattr(assembly, "_sample")
     assert next(iter(make_loader(view, batch_size=6, shuffle=False)))[0].tolist() == [
         *range(5, 10),
         15,

@@ -1,5 +1,6 @@
 """Which of an index's samples a dataset holds. Nothing here reads a shard."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,23 +9,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.database import query
 from indexer.database.catalog import Catalog
+from indexer.database.query import KeyColumns, Parameters
 from indexer.errors import QueryError
 from indexer.layout import KEY_FIELD, FieldName, Integers
-from indexer.reading import keys
+from indexer.reading.keys import key_error, sample_with_key, samples_with_key
 from indexer.reading.labels import LABEL_FIELD, FolderLabels
 from indexer.reading.locate import select_fields
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset, matching, partition, read_column, with_fields
 from tdfs.data.arguments import plain
-from tdfs.data.identity import digest
 from tdfs.data.naming import nested_names
-from tdfs.data.views.fields import Name
+from tdfs.data.steps import Name
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
+    """An index, the names that a dataset gives its fields, and a subset of its samples."""
+
     shards: OpenShards
     nested: bool
     labels: FolderLabels | None
@@ -42,7 +44,7 @@ class Scope:
         """In the whole dataset."""
         return positions if self.subset is None else self.subset[positions]
 
-    def where(self, condition: str, parameters: query.Parameters) -> "Scope":
+    def where(self, condition: str, parameters: Parameters) -> "Scope":
         # sqlite3 would bind a NumPy number as its bytes, which equal nothing.
         if isinstance(parameters, Mapping):
             parameters = {name: plain(value) for name, value in parameters.items()}
@@ -67,17 +69,15 @@ class Scope:
     def find(self, key: str, shard: str | None) -> int:
         """The position of the one sample in scope with this key."""
         if self.subset is None:
-            return keys.sample_with_key(self.shards, key, shard).index
-        found = np.array(
-            [at.index for at in keys.samples_with_key(self.shards, key, shard)], np.int64
-        )
+            return sample_with_key(self.shards, key, shard).index
+        found = np.array([at.index for at in samples_with_key(self.shards, key, shard)], np.int64)
         inside = found[self.subset.holds(found)]
         if len(found) and not len(inside):
-            raise keys.key_error(
+            raise key_error(
                 self.catalog, key, f"the sample with the key {key!r} is not in this view"
             )
         if len(inside) != 1:
-            keys.sample_with_key(self.shards, key, shard)  # says that it is absent or ambiguous
+            sample_with_key(self.shards, key, shard)  # says that it is absent or ambiguous
         return int(self.subset.count_below(inside)[0])
 
     def shard_starts(self) -> Integers:
@@ -93,7 +93,7 @@ class Scope:
         return digest(*parts)
 
     @property
-    def _extra(self) -> query.KeyColumns:
+    def _extra(self) -> KeyColumns:
         return self.labels.as_column() if self.labels else {}
 
     def _within(self, subset: Subset) -> "Scope":
@@ -107,3 +107,12 @@ class Scope:
             with suppress(QueryError):
                 found |= select_fields(self.catalog.fields, [name], renamed) or found
         return found or select_fields(self.catalog.fields, names, renamed) or found
+
+
+def digest(*parts: bytes | str | int) -> str:
+    hashed = hashlib.blake2b(digest_size=12)
+    for part in parts:
+        raw = part if isinstance(part, bytes) else str(part).encode()
+        hashed.update(b"%d:" % len(raw))
+        hashed.update(raw)
+    return hashed.hexdigest()

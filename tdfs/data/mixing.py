@@ -6,21 +6,22 @@ and how many came from there before, follows from its number alone.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 from indexer.layout import Integers
 from indexer.permutation import Permutation
-from indexer.reading.keys import Location
+from indexer.reading.shards import OpenShards
 from tdfs.data.arguments import integer, positive, proportion
-from tdfs.data.base import fetch, functions_of, is_endless
-from tdfs.data.identity import digest, identity
-from tdfs.data.samples import LazyBatch, Samples
+from tdfs.data.batches import NotByColumnError, Routes, Samples
+from tdfs.data.compat import is_opaque_stack, opaque_stack
+from tdfs.data.scope import digest
 from tdfs.data.spawning import NamedFunction
-from tdfs.data.stacking import interleave
-from tdfs.data.views.view import Viewable
+from tdfs.data.views import BatchedDataset, functions_of, identity, is_endless, read_from
 
 _LARGEST_DENOMINATOR = 1 << 31  # so that products stay within int64
 
@@ -38,7 +39,7 @@ def mix(
     the one before stopped. `weights` are the sources' lengths by default, and `length`, the size
     of an epoch, their sum.
     """
-    if isinstance(datasets, Viewable | Mapping | str):
+    if isinstance(datasets, BatchedDataset | Mapping | str):
         raise TypeError(f"mix takes a list of datasets, not a {type(datasets).__name__}")
     sources = list(datasets)
     for source in sources:
@@ -62,7 +63,9 @@ def mix(
     )
 
 
-class Mix(Viewable):
+class Mix(BatchedDataset):
+    """What `mix` returns: several parents, and a rule from its numbers to theirs."""
+
     _is_endless = True
 
     def __init__(self, sources: list[Any], weights: list[Fraction], length: int, seed: int) -> None:
@@ -98,19 +101,18 @@ class Mix(Viewable):
         draws = list(self._draws(numbers))
         if not draws:
             return Samples()
-        parts = [fetch(source, drawn, one_by_one) for source, _, drawn in draws]
+        parts = [read_from(source, drawn, one_by_one) for source, _, drawn in draws]
         order = np.concatenate([positions for _, positions, _ in draws]).argsort()
-        batches = [part.untouched_batch(harmless_looks=0) for part in parts]
-        if all(batches):
-            return Samples(batch=_Interleaved(list(filter(None, batches)), order))
-        samples = [sample for part in parts for sample in part]
-        return Samples(map(samples.__getitem__, order.tolist()))
+        if not all(part.is_lazy for part in parts):
+            return Samples(_by_sample(parts, order))
+        routes = partial(_by_sample, parts, order), partial(_by_column, parts, order)
+        return Samples(routes=Routes(len(order), *routes))
 
-    def _locate(self, number: int) -> Location:
+    def _origin(self, number: int) -> tuple[OpenShards, int]:
         source, _, drawn = next(self._draws(np.array([number])))
-        if not isinstance(source, Viewable):
+        if not isinstance(source, BatchedDataset):
             raise TypeError(f"the sample is from a {type(source).__name__}, which has no shards")
-        return source._locate(int(drawn[0]))
+        return source._origin(int(drawn[0]))
 
     def _identity(self) -> str:
         shares = " ".join(map(str, self._shares))
@@ -124,27 +126,39 @@ class Mix(Viewable):
         return first if all(other == first for other in others) else None
 
 
-class _Interleaved:
-    """Rows `order` of some batches laid end to end."""
+def _by_sample(parts: Sequence[Samples], order: Integers) -> Iterator[Any]:
+    """Rows `order` of the parts laid end to end. Each part's rows come in their own order."""
+    streams = [part.by_sample() for part in parts]
+    owners = np.repeat(np.arange(len(parts)), list(map(len, parts)))[order]
+    return (next(streams[owner]) for owner in owners.tolist())
 
-    def __init__(self, batches: Sequence[LazyBatch], order: Integers) -> None:
-        self._batches, self._order = batches, order
-        self._starts = np.cumsum([0, *map(len, batches)])
 
-    def __len__(self) -> int:
-        return len(self._order)
+def _by_column(parts: Sequence[Samples], order: Integers) -> Any:
+    batches = [part.by_column() for part in parts]
+    sizes = [getattr(batch, "batch_size", ())[:1] for batch in batches]
+    if sizes != [(len(part),) for part in parts]:
+        raise NotByColumnError("a source of the mix gave no TensorDict with a row for each")
+    return _interleave(batches, torch.from_numpy(order))
 
-    def sample(self, position: int) -> Any:
-        row = self._order[position]
-        part = self._starts.searchsorted(row, "right") - 1
-        return self._batches[part].sample(int(row - self._starts[part]))
 
-    def collated(self) -> Any:
-        parts = [batch.collated() for batch in self._batches]
-        sizes = [getattr(part, "batch_size", ())[:1] for part in parts]
-        if sizes != [(len(batch),) for batch in self._batches]:
-            return None
-        return interleave(parts, torch.from_numpy(self._order))
+def _interleave(batches: Sequence[Any], order: torch.Tensor) -> Any:
+    """Rows `order` of dense batches laid end to end."""
+    first = batches[0]
+    if all(type(batch) is torch.Tensor and not batch.is_nested for batch in batches):
+        if len({(batch.shape[1:], batch.dtype) for batch in batches}) == 1:
+            return torch.cat(list(batches))[order]
+    elif all(map(is_opaque_stack, batches)):
+        rows = [row for batch in batches for row in batch.tolist()]
+        return opaque_stack(list(map(rows.__getitem__, order.tolist())))
+    elif all(type(batch) is TensorDict for batch in batches) and _have_one_form(batches):
+        entries = {key: _interleave([b.get(key) for b in batches], order) for key in first.keys()}  # noqa: SIM118
+        names = first.names if any(first.names) else None
+        return TensorDict(entries, batch_size=(len(order), *first.batch_size[1:]), names=names)
+    raise NotByColumnError("the sources of the mix differ in fields, shapes or dtypes")
+
+
+def _have_one_form(batches: Sequence[TensorDict]) -> bool:
+    return len({(batch.batch_size[1:], frozenset(batch.keys())) for batch in batches}) == 1
 
 
 def _times(counts: Integers, share: Fraction) -> Integers:

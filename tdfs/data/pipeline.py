@@ -1,0 +1,178 @@
+"""Reading a batch: locate, fetch, decode, assemble.
+
+Each stage is a function from one plain value to the next, and may run in any thread.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack
+
+from indexer.codecs.values import PickleNeededError
+from indexer.errors import DecodeError, QueryError, reason
+from indexer.layout import KEY_FIELD, Encoding, Field, FieldName, Integers
+from indexer.reading.fetch import Column, Fetched, Group, fetch
+from indexer.reading.labels import LABEL_FIELD, FolderLabels
+from indexer.reading.locate import Fields, locate, select_fields
+from indexer.reading.shards import OpenShards
+from tdfs.data.assembly import Decoded, KeyPath, assemble
+from tdfs.data.batches import Routes, Samples
+from tdfs.data.decoding import Decoder, FieldDecoder
+from tdfs.data.naming import check_distinct, nested_names
+from tdfs.data.tensors import from_arrays, from_bytes
+
+_RUN_BYTES = 4 << 20  # as stored
+_KEY = Field((KEY_FIELD,), Encoding.FILE)
+_LABEL = Field((LABEL_FIELD,), Encoding.FILE)
+
+
+class Recipe(NamedTuple):
+    """Which fields of which shards to read, and what becomes of them."""
+
+    shards: OpenShards
+    selection: frozenset[FieldName] | None  # None for all
+    renamed: Mapping[FieldName, FieldName]
+    labels: FolderLabels | None
+    paths_and_decoders: Callable[[tuple[Field, ...]], list[tuple[KeyPath, FieldDecoder]]]
+
+
+def read(recipe: Recipe, numbers: Integers) -> Samples:
+    """The samples with these numbers in the index."""
+    located = locate(recipe.shards.catalog, numbers, recipe.selection)
+    fetched = fetch(recipe.shards, located)
+    decoded = decode(recipe, fetched)
+    return assemble(decoded)
+
+
+def read_in_runs(recipe: Recipe, numbers: Integers) -> Samples:
+    """Like `read`, but decodes a few megabytes at a time, as the samples are taken.
+
+    A batch of photos that a function makes small is then never in memory at full size. Decoding
+    each on its own would do that too, but is a twentieth slower.
+    """
+    fetched = fetch(recipe.shards, locate(recipe.shards.catalog, numbers, recipe.selection))
+    cuts = np.flatnonzero(np.diff(fetched.sizes().cumsum() // _RUN_BYTES)) + 1
+
+    def by_sample() -> Iterator[Any]:
+        for start, stop in pairwise([0, *cuts.tolist(), len(numbers)]):
+            yield from assemble(decode(recipe, fetched.part(start, stop)))
+
+    def by_column() -> Any:
+        return assemble(decode(recipe, fetched)).by_column()
+
+    return Samples(routes=Routes(len(numbers), by_sample, by_column))
+
+
+def make_recipe(
+    shards: OpenShards,
+    fields: Fields | None,
+    decoder: Decoder,
+    *,
+    nested: bool,
+    labels: FolderLabels | None,
+) -> Recipe:
+    """Raises if a field is unknown, or if two would have the same key."""
+    known = shards.catalog.fields
+    if labels and fields is not None:
+        listed = [fields] if isinstance(fields, str) else fields
+        fields = [name for name in listed if name != LABEL_FIELD]
+    renamed = nested_names(known) if nested else {}
+    selection = select_fields(known, fields, renamed)
+    if selection is not None:
+        renamed = {name: key for name, key in renamed.items() if name in selection}
+    check_distinct(renamed)
+    choose = lru_cache(1024)(partial(_paths_and_decoders, decoder, renamed))
+    return Recipe(shards, selection, renamed, labels, choose)
+
+
+def _paths_and_decoders(
+    decoder: Decoder, renamed: Mapping[FieldName, FieldName], fields: tuple[Field, ...]
+) -> list[tuple[KeyPath, FieldDecoder]]:
+    keys = [renamed.get(field.name) if field.is_flat else None for field in fields]
+    return [
+        (key or field.path, decoder.for_field(field, key or field.name))
+        for field, key in zip(fields, keys, strict=True)
+    ]
+
+
+def decode(recipe: Recipe, fetched: Fetched) -> list[Decoded]:
+    """The third stage: from bytes to values, a column at a time. It adds labels and keys."""
+    return [_decode_group(recipe, fetched, group) for group in fetched.groups]
+
+
+def _decode_group(recipe: Recipe, fetched: Fetched, group: Group) -> Decoded:
+    fields, positions, stored = group
+    if _KEY in fields:
+        raise QueryError(
+            "this member would hide its sample's key; leave it out with fields=",
+            **fetched.place(positions[0], _KEY),
+        )
+    chosen = zip(fields, recipe.paths_and_decoders(fields), stored, strict=True)
+    columns = [
+        (field, path, _decode_column(fetched, positions, field, decoder, column))
+        for field, (path, decoder), column in chosen
+    ]
+    keys: list[Any] = fetched.keys
+    if len(keys) > len(positions):
+        keys = list(map(keys.__getitem__, positions))
+    if recipe.labels:
+        columns.append((_LABEL, _LABEL.name, torch.tensor(list(map(recipe.labels.of_key, keys)))))
+    if keys[0] is not None:
+        columns.append((_KEY, _KEY.name, keys))
+    return Decoded(positions, columns)
+
+
+def _decode_column(
+    fetched: Fetched, positions: list[int], field: Field, decoder: FieldDecoder, column: Column
+) -> Any:
+    parse, makes_tensors, stored_as = decoder
+    if isinstance(column, np.ndarray):
+        if parse is None:
+            return from_bytes(column, field.dtype, (len(column), *field.shape))
+        column = list(map(bytes, column))
+    if parse is None or field.is_branch:
+        return column
+    if stored_as and set(map(len, column)) == {stored_as.size}:
+        whole = np.frombuffer(bytearray().join(column), np.uint8)
+        return from_bytes(whole, stored_as.dtype.name, (len(column), *stored_as.shape))
+    is_non_tensor = not makes_tensors and field.encoding is not Encoding.NESTED
+    values: list[Any] = []
+    try:
+        for raw, position in zip(column, positions, strict=True):
+            value = parse(raw)
+            values.append(
+                _non_tensor(field, value, fetched.rows[position]) if is_non_tensor else value
+            )
+    except Exception as error:
+        place = fetched.place(positions[len(values)], field)
+        raise DecodeError(_explain(error, field), **place) from error
+    return from_arrays(values) if makes_tensors else values
+
+
+def _non_tensor(field: Field, value: Any, row: int) -> Any:
+    if field.encoding is Encoding.PICKLED_ROWS:
+        value = copy.deepcopy(value[row])
+    return _stack_along(value, field.shape) if field.shape else value
+
+
+def _stack_along(value: Any, batch: tuple[int, ...]) -> Any:
+    if not batch or not batch[0]:
+        return NonTensorData(data=value, batch_size=batch)
+    if not isinstance(value, list) or len(value) != batch[0]:
+        raise ValueError(f"it does not hold {batch[0]} values")
+    return NonTensorStack(*(_stack_along(item, batch[1:]) for item in value))
+
+
+def _explain(error: Exception, field: Field) -> str:
+    name = field.name[0] if len(field.name) == 1 else field.name
+    if isinstance(error, PickleNeededError):
+        return (
+            "it holds a pickle, which can run any code. Pass allow_pickle=True if you trust the "
+            "shard, or leave the field out with fields="
+        )
+    return f"cannot decode: {reason(error)}. To get its bytes, pass decode={{{name!r}: bytes}}"

@@ -1,0 +1,324 @@
+"""What all datasets have in common, and the views that derive one from another.
+
+A view is a parent and one thing more: a rule from its numbers to the parent's, as in `Narrowed`,
+or a step on the parent's samples, as in `Stepped`.
+"""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from functools import cached_property, partial
+from multiprocessing.context import get_spawning_popen
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
+
+from indexer.errors import QueryError
+from indexer.layout import Integers
+from indexer.reading.indices import to_number, to_numbers
+from indexer.reading.keys import Location, location_of
+from indexer.reading.shards import OpenShards
+from tdfs.data.arguments import integer, proportion
+from tdfs.data.batches import Samples
+from tdfs.data.collation import collate
+from tdfs.data.scope import Scope, digest
+from tdfs.data.spawning import NamedFunction, check_picklable
+from tdfs.data.steps import (
+    Choice,
+    Function,
+    Map,
+    MapBatches,
+    MapDict,
+    Rename,
+    Step,
+    ToTuple,
+    Whereabouts,
+    alternatives,
+)
+from tdfs.data.transfer import prepare_worker
+
+
+class EpochIndex(int):
+    """An index that brings its epoch along, since a worker has no other way to learn it."""
+
+    epoch: int
+
+    def __new__(cls, index: int, epoch: int = 0) -> Self:
+        self = super().__new__(cls, index)
+        self.epoch = epoch
+        return self
+
+
+class BatchedDataset(Dataset[Any], ABC):
+    """A map-style dataset that reads many samples at once, and that views can be made of.
+
+    Making a view reads no sample and changes nothing.
+    """
+
+    # An endless dataset has other samples in each epoch. `_read` numbers them on past its length.
+    _is_endless = False
+    _scope: Scope | None = None  # a mix has none
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
+        """`one_by_one` says that each sample will be done with before the next is taken."""
+
+    @abstractmethod
+    def _origin(self, number: int) -> tuple[OpenShards, int]:
+        """The shards that a sample is read from, and its number in their index."""
+
+    @abstractmethod
+    def _classes(self) -> list[str] | None: ...
+
+    @abstractmethod
+    def _identity(self) -> str:
+        """Equal for datasets with the same samples in the same order, however they are decoded."""
+
+    @abstractmethod
+    def _functions(self) -> list[NamedFunction]:
+        """The user's code that reading runs."""
+
+    def __getitem__(self, index: Any) -> Any:
+        """One sample for an integer; a batch for a list, slice, array or tensor."""
+        if get_worker_info() is not None:
+            prepare_worker()
+        if _is_integer(index):
+            return self._read(np.array([self._number(index)]))[0]
+        if isinstance(index, str):
+            raise TypeError(f"samples are indexed by number; to find a key, use get({index!r})")
+        return collate(self._read(self._numbers(index)))
+
+    def __getitems__(self, indices: Any) -> Samples:
+        """What a DataLoader calls for each batch, and hands to its `collate_fn`."""
+        if get_worker_info() is not None:
+            prepare_worker()
+        return read_from(self, self._numbers(indices))
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:  # other picklers, such as Ray's, can do more
+            check_picklable(self._functions())
+        return dict(vars(self))
+
+    def where(self, condition: str, /, *parameters: Any, **named: Any) -> "View":
+        """The samples for which an SQL condition on `key`, `shard`, `size` or a column holds.
+
+        `parameters` fill each `?` in it, or `named` each `:name`.
+        """
+        if not isinstance(condition, str):
+            raise TypeError(f"where takes SQL, such as 'label = 3', not {condition!r:.80}")
+        if parameters and named:
+            raise TypeError("where takes parameters by position or by name, not both")
+        return self._narrowed(self._scope_for("where").where(condition, named or parameters))
+
+    def having(self, *fields: Choice) -> "View":
+        """The samples that have all these fields. "jpg;png" asks for either."""
+        if not fields:
+            raise TypeError("having needs at least one field")
+        return self._narrowed(self._scope_for("having").having(list(map(alternatives, fields))))
+
+    def split(self, /, *, seed: int = 0, **fractions: float) -> dict[str, "View"]:
+        """Parts of about these fractions, by name. Adding shards moves no sample between them."""
+        fractions = {name: proportion(name, value) for name, value in fractions.items()}
+        if not math.isclose(sum(fractions.values()), 1, abs_tol=1e-6):
+            raise ValueError(f"the fractions of a split must add up to 1, not {fractions}")
+        scopes = self._scope_for("split").split(fractions, integer("seed", seed))
+        return {name: self._narrowed(scope) for name, scope in scopes.items()}
+
+    def map(self, function: Function) -> "View":
+        """Each sample passed through a function."""
+        return Stepped(self, Map(function))
+
+    def map_dict(self, /, **functions: Function) -> "View":
+        """The named fields each passed through a function."""
+        return Stepped(self, MapDict(functions))
+
+    def map_batches(self, function: Function) -> "View":
+        """Each collated batch passed through a function. One sample is a batch of one."""
+        return Stepped(self, MapBatches(function))
+
+    def rename(self, /, *, keep: bool = True, **fields: Choice) -> "View":
+        """Fields under new names, as in `image="jpg;png"`. `keep=False` drops the others."""
+        return Stepped(self, Rename(fields, keep))
+
+    def to_tuple(self, *fields: Choice) -> "View":
+        """Each sample as a tuple of these fields."""
+        return Stepped(self, ToTuple(fields))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """Each sample's value of a column that `where` knows, from the index alone."""
+        return self._scope_for("column").column(name)
+
+    def get(self, key: str, *, shard: str | None = None) -> Any:
+        """The sample with this key, which is SHARD/ROW outside tar and zip."""
+        return self[self._scope_for("get").find(key, shard)]
+
+    def locate(self, index: SupportsIndex) -> Location:
+        """The shard, row and key of a sample, and its index in the whole dataset."""
+        return location_of(*self._origin(self._number(index)))
+
+    @cached_property
+    def classes(self) -> list[str]:
+        """The folder that each label stands for."""
+        if (classes := self._classes()) is None:
+            raise AttributeError(
+                "only a dataset with labels='folder' has classes; in a mix, all must have the same"
+            )
+        return classes
+
+    def _number(self, index: Any) -> int:
+        return to_number(index, len(self)) + self._epoch_start(index)
+
+    def _numbers(self, indices: Any) -> Integers:
+        first = indices[0] if isinstance(indices, list) and indices else None
+        numbers, start = to_numbers(indices, len(self)), self._epoch_start(first)
+        return numbers + start if start else numbers
+
+    def _epoch_start(self, index: Any) -> int:
+        return index.epoch * len(self) if self._is_endless and type(index) is EpochIndex else 0
+
+    def _narrowed(self, scope: Scope) -> "View":
+        return Narrowed(self, scope)
+
+    def _scope_for(self, method: str) -> Scope:
+        if self._scope is None:
+            raise TypeError(f"a mix has no index of its own; use {method} on its sources")
+        return self._scope
+
+    def _trace(self, numbers: Integers, position: int) -> Whereabouts:
+        number = int(numbers[position])
+        try:
+            shards, stored = self._origin(number)
+        except TypeError:  # it is from a source of a mix that has no shards
+            return Whereabouts(f"sample {number % len(self)}")
+        _, name, _, key = location_of(shards, stored)
+        (shard,), _ = shards.catalog.place(np.array([stored]))
+        return Whereabouts(f"{name}: sample {key!r}", shards[int(shard)].location, key)
+
+
+class View(BatchedDataset):
+    """A dataset made from a parent, and the same as it in all that a subclass leaves alone."""
+
+    def __init__(self, parent: BatchedDataset) -> None:
+        self._parent, self._scope, self._is_endless = parent, parent._scope, parent._is_endless
+
+    def __len__(self) -> int:
+        return len(self._parent if self._scope is None else self._scope)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} samples of {self._chain()}>"
+
+    def _in_parent(self, numbers: Integers) -> Integers:
+        return numbers
+
+    def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
+        return read_from(self._parent, self._in_parent(numbers), one_by_one)
+
+    def _origin(self, number: int) -> tuple[OpenShards, int]:
+        return self._parent._origin(int(self._in_parent(np.array([number]))[0]))
+
+    def _identity(self) -> str:
+        return self._parent._identity() if self._scope is None else self._scope.identity()
+
+    def _functions(self) -> list[NamedFunction]:
+        return self._parent._functions()
+
+    def _classes(self) -> list[str] | None:
+        return getattr(self._parent, "classes", None)
+
+    def _chain(self) -> str:
+        return self._parent._chain() if isinstance(self._parent, View) else repr(self._parent)
+
+
+class Narrowed(View):
+    """Some of the samples of a parent that holds a whole index, in their order."""
+
+    _scope: Scope
+
+    def __init__(self, parent: BatchedDataset, scope: Scope) -> None:
+        super().__init__(parent)
+        self._scope = scope
+
+    def _in_parent(self, numbers: Integers) -> Integers:
+        return self._scope.numbers(numbers)
+
+    def _narrowed(self, scope: Scope) -> View:
+        return Narrowed(self._parent, scope)
+
+
+class Stepped(View):
+    """The parent's samples after a step."""
+
+    def __init__(self, parent: BatchedDataset, step: Step) -> None:
+        super().__init__(parent)
+        self._step = step
+
+    def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
+        samples = read_from(self._parent, numbers, self._step.takes_one_by_one(one_by_one))
+        return self._step.apply(samples, partial(self._trace, numbers))
+
+    def _narrowed(self, scope: Scope) -> View:
+        """A filter goes below the steps, so that any number of filters cost one look-up."""
+        return Stepped(self._parent._narrowed(scope), self._step)
+
+    def _functions(self) -> list[NamedFunction]:
+        return [*super()._functions(), *self._step.functions]
+
+    def _chain(self) -> str:
+        return f"{super()._chain()}.{self._step.name}"
+
+
+def read_from(dataset: Any, numbers: Integers, one_by_one: bool = False) -> Samples:
+    """From any map-style dataset, in one read unless a `__getitem__` stands in the way."""
+    if not isinstance(dataset, BatchedDataset):
+        if read := getattr(dataset, "__getitems__", None):
+            return Samples(read(numbers.tolist()))
+    elif type(dataset).__getitem__ is BatchedDataset.__getitem__:
+        return dataset._read(numbers, one_by_one)
+    return Samples(dataset[number] for number in numbers.tolist())
+
+
+def is_endless(dataset: Any) -> bool:
+    return isinstance(dataset, BatchedDataset) and dataset._is_endless
+
+
+def functions_of(dataset: Any) -> list[NamedFunction]:
+    return dataset._functions() if isinstance(dataset, BatchedDataset) else []
+
+
+def identity(dataset: Any) -> str:
+    """A short name for a dataset's samples and their order, or for a foreign one's length."""
+    if isinstance(dataset, BatchedDataset):
+        return dataset._identity()
+    if isinstance(dataset, Subset):
+        return digest(identity(dataset.dataset), np.asarray(dataset.indices, "<i8").tobytes())
+    if isinstance(dataset, ConcatDataset):
+        return digest(*map(identity, dataset.datasets))
+    return digest(len(dataset))
+
+
+def shard_starts(dataset: Any) -> Integers:
+    """The position of each shard's first sample, and then the length."""
+    if not isinstance(dataset, BatchedDataset) or dataset._scope is None:
+        raise ValueError(
+            "window= needs an IndexedShardDataset or a view of one, whose samples are in shard "
+            f"order; a {type(dataset).__name__} is neither"
+        )
+    starts = dataset._scope.shard_starts()
+    if starts[-1] != len(dataset):
+        raise QueryError(f"window= cannot be used: {dataset!r} has a length unlike its index's")
+    return starts
+
+
+def _is_integer(index: Any) -> bool:
+    if type(index) is list or getattr(index, "ndim", 0) > 0:  # a tensor of one would pass below
+        return False
+    try:
+        operator.index(index)
+    except TypeError:
+        return False
+    return True

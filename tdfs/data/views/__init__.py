@@ -1,1 +1,0 @@
-"""Datasets made of other datasets: subsets, mapped samples and mixes."""

@@ -1,0 +1,102 @@
+"""The private parts of torch and tensordict do what tdfs takes them to do.
+
+The shortcuts are taken here whatever tensordict is installed, so these fail if it has changed.
+"""
+
+import copy
+import pickle
+
+import pytest
+import tensordict
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict
+from torch.utils.data import default_collate
+
+from tdfs import IndexedShardDataset
+from tdfs.data import compat
+from tests.support.compare import plain
+from tests.support.shards import rollout, write_samples
+
+VALUES = {"text": ["a", "b", "a"], "same": [b"x"] * 3, "json": [{"n": [1]}, [1, 2], None]}
+USES = {
+    "entry": lambda batch: (type(batch["x"]), batch["x"]),
+    "list": lambda batch: batch.get("x").tolist(),
+    "shape": lambda batch: (batch.get("x").shape, batch.get("x").batch_dims, len(batch.get("x"))),
+    "row": lambda batch: batch[1]["x"],
+    "rows": lambda batch: batch[torch.tensor([2, 0])]["x"],
+    "cat": lambda batch: torch.cat([batch, batch])["x"],
+    "stack": lambda batch: torch.stack([batch, batch])["x"],
+    "clone": lambda batch: batch.clone()["x"],
+    "copy": lambda batch: copy.deepcopy(batch)["x"],
+    "pickle": lambda batch: pickle.loads(pickle.dumps(batch))["x"],
+    "dict": lambda batch: batch.to_dict(),
+    "assign": lambda batch: (batch["x"].__setitem__(1, "new"), batch["x"]),
+}
+
+
+@pytest.fixture(params=["checked", "unknown"])
+def release(request, monkeypatch):
+    versions = {tensordict.__version__} if request.param == "checked" else set()
+    monkeypatch.setattr(compat, "CHECKED_TENSORDICTS", versions)
+    return request.param
+
+
+def test_the_installed_tensordict_has_been_checked():
+    assert tensordict.__version__ in compat.CHECKED_TENSORDICTS, "add it if tests/data passes"
+
+
+@pytest.mark.parametrize("values", VALUES.values(), ids=VALUES)
+def test_an_opaque_stack_is_as_tensordicts_own(values, release):
+    for name, use in USES.items():
+        ours = compat.unchecked_tensordict({"x": compat.opaque_stack(values)}, torch.Size([3]))
+        members = [NonTensorData(data=value, batch_size=()) for value in values]
+        assert use(ours) == use(TensorDict({"x": NonTensorStack(*members)}, [3])), name
+
+
+def test_only_a_checked_release_defers_a_stack(release):
+    stack = compat.opaque_stack(["a", "b"])
+    assert compat.unchecked_tensordict({"x": stack}, torch.Size([2]))["x"] == ["a", "b"]
+    assert (type(stack) is NonTensorStack) == (release == "unknown")
+    assert stack[1].data == "b"
+    assert type(stack) is NonTensorStack
+    assert vars(stack).keys() == vars(NonTensorStack("a", "b")).keys()
+
+
+def test_only_a_checked_release_skips_the_checks(release):
+    misfit = {"x": torch.zeros(3)}, torch.Size([2])
+    if release == "checked":
+        assert compat.unchecked_tensordict(*misfit).batch_size == (2,)
+    else:
+        with pytest.raises(RuntimeError):
+            compat.unchecked_tensordict(*misfit)
+
+
+def test_batches_are_right_either_way(release, tmp_path):
+    rollout(5).save(tmp_path / "a.tdz")
+    assert plain(IndexedShardDataset(tmp_path / "a.tdz")[[3, 1]]) == plain(rollout(5)[[3, 1]])
+    written = [{"__key__": str(n), "json": {"n": [n]}} for n in range(3)]
+    dataset = IndexedShardDataset(write_samples(tmp_path / "a.tar", written))
+    assert [row.to_dict() for row in dataset[:]] == [s.to_dict() for s in dataset] == written
+
+
+def test_torch_still_allocates_shared_memory_directly(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "share_memory_", None)
+    shared = compat.shared_bytes(100)
+    assert (shared.is_shared(), shared.shape, shared.dtype) == (True, (100,), torch.uint8)
+
+
+def test_shared_memory_without_that_shortcut(monkeypatch):
+    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", None)
+    shared = compat.shared_bytes(100)
+    assert (shared.is_shared(), shared.shape, shared.dtype) == (True, (100,), torch.uint8)
+
+
+def test_torchs_collation_can_be_claimed(monkeypatch):
+    class Pair(tuple):
+        pass
+
+    table = compat.torch_collation.default_collate_fn_map
+    monkeypatch.setattr(compat.torch_collation, "default_collate_fn_map", dict(table))
+    compat.claim_default_collation([Pair], lambda pairs: pairs[0][0] == 0, lambda _: "ours")
+    assert default_collate([Pair([0, 1])]) == "ours"
+    assert [column.tolist() for column in default_collate([Pair([1, 2])])] == [[1], [2]]
