@@ -102,7 +102,7 @@ def test_a_batch_is_its_samples_collated(pair, tmp_path, monkeypatch):
     numbers, unlike = [9, 0, 4, 4, 7, 1], mix([pair[1], rows])
     assert isinstance(unlike[numbers], LazyStackedTensorDict)
     assert plain(unlike[numbers]) == plain(collate([unlike[number] for number in numbers]))
-    alike = [mix(pair, weights=[1, 1]), mix([rows, rows.map_batches(torch.neg)])]
+    alike = [mix(pair, weights=[1, 1]), mix([rows, rows.map_batches(lambda batch: -batch)])]
     expected = [plain(collate([mixed[number] for number in numbers])) for mixed in alike]
     assert [plain(next(iter(DataLoader(m, 6, sampler=numbers)))) for m in alike] == expected
     monkeypatch.delattr(assembly, "_sample")
