@@ -14,11 +14,11 @@ from indexer.reading.labels import FolderLabels
 from indexer.reading.locate import Fields
 from indexer.reading.shards import OpenShards
 from indexer.storage.locations import StorageOptions
+from tdfs.data.arguments import NamedFunction
 from tdfs.data.batches import Samples
 from tdfs.data.decoding import Decode, Decoder
 from tdfs.data.pipeline import Recipe, make_recipe, read, read_in_runs
 from tdfs.data.scope import Scope
-from tdfs.data.spawning import NamedFunction
 from tdfs.data.steps import Transform
 from tdfs.data.views import BatchedDataset
 

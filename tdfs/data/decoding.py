@@ -21,7 +21,7 @@ from indexer.codecs import (
     unzipping,
 )
 from indexer.layout import Encoding, Field, FieldName
-from tdfs.data.spawning import NamedFunction
+from tdfs.data.arguments import NamedFunction
 from tdfs.data.tensors import from_bytes, node_of, to_tensor
 
 Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Callable[[bytes], Any]]

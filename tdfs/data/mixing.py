@@ -16,11 +16,10 @@ from tensordict import TensorDict
 from indexer.layout import Integers
 from indexer.permutation import Permutation
 from indexer.reading.shards import OpenShards
-from tdfs.data.arguments import integer, positive, proportion
+from tdfs.data.arguments import NamedFunction, integer, positive, proportion
 from tdfs.data.batches import NotByColumnError, Routes, Samples
 from tdfs.data.compat import is_opaque_stack, opaque_stack
 from tdfs.data.scope import digest
-from tdfs.data.spawning import NamedFunction
 from tdfs.data.views import BatchedDataset, functions_of, identity, is_endless, read_from
 
 _LARGEST_DENOMINATOR = 1 << 31  # so that products stay within int64

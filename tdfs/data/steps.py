@@ -14,9 +14,9 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 from indexer.errors import QueryError
 from indexer.layout import KEY_FIELD
+from tdfs.data.arguments import NamedFunction, name_of
 from tdfs.data.batches import NotByColumnError, Ragged, Routes, Samples
 from tdfs.data.collation import FieldTuple, collate, collate_field
-from tdfs.data.spawning import NamedFunction, name_of
 from tdfs.data.tensors import as_sample, entry, is_numeric, to_tensor
 
 
@@ -196,9 +196,9 @@ class Rearrangement(SampleStep):
         except _MisfitError as error:  # it is raised again for a sample, with that sample's key
             raise NotByColumnError(f"{self.name} does not fit the batch") from error
 
-    @abstractmethod
     def edit_batch(self, batch: TensorDict) -> Any:
         """What collating the edited samples would give."""
+        return self.edit(batch)
 
 
 class Rename(Rearrangement):
@@ -217,9 +217,6 @@ class Rename(Rearrangement):
         get = sample.get if isinstance(sample, TensorDictBase) else sample.__getitem__  # as stored
         entries: dict[Name, Any] = {new: get(keys[0]) for new, keys in found.items()}
         return _replaced(sample, old, entries)
-
-    def edit_batch(self, batch: TensorDict) -> Any:
-        return self.edit(batch)
 
 
 class ToTuple(Rearrangement):

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict
+from torch.utils.data import get_worker_info
 
 from tdfs.data.batches import Ragged, Samples
 from tdfs.data.compat import is_opaque_stack, opaque_stack, shared_bytes
@@ -25,9 +26,14 @@ _ALIGNMENT = 64
 _LARGE_BLOCK = 31 << 20  # glibc ignores those of 32 MiB and over
 
 
-@cache
-def prepare_worker() -> None:
+def prepare_if_worker() -> None:
     """For DataLoader workers alone: elsewhere, sharing a TensorDict means sharing its memory."""
+    if get_worker_info() is not None:
+        _prepare_worker()
+
+
+@cache
+def _prepare_worker() -> None:
     for kind in (TensorDict, LazyStackedTensorDict, Samples, Ragged):
         ForkingPickler.register(kind, _pack)
     # glibc hands free memory back to the kernel past twice the largest block it has freed. Left

@@ -13,18 +13,17 @@ from typing import Any, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from indexer.errors import QueryError
 from indexer.layout import Integers
 from indexer.reading.indices import to_number, to_numbers
 from indexer.reading.keys import Location, location_of
 from indexer.reading.shards import OpenShards
-from tdfs.data.arguments import integer, proportion
+from tdfs.data.arguments import NamedFunction, check_picklable, integer, proportion
 from tdfs.data.batches import Samples
 from tdfs.data.collation import collate
 from tdfs.data.scope import Scope, digest
-from tdfs.data.spawning import NamedFunction, check_picklable
 from tdfs.data.steps import (
     Choice,
     Function,
@@ -37,7 +36,7 @@ from tdfs.data.steps import (
     Whereabouts,
     alternatives,
 )
-from tdfs.data.transfer import prepare_worker
+from tdfs.data.transfer import prepare_if_worker
 
 
 class EpochIndex(int):
@@ -85,8 +84,7 @@ class BatchedDataset(Dataset[Any], ABC):
 
     def __getitem__(self, index: Any) -> Any:
         """One sample for an integer; a batch for a list, slice, array or tensor."""
-        if get_worker_info() is not None:
-            prepare_worker()
+        prepare_if_worker()
         if _is_integer(index):
             return self._read(np.array([self._number(index)]))[0]
         if isinstance(index, str):
@@ -95,8 +93,7 @@ class BatchedDataset(Dataset[Any], ABC):
 
     def __getitems__(self, indices: Any) -> Samples:
         """What a DataLoader calls for each batch, and hands to its `collate_fn`."""
-        if get_worker_info() is not None:
-            prepare_worker()
+        prepare_if_worker()
         return read_from(self, self._numbers(indices))
 
     def __getstate__(self) -> dict[str, Any]:

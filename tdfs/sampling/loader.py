@@ -9,9 +9,8 @@ from typing import Any, cast, overload
 from torch.utils.data import DataLoader
 
 from indexer.errors import TdfsWarning
-from tdfs.data.arguments import positive
+from tdfs.data.arguments import check_picklable, positive
 from tdfs.data.collation import collate
-from tdfs.data.spawning import check_picklable
 from tdfs.data.views import functions_of
 from tdfs.sampling.order import Share
 from tdfs.sampling.sampler import Progress, ShardSampler
