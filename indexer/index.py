@@ -123,8 +123,12 @@ def build_index(
     access = Access().with_options(storage_options)
     target = None if output is None else Path(output)
     request = Request(target, jobs, options, progress, access, executor)
+    return index_of(_open(source, request, None))
+
+
+def index_of(shards: OpenShards) -> Index:
     index = Index.__new__(Index)
-    index._shards = _open(source, request, None)
+    index._shards = shards
     return index
 
 

@@ -13,9 +13,8 @@ from braceexpand import braceexpand
 from indexer.building.index_files import FOLDER_INDEX, is_index_file, open_index
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
-from indexer.formats import FORMATS
+from indexer.formats import FORMATS, is_shard_file, is_shard_folder, promised_format
 from indexer.formats.base import Format, NotAManifestError
-from indexer.formats.detect import is_shard_file, is_shard_folder, promised_format
 from indexer.names import folder_of, natural_key
 from indexer.storage.cache import cache_folder
 from indexer.storage.listing import SourcePath, is_pattern, matches, named_path

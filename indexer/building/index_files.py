@@ -10,8 +10,8 @@ from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, reason
+from indexer.formats import is_shard_folder
 from indexer.formats.base import HEAD_BYTES
-from indexer.formats.detect import is_shard_folder
 from indexer.names import INDEX_SUFFIXES, folder_of
 from indexer.storage.cache import cache_folder
 from indexer.storage.listing import DiskPath, absolute

@@ -8,8 +8,8 @@ from indexer.building.columns import column_values
 from indexer.building.discover import FoundShard
 from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import ShardError, SourceError, StaleShardError
+from indexer import formats
 from indexer.formats.base import Contents, Format, ScanStream
-from indexer.formats.detect import detect
 from indexer.names import Split
 from indexer.oddities import Oddity
 from indexer.storage import open_origin

@@ -52,6 +52,17 @@ def run_query(
             raise QueryError(f"{catalog.path}: {_explain(error, catalog)}") from None
 
 
+def query_dicts(
+    catalog: Catalog, sql: str, parameters: Parameters = ()
+) -> Iterator[dict[str, Any]]:
+    """Each row by the names of its columns. A second column called `a` is `a_2`."""
+    from sqlite_utils.utils import dedupe_keys
+
+    with run_query(catalog, sql, parameters) as cursor:
+        names = dedupe_keys(column[0] for column in cursor.description or ())
+        yield from (dict(zip(names, row, strict=True)) for row in cursor)
+
+
 def matching_numbers(
     catalog: Catalog, condition: str, parameters: Parameters = (), extra: KeyColumns = NO_COLUMNS
 ) -> Iterator[Integers]:

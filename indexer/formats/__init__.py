@@ -1,10 +1,104 @@
-"""The shard formats. A new format is a module with a `Format`, and a line here."""
+"""The shard formats, and telling a file's format from its content.
+
+A new format is a module or package with a `Format`, and an entry in `FORMATS`.
+"""
 
 from indexer.formats.base import Format
 from indexer.formats.mds import Mds
 from indexer.formats.tar import Tar
 from indexer.formats.tensordict import TensorDictFormat
 from indexer.formats.zip import Zip
+from typing import NamedTuple
+from indexer.errors import RemoteError, ShardError, SourceError, TdfsError
+from indexer.formats.base import HEAD_BYTES, Format
+from indexer.formats.tensordict import is_consolidated
+from indexer.formats.zip import find_end
+from indexer.storage import compression, extents
+from indexer.storage.listing import SourcePath
+from indexer.storage.local import LocalFolder
+from indexer.storage.stream import Origin
 
 # Tried in order: a .tdz is also a zip, and a tar may hold one near its start.
 FORMATS: dict[str, Format] = {f.name: f for f in (Tar(), TensorDictFormat(), Zip(), Mds())}
+
+_COMPRESSED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz", ".br", ".snappy")
+_SHARD_ENDINGS = {
+    suffix + compression: shard_format
+    for shard_format in FORMATS.values()
+    for suffix in shard_format.suffixes
+    for compression in _COMPRESSED
+}
+# Zips inside, but nobody who keeps one beside their shards means it as a shard.
+_DOCUMENT_ENDINGS = (
+    ".npz", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".keras", ".whl", ".egg", ".jar",
+    ".docx", ".xlsx", ".pptx", ".odt", ".ods", ".odp", ".epub",
+)  # fmt: skip
+
+
+class Detected(NamedTuple):
+    candidates: list[Format]
+    codec: str | None
+
+
+def promised_format(path: str) -> Format | None:
+    """The format that a file's name promises, if any."""
+    name = path.lower()
+    return next((found for ending, found in _SHARD_ENDINGS.items() if name.endswith(ending)), None)
+
+
+def is_shard_file(path: SourcePath) -> bool:
+    """Whether a file whose name promises nothing is a shard all the same."""
+    if path.name.lower().endswith(_DOCUMENT_ENDINGS):
+        return False
+    try:
+        head = path.head(HEAD_BYTES)
+        if head and compression.sniff(head, path.name):
+            head = _inflated_head(path.open())[0]
+    except (RemoteError, SourceError):
+        raise
+    except TdfsError:
+        return False
+    return any(head) and any(found.recognises(head) for found in FORMATS.values())
+
+
+def is_shard_folder(folder: SourcePath) -> bool:
+    return any(found.folder_is_shard(folder) for found in FORMATS.values())
+
+
+def detect(origin: Origin) -> Detected:
+    if isinstance(origin, LocalFolder):
+        return Detected([FORMATS["tensordict"]], None)
+    head, codec = _inflated_head(origin)
+    promised = promised_format(origin.name)
+    candidates = [found for found in FORMATS.values() if found.recognises(head)]
+    if not any(head) and promised is not FORMATS["tar"]:
+        candidates = []
+    if candidates:
+        return Detected(candidates, codec)
+    if not head:
+        raise ShardError("at offset 0: the file is empty", shard=origin.name)
+    if not codec and is_consolidated(origin):
+        raise ShardError(
+            "a consolidated TensorDict, which is not read; load it with "
+            "TensorDict.from_consolidated and save it as a .tdz",
+            shard=origin.name,
+        )
+    if not codec and promised is not FORMATS["tar"] and find_end(origin) is not None:
+        return Detected([FORMATS["tensordict"], FORMATS["zip"]], None)  # with something in front
+    if head.startswith(b"version https://git-lfs"):
+        raise ShardError("a Git LFS pointer, not the shard; run `git lfs pull`", shard=origin.name)
+    raise ShardError(
+        f"at offset 0: not a tar, zip, TensorDict or MDS shard, or one whose "
+        f"first header is damaged or cut short (it starts with {head[:16]!r})",
+        shard=origin.name,
+    )
+
+
+def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
+    head = origin.read(0, min(HEAD_BYTES, origin.size))
+    # A tar's first name, or an MDS shard's sample count, can look like a codec's magic.
+    is_plain = FORMATS["tar"].recognises(head) and any(head)
+    codec = None if is_plain else compression.sniff(head, origin.name)
+    if codec and origin.name.endswith(".mds") and FORMATS["mds"].recognises(head):
+        codec = None
+    return (extents.peek(origin, codec, HEAD_BYTES) if codec else head), codec

@@ -53,7 +53,7 @@ class ZipEntry(NamedTuple):
     mtime: int
 
 
-class Directory(NamedTuple):
+class ZipDirectory(NamedTuple):
     offset: int
     entry_count: int
     shift: int  # bytes of other data before the zip, which its offsets do not count
@@ -67,7 +67,7 @@ def find_end(stream: Stream) -> int | None:
     return start + at if at >= 0 else None
 
 
-def read_directory(stream: Stream) -> Directory:
+def read_directory(stream: Stream) -> ZipDirectory:
     end = find_end(stream)
     if end is None:
         raise damaged(stream.name, stream.size, "truncated: the zip has no central directory")
@@ -86,10 +86,10 @@ def read_directory(stream: Stream) -> Directory:
         raise damaged(stream.name, end, "damaged zip end record")
     if size > limits.METADATA_BYTES:
         raise damaged(stream.name, end, f"a central directory of {size} bytes is over the limit")
-    return Directory(end - size, count, end - size - offset, stream.read(end - size, size))
+    return ZipDirectory(end - size, count, end - size - offset, stream.read(end - size, size))
 
 
-def _read_entries(shard: str, directory: Directory) -> list[ZipEntry]:
+def _read_entries(shard: str, directory: ZipDirectory) -> list[ZipEntry]:
     found, position = [], 0
     while position < len(directory.data):
         try:
@@ -106,7 +106,7 @@ def _read_entries(shard: str, directory: Directory) -> list[ZipEntry]:
     return found
 
 
-def _entry(directory: Directory, position: int) -> tuple[ZipEntry, int]:
+def _entry(directory: ZipDirectory, position: int) -> tuple[ZipEntry, int]:
     (
         magic, system, flags, method, dos_time, dos_date, crc, stored_size, size,
         name_length, extra_length, comment_length, attributes, offset,
@@ -198,7 +198,7 @@ class Zip(Format):
 class ZipArchive:
     """A zip's members, each checked against its local header."""
 
-    def __init__(self, stream: ScanStream, directory: Directory) -> None:
+    def __init__(self, stream: ScanStream, directory: ZipDirectory) -> None:
         self._stream = stream
         self.entries = sorted(_read_entries(stream.name, directory))
         self.listing = Listing()

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from indexer.codecs import codec_of
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.layout import Encoding, Field, FieldName
@@ -80,21 +81,14 @@ def _summarise_fields(catalog: Catalog) -> list[FieldSummary]:
         for field in fields:
             by_path[field.path] += catalog.fields[field]
         samples = by_path.pop(name, 0) + max(by_path.values(), default=0)
-        dtypes = " | ".join(sorted(set(filter(None, map(_dtype, fields)))))
-        summaries.append(FieldSummary(name, dtypes or None, _shape(fields), samples))
+        dtypes, shapes = zip(*(codec_of(field).describe(field) for field in fields), strict=True)
+        dtype = " | ".join(sorted(set(filter(None, dtypes)))) or None
+        shape = _common_shape([shape for shape in shapes if shape is not None])
+        summaries.append(FieldSummary(name, dtype, shape, samples))
     return summaries
 
 
-def _dtype(field: Field) -> str | None:
-    if field.encoding in (Encoding.TENSOR, Encoding.NESTED, Encoding.MDS):
-        return field.dtype
-    if field.encoding is Encoding.FILE:
-        return None
-    return "pickle" if field.encoding.startswith("pickle") else str(field.encoding)
-
-
-def _shape(fields: list[Field]) -> list[int | None] | None:
-    shapes = [field.shape for field in fields if field.encoding is Encoding.TENSOR]
+def _common_shape(shapes: list[tuple[int, ...]]) -> list[int | None] | None:
     if len(set(map(len, shapes))) != 1:
         return None
     return [dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True)]

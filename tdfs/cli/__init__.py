@@ -5,12 +5,11 @@ import gc
 import os
 import sys
 import warnings
-
 import click
-
 from indexer.errors import TdfsError
-from tdfs.cli.commands import app
 from tdfs.cli.terminal import say
+import click
+from tdfs.cli import browsing, demo, indexing, inspecting, mounting, packing
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports and listings make many, and few in cycles
 _INTERRUPTED = 130
@@ -49,3 +48,27 @@ def _run() -> int:
     except TdfsError as error:
         say(f"tdfs: {error}")
         return 1
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="tdfs", message="tdfs %(version)s")
+def app() -> None:
+    """Index tar, TensorDict and MDS shards where they lie; then browse, mount or train on them."""
+
+
+for _command in (
+    indexing.index,
+    mounting.mount,
+    mounting.unmount,
+    browsing.ls,
+    browsing.cat,
+    inspecting.info,
+    inspecting.locate,
+    inspecting.sql,
+    packing.pack,
+    indexing.verify,
+    indexing.merge,
+    indexing.cache,
+    demo.demo,
+):
+    app.add_command(_command)

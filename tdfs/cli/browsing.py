@@ -12,10 +12,10 @@ from indexer.names import natural_key
 from indexer.storage.locations import public
 from tdfs.cli import options
 from tdfs.cli.terminal import emit
-from tdfs.tree.nodes import Directory, File, Node, Symlink, resolve
 
 if TYPE_CHECKING:
     from tdfs.tree import TreeView
+    from tdfs.tree.nodes import Directory, Node
 
 _CHUNK = 1 << 20
 
@@ -30,6 +30,8 @@ def ls(
     source: str, path: str, long: bool, recursive: bool, view: "TreeView", root: str | None
 ) -> None:
     """List what the mount would show, with no FUSE needed."""
+    from tdfs.tree.nodes import Directory
+
     node = _resolve(source, path, view, root, follow_last=False)
     pending = _entries(node, "") if isinstance(node, Directory) else [(path, node)]
     while pending:
@@ -45,6 +47,8 @@ def ls(
 @options.root
 def cat(source: str, path: str, view: "TreeView", root: str | None) -> None:
     """Print a file that the mount would show, with no FUSE needed."""
+    from tdfs.tree.nodes import Directory, File
+
     file = _resolve(source, path, view, root, follow_last=True)
     if not isinstance(file, File):
         kind = "a directory; `tdfs ls` lists it" if isinstance(file, Directory) else "not a file"
@@ -55,25 +59,29 @@ def cat(source: str, path: str, view: "TreeView", root: str | None) -> None:
     sys.stdout.buffer.flush()
 
 
-def _resolve(source: str, path: str, view: "TreeView", root: str | None, follow_last: bool) -> Node:
-    from tdfs.tree import top_of
+def _resolve(
+    source: str, path: str, view: "TreeView", root: str | None, follow_last: bool
+) -> "Node":
+    from tdfs.tree import Tree
 
-    top = top_of(options.open_source(source, root), view)
+    tree = Tree(options.open_source(source, root), view)
     try:
-        return resolve(top, path, follow_last=follow_last)
+        return tree.find(path, follow_last=follow_last)
     except OSError as error:
         raise TdfsError(
             f"{path}: {reason(error)}, in the {view} view of {public(source)}"
         ) from None
 
 
-def _entries(directory: Directory, prefix: str) -> list[tuple[str, Node]]:
+def _entries(directory: "Directory", prefix: str) -> list[tuple[str, "Node"]]:
     """Last first, for popping."""
     entries = sorted(directory.children(), key=lambda entry: natural_key(entry[0]), reverse=True)
     return [(prefix + name, node) for name, node in entries]
 
 
-def _details(name: str, node: Node) -> str:
+def _details(name: str, node: "Node") -> str:
+    from tdfs.tree.nodes import Symlink
+
     when = time.strftime("%Y-%m-%d %H:%M", time.localtime(node.mtime))
     target = f" -> {node.text}" if isinstance(node, Symlink) else ""
     return f"{stat.filemode(node.mode)} {node.size:>12} {when} {name}{target}"

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
-
 import click
-
 from indexer.errors import SampleKeyError
 from indexer.storage.locations import public
 from indexer.units import counted, format_size
 from tdfs.cli import options
 from tdfs.cli.terminal import emit
+import indexer
 
 if TYPE_CHECKING:
     from indexer.reading.summary import FieldSummary, Summary
@@ -29,7 +28,7 @@ def info(source: str, as_json: bool, root: str | None) -> None:
     """Count samples, shards and bytes, and describe each field."""
     from indexer.reading.summary import summarise
 
-    catalog = options.open_source(source, root, warn=False).catalog
+    catalog = indexer.open_shards(options.open_source(source, root, warn=False)).catalog
     summary = summarise(catalog)
     if as_json:
         print(json.dumps({"index": str(catalog.path), **asdict(summary)}, indent=2))
@@ -91,7 +90,7 @@ def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | No
     from indexer.reading import keys
     from tdfs.tree import paths_of, sample_path
 
-    shards = options.open_source(source, root)
+    shards = indexer.open_shards(options.open_source(source, root))
     catalog = shards.catalog
     is_number = not is_key and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", sample)
     if is_number and -len(catalog) <= int(sample) < len(catalog):
@@ -116,18 +115,16 @@ def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | No
 @options.root
 def sql(source: str, query: str, as_json: bool, root: str | None) -> None:
     """Run a SELECT over the views `shards`, `samples` and `members`."""
-    from indexer.database.query import run_query
-
-    with run_query(options.open_source(source, root).catalog, query) as cursor:
-        names = [column[0] for column in cursor.description or ()]
-        if names and not as_json:
-            emit(*names)
+    catalog = indexer.open_shards(options.open_source(source, root)).catalog
+    if as_json:
+        for record in indexer.query_dicts(catalog, query):
+            print(json.dumps(record, default=bytes.hex))
+        return
+    with indexer.run_query(catalog, query) as cursor:
+        if cursor.description:
+            emit(*(column[0] for column in cursor.description))
         for row in cursor:
-            if as_json:
-                line = json.dumps(dict(zip(names, row, strict=True)), default=bytes.hex)
-                sys.stdout.write(line + "\n")
-            else:
-                emit(*map(_cell, row))
+            emit(*map(_cell, row))
 
 
 def _cell(value: Any) -> str:

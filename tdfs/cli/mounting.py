@@ -25,9 +25,9 @@ def mount(
 
     library = bindings.find_library()
     path = mounting.check_mountpoint(mountpoint, [source])
-    shards = options.open_source(source, root)
-    mounting.make_mountpoint(path, shards)
-    job = daemon.Job(shards, view, path, library)
+    index = options.open_source(source, root)
+    mounting.make_mountpoint(path, index)
+    job = daemon.Job(index, view, path, library)
     if foreground:
         logging.getLogger().addHandler(_Say())
         ready = f"Mounted at {path}. Ctrl-C unmounts."

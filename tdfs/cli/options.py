@@ -7,7 +7,7 @@ import click
 from tdfs.cli.terminal import progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.reading.shards import OpenShards
+    from indexer.index import Index
 
 SOURCE_HELP = "A SOURCE is an index file, a folder, a shard, a quoted glob, a brace list or a URL."
 SPLITS = click.Choice(["first", "last"])
@@ -42,10 +42,10 @@ class SourceCommand(click.Command):
         return super().invoke(ctx)
 
 
-def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "OpenShards":
+def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Index":
     """Builds or refreshes the index if the source is shards."""
     from indexer.building.refresh import Request, refresh
-    from indexer.index import skipped_warning
+    from indexer.index import index_of, skipped_warning
     from indexer.reading.shards import OpenShards
 
     with progress_bar("Indexing") as progress:
@@ -53,4 +53,4 @@ def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "
         catalog = refresh(source, request).catalog
     if warn and (warning := skipped_warning(catalog)):
         say(f"warning: {warning}")
-    return OpenShards(catalog, root, request.access)
+    return index_of(OpenShards(catalog, root, request.access))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+import indexer
 from indexer.errors import SourceError
 from indexer.names import Split
 from indexer.units import counted, format_size, parse_size
@@ -81,7 +82,7 @@ def pack(
             loose = LooseFiles(Path(source), stored, split=key_split, output=names.folder)
             samples = stack.enter_context(closing(loose))
         else:
-            shards = options.open_source(source, root)
+            shards = indexer.open_shards(options.open_source(source, root))
             _check_overlap(source, shards, names)
             key_split = shards.catalog.options.split
             samples = ShardSource(shards, stored, where=where, fields=list(field))

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from indexer.errors import MountError, TdfsError
-from indexer.reading.shards import OpenShards
+from indexer.index import Index
 from indexer.storage.cache import cache_folder
 from tdfs.fuse.bindings import Library, run
-from tdfs.tree import TreeView, top_of
+from tdfs.tree import Tree, TreeView
 
 _READY = b"tdfs is ready\n"
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycles
@@ -27,7 +27,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycle
 class Job(NamedTuple):
     """All that a daemon needs to serve one mount."""
 
-    shards: OpenShards
+    index: Index
     view: TreeView
     mountpoint: Path
     library: Library
@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
 def serve(job: Job, on_ready: Callable[[], None]) -> None:
     """Returns once unmounted, which libfuse also does itself on SIGINT and SIGTERM."""
-    shards, view, mountpoint, library = job
+    index, view, mountpoint, library = job
     has_started = threading.Event()
 
     def started() -> None:
@@ -43,7 +43,7 @@ def serve(job: Job, on_ready: Callable[[], None]) -> None:
         on_ready()
 
     try:
-        run(library, top_of(shards, view), mountpoint, started)
+        run(library, Tree(index, view).top, mountpoint, started)
     except RuntimeError:  # libfuse 3 counts a signal as a failure
         if not has_started.is_set():
             raise MountError(

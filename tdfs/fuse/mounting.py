@@ -14,7 +14,6 @@ from typing import IO, Self, TypeVar
 from indexer.building.discover import Source, items_of
 from indexer.errors import MountError, reason
 from indexer.index import Index, open_shards
-from indexer.reading.shards import OpenShards
 from indexer.storage.cache import cache_folder
 from indexer.storage.locations import StorageOptions
 from indexer.storage.mounts import mount_points
@@ -70,9 +69,9 @@ def mount(
     items = [] if isinstance(source, Index) else items_of(source)
     path = check_mountpoint(mountpoint, items)
     chosen = source if isinstance(source, Index) else items
-    shards = open_shards(Index(chosen, root=root, storage_options=storage_options))
-    make_mountpoint(path, shards)
-    return Mount(path, start_daemon(Job(shards, view, path, library), spawn))
+    index = Index(chosen, root=root, storage_options=storage_options)
+    make_mountpoint(path, index)
+    return Mount(path, start_daemon(Job(index, view, path, library), spawn))
 
 
 def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> Path:
@@ -92,7 +91,8 @@ def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> 
     return path
 
 
-def make_mountpoint(path: Path, shards: OpenShards) -> None:
+def make_mountpoint(path: Path, index: Index) -> None:
+    shards = open_shards(index)
     for shard in map(shards.location, shards.catalog.shards()):
         if f"{shard}/".startswith(f"{path}/") or f"{path}/".startswith(f"{shard}/"):
             _refuse_overlap(path, shard)

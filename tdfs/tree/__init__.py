@@ -1,18 +1,108 @@
-"""An index as files and folders, with no FUSE.
+"""An index as files and folders, in one of four views. It needs no FUSE."""
 
-The views are loaded when first used, so that `tdfs --help` can import `nodes` without NumPy.
-"""
+from typing import Literal, TypeAlias, get_args
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+import numpy as np
 
-if TYPE_CHECKING:
-    from tdfs.tree.views import Tree, TreeView, check_view, paths_of, sample_path, top_of
+from indexer.database.members import members_of
+from indexer.database.rows import ShardRow
+from indexer.index import Index, open_shards
+from indexer.reading.keys import Location
+from indexer.reading.shards import OpenShards
+from tdfs.tree.archives import ArchiveDirectory
+from tdfs.tree.nodes import Directory, Entries, FixedDirectory, Node, numbered, resolve
+from tdfs.tree.samples import BUCKET, Buckets, SampleRange
 
-__all__ = ["Tree", "TreeView", "check_view", "paths_of", "sample_path", "top_of"]
+TreeView: TypeAlias = Literal["shards", "raw", "merged", "samples"]
 
 
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("tdfs.tree.views"), name)
+class Tree:
+    """An index as files and folders, in one view. It needs no FUSE, and reads only what is asked.
+
+    Attributes:
+        top: The directory that a mount shows at its mountpoint.
+    """
+
+    def __init__(self, index: Index, view: TreeView = "shards") -> None:
+        self.index, self.view = index, view
+        self.top = _top_of(open_shards(index), view)
+
+    def find(self, path: str, *, follow_last: bool = True) -> Node:
+        """The node at a path as people type it. Raises `PathError` if there is none."""
+        return resolve(self.top, path, follow_last=follow_last)
+
+
+def check_view(view: str) -> None:
+    if view not in get_args(TreeView):
+        raise ValueError(f"view must be one of {get_args(TreeView)}, not {view!r}")
+
+
+def _top_of(shards: OpenShards, view: TreeView) -> Directory:
+    check_view(view)
+    rows = {n: row for n, row in enumerate(shards.catalog.shards()) if row.error is None}
+    mtime = max((row.mtime_ns for row in rows.values()), default=0) // 10**9
+    if view == "samples":
+        return Buckets(shards, mtime)
+    if view == "merged":
+        archives = ArchiveDirectory(shards, None, has_added_files=False, mtime=mtime)
+        tables = [_rows(shards, number, row) for number, row in rows.items() if _is_table(row)]
+        return _Overlay(archives, tables) if tables else archives
+    top = FixedDirectory(mtime)
+    for number, row in rows.items():
+        directory: Directory
+        if _is_table(row):
+            directory = _rows(shards, number, row)
+        else:
+            directory = ArchiveDirectory(
+                shards, number, has_added_files=view == "shards", mtime=row.mtime_ns // 10**9
+            )
+        top.add(row.name.split("/"), directory)
+    return top
+
+
+def sample_path(location: Location) -> str:
+    """Where a sample is in the `samples` view."""
+    return f"{location.index - location.index % BUCKET}/{location.index}"
+
+
+def paths_of(shards: OpenShards, location: Location) -> list[str]:
+    """Where a sample's bytes are in the `shards` view."""
+    shard = shards[int(shards.catalog.place(np.array([location.index]))[0][0])]
+    if not shard.format.has_keys:
+        return [location.key if _is_table(shard.row) else location.shard]
+    (record,) = shards.catalog.records(shard.number, [location.row])
+    return [f"{location.shard}/{member.path}" for member in members_of(record)]
+
+
+def _is_table(row: ShardRow) -> bool:
+    """Whether a shard holds rows alone, and no files."""
+    return bool(row.samples) and not row.members
+
+
+def _rows(shards: OpenShards, shard: int, row: ShardRow) -> SampleRange:
+    first = int(shards.catalog.starts[shard])
+    return SampleRange(shards, range(row.samples), first, row.mtime_ns // 10**9)
+
+
+class _Overlay(Directory):
+    """The top of the `merged` view when some shards are tables, whose rows clash by number."""
+
+    def __init__(self, archives: Directory, tables: list[SampleRange]) -> None:
+        super().__init__(archives.mtime)
+        self._archives, self._tables = archives, tables[::-1]
+        self._rows = range(max(len(table.names) for table in tables))
+
+    def child(self, name: str) -> Node | None:
+        own = self._archives.child(name)
+        row = numbered(name, self._rows)
+        if row is None or isinstance(own, Directory):
+            return own
+        return next(table for table in self._tables if row in table.names).child(name)
+
+    def children(self) -> Entries:
+        for name, node in self._archives.children():
+            if numbered(name, self._rows) is None:
+                yield name, node
+        for name in map(str, self._rows):
+            if row := self.child(name):
+                yield name, row

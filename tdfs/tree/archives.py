@@ -7,8 +7,16 @@ from indexer.database.members import Member, find_member, members_in, merged_mem
 from indexer.layout import Encoding, Field
 from indexer.names import to_bytes
 from indexer.reading.shards import OpenShards
-from tdfs.tree.files import DerivedFile, StoredFile
-from tdfs.tree.nodes import DIRECTORY_MODE, Directory, Entries, File, Node, Symlink
+from tdfs.tree.nodes import (
+    DIRECTORY_MODE,
+    DerivedFile,
+    Directory,
+    Entries,
+    File,
+    Node,
+    StoredFile,
+    Symlink,
+)
 
 
 class ArchiveDirectory(Directory):

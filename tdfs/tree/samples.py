@@ -10,8 +10,16 @@ from indexer.layout import Field
 from indexer.names import escape_key
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
-from tdfs.tree.files import DerivedFile, StoredFile
-from tdfs.tree.nodes import Directory, Entries, File, FixedDirectory, Node, numbered
+from tdfs.tree.nodes import (
+    DerivedFile,
+    Directory,
+    Entries,
+    File,
+    FixedDirectory,
+    Node,
+    StoredFile,
+    numbered,
+)
 
 BUCKET = 1000
 

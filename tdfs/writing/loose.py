@@ -2,19 +2,17 @@
 
 import os
 import re
-import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from indexer import limits
+from indexer.database.scratch import SortedFiles
 from indexer.errors import SourceError, reason
 from indexer.layout import Encoding, Field, Integers
-from indexer.names import Split, split_path, to_bytes, to_text
+from indexer.names import Split, split_path
 from tdfs.writing.pack import StoredSamples
 from tdfs.writing.target import RefusedSampleError, Sample
-
-_DIGITS = re.compile(r"[0-9]+")
 
 
 class LooseFiles:
@@ -24,31 +22,29 @@ class LooseFiles:
     """
 
     def __init__(self, folder: Path, stored: StoredSamples, *, split: Split, output: Path) -> None:
-        self._folder, self._stored, self._split, self._output = folder, stored, split, output
+        self._folder, self._stored, self._output = folder, stored, output
         self._left_out: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
-        self._listing = sqlite3.connect("")
+        self._listing = SortedFiles()
         try:
-            self._list()
+            paths = self._walk("", (folder.resolve(),))
+            self._listing.fill(str(folder), (split_path(path, split) for path in paths))
         except OSError as error:
             raise SourceError(f"{error.filename}: cannot list: {reason(error)}") from None
-        except sqlite3.Error as error:
-            raise SourceError(f"{folder}: cannot keep a list of its files: {error}") from None
 
     def __len__(self) -> int:
-        return int(self._listing.execute("SELECT count(*) FROM samples").fetchone()[0])
+        return len(self._listing)
 
     def read(self, positions: Integers) -> Iterator[Sample]:
         for number in positions.tolist():
-            key = self._key(number)
-            found = self._listing.execute("SELECT suffix FROM files WHERE key = ?", [to_bytes(key)])
-            suffixes = sorted(to_text(suffix) for (suffix,) in found)
+            key = self._listing.key(number)
+            suffixes = self._listing.suffixes(key)
             fields = tuple(Field((suffix[1:],), Encoding.FILE) for suffix in suffixes)
             data = [_read(self._folder / f"{key}{suffix}") for suffix in suffixes]
             yield self._stored.sample(fields, data, key=key, number=number)
 
     def blame(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
-        key = self._key(number)
+        key = self._listing.key(number)
         return error.about(f"{self._folder}: sample {key!r}", shard=None, key=key)
 
     def left_out(self) -> list[str]:
@@ -59,26 +55,6 @@ class LooseFiles:
 
     def close(self) -> None:
         self._listing.close()
-
-    def _key(self, number: int) -> str:
-        query = "SELECT key FROM samples WHERE rowid = ?"
-        return to_text(self._listing.execute(query, [number + 1]).fetchone()[0])
-
-    def _list(self) -> None:
-        self._listing.execute("CREATE TABLE files (rank, key, suffix)")
-        files = (
-            split_path(path, self._split) for path in self._walk("", (self._folder.resolve(),))
-        )
-        self._listing.executemany(
-            "INSERT INTO files VALUES (?, ?, ?)",
-            ((_natural_rank(key), to_bytes(key), to_bytes(suffix)) for key, suffix in files),
-        )
-        self._listing.executescript(
-            """
-            CREATE INDEX files_by_key ON files (key);
-            CREATE TABLE samples AS SELECT key FROM files GROUP BY key ORDER BY rank, key;
-            """
-        )
 
     def _walk(self, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[str]:
         with os.scandir(self._folder / prefix) as entries:
@@ -109,16 +85,6 @@ def _why_left_out(
     if not entry.is_file():
         return "broken links and special files"
     return None if "." in entry.name else "files with no dot in their name"
-
-
-def _natural_rank(key: str) -> bytes:
-    """Sorts as bytes: a number's length comes before its digits."""
-
-    def with_length(match: re.Match[str]) -> str:
-        digits = match[0].lstrip("0")
-        return f"{len(digits):03}{digits}"
-
-    return to_bytes(_DIGITS.sub(with_length, key).replace("/", "\0"))
 
 
 def _read(path: Path) -> bytes:

@@ -20,7 +20,6 @@ from tdfs.writing.target import RefusedSampleError, Sample, Settings, Target, Wr
 from tdfs.writing.tdz import TdzTarget
 
 DEFAULT_MAX_BYTES = 10**9
-_MOST_REFRESHES = 4
 
 _TARGETS: dict[str, type[Target[Any]]] = {
     ".tar": TarTarget,
@@ -178,9 +177,9 @@ def index_folder(series: ShardSeries) -> Index:
     folder, split = series.pattern.folder, series.settings.split
     try:
         if series.pattern.suffix == ".tdz":
-            return _refresh_until_current(folder, None)
+            return build_index(folder)
         if _split_of(folder) == split or not _has_other_shards(series):
-            return _refresh_until_current(folder, split)
+            return build_index(folder, split=split)
         cause = "its other shards end their keys at another dot"
     except (ShardError, SourceError, StaleShardError) as error:
         cause = str(error)
@@ -195,21 +194,6 @@ def index_alone(series: ShardSeries) -> Index:
 
 def holds_only(index: Index, series: ShardSeries) -> bool:
     return open_shards(index).catalog.shard_count == len(series.paths)
-
-
-def _refresh_until_current(folder: Path, split: Split | None) -> Index:
-    """A build lists the shards before it waits its turn, so it can undo a later writer's build.
-
-    Looking again mends that. If shards keep coming, their own writer will have the last word.
-    """
-    index = build_index(folder, split=split)
-    for _ in range(_MOST_REFRESHES):
-        build_id = open_shards(index).catalog.build_id
-        index.close()
-        index = build_index(folder, split=split)
-        if open_shards(index).catalog.build_id == build_id:
-            break
-    return index
 
 
 def _split_of(folder: Path) -> Split:

@@ -221,15 +221,15 @@ def test_the_daemon_keeps_none_of_the_callers_pipes(samples, folder, mountpoint)
 AS_NOBODY = """
     import os, sys, threading
     import mfusepy
-    from indexer.index import Index, open_shards
+    from tdfs import Index
     from tdfs.fuse import bindings, daemon, mounting
 
     folder, point = sys.argv[1:]
-    catalog = open_shards(Index(folder))
-    catalog.close()
+    index = Index(folder)
+    index.close()
     os.setgid(65534), os.setuid(65534)  # after the imports, which root's home may hold
     library, ready = bindings.find_library(), threading.Event()
-    job = daemon.Job(catalog, "raw", point, library)
+    job = daemon.Job(index, "raw", point, library)
     threading.Thread(target=daemon.serve, args=(job, ready.set)).start()
     if ready.wait(20):
         os.system(f"cat {point}/a.tar/000007.cls")

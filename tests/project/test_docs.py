@@ -13,7 +13,7 @@ import pytest
 
 import tdfs
 from tdfs.cli import demo_shards
-from tdfs.cli.commands import app
+from tdfs.cli import app
 from tests.support.tools import TOP
 
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]

@@ -9,7 +9,7 @@ import json
 import pytest
 
 import tdfs
-from tdfs.cli.commands import app
+from tdfs.cli import app
 from tests.support.shards import numbered_tar
 from tests.support.tools import FIXTURES
 

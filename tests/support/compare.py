@@ -7,9 +7,9 @@ import torch
 from tensordict import LazyStackedTensorDict, is_tensorclass
 from tensordict.utils import is_non_tensor
 
-from indexer.index import open_shards
-from tdfs.tree import top_of
-from tdfs.tree.nodes import Directory, File, Symlink, resolve
+from tdfs import Index
+from tdfs.tree import Tree
+from tdfs.tree.nodes import Directory, File, Symlink
 
 _STEP = 1 << 22
 
@@ -40,7 +40,7 @@ def on_disk(folder, prefix=""):
 
 
 def node_at(source, path="", view="shards"):
-    return resolve(top_of(open_shards(source), view), path)
+    return Tree(Index(source), view).find(path)
 
 
 def in_tree(source, path="", view="shards"):

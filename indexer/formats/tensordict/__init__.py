@@ -6,16 +6,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from math import prod
-
 import numpy as np
-
 from indexer import limits
+from indexer.codecs import LEAF_SUFFIX, META
 from indexer.errors import ShardError, SourceError, StaleShardError
 from indexer.formats.base import Contents, Grid, Records, ScanStream, read_side_file
 from indexer.formats.grouping import add_files
 from indexer.formats.listing import Listing, Unpacked
-from indexer.formats.tensordict import saved as nodes
-from indexer.formats.tensordict.meta import LEAF_SUFFIX, META, MetaReader, is_tensordict_meta
+from indexer.formats.tensordict.meta import MetaReader, is_tensordict_meta
 from indexer.formats.tensordict.saved import Cell, Cells
 from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
 from indexer.layout import Field, Part
@@ -24,6 +22,7 @@ from indexer.storage.extents import FILE
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Stream
+from indexer.formats.tensordict import saved
 
 _REPLAY_BUFFER = "storage_metadata.json"
 _LARGEST_SNIFFED_META = 16 << 20
@@ -118,7 +117,7 @@ def _describes_tensordict(reader: MetaReader, top: str) -> bool:
 
 def _samples(reader: MetaReader, top: str, stream: ScanStream) -> Contents:
     root = reader.read(top)
-    if not isinstance(root, nodes.SavedNode | nodes.LazyStack):
+    if not isinstance(root, saved.SavedNode | saved.LazyStack):
         raise reader.refuse(top + META, "describes non-tensor data alone, not a TensorDict")
     if not root.batch:
         return _contents(list(root.whole(())), samples=1)
@@ -131,7 +130,7 @@ def _samples(reader: MetaReader, top: str, stream: ScanStream) -> Contents:
     return _contents(list(root.by_row(())), samples)
 
 
-def _valid_rows(reader: MetaReader, path: str, batch: nodes.Shape, storage: SourcePath) -> int:
+def _valid_rows(reader: MetaReader, path: str, batch: saved.Shape, storage: SourcePath) -> int:
     """How much of a TorchRL storage, which is saved at full capacity, holds data."""
     metadata = reader.read_json(path)[0]
     length = metadata.get("len") if isinstance(metadata, dict) else None

@@ -11,20 +11,18 @@ from typing import Any
 import numpy as np
 
 from indexer import limits
+from indexer.codecs import LEAF_SUFFIX, META, RESERVED_KEYS
 from indexer.codecs.dtypes import ITEM_SIZES
 from indexer.errors import ShardError, damaged
 from indexer.formats.listing import Unpacked
-from indexer.formats.tensordict import saved as nodes
+from indexer.formats.tensordict import saved
 from indexer.formats.tensordict.saved import Saved, Shape
 from indexer.layout import Encoding, Field
 from indexer.names import escape_key
 from indexer.oddities import Oddity
 from indexer.storage.extents import ShardStream
 
-META = "meta.json"
-LEAF_SUFFIX = ".memmap"
 _NEWEST_VERSION = 1
-_RESERVED_KEYS = ("shape", "device", "_type")
 
 _DECODER = json.JSONDecoder()
 _SEPARATORS = re.compile(r"[\s,:]*")
@@ -87,7 +85,7 @@ class MetaReader:
         offset = 0 if member is None else self._stream.stored_offset(self._listing.offsets[member])
         return damaged(self._stream.name, offset, f"{path} {cause}")
 
-    def _node(self, folder: str, meta: dict[str, Any], outer: Shape, depth: int) -> nodes.SavedNode:
+    def _node(self, folder: str, meta: dict[str, Any], outer: Shape, depth: int) -> saved.SavedNode:
         batch = self._shape(folder + META, meta["shape"], outer)
         entries = {key: entry for key, entry in meta.items() if isinstance(entry, dict)}
         children: dict[str, Saved] = {}
@@ -96,7 +94,7 @@ class MetaReader:
                 children[key] = self.read(f"{folder}{name}/", batch, depth + 1)
             else:
                 children[key] = self._leaf(folder, name, entries[key], batch)
-        for key in _RESERVED_KEYS:
+        for key in RESERVED_KEYS:
             if self.has(folder + key + LEAF_SUFFIX) or self.has(f"{folder}{key}/{META}"):
                 children[key] = self._lost("tensordict does not save a key of this name properly")
         names = meta.get("_names")
@@ -104,7 +102,7 @@ class MetaReader:
             names = []
         elif len(names) != len(batch) or not all(isinstance(n, str | None) for n in names):
             raise self.refuse(folder + META, "has dimension names that do not fit its batch size")
-        return nodes.SavedNode(batch, tuple(names), children)
+        return saved.SavedNode(batch, tuple(names), children)
 
     def _file_names(self, folder: str, entries: dict[str, Any]) -> dict[str, str]:
         """Nothing records whether keys were escaped, so the files of the whole node decide."""
@@ -134,7 +132,7 @@ class MetaReader:
             raise self.refuse(path, f"has the unknown dtype {dtype[:50]}")
         if not entry.get("is_nested"):
             shape = self._shape(path, entry.get("shape"), batch)
-            return nodes.SavedTensor(dtype, shape, self._values(path, dtype, shape))
+            return saved.SavedTensor(dtype, shape, self._values(path, dtype, shape))
         table_path = f"{folder}{name}.shape{LEAF_SUFFIX}"
         table_shape = self._shape(table_path, entry.get("shape"), batch[:1])
         if len(table_shape) != 2 or not 0 < prod(table_shape) < limits.METADATA_BYTES // 8:
@@ -143,7 +141,7 @@ class MetaReader:
         table = np.frombuffer(self._stream.read(at, 8 * prod(table_shape)), "<i8")
         shapes = [self._shape(path, row, batch[1:]) for row in table.reshape(table_shape).tolist()]
         offset = self._values(path, dtype, (sum(map(prod, shapes)),))
-        return nodes.SavedNestedTensor(dtype, shapes, offset)
+        return saved.SavedNestedTensor(dtype, shapes, offset)
 
     def _values(self, path: str, dtype: str, shape: Shape) -> int:
         needed = prod(shape) * ITEM_SIZES[dtype]
@@ -159,7 +157,7 @@ class MetaReader:
         folders = takewhile(lambda f: self.has(f + META), (f"{folder}{n}/" for n in count()))
         found = [self.read(member, (), depth + 1) for member in folders]
         members = [
-            member for member in found if isinstance(member, nodes.SavedNode | nodes.LazyStack)
+            member for member in found if isinstance(member, saved.SavedNode | saved.LazyStack)
         ]
         if not found or any(f"{folder}{len(found) + n}" in self._members for n in range(8)):
             raise self.refuse(f"{folder}{len(found)}/{META}", "is missing")
@@ -167,7 +165,7 @@ class MetaReader:
         ranks = {len(member.batch) for member in members}
         if len(members) != len(found) or len(ranks) != 1 or dim not in range(ranks.pop() + 1):
             raise self.refuse(folder + META, "describes a stack that its members do not fit")
-        stack = nodes.LazyStack(int(dim or 0), name if isinstance(name, str) else None, members)
+        stack = saved.LazyStack(int(dim or 0), name if isinstance(name, str) else None, members)
         if stack.batch[: len(outer)] != outer:
             cause = f"has batch size {list(stack.batch)} in a parent of {list(outer)}"
             raise self.refuse(folder + META, cause)
@@ -177,7 +175,7 @@ class MetaReader:
         self, folder: str, meta: dict[str, Any], raw: bytes, batch: Shape, depth: int
     ) -> Saved:
         content = self.read(f"{folder}_tensordict/", batch, depth + 1)
-        if isinstance(content, nodes.SavedNode):  # older writers keep non-tensor fields out here
+        if isinstance(content, saved.SavedNode):  # older writers keep non-tensor fields out here
             for key, value in meta.items():
                 if value is not None and not key.startswith("_"):
                     content.children[key] = self._json_value(folder + META, raw, key)
@@ -188,26 +186,26 @@ class MetaReader:
     def _shared_value(self, folder: str, meta: dict[str, Any], raw: bytes) -> Saved:
         if "data" in meta:
             return self._json_value(folder + META, raw, "data")
-        return nodes.SharedValue(Encoding.PICKLED_DATA, *self._span(f"{folder}other.pickle"))
+        return saved.SharedValue(Encoding.PICKLED_DATA, *self._span(f"{folder}other.pickle"))
 
     def _json_value(self, path: str, raw: bytes, key: str) -> Saved:
         start, end = json_members(raw.decode("latin-1"))[key]
-        return nodes.SharedValue(Encoding.JSON, self._span(path)[0] + start, end - start)
+        return saved.SharedValue(Encoding.JSON, self._span(path)[0] + start, end - start)
 
     def _stacked_values(self, folder: str, meta: dict[str, Any], raw: bytes, batch: Shape) -> Saved:
         data = meta.get("data")
         if isinstance(data, str):
-            return nodes.StackedValues(batch, *self._span(folder + data), rows=None)
+            return saved.StackedValues(batch, *self._span(folder + data), rows=None)
         if not isinstance(data, list) or batch[:1] not in ((), (len(data),)):
             raise self.refuse(folder + META, f"does not hold a value for each of {list(batch)}")
         base, text = self._span(folder + META)[0], raw.decode("latin-1")
         start, end = json_members(text)["data"]
         rows = [(base + low, high - low) for low, high in json_items(text, start)]
-        return nodes.StackedValues(batch, base + start, end - start, rows)
+        return saved.StackedValues(batch, base + start, end - start, rows)
 
     def _lost(self, cause: str) -> Saved:
         self._listing.oddities[Oddity.LOST_KEYS] += 1
-        return nodes.Lost(cause)
+        return saved.Lost(cause)
 
     def _shape(self, path: str, value: Any, batch: Shape) -> Shape:
         if (
