@@ -1,6 +1,10 @@
 """Bytes and offsets: the half of tdfs that needs no torch.
 
-This package is private. Programs import its public names from `tdfs`.
+This package is private, and programs import its public names from `tdfs`. `tdfs` in turn imports
+only this module, whose names are listed in `__init__.pyi`. Each is loaded when it is first used, so
+that a command pays for no more than it needs.
 """
 
-__all__: list[str] = []
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -20,7 +20,7 @@ from indexer.layout import Field
 from indexer.names import Split, escape_key
 from indexer.reading import keys
 from indexer.reading.fetch import fetch
-from indexer.reading.indices import to_numbers
+from indexer.reading.keys import to_numbers
 from indexer.reading.locate import Fields, locate, select_fields
 from indexer.reading.shards import OpenShards
 from indexer.reading.summary import advice

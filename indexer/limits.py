@@ -1,10 +1,10 @@
 """Bounds on input, far above real use, so that a damaged length cannot exhaust the machine."""
 
-PATH_BYTES = 16 << 10
-KEY_DEPTH = 64
-TENSOR_DIMS = 32
-TAR_EXTENSION_BYTES = 16 << 20
-METADATA_BYTES = 1 << 30
-INFLATED_BYTES = 1 << 40
-FIELD_BYTES = 4 << 30
-SHARD_ROWS = (1 << 31) - 1
+MAX_PATH_BYTES = 16 << 10
+MAX_KEY_DEPTH = 64
+MAX_TENSOR_DIMS = 32
+MAX_TAR_EXTENSION_BYTES = 16 << 20
+MAX_METADATA_BYTES = 1 << 30
+MAX_INFLATED_BYTES = 1 << 40
+MAX_FIELD_BYTES = 4 << 30
+MAX_SHARD_ROWS = (1 << 31) - 1

@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from indexer.errors import (
+    from indexer import (
         CheckpointError,
         DecodeError,
+        Index,
         IndexFileError,
         MountError,
         QueryError,
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
         StaleShardError,
         TdfsError,
         TdfsWarning,
+        build_index,
     )
-    from indexer.index import Index, build_index
     from tdfs.data.collation import collate
     from tdfs.data.dataset import IndexedShardDataset
     from tdfs.data.mixing import mix
@@ -55,11 +56,9 @@ __all__ = [
 
 # Names are imported on first use, so that only training pays for torch.
 _MODULES = {
-    "Index": "indexer.index",
     "IndexedShardDataset": "tdfs.data.dataset",
     "ShardSampler": "tdfs.sampling.sampler",
     "ShardWriter": "tdfs.writing.writer",
-    "build_index": "indexer.index",
     "collate": "tdfs.data.collation",
     "make_loader": "tdfs.sampling.loader",
     "mix": "tdfs.data.mixing",
@@ -71,7 +70,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'tdfs' has no attribute {name!r}")
-        return getattr(importlib.import_module(_MODULES.get(name, "indexer.errors")), name)
+        return getattr(importlib.import_module(_MODULES.get(name, "indexer")), name)
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,6 @@
 """Bringing an index up to date with its source."""
 
 import re
-import sqlite3
 import uuid
 import warnings
 from collections.abc import Callable
@@ -34,7 +33,7 @@ from indexer.building.plan import (
 from indexer.building.scan import require_present
 from indexer.building.workers import scan_all
 from indexer.database.catalog import Catalog
-from indexer.database.draft import Draft
+from indexer.database.draft import Draft, WriteFailure
 from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, TdfsWarning, reason
@@ -152,7 +151,7 @@ def _fulfil(discover: Callable[[], Found], request: Request, paths: list[Path]) 
             if (now and now.build_id) != (job.previous and job.previous.build_id):
                 job = _plan(discover, request, paths)
             return Outcome(job.current) if job.current else _build(job, request, workspace)
-    except (OSError, sqlite3.Error) as error:
+    except (OSError, WriteFailure) as error:
         raise IndexFileError(f"cannot write the index: {reason(error)}", index=target) from None
 
 
@@ -197,7 +196,7 @@ def _build(job: _Job, request: Request, workspace: Workspace) -> Outcome:
             try:
                 _fill(draft, job, unknown, request)
             except BaseException as error:
-                is_worth_keeping = draft.has_checkpoint and not isinstance(error, sqlite3.Error)
+                is_worth_keeping = draft.has_checkpoint and not isinstance(error, WriteFailure)
                 raise
         workspace.publish(path, build_id, job.previous.build_id if job.previous else None)
     finally:

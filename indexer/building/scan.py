@@ -8,7 +8,7 @@ from indexer.building.columns import column_values
 from indexer.building.discover import FoundShard
 from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import ShardError, SourceError, StaleShardError
-from indexer import formats
+from indexer.formats import detect
 from indexer.formats.base import Contents, Format, ScanStream
 from indexer.names import Split
 from indexer.oddities import Oddity

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import limits
 from indexer.codecs.values import Branch, Opaque, RawTensor, Saver, ValueMaker, untyped
+from indexer.limits import MAX_FIELD_BYTES
 
 _LONGEST_NPY_HEADER = 64 << 10  # NumPy refuses far shorter ones
 _TEN_MAGIC = b"~TenBin~"
@@ -33,8 +33,8 @@ def gunzip(raw: bytes) -> bytes:
     with gzip.GzipFile(fileobj=io.BytesIO(raw)) as file:
         inflated = io.BytesIO()
         while chunk := file.read(1 << 20):
-            if inflated.write(chunk) and inflated.tell() > limits.FIELD_BYTES:
-                raise ValueError(f"inflates past the limit of {limits.FIELD_BYTES} bytes")
+            if inflated.write(chunk) and inflated.tell() > MAX_FIELD_BYTES:
+                raise ValueError(f"inflates past the limit of {MAX_FIELD_BYTES} bytes")
     return inflated.getvalue()
 
 
@@ -163,8 +163,8 @@ def _array(value: Any, saver: Saver) -> NDArray[Any]:
 
 def read_npz(maker: ValueMaker, raw: bytes) -> Any:
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
-        if sum(entry.file_size for entry in archive.infolist()) > limits.FIELD_BYTES:
-            raise ValueError(f"inflates past the limit of {limits.FIELD_BYTES} bytes")
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_FIELD_BYTES:
+            raise ValueError(f"inflates past the limit of {MAX_FIELD_BYTES} bytes")
         files = ((name.removesuffix(".npy"), archive.read(name)) for name in archive.namelist())
         return maker.group({name: read_npy(maker, data) for name, data in files})
 

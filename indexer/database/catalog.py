@@ -320,13 +320,13 @@ class Catalog:
         query = _SPANS_AND_KEYS if with_keys else _SPANS_ALONE
         ((layout_text, span_text, key_text),) = self.database.rows(query, str(ids.tolist()))
         try:
-            layouts[recorded] = spans.from_text(layout_text).reshape(len(ids))
+            layouts[recorded] = spans.numbers_in(layout_text).reshape(len(ids))
             if with_keys and len(recorded) == len(rows):
                 keys = json.loads(key_text)
             elif with_keys:
                 for position, key in zip(recorded.tolist(), json.loads(key_text), strict=True):
                     keys[position] = key
-            return layouts, spans.from_text(span_text), keys
+            return layouts, spans.numbers_in(span_text), keys
         except (ValueError, TypeError):
             raise self.database.damaged("records are missing or unreadable") from None
 

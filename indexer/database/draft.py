@@ -27,6 +27,8 @@ from indexer.errors import StaleIndexError
 from indexer.layout import Field
 from indexer.storage.locations import as_local, is_local
 
+WriteFailure = sqlite3.Error
+
 _ROWS_PER_STATEMENT = 200  # five times as fast as `executemany`
 _MOST_PARAMETERS = 32_766
 _CHECKPOINT_SECONDS = 1.0

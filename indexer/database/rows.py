@@ -139,7 +139,7 @@ def _record_columns(records: Records) -> dict[str, Sequence[Any]]:
     totals = np.concatenate([[0], records.spans[:, 1].cumsum()])
     columns: dict[str, Sequence[Any]] = {
         "layout": records.layouts.tolist(),
-        "spans": spans.to_text(records),
+        "spans": spans.sealed_texts(records),
         "size": (totals[ends] - totals[ends - records.counts]).tolist(),
     }
     if records.keys:

@@ -15,7 +15,7 @@ from indexer.layout import Integers
 _SEAL_MODULUS = 999_983
 
 
-def to_text(records: Records) -> list[str]:
+def sealed_texts(records: Records) -> list[str]:
     """The sealed spans of each record."""
     texts = np.empty(len(records.counts), object)
     for chosen, parts in by_count(records.counts):
@@ -25,7 +25,7 @@ def to_text(records: Records) -> list[str]:
     return list(texts.tolist())
 
 
-def from_text(text: str) -> Integers:
+def numbers_in(text: str) -> Integers:
     return np.fromstring(text, np.int64, sep=",")
 
 

@@ -3,16 +3,14 @@
 A new format is a module or package with a `Format`, and an entry in `FORMATS`.
 """
 
-from indexer.formats.base import Format
-from indexer.formats.mds import Mds
-from indexer.formats.tar import Tar
-from indexer.formats.tensordict import TensorDictFormat
-from indexer.formats.zip import Zip
 from typing import NamedTuple
+
 from indexer.errors import RemoteError, ShardError, SourceError, TdfsError
 from indexer.formats.base import HEAD_BYTES, Format
-from indexer.formats.tensordict import is_consolidated
-from indexer.formats.zip import find_end
+from indexer.formats.mds import Mds
+from indexer.formats.tar import Tar
+from indexer.formats.tensordict import TensorDictFormat, is_consolidated
+from indexer.formats.zip import Zip, find_end
 from indexer.storage import compression, extents
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import LocalFolder

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from indexer import limits
 from indexer.errors import SourceError, damaged
 from indexer.layout import Integers, Layout, Link, Record, layout_id
+from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
 from indexer.names import Split
 from indexer.oddities import Oddity
 from indexer.storage.extents import INDIRECT, Extent, ShardStream, finder
@@ -98,8 +98,8 @@ class ScanStream(ShardStream):
     def add_extent(self, size: int, method: str, offset: int, length: int, detail: bytes) -> int:
         """Give an address to a member that cannot be read where it lies."""
         start = self._next_start
-        if size > limits.INFLATED_BYTES or start > INDIRECT << 8:
-            limit = format_size(limits.INFLATED_BYTES)
+        if size > MAX_INFLATED_BYTES or start > INDIRECT << 8:
+            limit = format_size(MAX_INFLATED_BYTES)
             raise damaged(self.name, offset, f"a member expands past the limit of {limit}")
         self.extents.append(Extent(start, size, method, offset, length, detail))
         self._next_start += size + 1
@@ -150,7 +150,7 @@ def stored_members(stream: ShardStream, record: Record) -> Iterator[tuple[str, i
             yield path, stream.stored_offset(offset), size, part.header
 
 
-def read_side_file(file: Origin, limit: int = limits.METADATA_BYTES) -> bytes:
+def read_side_file(file: Origin, limit: int = MAX_METADATA_BYTES) -> bytes:
     """All of a small file that describes shards. Raises `ValueError` for a large one."""
     if file.size > limit:
         raise ValueError(f"over the limit of {limit} bytes")

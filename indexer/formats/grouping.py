@@ -8,8 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.formats.archive import Listing, Unpacked
 from indexer.formats.base import Contents, Records, by_count
-from indexer.formats.listing import Listing, Unpacked
 from indexer.layout import Encoding, Field, Integers, Link, Part
 from indexer.names import (
     METADATA_FOLDER,

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from indexer import limits
 from indexer.errors import ShardError, SourceError, StaleShardError, damaged
 from indexer.formats.base import (
     Contents,
@@ -23,6 +22,7 @@ from indexer.formats.base import (
     read_side_file,
 )
 from indexer.layout import Encoding, Field, Integers, Part, Record
+from indexer.limits import MAX_METADATA_BYTES
 from indexer.names import Split
 from indexer.storage.extents import ShardStream
 from indexer.storage.listing import SourcePath
@@ -126,7 +126,7 @@ def _sample_bounds(stream: Stream) -> tuple[int, Integers]:
 def _columns(stream: ScanStream, samples: int, end: int) -> list[list[Any]]:
     start = 4 * (samples + 2)
     try:
-        header = json.loads(stream.read(start, min(end - start, limits.METADATA_BYTES)))
+        header = json.loads(stream.read(start, min(end - start, MAX_METADATA_BYTES)))
         columns = names, encodings, sizes = [header[key] for key in _COLUMN_KEYS]
         is_sound = (
             all(isinstance(column, list) for column in columns)

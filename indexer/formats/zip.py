@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from indexer import limits
 from indexer.errors import ShardError, damaged
+from indexer.formats.archive import Listing
 from indexer.formats.base import Contents, Format, ScanStream, stored_members
 from indexer.formats.grouping import group_samples
-from indexer.formats.listing import Listing
 from indexer.layout import Record
+from indexer.limits import MAX_METADATA_BYTES, MAX_PATH_BYTES
 from indexer.names import Split, normalise, to_text
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
@@ -84,7 +84,7 @@ def read_directory(stream: Stream) -> ZipDirectory:
         raise damaged(stream.name, end, "one part of a split zip; join the parts with `zip -s 0`")
     if size + offset > end:
         raise damaged(stream.name, end, "damaged zip end record")
-    if size > limits.METADATA_BYTES:
+    if size > MAX_METADATA_BYTES:
         raise damaged(stream.name, end, f"a central directory of {size} bytes is over the limit")
     return ZipDirectory(end - size, count, end - size - offset, stream.read(end - size, size))
 
@@ -238,7 +238,7 @@ class ZipArchive:
         if entry.name.endswith("/"):
             mode, size = stat.S_IFDIR | (permissions or 0o755), 0
         elif stat.S_ISLNK(entry.unix_mode & 0xFFFF):
-            if size > limits.PATH_BYTES:
+            if size > MAX_PATH_BYTES:
                 raise self._refuse(entry, "is a link whose text is over the limit")
             self.listing.link_targets[member] = to_text(self._stream.read(offset, size))
             mode, size = stat.S_IFLNK | 0o777, 0
@@ -249,8 +249,8 @@ class ZipArchive:
     def _address(self, entry: ZipEntry, stored_at: int) -> int:
         if entry.flags & _ENCRYPTED:
             raise self._refuse(entry, "is encrypted")
-        if len(entry.raw_name) > limits.PATH_BYTES:
-            raise self._refuse(entry, f"has a name over the limit of {limits.PATH_BYTES} bytes")
+        if len(entry.raw_name) > MAX_PATH_BYTES:
+            raise self._refuse(entry, f"has a name over the limit of {MAX_PATH_BYTES} bytes")
         if entry.method == 0:
             if entry.size != entry.stored_size:
                 raise self._refuse(entry, "is not compressed, yet has two sizes")

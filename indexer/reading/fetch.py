@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import limits
 from indexer.errors import ShardError
 from indexer.layout import Encoding, Field, Integers
+from indexer.limits import MAX_FIELD_BYTES
 from indexer.reading.locate import Located, Spans
 from indexer.reading.shards import OpenShards
 from indexer.storage.extents import INDIRECT, ShardStream
@@ -111,10 +111,10 @@ def _refuse_unreadable(batch: Fetched, spans: Spans, shared: list[int]) -> None:
                 remedy="Leave it out with fields=.",
                 **batch.place(spans.positions[0], field),
             )
-    if spans.sizes.max(initial=0) > limits.FIELD_BYTES:
-        sample, column = np.argwhere(spans.sizes > limits.FIELD_BYTES)[0]
+    if spans.sizes.max(initial=0) > MAX_FIELD_BYTES:
+        sample, column = np.argwhere(spans.sizes > MAX_FIELD_BYTES)[0]
         raise ShardError(
-            f"it is over the limit of {limits.FIELD_BYTES} bytes",
+            f"it is over the limit of {MAX_FIELD_BYTES} bytes",
             remedy="Read it through the mount or `tdfs cat`.",
             **batch.place(spans.positions[sample], spans.fields[column]),
         )

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
-from indexer import limits
 from indexer.errors import TdfsError, damaged
+from indexer.limits import MAX_FIELD_BYTES
 from indexer.storage.stream import Stream
 
 CHUNK = 1 << 20
@@ -203,7 +203,7 @@ def _is_skippable_frame(head: bytes) -> bool:
 
 def _inflate_snappy(stream: Stream, offset: int, length: int) -> Iterator[bytes]:
     cramjam = _extra(stream, "cramjam", "snappy")
-    if length > limits.FIELD_BYTES:
+    if length > MAX_FIELD_BYTES:
         raise damaged(stream.name, offset, "too large to be snappy data")
     compressed = stream.read(offset, length)
     try:

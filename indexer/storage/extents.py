@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from indexer import limits
 from indexer.errors import ShardError, damaged, reason, stale
+from indexer.limits import MAX_INFLATED_BYTES
 from indexer.names import to_text
 from indexer.storage import compression
 from indexer.storage.cache import Cache
@@ -130,8 +130,8 @@ def _inflate_all(origin: Origin, codec: str) -> Iterator[bytes]:
 def _bounded(origin: Origin, chunks: Iterable[bytes], total: int = 0) -> Iterator[bytes]:
     for chunk in chunks:
         total += len(chunk)
-        if total > limits.INFLATED_BYTES:
-            limit = format_size(limits.INFLATED_BYTES)
+        if total > MAX_INFLATED_BYTES:
+            limit = format_size(MAX_INFLATED_BYTES)
             raise ShardError(f"inflates to more than the limit of {limit}", shard=origin.name)
         yield chunk
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer import limits
 from indexer.errors import MissingShardError, ShardError, TdfsError, reason, stale
+from indexer.limits import MAX_KEY_DEPTH
 from indexer.names import INDEX_SUFFIXES, SIDE_FOLDER, to_bytes
 from indexer.storage.pool import Descriptor, PooledFile
 from indexer.storage.stream import Origin, Stamp, fingerprint
@@ -170,8 +170,8 @@ class LocalFolder(Origin):
         """Each file is checked as it is read."""
 
     def _walk(self, prefix: str, depth: int) -> Iterator[FolderFile]:
-        if depth > 2 * limits.KEY_DEPTH:
-            cause = f"folders nest more than {2 * limits.KEY_DEPTH} deep"
+        if depth > 2 * MAX_KEY_DEPTH:
+            cause = f"folders nest more than {2 * MAX_KEY_DEPTH} deep"
             raise ShardError(cause, shard=self.name)
         with os.scandir(os.path.join(self.name, prefix)) as listing:
             entries = list(listing)

@@ -5,11 +5,12 @@ import gc
 import os
 import sys
 import warnings
+
 import click
-from indexer.errors import TdfsError
+
+from indexer import TdfsError
+from tdfs.cli import browsing, demo, indexing, inspecting, packing
 from tdfs.cli.terminal import say
-import click
-from tdfs.cli import browsing, demo, indexing, inspecting, mounting, packing
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports and listings make many, and few in cycles
 _INTERRUPTED = 130
@@ -58,8 +59,8 @@ def app() -> None:
 
 for _command in (
     indexing.index,
-    mounting.mount,
-    mounting.unmount,
+    browsing.mount,
+    browsing.unmount,
     browsing.ls,
     browsing.cat,
     inspecting.info,

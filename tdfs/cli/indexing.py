@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from indexer.errors import ShardError, TdfsError, reason
-from indexer.units import counted, format_size
+from indexer import ShardError, TdfsError, counted, format_size, reason
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.building.parts import SourcePart
-    from indexer.building.refresh import Outcome
+    from indexer import Outcome, SourcePart
 
 
 _FILE = click.Path(path_type=Path, readable=False)
@@ -61,7 +59,7 @@ def index(
     part: str | None,
 ) -> None:
     """Build an index, or refresh it. Options stay as they were unless given again."""
-    from indexer.building.refresh import Request, refresh
+    from indexer import Request, refresh
 
     columns = _parse_columns(column) if column else None
     chosen = {"hashes": hashes, "on_error": on_error, "split": split, "columns": columns}
@@ -87,7 +85,7 @@ def index(
 @click.option("-o", "--output", metavar="INDEX", type=_FILE, required=True, help="The whole.")
 def merge(indexes: Sequence[str], output: Path) -> None:
     """Join indexes, or the parts of one, without reading any shard."""
-    from indexer.building.refresh import Request, merge
+    from indexer import Request, merge
 
     with progress_bar("Merging") as progress:
         outcome = merge(list(indexes), Request(output, progress=progress))
@@ -95,7 +93,7 @@ def merge(indexes: Sequence[str], output: Path) -> None:
 
 
 def report(outcome: "Outcome") -> None:
-    from indexer.reading.summary import summarise
+    from indexer import summarise
     from tdfs.cli.inspecting import remarks
 
     summary = summarise(outcome.catalog)
@@ -108,7 +106,7 @@ def report(outcome: "Outcome") -> None:
 
 
 def _parse_part(text: str) -> "SourcePart":
-    from indexer.building.parts import SourcePart
+    from indexer import SourcePart
 
     match = re.fullmatch(r"\s*([0-9]{1,7})\s*/\s*([0-9]{1,7})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
@@ -129,10 +127,7 @@ def _parse_columns(specs: Sequence[str]) -> dict[str, str]:
 @options.root
 def verify(source: str, deep: bool, root: str | None) -> None:
     """List the shards that are missing, changed or damaged. Changes nothing."""
-    from indexer.building.refresh import existing_index
-    from indexer.building.verify import unindexed, verify
-    from indexer.reading.shards import OpenShards
-    from indexer.storage.locations import Access
+    from indexer import Access, OpenShards, existing_index, unindexed, verify
 
     access = Access()
     shards = OpenShards(existing_index(source, access), root, access)
@@ -156,7 +151,7 @@ def verify(source: str, deep: bool, root: str | None) -> None:
 @click.option("--clear", is_flag=True, help="Empty it, as `clear` does.")
 def cache(action: str | None, clear: bool) -> None:
     """Show the disk cache of inflated and remote data, or clear it."""
-    from indexer.storage.cache import Cache
+    from indexer import Cache
 
     store = Cache()
     if clear or action:
@@ -173,7 +168,7 @@ def cache(action: str | None, clear: bool) -> None:
 @contextmanager
 def dask_executor(address: str) -> Iterator[tuple[Executor, int]]:
     """An executor, and how many scans the cluster can run at once."""
-    from indexer.storage.locations import public
+    from indexer import public
 
     try:
         from distributed import Client

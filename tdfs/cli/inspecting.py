@@ -2,21 +2,20 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
+
 import click
-from indexer.errors import SampleKeyError
-from indexer.storage.locations import public
-from indexer.units import counted, format_size
+
+import indexer
+from indexer import SampleKeyError, counted, format_size, public
 from tdfs.cli import options
 from tdfs.cli.terminal import emit
-import indexer
 
 if TYPE_CHECKING:
-    from indexer.reading.summary import FieldSummary, Summary
+    from indexer import FieldSummary, Summary
 
 _LISTED_FIELDS = 100
 
@@ -26,7 +25,7 @@ _LISTED_FIELDS = 100
 @options.root
 def info(source: str, as_json: bool, root: str | None) -> None:
     """Count samples, shards and bytes, and describe each field."""
-    from indexer.reading.summary import summarise
+    from indexer import summarise
 
     catalog = indexer.open_shards(options.open_source(source, root, warn=False)).catalog
     summary = summarise(catalog)
@@ -87,15 +86,14 @@ def _describe(field: "FieldSummary", total: int) -> tuple[str, str]:
 @options.root
 def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | None) -> None:
     """Show a sample's shard, row, key and paths in the mount."""
-    from indexer.reading import keys
     from tdfs.tree import paths_of, sample_path
 
     shards = indexer.open_shards(options.open_source(source, root))
     catalog = shards.catalog
     is_number = not is_key and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", sample)
     if is_number and -len(catalog) <= int(sample) < len(catalog):
-        found = [keys.location_of(shards, int(sample))]
-    elif not (found := keys.samples_with_key(shards, sample)):
+        found = [indexer.location_of(shards, int(sample))]
+    elif not (found := indexer.samples_with_key(shards, sample)):
         numbers = f", and there are only {counted(len(catalog), 'sample')}" if is_number else ""
         raise SampleKeyError(f"{public(source)}: no sample has the key {sample!r}{numbers}")
     for position, location in enumerate(found):

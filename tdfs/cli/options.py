@@ -7,7 +7,7 @@ import click
 from tdfs.cli.terminal import progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.index import Index
+    from indexer import Index
 
 SOURCE_HELP = "A SOURCE is an index file, a folder, a shard, a quoted glob, a brace list or a URL."
 SPLITS = click.Choice(["first", "last"])
@@ -44,9 +44,7 @@ class SourceCommand(click.Command):
 
 def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Index":
     """Builds or refreshes the index if the source is shards."""
-    from indexer.building.refresh import Request, refresh
-    from indexer.index import index_of, skipped_warning
-    from indexer.reading.shards import OpenShards
+    from indexer import OpenShards, Request, index_of, refresh, skipped_warning
 
     with progress_bar("Indexing") as progress:
         request = Request(progress=progress)

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING
 import click
 
 import indexer
-from indexer.errors import SourceError
-from indexer.names import Split
-from indexer.units import counted, format_size, parse_size
+from indexer import SourceError, Split, counted, format_size, parse_size
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer.reading.shards import OpenShards
+    from indexer import OpenShards
     from tdfs.writing.folder import Pattern
     from tdfs.writing.pack import SampleSource
     from tdfs.writing.series import ShardLimits, ShardSeries

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
-from indexer.layout import Encoding, Field
+from indexer import Encoding, Field
 from tdfs.data.batches import NotByColumnError, Routes, Samples
 from tdfs.data.collation import stack_entries
 from tdfs.data.compat import opaque_stack, unchecked_tensordict

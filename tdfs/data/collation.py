@@ -20,7 +20,7 @@ from tensordict import (
     is_non_tensor,
 )
 
-from indexer.errors import TdfsError
+from indexer import TdfsError
 from tdfs.data.batches import NotByColumnError, Ragged, Samples
 from tdfs.data.compat import claim_default_collation
 from tdfs.data.tensors import is_numeric, is_sample, to_tensor

@@ -6,14 +6,17 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from indexer.building.discover import Source
-from indexer.errors import TdfsWarning
-from indexer.index import Index, open_shards
-from indexer.layout import Integers
-from indexer.reading.labels import FolderLabels
-from indexer.reading.locate import Fields
-from indexer.reading.shards import OpenShards
-from indexer.storage.locations import StorageOptions
+from indexer import (
+    Fields,
+    FolderLabels,
+    Index,
+    Integers,
+    OpenShards,
+    Source,
+    StorageOptions,
+    TdfsWarning,
+    open_shards,
+)
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.batches import Samples
 from tdfs.data.decoding import Decode, Decoder

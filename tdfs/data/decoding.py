@@ -10,8 +10,11 @@ import PIL.Image  # noqa: F401  (so that forked workers do not each import it)
 import torch
 from numpy.typing import NDArray
 
-from indexer.codecs import (
+from indexer import (
     ArrayHeader,
+    Encoding,
+    Field,
+    FieldName,
     Parse,
     RawNestedTensor,
     ValueMaker,
@@ -20,7 +23,6 @@ from indexer.codecs import (
     is_gzipped,
     unzipping,
 )
-from indexer.layout import Encoding, Field, FieldName
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.tensors import from_bytes, node_of, to_tensor
 

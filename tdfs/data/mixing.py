@@ -13,9 +13,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from indexer.layout import Integers
-from indexer.permutation import Permutation
-from indexer.reading.shards import OpenShards
+from indexer import Integers, OpenShards, Permutation
 from tdfs.data.arguments import NamedFunction, integer, positive, proportion
 from tdfs.data.batches import NotByColumnError, Routes, Samples
 from tdfs.data.compat import is_opaque_stack, opaque_stack

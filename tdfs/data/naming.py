@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from indexer.errors import QueryError
-from indexer.layout import Encoding, Field, FieldName
+from indexer import Encoding, Field, FieldName, QueryError
 
 
 def nested_names(fields: Iterable[Field]) -> dict[FieldName, FieldName]:

@@ -13,13 +13,27 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack
 
-from indexer.codecs.values import PickleNeededError
-from indexer.errors import DecodeError, QueryError, reason
-from indexer.layout import KEY_FIELD, Encoding, Field, FieldName, Integers
-from indexer.reading.fetch import Column, Fetched, Group, fetch
-from indexer.reading.labels import LABEL_FIELD, FolderLabels
-from indexer.reading.locate import Fields, locate, select_fields
-from indexer.reading.shards import OpenShards
+from indexer import (
+    KEY_FIELD,
+    LABEL_FIELD,
+    Column,
+    DecodeError,
+    Encoding,
+    Fetched,
+    Field,
+    FieldName,
+    Fields,
+    FolderLabels,
+    Group,
+    Integers,
+    OpenShards,
+    PickleNeededError,
+    QueryError,
+    fetch,
+    locate,
+    reason,
+    select_fields,
+)
 from tdfs.data.assembly import Decoded, KeyPath, assemble
 from tdfs.data.batches import Routes, Samples
 from tdfs.data.decoding import Decoder, FieldDecoder

@@ -9,15 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.database.catalog import Catalog
-from indexer.database.query import KeyColumns, Parameters
-from indexer.errors import QueryError
-from indexer.layout import KEY_FIELD, FieldName, Integers
-from indexer.reading.keys import key_error, sample_with_key, samples_with_key
-from indexer.reading.labels import LABEL_FIELD, FolderLabels
-from indexer.reading.locate import select_fields
-from indexer.reading.shards import OpenShards
-from indexer.reading.subsets import Subset, matching, partition, read_column, with_fields
+from indexer import (
+    KEY_FIELD,
+    LABEL_FIELD,
+    Catalog,
+    FieldName,
+    FolderLabels,
+    Integers,
+    KeyColumns,
+    OpenShards,
+    Parameters,
+    QueryError,
+    Subset,
+    key_error,
+    matching,
+    partition,
+    read_column,
+    sample_with_key,
+    samples_with_key,
+    select_fields,
+    with_fields,
+)
 from tdfs.data.arguments import plain
 from tdfs.data.naming import nested_names
 from tdfs.data.steps import Name

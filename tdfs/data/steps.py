@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
-from indexer.errors import QueryError
-from indexer.layout import KEY_FIELD
+from indexer import KEY_FIELD, QueryError
 from tdfs.data.arguments import NamedFunction, name_of
 from tdfs.data.batches import NotByColumnError, Ragged, Routes, Samples
 from tdfs.data.collation import FieldTuple, collate, collate_field

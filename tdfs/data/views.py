@@ -15,11 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from indexer.errors import QueryError
-from indexer.layout import Integers
-from indexer.reading.indices import to_number, to_numbers
-from indexer.reading.keys import Location, location_of
-from indexer.reading.shards import OpenShards
+from indexer import Integers, Location, OpenShards, QueryError, location_of, to_number, to_numbers
 from tdfs.data.arguments import NamedFunction, check_picklable, integer, proportion
 from tdfs.data.batches import Samples
 from tdfs.data.collation import collate

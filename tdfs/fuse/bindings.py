@@ -13,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from indexer.errors import MountError
-from indexer.storage.mounts import FILESYSTEM_TYPE
+from indexer import FILESYSTEM_TYPE, MountError
 from tdfs.fuse.operations import CALLBACKS, Operations, answer
 from tdfs.tree.nodes import Directory
 

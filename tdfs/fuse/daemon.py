@@ -14,9 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from indexer.errors import MountError, TdfsError
-from indexer.index import Index
-from indexer.storage.cache import cache_folder
+from indexer import Index, MountError, TdfsError, cache_folder
 from tdfs.fuse.bindings import Library, run
 from tdfs.tree import Tree, TreeView
 
@@ -27,7 +25,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycle
 class Job(NamedTuple):
     """All that a daemon needs to serve one mount."""
 
-    index: Index
+    source: Index
     view: TreeView
     mountpoint: Path
     library: Library

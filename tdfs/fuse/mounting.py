@@ -11,12 +11,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self, TypeVar
 
-from indexer.building.discover import Source, items_of
-from indexer.errors import MountError, reason
-from indexer.index import Index, open_shards
-from indexer.storage.cache import cache_folder
-from indexer.storage.locations import StorageOptions
-from indexer.storage.mounts import mount_points
+from indexer import (
+    Index,
+    MountError,
+    Source,
+    StorageOptions,
+    cache_folder,
+    items_of,
+    mount_points,
+    open_shards,
+    reason,
+)
 from tdfs.fuse.bindings import find_library
 from tdfs.fuse.daemon import Job, spawn
 from tdfs.tree import TreeView, check_view

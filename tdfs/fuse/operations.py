@@ -15,8 +15,7 @@ from functools import lru_cache
 from itertools import count, islice
 from typing import Any
 
-from indexer.errors import TdfsError
-from indexer.names import to_bytes, to_text
+from indexer import TdfsError, to_bytes, to_text
 from tdfs.tree.nodes import Directory, File, Node, PathError, Symlink, as_directory, child_of
 
 CALLBACKS = ("getattr", "readlink", "open", "read", "statfs", "opendir", "readdir", "releasedir")

@@ -8,7 +8,7 @@ from typing import Any, cast, overload
 
 from torch.utils.data import DataLoader
 
-from indexer.errors import TdfsWarning
+from indexer import TdfsWarning
 from tdfs.data.arguments import check_picklable, positive
 from tdfs.data.collation import collate
 from tdfs.data.views import functions_of

@@ -10,8 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from indexer.layout import Integers
-from indexer.permutation import Permutation
+from indexer import Integers, Permutation
 from tdfs.sampling.state import Leg, Position
 
 _CHUNK = 4096

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from indexer.errors import CheckpointError
+from indexer import CheckpointError
 
 
 class Leg(NamedTuple):

@@ -4,11 +4,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from indexer.database.members import members_of
-from indexer.database.rows import ShardRow
-from indexer.index import Index, open_shards
-from indexer.reading.keys import Location
-from indexer.reading.shards import OpenShards
+from indexer import Index, Location, OpenShards, ShardRow, members_of, open_shards
 from tdfs.tree.archives import ArchiveDirectory
 from tdfs.tree.nodes import Directory, Entries, FixedDirectory, Node, numbered, resolve
 from tdfs.tree.samples import BUCKET, Buckets, SampleRange

@@ -2,11 +2,18 @@
 
 import stat
 
-from indexer.codecs import ADDED_FILES, LEAF_SUFFIX
-from indexer.database.members import Member, find_member, members_in, merged_members_in
-from indexer.layout import Encoding, Field
-from indexer.names import to_bytes
-from indexer.reading.shards import OpenShards
+from indexer import (
+    ADDED_FILES,
+    LEAF_SUFFIX,
+    Encoding,
+    Field,
+    Member,
+    OpenShards,
+    find_member,
+    members_in,
+    merged_members_in,
+    to_bytes,
+)
 from tdfs.tree.nodes import (
     DIRECTORY_MODE,
     DerivedFile,

@@ -6,10 +6,8 @@ import stat
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import TypeAlias
-from indexer.codecs import Content
-from indexer.errors import StaleShardError
-from indexer.reading.shards import Shard
-from indexer.storage.extents import INDIRECT
+
+from indexer import INDIRECT, Content, Shard, StaleShardError
 
 Entries: TypeAlias = Iterator[tuple[str, "Node"]]
 

@@ -5,11 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from indexer.codecs import codec_of
-from indexer.layout import Field
-from indexer.names import escape_key
-from indexer.reading.locate import locate
-from indexer.reading.shards import OpenShards
+from indexer import Field, OpenShards, codec_of, escape_key, locate
 from tdfs.tree.nodes import (
     DerivedFile,
     Directory,

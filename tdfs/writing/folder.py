@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from indexer.units import counted
+from indexer import counted
 from tdfs.writing.target import ShardExistsError, WriteError
 
 _SUFFIXES = (".tar", ".tar.zst", ".tdz")

@@ -6,11 +6,17 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from indexer import limits
-from indexer.database.scratch import SortedFiles
-from indexer.errors import SourceError, reason
-from indexer.layout import Encoding, Field, Integers
-from indexer.names import Split, split_path
+from indexer import (
+    MAX_FIELD_BYTES,
+    Encoding,
+    Field,
+    Integers,
+    SortedFiles,
+    SourceError,
+    Split,
+    reason,
+    split_path,
+)
 from tdfs.writing.pack import StoredSamples
 from tdfs.writing.target import RefusedSampleError, Sample
 
@@ -89,8 +95,8 @@ def _why_left_out(
 
 def _read(path: Path) -> bytes:
     try:
-        if path.stat().st_size > limits.FIELD_BYTES:
-            raise SourceError(f"{path}: it is over the limit of {limits.FIELD_BYTES} bytes")
+        if path.stat().st_size > MAX_FIELD_BYTES:
+            raise SourceError(f"{path}: it is over the limit of {MAX_FIELD_BYTES} bytes")
         return path.read_bytes()
     except OSError as error:
         raise SourceError(f"{path}: cannot read: {reason(error)}") from None

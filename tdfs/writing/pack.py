@@ -7,15 +7,27 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from indexer.codecs import Branch, Opaque, PickleNeededError, Stack, Typed, ValueMaker, codec_of
-from indexer.errors import describe_place
-from indexer.layout import KEY_FIELD, Field, FieldName, Integers
-from indexer.permutation import Permutation
-from indexer.reading.fetch import fetch
-from indexer.reading.locate import locate, select_fields
-from indexer.reading.shards import OpenShards
-from indexer.reading.subsets import matching
-from indexer.reading.summary import total_oddities
+from indexer import (
+    KEY_FIELD,
+    Branch,
+    Field,
+    FieldName,
+    Integers,
+    Opaque,
+    OpenShards,
+    Permutation,
+    PickleNeededError,
+    Stack,
+    Typed,
+    ValueMaker,
+    codec_of,
+    describe_place,
+    fetch,
+    locate,
+    matching,
+    select_fields,
+    total_oddities,
+)
 from tdfs.data.naming import check_distinct, nested_names
 from tdfs.writing.folder import Pattern
 from tdfs.writing.series import ShardSeries

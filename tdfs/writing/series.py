@@ -6,14 +6,22 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from indexer.building.discover import find_shards
-from indexer.building.index_files import FOLDER_INDEX
-from indexer.database.catalog import Catalog
-from indexer.errors import IndexFileError, ShardError, SourceError, StaleShardError, reason
-from indexer.index import Index, build_index, open_shards
-from indexer.names import Split
-from indexer.storage.locations import Access
-from indexer.units import counted
+from indexer import (
+    FOLDER_INDEX,
+    Access,
+    Catalog,
+    Index,
+    IndexFileError,
+    ShardError,
+    SourceError,
+    Split,
+    StaleShardError,
+    build_index,
+    counted,
+    find_shards,
+    open_shards,
+    reason,
+)
 from tdfs.writing.folder import OutputFolder, Pattern
 from tdfs.writing.tar import TarTarget, ZstdTarTarget
 from tdfs.writing.target import RefusedSampleError, Sample, Settings, Target, WriteError

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
-from indexer import limits
-from indexer.codecs import (
+from indexer import (
     FILE_CODECS,
+    MAX_FIELD_BYTES,
+    MAX_PATH_BYTES,
+    METADATA_FOLDER,
     Branch,
     FileBytes,
     Opaque,
@@ -19,10 +21,12 @@ from indexer.codecs import (
     Stack,
     Typed,
     extension_for,
+    split_path,
+    to_bytes,
+    without_dot_slash,
 )
-from indexer.names import METADATA_FOLDER, split_path, to_bytes, without_dot_slash
 from tdfs.writing.target import ClashError, Sample, Settings, Target, blaming
-from tdfs.writing.values import SAVER, check_depth, typed
+from tdfs.writing.typed import SAVER, check_depth, typed
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MTIME = 315_532_800  # 1980, as in a zip. A fixed time makes equal samples give equal shards.
@@ -252,10 +256,10 @@ def _check_file(key: str, name: str, size: int, settings: Settings) -> None:
     path = f"{key}.{name}"
     if "\0" in name or split_path(path, settings.split) != (key, f".{name}"):
         raise ValueError(f"{path!r} would be read as another key's file")
-    if len(to_bytes(path)) > limits.PATH_BYTES:
-        raise ValueError(f"its path is over the limit of {limits.PATH_BYTES} bytes")
-    if size > limits.FIELD_BYTES:
-        raise ValueError(f"it is over the limit of {limits.FIELD_BYTES} bytes")
+    if len(to_bytes(path)) > MAX_PATH_BYTES:
+        raise ValueError(f"its path is over the limit of {MAX_PATH_BYTES} bytes")
+    if size > MAX_FIELD_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_FIELD_BYTES} bytes")
 
 
 class _SeekableWriter:

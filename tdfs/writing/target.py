@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
-from indexer.codecs import Branch, Stack
-from indexer.errors import TdfsError, reason
-from indexer.names import Split
+from indexer import Branch, Split, Stack, TdfsError, reason
 
 FieldPath: TypeAlias = tuple[str | int, ...]
 _Encoded = TypeVar("_Encoded")

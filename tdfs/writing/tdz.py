@@ -14,11 +14,9 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, BinaryIO, TypeAlias
 
-from indexer.codecs import LEAF_SUFFIX, META
-from indexer.layout import Encoding, Field
-from indexer.names import escape_key
-from tdfs.writing.rows import ColumnLayout, Row, row_of
+from indexer import LEAF_SUFFIX, META, Encoding, Field, escape_key
 from tdfs.writing.target import ClashError, FieldPath, Sample, Settings, Target
+from tdfs.writing.tdz_rows import ColumnLayout, Row, row_of
 
 Chunks: TypeAlias = Iterable[bytes]
 

@@ -10,15 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from indexer.codecs import Branch, Opaque, Stack
-from indexer.errors import TdfsWarning
-from indexer.index import Index
-from indexer.layout import KEY_FIELD
-from indexer.units import counted, parse_size
+from indexer import KEY_FIELD, Branch, Index, Opaque, Stack, TdfsWarning, counted, parse_size
 from tdfs.writing.folder import Pattern
 from tdfs.writing.series import ShardLimits, ShardSeries, holds_only, index_alone, index_folder
 from tdfs.writing.target import RefusedSampleError, Sample, WriteError, blaming
-from tdfs.writing.values import branch_of, is_torch, typed
+from tdfs.writing.typed import branch_of, is_torch, typed
 
 # webdataset adds these to say where it read a sample, which is no longer true of the copy.
 _PROVENANCE = ("__url__", "__local_path__")

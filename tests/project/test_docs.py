@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 
 import tdfs
-from tdfs.cli import demo_shards
-from tdfs.cli import app
+from tdfs.cli import app, demo_shards
 from tests.support.tools import TOP
 
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]

@@ -1,15 +1,15 @@
 """Tar shards, grouped into samples as WebDataset does."""
 
 from indexer.errors import ShardError, damaged
+from indexer.formats.archive import Listing
 from indexer.formats.base import Contents, Format, ScanStream, stored_members
 from indexer.formats.grouping import group_samples
-from indexer.formats.listing import Listing
+from indexer.formats.tar import bulk
 from indexer.formats.tar.entry import BLOCK, MAGIC, USTAR, Entry, EntryReader, is_header, padded
 from indexer.layout import Record
 from indexer.names import Split, normalise
 from indexer.oddities import Oddity
 from indexer.storage.extents import RUN, SPARSE, ShardStream
-from indexer.formats.tar import bulk
 
 _END_MARK = bytes(2 * BLOCK)
 _RECORD = 20 * BLOCK

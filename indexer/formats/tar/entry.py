@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from indexer import limits
 from indexer.errors import ShardError, damaged
+from indexer.limits import MAX_PATH_BYTES, MAX_TAR_EXTENSION_BYTES
 from indexer.names import to_text
 
 BLOCK = 512
@@ -95,7 +95,7 @@ class EntryReader:
             kind = header[TYPE : TYPE + 1]
             if kind not in EXTENSIONS:
                 return self._entry(header, size, offset, records)
-            if size > limits.TAR_EXTENSION_BYTES:
+            if size > MAX_TAR_EXTENSION_BYTES:
                 raise self._damaged(offset, f"an extended header of {size} bytes is over the limit")
             body = self._read(offset + BLOCK, size, "an extended header")
             if kind in b"LK":
@@ -146,7 +146,7 @@ class EntryReader:
     def _read_gnu_sparse(self, entry: Entry, header: bytes) -> None:
         table, is_extended = header[386:482], header[482]
         while is_extended:
-            if len(table) > limits.TAR_EXTENSION_BYTES:
+            if len(table) > MAX_TAR_EXTENSION_BYTES:
                 raise self._damaged(entry.offset, "a sparse map is over the limit")
             block = self._read(entry.offset, BLOCK, "a sparse map")
             table, is_extended = table + block[:504], block[504]
@@ -170,7 +170,7 @@ class EntryReader:
     def _read_inline_map(self, entry: Entry) -> list[bytes]:
         text, lines, wanted = bytearray(), 0, 1
         while lines < wanted:
-            if len(text) >= min(entry.size, limits.TAR_EXTENSION_BYTES):
+            if len(text) >= min(entry.size, MAX_TAR_EXTENSION_BYTES):
                 raise self._damaged(entry.offset, "damaged sparse map")
             block = self._read(entry.offset + len(text), BLOCK, "a sparse map")
             if not text:
@@ -207,8 +207,8 @@ class EntryReader:
 
     def _text(self, raw: bytes, at: int) -> str:
         raw = raw.partition(b"\0")[0]
-        if len(raw) > limits.PATH_BYTES:
-            raise self._damaged(at, f"a name is longer than the limit of {limits.PATH_BYTES} bytes")
+        if len(raw) > MAX_PATH_BYTES:
+            raise self._damaged(at, f"a name is longer than the limit of {MAX_PATH_BYTES} bytes")
         return to_text(raw)
 
     def _damaged(self, offset: int, cause: str) -> ShardError:

@@ -6,23 +6,25 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from math import prod
+
 import numpy as np
-from indexer import limits
+
 from indexer.codecs import LEAF_SUFFIX, META
 from indexer.errors import ShardError, SourceError, StaleShardError
+from indexer.formats.archive import Listing, Unpacked
 from indexer.formats.base import Contents, Grid, Records, ScanStream, read_side_file
 from indexer.formats.grouping import add_files
-from indexer.formats.listing import Listing, Unpacked
+from indexer.formats.tensordict import saved
 from indexer.formats.tensordict.meta import MetaReader, is_tensordict_meta
 from indexer.formats.tensordict.saved import Cell, Cells
 from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
 from indexer.layout import Field, Part
+from indexer.limits import MAX_SHARD_ROWS
 from indexer.names import Split, to_bytes
 from indexer.storage.extents import FILE
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Stream
-from indexer.formats.tensordict import saved
 
 _REPLAY_BUFFER = "storage_metadata.json"
 _LARGEST_SNIFFED_META = 16 << 20
@@ -121,7 +123,7 @@ def _samples(reader: MetaReader, top: str, stream: ScanStream) -> Contents:
         raise reader.refuse(top + META, "describes non-tensor data alone, not a TensorDict")
     if not root.batch:
         return _contents(list(root.whole(())), samples=1)
-    if not 0 <= root.batch[0] <= limits.SHARD_ROWS:
+    if not 0 <= root.batch[0] <= MAX_SHARD_ROWS:
         cause = f"has batch size {list(root.batch)}, whose first dimension cannot number samples"
         raise reader.refuse(top + META, cause)
     samples = root.batch[0]

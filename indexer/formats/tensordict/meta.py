@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from indexer import limits
 from indexer.codecs import LEAF_SUFFIX, META, RESERVED_KEYS
 from indexer.codecs.dtypes import ITEM_SIZES
 from indexer.errors import ShardError, damaged
-from indexer.formats.listing import Unpacked
+from indexer.formats.archive import Unpacked
 from indexer.formats.tensordict import saved
 from indexer.formats.tensordict.saved import Saved, Shape
 from indexer.layout import Encoding, Field
+from indexer.limits import MAX_KEY_DEPTH, MAX_METADATA_BYTES, MAX_TENSOR_DIMS
 from indexer.names import escape_key
 from indexer.oddities import Oddity
 from indexer.storage.extents import ShardStream
@@ -46,8 +46,8 @@ class MetaReader:
 
     def read_json(self, path: str) -> tuple[Any, bytes]:
         offset, size = self._span(path)
-        if size > limits.METADATA_BYTES:
-            raise self.refuse(path, f"is over the limit of {limits.METADATA_BYTES} bytes")
+        if size > MAX_METADATA_BYTES:
+            raise self.refuse(path, f"is over the limit of {MAX_METADATA_BYTES} bytes")
         if not self._passes_crc(self._members[path]):
             raise self.refuse(path, "fails its CRC")
         raw = self._stream.read(offset, size)
@@ -59,8 +59,8 @@ class MetaReader:
     def read(self, folder: str, batch: Shape = (), depth: int = 0) -> Saved:
         """What is saved under `folder`, inside a parent whose batch size is `batch`."""
         path = folder + META
-        if depth > limits.KEY_DEPTH:
-            raise self.refuse(path, f"nests deeper than the limit of {limits.KEY_DEPTH}")
+        if depth > MAX_KEY_DEPTH:
+            raise self.refuse(path, f"nests deeper than the limit of {MAX_KEY_DEPTH}")
         meta, raw = self.read_json(path)
         if not is_tensordict_meta(meta):
             raise self.refuse(path, "does not say what type it describes")
@@ -135,7 +135,7 @@ class MetaReader:
             return saved.SavedTensor(dtype, shape, self._values(path, dtype, shape))
         table_path = f"{folder}{name}.shape{LEAF_SUFFIX}"
         table_shape = self._shape(table_path, entry.get("shape"), batch[:1])
-        if len(table_shape) != 2 or not 0 < prod(table_shape) < limits.METADATA_BYTES // 8:
+        if len(table_shape) != 2 or not 0 < prod(table_shape) < MAX_METADATA_BYTES // 8:
             raise self.refuse(table_path, "is not a table of shapes")
         at = self._values(table_path, "int64", table_shape)
         table = np.frombuffer(self._stream.read(at, 8 * prod(table_shape)), "<i8")
@@ -210,7 +210,7 @@ class MetaReader:
     def _shape(self, path: str, value: Any, batch: Shape) -> Shape:
         if (
             not isinstance(value, list)
-            or len(value) > limits.TENSOR_DIMS
+            or len(value) > MAX_TENSOR_DIMS
             or not all(type(dim) is int and dim >= 0 for dim in value)
             or prod(filter(None, value)) >> 56
         ):

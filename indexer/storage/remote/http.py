@@ -16,7 +16,7 @@ import aiohttp
 from fsspec.asyn import sync
 from yarl import URL
 
-from indexer.limits import KEY_DEPTH
+from indexer.limits import MAX_KEY_DEPTH
 from indexer.storage.compression import CHUNK
 from indexer.storage.locations import Url
 from indexer.storage.remote.store import (
@@ -144,7 +144,7 @@ class HttpStore(Store):
             shown = unquote(name, errors="surrogateescape")
             if not name.endswith("/"):
                 found.append(shown)
-            elif (left := (KEY_DEPTH if depth is None else depth) - 1) > 0:
+            elif (left := (MAX_KEY_DEPTH if depth is None else depth) - 1) > 0:
                 inner = folder._replace(rest=folder.rest + name).full
                 found += [shown + path for path in self._files_below(inner, left)]
         return found

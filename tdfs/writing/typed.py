@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from indexer import limits
-from indexer.codecs import (
+from indexer import (
     ITEM_SIZES,
+    MAX_KEY_DEPTH,
     Branch,
     Opaque,
     RawNestedTensor,
@@ -73,8 +73,8 @@ def is_torch(value: Any) -> bool:
 
 
 def check_depth(path: FieldPath) -> None:
-    if len(path) >= limits.KEY_DEPTH:
-        raise ValueError(f"it nests deeper than the limit of {limits.KEY_DEPTH}")
+    if len(path) >= MAX_KEY_DEPTH:
+        raise ValueError(f"it nests deeper than the limit of {MAX_KEY_DEPTH}")
 
 
 def _holds_more_than_json(entries: Mapping[Any, Any]) -> bool:

@@ -7,13 +7,19 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from indexer import limits
-from indexer.codecs import (
+from indexer import (
     FILE_CODECS,
+    KEY_FIELD,
     LEAF_SUFFIX,
+    MAX_FIELD_BYTES,
+    MAX_METADATA_BYTES,
+    MAX_PATH_BYTES,
+    MAX_TENSOR_DIMS,
     META,
     RESERVED_KEYS,
     Branch,
+    Encoding,
+    Field,
     FileBytes,
     Opaque,
     PickleNeededError,
@@ -22,14 +28,13 @@ from indexer.codecs import (
     Stack,
     Typed,
     codec_of,
+    escape_key,
     extension_for,
     to_json,
     unzipping,
 )
-from indexer.layout import KEY_FIELD, Encoding, Field
-from indexer.names import escape_key
 from tdfs.writing.target import FieldPath, Sample, blaming
-from tdfs.writing.values import check_depth, is_torch, typed
+from tdfs.writing.typed import check_depth, is_torch, typed
 
 _ALLOW_PICKLE = "allow_pickle=True (--allow-pickle)"
 
@@ -71,8 +76,8 @@ def _cells(path: FieldPath, value: Any, allow_pickle: bool) -> Iterator[tuple[Fi
                 for number, member in enumerate(members):
                     yield from _cells((*path, number), member, allow_pickle)
             case RawTensor(dtype, shape, data):
-                if len(shape) >= limits.TENSOR_DIMS:
-                    raise ValueError(f"it has {limits.TENSOR_DIMS} dimensions or more")
+                if len(shape) >= MAX_TENSOR_DIMS:
+                    raise ValueError(f"it has {MAX_TENSOR_DIMS} dimensions or more")
                 yield Field(path, Encoding.TENSOR, dtype, shape), data
             case RawNestedTensor(dtype, table, data):
                 yield Field(path, Encoding.NESTED, dtype, table), data
@@ -128,9 +133,9 @@ def _check_key(key: str, field: Field, data: bytes, parent: Branch) -> None:
     ):
         raise ValueError("a .tdz needs this name for another file; rename the field")
     path = "/".join(escape_key(str(step)) for step in field.path)
-    if len(path.encode()) > limits.PATH_BYTES // 2:
-        raise ValueError(f"its name is over the limit of {limits.PATH_BYTES // 2} bytes")
-    limit = limits.METADATA_BYTES // 2 if field.encoding is Encoding.JSON else limits.FIELD_BYTES
+    if len(path.encode()) > MAX_PATH_BYTES // 2:
+        raise ValueError(f"its name is over the limit of {MAX_PATH_BYTES // 2} bytes")
+    limit = MAX_METADATA_BYTES // 2 if field.encoding is Encoding.JSON else MAX_FIELD_BYTES
     if len(data) > limit:
         raise ValueError(f"it is over the limit of {limit} bytes")
 
@@ -159,7 +164,7 @@ class ColumnLayout:
     def with_row(self, row: Row) -> "ColumnLayout | None":
         ragged = frozenset() if row.fields == self.fields else _ragged(self.fields, row.fields)
         json_bytes = self.json_bytes + _json_bytes(row)
-        if ragged is None or json_bytes > limits.METADATA_BYTES // 2:
+        if ragged is None or json_bytes > MAX_METADATA_BYTES // 2:
             return None
         lengths = {at: n for at, n in self.list_lengths.items() if _list_length(row.data[at]) == n}
         return replace(

@@ -1,0 +1,216 @@
+# The door: every name that `tdfs` may import from `indexer`, and where it is defined.
+
+from .building.discover import Source, find_shards, items_of
+from .building.index_files import FOLDER_INDEX
+from .building.parts import SourcePart
+from .building.refresh import Outcome, Request, existing_index, merge, refresh
+from .building.verify import unindexed, verify
+from .codecs.dtypes import ITEM_SIZES
+from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS, Content
+from .codecs.mds_columns import ArrayHeader
+from .codecs.serial import to_json
+from .codecs.table import FILE_CODECS, codec_of, extension_for, extension_of, is_gzipped, unzipping
+from .codecs.values import (
+    Branch,
+    FileBytes,
+    Opaque,
+    Parse,
+    PickleNeededError,
+    RawNestedTensor,
+    RawTensor,
+    Saver,
+    Stack,
+    Typed,
+    ValueMaker,
+)
+from .database.catalog import Catalog
+from .database.members import Member, find_member, members_in, members_of, merged_members_in
+from .database.query import KeyColumns, Parameters, query_dicts, run_query
+from .database.rows import ShardRow
+from .database.scratch import SortedFiles
+from .errors import (
+    CheckpointError,
+    DecodeError,
+    IndexFileError,
+    MountError,
+    QueryError,
+    RemoteError,
+    SampleKeyError,
+    ShardError,
+    SourceError,
+    StaleIndexError,
+    StaleShardError,
+    TdfsError,
+    TdfsWarning,
+    describe_place,
+    reason,
+)
+from .index import Index, build_index, index_of, open_shards, skipped_warning
+from .layout import KEY_FIELD, Encoding, Field, FieldName, Integers
+from .limits import (
+    MAX_FIELD_BYTES,
+    MAX_KEY_DEPTH,
+    MAX_METADATA_BYTES,
+    MAX_PATH_BYTES,
+    MAX_TENSOR_DIMS,
+)
+from .names import (
+    METADATA_FOLDER,
+    Split,
+    escape_key,
+    natural_key,
+    split_path,
+    to_bytes,
+    to_text,
+    without_dot_slash,
+)
+from .permutation import Permutation
+from .reading.fetch import Column, Fetched, Group, fetch
+from .reading.keys import (
+    Location,
+    key_error,
+    location_of,
+    sample_with_key,
+    samples_with_key,
+    to_number,
+    to_numbers,
+)
+from .reading.labels import LABEL_FIELD, FolderLabels
+from .reading.locate import Fields, locate, select_fields
+from .reading.shards import OpenShards, Shard
+from .reading.subsets import Subset, matching, partition, read_column, with_fields
+from .reading.summary import FieldSummary, Summary, summarise, total_oddities
+from .storage.cache import Cache, cache_folder
+from .storage.extents import INDIRECT
+from .storage.locations import Access, StorageOptions, public
+from .storage.mounts import FILESYSTEM_TYPE, mount_points
+from .units import counted, format_size, parse_size
+
+__all__ = [
+    "ADDED_FILES",
+    "FILESYSTEM_TYPE",
+    "FILE_CODECS",
+    "FOLDER_INDEX",
+    "INDIRECT",
+    "ITEM_SIZES",
+    "KEY_FIELD",
+    "LABEL_FIELD",
+    "LEAF_SUFFIX",
+    "MAX_FIELD_BYTES",
+    "MAX_KEY_DEPTH",
+    "MAX_METADATA_BYTES",
+    "MAX_PATH_BYTES",
+    "MAX_TENSOR_DIMS",
+    "META",
+    "METADATA_FOLDER",
+    "RESERVED_KEYS",
+    "Access",
+    "ArrayHeader",
+    "Branch",
+    "Cache",
+    "Catalog",
+    "CheckpointError",
+    "Column",
+    "Content",
+    "DecodeError",
+    "Encoding",
+    "Fetched",
+    "Field",
+    "FieldName",
+    "FieldSummary",
+    "Fields",
+    "FileBytes",
+    "FolderLabels",
+    "Group",
+    "Index",
+    "IndexFileError",
+    "Integers",
+    "KeyColumns",
+    "Location",
+    "Member",
+    "MountError",
+    "Opaque",
+    "OpenShards",
+    "Outcome",
+    "Parameters",
+    "Parse",
+    "Permutation",
+    "PickleNeededError",
+    "QueryError",
+    "RawNestedTensor",
+    "RawTensor",
+    "RemoteError",
+    "Request",
+    "SampleKeyError",
+    "Saver",
+    "Shard",
+    "ShardError",
+    "ShardRow",
+    "SortedFiles",
+    "Source",
+    "SourceError",
+    "SourcePart",
+    "Split",
+    "Stack",
+    "StaleIndexError",
+    "StaleShardError",
+    "StorageOptions",
+    "Subset",
+    "Summary",
+    "TdfsError",
+    "TdfsWarning",
+    "Typed",
+    "ValueMaker",
+    "build_index",
+    "cache_folder",
+    "codec_of",
+    "counted",
+    "describe_place",
+    "escape_key",
+    "existing_index",
+    "extension_for",
+    "extension_of",
+    "fetch",
+    "find_member",
+    "find_shards",
+    "format_size",
+    "index_of",
+    "is_gzipped",
+    "items_of",
+    "key_error",
+    "locate",
+    "location_of",
+    "matching",
+    "members_in",
+    "members_of",
+    "merge",
+    "merged_members_in",
+    "mount_points",
+    "natural_key",
+    "open_shards",
+    "parse_size",
+    "partition",
+    "public",
+    "query_dicts",
+    "read_column",
+    "reason",
+    "refresh",
+    "run_query",
+    "sample_with_key",
+    "samples_with_key",
+    "select_fields",
+    "skipped_warning",
+    "split_path",
+    "summarise",
+    "to_bytes",
+    "to_json",
+    "to_number",
+    "to_numbers",
+    "to_text",
+    "total_oddities",
+    "unindexed",
+    "unzipping",
+    "verify",
+    "with_fields",
+    "without_dot_slash",
+]
