@@ -113,11 +113,14 @@ def _refuse_unreadable(batch: Fetched, spans: Spans, shared: list[int]) -> None:
             )
     if spans.sizes.max(initial=0) > MAX_FIELD_BYTES:
         sample, column = np.argwhere(spans.sizes > MAX_FIELD_BYTES)[0]
-        raise ShardError(
-            f"it is over the limit of {MAX_FIELD_BYTES} bytes",
+        name = "/".join(spans.fields[column].name)
+        error = ShardError(
+            f"field {name!r} is over the limit of {MAX_FIELD_BYTES} bytes",
             remedy="Read it through the mount or `tdfs cat`.",
-            **batch.place(spans.positions[sample], spans.fields[column]),
+            **batch.place(spans.positions[sample]),
         )
+        error.field = name
+        raise error
 
 
 @lru_cache(1024)

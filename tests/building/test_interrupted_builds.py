@@ -47,6 +47,7 @@ KILLED_AT_A_CALL = """
 """
 
 
+@pytest.mark.slow
 def test_an_indexer_killed_at_every_file_operation(folder, tmp_path):
     numbered_tars(folder, 2, 2)
     numbered_tar(tmp_path / "extra.tar", [4])
@@ -59,6 +60,7 @@ def test_an_indexer_killed_at_every_file_operation(folder, tmp_path):
     assert len(list((folder / ".tdfs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_parallel_indexer_killed_at_random_moments(folder):
     expected = numbered_tar(folder / "0.tar", range(1000))
     for shard in range(1, 60):

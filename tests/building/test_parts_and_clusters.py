@@ -43,6 +43,7 @@ def part(source, number, total, **options):
     return refresh(source, Request(options=options, part=SourcePart(number, total))).catalog.path
 
 
+@pytest.mark.slow
 def test_every_way_of_building_gives_the_same_samples(mixed, cluster, tmp_path):
     paths = {name: tmp_path / f"{name}.sqlite" for name in ("serial", "jobs", "threads", "dask")}
     build_index(mixed, output=paths["serial"], jobs=1)

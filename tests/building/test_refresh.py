@@ -96,6 +96,7 @@ def test_a_reader_keeps_its_build_for_one_refresh_more(samples, folder):
     assert len(list((folder / ".tdfs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_eight_processes_at_once_get_one_build(folder):
     numbered_tars(folder, 8, 300)
     command = [sys.executable, "-m", "tdfs", "index", folder]
@@ -121,6 +122,7 @@ KILLED_BUILD = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("killed_at", "most_rescanned"), [(0, 6), (4, 3), (6, 3)])
 def test_a_killed_build_is_taken_over(killed_at, most_rescanned, folder):
     expected = numbered_tars(folder, 6, 5)
@@ -131,6 +133,7 @@ def test_a_killed_build_is_taken_over(killed_at, most_rescanned, folder):
     assert len(list((folder / ".tdfs").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_parallel_build_cleanly(folder):
     numbered_tar(folder / "0.tar", range(3000))
     for shard in range(1, 400):

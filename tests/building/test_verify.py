@@ -38,6 +38,7 @@ def test_every_problem_is_listed_and_nothing_is_changed(samples, folder):
     assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "options", "message"),
     [
@@ -54,6 +55,7 @@ def test_deep_finds_payload_changed_in_place(write, options, message, folder):
     assert message in tdfs("verify", folder, "--deep", status=1).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remedy", ["restored", "accepted"])
 def test_a_refresh_does_not_hash_damage_in(remedy, folder):
     shard = write_tar(folder / "a.tar", {"a.bin": bytes(1_000_000)})

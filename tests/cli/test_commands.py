@@ -117,6 +117,7 @@ def test_commands_import_only_what_they_need(arguments, unwanted, samples, folde
     assert unwanted not in modules
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_fuse", [True, False])
 def test_the_demo(has_fuse, tmp_path, request, monkeypatch):
     if has_fuse:

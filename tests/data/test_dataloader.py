@@ -19,6 +19,7 @@ from tests.support.shards import (
 from tests.support.tools import python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
 def test_ranks_share_an_epoch_after_the_parent_has_read(start_method, samples, folder):
     rollout(30).save(folder / "t.tdz")
@@ -58,6 +59,7 @@ def test_batches_leave_a_worker_unchanged(case, tmp_path):
     assert [plain(batch) for batch in batches] == [plain(dataset[:3]), plain(dataset[3:])]
 
 
+@pytest.mark.slow
 def test_256_ragged_images_fit_under_a_low_ulimit(tmp_path):
     images = {
         f"{n}.png": image_bytes(np.full((40 + n % 50, 60, 3), n % 256, np.uint8))
@@ -130,6 +132,7 @@ def test_errors_leave_a_worker_as_themselves(tmp_path):
     assert list(batches) == []
 
 
+@pytest.mark.slow
 def test_a_refresh_between_epochs_with_spawned_workers(samples, folder):
     dataset = IndexedShardDataset(folder)
     loader = DataLoader(dataset, 10, num_workers=1, multiprocessing_context="spawn")

@@ -212,6 +212,7 @@ def test_threads_may_share_an_index(samples, folder):
         assert list(pool.map(index.read, batches)) == [[samples[n] for n in b] for b in batches]
 
 
+@pytest.mark.slow
 def test_5000_shards_under_ulimit_256(folder):
     numbered_tar(folder / "0.tar", [7])
     rollout(2).save(folder / "1.tdz")

@@ -291,6 +291,7 @@ def test_what_will_not_pickle_is_named_before_training(dataset, folder):
     assert sum(make_loader(dataset.map(lambda _: 1), **forked)).tolist() == [15, 15]
 
 
+@pytest.mark.slow
 def test_a_view_works_in_a_spawned_worker(dataset):
     view = dataset.having("bin").where("row = 3").map_dict(cls=operator.neg).to_tuple("cls")
     options = {"num_workers": 1, "multiprocessing_context": "spawn", "shuffle": False}

@@ -85,6 +85,7 @@ def flips(data, positions, seed):
         yield position, flipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHARDS)
 def test_flipped_archives(name, tmp_path):
     shard = tmp_path / name
@@ -98,6 +99,7 @@ def test_flipped_archives(name, tmp_path):
         assert read_all(shard, tmp_path) in (expected, None), position
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHARDS)
 def test_cut_archives(name, tmp_path):
     shard = tmp_path / name
@@ -110,6 +112,7 @@ def test_cut_archives(name, tmp_path):
         assert read_all(shard, tmp_path) in (expected, None), length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["to_mds_ragged", "fixed_size_only", "gz", "bz2"])
 def test_flipped_and_cut_mds(case, tmp_path):
     folder, _ = copy_case(case, tmp_path)
@@ -141,6 +144,7 @@ def test_flipped_meta_json_in_a_directory_raises_nothing_else(folder, tmp_path):
     assert {outcome is None for outcome in outcomes} == {True, False}
 
 
+@pytest.mark.slow
 def test_a_flipped_index_never_points_at_other_bytes(samples, folder):
     rollout(4).save(folder / "t.tdz", compression="deflate")
     index = build_index(folder)

@@ -115,6 +115,7 @@ def test_an_encrypted_zip_is_refused(tmp_path):
 pieces = st.text("a./", max_size=3)
 
 
+@pytest.mark.slow
 @given(
     st.lists(pieces, max_size=4),
     st.lists(pieces.map(".{}".format), max_size=3),

@@ -32,6 +32,7 @@ ADJUSTMENTS = {"zip_cp437_header.zip": _as_utf8, "pax-global-records.tar": _with
 PIECEWISE = ("updated-file-implicitly-with-folder.tar", "sparse-formats.tar")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "archive", [a for a in ARCHIVES if a.name not in PIECEWISE], ids=lambda path: path.name
 )

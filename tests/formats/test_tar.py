@@ -140,6 +140,7 @@ NAMES = st.builds(
 )
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(NAMES, st.sampled_from([0, 1, 511, 512, 513, 30_000])), max_size=30),
     st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),

@@ -58,6 +58,7 @@ def test_a_batch_that_takes_the_kernel_several_copies(is_forbidden, folder, monk
     assert plain(IndexedShardDataset(folder)[order]) == plain(torch.cat(saved)[order])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(tdz_cases.CASES) - set(REFUSED)))
 def test_every_layout(name, tmp_path):
     path, saved = write_case(name, tmp_path)
@@ -203,6 +204,7 @@ def tensordicts(draw, batch, depth=0):
     return result
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(1, 4), max_size=2).flatmap(tensordicts)
     | st.lists(tensordicts([]), min_size=1, max_size=3).map(lazy_stack),

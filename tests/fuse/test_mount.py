@@ -38,6 +38,7 @@ def is_mounted(point):
     return str(point) in mount_points()
 
 
+@pytest.mark.slow
 @on_each_libfuse
 def test_ordinary_tools_see_an_unpacked_copy(folder, mountpoint, tmp_path):
     members = {f"many/{n:05}.txt": b"%d" % n for n in range(1200)}
@@ -76,6 +77,7 @@ def test_numpy_and_tensordict_load_from_it(folder, mountpoint):
     assert not is_mounted(mountpoint)  # although `mapped` is still in use
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", ["shards", "raw", "merged", "samples"])
 def test_each_view_is_the_tree_that_ls_shows(view, samples, folder, mountpoint):
     rollout(3).save(folder / "t.tdz", compression="deflate")
@@ -98,6 +100,7 @@ def test_sixteen_threads_read_the_right_bytes(folder, mountpoint):
     assert mounting.log_path(mountpoint).read_text() == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_shard_is_eio_and_the_rest_lives(change, samples, folder, mountpoint):
     with mount(folder, mountpoint):

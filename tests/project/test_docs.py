@@ -46,6 +46,7 @@ def demo(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
     shutil.copytree(demo, tmp_path / "shards")

@@ -26,6 +26,7 @@ def torchrun(processes, code, folder, *arguments, check=True):
     return run(*command, cwd=folder, env=env, check=check)
 
 
+@pytest.mark.slow
 def test_the_example_survives_a_kill_and_learns(tmp_path):
     code = """
         import json, os, pathlib, signal, sys
@@ -61,6 +62,7 @@ def test_the_example_survives_a_kill_and_learns(tmp_path):
     assert float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1]) > 90
 
 
+@pytest.mark.slow
 def test_lightning_and_accelerate_do_not_split_again(samples, tmp_path):
     code = """
         import json, os
@@ -99,6 +101,7 @@ def test_lightning_and_accelerate_do_not_split_again(samples, tmp_path):
         assert sorted(first[way] + second[way]) == list(range(30)), way
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("step", [3, 8, 11, "epoch"])
 def test_lightning_resumes_from_its_own_checkpoints(step, samples, folder, tmp_path):

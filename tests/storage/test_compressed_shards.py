@@ -48,6 +48,7 @@ def test_every_codec(suffix, piece, tmp_path):
     assert index.read(order) == [expected[n] for n in order]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "piece"), [("gz", 1 << 40), ("gz", 3 << 20), ("zst", 1 << 20)])
 def test_one_sample_costs_one_block(suffix, piece, tmp_path):
     expected = wordy_tar(tmp_path / "a.tar", 30)
@@ -99,6 +100,7 @@ def test_indexing_says_when_the_cache_applies_and_it_can_be_cleared(solid, folde
     assert len(Cache().entries()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [800_000, 1000, 0])
 def test_the_cache_keeps_to_its_limit(limit, solid, folder, monkeypatch):
     monkeypatch.setenv("TDFS_CACHE_SIZE", str(limit))

@@ -93,6 +93,7 @@ def test_a_batchs_requests_wait_together(large, server, tmp_path):
     assert len(server.take_gets()) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("honours_range", [True, False])
 def test_a_second_epoch_makes_no_data_request(honours_range, large, server, tmp_path):
     server.honours_range = honours_range
@@ -108,6 +109,7 @@ def test_a_second_epoch_makes_no_data_request(honours_range, large, server, tmp_
     assert dataset[399]["bin"] == large[399]["bin"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("honours_range", [True, False])
 @pytest.mark.parametrize("size", ["0", "300KB"])
 def test_a_small_cache_costs_only_speed(size, honours_range, large, server, cache, monkeypatch):
@@ -126,6 +128,7 @@ def test_damaged_blocks_in_the_cache_are_fetched_again(large, server, cache, tmp
     assert index.read([7]) == [large[7]]
 
 
+@pytest.mark.slow
 def test_every_format_reads_as_it_does_locally(folder, server, tmp_path):
     numbered_tar(folder / "a.tar", range(150), size=20_000)
     raw = (folder / "a.tar").read_bytes()
@@ -158,6 +161,7 @@ def test_an_mds_manifest_names_its_shards(folder, server):
         Index(f"{server.url}/m/")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("honours_range", [True, False])
 @pytest.mark.parametrize("fault", [429, 500, 503, "reset", "short", "stall"])
 def test_passing_faults_are_retried(fault, honours_range, large, server, tmp_path, monkeypatch):
@@ -185,6 +189,7 @@ def test_a_passing_fault_is_never_recorded_as_a_bad_shard(samples, server, monke
         build_index(f"{server.url}/s-0.tar", on_error="skip")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "name"), [(403, "Forbidden"), (404, "Not Found")])
 def test_refusals_fail_at_once(status, name, large, server, tmp_path):
     index = Index(indexed(server, tmp_path))
@@ -194,6 +199,7 @@ def test_refusals_fail_at_once(status, name, large, server, tmp_path):
     assert len(server.take_gets()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_open", [False, True])
 @pytest.mark.parametrize("change", ["one byte", "longer", "shorter"])
 def test_a_replaced_object_is_stale(change, is_open, large, folder, server, tmp_path):
@@ -220,6 +226,7 @@ def test_without_tags_a_change_shows_in_the_sampled_blocks(samples, folder, serv
         Index(path).read([3])
 
 
+@pytest.mark.slow
 def test_signatures_stay_out_of_files_and_messages(samples, server, cache, tmp_path):
     server.required_query = SIGNATURE
     signed = f"{server.url}/s-{{0..2}}.tar?{SIGNATURE}".replace("//", "//me:s3cr@")
@@ -256,6 +263,7 @@ def test_urls_that_differ_in_their_queries_alone(samples, server):
     assert {get.path for get in server.take_gets()} == {"/s-0.tar?id=1", "/s-0.tar?id=2"}
 
 
+@pytest.mark.slow
 def test_storage_options_reach_spawned_workers(samples, server):
     server.required_header = "Bearer s3cr"
     options = {"http": {"headers": {"Authorization": "Bearer s3cr"}}, "s3": {"anon": True}}

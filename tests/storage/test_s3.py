@@ -56,11 +56,13 @@ def bucket(samples, folder):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["set/s-{0..2}.tar", "set", "set/", "set/s-?.tar", "*/*.tar"])
 def test_lists_prefixes_and_globs(source, bucket, samples):
     assert Index(f"{bucket.url}/{source}").read(slice(None)) == samples
 
 
+@pytest.mark.slow
 def test_the_main_job_from_an_index_file(bucket, folder, samples, mountpoint, tmp_path):
     rollout(6).save(folder / "t.tdz")
     bucket.upload(folder)

@@ -67,6 +67,7 @@ def killed_folders(root, name, old=""):
     return [root / str(steps) for steps in range(len(killed))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".tar.zst", ".tdz"])
 def test_a_killed_writer_leaves_whole_shards_and_can_be_run_again(suffix, tmp_path):
     lengths = set()
@@ -80,6 +81,7 @@ def test_a_killed_writer_leaves_whole_shards_and_can_be_run_again(suffix, tmp_pa
     assert lengths == {0, 2, 4, 5}
 
 
+@pytest.mark.slow
 def test_a_killed_overwrite_never_mixes_old_and_new(tmp_path):
     old = [f"old {number}" for number in range(8)]
     write_texts(tmp_path / "old" / "s-%d.tar", old)

@@ -84,7 +84,7 @@ def test_tar_to_tar_decodes_nothing_and_needs_no_torch(folder, out):
     write_tar(folder / "s.tar", source)
     code = """
         import sys
-        from tdfs.cli.commands import app
+        from tdfs.cli import app
         app(["pack", *sys.argv[1:]], standalone_mode=False)
         print("torch" in sys.modules)
     """

@@ -46,6 +46,7 @@ def test_rows_that_are_alike_make_a_plain_tensordict(folder):
     assert [path.read_bytes().index(leaf) % 64 for leaf in leaves] == [0, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(CASES) - set(UNWRITABLE_CASES)))
 def test_every_kind_of_row_can_be_written_again(name, folder, tmp_path):
     CASES[name](tmp_path / "source.tdz")
@@ -81,6 +82,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([TENSORS, JSON.map(NonTensorData)]).flatmap(
         lambda values: st.lists(
