@@ -2,8 +2,9 @@
 
 from .building.discover import Source, find_shards, items_of
 from .building.index_files import FOLDER_INDEX
+from .building.jobs import Request
 from .building.parts import SourcePart
-from .building.refresh import Outcome, Request, existing_index, merge, refresh
+from .building.refresh import Outcome, existing_index, merge, refresh
 from .building.verify import unindexed, verify
 from .codecs.dtypes import ITEM_SIZES
 from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS, Content
@@ -65,6 +66,7 @@ from .names import (
     without_dot_slash,
 )
 from .permutation import Permutation
+from .reading.column_arrays import read_column
 from .reading.fetch import Column, Fetched, Group, fetch
 from .reading.keys import (
     Location,
@@ -78,7 +80,7 @@ from .reading.keys import (
 from .reading.labels import LABEL_FIELD, FolderLabels
 from .reading.locate import Fields, locate, select_fields
 from .reading.shards import OpenShards, Shard
-from .reading.subsets import Subset, matching, partition, read_column, with_fields
+from .reading.subsets import Subset, matching, partition, with_fields
 from .reading.summary import FieldSummary, Summary, summarise, total_oddities
 from .storage.cache import Cache, cache_folder
 from .storage.extents import INDIRECT

@@ -47,6 +47,10 @@ class MissingShardError(StaleShardError):
     """There is nothing where a shard should be."""
 
 
+class TouchedShardError(StaleShardError):
+    """An open shard may have changed, or only its attributes may have. Opening it again tells."""
+
+
 class RemoteError(TdfsError):
     """A store kept failing in a way that may pass."""
 

@@ -13,7 +13,8 @@ from typing import Any, Literal, Self, SupportsIndex
 import numpy as np
 
 from indexer.building.discover import Source
-from indexer.building.refresh import Progress, Request, refresh
+from indexer.building.jobs import Progress, Request
+from indexer.building.refresh import refresh
 from indexer.database.catalog import Catalog
 from indexer.errors import TdfsWarning
 from indexer.layout import Field

@@ -1,21 +1,28 @@
 """Values taken from each sample at indexing, for SQL to filter by."""
 
+import difflib
 import json
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from decimal import Decimal
+from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from indexer.codecs import plain_parser
-from indexer.errors import QueryError, ShardError, TdfsError, reason
+from indexer.database.rows import ValueKind, stored_integer
+from indexer.errors import DecodeError, QueryError, TdfsError, reason
 from indexer.formats.base import Contents
 from indexer.layout import Field, Layout
 from indexer.storage.stream import Stream
 
+_ROWS_PER_READ, _BYTES_PER_READ = 4096, 8 << 20
+_MOST_COMPARED_NAMES = 1000
+# An id such as 000123 is text, and meant to be.
+_NUMBER = re.compile(r"\s*[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\s*")
 _RESERVED_NAMES = ("number", "shard", "row", "key", "size")
-_ROWS_PER_READ = 1024
 
 _Span: TypeAlias = tuple[int, int, int]  # row, offset and size
 
@@ -30,12 +37,33 @@ def check_names(columns: Mapping[str, str]) -> None:
         taken.add(name.lower())
 
 
-def check_fields(columns: Mapping[str, str], fields: list[Field]) -> None:
-    for name, spec in columns.items():
-        if fields and all(_inner_path(field, spec) is None for field in fields):
-            names = dict.fromkeys("/".join(field.name) for field in fields if not field.is_branch)
-            known = ", ".join(list(names)[:20])
-            raise QueryError(f"the column {name}={spec} names no field; the fields are {known}")
+def unknown_columns(columns: Mapping[str, str], fields: Collection[Field]) -> dict[str, str]:
+    """Those that name none of the fields, if there are any fields."""
+    return {
+        name: spec
+        for name, spec in columns.items()
+        if fields and all(_inner_path(field, spec) is None for field in fields)
+    }
+
+
+def near_miss(spec: str, fields: Collection[Field]) -> str | None:
+    """The name of the field that `spec` looks like a misspelling of."""
+    names = _names(fields)[:_MOST_COMPARED_NAMES]
+    guesses = (spec, spec.partition(".")[0], spec.rpartition(".")[0])
+    close = (difflib.get_close_matches(guess.lower(), names, n=1) for guess in guesses)
+    return next(chain.from_iterable(close), None)
+
+
+def no_such_field(name: str, spec: str, fields: Collection[Field], where: str = "") -> QueryError:
+    hint = f" Did you mean {close!r}?" if (close := near_miss(spec, fields)) else ""
+    known = ", ".join(_names(fields)[:20])
+    return QueryError(
+        f"the column {name}={spec} names no field{where}; the fields are {known}.{hint}"
+    )
+
+
+def _names(fields: Collection[Field]) -> list[str]:
+    return list(dict.fromkeys("/".join(field.name) for field in fields if not field.is_branch))
 
 
 def _inner_path(field: Field, spec: str) -> list[str] | None:
@@ -50,12 +78,14 @@ def _inner_path(field: Field, spec: str) -> list[str] | None:
     return None
 
 
-def column_values(stream: Stream, contents: Contents, spec: str) -> list[Any]:
+def column_values(
+    stream: Stream, contents: Contents, spec: str
+) -> tuple[list[Any], dict[ValueKind, tuple[int, str]]]:
+    """Each sample's value as it is stored, and a count and an example of each kind among them."""
     found: list[Any] = [None] * contents.samples
     for field, spans in _spans_by_field(contents, spec).items():
         extract = _extractor(field, spec)
-        for start in range(0, len(spans), _ROWS_PER_READ):
-            rows, offsets, sizes = zip(*spans[start : start + _ROWS_PER_READ], strict=True)
+        for rows, offsets, sizes in _in_reads(spans):
             for row, offset, raw in zip(
                 rows, offsets, stream.read_many(offsets, sizes), strict=True
             ):
@@ -64,10 +94,35 @@ def column_values(stream: Stream, contents: Contents, spec: str) -> list[Any]:
                 except TdfsError:
                     raise
                 except Exception as error:  # noqa: BLE001  (each parser has errors of its own)
-                    cause = f"cannot take the column {spec} from row {row}: {reason(error)}"
                     at = f"at offset {offset}: " if offset < stream.size else ""
-                    raise ShardError(at + cause, shard=stream.name) from None
-    return found
+                    raise DecodeError(
+                        f"{at}cannot take the column {spec} from row {row}: {reason(error)}",
+                        shard=stream.name,
+                        remedy="Leave the column out, or such shards with --on-error skip.",
+                    ) from None
+    stored = [stored_integer(value) if isinstance(value, int) else value for value in found]
+    return stored, _kinds(found)
+
+
+def _in_reads(spans: list[_Span]) -> Iterator[Iterator[tuple[int, ...]]]:
+    """Rows, offsets and sizes, a few megabytes or a few thousand rows at a time."""
+    ends = np.cumsum([max(size, _BYTES_PER_READ // _ROWS_PER_READ) for *_, size in spans])
+    cuts = np.flatnonzero(np.diff(ends // _BYTES_PER_READ)) + 1
+    for start, stop in pairwise([0, *cuts.tolist(), len(spans)] if spans else []):
+        yield zip(*spans[start:stop], strict=True)
+
+
+def _kinds(values: list[Any]) -> dict[ValueKind, tuple[int, str]]:
+    by_kind: dict[ValueKind, list[Any]] = defaultdict(list)
+    for value in values:
+        if isinstance(value, str):
+            kind = ValueKind.NUMERIC_TEXT if _NUMBER.fullmatch(value) else ValueKind.TEXT
+            by_kind[kind].append(value)
+        elif isinstance(value, int) and value >= 1 << 63:
+            by_kind[ValueKind.LARGE_INTEGER].append(value)
+        elif isinstance(value, int | float):
+            by_kind[ValueKind.NUMBER].append(value)
+    return {kind: (len(found), str(found[0])[:40]) for kind, found in by_kind.items()}
 
 
 def _spans_by_field(contents: Contents, spec: str) -> dict[Field, list[_Span]]:
@@ -123,7 +178,7 @@ def _to_sql(value: Any, spec: str) -> Any:
             shape = list(value.shape)
             raise QueryError(f"the column {spec} is {value.dtype} {shape}, not one real number")
         value = value.item()
-    if isinstance(value, Decimal) or (isinstance(value, int) and not -(1 << 63) <= value < 1 << 63):
+    if isinstance(value, Decimal) or (isinstance(value, int) and value < -(1 << 63)):
         return float(value)
     if isinstance(value, int | float | bytes | None):
         return value

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress, count, islice
 from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
@@ -42,6 +42,7 @@ class Found:
 
     shards: list[FoundShard]
     indexes: list[Catalog]
+    remarks: list[str] = field(default_factory=list)  # such as what was passed over
 
 
 class _Candidate(NamedTuple):

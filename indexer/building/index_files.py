@@ -8,6 +8,7 @@ from pathlib import Path
 
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
+from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, reason
 from indexer.formats import is_shard_folder
@@ -52,11 +53,19 @@ def sound_index_at(path: Path) -> Catalog | None:
     try:
         catalog = Catalog(path)
         catalog.shards()
+        _ = catalog.options
     except IndexFileError as error:
         if isinstance(error, NewerIndexError) or not is_index(_head(str(path))):
             raise
         return None
     return catalog
+
+
+def options_left_in(path: Path) -> Options | None:
+    """Those of a damaged index, if they can still be read."""
+    with suppress(IndexFileError):
+        return Catalog(path).options
+    return None
 
 
 def _fetch_index(source: str, access: Access) -> Catalog:

@@ -1,5 +1,6 @@
 """Deciding which shards an earlier index can vouch for, and which must be scanned."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,8 +11,10 @@ from indexer.database.catalog import Catalog
 from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import RemoteError, TdfsError
 from indexer.oddities import Oddity
+from indexer.reading.verdicts import verdict
 from indexer.storage import open_origin
-from indexer.storage.locations import Access, is_url
+from indexer.storage.local import differs_in_attributes
+from indexer.storage.locations import Access, is_local, is_url
 from indexer.storage.stream import at_once, in_turn
 
 
@@ -21,6 +24,12 @@ class IndexedShard(NamedTuple):
     catalog: Catalog
     shard: int
     row: ShardRow
+    version_now: str | None = None  # of a local file that looks the same, but is another file
+
+    def row_for(self, shard: FoundShard) -> ShardRow:
+        """Its entry in the next build."""
+        row = self.row._replace(name=shard.name, location=shard.location)
+        return row._replace(version=self.version_now, is_copy=1) if self.version_now else row
 
 
 class Planned(NamedTuple):
@@ -31,8 +40,14 @@ class Planned(NamedTuple):
 
 
 def make_plan(
-    shards: list[FoundShard], donors: Iterable[Catalog], options: Options, access: Access
+    shards: list[FoundShard],
+    donors: Iterable[Catalog],
+    options: Options,
+    access: Access,
+    *,
+    rehashes: bool,
 ) -> list[Planned]:
+    """With `rehashes`, a shard whose bytes differ from its hashes is scanned to accept them."""
     by_location: dict[str, list[IndexedShard]] = {}
     for donor in donors:
         if donor.options.scans_like(options):
@@ -45,7 +60,57 @@ def make_plan(
         return Planned(wanted, _choose(wanted, by_location.get(wanted.location, []), access))
 
     is_remote = by_location and any(is_url(wanted.location) for wanted in shards)
-    return (at_once if is_remote else in_turn)(step, shards)
+    steps = _without_lone_new_files((at_once if is_remote else in_turn)(step, shards))
+    return list(map(_hashed_again_if_in_doubt, steps)) if rehashes else steps
+
+
+def _choose(wanted: FoundShard, known: list[IndexedShard], access: Access) -> IndexedShard | None:
+    if wanted.is_indexed and known:
+        # Indexes named in the source come last, and are believed.
+        return next(k for k in known if k.row[2:] == known[-1].row[2:])
+    return next(filter(None, (_if_alike(wanted.location, k, access) for k in known)), None)
+
+
+def _if_alike(location: str, known: IndexedShard, access: Access) -> IndexedShard | None:
+    """The shard, if it still has its size, its time and its sampled blocks."""
+    row = known.row
+    try:
+        now = open_origin(location, access, row.stamp if row.fingerprint else None).stamp
+    except RemoteError:
+        raise
+    except TdfsError:
+        return known if row.error and not row.fingerprint else None  # it did not open then either
+    if now._replace(version="") != row.stamp._replace(version=""):
+        return None
+    is_the_same_file = now.version == row.version or not is_local(location)
+    if (row.is_copy or not is_the_same_file) and verdict(location, row.stamp, now) is False:
+        return None
+    if is_the_same_file or differs_in_attributes(row.version, now.version):
+        return known
+    return known._replace(version_now=now.version)
+
+
+def _without_lone_new_files(steps: list[Planned]) -> list[Planned]:
+    """New files that look like the old count as copies only if the whole dataset was copied."""
+    alike: dict[Catalog, list[Planned]] = {}
+    for step in steps:
+        if step.known and is_local(step.wanted.location):
+            alike.setdefault(step.known.catalog, []).append(step)
+    copied = {index for index, own in alike.items() if _was_copied(index, own)}
+    return [
+        Planned(wanted, None)
+        if known and known.version_now and known.catalog not in copied
+        else Planned(wanted, known)
+        for wanted, known in steps
+    ]
+
+
+def _was_copied(index: Catalog, alike: list[Planned]) -> bool:
+    if not all(known and known.version_now for _, known in alike):
+        return False
+    # Some network file systems give every file another inode each time that they are mounted.
+    is_elsewhere = os.stat(alike[0].wanted.location).st_dev != index.database.status().st_dev
+    return not index.is_original() or (is_elsewhere and 1 < len(alike) == index.shard_count)
 
 
 def is_fulfilled(plan: list[Planned], index: Catalog, options: Options) -> bool:
@@ -58,25 +123,6 @@ def is_fulfilled(plan: list[Planned], index: Catalog, options: Options) -> bool:
             for row, (wanted, known) in zip(index.shards(), plan, strict=True)
         )
     )
-
-
-def _choose(
-    wanted: FoundShard, candidates: list[IndexedShard], access: Access
-) -> IndexedShard | None:
-    if wanted.is_indexed and candidates:
-        # Indexes named in the source come last, and are believed.
-        return next(k for k in candidates if k.row[2:] == candidates[-1].row[2:])
-    return next((k for k in candidates if _is_unchanged(wanted.location, k.row, access)), None)
-
-
-def _is_unchanged(location: str, row: ShardRow, access: Access) -> bool:
-    try:
-        now = open_origin(location, access, row.stamp if row.fingerprint else None).stamp
-    except RemoteError:
-        raise
-    except TdfsError:
-        return bool(row.error) and not row.fingerprint  # it could not be opened then either
-    return now._replace(version="") == row.stamp._replace(version="")
 
 
 class EarlierHashes:
@@ -103,7 +149,7 @@ class EarlierHashes:
         return replace(scan, row=row.with_oddities(oddities), digests=stored)
 
 
-def hashed_again_if_in_doubt(step: Planned) -> Planned:
+def _hashed_again_if_in_doubt(step: Planned) -> Planned:
     wanted, known = step
     is_in_doubt = known and Oddity.HASHES_IN_DOUBT in known.row.oddity_counts()
     return Planned(wanted, None) if is_in_doubt and not wanted.is_indexed else step

@@ -1,20 +1,14 @@
 """Bringing an index up to date with its source."""
 
-import re
-import uuid
 import warnings
-from collections.abc import Callable
-from concurrent.futures import Executor
-from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from indexer.building import parts
-from indexer.building.columns import check_fields, check_names
 from indexer.building.discover import (
     Found,
-    FoundShard,
     Source,
     find_shards,
     indexes_in,
@@ -22,56 +16,19 @@ from indexer.building.discover import (
     shards_of_indexes,
     sole_index,
 )
-from indexer.building.index_files import index_paths, sound_index_at
+from indexer.building.index_files import index_paths, options_left_in, sound_index_at
+from indexer.building.jobs import Job, Request, build
 from indexer.building.plan import (
-    EarlierHashes,
-    Planned,
-    hashed_again_if_in_doubt,
     is_fulfilled,
     make_plan,
 )
-from indexer.building.scan import require_present
-from indexer.building.workers import scan_all
 from indexer.database.catalog import Catalog
-from indexer.database.draft import Draft, WriteFailure
+from indexer.database.connection import DamagedIndexError
+from indexer.database.draft import WriteFailure
 from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, TdfsWarning, reason
 from indexer.storage.locations import Access, is_local
-
-Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
-
-_REBUILDING = "the index is damaged, so it is built afresh, without any columns or hashes it had"
-
-
-@dataclass
-class Request:
-    """How to build. An option that is not in `options` stays as the index has it."""
-
-    output: Path | None = None
-    jobs: int | None = None
-    options: dict[str, Any] = field(default_factory=dict)
-    progress: Progress | None = None
-    access: Access = field(default_factory=Access)
-    executor: Executor | None = None
-    part: parts.SourcePart | None = None
-
-    def __post_init__(self) -> None:
-        self.options = {name: value for name, value in self.options.items() if value is not None}
-        for name, allowed in {"split": ("first", "last"), "on_error": ("fail", "skip")}.items():
-            if self.options.get(name, allowed[0]) not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, not {self.options[name]!r}")
-        if self.jobs is not None and self.jobs < 1:
-            raise ValueError(f"jobs must be at least 1, not {self.jobs}")
-        check_names(self.options.get("columns", {}))
-
-    def target(self) -> Path:
-        assert self.output
-        if re.match(r"\w\w+:/", str(self.output)) and not self.output.parent.exists():
-            raise IndexFileError("an index is written to a local file; upload it afterwards")
-        if self.output.is_dir():
-            raise IndexFileError(f"{self.output}: this is a folder; name a file for the index")
-        return self.output.resolve()
 
 
 class Outcome(NamedTuple):
@@ -80,6 +37,8 @@ class Outcome(NamedTuple):
     catalog: Catalog
     is_new: bool = False
     scanned: int = 0
+    remarks: Sequence[str] = ()  # on the source, from discovery
+    dropped_columns: Sequence[str] = ()
 
 
 def refresh(source: Source, request: Request) -> Outcome:
@@ -123,108 +82,91 @@ def existing_index(source: Source, access: Access) -> Catalog:
     return refresh(items, Request(access=access)).catalog
 
 
-class _Job(NamedTuple):
-    """A plan, and what it was made from."""
-
-    steps: list[Planned]
-    options: Options
-    part_label: str | None
-    previous: Catalog | None  # the index that it would replace
-    donors: list[Catalog]
-    current: Catalog | None  # an index that already is what it would build
-
-
 def _fulfil(discover: Callable[[], Found], request: Request, paths: list[Path]) -> Outcome:
     """A current index at any of `paths` will do; a new one goes in the last.
 
     The first plan takes no lock, so that every rank of a job can open a current index at once. It
     is carried out only if, under the lock, the index is still the one that it was made against.
     """
-    target = paths[-1]
-    job = _plan(discover, request, paths)
+    target, damaged = paths[-1], set[str]()
+    job = _plan(discover, request, paths, damaged)
+    if job.current and request.checks_index and not _is_whole(job.current, damaged):
+        job = _plan(discover, request, paths, damaged)
     if job.current:
-        return Outcome(job.current)
+        return Outcome(job.current, remarks=job.remarks)
     workspace = Workspace(target)
     try:
         with workspace.locked():
-            now = sound_index_at(target)
-            if (now and now.build_id) != (job.previous and job.previous.build_id):
-                job = _plan(discover, request, paths)
-            return Outcome(job.current) if job.current else _build(job, request, workspace)
+            if _build_id(sound_index_at(target)) not in {_build_id(job.previous), *damaged}:
+                job = _plan(discover, request, paths, damaged)
+            try:
+                return _carry_out(job, request, workspace)
+            except DamagedIndexError:
+                if all(_is_whole(donor, damaged) for donor in job.donors):
+                    raise
+            return _carry_out(_plan(discover, request, paths, damaged), request, workspace)
     except (OSError, WriteFailure) as error:
         raise IndexFileError(f"cannot write the index: {reason(error)}", index=target) from None
 
 
-def _plan(discover: Callable[[], Found], request: Request, paths: list[Path]) -> _Job:
+def _plan(
+    discover: Callable[[], Found], request: Request, paths: list[Path], damaged: set[str]
+) -> Job:
+    """`damaged` are the builds that open, but whose rows must not be used."""
+
+    def usable(index: Catalog | None) -> Catalog | None:
+        return None if _build_id(index) in damaged else index
+
     # The index is opened first, so that it cannot be newer than the listing.
-    previous, *read_only = map(sound_index_at, reversed(paths))
+    previous, *read_only = (usable(sound_index_at(path)) for path in reversed(paths))
     found = discover()
     own = list(filter(None, [previous, *read_only]))
-    donors = [*own, *found.indexes]
-    options = replace(donors[0].options if donors else Options(), **request.options)
+    donors = [*own, *filter(usable, found.indexes)]
+    kept = previous.options if previous else options_left_in(paths[-1])
+    earlier = kept or next((index.options for index in [*own, *found.indexes]), Options())
+    options = replace(earlier, **request.options)
     shards = request.part.of(found.shards) if request.part else found.shards
     label = request.part.label(found.shards) if request.part else None
-    steps = _steps(shards, donors, options, request)
+    is_asked_to_hash = bool(request.options.get("hashes"))
+    steps = make_plan(shards, donors, options, request.access, rehashes=is_asked_to_hash)
     fitting = (
         i for i in own if i.setting(parts.SETTING) == label and is_fulfilled(steps, i, options)
     )
-    return _Job(steps, options, label, previous, donors, next(fitting, None))
-
-
-def _steps(
-    shards: list[FoundShard], donors: list[Catalog], options: Options, request: Request
-) -> list[Planned]:
-    steps = make_plan(shards, donors, options, request.access)
-    return list(map(hashed_again_if_in_doubt, steps)) if request.options.get("hashes") else steps
-
-
-def _build(job: _Job, request: Request, workspace: Workspace) -> Outcome:
-    target = workspace.index
-    if not job.previous and target.exists() and target.stat().st_size:
-        warnings.warn(f"{target}: {_REBUILDING}", TdfsWarning, stacklevel=1)
-    if leftovers := workspace.claim_drafts():  # they may hold shards that need no second scan
-        unknown = [shard for shard, known in job.steps if not known]
-        resumed = iter(_steps(unknown, leftovers, job.options, request))
-        job = job._replace(steps=[step if step.known else next(resumed) for step in job.steps])
-    unknown = [shard for shard, known in job.steps if not known]
-    for shard in unknown if job.options.on_error == "fail" else ():
-        require_present(shard.location)
-    path, build_id = workspace.new_draft(), uuid.uuid4().hex[:16]
-    is_worth_keeping = False
-    try:
-        with closing(Draft(path, target.parent, job.options, build_id)) as draft:
-            try:
-                _fill(draft, job, unknown, request)
-            except BaseException as error:
-                is_worth_keeping = draft.has_checkpoint and not isinstance(error, WriteFailure)
-                raise
-        workspace.publish(path, build_id, job.previous.build_id if job.previous else None)
-    finally:
-        if not is_worth_keeping:
-            workspace.discard(path)
-    for leftover in leftovers:
-        leftover.close()
-        workspace.discard(leftover.path)
-    return Outcome(Catalog(target), is_new=True, scanned=len(unknown))
-
-
-def _fill(draft: Draft, job: _Job, unknown: list[FoundShard], request: Request) -> None:
-    report = request.progress or (lambda done, total: None)
-    scans = scan_all(
-        unknown, job.options, request.access, jobs=request.jobs, executor=request.executor
+    is_damaged = not previous and paths[-1].exists() and paths[-1].stat().st_size > 0
+    return Job(
+        steps,
+        options,
+        label,
+        previous,
+        donors,
+        current=next(fitting, None),
+        remarks=found.remarks,
+        damage=_rebuilding(has_options=kept is not None) if is_damaged else None,
+        dropped_columns=[name for name in earlier.columns if name not in options.columns],
     )
-    earlier = EarlierHashes([] if request.options.get("hashes") else job.donors)
-    with closing(scans):
-        for done, (wanted, known) in enumerate(job.steps):
-            report(done, len(job.steps))
-            if known:
-                row = known.row._replace(name=wanted.name, location=wanted.location)
-                draft.copy_shard(known.catalog, known.shard, row)
-            else:
-                draft.add_scan(earlier.kept_in(next(scans)))
-    report(len(job.steps), len(job.steps))
-    if job.part_label:
-        draft.set(**{parts.SETTING: job.part_label})
-    else:
-        check_fields(job.options.columns, draft.fields())
-    draft.finish()
+
+
+def _carry_out(job: Job, request: Request, workspace: Workspace) -> Outcome:
+    if job.current:
+        return Outcome(job.current, remarks=job.remarks)
+    if job.damage:
+        warnings.warn(f"{workspace.index}: {job.damage}", TdfsWarning, stacklevel=1)
+    scanned = build(job, request, workspace)
+    return Outcome(Catalog(workspace.index), True, scanned, job.remarks, job.dropped_columns)
+
+
+def _rebuilding(*, has_options: bool) -> str:
+    how = "with the options that it had" if has_options else "without any columns or hashes it had"
+    return f"the index is damaged, so it is built afresh, {how}"
+
+
+def _is_whole(index: Catalog, damaged: set[str]) -> bool:
+    try:
+        index.database.check_whole()
+    except DamagedIndexError:
+        damaged.add(index.build_id)
+    return index.build_id not in damaged
+
+
+def _build_id(index: Catalog | None) -> str | None:
+    return index.build_id if index else None

@@ -1,35 +1,46 @@
 """Scanning one shard. This runs in worker processes, so everything in and out pickles."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 from indexer.building.columns import column_values
 from indexer.building.discover import FoundShard
 from indexer.database.rows import Options, Scanned, ShardRow
-from indexer.errors import ShardError, SourceError, StaleShardError
-from indexer.formats import detect
-from indexer.formats.base import Contents, Format, ScanStream
-from indexer.names import Split
+from indexer.errors import DecodeError, ShardError, SourceError, StaleShardError, TouchedShardError
+from indexer.formats import open_and_scan
+from indexer.formats.base import ScanStream
 from indexer.oddities import Oddity
 from indexer.storage import open_origin
-from indexer.storage.extents import FILE, blocks, whole_stream
-from indexer.storage.listing import source_path
+from indexer.storage.extents import FILE
 from indexer.storage.locations import Access, is_local
 from indexer.storage.stream import Origin, Stream
 
+_RETRIES = 2
 _HASHED_BYTES = 4 << 20
 DIGEST_BYTES = 16
 
 
 def scan_shard(wanted: FoundShard, options: Options, access: Access) -> Scanned:
     row = ShardRow(wanted.name, wanted.location)
-    try:
-        require_present(wanted.location)
+
+    def scan() -> Scanned:
+        nonlocal row
         origin = open_origin(wanted.location, access)
         row = row._replace(**origin.stamp._asdict())
         return _scan(origin, access, row, options)
-    except (ShardError, SourceError, StaleShardError) as error:
+
+    try:
+        require_present(wanted.location)
+        for _retry in range(_RETRIES):
+            with suppress(
+                TouchedShardError
+            ):  # as when a copy that has just ended is given its mode
+                return scan()
+        return scan()
+    except (DecodeError, ShardError, SourceError, StaleShardError) as error:
         if options.on_error == "fail":
             raise
         return Scanned(row._replace(error=error.cause))
@@ -43,21 +54,6 @@ def require_present(location: str) -> None:
         raise SourceError(f"the shard is {cause}", shard=location)
     if not os.path.isfile(location) and not os.path.isdir(location):
         raise SourceError("a pipe or device cannot be indexed; save it to a file", shard=location)
-
-
-def open_and_scan(
-    origin: Origin, access: Access, split: Split
-) -> tuple[Format, ScanStream, Contents]:
-    candidates, codec = detect(origin)
-    extents = []
-    if codec:
-        cut = blocks if candidates[0].reads_in_blocks else whole_stream
-        extents = cut(origin, codec)
-    for shard_format in candidates:
-        stream = ScanStream(origin, extents, source_path(origin.name, access))
-        if contents := shard_format.scan(stream, split):
-            return shard_format, stream, contents
-    raise ShardError("not a shard of any format that tdfs reads", shard=origin.name)
 
 
 def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
@@ -82,7 +78,9 @@ def _scan(origin: Origin, access: Access, row: ShardRow, options: Options) -> Sc
         contents.oddities[Oddity.NO_SAMPLES] += 1
     row = row._replace(format=shard_format.name, inflated_size=stream.inflated_size)
     scanned = Scanned.of(row, contents, stream.extents)
-    scanned.column_values = [column_values(stream, contents, s) for s in options.columns.values()]
+    columns = [column_values(stream, contents, spec) for spec in options.columns.values()]
+    scanned.column_values = [values for values, _ in columns]
+    scanned.row = scanned.row._replace(value_kinds=json.dumps([kinds for _, kinds in columns]))
     if options.hashes:
         scanned.digests = b"".join(digest for _, digest in digests(stream))
     origin.check()

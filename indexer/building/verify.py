@@ -5,12 +5,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from indexer.building import discover
-from indexer.building.refresh import Progress
-from indexer.building.scan import DIGEST_BYTES, digests, open_and_scan
+from indexer.building.jobs import Progress
+from indexer.building.scan import DIGEST_BYTES, digests
 from indexer.database.rows import Scanned
 from indexer.errors import MissingShardError, RemoteError, ShardError, SourceError, StaleShardError
+from indexer.formats import open_and_scan
 from indexer.formats.base import ScanStream
 from indexer.reading.shards import OpenShards, Shard
+from indexer.reading.verdicts import keep_verdict
 
 _KINDS = {
     MissingShardError: "missing",
@@ -31,6 +33,7 @@ class Problem(NamedTuple):
 
 def verify(shards: OpenShards, *, deep: bool, progress: Progress) -> Iterator[Problem]:
     """Compares every header with the index; if `deep`, reads every byte as well."""
+    shards.catalog.database.check_whole()
     shards.catalog.database.check_pages(deep=deep)
     total = shards.catalog.shard_count
     for number in range(total):
@@ -63,6 +66,7 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
         return  # its headers cannot be seen without reading every byte
     shard_format, stream, contents = open_and_scan(origin, access, catalog.options.split)
     if not catalog.agrees_with(shard.number, Scanned.of(shard.row, contents, stream.extents)):
+        keep_verdict(shard.location, shard.row.stamp, origin.stamp, is_same=False)
         yield "changed", "its members are not those that were indexed"
     elif deep:
         stored = catalog.hashes(shard.number)

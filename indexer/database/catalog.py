@@ -11,12 +11,15 @@ import numpy as np
 from indexer.database import spans
 from indexer.database.connection import Database, text_parameter
 from indexer.database.rows import (
+    FORMAT_1_SHARD_COLUMNS,
+    FORMAT_VERSION,
     ROW_BITS,
     ROW_MASK,
     SHARD_COLUMNS,
     Options,
     Scanned,
     ShardRow,
+    ValueKind,
     row_seal,
 )
 from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_id
@@ -44,9 +47,18 @@ class Placed(NamedTuple):
     sizes: Integers
 
 
+class KindCount(NamedTuple):
+    """How many of a column's values are of one kind, with the first of them and its shard."""
+
+    samples: int
+    example: str
+    shard: str
+
+
 class _ShardArrays(NamedTuple):
     """All that a reader keeps of the shards it has not read from."""
 
+    ids: Integers
     starts: Integers  # one more than there are shards
     grid_layouts: Integers  # 0 for none
     has_records: Integers
@@ -55,8 +67,9 @@ class _ShardArrays(NamedTuple):
 class Catalog:
     """One build of an index, as typed questions and checked answers.
 
-    Shards are known by their number, which is their place in the dataset's order. `folder` is what
-    their locations start from, where that is not the index's own folder.
+    Shards are known by their number, which is their place in the dataset's order; their ids stay
+    inside this package. It reads formats 1 and 2 alike. `folder` is what the shards'
+    locations start from, where that is not the index's own folder.
     """
 
     def __init__(self, path: Path, build_id: str | None = None, folder: str | None = None) -> None:
@@ -64,6 +77,7 @@ class Catalog:
         self.path, self.build_id, self._given_folder = path, self.database.build_id, folder
         self.layout = lru_cache(_CACHED_LAYOUTS)(self._load_layout)
         self._grids: dict[int, _Grids] = {}
+        self.crowded_keys: dict[tuple[int | None, str], Any] = {}  # for `find_member`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Catalog, (self.path, self.build_id, self._given_folder)
@@ -106,6 +120,26 @@ class Catalog:
         numbered = enumerate(self.options.columns)
         return [name for number, name in numbered if not self.database.rows(query.format(number))]
 
+    @cached_property
+    def value_kinds(self) -> dict[str, dict[ValueKind, KindCount]]:
+        """What each column holds. Shards that were scanned for format 1 do not say."""
+        totals: dict[str, dict[ValueKind, KindCount]] = {name: {} for name in self.options.columns}
+        for row in self.shards() if totals else ():
+            for total, kinds in zip(totals.values(), json.loads(row.value_kinds), strict=False):
+                for kind, (samples, example) in kinds.items():
+                    known = total.get(kind, KindCount(0, example, row.name))
+                    total[ValueKind(kind)] = known._replace(samples=known.samples + samples)
+        return totals
+
+    @property
+    def can_be_extended(self) -> bool:
+        """Whether the next build can start as a copy of this file."""
+        return self.database.version == FORMAT_VERSION
+
+    def is_original(self) -> bool:
+        """Whether this is the very file that was written, and not a copy. Format 1 cannot tell."""
+        return bool(self.setting("home") == str(self.database.status().st_ino))
+
     # Shards
 
     @cached_property
@@ -127,7 +161,7 @@ class Catalog:
         return list(self._shards_where("1").values())
 
     def shard(self, number: int) -> ShardRow:
-        row = self._shards_where("id = ?", number).get(number)
+        row = self._shards_where("id = ?", self.id_of(number)).get(number)
         if row is None:
             raise self.database.damaged(f"shard {number} has no entry")
         return row
@@ -152,7 +186,7 @@ class Catalog:
         found = self.database.rows(
             "SELECT start, size, method, offset, length, detail, seal FROM extents "
             "WHERE shard = ? AND start <= ? ORDER BY start DESC LIMIT 1",
-            shard,
+            self.id_of(shard),
             offset,
         )
         if not found or row_seal(found[0][:-1]) != found[0][-1]:
@@ -160,7 +194,7 @@ class Catalog:
         return Extent(*found[0][:-1])
 
     def hashes(self, shard: int) -> bytes | None:
-        found = self.database.rows("SELECT digests FROM hashes WHERE shard = ?", shard)
+        found = self.database.rows("SELECT digests FROM hashes WHERE shard = ?", self.id_of(shard))
         return found[0][0] if found else None
 
     def agrees_with(self, shard: int, scanned: Scanned) -> bool:
@@ -225,17 +259,17 @@ class Catalog:
             text_parameter(path),
         )
         written = key.removeprefix("./")
-        return [(at >> ROW_BITS, at & ROW_MASK) for at, stored in found if stored == written]
+        return [self._shard_and_row(at) for at, stored in found if stored == written]
 
     def sample_layouts(self, shard: int) -> dict[int, Layout]:
         """All the parts that a shard's samples have, by the layout of their records."""
-        _, grids, has_records = self._arrays
+        *_, grids, has_records = self._arrays
         shared = self.layout(int(grids[shard])) if grids[shard] else ()
         if not has_records[shard]:
             return {0: shared}
         used = self.database.rows(
             "SELECT layout FROM layout_uses WHERE shard = ? AND samples AND layout <> ?",
-            shard,
+            self.id_of(shard),
             int(grids[shard]),
         )
         return {layout: shared + self.layout(layout) for (layout,) in used}
@@ -252,7 +286,7 @@ class Catalog:
     # Records
 
     def records(self, shard: int, rows: Sequence[int]) -> list[Record]:
-        ids = json.dumps([shard << ROW_BITS | row for row in rows])
+        ids = json.dumps([self.id_of(shard) << ROW_BITS | row for row in rows])
         return self.records_where("id IN (SELECT value FROM json_each(?))", ids)
 
     def records_from(self, shard: int, row: int) -> Iterator[list[Record]]:
@@ -265,9 +299,20 @@ class Catalog:
 
     # For the other modules of this package
 
+    @property
+    def ids(self) -> Integers:
+        return self._arrays.ids
+
+    def id_of(self, shard: int) -> int:
+        return int(self._arrays.ids[shard])
+
     def id_range(self, shard: int, rows: range = range(ROW_MASK + 1)) -> tuple[int, int]:
         """The first and last record id of some rows of a shard."""
-        return shard << ROW_BITS | rows[0], shard << ROW_BITS | rows[-1]
+        base = self.id_of(shard) << ROW_BITS
+        return base | rows[0], base | rows[-1]
+
+    def record_id(self, record: Record) -> int:
+        return self.id_of(record.shard) << ROW_BITS | record.row
 
     def records_where(self, condition: str, *parameters: Any) -> list[Record]:
         query = f"SELECT id, key, layout, spans, mtimes, links FROM records WHERE {condition}"
@@ -276,16 +321,36 @@ class Catalog:
     @cached_property
     def _arrays(self) -> _ShardArrays:
         rows = self.database.rows(
-            "SELECT samples, coalesce(grid_layout, 0), has_sample_records "
-            "FROM shard_files ORDER BY id"
+            "SELECT id, samples, coalesce(grid_layout, 0), has_sample_records "
+            f"FROM shard_files ORDER BY {self._order}"
         )
-        if row_seal([row[0] for row in rows]) != self.setting("counts_seal"):
-            raise self.database.damaged("its sample counts fail their checksum")
         try:
-            samples, grid_layouts, has_records = np.array(rows, np.int64).reshape(-1, 3).T
-        except (TypeError, ValueError):
+            ids, samples, grid_layouts, has_records = np.array(rows, np.int64).reshape(-1, 4).T
+        except (TypeError, ValueError, OverflowError):
             raise self.database.damaged("a shard's entry is unreadable") from None
-        return _ShardArrays(np.concatenate([[0], np.cumsum(samples)]), grid_layouts, has_records)
+        sealed = samples.tolist() + ([] if self._order == "id" else ids.tolist())
+        if row_seal(sealed) != self.setting("counts_seal"):
+            raise self.database.damaged("its sample counts fail their checksum")
+        starts = np.concatenate([[0], np.cumsum(samples)])
+        return _ShardArrays(ids.copy(), starts, grid_layouts, has_records)
+
+    @cached_property
+    def _order(self) -> str:
+        return "id" if self.database.version == 1 else "position"
+
+    @cached_property
+    def _numbers_by_id(self) -> dict[int, int]:
+        return {shard: number for number, shard in enumerate(self.ids.tolist())}
+
+    def _number_of(self, shard: int) -> int:
+        if 0 <= shard < len(self.ids) and self.ids[shard] == shard:  # as after a first build
+            return shard
+        if shard not in self._numbers_by_id:
+            raise self.database.damaged("a record belongs to no shard")
+        return self._numbers_by_id[shard]
+
+    def _shard_and_row(self, record: int) -> tuple[int, int]:
+        return self._number_of(record >> ROW_BITS), record & ROW_MASK
 
     @cached_property
     def _folder(self) -> str:
@@ -299,12 +364,15 @@ class Catalog:
         return str(real)
 
     def _shards_where(self, condition: str, *parameters: Any) -> dict[int, ShardRow]:
-        query = f"SELECT id, seal, {SHARD_COLUMNS} FROM shard_files WHERE {condition} ORDER BY id"
+        columns = FORMAT_1_SHARD_COLUMNS if self._order == "id" else SHARD_COLUMNS
+        query = (
+            f"SELECT id, seal, {columns} FROM shard_files WHERE {condition} ORDER BY {self._order}"
+        )
         found = {}
         for shard, seal, *values in self.database.rows(query, *parameters):
             if row_seal(values) != seal:
                 raise self.database.damaged(f"the entry of shard {shard} fails its checksum")
-            found[shard] = ShardRow(*values)
+            found[self._number_of(shard)] = ShardRow(*values)
         return found
 
     def _stored_spans(
@@ -316,7 +384,7 @@ class Catalog:
         (recorded,) = self._arrays.has_records[shards].nonzero()
         if not len(recorded):
             return layouts, layouts[:0], keys
-        ids = shards[recorded] << ROW_BITS | rows[recorded]
+        ids = self._arrays.ids[shards[recorded]] << ROW_BITS | rows[recorded]
         query = _SPANS_AND_KEYS if with_keys else _SPANS_ALONE
         ((layout_text, span_text, key_text),) = self.database.rows(query, str(ids.tolist()))
         try:
@@ -390,7 +458,7 @@ class Catalog:
         mtimes: int | str | None,
         links: str | None,
     ) -> Record:
-        shard, row = identifier >> ROW_BITS, identifier & ROW_MASK
+        shard, row = self._shard_and_row(identifier)
         try:
             numbers = spans.unsealed(text, row, layout)
             times = spans.unpacked_run(mtimes, len(numbers) // 2)

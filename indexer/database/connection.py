@@ -1,27 +1,34 @@
-"""A read-only connection to one build of an index, safe across threads, forks and pickling."""
+"""A read-only connection to one build of an index, safe across threads, forks and overwrites."""
 
 import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from indexer.database.rows import (
-    APPLICATION_ID,
-    FORMAT_VERSION,
-)
+import xxhash
+
+from indexer.database.forking import fork_gate
+from indexer.database.rows import APPLICATION_ID, FORMAT_VERSION
 from indexer.errors import IndexFileError, StaleIndexError, reason
 from indexer.names import SIDE_FOLDER, to_bytes, to_text
+from indexer.storage.local import State, state_of
+from indexer.storage.pool import Descriptor
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 _PAGE_CACHE_KIB = 16 << 10
+_HEADER_BYTES = 100
+_CHANGE_COUNTER, _USER_VERSION, _APPLICATION = slice(24, 28), slice(60, 64), slice(68, 72)
+_FIRST_PAGES_BYTES = 16 << 10  # which hold the build's id
+_COPIED_BYTES = 1 << 20
 
 
 def is_index(head: bytes) -> bool:
-    return head.startswith(SQLITE_MAGIC) and head[68:72] == APPLICATION_ID.to_bytes(4, "big")
+    return head.startswith(SQLITE_MAGIC) and head[_APPLICATION] == APPLICATION_ID.to_bytes(4, "big")
 
 
 def uri(path: Path, parameters: str = "immutable=1") -> str:
@@ -43,106 +50,222 @@ class NewerIndexError(IndexFileError):
     """The index is sound, but from a later tdfs."""
 
 
+class DamagedIndexError(IndexFileError):
+    """The file is an index, but not as it was written."""
+
+
+def damaged_index(path: Path, cause: object) -> DamagedIndexError:
+    remedy = "Run `tdfs index` on the shards again."
+    return DamagedIndexError(f"the index is damaged ({cause})", index=path, remedy=remedy)
+
+
+def file_checksum(
+    connection: sqlite3.Connection, fd: int, copy: Callable[[bytes], object] = len
+) -> bytes:
+    """A hash of all but the file's header and the page that holds this hash.
+
+    `copy` is given the whole file on the way.
+    """
+    (start, page_bytes) = connection.execute(
+        "SELECT (rootpage - 1) * page_size, page_size FROM sqlite_master, pragma_page_size "
+        "WHERE name = 'checksum'"
+    ).fetchone()
+    digest, offset = xxhash.xxh3_128(), 0
+    while chunk := os.pread(fd, _COPIED_BYTES, offset):
+        copy(chunk)
+        view, skipped = memoryview(chunk), start - offset
+        if 0 <= skipped < len(chunk):
+            digest.update(view[0 if offset else _HEADER_BYTES : skipped])
+            digest.update(view[skipped + page_bytes :])
+        else:
+            digest.update(view[0 if offset else _HEADER_BYTES :])
+        offset += len(chunk)
+    return digest.digest()
+
+
+def commits_made(fd: int) -> int:
+    """How many times SQLite has written to a file."""
+    return int.from_bytes(os.pread(fd, _HEADER_BYTES, 0)[_CHANGE_COUNTER], "big")
+
+
+class Connection:
+    """SQLite's connection to a file, with a descriptor of the same file to notice writes by.
+
+    SQLite is told that the file never changes, so after `cp` has written another index over it, it
+    would answer from a mix of old pages and new. Use it only inside the `fork_gate`.
+    """
+
+    sqlite: sqlite3.Connection
+    _state: State
+    _first: bytes
+
+    def __init__(self, path: Path, shown: Path) -> None:
+        try:
+            while not self._open(path, shown):
+                self.close()
+        except (OSError, sqlite3.Error) as error:
+            raise IndexFileError(f"cannot open the index: {reason(error)}", index=shown) from None
+        try:
+            self.sqlite.text_factory = to_text
+            self.sqlite.execute(f"PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
+            found = self.sqlite.execute("SELECT value FROM settings WHERE name = 'build'")
+            self.build_id = str(found.fetchall()[0][0])
+        except (sqlite3.DatabaseError, IndexError, UnicodeDecodeError) as error:
+            self.close()
+            raise damaged_index(shown, error) from None
+
+    def is_unchanged(self) -> bool:
+        """Whether every answer so far was from the build that was opened."""
+        try:
+            state = state_of(os.fstat(self.file.fd))
+            # A refresh adds and removes hard links, which moves the time of the last change alone.
+            if (
+                state != self._state
+                and state[:2] == self._state[:2]
+                and self._head() == self._first
+            ):
+                self._state = state
+        except OSError:  # as on NFS, once another machine has deleted it
+            return False
+        return state == self._state
+
+    def close(self) -> None:
+        self.sqlite.close()
+
+    def _open(self, path: Path, shown: Path) -> bool:
+        """False if a refresh replaced the file between the two openings."""
+        self.file = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        status = os.fstat(self.file.fd)
+        self._state, self._first = state_of(status), self._head()
+        self.version = _format_version(self._first, shown)
+        self.sqlite = sqlite3.connect(uri(path), uri=True, check_same_thread=False)
+        return os.path.samestat(status, os.stat(path))
+
+    def _head(self) -> bytes:
+        return os.pread(self.file.fd, _FIRST_PAGES_BYTES, 0)
+
+
+def _format_version(head: bytes, shown: Path) -> int:
+    if not is_index(head):
+        what = "another program's database" if head.startswith(SQLITE_MAGIC) else "not SQLite"
+        raise IndexFileError(f"not a tdfs index (it is {what})", index=shown)
+    version = int.from_bytes(head[_USER_VERSION], "big")
+    if version > FORMAT_VERSION:
+        raise NewerIndexError(
+            f"the index is from a newer version of tdfs (format {version}; this version reads "
+            f"{FORMAT_VERSION})",
+            index=shown,
+            remedy="Upgrade tdfs, or index to another file with -o.",
+        )
+    return version
+
+
 class Database:
     """The SQLite file of one build: the one that `path` holds now, or the one with `build_id`."""
 
     def __init__(self, path: Path, build_id: str | None = None) -> None:
         self.path = path
         self._lock = threading.Lock()
-        self._connection: sqlite3.Connection | None = None
+        self._connection: Connection | None = None
         _live.add(self)
         if build_id is None:
-            self._connection, build_id = self._open(path)
+            with fork_gate():
+                self._connection = Connection(path, path)
+            build_id = self._connection.build_id
         self.build_id = build_id
 
     def __del__(self) -> None:
         if self._connection:
-            self._connection.close()
+            with fork_gate():
+                self._connection.close()
+
+    @property
+    def version(self) -> int:
+        """Of the index format."""
+        with fork_gate(), self._lock:
+            return self._shared().version
+
+    def status(self) -> os.stat_result:
+        with fork_gate(), self._lock:
+            return os.fstat(self._shared().file.fd)
 
     def rows(self, sql: str, *parameters: Any) -> list[Any]:
-        with self._lock:
-            self._connection = self._connection or self.connect()
-            try:
-                return self._connection.execute(sql, parameters).fetchall()
-            except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-                raise self.damaged(str(error)) from None
-
-    def connect(self) -> sqlite3.Connection:
-        """A new connection to this build, wherever it now is."""
-        for path in self.paths():
-            if path.exists():
-                connection, build_id = self._open(path)
-                if build_id == self.build_id:
-                    return connection
+        with fork_gate(), self._lock:
+            for _attempt in range(2):  # the file may only have been touched
+                connection = self._connection or self._shared()
+                try:
+                    found = connection.sqlite.execute(sql, parameters).fetchall()
+                    if connection.is_unchanged():
+                        return found
+                except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+                    if connection.is_unchanged():
+                        raise self.damaged(error) from None
                 connection.close()
-        raise StaleIndexError(
-            f"{self.path}: the build of the index that this reader opened is gone; "
-            "open the index again to use the current one"
-        )
+                self._connection = None
+        raise self.gone()
+
+    def connect(self) -> Connection:
+        """A new connection to this build, wherever it now is."""
+        failure: Exception | None = None
+        for path in filter(Path.exists, self.paths()):
+            try:
+                connection = Connection(path, self.path)
+            except IndexFileError as error:
+                failure = failure or error
+                continue
+            if connection.build_id == self.build_id:
+                return connection
+            connection.close()
+        raise failure or self.gone()
 
     def paths(self) -> Iterator[Path]:
         yield self.path
         yield pinned_path(self.path.resolve(), self.build_id)
 
     def close(self) -> None:
-        with self._lock:
+        with fork_gate(), self._lock:
             if self._connection:
                 self._connection.close()
             self._connection = None
 
     def check_pages(self, *, deep: bool) -> None:
         """Raises if SQLite finds its own structures damaged."""
-        ((verdict,),) = self.rows("PRAGMA integrity_check(1)" if deep else "PRAGMA quick_check(1)")
+        verdict = self.rows("PRAGMA integrity_check(1)" if deep else "PRAGMA quick_check(1)")[0][0]
         if verdict != "ok":
             raise self.damaged(verdict)
 
-    def damaged(self, cause: str) -> IndexFileError:
-        return IndexFileError(
-            f"the index is damaged ({cause})",
-            index=self.path,
-            remedy="Delete it and run `tdfs index` again.",
+    def check_whole(self, copy: Callable[[bytes], object] = len) -> None:
+        """Raises unless the file is as it was written. `copy` is given all of it on the way."""
+        if self.version == 1:  # which has no checksum
+            self.check_pages(deep=False)
+            return
+        stored = self.rows("SELECT digest, commits FROM checksum")
+        with fork_gate(), closing(self.connect()) as connection:
+            digest = file_checksum(connection.sqlite, connection.file.fd, copy)
+            commits = commits_made(connection.file.fd)
+            if not connection.is_unchanged():
+                raise self.gone()
+        if stored and stored[0][1] != commits:  # someone has run SQL on it, such as ANALYZE
+            self.check_pages(deep=False)
+        elif stored != [(digest, commits)]:
+            raise self.damaged("it fails its checksum")
+
+    def damaged(self, cause: object) -> DamagedIndexError:
+        return damaged_index(self.path, cause)
+
+    def gone(self) -> StaleIndexError:
+        return StaleIndexError(
+            f"{self.path}: the build of the index that this reader opened is gone; "
+            "open the index again to use the current one"
         )
 
-    def _open(self, path: Path) -> tuple[sqlite3.Connection, str]:
-        self._check_header(path)
-        try:
-            connection = sqlite3.connect(uri(path), uri=True, check_same_thread=False)
-        except sqlite3.Error as error:
-            raise IndexFileError(f"cannot open the index: {error}", index=self.path) from None
-        try:
-            connection.text_factory = to_text
-            connection.execute(f"PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
-            (build_id,) = connection.execute(
-                "SELECT value FROM settings WHERE name = 'build'"
-            ).fetchone()
-        except (sqlite3.DatabaseError, TypeError, UnicodeDecodeError) as error:
-            connection.close()
-            raise self.damaged(str(error)) from None
-        return connection, str(build_id)
-
-    def _check_header(self, path: Path) -> None:
-        try:
-            with open(path, "rb") as file:
-                head = file.read(100)
-        except OSError as error:
-            raise IndexFileError(
-                f"cannot open the index: {reason(error)}", index=self.path
-            ) from None
-        if not is_index(head):
-            what = "another program's database" if head.startswith(SQLITE_MAGIC) else "not SQLite"
-            raise IndexFileError(f"not a tdfs index (it is {what})", index=self.path)
-        version = int.from_bytes(head[60:64], "big")
-        if version > FORMAT_VERSION:
-            raise NewerIndexError(
-                f"the index is from a newer version of tdfs (format {version}; this "
-                f"version reads {FORMAT_VERSION})",
-                index=self.path,
-                remedy="Upgrade tdfs, or index to another file with -o.",
-            )
+    def _shared(self) -> Connection:
+        self._connection = self._connection or self.connect()
+        return self._connection
 
 
 _live: weakref.WeakSet[Database] = weakref.WeakSet()
-_inherited: list[sqlite3.Connection | None] = []
+_inherited: list[Connection | None] = []
 
 
 def _disown_connections() -> None:

@@ -4,28 +4,32 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import wraps
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from indexer.database.catalog import Catalog
-from indexer.database.connection import Database, text_parameter, uri
+from indexer.database.connection import commits_made, file_checksum, text_parameter, uri
+from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
 from indexer.database.rows import (
     APPLICATION_ID,
     FORMAT_VERSION,
     ROW_BITS,
-    ROW_MASK,
     SHARD_COLUMNS,
     Options,
     Scanned,
     ShardRow,
-    quoted,
     row_seal,
 )
-from indexer.errors import StaleIndexError
+from indexer.database.samples_view import samples_view
 from indexer.layout import Field
 from indexer.storage.locations import as_local, is_local
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 WriteFailure = sqlite3.Error
 
@@ -34,72 +38,92 @@ _MOST_PARAMETERS = 32_766
 _CHECKPOINT_SECONDS = 1.0
 _NAME_COLUMNS = {"key", "alias", "suffix", "name", "location", "error"}
 _RECORD_COLUMNS = "layout, spans, key, alias, folder, size, mtimes, links"
-
+_BY_SHARD = {
+    "layout_uses": "layout, samples",
+    "extents": "start, size, method, offset, length, detail, seal",
+    "hashes": "digests",
+}
 _FINISH = """
-CREATE INDEX records_by_key ON records (folder, key) WHERE folder IS NOT NULL;
-CREATE INDEX records_by_folder ON records (folder) WHERE folder <> 0;
-CREATE UNIQUE INDEX shards_by_name ON shard_files (name);
-CREATE INDEX shards_by_first_sample ON shard_files (first_sample);
+CREATE INDEX IF NOT EXISTS records_by_key ON records (folder, key) WHERE folder IS NOT NULL;
+CREATE INDEX IF NOT EXISTS records_by_folder ON records (folder) WHERE folder <> 0;
+CREATE UNIQUE INDEX IF NOT EXISTS shards_by_name ON shard_files (name);
+CREATE INDEX IF NOT EXISTS shards_by_first_sample ON shard_files (first_sample);
+DELETE FROM parts WHERE layout NOT IN (SELECT layout FROM layout_uses);
 INSERT INTO field_totals
     SELECT field, sum(samples) FROM layout_uses JOIN parts USING (layout)
     WHERE field IS NOT NULL AND samples > 0 GROUP BY field;
+DROP VIEW IF EXISTS main.samples
 """
 
-# Rows of a grid have no records, so the view counts them out.
-_SAMPLES_VIEW = f"""
-CREATE VIEW samples AS
-WITH RECURSIVE grid_rows (shard, row, samples) AS (
-    SELECT id, 0, samples FROM shard_files WHERE samples > 0 AND NOT has_sample_records
-    UNION ALL
-    SELECT shard, row + 1, samples FROM grid_rows WHERE row + 1 < samples
-)
-SELECT
-    s.first_sample + (r.id & {ROW_MASK}) AS number,
-    s.name AS shard,
-    r.id & {ROW_MASK} AS row,
-    coalesce(r.alias, r.key, s.name || '/' || (r.id & {ROW_MASK})) AS key,
-    r.size + s.grid_size AS size
-    {{columns}}
-FROM shard_files AS s
-CROSS JOIN records AS r ON r.id >= s.id << {ROW_BITS} AND r.id < (s.id << {ROW_BITS}) + s.samples
-LEFT JOIN column_values AS c ON c.id = r.id
-UNION ALL
-SELECT s.first_sample + g.row, s.name, g.row, s.name || '/' || g.row, s.grid_size {{columns}}
-FROM grid_rows AS g
-CROSS JOIN shard_files AS s ON s.id = g.shard
-LEFT JOIN column_values AS c ON c.id = s.id << {ROW_BITS} | g.row
-"""
+
+def _gated(method: Callable[_P, _T]) -> Callable[_P, _T]:
+    @wraps(method)
+    def gated(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        with fork_gate():
+            return method(*arguments, **keywords)
+
+    return gated
 
 
 class Draft:
-    """Commits every second, so that the next build can take over from one that was killed."""
+    """The next build. Call `start` or `start_from`, add every shard in order, and `finish`.
+
+    It commits every second, so that the next build can take over from one that was killed.
+    """
 
     def __init__(self, path: Path, index_folder: Path, options: Options, build_id: str) -> None:
-        self._index_folder, self._options = index_folder, options
+        self._path, self._index_folder = path, index_folder
+        self._options, self._build_id = options, build_id
         self._value_columns = [f"c{number}" for number in range(len(options.columns))]
+        self._ids: list[int] = []
         self._sample_counts: list[int] = []
-        self._total_samples = 0
-        self._attached: Database | None = None
+        self._total_samples = self._next_id = 0
+        self._base: Catalog | None = None
+        self._attached: Catalog | None = None
         self._checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
         self.has_checkpoint = False
+
+    @_gated
+    def start(self) -> None:
+        self._connect()
         value_table = ", ".join(["id INTEGER PRIMARY KEY", *self._value_columns])
-        self._db = sqlite3.connect(uri(path, "nolock=1"), uri=True, isolation_level=None)
         self._db.executescript(f"""
-            PRAGMA synchronous = OFF;
-            PRAGMA cache_size = -16384;
             BEGIN;
             PRAGMA application_id = {APPLICATION_ID};
             PRAGMA user_version = {FORMAT_VERSION};
             {resources.files("indexer.database").joinpath("schema.sql").read_text()}
             CREATE TABLE column_values ({value_table});
         """)
-        self.set(build=build_id, options=options.to_json())
+        self._describe_build()
 
+    @_gated
+    def start_from(self, base: Catalog, kept: Collection[int]) -> None:
+        """As a copy of a build's file, where the rows of the `kept` shards stay as they are."""
+        with self._path.open("wb") as file:
+            base.database.check_whole(copy=file.write)
+        self._base, self._next_id = base, int(base.ids.max(initial=-1)) + 1
+        self._connect()
+        self._db.executescript("""
+            BEGIN;
+            DELETE FROM settings; DELETE FROM checksum;
+            DELETE FROM shard_files; DELETE FROM field_totals;
+        """)
+        for number in set(range(base.shard_count)).difference(kept):
+            for table in ("records", "column_values"):
+                self._db.execute(
+                    f"DELETE FROM {table} WHERE id BETWEEN ? AND ?", base.id_range(number)
+                )
+            for table in _BY_SHARD:
+                self._db.execute(f"DELETE FROM {table} WHERE shard = ?", [base.id_of(number)])
+        self._describe_build()
+
+    @_gated
     def set(self, **settings: Any) -> None:
-        self._db.executemany("INSERT INTO settings VALUES (?, ?)", settings.items())
+        self._set(**settings)
 
+    @_gated
     def add_scan(self, scan: Scanned) -> None:
-        shard = len(self._sample_counts)
+        shard = self._new_id()
         base = shard << ROW_BITS
         for first_row, columns in scan.records:
             ids = range(base + first_row, base + first_row + len(columns["layout"]))
@@ -122,38 +146,24 @@ class Draft:
             self._insert("INSERT INTO column_values", {"id": ids, **values})
         if scan.digests is not None:
             self._db.execute("INSERT INTO hashes VALUES (?, ?)", (shard, scan.digests))
-        self._add_shard(scan.row)
+        self._add_shard(shard, scan.row)
 
-    def copy_shard(self, donor: Catalog, donor_shard: int, row: ShardRow) -> None:
-        """Take a shard's rows from another index, without reading the shard."""
-        self._attach(donor.database)
-        shard = len(self._sample_counts)
-        shift = (shard - donor_shard) << ROW_BITS
-        by_id = {"records": _RECORD_COLUMNS, "column_values": ", ".join(self._value_columns)}
-        for table, columns in by_id.items():
-            if columns:
-                self._db.execute(
-                    f"INSERT INTO {table} SELECT id + ?, {columns} FROM donor.{table} "
-                    "WHERE id BETWEEN ? AND ?",
-                    (shift, *donor.id_range(donor_shard)),
-                )
-        by_shard = {
-            "layout_uses": "layout, samples",
-            "extents": "start, size, method, offset, length, detail, seal",
-            "hashes": "digests",
-        }
-        for table, columns in by_shard.items():
-            self._db.execute(
-                f"INSERT INTO {table} SELECT ?, {columns} FROM donor.{table} WHERE shard = ?",
-                (shard, donor_shard),
-            )
-        self._db.execute(
-            "INSERT OR IGNORE INTO parts SELECT * FROM donor.parts "
-            "WHERE layout IN (SELECT layout FROM donor.layout_uses WHERE shard = ?)",
-            (donor_shard,),
-        )
-        self._add_shard(row)
+    @_gated
+    def copy_shard(self, donor: Catalog, number: int, row: ShardRow) -> None:
+        """Take a shard's rows from another index, of any format, without reading the shard."""
+        if donor is self._base:
+            self._add_shard(donor.id_of(number), row)
+            return
+        shard = self._new_id()
+        try:
+            self._copy_rows(donor, number, shard)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise donor.database.damaged(error) from None
+            raise
+        self._add_shard(shard, row)
 
+    @_gated
     def fields(self) -> list[Field]:
         """Those that any sample so far has."""
         rows = self._db.execute(
@@ -162,40 +172,98 @@ class Draft:
         )
         return [Field.from_json(text) for (text,) in rows]
 
+    @_gated
     def finish(self) -> None:
-        self.set(counts_seal=row_seal(self._sample_counts))
-        for statement in _FINISH.split(";"):
-            self._db.execute(statement)
-        named = zip(self._value_columns, self._options.columns, strict=True)
-        columns = "".join(f", c.{column} AS {quoted(name)}" for column, name in named)
-        self._db.execute(_SAMPLES_VIEW.format(columns=columns))
+        # Sorting the keys spills to disk, and TMPDIR may be far smaller than the index's own disk.
+        self._sort_in(str(self._path.parent))
+        try:
+            for statement in _FINISH.split(";"):
+                self._db.execute(statement)
+        finally:
+            self._sort_in("")
+        self._db.execute(f"CREATE VIEW samples AS {samples_view(self._options)}")
+        self._commit()
+        with self._path.open("rb") as file:
+            row = file_checksum(self._db, file.fileno()), commits_made(file.fileno()) + 1
+        self._db.execute("INSERT INTO main.checksum VALUES (?, ?)", row)
+
+    @_gated
+    def close(self) -> None:
+        with suppress(AttributeError):  # it failed before it had started
+            self._db.close()
+
+    def _connect(self) -> None:
+        self._db = sqlite3.connect(uri(self._path, "nolock=1"), uri=True, isolation_level=None)
+        self._db.set_progress_handler(pause_for_forks, STEPS_BETWEEN_PAUSES)
+        self._db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -16384")
+
+    def _describe_build(self) -> None:
+        # The inode outlives the rename, and tells the index from a copy of it.
+        home = str(self._path.stat().st_ino)
+        self._set(build=self._build_id, options=self._options.to_json(), home=home)
+
+    def _set(self, **settings: Any) -> None:
+        self._db.executemany("INSERT OR REPLACE INTO main.settings VALUES (?, ?)", settings.items())
+
+    def _commit(self) -> None:
+        self._set(counts_seal=row_seal(self._sample_counts + self._ids))
         self._db.execute("COMMIT")
 
-    def close(self) -> None:
-        self._db.close()
+    def _sort_in(self, folder: str) -> None:
+        literal = folder.replace("'", "''")
+        with suppress(UnicodeEncodeError):  # SQL cannot name it, so TMPDIR has to do
+            self._db.execute(f"PRAGMA temp_store_directory = '{literal}'")
 
-    def _add_shard(self, row: ShardRow) -> None:
+    def _new_id(self) -> int:
+        self._next_id += 1
+        return self._next_id - 1
+
+    def _add_shard(self, shard: int, row: ShardRow) -> None:
         if is_local(row.location):
             row = row._replace(location=as_local(os.path.relpath(row.location, self._index_folder)))
         grid_size = sum(json.loads(row.grid)[2]) if row.grid else 0
         self._insert_rows(
             "INSERT INTO shard_files",
-            f"id first_sample grid_size seal {SHARD_COLUMNS.replace(',', '')}",
-            [(len(self._sample_counts), self._total_samples, grid_size, row_seal(row), *row)],
+            f"id position first_sample grid_size seal {SHARD_COLUMNS.replace(',', '')}",
+            [(shard, len(self._ids), self._total_samples, grid_size, row_seal(row), *row)],
         )
+        self._ids.append(shard)
         self._sample_counts.append(row.samples)
         self._total_samples += row.samples
         if time.monotonic() > self._checkpoint_at:
-            self._db.execute("COMMIT")
+            self._commit()
             self._db.execute("BEGIN")
             self._checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
             self.has_checkpoint = True
 
-    def _attach(self, donor: Database) -> None:
+    def _copy_rows(self, donor: Catalog, number: int, shard: int) -> None:
+        self._attach(donor)
+        theirs = donor.id_of(number)
+        by_id = {"records": _RECORD_COLUMNS, "column_values": ", ".join(self._value_columns)}
+        for table, columns in by_id.items():
+            if columns:
+                self._db.execute(
+                    f"INSERT INTO {table} SELECT id + ?, {columns} FROM donor.{table} "
+                    "WHERE id BETWEEN ? AND ?",
+                    ((shard - theirs) << ROW_BITS, *donor.id_range(number)),
+                )
+        for table, columns in _BY_SHARD.items():
+            self._db.execute(
+                f"INSERT INTO {table} SELECT ?, {columns} FROM donor.{table} WHERE shard = ?",
+                (shard, theirs),
+            )
+        self._db.execute(
+            "INSERT OR IGNORE INTO parts SELECT * FROM donor.parts "
+            "WHERE layout IN (SELECT layout FROM donor.layout_uses WHERE shard = ?)",
+            (theirs,),
+        )
+        donor.setting("build")  # raises if its file has been overwritten meanwhile
+
+    def _attach(self, donor: Catalog) -> None:
         if donor is self._attached:
             return
-        self._db.execute("COMMIT")
-        for path in filter(Path.exists, donor.paths()):
+        self._commit()
+        for path in filter(Path.exists, donor.database.paths()):
             if self._db.execute(
                 "SELECT 1 FROM pragma_database_list WHERE name = 'donor'"
             ).fetchall():
@@ -206,7 +274,7 @@ class Draft:
                 self._attached = donor
                 self._db.execute("BEGIN")
                 return
-        raise StaleIndexError(f"{donor.path}: the index was replaced while it was being read")
+        raise donor.database.gone()
 
     def _insert_rows(self, statement: str, names: str, rows: list[tuple[Any, ...]]) -> None:
         if rows:

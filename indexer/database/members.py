@@ -1,24 +1,20 @@
 """Finding and listing archive members by path, in one shard or across all."""
 
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 from indexer.database.catalog import Catalog
 from indexer.database.connection import text_parameter
-from indexer.database.rows import ROW_BITS
 from indexer.layout import Field, Record
 from indexer.names import folder_hash, folder_of, split_path
 
 _PAGE = 512
-
-_IN_SHARD = "folder = ? AND key = CAST(? AS TEXT) AND id BETWEEN ? AND ?"
-# The last shard wins, and a directory beats a file.
-_IN_ANY_SHARD = f"""id = (
-    SELECT r.id FROM records AS r CROSS JOIN parts AS p ON p.layout = r.layout
-    WHERE r.folder = ? AND r.key = CAST(? AS TEXT) AND p.suffix = CAST(? AS TEXT) AND p.mode
-    ORDER BY p.mode >> 12 = {stat.S_IFDIR >> 12} DESC, r.id DESC LIMIT 1
-)"""
+_WITH_KEY = "folder = ? AND key = CAST(? AS TEXT) AND id BETWEEN ? AND ?"
+_EVERY_ID = 0, (1 << 63) - 1
+# `cat.0.jpg` to `cat.12499.jpg` are one record, which is too long to parse for each of them.
+_CROWD, _REMEMBERED_CROWDS = 32, 16
 
 
 @dataclass(slots=True)  # quicker than a NamedTuple, both to make and to read
@@ -51,13 +47,18 @@ def members_of(record: Record) -> list[Member]:
 
 def find_member(catalog: Catalog, shard: int | None, path: str) -> Member | None:
     """With no shard, the member that wins when all shards are laid over one another."""
-    key, suffix = split_path(path, catalog.options.split)
-    place = folder_hash(folder_of(path)), text_parameter(key)
-    if shard is None:
-        records = catalog.records_where(_IN_ANY_SHARD, *place, text_parameter(suffix))
-    else:
-        records = catalog.records_where(_IN_SHARD, *place, *catalog.id_range(shard))
-    return next((m for record in records for m in members_of(record) if m.path == path), None)
+    key = split_path(path, catalog.options.split)[0]
+    by_path: dict[str, Member] | None = catalog.crowded_keys.get((shard, key))
+    if by_path is None:
+        ids = _EVERY_ID if shard is None else catalog.id_range(shard)
+        folder = folder_hash(folder_of(path))
+        records = catalog.records_where(_WITH_KEY, folder, text_parameter(key), *ids)
+        by_path = _winners(records)
+        if sum(len(record.layout) for record in records) > _CROWD:
+            if len(catalog.crowded_keys) >= _REMEMBERED_CROWDS:
+                catalog.crowded_keys.clear()
+            catalog.crowded_keys[shard, key] = by_path
+    return by_path.get(path)
 
 
 def members_in(catalog: Catalog, shard: int, folder: str) -> Iterator[Member]:
@@ -69,21 +70,23 @@ def members_in(catalog: Catalog, shard: int, folder: str) -> Iterator[Member]:
         for record in records:
             if folder_of(record.key) == folder:  # hashes collide
                 yield from members_of(record)
-        first = _id(records[-1]) + 1
+        first = catalog.record_id(records[-1]) + 1
 
 
 def merged_members_in(catalog: Catalog, folder: str) -> Iterator[Member]:
+    for _, records in groupby(_in_key_order(catalog, folder), lambda record: record.key):
+        yield from _winners(records).values()
+
+
+def _winners(records: Iterable[Record]) -> dict[str, Member]:
+    """The last shard wins, and a directory beats a file."""
     winners: dict[str, Member] = {}
-    key = None
-    for record in _in_key_order(catalog, folder):
-        if record.key != key:
-            yield from winners.values()
-            winners, key = {}, record.key
+    for record in sorted(records, key=lambda record: (record.shard, record.row)):
         for member in members_of(record):
             rival = winners.get(member.path)
             if not rival or stat.S_ISDIR(member.mode) or not stat.S_ISDIR(rival.mode):
                 winners[member.path] = member
-    yield from winners.values()
+    return winners
 
 
 def _in_key_order(catalog: Catalog, folder: str) -> Iterator[Record]:
@@ -93,8 +96,4 @@ def _in_key_order(catalog: Catalog, folder: str) -> Iterator[Record]:
         condition, folder_hash(folder), text_parameter(key), after
     ):
         yield from (record for record in records if folder_of(record.key) == folder)
-        key, after = records[-1].key, _id(records[-1])
-
-
-def _id(record: Record) -> int:
-    return record.shard << ROW_BITS | record.row
+        key, after = records[-1].key, catalog.record_id(records[-1])

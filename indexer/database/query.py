@@ -1,22 +1,27 @@
 """Users' own SQL, which can only read."""
 
 import sqlite3
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from indexer.database.catalog import Catalog
-from indexer.database.rows import quoted
-from indexer.errors import QueryError
+from indexer.database.connection import Connection
+from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
+from indexer.database.quoting import quoted_strings, with_large_integers_as_text
+from indexer.database.rows import ValueKind, quoted, stored_integer
+from indexer.database.samples_view import samples_view
+from indexer.errors import QueryError, TdfsWarning
 from indexer.layout import Integers
 
 Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
 KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]  # each computed from a sample's key
-
 NO_COLUMNS: KeyColumns = MappingProxyType({})
 
 _ALLOWED = {
@@ -26,30 +31,57 @@ _ALLOWED = {
     sqlite3.SQLITE_RECURSIVE,
 }
 _ALLOWED_PRAGMAS = ("table_info", "table_xinfo", "table_list", "user_version", "application_id")
-_STEPS_BETWEEN_SIGNALS = 100_000
-_ROWS_PER_FETCH = 16_384
+_ROWS_PER_FETCH = 4096
+_LARGE_INTEGER_DIGITS = 19
+
+
+class Result(NamedTuple):
+    """What a query gives: the names of its columns, and its rows a few thousand at a time."""
+
+    names: list[str]
+    chunks: Iterator[list[Any]]
 
 
 @contextmanager
 def run_query(
-    catalog: Catalog, sql: str, parameters: Parameters = (), *, functions: KeyColumns = NO_COLUMNS
-) -> Iterator[sqlite3.Cursor]:
+    catalog: Catalog,
+    sql: str,
+    parameters: Parameters = (),
+    *,
+    functions: KeyColumns = NO_COLUMNS,
+    must_compile: str | None = None,
+) -> Iterator[Result]:
     """On a connection of its own, so that a slow query holds up no reader."""
-    with closing(catalog.database.connect()) as connection:
-        for name, function in functions.items():
-            connection.create_function(name, 1, function, deterministic=True)
-        connection.set_authorizer(_authorise)
-        # Python handles Ctrl-C only while it runs Python code.
-        connection.set_progress_handler(lambda: 0, _STEPS_BETWEEN_SIGNALS)
+    sql, parameters = _with_stored_integers(catalog, sql, parameters)
+    options = catalog.options
+    with fork_gate():
+        connection = catalog.database.connect()
+    database = connection.sqlite
+    try:
+        with _explaining(catalog, connection):
+            if connection.version == 1:  # whose own view can take minutes over `label = 3`
+                database.execute(f"CREATE TEMP VIEW samples AS {samples_view(options)}")
+            for name, function in functions.items():
+                database.create_function(name, 1, function, deterministic=True)
+            database.set_authorizer(_authorise)
+            database.set_progress_handler(pause_for_forks, STEPS_BETWEEN_PAUSES)
+            if must_compile:
+                database.execute(f"EXPLAIN {must_compile}", parameters).close()
+            _check_quotes(catalog, sql, partial(_compiles, database, parameters))
+            cursor = database.execute(sql, parameters)
+
+        def next_rows() -> list[Any]:
+            with _explaining(catalog, connection):
+                return cursor.fetchmany(_ROWS_PER_FETCH)
+
         try:
-            yield connection.execute(sql, parameters)
-        except (sqlite3.Error, UnicodeEncodeError, OverflowError) as error:
-            code = getattr(error, "sqlite_errorcode", None)
-            if code == sqlite3.SQLITE_INTERRUPT:
-                raise KeyboardInterrupt from None
-            if code == sqlite3.SQLITE_CORRUPT:
-                raise catalog.database.damaged(str(error)) from None
-            raise QueryError(f"{catalog.path}: {_explain(error, catalog)}") from None
+            yield Result([column[0] for column in cursor.description or ()], iter(next_rows, []))
+        finally:
+            with fork_gate():
+                cursor.close()
+    finally:
+        with fork_gate():
+            connection.close()
 
 
 def query_dicts(
@@ -58,54 +90,117 @@ def query_dicts(
     """Each row by the names of its columns. A second column called `a` is `a_2`."""
     from sqlite_utils.utils import dedupe_keys
 
-    with run_query(catalog, sql, parameters) as cursor:
-        names = dedupe_keys(column[0] for column in cursor.description or ())
-        yield from (dict(zip(names, row, strict=True)) for row in cursor)
+    with run_query(catalog, sql, parameters) as result:
+        names = dedupe_keys(result.names)
+        yield from (
+            dict(zip(names, row, strict=True)) for row in chain.from_iterable(result.chunks)
+        )
 
 
 def matching_numbers(
     catalog: Catalog, condition: str, parameters: Parameters = (), extra: KeyColumns = NO_COLUMNS
 ) -> Iterator[Integers]:
     """The samples for which a condition on the `samples` view holds, in chunks and in no order."""
-    for rows in _sample_rows(catalog, "number", condition, parameters, extra=extra):
-        yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
+    query = f"SELECT number FROM {_samples_with(extra)} WHERE"
+    # Only one whole condition makes sense both with brackets and without.
+    bare, bracketed = f"{query} {condition}", f"{query} ({condition}\n)"  # it may end in a comment
+    with run_query(catalog, bracketed, parameters, functions=extra, must_compile=bare) as result:
+        for rows in result.chunks:
+            yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
 
 
 def column_chunks(
     catalog: Catalog, name: str, extra: KeyColumns = NO_COLUMNS
 ) -> Iterator[tuple[Integers, Sequence[Any]]]:
     """Sample numbers, and their values in a column of the `samples` view."""
-    # Without its table, SQLite would take an unknown quoted name for a string.
-    for rows in _sample_rows(catalog, f"number, samples.{quoted(name)}", extra=extra):
-        numbers, values = zip(*rows, strict=True)
-        yield np.array(numbers), values
+    query = f"SELECT number, samples.{quoted(name)} FROM {_samples_with(extra)}"
+    with run_query(catalog, query, functions=extra) as result:
+        for rows in result.chunks:
+            numbers, values = zip(*rows, strict=True)
+            yield np.array(numbers), values
 
 
 def one_key_of_each_folder(catalog: Catalog) -> Iterator[tuple[str, str]]:
     """With its shard's name."""
     # `rtrim` takes off every character but `/`, which leaves the key's folder.
     query = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
-    with run_query(catalog, query) as cursor:
-        yield from cursor
+    with run_query(catalog, query) as result:
+        yield from chain.from_iterable(result.chunks)
 
 
-def _sample_rows(
-    catalog: Catalog,
-    selected: str,
-    condition: str = "1",
-    parameters: Parameters = (),
-    *,
-    extra: KeyColumns = NO_COLUMNS,
-) -> Iterator[list[Any]]:
-    """Rows of the `samples` view, in chunks and in no set order. `extra` hides its columns."""
+def _samples_with(extra: KeyColumns) -> str:
+    """The `samples` view. `extra` hides its columns."""
     computed = "".join(f"{name}(CAST(key AS BLOB)) AS {name}, " for name in map(quoted, extra))
-    table = f"(SELECT {computed}* FROM samples) AS samples" if extra else "samples"
-    query = f"SELECT {selected} FROM {table} WHERE"
-    # Only one whole condition makes sense both with brackets and without.
-    with run_query(catalog, f"EXPLAIN {query} {condition}", parameters, functions=extra) as cursor:
-        cursor.execute(f"{query} ({condition}\n)", parameters)  # it may end in a comment
-        while rows := cursor.fetchmany(_ROWS_PER_FETCH):
-            yield rows
+    return f"(SELECT {computed}* FROM samples) AS samples" if extra else "samples"
+
+
+def _with_stored_integers(
+    catalog: Catalog, sql: str, parameters: Parameters
+) -> tuple[str, Parameters]:
+    """Integers too large for SQLite are text in a column, so they must be text to equal it."""
+
+    def stored(value: Any) -> Any:
+        return stored_integer(value) if isinstance(value, int) and has_large_integers() else value
+
+    def has_large_integers() -> bool:
+        return any(ValueKind.LARGE_INTEGER in kinds for kinds in catalog.value_kinds.values())
+
+    if sum(map(str.isdigit, sql)) >= _LARGE_INTEGER_DIGITS and has_large_integers():
+        sql = with_large_integers_as_text(sql)
+    if isinstance(parameters, Mapping):
+        return sql, {name: stored(value) for name, value in parameters.items()}
+    return sql, list(map(stored, parameters))
+
+
+def _check_quotes(catalog: Catalog, sql: str, compiles: Callable[[str], bool]) -> None:
+    strings = list(quoted_strings(sql, compiles)) if '"' in sql and compiles(sql) else []
+    for text, is_matched in strings:
+        if not is_matched:
+            raise QueryError(
+                f"{catalog.path}: no such column: {text}. {_columns(catalog)} "
+                "Text goes in single quotes."
+            )
+    if strings:
+        warnings.warn(
+            f'{catalog.path}: "{strings[0].text}" is no column, so it is taken as text. '
+            "In SQL, text goes in single quotes and names in double quotes",
+            TdfsWarning,
+            stacklevel=1,
+        )
+
+
+def _compiles(database: sqlite3.Connection, parameters: Parameters, sql: str) -> bool:
+    try:
+        database.execute(f"EXPLAIN {sql}", parameters).close()
+    except sqlite3.Error:
+        return False
+    return True
+
+
+@contextmanager
+def _explaining(catalog: Catalog, connection: Connection) -> Iterator[None]:
+    """Around calls into SQLite."""
+    try:
+        with fork_gate():
+            yield
+    except (sqlite3.Error, UnicodeEncodeError, OverflowError) as error:
+        code = getattr(error, "sqlite_errorcode", None)
+        if code == sqlite3.SQLITE_INTERRUPT:
+            raise KeyboardInterrupt from None
+        if code == sqlite3.SQLITE_FULL:
+            cause = "the query needs more room than the temporary folder has; set TMPDIR to another"
+            raise QueryError(f"{catalog.path}: {cause}") from None
+        if code != sqlite3.SQLITE_CORRUPT:
+            raise QueryError(f"{catalog.path}: {_explain(error, catalog)}") from None
+        if connection.is_unchanged():
+            raise catalog.database.damaged(error) from None
+    if not connection.is_unchanged():
+        raise catalog.database.gone()
+
+
+def _columns(catalog: Catalog) -> str:
+    columns = ", ".join(["number", "shard", "row", "key", "size", *catalog.options.columns])
+    return f"Samples have {columns}; `tdfs index --column` adds more."
 
 
 def _authorise(action: int, name: str | None, *_: str | None) -> int:
@@ -127,6 +222,5 @@ def _explain(error: Exception, catalog: Catalog) -> str:
     if text.startswith("no such table"):
         return f"{text}. The views are shards, samples and members."
     if text.startswith("no such column"):
-        columns = ", ".join(["number", "shard", "row", "key", "size", *catalog.options.columns])
-        return f"{text}. Samples have {columns}; `tdfs index --column` adds more."
+        return f"{text}. {_columns(catalog)}"
     return f"bad SQL: {text}"

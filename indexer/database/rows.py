@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from indexer.storage.extents import Extent
 from indexer.storage.stream import Stamp
 
 APPLICATION_ID = int.from_bytes(b"tdfs", "big")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ROW_BITS = 32
 ROW_MASK = (1 << ROW_BITS) - 1
 
@@ -64,6 +65,10 @@ class ShardRow(NamedTuple):
     grid: str | None = None
     oddities: str = "{}"
     error: str | None = None
+    # Format 1 has none of the rest.
+    scanner: int = 1
+    is_copy: int = 0
+    value_kinds: str = "[]"
 
     @property
     def stamp(self) -> Stamp:
@@ -78,6 +83,7 @@ class ShardRow(NamedTuple):
 
 
 SHARD_COLUMNS = ", ".join(ShardRow._fields)
+FORMAT_1_SHARD_COLUMNS = ", ".join(ShardRow._fields[: ShardRow._fields.index("scanner")])
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,22 @@ class Options:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
+
+
+class ValueKind(StrEnum):
+    """What a column's values are counted by, since SQL compares the kinds in different ways."""
+
+    NUMBER = "number"
+    LARGE_INTEGER = "large integer"
+    NUMERIC_TEXT = "numeric text"
+    TEXT = "text"
+
+
+def stored_integer(number: int) -> int | float | str:
+    """SQLite's integers are signed, so those from 2**63 are text, padded to sort as numbers do."""
+    if number >= 1 << 63:
+        return f"{number:020}"
+    return number if number >= -(1 << 63) else float(number)
 
 
 def row_seal(values: Sequence[Any]) -> int:
@@ -122,6 +144,7 @@ class Scanned:
     def of(cls, row: ShardRow, contents: Contents, extents: list[Extent]) -> "Scanned":
         grid = contents.grid
         row = row.with_oddities(contents.oddities)._replace(
+            scanner=FORMAT_VERSION,
             samples=contents.samples,
             members=contents.members,
             base_mtime=contents.base_mtime,

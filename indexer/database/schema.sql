@@ -1,9 +1,13 @@
--- Format version 1. The tables are private; docs/index-format.md explains them and the views.
+-- Format version 2. The tables are private; docs/index-format.md explains them and the views.
 
 CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 
+-- A hash of the rest of the file, and how many times SQLite had written to it then.
+CREATE TABLE checksum (digest BLOB NOT NULL, commits INTEGER NOT NULL);
+
 CREATE TABLE shard_files (
-    id INTEGER PRIMARY KEY,  -- the shard's position
+    id INTEGER PRIMARY KEY,  -- stays as it is when other shards come and go
+    position INTEGER NOT NULL,
     first_sample INTEGER NOT NULL,
     name TEXT NOT NULL,      -- its path in the mount
     location TEXT NOT NULL,  -- relative to the index
@@ -12,7 +16,7 @@ CREATE TABLE shard_files (
     members INTEGER NOT NULL,
     size INTEGER NOT NULL,
     mtime_ns INTEGER NOT NULL,
-    version TEXT NOT NULL,
+    version TEXT NOT NULL,   -- inode, change time and attributes; or the store's tag
     fingerprint BLOB NOT NULL,
     inflated_size INTEGER,   -- of a compressed shard
     base_mtime INTEGER NOT NULL,
@@ -20,14 +24,17 @@ CREATE TABLE shard_files (
     grid_layout INTEGER,     -- fields at evenly spaced offsets, which need no records
     grid TEXT,               -- JSON: their starts, strides and sizes
     grid_size INTEGER NOT NULL,
-    oddities TEXT NOT NULL,  -- JSON: counts by description
+    oddities TEXT NOT NULL,  -- JSON: counts by name
     error TEXT,              -- why the shard was skipped
+    scanner INTEGER NOT NULL,  -- the index format under whose rules it was scanned
+    is_copy INTEGER NOT NULL,  -- `version` is that of a copy of the file that was scanned
+    value_kinds TEXT NOT NULL, -- JSON: for each column, a count and an example of each kind of value
     seal INTEGER NOT NULL
 );
 
 -- A sample, or a member that is in no sample. Samples have the lower rows.
 CREATE TABLE records (
-    id INTEGER PRIMARY KEY,  -- shard << 32 | row
+    id INTEGER PRIMARY KEY,  -- the shard's id << 32 | row
     layout INTEGER NOT NULL,
     spans TEXT NOT NULL,     -- offset,size of each part, then a seal
     key TEXT,                -- key || suffix is a part's path
@@ -73,7 +80,7 @@ CREATE TABLE hashes (shard INTEGER PRIMARY KEY, digests BLOB NOT NULL);
 
 CREATE VIEW shards AS
 SELECT name, location AS path, format, first_sample, samples, size, error
-FROM shard_files ORDER BY id;
+FROM shard_files ORDER BY position;
 
 CREATE VIEW members AS
 SELECT shard, path, CASE WHEN is_plain AND address < 1 << 50 THEN address END AS offset, size

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from indexer.database.catalog import Catalog
 from indexer.database.connection import pinned_path, uri
+from indexer.database.forking import fork_gate
 from indexer.errors import TdfsError
 from indexer.names import SIDE_FOLDER
 
@@ -63,10 +64,15 @@ class Workspace:
             with suppress(OSError, sqlite3.Error, TdfsError):
                 folder.rename(claimed)
                 draft = claimed / _DRAFT_FILE
-                with closing(sqlite3.connect(uri(draft, "nolock=1&mode=rw"), uri=True)) as db:
+                with (
+                    fork_gate(),
+                    closing(sqlite3.connect(uri(draft, "nolock=1&mode=rw"), uri=True)) as db,
+                ):
                     is_sound = db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
                 if is_sound:
-                    drafts.append(Catalog(draft, folder=str(self.index.parent)))
+                    catalog = Catalog(draft, folder=str(self.index.parent))
+                    catalog.shards()
+                    drafts.append(catalog)
                     continue
             shutil.rmtree(claimed, ignore_errors=True)
         return drafts

@@ -6,14 +6,17 @@ A new format is a module or package with a `Format`, and an entry in `FORMATS`.
 from typing import NamedTuple
 
 from indexer.errors import RemoteError, ShardError, SourceError, TdfsError
-from indexer.formats.base import HEAD_BYTES, Format
+from indexer.formats.base import HEAD_BYTES, Contents, Format, ScanStream
 from indexer.formats.mds import Mds
 from indexer.formats.tar import Tar
 from indexer.formats.tensordict import TensorDictFormat, is_consolidated
 from indexer.formats.zip import Zip, find_end
+from indexer.names import Split
 from indexer.storage import compression, extents
-from indexer.storage.listing import SourcePath
+from indexer.storage.extents import blocks, whole_stream
+from indexer.storage.listing import SourcePath, source_path
 from indexer.storage.local import LocalFolder
+from indexer.storage.locations import Access
 from indexer.storage.stream import Origin
 
 # Tried in order: a .tdz is also a zip, and a tar may hold one near its start.
@@ -100,3 +103,18 @@ def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
     if codec and origin.name.endswith(".mds") and FORMATS["mds"].recognises(head):
         codec = None
     return (extents.peek(origin, codec, HEAD_BYTES) if codec else head), codec
+
+
+def open_and_scan(
+    origin: Origin, access: Access, split: Split
+) -> tuple[Format, ScanStream, Contents]:
+    candidates, codec = detect(origin)
+    extents = []
+    if codec:
+        cut = blocks if candidates[0].reads_in_blocks else whole_stream
+        extents = cut(origin, codec)
+    for shard_format in candidates:
+        stream = ScanStream(origin, extents, source_path(origin.name, access))
+        if contents := shard_format.scan(stream, split):
+            return shard_format, stream, contents
+    raise ShardError("not a shard of any format that tdfs reads", shard=origin.name)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.errors import ShardError
+from indexer.errors import ShardError, TouchedShardError
 from indexer.layout import Encoding, Field, Integers
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.reading.locate import Located, Spans
@@ -30,6 +30,7 @@ _LARGEST_GATHERED = 8 << 10
 _FEWEST_GATHERED_ROWS = 8
 _LARGEST_JOINED_READ = 32 << 10
 _WIDEST_GAP = 2048  # a PAX header and padding
+_TRIES = 8
 _COLD_BATCHES = 16  # after one cold sample, the data is likely cold in part
 
 _log = logging.getLogger("tdfs.read")
@@ -86,7 +87,14 @@ def fetch(source: OpenShards, located: Located) -> Fetched:
     """Safe to call from several threads at once."""
     batch = Fetched(source, located.shards, located.rows, located.keys, [])
     each = at_once if source.is_remote else in_turn
-    batch.groups.extend(each(partial(_fetch_group, batch), located.groups))
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            batch.groups.extend(each(partial(_fetch_group, batch), located.groups))
+            break
+        except TouchedShardError:  # as by `chmod -R`
+            source.reopen(set(located.shards.tolist()))
+            if not tries_left:
+                raise
     return batch
 
 

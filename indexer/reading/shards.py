@@ -1,21 +1,28 @@
 """The shards of a build that this process has open, each checked to be what was indexed."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 from indexer.database.catalog import Catalog
-from indexer.database.rows import ShardRow
-from indexer.errors import ShardError, stale
-from indexer.formats import FORMATS
+from indexer.database.rows import FORMAT_VERSION, Scanned, ShardRow
+from indexer.errors import ShardError, StaleShardError, TouchedShardError, stale
+from indexer.formats import FORMATS, open_and_scan
 from indexer.formats.base import Format
 from indexer.layout import Record
+from indexer.reading.verdicts import keep_verdict, verdict
 from indexer.storage import locations, open_origin
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.gather import FileSet
 from indexer.storage.local import LocalFile
 from indexer.storage.locations import Access
+
+_FEWEST_ROWS_WORTH_A_SCAN = 256
+_MOST_SCANNED_MEMBERS = 200_000
+_LARGEST_SCANNED_SAMPLE = 32 << 10
 
 
 class OpenShards:
@@ -68,6 +75,12 @@ class OpenShards:
             return locations.join(self.root, f"./{row.name}")
         return self.catalog.location(row)
 
+    def reopen(self, numbers: Iterable[int]) -> None:
+        """The next read judges these shards afresh."""
+        for number in numbers:
+            self.files.dismiss(number)
+            self[number].close()
+
     def close(self) -> None:
         for shard in self._shards.values():
             shard.close()
@@ -77,7 +90,11 @@ class OpenShards:
 
 
 class Shard:
-    """One indexed shard. Its stream is handed out only once the file is known to be the same."""
+    """One indexed shard. Its stream is handed out only once the file is known to be the same.
+
+    The very file that was indexed is trusted. Any other with the same size and sampled blocks has
+    the headers of each sample checked as it is read, until one scan has shown that all are right.
+    """
 
     def __init__(
         self, number: int, row: ShardRow, location: str, catalog: Catalog, access: Access
@@ -85,7 +102,8 @@ class Shard:
         self.number, self.row, self.location = number, row, location
         self._catalog, self._access = catalog, access
         self._stream: ShardStream | None = None
-        self._checks_rows = False
+        self._checks_rows, self._rows_checked = False, 0
+        self._last_checked: Sequence[int] = ()
 
     @property
     def format(self) -> Format:
@@ -97,9 +115,21 @@ class Shard:
     def stream_for(self, rows: Sequence[int]) -> ShardStream:
         """The stream, once it is sure to have these records where the index says."""
         stream = self._stream or self._open()
-        if self._checks_rows:
-            self._confirm(stream, self._catalog.records(self.number, rows))
+        if self._checks_rows and rows != self._last_checked:
+            self._check_headers(stream, self._catalog.records(self.number, rows))
+            self._last_checked, before = rows, self._rows_checked
+            self._rows_checked += len(rows)
+            if before <= self._rows_worth_a_scan() < self._rows_checked:
+                self._checks_rows = not self._scans_as_indexed(stream)
         return stream
+
+    def read(self, row: int, offset: int, size: int) -> bytes:
+        """Some of the bytes of one record."""
+        try:
+            return self.stream_for((row,)).read(offset, size)
+        except TouchedShardError:
+            self.close()
+            return self.stream_for((row,)).read(offset, size)
 
     def plain_file(self) -> LocalFile | None:
         """The file, if it has the offsets below `INDIRECT` as they are and no row needs a check."""
@@ -122,16 +152,23 @@ class Shard:
         stream = ShardStream(
             origin, partial(self._catalog.extent, self.number), self.row.inflated_size
         )
-        # With a new time, its headers cannot be taken on trust.
-        is_copy = origin.stamp.mtime_ns != indexed.mtime_ns
-        if is_copy and not self.format.samples_have_headers:
-            for records in self._catalog.records_from(self.number, self.row.samples):
-                self._confirm(stream, records)
-        self._checks_rows = is_copy and self.format.samples_have_headers
-        self._stream = stream
+        is_trusted = (origin.stamp == indexed and not self.row.is_copy) or verdict(
+            self.location, indexed, origin.stamp
+        )
+        if not is_trusted and not self.format.samples_have_headers:
+            self._check_whole(stream)
+        self._checks_rows = not is_trusted and self.format.samples_have_headers
+        self._stream, self._last_checked = stream, ()
         return stream
 
-    def _confirm(self, stream: ShardStream, records: list[Record]) -> None:
+    def _check_whole(self, stream: ShardStream) -> None:
+        if self.row.scanner != FORMAT_VERSION:  # a scan by today's rules may rightly differ
+            for records in self._catalog.records_from(self.number, self.row.samples):
+                self._check_headers(stream, records)
+        elif not self._scans_as_indexed(stream):
+            raise self._no_copy(stream, "its contents are no longer those that were indexed")
+
+    def _check_headers(self, stream: ShardStream, records: list[Record]) -> None:
         if stream.origin.is_remote:
             headers = [
                 (offset - part.header, part.header)
@@ -141,10 +178,38 @@ class Shard:
             ]
             stream.prefetch([start for start, _ in headers], [size for _, size in headers])
         for record in records:
-            try:
-                matches = self.format.headers_match(stream, record)
-            except ShardError:
-                matches = False
-            if not matches:
-                what = record.key or f"row {record.row}"
-                raise stale(self.location, f"{what} is no longer where it was indexed")
+            with suppress(ShardError):
+                if self.format.headers_match(stream, record):
+                    continue
+            what = record.key or f"row {record.row}"
+            raise self._no_copy(stream, f"{what} is no longer where it was indexed")
+
+    def _rows_worth_a_scan(self) -> float:
+        """A scan costs about as much as checking an eighth of the rows, if they are small."""
+        row = self.row
+        is_cheap = (
+            locations.is_local(self.location)
+            and row.inflated_size is None
+            and row.members <= _MOST_SCANNED_MEMBERS
+            and row.size <= row.samples * _LARGEST_SCANNED_SAMPLE
+        )
+        return max(_FEWEST_ROWS_WORTH_A_SCAN, row.samples // 8) if is_cheap else math.inf
+
+    def _scans_as_indexed(self, stream: ShardStream) -> bool:
+        try:
+            _, scanned, contents = open_and_scan(
+                stream.origin, self._access, self._catalog.options.split
+            )
+        except ShardError:
+            return False
+        stream.origin.check()
+        if not self._catalog.agrees_with(
+            self.number, Scanned.of(self.row, contents, scanned.extents)
+        ):
+            return False
+        keep_verdict(self.location, self.row.stamp, stream.origin.stamp, is_same=True)
+        return True
+
+    def _no_copy(self, stream: ShardStream, cause: str) -> StaleShardError:
+        keep_verdict(self.location, self.row.stamp, stream.origin.stamp, is_same=False)
+        return stale(self.location, cause)

@@ -148,20 +148,3 @@ def _salt(shard: ShardRow, seed: Sequence[int]) -> np.uint64:
     # Without their content, `0/episode.tdz` and `1/episode.tdz` would all be one sample.
     is_nameless = shard.samples == 1 and not FORMATS[shard.format].has_keys
     return np.uint64(xxhash.xxh64_intdigest(name + (shard.fingerprint if is_nameless else b"")))
-
-
-def read_column(
-    catalog: Catalog, name: str, subset: Subset | None, extra: query.KeyColumns
-) -> NDArray[Any]:
-    """int64 for integers; float64 for other numbers, with NaN for NULL; otherwise objects."""
-    values = np.empty(len(catalog if subset is None else subset), object)
-    for places, found in query.column_chunks(catalog, name, extra):
-        chunk = np.array(found, object)
-        if subset is not None:
-            kept = subset.holds(places)
-            places, chunk = subset.count_below(places[kept]), chunk[kept]
-        values[places] = chunk
-    kinds = set(map(type, values))
-    if kinds <= {int}:
-        return values.astype(np.int64)
-    return values.astype(np.float64) if kinds <= {int, float, type(None)} else values

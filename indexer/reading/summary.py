@@ -9,6 +9,7 @@ from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.layout import Encoding, Field, FieldName
 from indexer.oddities import Oddity
+from indexer.reading.column_arrays import column_advice
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
@@ -105,12 +106,7 @@ def _samples_with_other_fields(catalog: Catalog) -> int:
 
 
 def advice(catalog: Catalog) -> list[str]:
-    return [*_about_dotted_names(catalog), *_about_empty_columns(catalog)]
-
-
-def _about_empty_columns(catalog: Catalog) -> list[str]:
-    specs, empty = catalog.options.columns, catalog.empty_columns() if len(catalog) else []
-    return [f"no sample has a value for the column {name}={specs[name]}" for name in empty]
+    return [*_about_dotted_names(catalog), *column_advice(catalog)]
 
 
 def _about_dotted_names(catalog: Catalog) -> list[str]:

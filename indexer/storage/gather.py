@@ -66,6 +66,9 @@ class FileSet:
         self._handles[number], self._states[number] = file.handle, file.state
         self._is_admitted[number] = True
 
+    def dismiss(self, number: int) -> None:
+        self._is_admitted[number] = False
+
     def has_all(self, numbers: Integers) -> bool:
         return bool(self._is_admitted[numbers].all())
 

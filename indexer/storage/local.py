@@ -2,13 +2,21 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer.errors import MissingShardError, ShardError, TdfsError, reason, stale
+from indexer.errors import (
+    MissingShardError,
+    ShardError,
+    TdfsError,
+    TouchedShardError,
+    reason,
+    stale,
+)
 from indexer.limits import MAX_KEY_DEPTH
 from indexer.names import INDEX_SUFFIXES, SIDE_FOLDER, to_bytes
 from indexer.storage.pool import Descriptor, PooledFile
@@ -27,6 +35,24 @@ def unreadable(path: str, error: OSError) -> TdfsError:
         cause = "the shard is missing (if the shards have moved, pass root= or --root)"
         return stale(path, cause, MissingShardError)
     return ShardError(f"cannot read: {reason(error)}", shard=path)
+
+
+def differs_in_attributes(then: str, now: str) -> bool:
+    """Whether two versions are of one file, and a chmod, a chown or a new link lies between them.
+
+    Those move a file's change time just as writing does. Format 1 kept no attributes, so there any
+    change to the same file may be one of them.
+    """
+    *before, attributes = then.split(":")
+    inode, _, attributes_now = now.split(":")
+    if len(before) < 2:
+        return before in ([], [inode])
+    return before[0] == inode and attributes != attributes_now
+
+
+def _attributes(files: Iterable[os.stat_result]) -> str:
+    values = [(file.st_mode, file.st_uid, file.st_gid, file.st_nlink) for file in files]
+    return f"{zlib.crc32(repr(values).encode()):08x}"
 
 
 class LocalFile(Origin):
@@ -50,11 +76,10 @@ class LocalFile(Origin):
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         try:
-            while True:
-                descriptor = self.handle.descriptor()
-                pieces = descriptor.read_many(offsets, sizes)
-                if self._is_untouched(descriptor):
-                    return pieces
+            descriptor = self.handle.descriptor()
+            pieces = descriptor.read_many(offsets, sizes)
+            self._require_untouched(descriptor)
+            return pieces
         except EOFError:
             raise stale(self.name, "the shard is shorter than when it was opened") from None
         except OSError as error:
@@ -73,7 +98,7 @@ class LocalFile(Origin):
 
     def check(self) -> None:
         try:
-            self._is_untouched(self.handle.descriptor())
+            self._require_untouched(self.handle.descriptor())
         except OSError as error:
             raise unreadable(self.name, error) from None
 
@@ -97,25 +122,28 @@ class LocalFile(Origin):
         except OSError as error:
             raise unreadable(self.name, error) from None
 
-    def _is_untouched(self, descriptor: Descriptor) -> bool:
-        """False after a harmless change, such as chmod or a new hard link. Raises after others."""
+    def _require_untouched(self, descriptor: Descriptor) -> None:
         if state_of(os.fstat(descriptor.fd)) == self.state:
-            return True
-        now, state = self._inspect(None)
-        if now._replace(version="") != self.stamp._replace(version=""):
-            raise stale(
-                self.name,
-                "the shard changed while it was open (if only its time did, open the index again)",
-            )
-        self.state = state
-        return False
+            return
+        if self._inspect(None)[0]._replace(version="") == self.stamp._replace(version=""):
+            raise stale(self.name, "the shard was touched while it was read", TouchedShardError)
+        raise stale(
+            self.name,
+            "the shard changed while it was open (if only its time did, open the index again)",
+        )
 
     def _inspect(self, known: Stamp | None) -> tuple[Stamp, State]:
         try:
             descriptor = self.handle.reopen()
-            state = size, mtime_ns, ctime_ns, inode = state_of(os.fstat(descriptor.fd))
-            version = f"{inode}:{ctime_ns}"
-            if known and known[:3] == (size, mtime_ns, version):
+            status = os.fstat(descriptor.fd)
+            state = size, mtime_ns, ctime_ns, inode = state_of(status)
+            version = f"{inode}:{ctime_ns}:{_attributes([status])}"
+            without_attributes = f"{inode}:{ctime_ns}"  # as format 1 has it
+            if (
+                known
+                and known[:2] == (size, mtime_ns)
+                and known.version in (version, without_attributes)
+            ):
                 return known, state
             return Stamp(size, mtime_ns, version, fingerprint(descriptor.read_many, size)), state
         except EOFError:
@@ -136,14 +164,17 @@ class LocalFolder(Origin):
 
     size = 0
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, known: Stamp | None = None) -> None:
         self.name = path
         files = self.files()
+        changed = str(max((file.status.st_ctime_ns for file in files), default=0))
+        inode = min((file.status.st_ino for file in files), default=0)
+        version = f"{inode}:{changed}:{_attributes(file.status for file in files)}"
         self._identities = np.sort([_identity(file.path, state_of(file.status)) for file in files])
         self.stamp = Stamp(
             size=sum(file.status.st_size for file in files),
             mtime_ns=max((file.status.st_mtime_ns for file in files), default=0),
-            version=str(max((file.status.st_ctime_ns for file in files), default=0)),
+            version=changed if known and known.version == changed else version,
             fingerprint=self._fingerprint(files),
         )
 

@@ -67,6 +67,7 @@ def index(
         request = Request(output, jobs, chosen, part=_parse_part(part) if part else None)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+    request.checks_index = True
     with ExitStack() as stack:
         if scheduler:
             request.executor, threads = stack.enter_context(dask_executor(scheduler))
@@ -102,6 +103,9 @@ def report(outcome: "Outcome") -> None:
     say(f"{totals}, {format_size(summary.bytes)} ({work})")
     for remark in remarks(summary):
         say(remark)
+    if outcome.dropped_columns:
+        dropped = ", ".join(outcome.dropped_columns)
+        say(f"warning: --column replaces all the earlier columns, so these are gone: {dropped}")
     emit(str(outcome.catalog.path))
 
 

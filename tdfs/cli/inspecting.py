@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -118,10 +118,10 @@ def sql(source: str, query: str, as_json: bool, root: str | None) -> None:
         for record in indexer.query_dicts(catalog, query):
             print(json.dumps(record, default=bytes.hex))
         return
-    with indexer.run_query(catalog, query) as cursor:
-        if cursor.description:
-            emit(*(column[0] for column in cursor.description))
-        for row in cursor:
+    with indexer.run_query(catalog, query) as result:
+        if result.names:
+            emit(*result.names)
+        for row in chain.from_iterable(result.chunks):
             emit(*map(_cell, row))
 
 

@@ -155,7 +155,7 @@ class StoredFile(File):
             self._check()
 
     def read(self, offset: int, size: int) -> bytes:
-        return self._shard.stream_for((self._row,)).read(self._offset + offset, size)
+        return self._shard.read(self._row, self._offset + offset, size)
 
     def _check(self) -> None:
         stream = self._shard.stream_for((self._row,))

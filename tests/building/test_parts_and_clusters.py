@@ -10,8 +10,9 @@ from contextlib import closing
 import pytest
 from distributed import Client, LocalCluster
 
+from indexer.building.jobs import Request
 from indexer.building.parts import SourcePart
-from indexer.building.refresh import Request, merge, refresh
+from indexer.building.refresh import merge, refresh
 from tdfs import Index, TdfsError, build_index
 from tests.support.shards import numbered_tar, numbered_tars, rollout
 from tests.support.tools import tdfs

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from indexer.building.refresh import Request, refresh
+from indexer.building.jobs import Request
+from indexer.building.refresh import refresh
 from tdfs import Index, StaleIndexError, TdfsError, TdfsWarning, build_index
 from tests.support.compare import in_tree
 from tests.support.shards import numbered_tar, numbered_tars, overwrite, rollout, write_zip

@@ -1,0 +1,38 @@
+"""The public view `samples`, whose columns differ from index to index."""
+
+from indexer.database.rows import ROW_BITS, ROW_MASK, Options, quoted
+
+# Rows of a grid have no records, so the view counts them out.
+_SELECT = f"""
+WITH RECURSIVE grid_rows (shard, row, samples) AS (
+    SELECT id, 0, samples FROM shard_files WHERE samples > 0 AND NOT has_sample_records
+    UNION ALL
+    SELECT shard, row + 1, samples FROM grid_rows WHERE row + 1 < samples
+)
+SELECT
+    s.first_sample + (r.id & {ROW_MASK}) AS number,
+    s.name AS shard,
+    r.id & {ROW_MASK} AS row,
+    coalesce(r.alias, r.key, s.name || '/' || (r.id & {ROW_MASK})) AS key,
+    r.size + s.grid_size AS size
+    {{of_records}}
+FROM shard_files AS s
+CROSS JOIN records AS r ON r.id >= s.id << {ROW_BITS} AND r.id < (s.id << {ROW_BITS}) + s.samples
+UNION ALL
+SELECT s.first_sample + g.row, s.name, g.row, s.name || '/' || g.row, s.grid_size {{of_grids}}
+FROM grid_rows AS g
+CROSS JOIN shard_files AS s ON s.id = g.shard
+"""
+
+
+def samples_view(options: Options) -> str:
+    def columns(record_id: str) -> str:
+        # Given a join, SQLite would index `label = 3` on the fly, and walk that for each shard.
+        return "".join(
+            f",\n    (SELECT c{number} FROM column_values WHERE id = {record_id}) AS {quoted(name)}"
+            for number, name in enumerate(options.columns)
+        )
+
+    return _SELECT.format(
+        of_records=columns("r.id"), of_grids=columns(f"s.id << {ROW_BITS} | g.row")
+    )
