@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tdfs import Index, IndexedShardDataset, build_index, make_loader, mix
-from tests.support.compare import node_at
+from tests.support.compare import in_tree, node_at
 from tests.support.shards import numbered_tar
 from tests.support.tools import FIXTURES, tdfs
 
@@ -69,3 +69,36 @@ def test_a_released_loader_state_resumes(index, saved):
     loader = make_loader(Numbers(index), batch_size=3, window=saved["state"]["window"])
     loader.load_state_dict(saved["state"])
     assert [number for batch in loader for number in batch.tolist()] == saved["rest"]
+
+
+def views_of(path):
+    with closing(sqlite3.connect(path)) as database:
+        views = ("shards", "samples", "members")
+        return [database.execute(f"SELECT * FROM {view}").fetchall() for view in views]
+
+
+def test_format_1_is_read_without_being_written(index):
+    before = {path: path.read_bytes() for path in index.parent.rglob("*") if path.is_file()}
+    assert len(IndexedShardDataset(index).where("label = 3")[:]) == 1
+    assert {p: p.read_bytes() for p in index.parent.rglob("*") if p.is_file()} == before
+
+
+def test_format_1_becomes_format_2_when_changed_and_reads_no_shard(index, tmp_path):
+    samples, views, tree = Index(index).read(slice(None)), views_of(index), in_tree(index)
+    notes = json.loads(tdfs("info", index, "--json").out)["oddities"]
+    away = [(path, tmp_path / path.name) for path in index.parent.iterdir() if path != index]
+    for path, hidden in away:
+        path.rename(hidden)
+    build_index(index, on_error="skip")
+    for path, hidden in away:
+        hidden.rename(path)
+    assert index.read_bytes()[60:64] == (2).to_bytes(4, "big")
+    assert (Index(index).read(slice(None)), views_of(index), in_tree(index)) == (
+        samples,
+        views,
+        tree,
+    )
+    assert json.loads(tdfs("info", index, "--json").out)["oddities"] == notes != {}
+    loader = make_loader(Numbers(index), batch_size=3)
+    loader.load_state_dict(ORDERS["loaders"][0]["state"])
+    assert [number for batch in loader for number in batch.tolist()] == ORDERS["loaders"][0]["rest"]
