@@ -1,10 +1,11 @@
 # The door: every name that `tdfs` may import from `indexer`, and where it is defined.
 
-from .building.discover import Source, find_shards, items_of
+from .building.discover import find_shards
 from .building.index_files import FOLDER_INDEX
 from .building.jobs import Request
 from .building.parts import SourcePart
 from .building.refresh import Outcome, existing_index, merge, refresh
+from .building.spellings import Source, items_of
 from .building.verify import unindexed, verify
 from .codecs.dtypes import ITEM_SIZES
 from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS, Content
@@ -31,6 +32,7 @@ from .database.rows import ShardRow
 from .database.scratch import SortedFiles
 from .errors import (
     CheckpointError,
+    DamagedShardError,
     DecodeError,
     IndexFileError,
     MountError,
@@ -46,7 +48,7 @@ from .errors import (
     describe_place,
     reason,
 )
-from .index import Index, build_index, index_of, open_shards, skipped_warning
+from .index import Index, build_index, index_of, open_shards, skipped_warning, source_warnings
 from .layout import KEY_FIELD, Encoding, Field, FieldName, Integers
 from .limits import (
     MAX_FIELD_BYTES,
@@ -114,6 +116,7 @@ __all__ = [
     "CheckpointError",
     "Column",
     "Content",
+    "DamagedShardError",
     "DecodeError",
     "Encoding",
     "Fetched",
@@ -202,6 +205,7 @@ __all__ = [
     "samples_with_key",
     "select_fields",
     "skipped_warning",
+    "source_warnings",
     "split_path",
     "summarise",
     "to_bytes",

@@ -39,6 +39,10 @@ class ShardError(TdfsError):
     """A shard is damaged, unreadable, or of a kind that tdfs does not read."""
 
 
+class DamagedShardError(ShardError):
+    """A shard breaks its format's rules, so a sound copy of it would help."""
+
+
 class StaleShardError(TdfsError):
     """A shard is no longer what was indexed."""
 
@@ -103,6 +107,11 @@ def describe_place(
 
 
 def damaged(shard: str, offset: int, cause: str) -> ShardError:
+    return DamagedShardError(f"at offset {offset}: {cause}", shard=shard)
+
+
+def unsupported(shard: str, offset: int, cause: str) -> ShardError:
+    """For a shard that may well be sound, such as one that is encrypted or past a limit."""
     return ShardError(f"at offset {offset}: {cause}", shard=shard)
 
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from indexer.building.discover import Source
 from indexer.building.jobs import Progress, Request
-from indexer.building.refresh import refresh
+from indexer.building.refresh import Outcome, refresh
+from indexer.building.strays import SourceWarning
 from indexer.database.catalog import Catalog
 from indexer.errors import TdfsWarning
 from indexer.layout import Field
@@ -148,11 +149,16 @@ def skipped_warning(catalog: Catalog) -> str | None:
     )
 
 
+def source_warnings(outcome: Outcome) -> list[str]:
+    """On what looked like shards but was passed over. Opening a current index says none of it."""
+    return [text for text in outcome.remarks if outcome.is_new and isinstance(text, SourceWarning)]
+
+
 def _open(source: Source, request: Request, root: str | os.PathLike[str] | None) -> OpenShards:
     outcome = refresh(source, request)
     catalog = outcome.catalog
     remarks = [f"{catalog.path}: {text}" for text in advice(catalog)] if outcome.is_new else []
-    for warning in filter(None, [skipped_warning(catalog), *remarks]):
+    for warning in filter(None, [skipped_warning(catalog), *source_warnings(outcome), *remarks]):
         warnings.warn(warning, TdfsWarning, stacklevel=3)
     return OpenShards(catalog, root, request.access)
 

@@ -1,6 +1,7 @@
 """Bounds on input, far above real use, so that a damaged length cannot exhaust the machine."""
 
 MAX_PATH_BYTES = 16 << 10
+MAX_PATH_DEPTH = 256  # each folder on the way is recorded under its whole path
 MAX_KEY_DEPTH = 64
 MAX_TENSOR_DIMS = 32
 MAX_TAR_EXTENSION_BYTES = 16 << 20

@@ -7,6 +7,7 @@ class Oddity(Enum):
     """Something unusual that does not stop a shard from being read. Each is counted."""
 
     NO_SAMPLES = "shards with no samples"
+    IDENTICAL_SHARDS = "shards that look identical to an earlier one"
     INFLATED_INTO_CACHE = (
         "shards that are inflated into the disk cache when read (see `tdfs cache`)"
     )
@@ -14,12 +15,14 @@ class Oddity(Enum):
         "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)"
     )
     NO_END_MARK = "tars with no end mark, which may have been cut short"
+    ZERO_TAIL = "tars that end in a long run of zeros, as an unfinished download does"
     JOINED_TARS = "tars joined onto another with cat, read as well"
     DATA_AFTER_END = "tars with other data after their end, ignored"
     BROKEN_HARD_LINKS = "hard links to a missing member, left out"
     BROKEN_SYMLINKS = "symbolic links to no file of their shard, in no sample"
     METADATA_FILES = "files under __MACOSX/ or __meta__/, in no sample"
     DOT_FILES = "dot files, in no sample"
+    DOT_FOLDER_FILES = "files in dot folders, in no sample"
     DOTLESS_FILES = "files with no dot in their name, in no sample"
     SCATTERED_SAMPLES = "samples whose members are not adjacent"
     REPEATED_KEYS = "samples that repeat a key of their shard"
@@ -37,5 +40,6 @@ _OUTSIDE_SAMPLES = {
     Oddity.BROKEN_SYMLINKS,
     Oddity.METADATA_FILES,
     Oddity.DOT_FILES,
+    Oddity.DOT_FOLDER_FILES,
     Oddity.DOTLESS_FILES,
 }

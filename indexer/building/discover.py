@@ -1,28 +1,39 @@
 """What a SOURCE means: which shards, in what order, under what names."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import compress, count, islice
-from typing import NamedTuple, TypeAlias
-from urllib.parse import unquote
+from itertools import count, islice
+from typing import NamedTuple
 
 from braceexpand import braceexpand
 
+from indexer.building import strays
 from indexer.building.index_files import FOLDER_INDEX, is_index_file, open_index
+from indexer.building.shard_lists import HUB_FOLDERS, hub_snapshots, wids_shards
+from indexer.building.spellings import Source, items_of
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
-from indexer.formats import FORMATS, is_shard_file, is_shard_folder, promised_format
+from indexer.formats import FORMATS, is_shard_folder, promised_format
 from indexer.formats.base import Format, NotAManifestError
 from indexer.names import folder_of, natural_key
 from indexer.storage.cache import cache_folder
 from indexer.storage.listing import SourcePath, is_pattern, matches, named_path
-from indexer.storage.locations import Access, Url, as_local, as_path, is_local, is_url, public
+from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
 from indexer.storage.mounts import mount_points
 from indexer.storage.stream import at_once, in_turn
 
-Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+__all__ = [
+    "Found",
+    "FoundShard",
+    "Source",
+    "find_shards",
+    "indexes_in",
+    "items_of",
+    "shards_of_indexes",
+    "sole_index",
+]
 
 _MOST_EXPANSIONS = 1_000_000
 _BY_MANIFEST = {found.manifest: found for found in FORMATS.values() if found.manifest}
@@ -42,25 +53,14 @@ class Found:
 
     shards: list[FoundShard]
     indexes: list[Catalog]
-    remarks: list[str] = field(default_factory=list)  # such as what was passed over
+    remarks: list[str] = field(default_factory=list)  # on what was passed over
 
 
 class _Candidate(NamedTuple):
     path: SourcePath
     must_be_shard: bool  # if not, it is passed over unless it looks like one
     top: SourcePath | None = None  # the folder that its name starts from, if not its own
-
-
-def items_of(source: Source) -> list[str]:
-    """The paths, patterns and URLs that a source lists."""
-    items = [source] if isinstance(source, str | os.PathLike) else list(source)
-    if not items:
-        raise SourceError("the source is an empty list")
-    texts = [os.fspath(item) for item in items]
-    for text in texts:
-        if not text or "\0" in text:
-            raise SourceError(f"{public(text)!r} is not a path")
-    return list(map(_plain, texts))
+    is_chosen: bool = False  # named alone or in a list that no shell made, so never a leftover
 
 
 def sole_index(items: list[str], access: Access) -> Catalog | None:
@@ -76,7 +76,8 @@ def indexes_in(items: list[str], access: Access) -> list[Catalog]:
 
 
 def find_shards(items: list[str], access: Access) -> Found:
-    named = [found for item in items for found in _expand(item, access, is_alone=len(items) == 1)]
+    is_alone = len(items) == 1 or all(public(item).endswith(".json") for item in items)
+    named = [found for item in items for found in _expand(item, access, is_alone=is_alone)]
     candidates = [candidate for candidate in named if isinstance(candidate, _Candidate)]
     folders = {candidate.path.parent.location for candidate in candidates}
     search, naming = _Search(candidates), _Naming()
@@ -87,14 +88,14 @@ def find_shards(items: list[str], access: Access) -> Found:
         # `shards/*` also matches the folder's own index.
         elif os.path.basename(one) != FOLDER_INDEX or folder_of(one) not in folders:
             naming.add_index(open_index(one, access))
-    return naming.found(", ".join(map(public, items[:3])))
+    return naming.found(", ".join(map(public, items[:3])), search.passed_over)
 
 
 def shards_of_indexes(indexes: list[Catalog]) -> Found:
     naming = _Naming()
     for index in indexes:
         naming.add_index(index)
-    return naming.found(str(indexes[0].path))
+    return naming.found(str(indexes[0].path), {})
 
 
 def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate | str]:
@@ -112,12 +113,18 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
             yield named_path(text, access, may_be_folder=False).location if is_local(text) else text
         else:
             name = public(text).rpartition("/")[2]
-            if is_url(text) and name in _BY_MANIFEST:  # its credentials are for its shards too
+            is_list = name.endswith(".json")
+            if is_url(text) and is_list:  # its credentials are for its shards too
                 url = Url.parse(text)
                 access.admit_folder(url._replace(rest=folder_of(url.rest)).full)
             may_be_folder = not promised_format(name) and name not in _BY_MANIFEST
             path = named_path(text, access, may_be_folder=may_be_folder)
-            yield _Candidate(path, is_alone or not is_literal)
+            must_be_shard = is_alone or not is_literal
+            listed = wids_shards(path) if is_list and must_be_shard and not path.is_folder else None
+            if listed is not None:
+                yield from (_Candidate(shard, True, is_chosen=True) for shard in listed)
+            else:
+                yield _Candidate(path, must_be_shard, is_chosen=is_alone or text != item)
 
 
 class _Search:
@@ -128,26 +135,47 @@ class _Search:
         self._visited: set[str] = set()
         self._named = {candidate.path.location for candidate in named}
         self._listed: set[str] = set()  # manifests whose shards have been given
+        self.passed_over: dict[SourcePath, strays.Stray] = {}
 
     def shards_of_each(self, named: list[_Candidate]) -> list[tuple[str, list[str]]]:
         """The folder that the shards' names start from, and their locations."""
         found = list(map(self._candidates_in, named))
-        # Looking inside a remote file takes several requests, so all are looked at together.
-        unsure = [path for _, inside in found for path, is_sure, _ in inside if not is_sure]
-        each = at_once if any(path.is_remote for path in unsure) else in_turn
-        shards = set(compress(unsure, each(is_shard_file, unsure)))
+        self._sift([one for _, inside in found for one in inside if not one.is_chosen])
         return [
             (
                 as_path((candidate.top or top).location),
-                [path.location for path, is_sure, _ in inside if is_sure or path in shards],
+                [one.path.location for one in inside if one.path not in self.passed_over],
             )
             for candidate, (top, inside) in zip(named, found, strict=True)
         ]
 
+    def _sift(self, candidates: list[_Candidate]) -> None:
+        """Passes over those that are not shards."""
+        unsure, tars, leftovers = [], [], []
+        for path, must_be_shard, *_ in candidates:
+            if promised_format(path.name):
+                tars += [path] if path.name.lower().endswith(".tar") else []
+            elif (original := strays.without_leftover_ending(path, self._named)) is None:
+                unsure += [] if must_be_shard else [path]
+            elif must_be_shard or promised_format(original):
+                self.passed_over[path] = strays.LEFTOVER
+            else:
+                leftovers.append(path)
+        # Looking inside a remote file takes several requests, so all are looked at together.
+        paths = list(dict.fromkeys([*unsure, *leftovers, *strays.possible_checkpoints(tars)]))
+        each = at_once if any(path.is_remote for path in paths) else in_turn
+        verdicts = dict(zip(paths, each(strays.look_inside, paths), strict=True))
+        verdicts |= {path: verdicts[path] or strays.LEFTOVER for path in leftovers}
+        self.passed_over |= {path: stray for path, stray in verdicts.items() if stray}
+
     def _candidates_in(self, named: _Candidate) -> tuple[SourcePath, list[_Candidate]]:
         path = named.path
+        is_matched = not named.is_chosen and path.name in HUB_FOLDERS  # as by `cache/*`
+        if is_matched and path.is_folder and hub_snapshots(path.parent):
+            path = path.parent
         if path.is_folder and not is_shard_folder(path):
-            return path, self._search(path)
+            top = self._snapshot_in(path) or path
+            return top, self._search(top)
         if named.must_be_shard and path.name in _BY_MANIFEST and (path.is_remote or path.exists()):
             return path.parent, self._from_manifest(_BY_MANIFEST[path.name], path.parent)
         promised = None if named.must_be_shard else promised_format(path.name)
@@ -157,7 +185,13 @@ class _Search:
                 is_first = manifest not in self._listed
                 self._listed.add(manifest)
                 return path.parent, self._from_manifest(promised, path.parent) if is_first else []
-        return path.parent, [self._file(path, named.must_be_shard or path.is_folder)]
+        return path.parent, [named._replace(must_be_shard=named.must_be_shard or path.is_folder)]
+
+    def _snapshot_in(self, folder: SourcePath) -> SourcePath | None:
+        """What a Hugging Face cache stands for. Its blobs are the same shards again."""
+        snapshots = hub_snapshots(folder)
+        self.passed_over |= dict.fromkeys(snapshots[1:], strays.OTHER_REVISION)
+        return snapshots[0] if snapshots else None
 
     def _search(self, top: SourcePath) -> list[_Candidate]:
         real = top.real_location()
@@ -174,18 +208,18 @@ class _Search:
         listed_formats = []
         for shard_format in filter(None, (_BY_MANIFEST.get(child.name) for child in children)):
             is_expected = any(promised_format(child.name) is shard_format for child in children)
-            with suppress(
-                *[] if is_expected else [NotAManifestError]
-            ):  # it may be any `index.json`
+            # Without such shards beside it, it may be any `index.json`.
+            with suppress(*[] if is_expected else [NotAManifestError]):
                 yield from self._from_manifest(shard_format, folder)
                 listed_formats.append(shard_format)
+        own_files = {FOLDER_INDEX, *(listed.manifest for listed in listed_formats)}
         for child in children:
-            if child.location in self._off_limits:
+            if child.location in self._off_limits or child.name in own_files:
                 continue
             if child.is_folder:
                 yield from self._enter(child, real_top)
             elif promised_format(child.name) not in listed_formats:  # else the manifest decides
-                yield self._file(child, False)
+                yield _Candidate(child, False)
 
     def _enter(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
         real = folder.real_location()
@@ -198,16 +232,12 @@ class _Search:
         if is_shard_folder(folder):
             yield _Candidate(folder, True)
         else:
-            yield from self._walk(folder, real_top)
+            yield from self._walk(self._snapshot_in(folder) or folder, real_top)
 
     @staticmethod
     def _from_manifest(shard_format: Format, folder: SourcePath) -> list[_Candidate]:
-        return [_Candidate(path, True) for path in shard_format.listed_shards(folder)]
-
-    @staticmethod
-    def _file(path: SourcePath, is_sure: bool) -> _Candidate:
-        """A file whose name promises a shard must be one, and needs no look inside."""
-        return _Candidate(path, is_sure or promised_format(path.name) is not None)
+        listed = shard_format.listed_shards(folder)
+        return [_Candidate(path, True, is_chosen=True) for path in listed]
 
 
 class _Naming:
@@ -234,11 +264,14 @@ class _Naming:
                 raise SourceError(f"{location}: the shard is listed twice")
             self._is_indexed[location] = False
 
-    def found(self, source: str) -> Found:
+    def found(self, source: str, passed_over: dict[SourcePath, strays.Stray]) -> Found:
+        remarks = strays.remarks_on(passed_over)
         if not self._is_indexed:
+            cause = "no shards found (looked for tar, zip, .tdz, memmap and MDS)"
+            is_loose = set(passed_over.values()) == {strays.NO_SHARD}
             raise SourceError(
-                f"{source}: no shards found (looked for tar, zip, .tdz, memmap and MDS; "
-                "`tdfs pack --files` makes shards of loose files)"
+                "; ".join([f"{source}: {cause}", *remarks]),
+                remedy="`tdfs pack --files` makes shards of loose files" if is_loose else "",
             )
         root = os.path.commonpath(self._roots)
         real_root = os.path.realpath(root)
@@ -250,16 +283,7 @@ class _Naming:
             names = (path + (f"~{number}" if number > 1 else "") for number in count(1))
             name = next(name for name in names if name not in shards)  # only remote ones clash
             shards[name] = FoundShard(name, location, is_indexed)
-        return Found(list(shards.values()), self._indexes)
-
-
-def _plain(text: str) -> str:
-    if text.startswith("file://"):
-        path = text.removeprefix("file://")
-        return path if os.path.lexists(path) else unquote(path)
-    if os.path.lexists(text):
-        return as_local(text)
-    return os.path.expanduser(text)
+        return Found(list(shards.values()), self._indexes, remarks)
 
 
 def _braces(item: str) -> list[str]:

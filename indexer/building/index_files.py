@@ -11,7 +11,7 @@ from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
 from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, reason
-from indexer.formats import is_shard_folder
+from indexer.formats import foreign, is_shard_folder
 from indexer.formats.base import HEAD_BYTES
 from indexer.names import INDEX_SUFFIXES, folder_of
 from indexer.storage.cache import cache_folder
@@ -43,7 +43,7 @@ def is_index_file(source: str) -> bool:
 
 
 def open_index(source: str, access: Access) -> Catalog:
-    return _fetch_index(source, access) if is_url(source) else Catalog(Path(source).absolute())
+    return _fetch_index(source, access) if is_url(source) else _open(Path(source).absolute())
 
 
 def sound_index_at(path: Path) -> Catalog | None:
@@ -51,7 +51,7 @@ def sound_index_at(path: Path) -> Catalog | None:
     if not path.exists() or not path.stat().st_size:
         return None
     try:
-        catalog = Catalog(path)
+        catalog = _open(path)
         catalog.shards()
         _ = catalog.options
     except IndexFileError as error:
@@ -66,6 +66,16 @@ def options_left_in(path: Path) -> Options | None:
     with suppress(IndexFileError):
         return Catalog(path).options
     return None
+
+
+def _open(path: Path, folder: str | None = None) -> Catalog:
+    try:
+        return Catalog(path, folder=folder)
+    except IndexFileError:
+        if foreign.is_lfs_pointer(_head(str(path))):
+            cause = foreign.about_lfs_pointer(folder or str(path))
+            raise IndexFileError(cause, index=path) from None
+        raise
 
 
 def _fetch_index(source: str, access: Access) -> Catalog:
@@ -83,9 +93,7 @@ def _fetch_index(source: str, access: Access) -> Catalog:
         cause = f"cannot keep a copy in {folder}: {reason(error)}"
         raise IndexFileError(f"{location}: {cause}") from None
     try:
-        return Catalog(
-            path, folder=access.admit_folder(url._replace(rest=folder_of(url.rest)).full)
-        )
+        return _open(path, folder=access.admit_folder(url._replace(rest=folder_of(url.rest)).full))
     except IndexFileError as error:
         path.unlink(missing_ok=True)
         raise type(error)(error.cause, index=location, remedy=error.remedy) from None

@@ -5,7 +5,8 @@ A new format is a module or package with a `Format`, and an entry in `FORMATS`.
 
 from typing import NamedTuple
 
-from indexer.errors import RemoteError, ShardError, SourceError, TdfsError
+from indexer.errors import ShardError, damaged
+from indexer.formats import foreign
 from indexer.formats.base import HEAD_BYTES, Contents, Format, ScanStream
 from indexer.formats.mds import Mds
 from indexer.formats.tar import Tar
@@ -29,11 +30,6 @@ _SHARD_ENDINGS = {
     for suffix in shard_format.suffixes
     for compression in _COMPRESSED
 }
-# Zips inside, but nobody who keeps one beside their shards means it as a shard.
-_DOCUMENT_ENDINGS = (
-    ".npz", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".keras", ".whl", ".egg", ".jar",
-    ".docx", ".xlsx", ".pptx", ".odt", ".ods", ".odp", ".epub",
-)  # fmt: skip
 
 
 class Detected(NamedTuple):
@@ -44,21 +40,15 @@ class Detected(NamedTuple):
 def promised_format(path: str) -> Format | None:
     """The format that a file's name promises, if any."""
     name = path.lower()
-    return next((found for ending, found in _SHARD_ENDINGS.items() if name.endswith(ending)), None)
+    last = name.rfind(".")
+    endings = name[last:], name[name.rfind(".", 0, max(last, 0)) :]
+    return _SHARD_ENDINGS.get(endings[0]) or _SHARD_ENDINGS.get(endings[1])
 
 
-def is_shard_file(path: SourcePath) -> bool:
-    """Whether a file whose name promises nothing is a shard all the same."""
-    if path.name.lower().endswith(_DOCUMENT_ENDINGS):
-        return False
-    try:
-        head = path.head(HEAD_BYTES)
-        if head and compression.sniff(head, path.name):
-            head = _inflated_head(path.open())[0]
-    except (RemoteError, SourceError):
-        raise
-    except TdfsError:
-        return False
+def has_shard_content(path: SourcePath, head: bytes) -> bool:
+    """Whether a file that starts with `head` is of a format that is read, once decompressed."""
+    if head and compression.sniff(head, path.name):
+        head = _inflated_head(path.open())[0]
     return any(head) and any(found.recognises(head) for found in FORMATS.values())
 
 
@@ -77,7 +67,17 @@ def detect(origin: Origin) -> Detected:
     if candidates:
         return Detected(candidates, codec)
     if not head:
-        raise ShardError("at offset 0: the file is empty", shard=origin.name)
+        raise damaged(origin.name, 0, "the file is empty")
+    if foreign.is_lfs_pointer(head):
+        raise ShardError(foreign.about_lfs_pointer(origin.name), shard=origin.name)
+    # Before looking for a zip's end, which an archive that holds a zip may have as well.
+    if kind := foreign.unread_format(head, origin.name):
+        advice = "; unpack it, or make a tar of it" if foreign.is_unread_archive(head) else ""
+        raise ShardError(
+            f"its format is {kind}, which tdfs does not read{advice}", shard=origin.name
+        )
+    if foreign.is_torch_checkpoint(head):
+        raise ShardError("a torch checkpoint, not a shard", shard=origin.name)
     if not codec and is_consolidated(origin):
         raise ShardError(
             "a consolidated TensorDict, which is not read; load it with "
@@ -86,8 +86,6 @@ def detect(origin: Origin) -> Detected:
         )
     if not codec and promised is not FORMATS["tar"] and find_end(origin) is not None:
         return Detected([FORMATS["tensordict"], FORMATS["zip"]], None)  # with something in front
-    if head.startswith(b"version https://git-lfs"):
-        raise ShardError("a Git LFS pointer, not the shard; run `git lfs pull`", shard=origin.name)
     raise ShardError(
         f"at offset 0: not a tar, zip, TensorDict or MDS shard, or one whose "
         f"first header is damaged or cut short (it starts with {head[:16]!r})",
@@ -98,7 +96,7 @@ def detect(origin: Origin) -> Detected:
 def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
     head = origin.read(0, min(HEAD_BYTES, origin.size))
     # A tar's first name, or an MDS shard's sample count, can look like a codec's magic.
-    is_plain = FORMATS["tar"].recognises(head) and any(head)
+    is_plain = (FORMATS["tar"].recognises(head) and any(head)) or foreign.is_lfs_pointer(head)
     codec = None if is_plain else compression.sniff(head, origin.name)
     if codec and origin.name.endswith(".mds") and FORMATS["mds"].recognises(head):
         codec = None
@@ -106,8 +104,9 @@ def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
 
 
 def open_and_scan(
-    origin: Origin, access: Access, split: Split
+    origin: Origin, access: Access, split: Split, *, scanner: int | None = None
 ) -> tuple[Format, ScanStream, Contents]:
+    """`scanner` is the index format whose rules to scan by, where they are not today's."""
     candidates, codec = detect(origin)
     extents = []
     if codec:
@@ -115,6 +114,7 @@ def open_and_scan(
         extents = cut(origin, codec)
     for shard_format in candidates:
         stream = ScanStream(origin, extents, source_path(origin.name, access))
+        stream.has_format_1_rules = scanner == 1
         if contents := shard_format.scan(stream, split):
             return shard_format, stream, contents
     raise ShardError("not a shard of any format that tdfs reads", shard=origin.name)

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from indexer.errors import ShardError
+from indexer.formats.base import ScanStream
 from indexer.layout import Integers, Link
+from indexer.limits import MAX_PATH_DEPTH
 from indexer.names import folder_of, normalise, to_bytes
 from indexer.oddities import Oddity
 
@@ -51,6 +54,16 @@ class Listing:
         columns = self.offsets, self.sizes, self.modes, self.mtimes, self.headers
         for column, values in zip(columns, numbers, strict=True):
             column.frombytes(values.tobytes())
+
+    def check_depth(self, stream: ScanStream) -> None:
+        if stream.has_format_1_rules or max(map(len, self.names), default=0) <= 2 * MAX_PATH_DEPTH:
+            return
+        for name in self.names:
+            if name.count("/") >= MAX_PATH_DEPTH and normalise(name).count("/") >= MAX_PATH_DEPTH:
+                cause = (
+                    f"the path {name[:60]}... is deeper than the limit of {MAX_PATH_DEPTH} names"
+                )
+                raise ShardError(cause, shard=stream.name)
 
 
 class Unpacked:

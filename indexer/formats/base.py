@@ -1,5 +1,6 @@
 """What a format is given to scan a shard with, and what it gives back."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -8,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from indexer.errors import SourceError, damaged
+from indexer.errors import SourceError, unsupported
 from indexer.layout import Integers, Layout, Link, Record, layout_id
 from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
 from indexer.names import Split
 from indexer.oddities import Oddity
 from indexer.storage.extents import INDIRECT, Extent, ShardStream, finder
 from indexer.storage.listing import SourcePath
-from indexer.storage.stream import Origin
+from indexer.storage.stream import Origin, Stream
 from indexer.units import format_size
 
 HEAD_BYTES = 1024
@@ -89,6 +90,8 @@ class ScanStream(ShardStream):
     `path` leads to the files beside it.
     """
 
+    has_format_1_rules = False  # under which dot folders held samples, and paths had any depth
+
     def __init__(self, origin: Origin, compressed: list[Extent], path: SourcePath) -> None:
         self.extents, self.path = list(compressed), path
         inflated_size = compressed[-1].start + compressed[-1].size if compressed else None
@@ -100,10 +103,14 @@ class ScanStream(ShardStream):
         start = self._next_start
         if size > MAX_INFLATED_BYTES or start > INDIRECT << 8:
             limit = format_size(MAX_INFLATED_BYTES)
-            raise damaged(self.name, offset, f"a member expands past the limit of {limit}")
+            raise unsupported(self.name, offset, f"a member expands past the limit of {limit}")
         self.extents.append(Extent(start, size, method, offset, length, detail))
         self._next_start += size + 1
         return start
+
+    def _open(self, extent: Extent) -> Stream:
+        """An open extent refers to its stream. Doing so weakly frees both when the scan ends."""
+        return ShardStream._open(weakref.proxy(self), extent)
 
 
 class Format(ABC):

@@ -1,5 +1,6 @@
 """From an archive's members to records: samples by WebDataset's rules, then everything else."""
 
+import posixpath
 import stat
 from collections.abc import Hashable, Mapping
 from itertools import count
@@ -9,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.formats.archive import Listing, Unpacked
-from indexer.formats.base import Contents, Records, by_count
+from indexer.formats.base import Contents, Records, ScanStream, by_count
 from indexer.layout import Encoding, Field, Integers, Link, Part
 from indexer.names import (
     METADATA_FOLDER,
     Split,
+    folder_of,
     split_path,
     to_bytes,
     to_text,
@@ -92,15 +94,17 @@ def _split_each(paths: list[str], split: Split) -> tuple[list[str], list[str]]:
     return pieces[1:-1:2], pieces[2:-1:2]
 
 
-def group_samples(listing: Listing, split: Split) -> Contents:
+def group_samples(stream: ScanStream, listing: Listing, split: Split) -> Contents:
     """The contents of a tar or plain zip."""
     members = _Members(Unpacked(listing), split)
     contents = Contents(oddities=listing.oddities)
     is_field = members.find_fields()
+    if not members.unpacked.has_tidy_names and not stream.has_format_1_rules:
+        members.leave_out_dot_folders(is_field)
     sample_keys = members.sample_keys()
     samples = _number_samples(members, sample_keys, is_field)
     contents.samples = int(samples.max(initial=-1)) + 1
-    if scattered := len(np.unique(samples[1:][np.diff(samples) < 0])):
+    if scattered := _count_scattered(samples):
         contents.oddities[Oddity.SCATTERED_SAMPLES] = scattered
 
     rows = contents.samples + np.cumsum(~is_field) - 1
@@ -142,6 +146,24 @@ class _Members:
                 is_field[member] = False
                 listing.oddities[cause] += 1
         return is_field
+
+    def leave_out_dot_folders(self, is_field: NDArray[np.bool_]) -> None:
+        """Except those that all files share, as in an archive of `~/.cache/data`."""
+        paths = self.unpacked.paths
+        dotted = [m for m in np.flatnonzero(is_field).tolist() if "/." in f"/{paths[m]}"]
+        if not dotted:
+            return
+        # macOS adds files of its own beside the top folder.
+        folders = {
+            f"/{folder_of(path)}"
+            for path, mode in zip(paths, self.listing.modes, strict=True)
+            if not stat.S_ISDIR(mode) and "/._" not in f"/{path}" and "__MACOSX/" not in path
+        }
+        shared = posixpath.commonpath(list(folders or "/")).rstrip("/")
+        for member in dotted:
+            if "/." in f"/{paths[member]}".removeprefix(shared):
+                is_field[member] = False
+                self.listing.oddities[Oddity.DOT_FOLDER_FILES] += 1
 
     def sample_keys(self) -> Interned[str]:
         """Keys keep the `/` or `..` that paths in the mount lose."""
@@ -234,6 +256,12 @@ def _number_samples(
         latest[key][1].add(names[suffix])
         samples.append(latest[key][0])
     return np.array(samples, np.int64)
+
+
+def _count_scattered(samples: Integers) -> int:
+    """Those whose fields are in more than one run."""
+    steps = np.diff(samples, prepend=-1)
+    return int((np.bincount(samples[steps != 0]) > 1).sum()) if (steps < 0).any() else 0
 
 
 def _distinct_rows(matrix: Integers) -> tuple[list[list[int]], Integers]:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from indexer.errors import ShardError, SourceError, StaleShardError, damaged
+from indexer.formats import foreign
 from indexer.formats.base import (
     Contents,
     Format,
@@ -141,7 +142,8 @@ def _columns(stream: ScanStream, samples: int, end: int) -> list[list[Any]]:
     if listed := _manifest_entry(stream.path):
         expected = [listed[0].get(key) for key in ("samples", *_COLUMN_KEYS)]
         if expected != [samples, *columns]:
-            raise damaged(stream.name, start, f"its rows or columns differ from {_MANIFEST}")
+            cause = f"at offset {start}: its rows or columns differ from {_MANIFEST}"
+            raise ShardError(cause, shard=stream.name)  # either may be the one out of date
     return columns
 
 
@@ -177,7 +179,10 @@ def _hasher(algorithm: str) -> Any:
 
 def _manifest_entries(manifest: Origin) -> list[_Entry]:
     with suppress(LookupError, TypeError, AttributeError, RecursionError):
-        parsed = json.loads(read_side_file(manifest))
+        text = read_side_file(manifest)
+        if foreign.is_lfs_pointer(text):
+            raise ValueError(foreign.about_lfs_pointer(manifest.name))
+        parsed = json.loads(text)
         entries: list[_Entry] = parsed["shards"]
         if parsed["version"] == 2 and isinstance(entries, list) and all(map(_is_sound, entries)):
             return entries

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from indexer.errors import ShardError, damaged
+from indexer.errors import ShardError, damaged, unsupported
 from indexer.formats.archive import Listing
 from indexer.formats.base import Contents, Format, ScanStream, stored_members
 from indexer.formats.grouping import group_samples
@@ -35,6 +35,7 @@ _ZIP64, _UNIX_TIME, _UNICODE_PATH = 0x0001, 0x5455, 0x7075
 _MADE_ON_DOS = (0, 6, 11, 14)
 
 _CODECS = {8: "deflate", 12: "bz2", 14: "zip-lzma", 93: "zstd", 95: "xz"}
+_UNREAD_METHODS = {6: "method 6 (implode)", 9: "method 9 (Deflate64)", 98: "method 98 (PPMd)"}
 _ENCRYPTED, _HAS_DESCRIPTOR = 0x1, 0x8
 _DESCRIPTOR_SIZES = (12, 16, 20, 24)
 _HEADERS_AT_ONCE, _USUAL_HEADER_BYTES = 256, 1024
@@ -81,11 +82,14 @@ def read_directory(stream: Stream) -> ZipDirectory:
             raise damaged(stream.name, end64, "damaged zip64 end record")
         end = end64
     if disk or first_disk:
-        raise damaged(stream.name, end, "one part of a split zip; join the parts with `zip -s 0`")
+        raise unsupported(
+            stream.name, end, "one part of a split zip; join the parts with `zip -s 0`"
+        )
     if size + offset > end:
         raise damaged(stream.name, end, "damaged zip end record")
     if size > MAX_METADATA_BYTES:
-        raise damaged(stream.name, end, f"a central directory of {size} bytes is over the limit")
+        cause = f"a central directory of {size} bytes is over the limit"
+        raise unsupported(stream.name, end, cause)
     return ZipDirectory(end - size, count, end - size - offset, stream.read(end - size, size))
 
 
@@ -170,7 +174,7 @@ class Zip(Format):
 
     def scan(self, stream: ScanStream, split: Split) -> Contents | None:
         archive = ZipArchive(stream, read_directory(stream))
-        return group_samples(archive.listing, split)
+        return group_samples(stream, archive.listing, split)
 
     def headers_match(self, stream: ShardStream, record: Record) -> bool:
         for path, offset, _, header in stored_members(stream, record):
@@ -213,6 +217,7 @@ class ZipArchive:
                 starts = [e.header_offset for e in self.entries[member : member + _HEADERS_AT_ONCE]]
                 stream.origin.prefetch(starts, [_USUAL_HEADER_BYTES] * len(starts))
             self._add(entry, end)
+        self.listing.check_depth(stream)
 
     def passes_crc(self, member: int) -> bool:
         checksum = 0
@@ -226,20 +231,20 @@ class ZipArchive:
         stored_at = entry.header_offset + header
         gap = end - stored_at - entry.stored_size
         if gap < 0:
-            raise self._refuse(entry, "overlaps what follows it")
+            raise self._damaged(entry, "overlaps what follows it")
         offset = self._address(entry, stored_at)
         self._spans.append((offset, entry.size))
         # A gap is legal, but is also how a damaged header length would show.
         expected_gaps = _DESCRIPTOR_SIZES if entry.flags & _HAS_DESCRIPTOR else (0,)
         if gap not in expected_gaps and not self.passes_crc(member):
-            raise self._refuse(entry, "fails its CRC")
+            raise self._damaged(entry, "fails its CRC")
 
         size, permissions = entry.size, entry.unix_mode & 0o777
         if entry.name.endswith("/"):
             mode, size = stat.S_IFDIR | (permissions or 0o755), 0
         elif stat.S_ISLNK(entry.unix_mode & 0xFFFF):
             if size > MAX_PATH_BYTES:
-                raise self._refuse(entry, "is a link whose text is over the limit")
+                raise self._unsupported(entry, "is a link whose text is over the limit")
             self.listing.link_targets[member] = to_text(self._stream.read(offset, size))
             mode, size = stat.S_IFLNK | 0o777, 0
         else:
@@ -248,23 +253,27 @@ class ZipArchive:
 
     def _address(self, entry: ZipEntry, stored_at: int) -> int:
         if entry.flags & _ENCRYPTED:
-            raise self._refuse(entry, "is encrypted")
+            raise self._unsupported(entry, "is encrypted")
         if len(entry.raw_name) > MAX_PATH_BYTES:
-            raise self._refuse(entry, f"has a name over the limit of {MAX_PATH_BYTES} bytes")
+            raise self._unsupported(entry, f"has a name over the limit of {MAX_PATH_BYTES} bytes")
         if entry.method == 0:
             if entry.size != entry.stored_size:
-                raise self._refuse(entry, "is not compressed, yet has two sizes")
+                raise self._damaged(entry, "is not compressed, yet has two sizes")
             return stored_at
         if entry.method not in _CODECS:
-            raise self._refuse(entry, f"uses compression method {entry.method}, which is not read")
+            method = _UNREAD_METHODS.get(entry.method, f"method {entry.method}")
+            raise self._unsupported(entry, f"uses compression {method}, which is not read")
         if entry.crc and not entry.size:
-            raise self._refuse(entry, "is empty, yet has a CRC")
+            raise self._damaged(entry, "is empty, yet has a CRC")
         checksum = entry.crc.to_bytes(4, "little")
         return self._stream.add_extent(
             entry.size, _CODECS[entry.method], stored_at, entry.stored_size, checksum
         )
 
-    def _refuse(self, entry: ZipEntry, cause: str) -> ShardError:
+    def _unsupported(self, entry: ZipEntry, cause: str) -> ShardError:
+        return unsupported(self._stream.name, entry.header_offset, f"{entry.name[:200]} {cause}")
+
+    def _damaged(self, entry: ZipEntry, cause: str) -> ShardError:
         return damaged(self._stream.name, entry.header_offset, f"{entry.name[:200]} {cause}")
 
 

@@ -1,14 +1,21 @@
 """Classes from the names of the folders that samples are in."""
 
+import re
 import warnings
+from collections import Counter
+from collections.abc import Iterator
 
 from indexer.database import query
 from indexer.database.catalog import Catalog
 from indexer.errors import QueryError, TdfsWarning
 from indexer.formats import FORMATS
-from indexer.names import folder_of, to_text
+from indexer.names import folder_of, natural_key, to_text
 
 LABEL_FIELD = "label"
+
+_KINDS_OF_FILE = re.compile(r"(?:jpeg)?images?|imgs?|frames|masks|labels|annotations|audio|data")
+_SPLITS = re.compile(r"train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev")
+_PAPERWORK = re.compile(r"licen[cs]e|readme|copying|notice|citation|changelog")
 
 
 class FolderLabels:
@@ -16,16 +23,17 @@ class FolderLabels:
 
     def __init__(self, catalog: Catalog) -> None:
         _check_fits(catalog)
-        names = set()
+        keys = []
         for shard, key in query.one_key_of_each_folder(catalog):
             if not _parent(key):
                 raise QueryError(
                     f"labels='folder', but sample {key!r} is in no folder", shard=shard
                 )
-            names.add(_parent(key))
-        if len(names) == 1:
-            cause = f"there is one class, since every sample is in a folder named {min(names)!r}"
-            warnings.warn(f"{catalog.path}: {cause}", TdfsWarning, stacklevel=3)
+            keys.append(key)
+        names = set(map(_parent, keys))
+        if doubts := list(_doubts(keys, sorted(names))):
+            message = f"{catalog.path}: labels='folder' may be wrong: {'; '.join(doubts)}"
+            warnings.warn(message, TdfsWarning, stacklevel=3)
         self.labels = {name: label for label, name in enumerate(sorted(names))}
 
     def of_key(self, key: str) -> int:
@@ -37,6 +45,45 @@ class FolderLabels:
 
 def _parent(key: str) -> str:
     return folder_of(key).rstrip("/").rpartition("/")[2]
+
+
+def _doubts(keys: list[str], names: list[str]) -> Iterator[str]:
+    """What makes the classes look unintended, given one key from each folder."""
+    if len(names) == 1:
+        yield f"there is one class, since every sample is in a folder named {names[0]!r}"
+        return
+    if stray := _stray(keys):
+        yield f"sample {stray!r} is not where the others are, yet its class is {_parent(stray)!r}"
+    folders = Counter(map(_parent, keys))
+    if shared := [n for n in names if folders[n] > 1 and _KINDS_OF_FILE.fullmatch(n.lower())]:
+        yield f"{folders[shared[0]]:,} folders named {shared[0]!r} make one class"
+    elif names and all(_SPLITS.fullmatch(name.lower()) for name in names):
+        yield f"the classes are the splits {', '.join(names)}"
+    spellings = Counter(name.casefold().strip() for name in names)
+    if twins := [name for name in names if spellings[name.casefold().strip()] > 1]:
+        yield f"classes such as {twins[0]!r} differ from another only in case or spaces"
+    is_numbered = len({re.sub("[0-9]+", "0", name) for name in names}) == 1
+    for label, name in enumerate(sorted(names, key=natural_key) if is_numbered else ()):
+        if name != names[label]:
+            yield f"numbered folders are sorted as text, so {names[label]!r} has the label {label}"
+            break
+
+
+def _stray(keys: list[str]) -> str | None:
+    """A sample that lies above other classes or at an odd depth, or is a licence or the like."""
+    folders = {folder_of(key): key for key in keys}
+    above = {folder_of(folder) for folder in folders}
+    depths = Counter(folder.count("/") for folder in folders)
+    usual = max(depths, key=lambda depth: (depths[depth], depth), default=0)
+    classes = {_parent(key) for folder, key in folders.items() if folder.count("/") == usual}
+    strays = (
+        key
+        for folder, key in folders.items()
+        if folder in above
+        or _parent(key) not in classes
+        or _PAPERWORK.fullmatch(key.rpartition("/")[2].lower())
+    )
+    return next(strays, None)
 
 
 def _check_fits(catalog: Catalog) -> None:

@@ -1,19 +1,21 @@
 """What an index holds, in totals."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from indexer.codecs import codec_of
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
-from indexer.layout import Encoding, Field, FieldName
+from indexer.layout import Encoding, Field, FieldName, Layout
 from indexer.oddities import Oddity
 from indexer.reading.column_arrays import column_advice
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
 _RARE_SHARE = 0.1
+_NAMED_SHARDS = 4
 
 
 @dataclass
@@ -40,14 +42,24 @@ class Summary:
     oddities: dict[str, int]
     skipped: dict[str, str]
     advice: list[str]
+    oddity_shards: dict[str, list[str]]  # the first few that each oddity is in
 
 
 def summarise(catalog: Catalog) -> Summary:
     rows = catalog.shards()
     good = [row for row in rows if row.error is None]
-    oddities = total_oddities(good)
-    if unlike := _samples_with_other_fields(catalog):
-        oddities[Oddity.UNCOMMON_FIELDS] = unlike
+    oddities: Counter[Oddity] = Counter()
+    places: dict[Oddity, list[str]] = {}
+    for row in good:
+        for oddity, count in row.oddity_counts().items():
+            oddities[oddity] += count
+            places.setdefault(oddity, []).append(row.name)
+    if twins := _identical_shards(good):
+        oddities[Oddity.IDENTICAL_SHARDS] = sum(len(names) - 1 for names in twins)
+        places[Oddity.IDENTICAL_SHARDS] = [name for names in twins for name in names]
+    if unlike := _uncommon_layouts(catalog):
+        oddities[Oddity.UNCOMMON_FIELDS] = sum(unlike.values())
+        places[Oddity.UNCOMMON_FIELDS] = list(islice(_users(catalog, rows, unlike), _NAMED_SHARDS))
     fields = _summarise_fields(catalog)
     return Summary(
         samples=len(catalog),
@@ -60,6 +72,7 @@ def summarise(catalog: Catalog) -> Summary:
         oddities={oddity.value: count for oddity, count in oddities.items()},
         skipped={row.name: row.error for row in rows if row.error is not None},
         advice=advice(catalog),
+        oddity_shards={oddity.value: names[:_NAMED_SHARDS] for oddity, names in places.items()},
     )
 
 
@@ -95,14 +108,30 @@ def _common_shape(shapes: list[tuple[int, ...]]) -> list[int | None] | None:
     return [dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True)]
 
 
-def _samples_with_other_fields(catalog: Catalog) -> int:
-    """Among the samples of tars and zips."""
-    counts: Counter[frozenset[Field]] = Counter()
+def _identical_shards(rows: list[ShardRow]) -> list[list[str]]:
+    """Groups of names, by size and sampled blocks."""
+    alike: dict[tuple[int, bytes], list[str]] = {}
+    for row in rows:
+        if row.samples:
+            alike.setdefault((row.size, row.fingerprint), []).append(row.name)
+    return [names for names in alike.values() if len(names) > 1]
+
+
+def _uncommon_layouts(catalog: Catalog) -> dict[int, int]:
+    """With their numbers of samples, among those of tars and zips."""
+    alike: dict[frozenset[Field], dict[int, int]] = {}
     for layout, samples in catalog.samples_by_layout().items():
         fields = frozenset(part.field for part in catalog.layout(layout) if part.field)
         if all(field.encoding is Encoding.FILE for field in fields):
-            counts[fields] += samples
-    return counts.total() - max(counts.values(), default=0)
+            alike.setdefault(fields, {})[layout] = samples
+    rarer = sorted(alike.values(), key=lambda uses: -sum(uses.values()))[1:]
+    return {layout: samples for uses in rarer for layout, samples in uses.items()}
+
+
+def _users(catalog: Catalog, rows: list[ShardRow], layouts: dict[int, int]) -> Iterator[str]:
+    for number, row in enumerate(rows):
+        if row.samples and any(layout in layouts for layout in catalog.sample_layouts(number)):
+            yield row.name
 
 
 def advice(catalog: Catalog) -> list[str]:
@@ -120,9 +149,24 @@ def _about_dotted_names(catalog: Catalog) -> list[str]:
     # `cat.1.jpg` and `dog.1.jpg` make few samples, which all have the same numbered fields.
     is_swamped = len(dotted) > len(catalog)
     rare = [name for name, n in dotted.items() if n <= most or (is_swamped and name[0].isdigit())]
-    if len(rare) < _FLOOD_OF_FIELDS:
+    if len(rare) < _FLOOD_OF_FIELDS or _splitting_last_would_part(catalog, set(rare)):
         return []
     return [
         f"{counted(len(rare), 'field')} look like parts of names, such as {rare[0]!r} and "
         f"{rare[-1]!r}. If the file names have dots of their own, index with --split last."
     ]
+
+
+def _splitting_last_would_part(catalog: Catalog, rare: set[str]) -> bool:
+    """Whether most samples with such fields are like `doc.json`, `doc.0.jpg` and `doc.1.jpg`."""
+    votes: Counter[bool] = Counter()
+    for layout, samples in catalog.samples_by_layout().items():
+        names = _field_names(catalog.layout(layout))
+        if not rare.isdisjoint(names):
+            plain = {name for name in names if "." not in name}
+            votes[bool(plain - {name.rpartition(".")[2] for name in names - plain})] += samples
+    return votes[True] > votes[False]
+
+
+def _field_names(layout: Layout) -> set[str]:
+    return {part.field.name[0] for part in layout if part.field and part.field.name}

@@ -1,5 +1,6 @@
 """`tdfs index`, `merge`, `verify` and `cache`."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from indexer import ShardError, TdfsError, counted, format_size, reason
+from indexer import DamagedShardError, ShardError, TdfsError, counted, format_size, reason
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
@@ -76,9 +77,17 @@ def index(
         try:
             outcome = refresh(sources, request)
         except ShardError as error:
-            remedy = "Replace the shard, or pass --on-error skip to leave out all such shards."
+            remedy = error.remedy or _remedy(error, sources)
             raise ShardError(error.cause, shard=error.shard, remedy=remedy) from None
     report(outcome)
+
+
+def _remedy(error: ShardError, sources: Sequence[str]) -> str:
+    is_damaged = isinstance(error, DamagedShardError)
+    if [os.path.realpath(source) for source in sources] == [os.path.realpath(error.shard or "/")]:
+        return "Replace the shard." if is_damaged else ""  # skipping it would leave nothing
+    start = "Replace the shard, or pass" if is_damaged else "Pass"
+    return f"{start} --on-error skip to leave out all such shards."
 
 
 @click.command()
@@ -101,6 +110,8 @@ def report(outcome: "Outcome") -> None:
     work = f"scanned {counted(outcome.scanned, 'shard')}" if outcome.is_new else "unchanged"
     totals = f"{counted(summary.samples, 'sample')} in {counted(summary.shards, 'shard')}"
     say(f"{totals}, {format_size(summary.bytes)} ({work})")
+    for remark in outcome.remarks:
+        say(f"note: {remark}")
     for remark in remarks(summary):
         say(remark)
     if outcome.dropped_columns:
@@ -146,7 +157,8 @@ def verify(source: str, deep: bool, root: str | None) -> None:
         say(f"Problems in {counted(len(bad), 'shard')}.")
         click.get_current_context().exit(1)
     say(f"No problems in {counted(shards.catalog.shard_count, 'shard')}.")
-    if deep and not shards.catalog.options.hashes:
+    has_tars = any(row.format == "tar" for row in shards.catalog.shards())
+    if deep and has_tars and not shards.catalog.options.hashes:
         say("Only the formats' own checksums were checked. Tar has none: see `tdfs index --hash`.")
 
 

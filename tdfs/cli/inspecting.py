@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from indexer import FieldSummary, Summary
 
 _LISTED_FIELDS = 100
+_LISTED_SHARDS = 3
 
 
 @click.command(cls=options.SourceCommand)
@@ -53,7 +54,9 @@ def info(source: str, as_json: bool, root: str | None) -> None:
 
 def remarks(summary: "Summary") -> Iterator[str]:
     for oddity, count in summary.oddities.items():
-        yield f"note: {oddity}: {count:,}"
+        shards = summary.oddity_shards[oddity]
+        more = " and others" if len(shards) > _LISTED_SHARDS else ""
+        yield f"note: {oddity}: {count:,} (see {', '.join(shards[:_LISTED_SHARDS])}{more})"
     yield from (f"warning: {advice}" for advice in summary.advice)
     if summary.skipped:
         yield f"warning: {counted(len(summary.skipped), 'shard')} skipped:"

@@ -44,11 +44,12 @@ class SourceCommand(click.Command):
 
 def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Index":
     """Builds or refreshes the index if the source is shards."""
-    from indexer import OpenShards, Request, index_of, refresh, skipped_warning
+    from indexer import OpenShards, Request, index_of, refresh, skipped_warning, source_warnings
 
     with progress_bar("Indexing") as progress:
         request = Request(progress=progress)
-        catalog = refresh(source, request).catalog
-    if warn and (warning := skipped_warning(catalog)):
+        outcome = refresh(source, request)
+    catalog = outcome.catalog
+    for warning in filter(None, [warn and skipped_warning(catalog), *source_warnings(outcome)]):
         say(f"warning: {warning}")
     return index_of(OpenShards(catalog, root, request.access))

@@ -186,7 +186,7 @@ def test_any_sqlite_client_can_find_the_bytes(folder):
     connection = sqlite3.connect(build_index(folder).path)
     assert connection.execute("SELECT * FROM members ORDER BY offset").fetchall() == expected
     assert connection.execute("PRAGMA application_id").fetchone() == (0x74646673,)
-    assert connection.execute("PRAGMA user_version").fetchone() == (1,)
+    assert connection.execute("PRAGMA user_version").fetchone() == (2,)
     connection.close()
 
 

@@ -14,6 +14,7 @@ from indexer.storage.extents import RUN, SPARSE, ShardStream
 _END_MARK = bytes(2 * BLOCK)
 _RECORD = 20 * BLOCK
 _LONGEST_TRAILER = 1 << 20
+_LARGEST_RECORD = 1 << 20
 
 
 class Tar(Format):
@@ -26,7 +27,9 @@ class Tar(Format):
         return is_header(head) or head[MAGIC].startswith(USTAR) or head == _END_MARK
 
     def scan(self, stream: ScanStream, split: Split) -> Contents:
-        return group_samples(_Scanner(stream).scan(), split)
+        listing = _Scanner(stream).scan()
+        listing.check_depth(stream)
+        return group_samples(stream, listing, split)
 
     def headers_match(self, stream: ShardStream, record: Record) -> bool:
         reader = EntryReader(stream.name, stream.read_within)
@@ -40,12 +43,26 @@ class Tar(Format):
         return True
 
 
+class _ReadAhead:
+    """Spares reading again the blocks that a walk has already read."""
+
+    def __init__(self, stream: ScanStream) -> None:
+        self._stream = stream
+        self.held, self.start = b"", 0
+
+    def read(self, offset: int, size: int, what: str) -> bytes:
+        at = offset - self.start
+        if at >= 0 and at + size <= len(self.held):
+            return self.held[at : at + size]
+        return self._stream.read_within(offset, size, what)
+
+
 class _Scanner:
     def __init__(self, stream: ScanStream) -> None:
         self._stream = stream
         self._listing = Listing()
-        self._reader = EntryReader(stream.name, self._read)
-        self._held, self._held_start = b"", 0
+        self._ahead = _ReadAhead(stream)
+        self._reader = EntryReader(stream.name, self._ahead.read)
 
     def scan(self) -> Listing:
         walker = bulk.Walker(self._stream)
@@ -71,8 +88,8 @@ class _Scanner:
                 continue
             if done < unusual:
                 self._listing.extend(batch.names[done:unusual], batch.numbers[:, done:unusual])
-            self._held, self._held_start = guesses.first_bytes(unusual), int(starts[unusual])
-            end = self._add_entry(self._held_start)
+            self._ahead.held, self._ahead.start = guesses.first_bytes(unusual), int(starts[unusual])
+            end = self._add_entry(self._ahead.start)
             done = int(starts[:-1].searchsorted(end))
             if starts[done] != end or self._reader.has_global_overrides:
                 return end
@@ -111,6 +128,8 @@ class _Scanner:
         else:
             if position - start < BLOCK:
                 raise damaged(stream.name, start, "truncated: the tar ends inside a block")
+            if not _is_padding(position - start, stream.size):
+                self._listing.oddities[Oddity.ZERO_TAIL] += 1
             return position
         position -= position % BLOCK
         remaining = stream.size - position
@@ -128,11 +147,12 @@ class _Scanner:
                 return stream.size
         raise damaged(stream.name, start, "zeros where a tar header should be, and data after them")
 
-    def _read(self, offset: int, size: int, what: str) -> bytes:
-        at = offset - self._held_start
-        if at >= 0 and at + size <= len(self._held):
-            return self._held[at : at + size]
-        return self._stream.read_within(offset, size, what)
+
+def _is_padding(zeros: int, tar_size: int) -> bool:
+    """Whether filling the last record explains these zeros. `tar -b` makes records larger."""
+    filling = zeros - len(_END_MARK)
+    record = min(tar_size & -tar_size, _LARGEST_RECORD)
+    return filling < max(2 * _RECORD, record)
 
 
 def _is_trailer(data: bytes) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from indexer.errors import ShardError, damaged
+from indexer.errors import ShardError, damaged, unsupported
 from indexer.limits import MAX_PATH_BYTES, MAX_TAR_EXTENSION_BYTES
 from indexer.names import to_text
 
@@ -96,7 +96,8 @@ class EntryReader:
             if kind not in EXTENSIONS:
                 return self._entry(header, size, offset, records)
             if size > MAX_TAR_EXTENSION_BYTES:
-                raise self._damaged(offset, f"an extended header of {size} bytes is over the limit")
+                cause = f"an extended header of {size} bytes is over the limit"
+                raise unsupported(self._shard, offset, cause)
             body = self._read(offset + BLOCK, size, "an extended header")
             if kind in b"LK":
                 records.insert(0, (b"path" if kind == b"L" else b"linkpath", body))
@@ -125,7 +126,8 @@ class EntryReader:
         kind = header[TYPE : TYPE + 1]
         name = self._text(pax.get(b"GNU.sparse.name") or pax.get(b"path") or _name(header), at)
         if kind == b"M":
-            raise self._damaged(at, f"{name} continues from another volume; join the volumes first")
+            cause = f"{name} continues from another volume; extract them all with `tar -M`"
+            raise unsupported(self._shard, at, cause)
         if kind in _WITHOUT_DATA:
             size = 0
         elif b"size" in pax:
@@ -147,7 +149,7 @@ class EntryReader:
         table, is_extended = header[386:482], header[482]
         while is_extended:
             if len(table) > MAX_TAR_EXTENSION_BYTES:
-                raise self._damaged(entry.offset, "a sparse map is over the limit")
+                raise unsupported(self._shard, entry.offset, "a sparse map is over the limit")
             block = self._read(entry.offset, BLOCK, "a sparse map")
             table, is_extended = table + block[:504], block[504]
             entry.offset += BLOCK
@@ -170,7 +172,9 @@ class EntryReader:
     def _read_inline_map(self, entry: Entry) -> list[bytes]:
         text, lines, wanted = bytearray(), 0, 1
         while lines < wanted:
-            if len(text) >= min(entry.size, MAX_TAR_EXTENSION_BYTES):
+            if len(text) >= MAX_TAR_EXTENSION_BYTES:
+                raise unsupported(self._shard, entry.offset, "a sparse map is over the limit")
+            if len(text) >= entry.size:
                 raise self._damaged(entry.offset, "damaged sparse map")
             block = self._read(entry.offset + len(text), BLOCK, "a sparse map")
             if not text:
@@ -208,7 +212,8 @@ class EntryReader:
     def _text(self, raw: bytes, at: int) -> str:
         raw = raw.partition(b"\0")[0]
         if len(raw) > MAX_PATH_BYTES:
-            raise self._damaged(at, f"a name is longer than the limit of {MAX_PATH_BYTES} bytes")
+            cause = f"a name is longer than the limit of {MAX_PATH_BYTES} bytes"
+            raise unsupported(self._shard, at, cause)
         return to_text(raw)
 
     def _damaged(self, offset: int, cause: str) -> ShardError:

@@ -1,0 +1,114 @@
+"""Which of the files in a source are not shards, and what to tell the user about them."""
+
+import mimetypes
+import re
+from collections import Counter
+from collections.abc import Container
+from typing import NamedTuple
+
+from indexer.errors import RemoteError, SourceError, TdfsError
+from indexer.formats import foreign, has_shard_content, promised_format
+from indexer.formats.base import HEAD_BYTES
+from indexer.storage.listing import SourcePath
+
+_LEFTOVER = re.compile(
+    r"(?:\.(?:part|partial|filepart|incomplete|download|crdownload|opdownload|aria2|!qb|!ut"
+    r"|tmp|temp|bak|backup|old|orig|save|swp|swo)|_?\.gstmp|\.~\d+~|~)\Z",
+    re.IGNORECASE,
+)
+_AWS_DOWNLOAD = re.compile(r"\.(?!\d+\Z)[0-9a-fA-F]{8}\Z")
+_WGET_COPY = re.compile(r"\.[1-9][0-9]?\Z")  # `.001` is a part of a split archive
+_CHECKPOINT_NAME = re.compile(r"\.pth?\.|ckpt|checkpoint|model|weights", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+")
+_MOST_REMOTE_LOOKS = 16
+_EXAMPLES = 3
+# Zips inside, but nobody who keeps one beside their shards means it as a shard.
+_DOCUMENT_ENDINGS = (
+    ".npz", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".keras", ".whl", ".egg", ".jar",
+    ".docx", ".xlsx", ".pptx", ".odt", ".ods", ".odp", ".epub",
+)  # fmt: skip
+
+
+class Stray(NamedTuple):
+    """A kind of file that is passed over."""
+
+    words: str
+    looks_like_shard: bool = False
+
+
+LEFTOVER = Stray("leftovers of downloads, editors or backups", True)
+CHECKPOINT = Stray("torch checkpoints", True)
+OTHER_REVISION = Stray("revisions in a Hugging Face cache other than refs/main")
+NO_SHARD = Stray("files that are not shards")
+
+
+class SourceWarning(str):
+    """A remark on files that look like shards, and so may have been meant as data."""
+
+    __slots__ = ()
+
+
+def without_leftover_ending(path: SourcePath, named: Container[str]) -> str | None:
+    """The name of the file that this is left over from, if it is. `named` are known locations."""
+    if path.name.startswith("#") and path.name.endswith("#"):  # by Emacs
+        return path.name[1:-1]
+    if ending := _LEFTOVER.search(path.name):
+        return path.name[: ending.start()]
+    if ending := _AWS_DOWNLOAD.search(path.name):
+        original = path.name[: ending.start()]
+        return original if promised_format(original) else None
+    if ending := _WGET_COPY.search(path.name):
+        beside = path.parent / path.name[: ending.start()]
+        if (beside.location in named or beside.exists()) and not beside.is_folder:
+            return beside.name
+    return None
+
+
+def possible_checkpoints(tars: list[SourcePath]) -> list[SourcePath]:
+    """The files named `.tar` that are worth a look. In a store a look takes several requests, so
+    there they are those named like a checkpoint, or unlike the rest."""
+    remote = [(path, _NUMBER.sub("0", path.name)) for path in tars if path.is_remote]
+    series = Counter(pattern for _, pattern in remote)
+    usual = {pattern for pattern, n in series.most_common(1) if n > 1 or len(series) == 1}
+    unusual = [path for path, pattern in remote if pattern not in usual]
+    return [
+        *(path for path in tars if not path.is_remote or _CHECKPOINT_NAME.search(path.name)),
+        *(unusual if len(unusual) <= _MOST_REMOTE_LOOKS else []),
+    ]
+
+
+def look_inside(path: SourcePath) -> Stray | None:
+    """None for a shard. A file whose name promises one is one, unless it is a checkpoint."""
+    is_promised = promised_format(path.name) is not None
+    is_document = path.name.lower().endswith(_DOCUMENT_ENDINGS)
+    try:
+        head = b"" if is_document and path.is_remote else path.head(HEAD_BYTES)
+        if is_promised:
+            return CHECKPOINT if foreign.is_torch_checkpoint(head) else None
+        if foreign.is_lfs_pointer(head):
+            is_known = is_document or mimetypes.guess_type(path.name)[0] is not None
+            return Stray("Git LFS pointers, whose files have not been fetched", not is_known)
+        if is_document or foreign.is_torch_checkpoint(head):
+            return NO_SHARD
+        if has_shard_content(path, head):
+            return None
+    except (RemoteError, SourceError):
+        raise
+    except TdfsError:
+        return None if is_promised else NO_SHARD  # scanning it will say what is wrong
+    if kind := foreign.unread_format(head, path.name):
+        return Stray(f"{kind} files, which tdfs does not read", foreign.is_unread_archive(head))
+    return NO_SHARD
+
+
+def remarks_on(strays: dict[SourcePath, Stray]) -> list[str]:
+    names: dict[Stray, list[str]] = {}
+    once_each = {path.location: (path, stray) for path, stray in strays.items()}
+    for path, stray in once_each.values():
+        names.setdefault(stray, []).append(path.location if stray.looks_like_shard else path.name)
+    remarks = []
+    for stray, found in names.items():
+        examples = ", ".join(found[:_EXAMPLES]) + " and others" * (len(found) > _EXAMPLES)
+        remark = f"passed over {stray.words}: {len(found):,} ({examples})"
+        remarks.append(SourceWarning(remark) if stray.looks_like_shard else remark)
+    return remarks

@@ -1,0 +1,57 @@
+"""Files that tdfs does not read, known by their first bytes so that a message can name them."""
+
+import re
+
+from indexer.storage.locations import is_local
+
+_ARCHIVES = {
+    b"7z\xbc\xaf\x27\x1c": "7z",
+    b"Rar!\x1a\x07": "rar",
+    b"\x04\x22\x4d\x18": "lz4",
+    b"\x1f\x9d\x90": "Unix compress (.Z)",
+    b"LZIP\x01": "lzip",
+    b"\x89LZO\0": "lzop",
+    b"hsqs": "SquashFS",
+    b"07070": "cpio",
+    b"MSCF\0\0\0\0": "cab",
+}
+_TABLES = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\x89HDF\r\n": "HDF5", b"Obj\x01": "Avro"}
+_BY_ENDING = {
+    ".tfrecord": "TFRecord",
+    ".tfrecords": "TFRecord",
+    ".arrow": "Arrow",
+    ".mdb": "LMDB",
+    ".beton": "FFCV",
+    ".iso": "ISO 9660",
+}
+_LFS_POINTER = re.compile(rb"version https://(?:git-lfs|hawser)\.github\.com/spec/")
+# torch pads every header of its zips with an extra field called FB. Before 1.6 it wrote pickles.
+_TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/]+/[\w./]+FB..Z*", re.DOTALL)
+_TORCH_PICKLE = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+
+
+def unread_format(head: bytes, name: str) -> str | None:
+    """The name of the format, for a file that no `Format` recognises."""
+    by_magic = (kind for magic, kind in (_ARCHIVES | _TABLES).items() if head.startswith(magic))
+    by_name = (kind for ending, kind in _BY_ENDING.items() if name.lower().endswith(ending))
+    return next(by_magic, None) or next(by_name, None)
+
+
+def is_unread_archive(head: bytes) -> bool:
+    return head.startswith(tuple(_ARCHIVES))
+
+
+def is_torch_checkpoint(head: bytes) -> bool:
+    if head.startswith(b"\x80"):
+        return _TORCH_PICKLE in head[:32]
+    name_end = 30 + int.from_bytes(head[26:28], "little")
+    return head.startswith(b"FB", name_end) and _TORCH_ZIP.match(head) is not None
+
+
+def is_lfs_pointer(head: bytes) -> bool:
+    return _LFS_POINTER.match(head) is not None
+
+
+def about_lfs_pointer(location: str) -> str:
+    advice = "run `git lfs pull`" if is_local(location) else "give the URL of the file itself"
+    return f"a Git LFS pointer, not the file that it stands for; {advice}"
