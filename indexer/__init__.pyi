@@ -9,9 +9,17 @@ from .building.spellings import Source, items_of
 from .building.verify import unindexed, verify
 from .codecs.dtypes import ITEM_SIZES
 from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS, Content
+from .codecs.lfs import naming_pointers
 from .codecs.mds_columns import ArrayHeader
 from .codecs.serial import to_json
-from .codecs.table import FILE_CODECS, codec_of, extension_for, extension_of, is_gzipped, unzipping
+from .codecs.table import (
+    FILE_CODECS,
+    codec_of,
+    extension_for,
+    extension_of,
+    from_stored,
+    is_gzipped,
+)
 from .codecs.values import (
     Branch,
     FileBytes,
@@ -179,6 +187,7 @@ __all__ = [
     "find_member",
     "find_shards",
     "format_size",
+    "from_stored",
     "index_of",
     "is_gzipped",
     "items_of",
@@ -191,6 +200,7 @@ __all__ = [
     "merge",
     "merged_members_in",
     "mount_points",
+    "naming_pointers",
     "natural_key",
     "open_shards",
     "parse_size",
@@ -215,7 +225,6 @@ __all__ = [
     "to_text",
     "total_oddities",
     "unindexed",
-    "unzipping",
     "verify",
     "with_fields",
     "without_dot_slash",

@@ -2,6 +2,7 @@
 
 from indexer.codecs.dtypes import ITEM_SIZES, numpy_dtype
 from indexer.codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS, Content
+from indexer.codecs.lfs import naming_pointers
 from indexer.codecs.mds_columns import ArrayHeader
 from indexer.codecs.serial import to_json
 from indexer.codecs.table import (
@@ -9,9 +10,9 @@ from indexer.codecs.table import (
     codec_of,
     extension_for,
     extension_of,
+    from_stored,
     is_gzipped,
     plain_parser,
-    unzipping,
 )
 from indexer.codecs.values import (
     Branch,
@@ -50,9 +51,10 @@ __all__ = [
     "codec_of",
     "extension_for",
     "extension_of",
+    "from_stored",
     "is_gzipped",
+    "naming_pointers",
     "numpy_dtype",
     "plain_parser",
     "to_json",
-    "unzipping",
 ]

@@ -1,21 +1,30 @@
 """Image files as Pillow images or RGB arrays, and back. It is imported for the first image."""
 
 import io
+import re
 import struct
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from indexer.codecs.pillow_private import decoder_arguments, load_as
+from indexer.codecs.image_faults import find_fault
+from indexer.codecs.pillow_private import data_offset
 from indexer.codecs.values import Opaque, RawTensor, Saver
+
+Warn: TypeAlias = Callable[[str], None]  # is told what a result leaves out of its file
+_Result = TypeVar("_Result")
 
 # Pillow would also hand PostScript to Ghostscript, whatever the member is called.
 _COMMON_FORMATS = ("JPEG", "PNG")
 _OTHER_FORMATS = ("WEBP", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "AVIF")
-_OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+_ALPHA_LEFT_OUT = "some images have an alpha channel or a fourth band, which is left out"
 
 # Pillow converts other modes without a word, or fails.
 _MODES = {
@@ -36,33 +45,122 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 _MODES_THAT_RGB_HOLDS = ("1", "L", "RGB", "I;16", "I", "F")
 
 
-def to_pillow(raw: bytes) -> Image.Image:
+def to_pillow(raw: bytes, warn: Warn = lambda _: None) -> Image.Image:
+    return _despite_metadata(_to_pillow, raw, warn)
+
+
+def to_array(raw: bytes, warn: Warn) -> NDArray[Any]:
+    """Three channels first, with the numbers that are stored."""
+    return _despite_metadata(_to_array, raw, warn)
+
+
+def _to_pillow(raw: bytes, warn: Warn) -> Image.Image:
     image = _open(raw)
+    fault = find_fault(image, raw)
+    if fault and not fault.is_rescaling:
+        raise ValueError(f"Pillow {fault.effect}")
+    left_out = _left_out_by_pillow(image, raw)
     image.load()
+    if fault:
+        warn(f"Pillow {fault.effect}")
+    if left_out:
+        warn(left_out)
     return image
 
 
-def to_array(raw: bytes) -> NDArray[Any]:
-    """Three channels first, at the depth that is stored."""
+def _to_array(raw: bytes, warn: Warn) -> NDArray[Any]:
     image = _open(raw)
-    arguments = decoder_arguments(image)
-    raw_mode = str(arguments[0])
-    if image.mode in ("RGB", "RGBA") and raw_mode[-4:] in _OTHER_BYTE:
-        return _deep_colour(raw, raw_mode)
-    is_colour_ppm = image.format == "PPM" and image.mode == "RGB"
-    if is_colour_ppm and len(arguments) > 1 and arguments[1] > 255:
-        raise ValueError("Pillow cannot read a 16-bit colour PPM at its full depth")
-    pixels = pixels_of(image)
-    return pixels.astype(np.uint16) if image.mode == "I" and image.format != "TIFF" else pixels
+    fault = find_fault(image, raw)
+    left_out = _left_out_by_pillow(image, raw)
+    if not fault:
+        pixels = pixels_of(image, warn)
+        if image.mode == "I" and image.format != "TIFF":  # 16 bits, which Pillow holds in 32
+            pixels = pixels.astype(np.uint16)
+    elif fault.read:
+        pixels = _three_channels(fault.read(partial(_open, raw)), warn)
+    else:
+        raise ValueError(f"Pillow {fault.effect}")
+    if left_out:
+        warn(left_out)
+    if getattr(image, "is_animated", False):
+        warn("some images have several pages or frames, of which only the first is read")
+    return pixels
 
 
-def pixels_of(image: Image.Image) -> NDArray[Any]:
+def pixels_of(image: Image.Image, warn: Warn) -> NDArray[Any]:
     if image.mode.startswith(("I", "F")):
-        grey = np.asarray(image)
-        return np.broadcast_to(grey, (3, *grey.shape))
+        return _three_channels(np.asarray(image), warn)
+    if image.mode in ("P", "PA"):
+        # Going straight to RGB warns if there is transparency.
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if image.mode in ("LA", "RGBA") and not _is_solid(image):
+        warn(_ALPHA_LEFT_OUT)
+    if image.mode not in ("RGB", "RGBA"):
+        image = image.convert("RGB")
+    colours = np.frombuffer(image.tobytes("raw", "RGB"), np.uint8)
+    return colours.reshape(image.height, image.width, 3).transpose(2, 0, 1)
+
+
+def _is_solid(image: Image.Image) -> bool:
+    return bool(np.asarray(image.getchannel("A")).min() == 255)
+
+
+def _three_channels(pixels: NDArray[Any], warn: Warn) -> NDArray[Any]:
+    """From grey or colour, with or without alpha, channels last."""
+    channels = np.atleast_3d(pixels).transpose(2, 0, 1)
+    if len(channels) in (2, 4):
+        if (channels[-1] != np.iinfo(channels.dtype).max).any():
+            warn(_ALPHA_LEFT_OUT)
+        channels = channels[:-1]
+    return channels if len(channels) == 3 else np.broadcast_to(channels, (3, *channels.shape[1:]))
+
+
+def _left_out_by_pillow(image: Any, raw: bytes) -> str | None:
+    """What of the file is not in the image, even if one seeks through its frames."""
+    if image.format == "TIFF":
+        if image.tag_v2.get(ExifTags.Base.SamplesPerPixel, 1) > (kept := len(image.getbands())):
+            return f"some images have more bands than the first {kept}, and those are left out"
+        description = str(image.tag_v2.get(ExifTags.Base.ImageDescription))
+        if re.match(r"(?s)ImageJ=.*\nimages=(?!1\n)", description) and not image.is_animated:
+            return "some images are ImageJ stacks, of which only the first page is read"
+    elif image.format == "PPM" and raw.startswith((b"P5", b"P6")):
+        values = image.width * image.height * len(image.getbands())
+        ends = (data_offset(image) + values * width for width in (1, 2))
+        if any(re.match(rb"\s*P[56]\s+\d+\s+\d+\s", raw[end : end + 32]) for end in ends):
+            return "some files hold several images, of which only the first is read"
+    elif ImageFile.LOAD_TRUNCATED_IMAGES and _lacks_its_end(image.format, raw):
+        return "some images are cut short, and are padded because LOAD_TRUNCATED_IMAGES is set"
+    return None
+
+
+def _lacks_its_end(image_format: str, raw: bytes) -> bool:
+    if image_format == "JPEG":
+        return raw.rfind(b"\xff\xd9") < raw.rfind(b"\xff\xda")  # the end mark; the last scan
+    return image_format == "PNG" and raw.rfind(b"IEND") < 0
+
+
+def _despite_metadata(read: Callable[[bytes, Warn], _Result], raw: bytes, warn: Warn) -> _Result:
+    """Pillow refuses a PNG whose colour profile or text is over 1 MiB. The pixels need neither."""
+    try:
+        return read(raw, warn)
+    except ValueError:
+        if not raw.startswith(_PNG_SIGNATURE):
+            raise
+    chunks, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
+    while start < len(raw):
+        end = start + 12 + int.from_bytes(raw[start : start + 4])
+        if raw[start + 4 : start + 8] not in _PNG_METADATA:
+            chunks.append(raw[start:end])
+        start = end
+    return read(b"".join(chunks), warn)
+
+
+def mds_array(raw: bytes, warn: Warn) -> NDArray[Any]:
+    image = from_mds_pixels(raw)
     if image.mode == "P":
-        image = image.convert("RGBA")  # going straight to RGB warns if there is transparency
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB")).transpose(2, 0, 1)
+        warn("MDS's `pil` encoding does not save palettes, so colour numbers are given as grey")
+        return _three_channels(np.asarray(image), warn)
+    return pixels_of(image, warn)
 
 
 def from_mds_pixels(raw: bytes) -> Image.Image:
@@ -81,18 +179,10 @@ def _open(raw: bytes) -> ImageFile.ImageFile:
     try:
         return Image.open(io.BytesIO(raw), formats=[f for f in _OTHER_FORMATS if f in known])
     except UnidentifiedImageError:
-        raise ValueError(f"not an image (it starts with {raw[:12]!r})") from None
-
-
-def _deep_colour(raw: bytes, raw_mode: str) -> NDArray[Any]:
-    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
-    if raw_mode.startswith("LA"):
-        as_bytes = load_as(_open(raw), "RGBA")
-        high, low = as_bytes[..., [0, 0, 0]], as_bytes[..., [1, 1, 1]]
-    else:
-        high = load_as(_open(raw), raw_mode)[..., :3]
-        low = load_as(_open(raw), raw_mode[:-4] + _OTHER_BYTE[raw_mode[-4:]])[..., :3]
-    return (high.astype(np.uint16) << 8 | low).transpose(2, 0, 1)
+        cause = (
+            f"not an image, or of a kind that Pillow does not read (it starts with {raw[:12]!r})"
+        )
+        raise ValueError(cause) from None
 
 
 def lossless_extension(image: Image.Image) -> str:
@@ -114,15 +204,25 @@ def write(image_format: str, value: Any, saver: Saver) -> bytes:
 
 def exact_pixels(image: Image.Image | bytes) -> NDArray[Any]:
     """What the Dataset would decode, if that is all there is to the image."""
-    opened = to_pillow(image) if isinstance(image, bytes) else image
+    opened = _despite_metadata(_load, image, _refuse) if isinstance(image, bytes) else image
     _require_one_frame(opened)
-    is_solid = opened.mode in ("LA", "RGBA") and opened.getchannel("A").getextrema() == (255, 255)
+    is_solid = opened.mode in ("LA", "RGBA") and _is_solid(opened)
     if not (is_solid or opened.mode in _MODES_THAT_RGB_HOLDS) or "transparency" in opened.info:
         raise TypeError(
             f"as RGB pixels, this image of mode {opened.mode} would lose its palette, inks or "
             "transparency; write it as an array, or to a tar"
         )
-    return to_array(image) if isinstance(image, bytes) else pixels_of(image)
+    return to_array(image, _refuse) if isinstance(image, bytes) else pixels_of(image, _refuse)
+
+
+def _load(raw: bytes, _: Warn) -> Image.Image:
+    image = _open(raw)
+    image.load()
+    return image
+
+
+def _refuse(left_out: str) -> None:
+    raise TypeError(f"{left_out}; write them to a tar")
 
 
 def _require_one_frame(image: Image.Image) -> None:

@@ -17,10 +17,19 @@ def decoder_arguments(image: ImageFile.ImageFile) -> tuple[Any, ...]:
     return arguments if isinstance(arguments, tuple) and arguments else (arguments,)
 
 
-def load_as(image: ImageFile.ImageFile, raw_mode: str) -> NDArray[np.uint8]:
-    """The pixels, if the file held them in another raw mode."""
+def data_offset(image: ImageFile.ImageFile) -> int:
+    """Where the header ends, in the file of an image that is not loaded yet."""
+    return image.tile[0].offset
+
+
+def set_raw_mode(image: ImageFile.ImageFile, raw_mode: str) -> None:
     image.tile = [
         tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
         for tile in image.tile
     ]
+
+
+def load_as(image: ImageFile.ImageFile, raw_mode: str) -> NDArray[np.uint8]:
+    """The pixels, if the file held them in another raw mode."""
+    set_raw_mode(image, raw_mode)
     return np.asarray(image)

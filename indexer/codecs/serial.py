@@ -18,10 +18,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.codecs.lfs import refuse_pointer
 from indexer.codecs.values import Branch, Opaque, RawTensor, Saver, ValueMaker, untyped
 from indexer.limits import MAX_FIELD_BYTES
 
 _LONGEST_NPY_HEADER = 64 << 10  # NumPy refuses far shorter ones
+_DEFLATE_BEST_RATIO = 1032
+_ORDINARY_RATIO = 16
 _TEN_MAGIC = b"~TenBin~"
 _TEN_ALIGNMENT = 64
 
@@ -30,11 +33,20 @@ _loads_once = lru_cache(8)(pickle.loads)
 
 
 def gunzip(raw: bytes) -> bytes:
+    """A gzip file records its size only modulo 4 GiB, so one that may be too large is measured."""
     with gzip.GzipFile(fileobj=io.BytesIO(raw)) as file:
+        may_be_too_large = len(raw) * _DEFLATE_BEST_RATIO > MAX_FIELD_BYTES
+        kept = min(len(raw) * _ORDINARY_RATIO, MAX_FIELD_BYTES) if may_be_too_large else None
         inflated = io.BytesIO()
         while chunk := file.read(1 << 20):
-            if inflated.write(chunk) and inflated.tell() > MAX_FIELD_BYTES:
-                raise ValueError(f"inflates past the limit of {MAX_FIELD_BYTES} bytes")
+            inflated.write(chunk)
+            if kept is not None and inflated.tell() > kept:
+                while file.tell() <= MAX_FIELD_BYTES and file.read(1 << 20):
+                    pass
+                if file.tell() > MAX_FIELD_BYTES:
+                    raise ValueError(f"inflates past the limit of {MAX_FIELD_BYTES} bytes")
+                file.seek(inflated.tell())
+                kept = None
     return inflated.getvalue()
 
 
@@ -67,7 +79,10 @@ def text_caveat(value: Any) -> str | None:
 
 
 def read_integer(raw: bytes) -> np.int64:
-    return np.int64(int(read_text(raw)))
+    try:
+        return np.int64(int(raw))
+    except ValueError:  # there may be a byte order mark
+        return np.int64(int(read_text(raw)))
 
 
 def write_integer(value: Any, saver: Saver) -> bytes:
@@ -229,6 +244,7 @@ def write_msgpack(value: Any, _: Saver) -> bytes:
 def read_cbor(raw: bytes) -> Any:
     import cbor2
 
+    refuse_pointer(raw)  # whose first bytes are valid CBOR
     return cbor2.loads(raw)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from indexer.codecs import files, mds_columns, serial
 from indexer.codecs.dtypes import to_array
 from indexer.codecs.files import Content, Files
+from indexer.codecs.lfs import naming_pointers
 from indexer.codecs.mds_columns import ArrayHeader
 from indexer.codecs.values import (
     Branch,
@@ -107,7 +108,8 @@ def _image_file(pillow_format: str, *, is_lossy: bool = False) -> Codec:
     def parser(field: Field, maker: ValueMaker) -> Parse:
         from indexer.codecs import images
 
-        return images.to_pillow if maker.keeps_images else images.to_array
+        read = images.to_pillow if maker.keeps_images else images.to_array
+        return partial(read, warn=partial(maker.warn, field))
 
     def encode(value: Any, saver: Saver) -> bytes:
         from indexer.codecs import images
@@ -135,7 +137,7 @@ def _column(ending: str, parser: _Parser = _nothing, **more: Any) -> Codec:
 
     def copy(field: Field, raw: bytes, row: int, maker: ValueMaker) -> Typed:
         parse = parser(field, maker)
-        value = parse(raw) if parse else raw
+        value = naming_pointers(parse)(raw) if parse else raw
         if isinstance(value, np.ndarray | np.generic):
             return RawTensor(value.dtype.name, value.shape, value.tobytes())
         return Opaque(str(value) if isinstance(value, Decimal) else value)
@@ -163,7 +165,7 @@ def _list_column(item_encoding: str) -> Codec:
     item = Field((), Encoding.MDS, item_encoding)
 
     def parser(field: Field, maker: ValueMaker) -> Parse:
-        parse = codec_of(item).parser(item, maker) or bytes
+        parse = codec_of(item).parser(field, maker) or bytes
         return lambda raw: [maker.item(parse(i)) for i in mds_columns.split_list(field.dtype, raw)]
 
     def copy(field: Field, raw: bytes, row: int, maker: ValueMaker) -> Typed:
@@ -175,9 +177,11 @@ def _list_column(item_encoding: str) -> Codec:
 
 
 def _mds_pixels(field: Field, maker: ValueMaker) -> Parse:
-    from indexer.codecs.images import from_mds_pixels, pixels_of
+    from indexer.codecs.images import from_mds_pixels, mds_array
 
-    return from_mds_pixels if maker.keeps_images else lambda raw: pixels_of(from_mds_pixels(raw))
+    if maker.keeps_images:
+        return from_mds_pixels
+    return partial(mds_array, warn=partial(maker.warn, field))
 
 
 def _non_tensor(dtype: str, parser: Callable[[Field, ValueMaker], Parse], **more: Any) -> Codec:
@@ -310,16 +314,16 @@ def is_gzipped(field: Field) -> bool:
     return field.encoding is Encoding.FILE and field.name[-1].endswith(".gz")
 
 
-def unzipping(field: Field, parse: Parse) -> Parse:
-    """`parse`, after decompressing if the field is a `.gz` file."""
-    return (lambda raw: parse(serial.gunzip(raw))) if is_gzipped(field) else parse
+def from_stored(field: Field, parse: Parse) -> Parse:
+    """`parse` for the bytes as stored, which may be gzipped, or only a Git LFS pointer."""
+    return naming_pointers((lambda raw: parse(serial.gunzip(raw))) if is_gzipped(field) else parse)
 
 
 def plain_parser(field: Field) -> Parse | None:
     """From stored bytes to Python and NumPy values, if that needs no pickle, Pillow or torch."""
     codec = codec_of(field)
     parse = codec.parser(field, ValueMaker()) if codec.is_plain else None
-    return parse and unzipping(field, parse)
+    return parse and from_stored(field, parse)
 
 
 def extension_for(value: RawTensor | Opaque) -> str:

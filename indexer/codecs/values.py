@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.codecs.dtypes import numpy_dtype
+from indexer.layout import Field
 
 Parse: TypeAlias = Callable[[bytes], Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -110,6 +111,9 @@ class ValueMaker:
     def unpickle(self, raw: bytes) -> Any:
         self.check_pickle()
         return pickle.loads(raw)
+
+    def warn(self, about: Field, message: str) -> None:
+        """Is told, for each value, what that leaves out of the stored bytes."""
 
     def item(self, value: Any) -> Any:
         """An array or image that is one of several in a field."""

@@ -1,7 +1,10 @@
 """Choosing how a field's bytes become a value: by the user's function, or by its codec."""
 
 import io
+import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 from math import prod
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -17,11 +20,13 @@ from indexer import (
     FieldName,
     Parse,
     RawNestedTensor,
+    TdfsWarning,
     ValueMaker,
     codec_of,
     extension_of,
+    from_stored,
     is_gzipped,
-    unzipping,
+    naming_pointers,
 )
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.tensors import from_bytes, node_of, to_tensor
@@ -62,17 +67,17 @@ class Decoder:
     def for_field(self, field: Field, shown_as: FieldName) -> FieldDecoder:
         """A function given for the field by name gets its bytes as stored, even if gzipped."""
         if override := self._override(_own_names(field, shown_as)):
-            return override
+            return FieldDecoder(naming_pointers(override), makes_tensors=True)
         if field.is_flat and self._decode is False:
             return FieldDecoder(None)
-        decoder = self._override(_kind_names(field)) or self._by_codec(field)
-        if is_gzipped(field):
-            return decoder._replace(parse=unzipping(field, decoder.parse or bytes))
+        override = self._override(_kind_names(field))
+        decoder = FieldDecoder(override, makes_tensors=True) if override else self._by_codec(field)
+        if decoder.parse or is_gzipped(field):
+            return decoder._replace(parse=from_stored(field, decoder.parse or bytes))
         return decoder
 
-    def _override(self, names: list[str | FieldName]) -> FieldDecoder | None:
-        given = (self._overrides[name] for name in names if name in self._overrides)
-        return next((FieldDecoder(function, makes_tensors=True) for function in given), None)
+    def _override(self, names: list[str | FieldName]) -> Parse | None:
+        return next((self._overrides[name] for name in names if name in self._overrides), None)
 
     def _by_codec(self, field: Field) -> FieldDecoder:
         if field.encoding is Encoding.TENSOR:  # whose bytes are a tensor's already
@@ -83,7 +88,22 @@ class Decoder:
         )
 
 
+@dataclass(frozen=True)
 class _TensorMaker(ValueMaker):
+    """Makes a dataset's values, and gives each warning about them once."""
+
+    _warned: set[tuple[FieldName, str]] = dataclass_field(default_factory=set, compare=False)
+
+    def warn(self, about: Field, message: str) -> None:
+        if (about.name, message) not in self._warned:
+            self._warned.add((about.name, message))
+            warnings.warn(
+                f"field {'/'.join(about.name)!r}: {message}. To decode it another way, pass a "
+                "function in decode=",
+                TdfsWarning,
+                stacklevel=2,
+            )
+
     def item(self, value: Any) -> Any:
         return to_tensor(value)
 

@@ -30,8 +30,8 @@ from indexer import (
     codec_of,
     escape_key,
     extension_for,
+    from_stored,
     to_json,
-    unzipping,
 )
 from tdfs.writing.target import FieldPath, Sample, blaming
 from tdfs.writing.typed import check_depth, is_torch, typed
@@ -94,7 +94,7 @@ def _without_files(value: Typed, allow_pickle: bool) -> Typed:
         return value
     field = Field((f".{value.extension.lower()}",), Encoding.FILE)
     if read_pixels := codec_of(field).pixels:
-        return typed(unzipping(field, read_pixels)(value.data))
+        return typed(from_stored(field, read_pixels)(value.data))
     decoded = _decode(field, value.data, allow_pickle)
     return typed(decoded) if is_torch(decoded) or hasattr(decoded, "dtype") else Opaque(decoded)
 

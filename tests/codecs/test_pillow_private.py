@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from indexer.codecs.pillow_private import decoder_arguments, load_as
+from indexer.codecs.pillow_private import data_offset, decoder_arguments, load_as
 
 PIXELS = np.array([[[0x0102, 0x0304, 0x0506], [0xA1A2, 0xA3A4, 0xA5A6]]], ">u2")
 
@@ -30,6 +30,7 @@ def test_the_raw_mode_shows_depth_that_the_mode_hides():
 def test_a_deep_ppm_shows_its_maximum():
     image = Image.open(io.BytesIO(b"P6 2 1 65535\n" + PIXELS.tobytes()))
     assert (image.mode, decoder_arguments(image)[1]) == ("RGB", 65535)
+    assert data_offset(image) == len(b"P6 2 1 65535\n")
 
 
 @pytest.mark.parametrize(
