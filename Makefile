@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiling only what gets imported saves a minute, as long as Python may keep the result.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+NEWEST := .venv/newest-tensordict
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint bench bench-scale peers setup
@@ -9,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: setup
 	$(BIN)/tdfs demo
 
-test: lint
+test: lint $(NEWEST)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	PYTHONPATH=$(NEWEST) $(BIN)/pytest tests/formats/test_tensordict.py
 
 quick: setup
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m 'not slow'
@@ -33,6 +35,11 @@ peers: setup
 
 setup: .venv/installed
 	@sh scripts/install-system-packages
+
+# Users write shards with releases newer than the pinned one. Delete the folder to get a later one.
+$(NEWEST): .venv/installed
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ tensordict
+	@touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tdfs needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -168,6 +168,32 @@ def test_what_tensordict_would_drop_silently_is_an_error(damage, message, folder
             build_index(source)
 
 
+@pytest.mark.parametrize(("completed", "rows"), [("this", 2), ("another", 4), (None, 4)])
+def test_the_length_that_tensordict_0_16_records(completed, rows, folder):
+    stack = lazy_stack([TensorDict(v=torch.tensor(n)) for n in range(4)])
+    stack.memmap(folder / "saved")
+    meta = folder / "saved" / "meta.json"
+    recorded = {"num_members": 2, "save_id": "this", "_completed_save": completed}
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | recorded))
+    assert_holds(folder, rows_of(stack)[:rows])
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda stack: TensorDict(inner=stack),
+        lambda stack: lazy_stack([stack, stack.clone()]),
+        lambda stack: lazy_stack([tdz_cases.Sample(x=row["v"], note="a") for row in stack]),
+    ],
+    ids=["node", "stack", "tensorclass"],
+)
+def test_a_stack_saved_over_a_longer_one(holding, folder):
+    for length in (4, 2):
+        members = [TensorDict(v=torch.tensor(length + n)) for n in range(length)]
+        holding(lazy_stack(members)).memmap(folder / "saved")
+    assert_holds(folder, rows_of(tensordict.load(folder / "saved")))
+
+
 def test_nesting_past_the_limit_is_refused(tmp_path):
     TensorDict({("k",) * 70: torch.zeros(1)}, [1]).save(tmp_path / "a.tdz")
     with pytest.raises(TdfsError, match="nests deeper than the limit"):

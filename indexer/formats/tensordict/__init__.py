@@ -4,29 +4,25 @@ import json
 import stat
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
-from math import prod
 
 import numpy as np
 
 from indexer.codecs import LEAF_SUFFIX, META
-from indexer.errors import ShardError, SourceError, StaleShardError
+from indexer.errors import ShardError, SourceError
 from indexer.formats.archive import Listing, Unpacked
 from indexer.formats.base import Contents, Grid, Records, ScanStream, read_side_file
 from indexer.formats.grouping import add_files
-from indexer.formats.tensordict import saved
+from indexer.formats.tensordict import replay
 from indexer.formats.tensordict.meta import MetaReader, is_tensordict_meta
 from indexer.formats.tensordict.saved import Cell, Cells
 from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
 from indexer.layout import Field, Part
-from indexer.limits import MAX_SHARD_ROWS
 from indexer.names import Split, to_bytes
 from indexer.storage.extents import FILE
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Stream
 
-_REPLAY_BUFFER = "storage_metadata.json"
 _LARGEST_SNIFFED_META = 16 << 20
 
 
@@ -40,7 +36,7 @@ class TensorDictFormat(Zip):
 
     def folder_is_shard(self, folder: SourcePath) -> bool:
         if not (folder / META).exists():
-            return False
+            return not folder.is_remote and replay.is_storage_without_meta(folder)
         try:
             meta = json.loads(read_side_file((folder / META).open(), _LARGEST_SNIFFED_META))
             is_shard = is_tensordict_meta(meta)
@@ -59,6 +55,7 @@ class TensorDictFormat(Zip):
     def scan(self, stream: ScanStream, split: Split) -> Contents | None:
         is_promised = stream.name.endswith(self.suffixes)
         if isinstance(stream.origin, LocalFolder):
+            replay.refuse_unread_folder(stream)
             unpacked = Unpacked(_list_folder(stream, stream.origin))
             reader, top = MetaReader(stream, unpacked, lambda _: True), ""
         else:
@@ -71,8 +68,15 @@ class TensorDictFormat(Zip):
             has_leaves = any(path.endswith(LEAF_SUFFIX) for path in unpacked.paths)
             if not _describes_tensordict(reader, top) and not (is_promised and has_leaves):
                 return None
-        contents = _samples(reader, top, stream)
-        add_files(contents, unpacked, split, reader.leaf_files)
+            replay.refuse_whole_dump(reader, top)
+        if reader.has(top + replay.METADATA):
+            root, rows = replay.read_storage(reader, top, stream.path)
+            contents = _contents(list(root.by_row(())), rows)
+        else:
+            root, rows = reader.read_root(top), None
+            cells = root.by_row(()) if root.batch else root.whole(())
+            contents = _contents(list(cells), root.batch[0] if root.batch else 1)
+        add_files(contents, unpacked, split, dict(root.leaf_files(rows)))
         return contents
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
@@ -115,45 +119,6 @@ def _describes_tensordict(reader: MetaReader, top: str) -> bool:
         return is_tensordict_meta(reader.read_json(top + META)[0])
     except ShardError:
         return False
-
-
-def _samples(reader: MetaReader, top: str, stream: ScanStream) -> Contents:
-    root = reader.read(top)
-    if not isinstance(root, saved.SavedNode | saved.LazyStack):
-        raise reader.refuse(top + META, "describes non-tensor data alone, not a TensorDict")
-    if not root.batch:
-        return _contents(list(root.whole(())), samples=1)
-    if not 0 <= root.batch[0] <= MAX_SHARD_ROWS:
-        cause = f"has batch size {list(root.batch)}, whose first dimension cannot number samples"
-        raise reader.refuse(top + META, cause)
-    samples = root.batch[0]
-    if reader.has(top + _REPLAY_BUFFER):
-        samples = _valid_rows(reader, top + _REPLAY_BUFFER, root.batch, stream.path)
-    return _contents(list(root.by_row(())), samples)
-
-
-def _valid_rows(reader: MetaReader, path: str, batch: saved.Shape, storage: SourcePath) -> int:
-    """How much of a TorchRL storage, which is saved at full capacity, holds data."""
-    metadata = reader.read_json(path)[0]
-    length = metadata.get("len") if isinstance(metadata, dict) else None
-    if type(length) is not int or not 0 <= length <= prod(batch):
-        raise reader.refuse(path, "does not give a length that fits the storage")
-    # With ndim=2 the length counts elements, not rows. Only the writer's cursor shows that.
-    cursor = _writer_cursor(storage)
-    for row_size in (prod(batch[1:ndim]) for ndim in range(1, len(batch) + 1)):
-        rows, rest = divmod(length, row_size or 1)
-        if not rest and rows <= batch[0] and (cursor in (None, rows) or rows == batch[0]):
-            return rows
-    if length > batch[0]:
-        raise reader.refuse(path, "does not give a length that fits the storage")
-    return length
-
-
-def _writer_cursor(storage: SourcePath) -> int | None:
-    with suppress(ShardError, StaleShardError, SourceError, ValueError, LookupError, TypeError):
-        if (writer := storage.parent / "writer/metadata.json").exists():
-            return int(json.loads(read_side_file(writer.open()))["cursor"])
-    return None
 
 
 def _contents(columns: list[Cells], samples: int) -> Contents:

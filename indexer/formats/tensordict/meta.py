@@ -4,7 +4,7 @@ import json
 import re
 import stat
 from collections.abc import Callable, Iterator
-from itertools import count, takewhile
+from itertools import count, islice, takewhile
 from math import prod
 from typing import Any
 
@@ -12,12 +12,13 @@ import numpy as np
 
 from indexer.codecs import LEAF_SUFFIX, META, RESERVED_KEYS
 from indexer.codecs.dtypes import ITEM_SIZES
+from indexer.codecs.lfs import LARGEST_POINTER, LFS_CAUSE, USUAL_POINTER_SIZES, is_lfs_pointer
 from indexer.errors import ShardError, damaged
 from indexer.formats.archive import Unpacked
 from indexer.formats.tensordict import saved
 from indexer.formats.tensordict.saved import Saved, Shape
-from indexer.layout import Encoding, Field
-from indexer.limits import MAX_KEY_DEPTH, MAX_METADATA_BYTES, MAX_TENSOR_DIMS
+from indexer.layout import Encoding
+from indexer.limits import MAX_KEY_DEPTH, MAX_METADATA_BYTES, MAX_SHARD_ROWS, MAX_TENSOR_DIMS
 from indexer.names import escape_key
 from indexer.oddities import Oddity
 from indexer.storage.extents import ShardStream
@@ -33,40 +34,62 @@ def is_tensordict_meta(meta: Any) -> bool:
 
 
 class MetaReader:
+    """Turns one shard's metadata into `Saved` entries."""
+
     def __init__(
         self, stream: ShardStream, unpacked: Unpacked, passes_crc: Callable[[int], bool]
     ) -> None:
         self._stream, self._passes_crc = stream, passes_crc
         self._listing, self._members = unpacked.listing, unpacked.visible
-        self.leaf_files: dict[str, Field] = {}  # what the mount needs to show values
+        self._completed_saves: set[str | None] = {None}
 
     def has(self, path: str) -> bool:
         member = self._members.get(path)
         return member is not None and not stat.S_ISDIR(self._listing.modes[member])
 
+    def leaf_names(self, folder: str) -> Iterator[str]:
+        """The paths of all leaves below `folder`, from there and without their ending."""
+        for path in self._members:
+            if path.startswith(folder) and path.endswith(LEAF_SUFFIX):
+                yield path[len(folder) : -len(LEAF_SUFFIX)]
+
     def read_json(self, path: str) -> tuple[Any, bytes]:
         offset, size = self._span(path)
         if size > MAX_METADATA_BYTES:
-            raise self.refuse(path, f"is over the limit of {MAX_METADATA_BYTES} bytes")
+            raise self.decline(path, f"is over the limit of {MAX_METADATA_BYTES} bytes")
         if not self._passes_crc(self._members[path]):
             raise self.refuse(path, "fails its CRC")
         raw = self._stream.read(offset, size)
         try:
             return json.loads(raw.decode("utf-8-sig")), raw
         except (ValueError, RecursionError) as error:
+            self._refuse_pointer(path)
             raise self.refuse(path, f"is not valid JSON ({error})") from None
+
+    def read_root(self, folder: str) -> saved.Root:
+        root = self.read(folder)
+        if not isinstance(root, saved.SavedNode | saved.LazyStack):
+            raise self.decline(folder + META, "describes non-tensor data alone, not a TensorDict")
+        if root.batch and not 0 <= root.batch[0] <= MAX_SHARD_ROWS:
+            cause = (
+                f"has batch size {list(root.batch)}, whose first dimension cannot number samples"
+            )
+            raise self.decline(folder + META, cause)
+        return root
 
     def read(self, folder: str, batch: Shape = (), depth: int = 0) -> Saved:
         """What is saved under `folder`, inside a parent whose batch size is `batch`."""
         path = folder + META
         if depth > MAX_KEY_DEPTH:
-            raise self.refuse(path, f"nests deeper than the limit of {MAX_KEY_DEPTH}")
+            raise self.decline(path, f"nests deeper than the limit of {MAX_KEY_DEPTH}")
         meta, raw = self.read_json(path)
         if not is_tensordict_meta(meta):
             raise self.refuse(path, "does not say what type it describes")
         version = meta.get("_format_version")
         if isinstance(version, int) and version > _NEWEST_VERSION:
-            raise self.refuse(path, f"has format version {version}; upgrade tdfs to read it")
+            raise self.decline(path, f"has format version {version}; upgrade tdfs to read it")
+        if isinstance(completed := meta.get("_completed_save"), str):
+            self._completed_saves.add(completed)
         kind = meta["_type"].removesuffix("'>").rpartition(".")[2]
         if kind == "NonTensorStack":
             return self._stacked_values(folder, meta, raw, batch)
@@ -78,12 +101,22 @@ class MetaReader:
             return self._node(folder, meta, batch, depth)
         if self.has(f"{folder}_tensordict/{META}"):
             return self._tensorclass(folder, meta, raw, batch, depth)
-        raise self.refuse(path, f"describes a {kind}, which is not read; save a plain TensorDict")
+        raise self.decline(path, f"describes a {kind}, which is not read; save a plain TensorDict")
 
     def refuse(self, path: str, cause: str) -> ShardError:
+        """For a file that is damaged."""
         member = self._members.get(path)
         offset = 0 if member is None else self._stream.stored_offset(self._listing.offsets[member])
         return damaged(self._stream.name, offset, f"{path} {cause}")
+
+    def decline(self, path: str, cause: str) -> ShardError:
+        """For a sound file that is not read."""
+        return ShardError(f"{path} {cause}", shard=self._stream.name)
+
+    def _refuse_pointer(self, path: str) -> None:
+        offset, size = self._span(path)
+        if size <= LARGEST_POINTER and is_lfs_pointer(self._stream.read(offset, size)):
+            raise self.decline(path, f"is {LFS_CAUSE}; run `git lfs pull` where it came from")
 
     def _node(self, folder: str, meta: dict[str, Any], outer: Shape, depth: int) -> saved.SavedNode:
         batch = self._shape(folder + META, meta["shape"], outer)
@@ -93,7 +126,7 @@ class MetaReader:
             if "type" in entries[key]:
                 children[key] = self.read(f"{folder}{name}/", batch, depth + 1)
             else:
-                children[key] = self._leaf(folder, name, entries[key], batch)
+                children[key] = self.leaf(folder, name, entries[key], batch)
         for key in RESERVED_KEYS:
             if self.has(folder + key + LEAF_SUFFIX) or self.has(f"{folder}{key}/{META}"):
                 children[key] = self._lost("tensordict does not save a key of this name properly")
@@ -125,14 +158,14 @@ class MetaReader:
     def _is_empty(entry: dict[str, Any]) -> bool:
         return isinstance(entry.get("shape"), list) and 0 in entry["shape"]
 
-    def _leaf(self, folder: str, name: str, entry: dict[str, Any], batch: Shape) -> Saved:
+    def leaf(self, folder: str, name: str, entry: dict[str, Any], batch: Shape) -> Saved:
         path = folder + name + LEAF_SUFFIX
         dtype = str(entry.get("dtype")).removeprefix("torch.")
         if dtype not in ITEM_SIZES:
-            raise self.refuse(path, f"has the unknown dtype {dtype[:50]}")
+            raise self.decline(path, f"has the unknown dtype {dtype[:50]}")
         if not entry.get("is_nested"):
             shape = self._shape(path, entry.get("shape"), batch)
-            return saved.SavedTensor(dtype, shape, self._values(path, dtype, shape))
+            return saved.SavedTensor(dtype, shape, self._values(path, dtype, shape), path)
         table_path = f"{folder}{name}.shape{LEAF_SUFFIX}"
         table_shape = self._shape(table_path, entry.get("shape"), batch[:1])
         if len(table_shape) != 2 or not 0 < prod(table_shape) < MAX_METADATA_BYTES // 8:
@@ -141,26 +174,25 @@ class MetaReader:
         table = np.frombuffer(self._stream.read(at, 8 * prod(table_shape)), "<i8")
         shapes = [self._shape(path, row, batch[1:]) for row in table.reshape(table_shape).tolist()]
         offset = self._values(path, dtype, (sum(map(prod, shapes)),))
-        return saved.SavedNestedTensor(dtype, shapes, offset)
+        saved_table = saved.SavedTensor("int64", table_shape, at, table_path)
+        return saved.SavedNestedTensor(dtype, shapes, offset, path, saved_table)
 
     def _values(self, path: str, dtype: str, shape: Shape) -> int:
         needed = prod(shape) * ITEM_SIZES[dtype]
         if not needed:
             return 0  # an empty tensor has no file
         offset, size = self._span(path)
+        if size != needed or size in USUAL_POINTER_SIZES:
+            self._refuse_pointer(path)
         if size < needed:
             raise self.refuse(path, f"has {size} bytes, but {dtype} {list(shape)} needs {needed}")
-        self.leaf_files[path] = Field((), Encoding.TENSOR, dtype, shape)
         return offset
 
     def _lazy_stack(self, folder: str, meta: dict[str, Any], outer: Shape, depth: int) -> Saved:
-        folders = takewhile(lambda f: self.has(f + META), (f"{folder}{n}/" for n in count()))
-        found = [self.read(member, (), depth + 1) for member in folders]
+        found = [self.read(member, (), depth + 1) for member in self._stacked_folders(folder, meta)]
         members = [
             member for member in found if isinstance(member, saved.SavedNode | saved.LazyStack)
         ]
-        if not found or any(f"{folder}{len(found) + n}" in self._members for n in range(8)):
-            raise self.refuse(f"{folder}{len(found)}/{META}", "is missing")
         dim, name = meta.get("stack_dim"), meta.get("stack_dim_name")
         ranks = {len(member.batch) for member in members}
         if len(members) != len(found) or len(ranks) != 1 or dim not in range(ranks.pop() + 1):
@@ -170,6 +202,21 @@ class MetaReader:
             cause = f"has batch size {list(stack.batch)} in a parent of {list(outer)}"
             raise self.refuse(folder + META, cause)
         return stack
+
+    def _stacked_folders(self, folder: str, meta: dict[str, Any]) -> Iterator[str]:
+        """Saved over a longer stack, tensordict 0.16 leaves the old members and records a length.
+
+        Like tensordict, this believes the length only if the save that wrote it was completed.
+        """
+        numbered = (f"{folder}{n}/" for n in count())
+        length, save = meta.get("num_members"), meta.get("save_id")
+        is_completed = isinstance(save, str | None) and save in self._completed_saves
+        if is_completed and type(length) is int and 0 < length <= MAX_SHARD_ROWS:
+            return islice(numbered, length)
+        found = list(takewhile(lambda member: self.has(member + META), numbered))
+        if not found or any(f"{folder}{len(found) + n}" in self._members for n in range(8)):
+            raise self.refuse(f"{folder}{len(found)}/{META}", "is missing")
+        return iter(found)
 
     def _tensorclass(
         self, folder: str, meta: dict[str, Any], raw: bytes, batch: Shape, depth: int

@@ -25,9 +25,12 @@ class Cell(NamedTuple):
 
 # Either one cell that serves every row, or each row's own cells.
 Cells: TypeAlias = Cell | list[list[Cell]]
+LeafFiles: TypeAlias = Iterator[tuple[str, Field]]  # each file's path, and the tensor in it
 
 
 class Saved(ABC):
+    """An entry of a TensorDict, as it lies in the shard."""
+
     @abstractmethod
     def whole(self, path: Path) -> Iterator[Cell]:
         """Its cells when all of it belongs to one sample."""
@@ -36,12 +39,17 @@ class Saved(ABC):
         """Its cells when the first dimension runs over samples."""
         return self.whole(path)
 
+    def leaf_files(self, rows: int | None) -> LeafFiles:
+        """What the mount shows as values, if only the first `rows` hold data. None is all."""
+        return iter(())
+
 
 @dataclass
 class SavedTensor(Saved):
     dtype: str
     shape: Shape
     offset: int
+    file: str
 
     def whole(self, path: Path) -> Iterator[Cell]:
         yield _tensor_cell(path, self.dtype, self.shape, self.offset)
@@ -50,12 +58,19 @@ class SavedTensor(Saved):
         cell = _tensor_cell(path, self.dtype, self.shape[1:], self.offset)
         yield cell._replace(stride=cell.size)
 
+    def leaf_files(self, rows: int | None) -> LeafFiles:
+        shape = self.shape if rows is None else (rows, *self.shape[1:])
+        if prod(self.shape):  # an empty tensor has no file
+            yield self.file, Field((), Encoding.TENSOR, self.dtype, shape)
+
 
 @dataclass
 class SavedNestedTensor(Saved):
     dtype: str
     shapes: list[Shape]
     offset: int
+    file: str
+    table: SavedTensor
 
     def whole(self, path: Path) -> Iterator[Cell]:
         table = (len(self.shapes[0]), *(dim for shape in self.shapes for dim in shape))
@@ -69,6 +84,12 @@ class SavedNestedTensor(Saved):
             [_tensor_cell(path, self.dtype, shape, offset)]
             for shape, offset in zip(self.shapes, offsets, strict=False)
         ]
+
+    def leaf_files(self, rows: int | None) -> LeafFiles:
+        yield from self.table.leaf_files(rows)
+        values = (sum(map(prod, self.shapes)),)
+        flat = SavedTensor(self.dtype, values, self.offset, self.file)
+        yield from flat.leaf_files(sum(map(prod, self.shapes[:rows])))
 
 
 @dataclass
@@ -130,6 +151,10 @@ class SavedNode(Saved):
         for key, child in self.children.items():
             yield from child.by_row((*path, key))
 
+    def leaf_files(self, rows: int | None) -> LeafFiles:
+        for child in self.children.values():
+            yield from child.leaf_files(rows)
+
 
 @dataclass
 class LazyStack(Saved):
@@ -156,6 +181,13 @@ class LazyStack(Saved):
         yield Cell(Field(path, Encoding.STACK, "", (self.dim - 1,), (self.dim_name,)))
         for number, member in enumerate(self.members):
             yield from member.by_row((*path, number))
+
+    def leaf_files(self, rows: int | None) -> LeafFiles:
+        for member in self.members if self.dim else self.members[:rows]:
+            yield from member.leaf_files(rows if self.dim else None)
+
+
+Root: TypeAlias = SavedNode | LazyStack
 
 
 def _tensor_cell(path: Path, dtype: str, shape: Shape, offset: int) -> Cell:
