@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
+ALREADY_BUILT = "a function has been given the samples"
+
 
 class NotByColumnError(Exception):
     """Says why a batch can only be made from its samples. `collate` logs that, and does so."""
@@ -20,7 +22,7 @@ class Routes(NamedTuple):
 
 
 class Samples(UserList[Any]):
-    """What `__getitems__` returns.
+    """The samples of one read.
 
     A TensorDict for each sample costs more than reading it, and collation needs none. So the list
     holds only its `Routes` until it is used as a list.
@@ -39,6 +41,14 @@ class Samples(UserList[Any]):
         samples = [*self._first, *islice(self._routes.by_sample(), len(self._first), None)]
         self._routes = None
         return samples
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For a `collate_fn` that asks `isinstance(samples, list)`.
+
+        A subclass of list would not do: C code would find it empty, and say nothing.
+        """
+        return list
 
     def __len__(self) -> int:
         return len(self.data) if self._routes is None else self._routes.length
@@ -72,6 +82,10 @@ class Samples(UserList[Any]):
         """Whether no sample has been built yet."""
         return self._routes is not None and not self._first
 
+    def for_collation(self) -> "Samples | BuiltSamples":
+        """What a `collate_fn` is given: a real list, unless there is a route by column to keep."""
+        return BuiltSamples(self.data) if self._routes is None else self
+
     def by_sample(self) -> Iterator[Any]:
         """For a caller that takes each sample once. They are not kept."""
         return self._routes.by_sample() if self._routes and self.is_lazy else iter(self.data)
@@ -79,12 +93,20 @@ class Samples(UserList[Any]):
     def by_column(self, *, harmless_looks: int = 0) -> Any:
         """The collated batch, made without its samples, if none of them can have been changed."""
         if self._routes is None or self._looks_at_first > harmless_looks:
-            raise NotByColumnError("a function has been given the samples")
+            raise NotByColumnError(ALREADY_BUILT)
         return self._routes.by_column()
 
 
-class Ragged(list[Any]):
-    """Values that would not stack. They reach the trainer as a plain list."""
+class _MarkedList(list[Any]):
+    """A list that tdfs knows for its own. It reaches the trainer from a worker as a plain one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
+
+
+class BuiltSamples(_MarkedList):
+    """The samples of a read that a function has already been given."""
+
+
+class Ragged(_MarkedList):
+    """Values that would not stack."""

@@ -4,10 +4,11 @@ A batch is dense where its samples are alike and lazy where they are not. Nothin
 logger `tdfs.read` says at debug level whether it was made by column or from its samples.
 """
 
+import copy
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from tensordict import (
     TensorDict,
     TensorDictBase,
     is_non_tensor,
+    is_tensorclass,
 )
 
 from indexer import TdfsError
-from tdfs.data.batches import NotByColumnError, Ragged, Samples
-from tdfs.data.compat import claim_default_collation
-from tdfs.data.tensors import is_numeric, is_sample, to_tensor
+from tdfs.data.batches import ALREADY_BUILT, BuiltSamples, NotByColumnError, Ragged, Samples
+from tdfs.data.compat import claim_default_collation, opaque_stack, pin_tensordicts_whole
+from tdfs.data.lightning import keep_text_whole
+from tdfs.data.tensors import fitted_node, is_numeric, is_sample, to_tensor
 
 _log = logging.getLogger("tdfs.read")
 
@@ -39,7 +42,7 @@ def collate(samples: Iterable[Any]) -> Any:
     stack otherwise. Other values are collated as torch does, but stay a list where torch would
     raise.
     """
-    return _collate(samples, harmless_looks=0)
+    return keep_text_whole(_collate(samples, harmless_looks=0))
 
 
 def collate_field(values: Sequence[Any]) -> Any:
@@ -60,6 +63,8 @@ def _collate(samples: Iterable[Any], harmless_looks: int) -> Any:
         else:
             _log.debug("collated %d samples by column", len(samples))
             return batch
+    elif isinstance(samples, BuiltSamples):
+        _log.debug("collating %d samples one by one: %s", len(samples), ALREADY_BUILT)
     items = list(samples)
     if all(isinstance(item, TensorDictBase) for item in items):
         return _stack(items)
@@ -77,11 +82,25 @@ def _collate_plain(items: list[Any]) -> Any:
     if all(isinstance(item, int | float) for item in items):
         return _collate_numbers(items)
     if all(isinstance(item, Mapping) and item.keys() == first.keys() for item in items):
-        return {key: collate([item[key] for item in items]) for key in first}
+        return _like(first, {key: collate([item[key] for item in items]) for key in first})
     if all(isinstance(item, list | tuple) and len(item) == len(first) for item in items):
         columns = [collate(column) for column in zip(*items, strict=True)]
         return type(first)(*columns) if hasattr(first, "_fields") else columns
+    if is_tensorclass(first) and (dense := stack_entries(items)) is not None:
+        return dense
     return items if isinstance(first, str | bytes) else Ragged(items)
+
+
+def _like(sample: Mapping[Any, Any], columns: dict[Any, Any]) -> Any:
+    """The columns in a mapping of the sample's type, such as a tokenizer's, if it can hold them."""
+    if type(sample) is not dict and not isinstance(sample, TensorDictBase):
+        with suppress(TypeError):
+            if not isinstance(sample, MutableMapping):
+                return type(sample)(columns)  # type: ignore[call-arg]
+            batch = copy.copy(sample)
+            batch.update(columns)
+            return batch
+    return columns
 
 
 def _collate_numbers(numbers: list[int | float]) -> Any:
@@ -131,6 +150,9 @@ def _are_alike(entries: Sequence[Any]) -> bool:
         return all(
             is_non_tensor(other) and other.batch_size == first.batch_size for other in entries
         )
+    if is_tensorclass(first):
+        is_one_class = all(type(other) is type(first) for other in entries)
+        return is_one_class and _are_alike([e.to_tensordict(retain_none=False) for e in entries])
     if not all(isinstance(other, TensorDict) for other in entries):
         return False
     keys = set(first.keys())
@@ -144,23 +166,27 @@ def _stack_alike(entries: Sequence[Any]) -> Any:
     if isinstance(first, torch.Tensor):
         return torch.stack(list(entries))
     if is_non_tensor(first):
-        return NonTensorStack(*entries)
-    return TensorDict(
-        {key: _stack_alike([other.get(key) for other in entries]) for key in first.keys()},  # noqa: SIM118
-        batch_size=(len(entries), *first.batch_size),
-        names=[None, *first.names] if any(first.names) else None,
-    )
+        if first.batch_size:
+            return NonTensorStack(*entries)
+        return opaque_stack([other.data for other in entries])
+    if is_tensorclass(first):
+        return torch.stack(list(entries))
+    columns = {key: _stack_alike([other.get(key) for other in entries]) for key in first.keys()}  # noqa: SIM118
+    return fitted_node(columns, (len(entries), *first.batch_size), [None, *first.names])
 
 
 def _are_ours(samples: Any) -> bool:
     """Other people's TensorDicts are collated by torch, as they are without tdfs."""
-    if isinstance(samples, Samples | TensorDictBase):
-        return isinstance(samples, Samples)
+    if isinstance(samples, Samples | BuiltSamples | TensorDictBase):
+        return not isinstance(samples, TensorDictBase)
     return any(is_sample(sample) or isinstance(sample, FieldTuple) for sample in samples)
 
 
 claim_default_collation(
     (TensorDict, LazyStackedTensorDict, FieldTuple),
     _are_ours,
-    partial(_collate, harmless_looks=1),  # torch has just looked, to learn the type
+    # Torch has just looked at one sample, to learn the type.
+    lambda samples: keep_text_whole(_collate(samples, harmless_looks=1)),
 )
+if torch.__version__ < "2.11":
+    pin_tensordicts_whole()

@@ -4,14 +4,17 @@ The shortcuts through tensordict depend on how its objects are laid out, so a re
 in `CHECKED_TENSORDICTS` gets the public calls instead. To add one, run tests/data against it.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensordict
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch.utils.data._utils import collate as torch_collation
+from torch.utils.data._utils import pin_memory as torch_pinning
 
 CHECKED_TENSORDICTS = frozenset(
     {"0.14.0", "0.14.1", "0.14.2", "0.14.3", "0.16.1"}
@@ -19,7 +22,10 @@ CHECKED_TENSORDICTS = frozenset(
 )
 
 _SCALARS = {str, bytes}
-_NEED_NO_MEMBERS = frozenset({"__class__", "batch_dims", "batch_size", "tolist"})
+_NEED_NO_MEMBERS = frozenset(
+    {"__class__", "__dataclass_fields__", "batch_dims", "batch_size", "tolist"}
+    | {"__deepcopy__", "_clone", "copy", "update", "_apply_nest"}
+)
 
 _log = logging.getLogger("tdfs.read")
 
@@ -37,6 +43,20 @@ def claim_default_collation(
 
     for kind in kinds:
         torch_collation.default_collate_fn_map.setdefault(kind, hook)
+
+
+def pin_tensordicts_whole() -> None:
+    """Have torch call a TensorDict's own `pin_memory`, as it does from 2.11 on.
+
+    Before that it takes one for a dict and pins entry by entry, which fails on text and on ragged
+    batches. It calls itself by name, so this reaches a TensorDict in a tuple too.
+    """
+    pin = torch_pinning.pin_memory
+
+    def pin_memory(data: Any, *args: Any, **kwargs: Any) -> Any:
+        return data.pin_memory() if isinstance(data, TensorDictBase) else pin(data, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    torch_pinning.pin_memory = pin_memory
 
 
 def shared_bytes(size: int) -> torch.Tensor:
@@ -66,7 +86,7 @@ def opaque_stack(values: Sequence[Any]) -> NonTensorStack:
 
 def is_opaque_stack(value: Any) -> bool:
     """Whether `opaque_stack(value.tolist())` is its equal."""
-    is_stack = type(value) in (NonTensorStack, _DeferredStack)
+    is_stack = type(value) in (NonTensorStack, WholeStack, _DeferredStack)
     return is_stack and value.batch_dims == 1 and value.batch_size[0] > 0
 
 
@@ -76,10 +96,20 @@ def _ordinary_stack(values: Sequence[Any]) -> NonTensorStack:
     return NonTensorStack(*values)
 
 
-class _DeferredStack(NonTensorStack):  # type: ignore[misc]
+@dataclass(init=False, repr=False, eq=False)
+class WholeStack(NonTensorStack):  # type: ignore[misc]
+    """A NonTensorStack that survives code which rebuilds a batch to convert its tensors.
+
+    Lightning takes an ordinary one for a mapping with no keys, and makes an empty one in its
+    place. A dataclass it copies.
+    """
+
+
+class _DeferredStack(WholeStack):
     """A NonTensorStack wraps each value in a TensorDict, which costs more than reading it.
 
-    This one gives its size and its values, and becomes an ordinary one when asked for more.
+    This one gives its size and its values, and can be copied and pinned. It becomes an ordinary
+    one when asked for more.
     """
 
     batch_dims = 1
@@ -92,22 +122,42 @@ class _DeferredStack(NonTensorStack):  # type: ignore[misc]
         values = _state(self)["values"]
         return tensordict.utils.LinkedList(values, td=self) if as_linked_list else list(values)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> NonTensorStack:
+        return opaque_stack(copy.deepcopy(_state(self)["values"], memo))
+
+    def copy(self) -> NonTensorStack:
+        return opaque_stack(_state(self)["values"])
+
+    def _clone(self, recurse: bool = True) -> Any:
+        return _make_ordinary(self)._clone(recurse) if recurse else self.copy()
+
+    def update(self, *args: Any, **options: Any) -> Any:
+        """Code that pins a mapping entry by entry ends by updating its copy with no entries."""
+        if len(args) == 1 and type(args[0]) is dict and not args[0] and not options:
+            return self
+        return _make_ordinary(self).update(*args, **options)
+
+    def _apply_nest(self, function: Any, *others: Any, **options: Any) -> Any:
+        """`pin_memory` comes through here, and finds nothing to pin."""
+        if getattr(function, "__name__", None) == "_pin_memory":
+            return self.copy()
+        return _make_ordinary(self)._apply_nest(function, *others, **options)
+
     def __getattribute__(self, name: str) -> Any:
         if name in _NEED_NO_MEMBERS:
             return object.__getattribute__(self, name)
-        _make_ordinary(self)
-        return getattr(self, name)
+        return getattr(_make_ordinary(self), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _make_ordinary(self)
-        setattr(self, name, value)
+        setattr(_make_ordinary(self), name, value)
 
 
-def _make_ordinary(stack: _DeferredStack) -> None:
+def _make_ordinary(stack: _DeferredStack) -> Any:
     # It has no values if tensordict is building another stack of the same type.
     if values := _state(stack).get("values"):
         object.__setattr__(stack, "__dict__", vars(_ordinary_stack(values)))
     object.__setattr__(stack, "__class__", NonTensorStack)
+    return stack
 
 
 def _state(stack: _DeferredStack) -> dict[str, Any]:

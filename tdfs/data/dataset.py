@@ -60,7 +60,7 @@ class IndexedShardDataset(BatchedDataset):
         if labels not in (None, "folder"):
             raise ValueError(f"labels must be 'folder' or None, not {labels!r}")
         self._decoder = Decoder(decode, allow_pickle)
-        self._fields = fields if fields is None or isinstance(fields, str) else list(fields)
+        self._fields = fields if fields is None or isinstance(fields, str | tuple) else list(fields)
         self.transform = transform
         self.index = Index(index, root=root, storage_options=storage_options)
         shards = open_shards(self.index)

@@ -18,6 +18,7 @@ from tdfs.data.arguments import NamedFunction, integer, positive, proportion
 from tdfs.data.batches import NotByColumnError, Routes, Samples
 from tdfs.data.compat import is_opaque_stack, opaque_stack
 from tdfs.data.scope import digest
+from tdfs.data.tensors import fitted_node
 from tdfs.data.views import BatchedDataset, functions_of, identity, is_endless, read_from
 
 _LARGEST_DENOMINATOR = 1 << 31  # so that products stay within int64
@@ -149,8 +150,7 @@ def _interleave(batches: Sequence[Any], order: torch.Tensor) -> Any:
         return opaque_stack(list(map(rows.__getitem__, order.tolist())))
     elif all(type(batch) is TensorDict for batch in batches) and _have_one_form(batches):
         entries = {key: _interleave([b.get(key) for b in batches], order) for key in first.keys()}  # noqa: SIM118
-        names = first.names if any(first.names) else None
-        return TensorDict(entries, batch_size=(len(order), *first.batch_size[1:]), names=names)
+        return fitted_node(entries, (len(order), *first.batch_size[1:]), first.names)
     raise NotByColumnError("the sources of the mix differ in fields, shapes or dtypes")
 
 

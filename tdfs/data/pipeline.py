@@ -4,7 +4,8 @@ Each stage is a function from one plain value to the next, and may run in any th
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ from tdfs.data.assembly import Decoded, KeyPath, assemble
 from tdfs.data.batches import Routes, Samples
 from tdfs.data.decoding import Decoder, FieldDecoder
 from tdfs.data.naming import check_distinct, nested_names
-from tdfs.data.tensors import from_arrays, from_bytes
+from tdfs.data.tensors import flat_key, from_arrays, from_bytes
 
 _RUN_BYTES = 4 << 20  # as stored
 _KEY = Field((KEY_FIELD,), Encoding.FILE)
@@ -92,16 +93,31 @@ def make_recipe(
 ) -> Recipe:
     """Raises if a field is unknown, or if two would have the same key."""
     known = shards.catalog.fields
-    if labels and fields is not None:
-        listed = [fields] if isinstance(fields, str) else fields
-        fields = [name for name in listed if name != LABEL_FIELD]
     renamed = nested_names(known) if nested else {}
-    selection = select_fields(known, fields, renamed)
+    selection = None if fields is None else _selection(known, fields, renamed, labels is not None)
     if selection is not None:
         renamed = {name: key for name, key in renamed.items() if name in selection}
     check_distinct(renamed)
     choose = lru_cache(1024)(partial(_paths_and_decoders, decoder, renamed))
     return Recipe(shards, selection, renamed, labels, choose)
+
+
+def _selection(
+    known: Collection[Field],
+    fields: Fields,
+    renamed: Mapping[FieldName, FieldName],
+    has_labels: bool,
+) -> frozenset[FieldName] | None:
+    """A tuple is a list of fields if it can be, and otherwise one nested key."""
+    names = [fields] if isinstance(fields, str) else list(map(flat_key, fields))
+    stored = [name for name in names if name != LABEL_FIELD or not has_labels]
+    try:
+        return select_fields(known, stored, renamed)
+    except QueryError:
+        if isinstance(fields, tuple):
+            with suppress(QueryError):
+                return select_fields(known, [flat_key(fields)], renamed)
+        raise
 
 
 def _paths_and_decoders(
@@ -116,7 +132,25 @@ def _paths_and_decoders(
 
 def decode(recipe: Recipe, fetched: Fetched) -> list[Decoded]:
     """The third stage: from bytes to values, a column at a time. It adds labels and keys."""
-    return [_decode_group(recipe, fetched, group) for group in fetched.groups]
+    groups = fetched.groups
+    if 0 < fetched.keys.count(None) < len(fetched.keys):
+        groups = [part for group in groups for part in _with_and_without_keys(group, fetched.keys)]
+    return [_decode_group(recipe, fetched, group) for group in groups]
+
+
+def _with_and_without_keys(group: Group, keys: Sequence[str | None]) -> Iterator[Group]:
+    """Only some formats store keys, so samples with the same fields may differ in having one."""
+    fields, positions, stored = group
+    for has_key in (True, False):
+        if rows := [row for row, at in enumerate(positions) if (keys[at] is not None) == has_key]:
+            columns = [_take(column, rows) for column in stored]
+            yield Group(fields, [positions[row] for row in rows], columns)
+
+
+def _take(column: Column, rows: list[int]) -> Column:
+    if isinstance(column, np.ndarray):
+        return column[rows]
+    return [column[row] for row in rows] if column else column  # a branch has no bytes
 
 
 def _decode_group(recipe: Recipe, fetched: Fetched, group: Group) -> Decoded:

@@ -3,6 +3,7 @@
 A sample may be a TensorDict, or the dict that an earlier function returned.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -10,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import NonTensorStack, TensorDict, TensorDictBase
+from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
 
 from indexer import KEY_FIELD, QueryError
 from tdfs.data.arguments import NamedFunction, name_of
 from tdfs.data.batches import NotByColumnError, Ragged, Routes, Samples
 from tdfs.data.collation import FieldTuple, collate, collate_field
-from tdfs.data.tensors import as_sample, entry, is_numeric, to_tensor
+from tdfs.data.tensors import as_sample, entry, flat_key, is_numeric, to_tensor
 
 
 class Whereabouts(NamedTuple):
@@ -83,7 +84,7 @@ class SampleStep(Step):
                 named.shard, named.key, named.field = shard, key, misfit.field
                 raise named from None
             except Exception as error:
-                error.add_note(f"in {self.name}, on {trace(position).words}")
+                blame(error, f"in {self.name}, on {trace(position).words}")
                 raise
             yield edited
 
@@ -130,7 +131,7 @@ class MapDict(SampleStep):
         new = {}
         for name, function in self._by_field.items():
             key = _keys_in(sample, [name])[0]
-            new[key] = _to_stored(sample, function(sample[key]))
+            new[key] = _to_stored(sample, function(_value(sample, key)))
         return _replaced(sample, (), new)
 
 
@@ -148,7 +149,7 @@ class MapBatches(Step):
         try:
             result = self._function(batch)
         except Exception as error:
-            error.add_note(f"in {self.name}, on the batch that starts with {trace(0).words}")
+            blame(error, f"in {self.name}, on the batch that starts with {trace(0).words}")
             raise
         if result is None:
             raise TypeError(f"{self.name} gave None; it must return the batch")
@@ -163,7 +164,7 @@ class MapBatches(Step):
         if _has_rows(value, count) and not _is_tuple_of_columns(value, count):
             row = value[position]
             return as_sample(row) if isinstance(row, TensorDictBase) else row
-        if isinstance(value, Mapping) and not isinstance(value, TensorDictBase):
+        if _is_dict(value):
             return {key: self._row(part, position, count) for key, part in value.items()}
         if isinstance(value, tuple | list):
             parts = [self._row(part, position, count) for part in value]
@@ -213,7 +214,8 @@ class Rename(Rearrangement):
     def edit(self, sample: Any) -> Any:
         found = {new: _keys_in(sample, names) for new, names in self._names.items()}
         old = [key for keys in found.values() for key in keys] if self._keep else [*sample.keys()]
-        get = sample.get if isinstance(sample, TensorDictBase) else sample.__getitem__  # as stored
+        # `get` gives a value as it is stored.
+        get = sample.get if isinstance(sample, TensorDictBase) else partial(_value, sample)
         entries: dict[Name, Any] = {new: get(keys[0]) for new, keys in found.items()}
         return _replaced(sample, old, entries)
 
@@ -230,7 +232,7 @@ class ToTuple(Rearrangement):
         self._names = list(map(alternatives, choices))
 
     def edit(self, sample: Any) -> Any:
-        return FieldTuple(sample[key] for key in self._keys(sample))
+        return FieldTuple(_value(sample, key) for key in self._keys(sample))
 
     def edit_batch(self, batch: TensorDict) -> Any:
         return [_column(batch.get(key)) for key in self._keys(batch)]
@@ -239,13 +241,20 @@ class ToTuple(Rearrangement):
         return [_keys_in(sample, names)[0] for names in self._names]
 
 
+def blame(error: Exception, place: str) -> None:
+    """Notes where a user's function raised. A StopIteration is replaced at once."""
+    if isinstance(error, StopIteration):  # whoever is iterating would take it for the end
+        raise RuntimeError(f"StopIteration was raised {place}") from error
+    error.add_note(place)
+
+
 def alternatives(choice: Choice) -> list[Name]:
     names: list[Any] = [choice]
     if isinstance(choice, str | list):
         names = list(choice.split(";") if isinstance(choice, str) else choice)
     if not names or not all(name and isinstance(name, str | tuple) for name in names):
         raise TypeError(f"a field is named like 'jpg', 'jpg;png' or ('obs', 'x'), not {choice!r}")
-    return names
+    return list(map(flat_key, names))
 
 
 def _keys_in(sample: Any, names: list[Name]) -> list[Name]:
@@ -264,25 +273,59 @@ def _keys_in(sample: Any, names: list[Name]) -> list[Name]:
 
 
 def _to_stored(sample: Any, value: Any) -> Any:
-    """Numbers become tensors in a TensorDict, as they would in a batch; the rest is opaque."""
+    """In a TensorDict, numbers become tensors and dicts of tensors nodes; the rest is opaque."""
     if not isinstance(sample, TensorDictBase):
         return value
+    if _is_dict(value) and (tensors := list(_tensors_in(value))):
+        size = sample.batch_size
+        if all(tensor.shape[: len(size)] == size for tensor in tensors):
+            return TensorDict({key: _to_stored(sample, part) for key, part in value.items()}, size)
     if isinstance(value, int | float) and is_numeric(array := np.asarray(value)):
         value = array
     return entry(to_tensor(value), sample.batch_size)
 
 
+def _is_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and not isinstance(value, TensorDictBase)
+
+
+def _tensors_in(values: Mapping[Any, Any]) -> Iterator[Any]:
+    """None if a TensorDict could not have its keys."""
+    if all(isinstance(key, str) for key in values):
+        for value in values.values():
+            if isinstance(value, torch.Tensor) or is_numeric(value):
+                yield value
+            elif _is_dict(value):
+                yield from _tensors_in(value)
+
+
 def _replaced(sample: Any, old: Collection[Name], new: Mapping[Name, Any]) -> Any:
     """A copy without the keys `old` and with the entries `new`."""
     if not isinstance(sample, TensorDictBase):
-        return {key: value for key, value in sample.items() if key not in old} | dict(new)
-    copy = sample.copy()
+        return _replaced_in_dict(sample, old, new)
+    edited = sample.copy()
     for key in old:
-        if _has(copy, key):  # its parent may have gone
-            del copy[key]
+        if _has(edited, key):  # its parent may have gone
+            del edited[key]
     for key, value in new.items():
-        copy.set(key, value)
-    return as_sample(copy)
+        edited.set(key, value)
+    return as_sample(edited)
+
+
+def _replaced_in_dict(sample: Any, old: Collection[Name], new: Mapping[Name, Any]) -> Any:
+    edited = copy.copy(sample) if isinstance(sample, dict) else dict(sample)
+    for key in old:
+        if key in edited:
+            del edited[key]
+        elif _has(edited, key):
+            edited[key[0]] = _replaced(edited[key[0]], [flat_key(key[1:])], {})
+    for key, value in new.items():
+        if isinstance(key, str) or key in sample:
+            edited[key] = value
+        else:
+            node = edited[key[0]]
+            edited[key[0]] = _replaced(node, (), {flat_key(key[1:]): _to_stored(node, value)})
+    return edited
 
 
 def _forms(name: Name) -> list[Name]:
@@ -291,9 +334,19 @@ def _forms(name: Name) -> list[Name]:
 
 
 def _has(sample: Any, key: Name) -> bool:
-    if not isinstance(sample, TensorDictBase):
-        return key in sample
-    return key in sample.keys(include_nested=isinstance(key, tuple))
+    if isinstance(sample, TensorDictBase):
+        return key in sample.keys(include_nested=isinstance(key, tuple))
+    if key in sample:
+        return True
+    node = sample.get(key[0]) if isinstance(key, tuple) else None
+    return isinstance(node, Mapping) and _has(node, flat_key(key[1:]))
+
+
+def _value(sample: Any, key: Name) -> Any:
+    """A nested key reaches into dicts as it does into a TensorDict."""
+    if isinstance(key, str) or isinstance(sample, TensorDictBase) or key in sample:
+        return sample[key]
+    return _value(sample[key[0]], flat_key(key[1:]))
 
 
 def _column(values: Any) -> Any:
@@ -305,7 +358,7 @@ def _has_key(sample: Any) -> bool:
 
 
 def _has_rows(value: Any, count: int) -> bool:
-    if isinstance(value, torch.Tensor | np.ndarray | TensorDictBase):
+    if isinstance(value, torch.Tensor | np.ndarray | TensorDictBase) or is_tensorclass(value):
         return tuple(value.shape[:1]) == (count,)
     return isinstance(value, list) and len(value) == count
 

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import NonTensorData, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import NonTensorData, TensorDict, TensorDictBase, is_tensor_collection, unravel_key
+
+from tdfs.data.compat import unchecked_tensordict
 
 _TORCH_TYPECODES = "?bBhHiIlLqQefdFD"  # of the NumPy dtypes that torch has too
 _IN_NUMPY = frozenset(np.dtype(code).name for code in _TORCH_TYPECODES)
@@ -55,8 +57,22 @@ def entry(value: Any, batch: Sequence[int] = ()) -> Any:
     return NonTensorData(data=value, batch_size=batch) if is_opaque(value) else value
 
 
+def flat_key(name: Any) -> Any:
+    """As in a TensorDict, `("a",)` is "a", and `(("a", "b"), "c")` is `("a", "b", "c")`."""
+    return (unravel_key(name) or name) if isinstance(name, tuple) else name
+
+
 def node_of(values: Mapping[str, Any]) -> TensorDict:
     return TensorDict({key: entry(value) for key, value in values.items()}, batch_size=())
+
+
+def fitted_node(
+    entries: dict[Any, Any], batch_size: Sequence[int], names: Sequence[str | None]
+) -> TensorDict:
+    """A TensorDict of entries that stacking has made to fit it."""
+    if not any(names):
+        return unchecked_tensordict(entries, torch.Size(batch_size))
+    return TensorDict(entries, batch_size, names=list(names))
 
 
 def as_sample(sample: TensorDictBase) -> TensorDictBase:

@@ -17,7 +17,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 from torch.utils.data import get_worker_info
 
-from tdfs.data.batches import Ragged, Samples
+from tdfs.data.batches import BuiltSamples, Ragged, Samples
 from tdfs.data.compat import is_opaque_stack, opaque_stack, shared_bytes
 from tdfs.data.tensors import from_bytes
 
@@ -34,7 +34,7 @@ def prepare_if_worker() -> None:
 
 @cache
 def _prepare_worker() -> None:
-    for kind in (TensorDict, LazyStackedTensorDict, Samples, Ragged):
+    for kind in (TensorDict, LazyStackedTensorDict, Samples, BuiltSamples, Ragged):
         ForkingPickler.register(kind, _pack)
     # glibc hands free memory back to the kernel past twice the largest block it has freed. Left
     # low, that has a worker fault in the pages of every image anew: a tenth of its time.

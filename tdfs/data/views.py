@@ -7,6 +7,7 @@ or a step on the parent's samples, as in `Stepped`.
 import math
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Self, SupportsIndex
@@ -17,7 +18,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from indexer import Integers, Location, OpenShards, QueryError, location_of, to_number, to_numbers
 from tdfs.data.arguments import NamedFunction, check_picklable, integer, proportion
-from tdfs.data.batches import Samples
+from tdfs.data.batches import BuiltSamples, Samples
 from tdfs.data.collation import collate
 from tdfs.data.scope import Scope, digest
 from tdfs.data.steps import (
@@ -31,6 +32,7 @@ from tdfs.data.steps import (
     ToTuple,
     Whereabouts,
     alternatives,
+    blame,
 )
 from tdfs.data.transfer import prepare_if_worker
 
@@ -87,10 +89,18 @@ class BatchedDataset(Dataset[Any], ABC):
             raise TypeError(f"samples are indexed by number; to find a key, use get({index!r})")
         return collate(self._read(self._numbers(index)))
 
-    def __getitems__(self, indices: Any) -> Samples:
+    def __getitems__(self, indices: Any) -> Samples | BuiltSamples:
         """What a DataLoader calls for each batch, and hands to its `collate_fn`."""
         prepare_if_worker()
-        return read_from(self, self._numbers(indices))
+        return read_from(self, self._numbers(indices)).for_collation()
+
+    # Left to itself, Python would iterate until an IndexError, even one from a user's function.
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[number] for number in range(len(self)))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return (self[number] for number in reversed(range(len(self))))
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:  # other picklers, such as Ray's, can do more
@@ -127,7 +137,7 @@ class BatchedDataset(Dataset[Any], ABC):
         return Stepped(self, Map(function))
 
     def map_dict(self, /, **functions: Function) -> "View":
-        """The named fields each passed through a function."""
+        """The named fields each passed through a function. A nested key is written "obs/state"."""
         return Stepped(self, MapDict(functions))
 
     def map_batches(self, function: Function) -> "View":
@@ -269,7 +279,10 @@ def read_from(dataset: Any, numbers: Integers, one_by_one: bool = False) -> Samp
     """From any map-style dataset, in one read unless a `__getitem__` stands in the way."""
     if not isinstance(dataset, BatchedDataset):
         if read := getattr(dataset, "__getitems__", None):
-            return Samples(read(numbers.tolist()))
+            try:
+                return Samples(read(numbers.tolist()))
+            except StopIteration as error:
+                blame(error, f"in {type(dataset).__name__}.__getitems__")
     elif type(dataset).__getitem__ is BatchedDataset.__getitem__:
         return dataset._read(numbers, one_by_one)
     return Samples(dataset[number] for number in numbers.tolist())

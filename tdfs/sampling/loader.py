@@ -1,6 +1,7 @@
 """`make_loader`: a DataLoader that knows how far it has come."""
 
 import multiprocessing
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import cached_property
@@ -20,11 +21,19 @@ _SAME_BATCHES = (
     "the loader is starting the same unfinished epoch again, so it gives the same batches. "
     "A loop that stops early needs set_epoch; for short epochs, see mix(length=)."
 )
+_LIGHTNING = ("lightning.", "pytorch_lightning.")
+_STEP = "samples_per_step"
 
 
 # It keeps DataLoader's constructor, which Lightning calls to make copies.
 class ResumableLoader(DataLoader[Any]):
     """What `make_loader` returns. Finishing an epoch moves it to the next."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        """A copy with another sampler, as Lightning's `overfit_batches` makes, has no position."""
+        if isinstance(options.get("sampler"), ShardSampler | None):
+            return super().__new__(cls)
+        return DataLoader(*args, **options)
 
     @property
     def epoch(self) -> int:
@@ -37,15 +46,29 @@ class ResumableLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: plain JSON, the same on every rank."""
-        return Progress(self._shard_sampler).save()
+        state = Progress(self._shard_sampler).save()
+        return state | {_STEP: self._samples_per_step} if _is_called_by_lightning() else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with any world size, batch size and number of workers."""
         Progress(self._shard_sampler).restore(state)
+        now = self._samples_per_step
+        if _is_called_by_lightning() and state["delivered"] and state.get(_STEP, now) < now:
+            warnings.warn(
+                f"epoch {self.epoch} was saved at {state[_STEP]} samples a step and resumes at "
+                f"{now}. Lightning ends an epoch by its count of steps, so it may leave out some "
+                "of this one's samples. Resume with the same batch size and number of devices, "
+                "or from the end of an epoch.",
+                TdfsWarning,
+                stacklevel=2,
+            )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batch_size = cast(Any, self.batch_sampler).batch_size
-        return _Batches(super().__iter__, self._shard_sampler, batch_size)
+        return _Batches(super().__iter__, self.batch_sampler)
+
+    @property
+    def _samples_per_step(self) -> int:
+        return int(cast(Any, self.batch_sampler).batch_size) * self._shard_sampler.num_replicas
 
     @property
     def _shard_sampler(self) -> ShardSampler:
@@ -56,11 +79,10 @@ class ResumableLoader(DataLoader[Any]):
 class _Batches(Iterator[Any]):
     """One iteration of a loader, which counts batches as they are handed out."""
 
-    def __init__(
-        self, start: Callable[[], Iterator[Any]], sampler: ShardSampler, batch_size: int
-    ) -> None:
-        self._start, self._sampler, self._batch_size = start, sampler, batch_size
-        self._progress, self._steps = Progress(sampler), 0
+    def __init__(self, start: Callable[[], Iterator[Any]], batch_sampler: Any) -> None:
+        self._start, self._sampler = start, batch_sampler.sampler
+        self._batch_size, self._drop_last = batch_sampler.batch_size, batch_sampler.drop_last
+        self._progress, self._steps = Progress(self._sampler), 0
 
     @cached_property
     def _started(self) -> tuple[Share, Iterator[Any]]:
@@ -75,7 +97,13 @@ class _Batches(Iterator[Any]):
         self._steps += 1  # a batch that raises is passed over if the caller goes on
         try:
             batch = next(batches)
-        except StopIteration:
+        except StopIteration as error:
+            left = len(share) - (self._steps - 1) * self._batch_size
+            if left >= (self._batch_size if self._drop_last else 1):
+                raise RuntimeError(
+                    f"StopIteration was raised by the dataset or collate_fn, with {left} samples "
+                    "of the epoch to come"
+                ) from error
             self._progress.advance(share, share.end)
             raise
         self._progress.advance(share, share.after(self._steps, self._batch_size))
@@ -125,7 +153,7 @@ def make_loader(
             pad=pad,
             window=window,
         )
-        loader = ResumableLoader(
+        loader: ResumableLoader = ResumableLoader(
             data,
             batch_size=positive("batch_size", batch_size),
             sampler=sampler,
@@ -141,6 +169,11 @@ def make_loader(
     if isinstance(dataset, dict):
         return {name: make(data) for name, data in dataset.items()}
     return make(dataset)
+
+
+def _is_called_by_lightning() -> bool:
+    """Whether the caller's caller is Lightning. Other loops run an epoch to its end."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(_LIGHTNING)
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

@@ -6,11 +6,12 @@ import re
 import socket
 import sys
 import textwrap
+import warnings
 
 import pytest
 import torch
 
-from tdfs import IndexedShardDataset, make_loader
+from tdfs import IndexedShardDataset, TdfsWarning, make_loader
 from tests.support.tools import TOP, run
 
 
@@ -127,3 +128,65 @@ def test_lightning_can_copy_the_loader_to_predict(samples, folder):
 
     loader = make_loader(IndexedShardDataset(folder), batch_size=4, shuffle=False)
     assert torch.cat(trainer().predict(Recorder(), loader)).tolist() == list(range(30))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("batch_size", [2, 4, 10])
+def test_lightning_resumes_with_every_sample_or_a_warning(batch_size, samples, folder, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.support.recorder import Recorder, trainer
+
+    dataset, first, rest = IndexedShardDataset(folder), Recorder(), Recorder()
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2)
+    trainer(max_epochs=1, callbacks=[saver]).fit(first, make_loader(dataset, batch_size=4))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TdfsWarning)
+        loader = make_loader(dataset, batch_size=batch_size)
+        trainer(max_epochs=1).fit(rest, loader, ckpt_path=tmp_path / "step=2.ckpt")
+    is_warned = any(warning.category is TdfsWarning for warning in caught)
+    assert is_warned == (batch_size > 4) == (rest.seen != first.seen[8:])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_can_overfit_batches(samples, folder, tmp_path):
+    from tests.support.recorder import Recorder, trainer
+
+    model, fitter = Recorder(), trainer(max_epochs=2, overfit_batches=2)
+    fitter.fit(model, make_loader(IndexedShardDataset(folder), batch_size=4))
+    fitter.save_checkpoint(tmp_path / "last.ckpt")
+    assert model.seen == [*range(8)] * 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_lightning_keeps_text_in_half_precision(workers, samples, folder):
+    from tests.support.recorder import Recorder, trainer
+
+    dataset = IndexedShardDataset(folder)
+    for view in (
+        dataset,
+        dataset.map_dict(cls=torch.Tensor.float),
+        dataset.rename(bin="bin"),
+        dataset.map_batches(lambda batch: batch.apply(torch.Tensor.float)),
+    ):
+        model = Recorder()
+        loader = make_loader(view, batch_size=3, shuffle=False, num_workers=workers)
+        trainer(max_steps=1, precision="bf16-true").fit(model, loader)
+        (batch,) = model.batches
+        assert batch["__key__"] == ["000000", "000001", "000002"]
+        assert batch["bin"] == [sample["bin"] for sample in samples[:3]]
+    assert batch["cls"].dtype == torch.bfloat16
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_converts_a_ragged_batch_only_as_a_tuple(samples, folder):
+    from lightning.pytorch.plugins import HalfPrecision
+
+    convert = HalfPrecision("bf16-true").convert_input
+    ragged = IndexedShardDataset(folder).map_dict(cls=lambda n: torch.ones(int(n)))
+    with pytest.raises(RuntimeError):
+        convert(ragged[1:3])
+    rows, keys = convert(ragged.to_tuple("cls", "__key__")[1:3])
+    assert [(len(row), row.dtype) for row in rows] == [(1, torch.bfloat16), (2, torch.bfloat16)]
+    assert keys == ["000001", "000002"]

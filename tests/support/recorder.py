@@ -8,13 +8,14 @@ class Recorder(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
-        self.seen = []
+        self.seen, self.batches = [], []
 
     def forward(self, batch):
         return batch["cls"]
 
     def training_step(self, batch):
         self.seen += batch["cls"].tolist()
+        self.batches.append(batch)
         return self.weight**2
 
     def configure_optimizers(self):
