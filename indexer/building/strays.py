@@ -2,14 +2,15 @@
 
 import mimetypes
 import re
-from collections import Counter
 from collections.abc import Container
+from itertools import chain, compress
 from typing import NamedTuple
 
 from indexer.errors import RemoteError, SourceError, TdfsError
 from indexer.formats import foreign, has_shard_content, promised_format
 from indexer.formats.base import HEAD_BYTES
 from indexer.storage.listing import SourcePath
+from indexer.storage.stream import at_once, in_turn
 
 _LEFTOVER = re.compile(
     r"(?:\.(?:part|partial|filepart|incomplete|download|crdownload|opdownload|aria2|!qb|!ut"
@@ -19,8 +20,8 @@ _LEFTOVER = re.compile(
 _AWS_DOWNLOAD = re.compile(r"\.(?!\d+\Z)[0-9a-fA-F]{8}\Z")
 _WGET_COPY = re.compile(r"\.[1-9][0-9]?\Z")  # `.001` is a part of a split archive
 _CHECKPOINT_NAME = re.compile(r"\.pth?\.|ckpt|checkpoint|model|weights", re.IGNORECASE)
-_NUMBER = re.compile(r"\d+")
-_MOST_REMOTE_LOOKS = 16
+_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+_MOST_REMOTE_LOOKS = 16  # past which the names are too irregular for an odd one to mean anything
 _EXAMPLES = 3
 # Zips inside, but nobody who keeps one beside their shards means it as a shard.
 _DOCUMENT_ENDINGS = (
@@ -65,16 +66,25 @@ def without_leftover_ending(path: SourcePath, named: Container[str]) -> str | No
 
 
 def possible_checkpoints(tars: list[SourcePath]) -> list[SourcePath]:
-    """The files named `.tar` that are worth a look. In a store a look takes several requests, so
-    there they are those named like a checkpoint, or unlike the rest."""
-    remote = [(path, _NUMBER.sub("0", path.name)) for path in tars if path.is_remote]
-    series = Counter(pattern for _, pattern in remote)
-    usual = {pattern for pattern, n in series.most_common(1) if n > 1 or len(series) == 1}
-    unusual = [path for path, pattern in remote if pattern not in usual]
-    return [
-        *(path for path in tars if not path.is_remote or _CHECKPOINT_NAME.search(path.name)),
-        *(unusual if len(unusual) <= _MOST_REMOTE_LOOKS else []),
-    ]
+    """The files named `.tar` that are worth a look. The first of a numbered series speaks for it.
+
+    In a store a look takes several requests, so the main series is taken on trust.
+    """
+    series: dict[str, list[SourcePath]] = {}
+    for path in tars:
+        series.setdefault(path.name.translate(_WITHOUT_DIGITS), []).append(path)
+    main = max(series.values(), key=len, default=[])
+    is_clear = len(main) > 1 or len(series) == 1
+
+    def starts_with_checkpoint(paths: list[SourcePath]) -> bool:
+        is_trusted = (paths is main and is_clear) or len(series) > _MOST_REMOTE_LOOKS
+        if paths[0].is_remote and is_trusted and not _CHECKPOINT_NAME.search(paths[0].name):
+            return False
+        return look_inside(paths[0]) is CHECKPOINT
+
+    groups = list(series.values())
+    each = at_once if any(paths[0].is_remote for paths in groups) else in_turn
+    return list(chain.from_iterable(compress(groups, each(starts_with_checkpoint, groups))))
 
 
 def look_inside(path: SourcePath) -> Stray | None:

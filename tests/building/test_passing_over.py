@@ -63,11 +63,11 @@ def test_numbered_and_lettered_whole_archives_are_shards(folder, place):
 
 @pytest.mark.parametrize("as_zip", [True, False])
 def test_torch_checkpoints_are_not_shards(as_zip, folder, place):
-    for name in ("s-0.tar", "s-1.tar"):
+    for name in ("s-0.tar", "s-1.tar", "s-2.tar"):
         numbered_tar(folder / name, [0])
-    for name in ("model_best.pth.tar", "last.tar", "state"):
+    for name in ("model_best.pth.tar", "last.tar", "epoch-1.tar", "epoch-2.tar", "state"):
         torch.save({"w": torch.ones(3)}, folder / name, _use_new_zipfile_serialization=as_zip)
-    assert names(place(folder)) == ["s-0.tar", "s-1.tar"]
+    assert names(place(folder)) == ["s-0.tar", "s-1.tar", "s-2.tar"]
 
 
 def test_python_warns_once_and_only_of_what_looks_like_a_shard(samples, folder):
