@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from indexer.codecs.lfs import is_lfs_pointer
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
 from indexer.database.rows import Options
@@ -72,7 +73,7 @@ def _open(path: Path, folder: str | None = None) -> Catalog:
     try:
         return Catalog(path, folder=folder)
     except IndexFileError:
-        if foreign.is_lfs_pointer(_head(str(path))):
+        if is_lfs_pointer(_head(str(path))):
             cause = foreign.about_lfs_pointer(folder or str(path))
             raise IndexFileError(cause, index=path) from None
         raise

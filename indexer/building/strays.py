@@ -6,6 +6,7 @@ from collections.abc import Container
 from itertools import chain, compress
 from typing import NamedTuple
 
+from indexer.codecs.lfs import is_lfs_pointer
 from indexer.errors import RemoteError, SourceError, TdfsError
 from indexer.formats import foreign, has_shard_content, promised_format
 from indexer.formats.base import HEAD_BYTES
@@ -95,7 +96,7 @@ def look_inside(path: SourcePath) -> Stray | None:
         head = b"" if is_document and path.is_remote else path.head(HEAD_BYTES)
         if is_promised:
             return CHECKPOINT if foreign.is_torch_checkpoint(head) else None
-        if foreign.is_lfs_pointer(head):
+        if is_lfs_pointer(head):
             is_known = is_document or mimetypes.guess_type(path.name)[0] is not None
             return Stray("Git LFS pointers, whose files have not been fetched", not is_known)
         if is_document or foreign.is_torch_checkpoint(head):

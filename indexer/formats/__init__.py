@@ -5,6 +5,7 @@ A new format is a module or package with a `Format`, and an entry in `FORMATS`.
 
 from typing import NamedTuple
 
+from indexer.codecs.lfs import is_lfs_pointer
 from indexer.errors import ShardError, damaged
 from indexer.formats import foreign
 from indexer.formats.base import HEAD_BYTES, Contents, Format, ScanStream
@@ -68,7 +69,7 @@ def detect(origin: Origin) -> Detected:
         return Detected(candidates, codec)
     if not head:
         raise damaged(origin.name, 0, "the file is empty")
-    if foreign.is_lfs_pointer(head):
+    if is_lfs_pointer(head):
         raise ShardError(foreign.about_lfs_pointer(origin.name), shard=origin.name)
     # Before looking for a zip's end, which an archive that holds a zip may have as well.
     if kind := foreign.unread_format(head, origin.name):
@@ -96,7 +97,7 @@ def detect(origin: Origin) -> Detected:
 def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
     head = origin.read(0, min(HEAD_BYTES, origin.size))
     # A tar's first name, or an MDS shard's sample count, can look like a codec's magic.
-    is_plain = (FORMATS["tar"].recognises(head) and any(head)) or foreign.is_lfs_pointer(head)
+    is_plain = (FORMATS["tar"].recognises(head) and any(head)) or is_lfs_pointer(head)
     codec = None if is_plain else compression.sniff(head, origin.name)
     if codec and origin.name.endswith(".mds") and FORMATS["mds"].recognises(head):
         codec = None

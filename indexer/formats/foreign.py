@@ -2,6 +2,7 @@
 
 import re
 
+from indexer.codecs.lfs import LFS_CAUSE
 from indexer.storage.locations import is_local
 
 _ARCHIVES = {
@@ -24,7 +25,6 @@ _BY_ENDING = {
     ".beton": "FFCV",
     ".iso": "ISO 9660",
 }
-_LFS_POINTER = re.compile(rb"version https://(?:git-lfs|hawser)\.github\.com/spec/")
 # torch pads every header of its zips with an extra field called FB. Before 1.6 it wrote pickles.
 _TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/]+/[\w./]+FB..Z*", re.DOTALL)
 _TORCH_PICKLE = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -48,10 +48,6 @@ def is_torch_checkpoint(head: bytes) -> bool:
     return head.startswith(b"FB", name_end) and _TORCH_ZIP.match(head) is not None
 
 
-def is_lfs_pointer(head: bytes) -> bool:
-    return _LFS_POINTER.match(head) is not None
-
-
 def about_lfs_pointer(location: str) -> str:
     advice = "run `git lfs pull`" if is_local(location) else "give the URL of the file itself"
-    return f"a Git LFS pointer, not the file that it stands for; {advice}"
+    return f"{LFS_CAUSE}; {advice}"

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from indexer.codecs.lfs import is_lfs_pointer
 from indexer.errors import ShardError, SourceError, StaleShardError, damaged
 from indexer.formats import foreign
 from indexer.formats.base import (
@@ -180,7 +181,7 @@ def _hasher(algorithm: str) -> Any:
 def _manifest_entries(manifest: Origin) -> list[_Entry]:
     with suppress(LookupError, TypeError, AttributeError, RecursionError):
         text = read_side_file(manifest)
-        if foreign.is_lfs_pointer(text):
+        if is_lfs_pointer(text):
             raise ValueError(foreign.about_lfs_pointer(manifest.name))
         parsed = json.loads(text)
         entries: list[_Entry] = parsed["shards"]
