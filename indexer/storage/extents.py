@@ -80,7 +80,7 @@ def peek(origin: Origin, codec: str, size: int) -> bytes:
 def whole_stream(origin: Origin, codec: str) -> list[Extent]:
     """One extent. Learning its size takes a pass, which fills the cache on the way."""
     try:
-        size = Cache().ensure(_cache_key(origin, 0), _inflate_all(origin, codec)).stat().st_size
+        size = Cache().ensure(_cache_key(origin, 0), _inflate_all(origin, codec)).size
     except OSError:
         size = sum(map(len, _inflate_all(origin, codec)))
     return [Extent(0, size, codec, 0, origin.size)]

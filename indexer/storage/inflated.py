@@ -8,8 +8,9 @@ from functools import lru_cache
 
 from indexer.errors import stale
 from indexer.storage.cache import Cache
-from indexer.storage.pool import PooledFile
+from indexer.storage.checked import CheckedFile, stored_size
 from indexer.storage.stream import Stream
+from indexer.units import format_size
 
 _SMALL_BYTES = 64 << 10
 
@@ -41,34 +42,33 @@ class InflatedOnDisk(Stream):
     ) -> None:
         self.name, self.size, self.inflate = name, size, inflate
         self._cache_key = cache_key
-        self._file: PooledFile | None = None
-        self._is_cacheable = size <= Cache().limit
+        self._file: CheckedFile | None = None
+        self._is_cacheable = stored_size(size) <= Cache().limit
         self._is_sound = False
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         for _attempt in range(2):
             if self._is_cacheable:
-                with suppress(OSError, EOFError):
+                with suppress(OSError):
                     return self._read_cached(offsets, sizes)
                 self._file = None
         self._is_cacheable = False
         if not self._is_sound:
+            if stored_size(self.size) > (cache := Cache()).limit:
+                cache.warn_too_small(
+                    f"{self.name} needs {format_size(self.size)}, and is read from its start "
+                    "at each step back"
+                )
             for _chunk in self.inflate():  # a stream's checksum comes at its end
                 pass
             self._is_sound = True
         return _cursor(self, os.getpid()).read_many(offsets, sizes)
 
     def _read_cached(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        file = self._file or PooledFile(str(Cache().ensure(self._cache_key, self.inflate())))
-        self._file = file
-        descriptor = file.descriptor()
-        status = os.fstat(descriptor.fd)
-        if not status.st_nlink:  # holding on to an evicted entry would keep its space in use
-            raise FileNotFoundError
-        if status.st_size != self.size:
-            os.unlink(file.path)
-            raise EOFError
-        return descriptor.read_many(offsets, sizes)
+        file = self._file = self._file or Cache().ensure(self._cache_key, self.inflate())
+        if file.size != self.size:
+            raise stale(self.name, "the shard inflates to another size than it did")
+        return file.read_many(offsets, sizes)
 
 
 class _ForwardReader:
@@ -82,7 +82,11 @@ class _ForwardReader:
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         ranges = list(zip(offsets, sizes, strict=True))
         with self._lock:
-            pieces = {span: self._read(*span) for span in sorted(ranges)}
+            try:
+                pieces = {span: self._read(*span) for span in sorted(ranges)}
+            except BaseException:
+                self._rewind()  # a generator that has raised gives no more
+                raise
         return [pieces[span] for span in ranges]
 
     def _rewind(self) -> None:
@@ -100,7 +104,6 @@ class _ForwardReader:
                 self._start += passed
             chunk = next(self._chunks, None)
             if chunk is None:
-                self._rewind()
                 raise stale(self._stream.name, "the shard inflates to less than it did")
             self._held += chunk
         return bytes(self._held[offset - self._start : offset - self._start + size])
@@ -108,4 +111,5 @@ class _ForwardReader:
 
 @lru_cache(4)
 def _cursor(stream: InflatedOnDisk, _process: int) -> _ForwardReader:
+    """A forked child gets its own, since a thread of its parent may have held the lock."""
     return _ForwardReader(stream)

@@ -2,7 +2,6 @@
 
 import hashlib
 import subprocess
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -37,10 +36,9 @@ class PipedFile(Origin):
         last_run = f"pipe {self.name}"
         digest = (self._cache.get(last_run) or b"").decode()
         with suppress(OSError):
-            return self._cache.path(_key(digest)).stat().st_size, digest
+            return self._cache.open(_key(digest)).size, digest
         try:
-            path = self._cache.ensure(_key(uuid.uuid4().hex), self._run())
-            path.replace(self._cache.path(_key(self._last_output[1])))
+            self._cache.add(self._run(), lambda: _key(self._last_output[1]))
         except OSError:
             for _chunk in self._run():
                 pass

@@ -155,7 +155,7 @@ def test_only_the_compressed_leaves_that_are_read_are_inflated(tmp_path):
     saved.save(tmp_path / "a.tdz", compression="deflate")
     batch = IndexedShardDataset(tmp_path / "a.tdz", fields=[("obs", "state")])[[4000, 7]]
     assert torch.equal(batch["obs", "state"], saved["obs", "state"][[4000, 7]])
-    assert cached_bytes() == saved["obs", "state"].nbytes
+    assert cached_bytes() == pytest.approx(saved["obs", "state"].nbytes, rel=0.001)
 
 
 def test_a_full_disk_under_the_cache(folder, small_disk, monkeypatch):

@@ -1,0 +1,98 @@
+"""The file of a large cache entry, which can be checked in part because it is read in part.
+
+It holds the data, then a checksum for each page of the data, then a footer that ties it to its key.
+"""
+
+import os
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from xxhash import xxh3_64_digest
+
+from indexer.names import to_bytes
+from indexer.storage.pool import Descriptor, PooledFile
+
+CHECKSUM_BYTES = 8
+_PAGE = 16 << 10
+_FOOTER = struct.Struct("<Q8s")
+
+
+class DamagedEntryError(OSError):
+    """A cache entry is not what was written. Like any `OSError` of the cache, it is a miss."""
+
+
+def stored_size(size: int) -> int:
+    return size + CHECKSUM_BYTES * -(-size // _PAGE) + _FOOTER.size
+
+
+def with_checksums(chunks: Iterable[bytes], key: Callable[[], str]) -> Iterator[bytes]:
+    """The file's contents. `key` is asked once the chunks have ended."""
+    size, rest, checksums = 0, b"", bytearray()
+    for chunk in chunks:
+        yield chunk
+        size += len(chunk)
+        pending = memoryview(rest + chunk)
+        whole = len(pending) - len(pending) % _PAGE
+        for start in range(0, whole, _PAGE):
+            checksums += xxh3_64_digest(pending[start : start + _PAGE])
+        rest = bytes(pending[whole:])
+    yield bytes(checksums) + (xxh3_64_digest(rest) if rest else b"") + _footer(key(), size)
+
+
+def _footer(key: str, size: int) -> bytes:
+    return _FOOTER.pack(size, xxh3_64_digest(to_bytes(f"{key} {size}")))
+
+
+class CheckedFile:
+    """A page is checked when it is first read, and again once anything has touched the file."""
+
+    def __init__(self, path: str, key: str) -> None:
+        self.path, self._file = path, PooledFile(path)
+        fd = self._file.descriptor().fd
+        status = os.fstat(fd)
+        footer = os.pread(fd, _FOOTER.size, max(0, status.st_size - _FOOTER.size))
+        self.size = int.from_bytes(footer[:8], "little")
+        if status.st_size != stored_size(self.size) or footer != _footer(key, self.size):
+            raise self._discard()
+        self._start_over(status)
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        descriptor = self._file.descriptor()
+        try:
+            while True:
+                state, unchecked = self._pages
+                self._check(descriptor, unchecked, offsets, sizes)
+                pieces = descriptor.read_many(offsets, sizes)
+                status = os.fstat(descriptor.fd)
+                if not status.st_nlink:  # holding on to an evicted entry keeps its space in use
+                    raise FileNotFoundError
+                if (status.st_ino, status.st_ctime_ns) == state:
+                    return pieces
+                self._start_over(status)
+        except EOFError:
+            raise self._discard() from None
+
+    def _start_over(self, status: os.stat_result) -> None:
+        unchecked = bytearray(b"\1") * -(-self.size // _PAGE)
+        self._pages = (status.st_ino, status.st_ctime_ns), unchecked
+
+    def _check(
+        self, file: Descriptor, unchecked: bytearray, offsets: Sequence[int], sizes: Sequence[int]
+    ) -> None:
+        if 1 not in unchecked:
+            return
+        for offset, size in zip(offsets, sizes, strict=True):
+            end = -(-(offset + size) // _PAGE)
+            while (page := unchecked.find(1, offset // _PAGE, end)) >= 0:
+                data, checksum = file.read_many(
+                    (page * _PAGE, self.size + page * CHECKSUM_BYTES),
+                    (min(_PAGE, self.size - page * _PAGE), CHECKSUM_BYTES),
+                )
+                if xxh3_64_digest(data) != checksum:
+                    raise self._discard()
+                unchecked[page] = 0
+                offset = page * _PAGE
+
+    def _discard(self) -> DamagedEntryError:
+        os.unlink(self.path)
+        return DamagedEntryError(f"{self.path} is damaged")
