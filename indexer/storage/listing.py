@@ -1,13 +1,15 @@
 """Files and folders, the same on a disk and in a store: what finding shards is written against."""
 
+import errno
+import fnmatch
 import glob
 import mimetypes
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from indexer.errors import SourceError, reason
 from indexer.names import folder_of, natural_key
@@ -16,6 +18,7 @@ from indexer.storage.locations import Access, Url
 from indexer.storage.stream import Origin
 
 _WILDCARD = re.compile(r"/[^/]*[*?\[]")
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _MEDIA_TYPES = ("image/", "audio/", "video/", "text/", "application/json")
 
 
@@ -26,10 +29,7 @@ class SourcePath(ABC):
 
     def __init__(self, location: str, access: Access) -> None:
         self.location, self.access = location, access
-
-    @cached_property
-    def name(self) -> str:
-        return os.path.basename(locations.as_path(self.location))
+        self.name = os.path.basename(locations.as_path(location))
 
     def open(self) -> Origin:
         return open_origin(self.location, self.access)
@@ -65,6 +65,10 @@ class SourcePath(ABC):
 class DiskPath(SourcePath):
     """An absolute path."""
 
+    # Not `cached_property`, whose lock in Python 3.11 a forked child may find held.
+    _is_folder: bool | None = None
+    _children: list[SourcePath] | None = None
+
     def __truediv__(self, path: str) -> "DiskPath":
         return DiskPath(os.path.normpath(os.path.join(self.location, path)), self.access)
 
@@ -72,14 +76,18 @@ class DiskPath(SourcePath):
     def parent(self) -> "DiskPath":
         return DiskPath(os.path.dirname(self.location), self.access)
 
-    @cached_property
+    @property
     def is_folder(self) -> bool:
-        return os.path.isdir(self.location)
+        if self._is_folder is None:
+            self._is_folder = os.path.isdir(self.location)
+        return self._is_folder
 
     def exists(self) -> bool:
         return os.path.exists(self.location)
 
     def children(self) -> list[SourcePath]:
+        if self._children is None:
+            self._children = self._list()
         return self._children
 
     def head(self, size: int) -> bytes:
@@ -92,12 +100,11 @@ class DiskPath(SourcePath):
     def real_location(self) -> str:
         return os.path.realpath(self.location)
 
-    @cached_property
-    def _children(self) -> list[SourcePath]:
+    def _list(self) -> list[SourcePath]:
         try:
             names = sorted(os.listdir(self.location), key=natural_key)
         except OSError as error:
-            raise SourceError(f"{self.location}: cannot list the folder: {reason(error)}") from None
+            raise _cannot_list(self.location, error) from None
         return [DiskPath(os.path.join(self.location, name), self.access) for name in names]
 
 
@@ -149,7 +156,9 @@ class StorePath(SourcePath):
         return sorted(found, key=lambda child: natural_key(child.name))
 
     def head(self, size: int) -> bytes:
-        if (mimetypes.guess_type(self.location)[0] or "").startswith(_MEDIA_TYPES):
+        if (mimetypes.guess_type(locations.as_path(self.location))[0] or "").startswith(
+            _MEDIA_TYPES
+        ):
             return b""  # which saves several requests for each
         origin = self.open()
         return origin.read(0, min(size, origin.size))
@@ -187,7 +196,8 @@ def is_pattern(source: str) -> bool:
 def matches(pattern: str, access: Access) -> tuple[list[SourcePath], SourcePath | None]:
     """In natural order. In a store they are files alone, and come with the folder above them."""
     if locations.is_local(pattern):
-        found = sorted(glob.glob(pattern, recursive=True), key=natural_key)
+        parts = re.split("/+", pattern.lstrip("/"))
+        found = sorted(filter(None, _glob("/" * os.path.isabs(pattern), parts)), key=natural_key)
         if not found:
             raise SourceError(f"{pattern}: matches no file")
         return [DiskPath(absolute(match), access) for match in found], None
@@ -197,11 +207,49 @@ def matches(pattern: str, access: Access) -> tuple[list[SourcePath], SourcePath 
     wildcard = _WILDCARD.search(url.rest)
     assert wildcard
     top, rest = url.rest[: wildcard.start()], url.rest[wildcard.start() + 1 :]
-    depth = None if "**" in rest else rest.count("/") + 1
-    folder, paths = _list_store(url._replace(rest=top).full, depth, access)
+    levels = [re.compile(glob_translate(part), re.DOTALL) for part in rest.split("/")[:-1]]
+
+    def enters(folder: str) -> bool:
+        names = folder.split("/")[:-1]
+        return len(names) <= len(levels) and bool(levels[len(names) - 1].match(names[-1]))
+
+    folder, paths = _list_store(
+        url._replace(rest=top).full, None if "**" in rest else enters, access
+    )
     fits = re.compile(glob_translate(rest), re.DOTALL).match
     found = sorted((p for p in paths if "/." not in f"/{p}" and fits(p)), key=natural_key)
     return [folder / path for path in found], folder
+
+
+def _glob(path: str, parts: list[str]) -> Iterator[str]:
+    """What `glob.glob` finds, but a folder that cannot be read is an error and not empty."""
+    try:
+        if not parts:
+            os.lstat(path or ".")
+            yield path
+        elif not glob.has_magic(parts[0]):
+            yield from _glob(os.path.join(path, parts[0]), parts[1:])
+        else:
+            yield from _glob_folder(path, os.listdir(path or "."), parts[0], parts[1:])
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise _cannot_list(path if parts else os.path.dirname(path), error) from None
+
+
+def _glob_folder(folder: str, names: list[str], part: str, rest: list[str]) -> Iterator[str]:
+    shown = [name for name in names if part.startswith(".") or not name.startswith(".")]
+    if part == "**":
+        yield from _glob(folder, rest)
+    for name in fnmatch.filter(shown, part):
+        path = os.path.join(folder, name)
+        if part != "**" or not os.path.isdir(path):
+            yield from _glob(path, rest)
+        else:
+            yield from _glob(path, [part, *rest])
+
+
+def _cannot_list(folder: str, error: OSError) -> SourceError:
+    return SourceError(f"{folder or '.'}: cannot list the folder: {reason(error)}")
 
 
 def absolute(path: str) -> str:
@@ -213,12 +261,14 @@ def absolute(path: str) -> str:
     return os.path.abspath(path)
 
 
-def _list_store(url: str, depth: int | None, access: Access) -> tuple[StorePath, list[str]]:
+def _list_store(
+    url: str, enters: Callable[[str], bool] | None, access: Access
+) -> tuple[StorePath, list[str]]:
     from indexer.storage.remote.store import store_for
 
     location = access.admit_folder(url)
     full = access.url(location)
-    paths, top = store_for(full, access.options).files_below(full, depth), _Listed()
+    paths, top = store_for(full, access.options).files_below(full, enters), _Listed()
     for path in paths:
         *folders, name = path.split("/")
         listed = top

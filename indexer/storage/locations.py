@@ -20,6 +20,7 @@ PIPE = "pipe:"
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(?:([^/?]*)@)?(.*)", re.DOTALL)
 _FILE_NAME = re.compile(r"[\w.+-]+\.(?:tar|tgz|zip|tdz|mds)(?:\.\w+)?\b")
+_VERSION = re.compile(r"(?<=[?&])(versionId|generation)=([^&]+)&?")  # as S3 and GCS name one
 _HTTP = ("http", "https")
 
 StorageOptions: TypeAlias = Mapping[str, Any]
@@ -49,6 +50,18 @@ class Url(NamedTuple):
     @property
     def public(self) -> str:
         return f"{self.scheme}://{self.rest}"
+
+    @property
+    def version(self) -> str:
+        """Which of an object's versions the query asks for, if any."""
+        match = _VERSION.search(self.query)
+        return unquote(match[2]) if match else ""
+
+    @property
+    def version_query(self) -> str:
+        """The part of the query that is no credential, and that a location keeps."""
+        match = _VERSION.search(self.query)
+        return f"?{match[1]}={match[2].replace('/', '%2F')}" if match else ""
 
     @property
     def full(self) -> str:
@@ -97,7 +110,7 @@ def as_path(location: str) -> str:
         return location
     if location.startswith(PIPE):
         return f"/pipe/{location.rpartition('/')[2]}"
-    rest = location.partition("://")[2]
+    rest = location.partition("://")[2].removesuffix(Url.parse(location).version_query)
     return "/" + normalise(unquote(rest, errors="surrogateescape") if is_http(location) else rest)
 
 
@@ -125,13 +138,16 @@ class Access:
             return url.public
         # URLs may differ in their queries alone.
         names = (url.public + (f"~{number}" if number > 1 else "") for number in count(1))
-        return next(name for name in names if self._urls.setdefault(name, url) == url)
+        name = next(name for name in names if self._urls.setdefault(name, url) == url)
+        self._urls[name + url.version_query] = url
+        return name + url.version_query
 
     def admit_folder(self, source: str) -> str:
         """The same, for a URL whose credentials are for all that lies below it."""
         url = Url.parse(source)
-        folder = url._replace(rest=url.rest.rstrip("/") + "/")
-        if url.full != url.public:
+        query = _VERSION.sub("", url.query).rstrip("?&") if url.version else url.query
+        folder = url._replace(rest=url.rest.rstrip("/") + "/", query=query)
+        if folder.full != folder.public:
             self._urls[folder.public] = folder
         return folder.public
 
@@ -143,7 +159,10 @@ class Access:
         while "/" in folder:
             folder = folder.rpartition("/")[0]
             if above := self._urls.get(f"{folder}/"):
-                return above._replace(rest=location.partition("://")[2]).full
+                version = Url.parse(location).version_query
+                rest = location.partition("://")[2].removesuffix(version)
+                query = version + above.query.replace("?", "&", 1) if version else above.query
+                return above._replace(rest=rest, query=query).full
         return location
 
     def command(self, location: str) -> Command | None:

@@ -23,7 +23,7 @@ def test_options_in_a_url_reach_the_file_system(monkeypatch):
             pass
 
     monkeypatch.setattr(fsspec, "get_filesystem_class", lambda _: Unconnected)
-    store_for("ftp://user:word@127.0.0.1:2121/a.tar", {})
+    store_for("other://user:word@127.0.0.1:2121/a.tar", {})
     assert given == [{"host": "127.0.0.1", "port": 2121, "username": "user", "password": "word"}]
 
 

@@ -16,26 +16,14 @@ import zstandard
 from torch.utils.data import DataLoader
 
 from indexer.storage.cache import Cache
-from indexer.storage.remote import http
+from indexer.storage.remote import pages
 from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index, mount
 from tests.support.compare import in_tree, plain
 from tests.support.servers import FileServer
-from tests.support.shards import numbered_tar, numbered_tars, overwrite, rollout, write_zip
+from tests.support.shards import numbered_tar, overwrite, rollout, write_zip
 from tests.support.tools import FIXTURES, run, tdfs
 
 SIGNATURE = "X-Sig=s3cr%2Fet&e=1"
-
-
-@pytest.fixture
-def server(folder):
-    with FileServer(folder) as running:
-        yield running
-
-
-@pytest.fixture
-def large(folder):
-    """Two shards of 4 MB, which is many blocks."""
-    return numbered_tars(folder, 2, 200, size=20_000)
 
 
 def indexed(server, tmp_path, source="s-{0..1}.tar", **options):
@@ -168,7 +156,7 @@ def test_passing_faults_are_retried(fault, honours_range, large, server, tmp_pat
     monkeypatch.setenv("TDFS_TIMEOUT", "0.5")
     index = Index(indexed(server, tmp_path))
     server.honours_range = honours_range
-    server.faults.extend([fault] if honours_range else [None, fault])
+    server.faults.extend([fault] if honours_range else [None, None, None, fault])
     assert index.read([199]) == [large[199]]
     assert not server.faults
 
@@ -314,7 +302,7 @@ def test_links_as_servers_write_them():
         <a href="/data/c.tar"> <a href="/other/d.tar"> <a href="mailto:root@localhost">
         <a href="//[">
     """
-    found = http.page_entries("http://127.0.0.1/data/", page)
+    found = pages.page_entries("http://127.0.0.1/data/", page)
     assert found == ["a.tar", "b.tar", "c.tar", "it's&.tar", "sub/"]
 
 

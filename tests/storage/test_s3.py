@@ -126,3 +126,18 @@ def test_any_other_store(samples, folder):
 def test_an_unknown_protocol():
     with pytest.raises(TdfsError, match=r"nope://a/b\.tar: Protocol not known"):
         Index("nope://a/b.tar")
+
+
+def test_a_version_is_read_from_the_index_file_alone(folder, tmp_path):
+    bucket, versions = Bucket(), []
+    status = {"Status": "Enabled"}
+    bucket.client.put_bucket_versioning(Bucket=bucket.name, VersioningConfiguration=status)
+    for number in range(3):
+        expected = numbered_tar(folder / "a.tar", [number])
+        body = (folder / "a.tar").read_bytes()
+        put = bucket.client.put_object(Bucket=bucket.name, Key="a.tar", Body=body)
+        versions.append((f"{bucket.url}/a.tar?versionId={put['VersionId']}", expected))
+    (first, oldest), (second, older), _ = versions
+    index = Index(build_index(first, output=tmp_path / "i.sqlite").path)
+    assert (index.read([0]), index.locate(0).shard) == (oldest, "a.tar")
+    assert Index([first, second]).read([0, 1]) == oldest + older

@@ -19,7 +19,10 @@ class Request(NamedTuple):
 
 
 class FileServer(ThreadingHTTPServer):
-    """Each GET takes the next of `faults`: a status, "reset", "short", "stall" or None."""
+    """Each GET takes the next of `faults`: a status, "reset", "short", "stall", raw bytes or None.
+
+    `alter` is given each request and the status, headers and body that are due, and returns others.
+    """
 
     request_queue_size = 256
 
@@ -31,6 +34,7 @@ class FileServer(ThreadingHTTPServer):
         self.sends_times = False
         self.required_query = self.required_header = None
         self.before_get = lambda: None
+        self.alter = lambda request, *reply: reply
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -56,17 +60,20 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_HEAD(self):
-        self._send(*self._answer(), with_body=False)
+        self._send(*self.server.alter(self, *self._answer()), with_body=False)
 
     def do_GET(self):
         self.server.before_get()
-        status, headers, body = self._answer()
+        status, headers, body = self.server.alter(self, *self._answer())
         try:
             fault = self.server.faults.popleft()
         except IndexError:
             fault = None
         if isinstance(fault, int):
             self._send(fault, {}, b"")
+        elif isinstance(fault, bytes):
+            self.wfile.write(fault)
+            self.close_connection = True
         elif fault is None:
             self._send(status, headers, body)
         else:
@@ -99,10 +106,11 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{tag}"'} if server.sends_tags else {}
         if server.sends_times:
             headers["Last-Modified"] = self.date_time_string(status.st_mtime)
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        wanted = re.fullmatch(r"bytes=(\d*)-(\d+)", self.headers.get("Range", ""))
         if not wanted or not server.honours_range:
             return 200, headers, file.read_bytes()
-        first, last = int(wanted[1]), min(int(wanted[2]), status.st_size - 1)
+        first = int(wanted[1] or status.st_size - int(wanted[2]))
+        last = min(int(wanted[2]) if wanted[1] else status.st_size, status.st_size - 1)
         if first > last:
             return 416, {}, b""
         with file.open("rb") as opened:

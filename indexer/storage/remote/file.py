@@ -1,7 +1,6 @@
 """A shard behind a URL: one version of an object, read in blocks through the disk cache."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,8 +10,11 @@ from indexer.names import to_bytes
 from indexer.storage.cache import Cache
 from indexer.storage.inflated import InflatedOnDisk
 from indexer.storage.locations import Access
-from indexer.storage.remote.store import Range, RangeIgnoredError, Store, store_for
+from indexer.storage.remote.objects import RemoteObject
+from indexer.storage.remote.store import RangeIgnoredError
 from indexer.storage.stream import Origin, ReadMany, Stamp, fingerprint
+
+__all__ = ["RemoteFile", "RemoteObject"]
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16 << 10, 64 << 10
 _LARGEST_REQUEST = 8 << 20
@@ -28,7 +30,7 @@ class RemoteFile(Origin):
 
     def __init__(self, location: str, access: Access, known: Stamp | None) -> None:
         self.name = location
-        self._remote = RemoteObject(location, access)
+        self._remote = RemoteObject(location, access, known)
         self.size, self._tag, *_ = self._remote.identity
         self._window = 0, b""
         self._whole: InflatedOnDisk | None = None
@@ -40,6 +42,7 @@ class RemoteFile(Origin):
             elif copy.exists():
                 self._use_whole()
         self.stamp = self._inspect(known)
+        self._remote.fingerprint = self.stamp.fingerprint
         self._blocks = _Blocks(self._remote, self.stamp.fingerprint)
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
@@ -101,16 +104,20 @@ class RemoteFile(Origin):
 
     def _inspect(self, known: Stamp | None) -> Stamp:
         # A copy elsewhere has a tag of its own, so tags are compared only at one place.
-        place = hashlib.sha256(to_bytes(self.name)).hexdigest()[:8] + " "
-        version = place + self._tag
+        identity, place = self._remote.identity, _digest(self.name) + " "
+        version = place + self._tag + (f"\n{_digest(identity.server)}" if identity.server else "")
         if known and known.version.startswith(place):
-            is_same = known.version == version
-            if known.size != self.size or not (is_same or self._remote.identity.tag_is_time):
-                what = "ETag" if known.size == self.size else "size"
-                raise stale(self.name, f"the object was replaced since it was indexed (new {what})")
-            if self._tag and is_same:
+            if known.size != self.size:
+                raise stale(self.name, "the object was replaced since it was indexed (new size)")
+            tag, _, server = known.version.removeprefix(place).partition("\n")
+            if tag and tag in (self._tag, identity.former_tag):
                 return known
-        return Stamp(self.size, self._remote.identity.mtime * 10**9, version, self._fingerprint())
+            is_mirror = server and server != version.partition("\n")[2]
+            if tag != self._tag and not (
+                identity.tag_is_time or is_mirror or self._remote.is_one_of_several(self._tag)
+            ):
+                raise stale(self.name, "the object was replaced since it was indexed (new ETag)")
+        return Stamp(self.size, identity.mtime * 10**9, version, self._fingerprint())
 
     def _fingerprint(self) -> bytes:
         def fetch(offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
@@ -125,27 +132,8 @@ class RemoteFile(Origin):
         return digest
 
 
-class RemoteObject:
-    """One version of an object. It raises `StaleShardError` rather than give bytes of another."""
-
-    def __init__(self, location: str, access: Access) -> None:
-        self._url, self._options = access.url(location), access.options
-        self._client = os.getpid(), store_for(self._url, self._options)
-        self.identity = self._store.identify(self._url)
-        self.key = f"{location!r} {self.identity.size} {self.identity.tag!r}"
-
-    def fetch(self, ranges: Sequence[Range]) -> list[bytes]:
-        """None of them is empty."""
-        return self._store.fetch(self._url, ranges, self.identity) if ranges else []
-
-    def download(self) -> Iterator[bytes]:
-        return self._store.download(self._url, self.identity)
-
-    @property
-    def _store(self) -> Store:
-        if self._client[0] != os.getpid():
-            self._client = os.getpid(), store_for(self._url, self._options)
-        return self._client[1]
+def _digest(text: str) -> str:
+    return hashlib.sha256(to_bytes(text)).hexdigest()[:8]
 
 
 class _Blocks:

@@ -5,8 +5,6 @@ import os
 import re
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from html.parser import HTMLParser
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
@@ -16,25 +14,34 @@ import aiohttp
 from fsspec.asyn import sync
 from yarl import URL
 
-from indexer.limits import MAX_KEY_DEPTH
 from indexer.storage.compression import CHUNK
-from indexer.storage.locations import Url
+from indexer.storage.locations import Url, public
+from indexer.storage.remote.pages import encoded, is_page, page_entries
+from indexer.storage.remote.redirects import Redirects
+from indexer.storage.remote.retries import (
+    DoubtfulError,
+    GarbledError,
+    StatusError,
+    asked_wait,
+    timestamp,
+)
 from indexer.storage.remote.store import (
     Identity,
+    Part,
     Range,
     RangeIgnoredError,
     Response,
-    StatusError,
     Store,
-    require_same,
+    content_range,
+    replaced,
 )
-from indexer.storage.stream import MOST_AT_ONCE
+from indexer.storage.stream import MOST_AT_ONCE, at_once
 
 _T = TypeVar("_T")
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
-_WITHOUT_HEAD = (HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
-_ENTRY = re.compile(r"[^/.][^/]*/?")  # not hidden, and no deeper than the folder's own
+_MIRROR_PROBES = 16
+_NEVER_A_PAGE = re.compile(r"\.(tar|tgz|zip|tdz|mds|parquet|json|sqlite3?|db)(\.\w+)?$")
+_PAGE_INSTEAD = "the server sent a web page in place of the file"
 
 
 class HttpStore(Store):
@@ -45,13 +52,15 @@ class HttpStore(Store):
         EOFError,
         aiohttp.ClientConnectionError,
         aiohttp.ClientPayloadError,
+        aiohttp.ClientResponseError,
     )
 
     def __init__(self, filesystem: type, options: dict[str, Any]) -> None:
         super().__init__(filesystem, options)
         self._in_flight = asyncio.Semaphore(MOST_AT_ONCE)
+        self._redirects: Redirects | None = None
 
-    def download(self, url: str, expected: Identity) -> Iterator[bytes]:
+    def stream(self, url: str, expected: Identity) -> Iterator[bytes]:
         response: aiohttp.ClientResponse | None = None
         done, loop = 0, self._fs.loop  # fsspec cannot give it while the interpreter exits
 
@@ -60,10 +69,8 @@ class HttpStore(Store):
             current, response = response, None  # after a failure, start again
             try:
                 if current is None:
-                    current = await self._send("GET", url)
-                    size = current.content_length
-                    found = _identity(current, expected.size if size is None else size)
-                    require_same(url, found, expected)
+                    current = await self._send(url)
+                    await self._require_whole(url, current, expected)
                     for start in range(0, done, CHUNK):
                         await current.content.readexactly(min(CHUNK, done - start))
                 chunk = await current.content.readexactly(min(CHUNK, expected.size - done))
@@ -83,6 +90,21 @@ class HttpStore(Store):
             if response:
                 loop.call_soon_threadsafe(response.close)
 
+    def tags_served(self, url: str) -> set[str]:
+        async def ask() -> str:
+            redirects, options = (
+                await self._session(),
+                self._request_options({"Range": "bytes=0-0"}),
+            )
+            async with await redirects.follow("GET", self._address(url), options) as response:
+                _check_status(response)
+                return self._identity(response, 0).tag
+
+        # All at once, since a load balancer chooses for each connection.
+        return set(
+            at_once(lambda _: self._attempt(url, lambda: self._run(ask)), range(_MIRROR_PROBES))
+        )
+
     def is_folder(self, url: str) -> bool:
         return False  # only a trailing slash tells
 
@@ -93,81 +115,150 @@ class HttpStore(Store):
 
     def _identify(self, url: str) -> Identity:
         async def identify() -> Identity:
+            (await self._session()).forget(self._address(url))
             # A signature is good for one method, and that is GET.
-            if not Url.parse(url).query:
-                async with await self._request("HEAD", url) as head:
-                    if head.status == HTTPStatus.OK and head.content_length:
-                        return _identity(head, head.content_length)
-                    if not head.history and head.status not in _WITHOUT_HEAD:
-                        _check_status(head)
-            async with await self._request("GET", url, Range="bytes=0-0") as response:
-                if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                    return _identity(response, 0)
-                _check_status(response)
-                if response.status == HTTPStatus.PARTIAL_CONTENT:
-                    return _identity(response, _content_range(response)[1])
-                size = response.content_length
-                if size is None:
-                    size = sum([len(chunk) async for chunk in response.content.iter_any()])
-                return _identity(response, size)
+            if not Url.parse(url).query and (found := await self._head(url)):
+                return found
+            found, is_ranged = await self._probe(url)
+            for _ in range(2):  # a 200 may be any page, so two must agree
+                previous = found
+                if not is_ranged:
+                    found, is_ranged = await self._probe(url)
+                if found.size == previous.size:
+                    break
+            return found
 
         return self._run(identify)
 
-    def _try_together(self, url: str, ranges: Sequence[Range]) -> list[Response | BaseException]:
+    async def _head(self, url: str) -> Identity | None:
+        """None unless the answer is plainly about a file. Servers refuse HEAD in every way."""
+        with suppress(aiohttp.ClientError):
+            async with await self._request("HEAD", url) as head:
+                if head.status == HTTPStatus.TOO_MANY_REQUESTS:
+                    _check_status(head)
+                found = self._identity(head, head.content_length or 0)
+                is_file = head.status == HTTPStatus.OK and head.content_type != "text/html"
+                return found if is_file and found.size and found.tag else None
+        return None
+
+    async def _probe(self, url: str) -> tuple[Identity, bool]:
+        """By GET, and whether the server answered with a range."""
+        # Where the first byte comes without the size, the place of the last one gives it.
+        for wanted, start in (("bytes=0-0", 0), ("bytes=-1", None)):
+            async with await self._request("GET", url, Range=wanted) as response:
+                if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and start == 0:
+                    return self._identity(response, 0), True
+                if start is None and response.status != HTTPStatus.PARTIAL_CONTENT:
+                    break
+                _check_status(response)
+                if response.status == HTTPStatus.OK:
+                    return await self._measure(url, response), False
+                part = _part(response, start)
+                if part.size or start is None:
+                    return self._identity(response, part.size or part.end), True
+        async with await self._send(url) as response:
+            return await self._measure(url, response), False
+
+    async def _measure(self, url: str, response: aiohttp.ClientResponse) -> Identity:
+        if _NEVER_A_PAGE.search(Url.parse(url).rest) and await is_page(response):
+            raise GarbledError(_PAGE_INSTEAD)
+        if (size := response.content_length) is None:
+            async for _chunk in response.content.iter_any():
+                pass
+            size = response.content.total_bytes
+        return self._identity(response, size)
+
+    def _try_together(
+        self, url: str, ranges: Sequence[Range], size: int
+    ) -> list[Response | BaseException]:
         async def try_all() -> list[Response | BaseException]:
-            tries = (self._get(url, *span) for span in ranges)
+            tries = (self._get(url, *span, size) for span in ranges)
             return await asyncio.gather(*tries, return_exceptions=True)
 
         return self._run(try_all)
 
-    def _fetch(self, url: str, start: int, end: int) -> Response:
-        return self._run(lambda: self._get(url, start, end))
+    def _fetch(self, url: str, start: int, end: int, size: int) -> Response:
+        return self._run(lambda: self._get(url, start, end, size))
 
-    async def _get(self, url: str, start: int, end: int) -> Response:
+    async def _get(self, url: str, start: int, end: int, size: int) -> Response:
         wanted = f"bytes={start}-{end - 1}"
-        async with self._in_flight, await self._send("GET", url, Range=wanted) as response:
-            if response.status != HTTPStatus.PARTIAL_CONTENT:
-                raise RangeIgnoredError
-            first, size = _content_range(response)
-            if first != start:
-                raise EOFError(f"asked for bytes from {start}, and was sent them from {first}")
-            return await response.read(), _identity(response, size)
+        async with self._in_flight, await self._send(url, Range=wanted) as response:
+            if response.status == HTTPStatus.OK:
+                await self._require_whole(url, response, Identity(size, ""))
+                if response.content_length is None and await is_page(response):
+                    raise GarbledError(_PAGE_INSTEAD)
+                raise DoubtfulError(RangeIgnoredError())
+            part, data = _part(response, start), await response.read()
+            if len(data) != part.end - start:
+                raise EOFError(f"a short body: {len(data)} bytes of {part.end - start}")
+            return data[: end - start], self._identity(response, part.size or size)
 
-    def _files_below(self, url: str, depth: int | None) -> list[str]:
-        async def page() -> str:
-            async with await self._send("GET", url) as response:
-                is_page = response.content_type == "text/html"
-                return (await response.read()).decode(errors="replace") if is_page else ""
+    async def _require_whole(
+        self, url: str, response: aiohttp.ClientResponse, expected: Identity
+    ) -> None:
+        """That a reply without a range is the object, as far as its headers tell."""
+        tag, length = self._identity(response, 0).tag, response.content_length
+        is_untold_page = length is None and not tag and response.content_type == "text/html"
+        if length not in (None, expected.size) or (is_untold_page and expected.tag):
+            (await self._session()).forget(self._address(url))
+            if await is_page(response):
+                raise GarbledError(_PAGE_INSTEAD)
+            raise DoubtfulError(replaced(public(url)))
+        if tag and expected.tag and tag != expected.tag:  # the next reply may be another mirror's
+            (await self._session()).forget(self._address(url))
+            raise DoubtfulError(replaced(public(url)), _MIRROR_PROBES)
 
-        folder, found = Url.parse(url), []
-        for name in page_entries(folder.public, self._run(page)):
-            shown = unquote(name, errors="surrogateescape")
-            if not name.endswith("/"):
-                found.append(shown)
-            elif (left := (MAX_KEY_DEPTH if depth is None else depth) - 1) > 0:
-                inner = folder._replace(rest=folder.rest + name).full
-                found += [shown + path for path in self._files_below(inner, left)]
-        return found
+    def _list(self, url: str, folder: str) -> list[str]:
+        top = Url.parse(url)
+        inner = top._replace(rest=top.rest + quote(folder, errors="surrogateescape"))
+
+        async def names() -> list[str]:
+            async with await self._send(inner.full) as response:
+                page = await response.read() if response.content_type == "text/html" else b""
+            return page_entries(inner.public, page.decode(errors="replace"))
+
+        found = self._run(names) or self._run(names)  # a maintenance page lists nothing either
+        return [unquote(name, errors="surrogateescape") for name in found]
 
     def _run(self, coroutine: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
         result: _T = sync(self._fs.loop, coroutine)
         return result
 
-    async def _send(self, method: str, url: str, **headers: str) -> aiohttp.ClientResponse:
-        response = await self._request(method, url, **headers)
+    async def _send(self, url: str, **headers: str) -> aiohttp.ClientResponse:
+        response = await self._request("GET", url, **headers)
         _check_status(response)
         return response
 
     async def _request(self, method: str, url: str, **headers: str) -> aiohttp.ClientResponse:
+        redirects = await self._session()
+        return await redirects.request(method, self._address(url), self._request_options(headers))
+
+    async def _session(self) -> Redirects:
+        session = await self._fs.set_session()
+        self._redirects = self._redirects or Redirects(session, self._fs.client_kwargs)
+        return self._redirects
+
+    def _address(self, url: str) -> URL:
+        return encoded(url)
+
+    def _request_options(self, headers: dict[str, str]) -> dict[str, Any]:
         options = dict(self._fs.kwargs)
         # Offsets count stored bytes, so nobody on the way may compress or inflate them.
-        options["headers"] = {
-            **options.get("headers", {}),
-            "Accept-Encoding": "identity",
-            **headers,
-        }
-        session: aiohttp.ClientSession = await self._fs.set_session()
-        return await session.request(method, _encoded(url), auto_decompress=False, **options)
+        sent = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
+        return options | {"headers": sent}
+
+    def _identity(self, response: aiohttp.ClientResponse, size: int) -> Identity:
+        modified = response.headers.get("Last-Modified", "")
+        tag = response.headers.get("ETag", "").removeprefix("W/")
+        server = f"{response.url.host}:{response.url.port}"
+        return Identity(size, tag or modified, timestamp(modified), not tag, server)
+
+    def _explain(self, error: Exception) -> StatusError | str:
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return StatusError(error.status, "from the proxy")
+        if isinstance(error, aiohttp.ClientResponseError):  # whose words hold a redirect's target
+            return "the server's reply is not HTTP"
+        return super()._explain(error)
 
 
 def _has_environment() -> bool:
@@ -179,48 +270,12 @@ def _has_environment() -> bool:
 def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
         response.close()
-        delay = response.headers.get("Retry-After", "")
-        raise StatusError(response.status, retry_after=float(delay) if delay.isdecimal() else 0)
+        wait = asked_wait(response.status, response.headers)
+        raise StatusError(response.status, retry_after=wait)
 
 
-def _content_range(response: aiohttp.ClientResponse) -> tuple[int, int]:
-    """Where the body starts, and the size of the object."""
-    match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-    if not match:
-        raise ValueError("the server sent a part without saying which")
-    return int(match[1]), int(match[2])
-
-
-def _identity(response: aiohttp.ClientResponse, size: int) -> Identity:
-    modified, mtime = response.headers.get("Last-Modified", ""), 0
-    with suppress(ValueError):
-        mtime = int(parsedate_to_datetime(modified).timestamp())
-    tag = response.headers.get("ETag", "").removeprefix("W/")
-    return Identity(size, tag or modified, mtime, tag_is_time=not tag)
-
-
-def _encoded(url: str) -> URL:
-    """Escapes that are there already stay as they are, since a signature covers them."""
-    return URL(quote(url, safe="%/:=&?~+!$,;'@()*[]", errors="surrogateescape"), encoded=True)
-
-
-def page_entries(folder: str, page: str) -> list[str]:
-    """The names that a folder's page links to, still escaped. Those of folders end in `/`."""
-    parser, base, found = _Links(), _encoded(folder), set()
-    parser.feed(page)
-    for link in parser.links:
-        with suppress(ValueError):  # not a URL
-            target = str(base.join(_encoded(re.split("[?#]", link)[0])))
-            if target.startswith(str(base)):
-                found.add(target.removeprefix(str(base)))
-    return sorted(filter(_ENTRY.fullmatch, found))
-
-
-class _Links(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.links: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "a" and (link := dict(attrs).get("href")):
-            self.links.append(link)
+def _part(response: aiohttp.ClientResponse, start: int | None) -> Part:
+    part = content_range(response.headers.get("Content-Range", ""), start)
+    if not part:
+        raise GarbledError("the server did not send the range that was asked for")
+    return part

@@ -10,11 +10,14 @@ from botocore import exceptions
 from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
-from indexer.storage.remote.store import Identity, Response, StatusError, Store
+from indexer.storage.locations import Url
+from indexer.storage.remote.buckets import BucketStore, Page
+from indexer.storage.remote.retries import GarbledError, StatusError, asked_wait
+from indexer.storage.remote.store import Identity, Response, content_range
 from indexer.storage.stream import MOST_AT_ONCE
 
 
-class S3Store(Store):
+class S3Store(BucketStore):
     """A store whose every response names the version that it is from."""
 
     transient_errors = (
@@ -42,9 +45,11 @@ class S3Store(Store):
 
     def _identify(self, url: str) -> Identity:
         response = self._call("head_object", url)
+        if "ETag" not in response:  # perhaps a proxy's page
+            response = self._call("head_object", url)
         return _identity(response, response["ContentLength"])
 
-    def _fetch(self, url: str, start: int, end: int) -> Response:
+    def _fetch(self, url: str, start: int, end: int, size: int) -> Response:
         response = self._call("get_object", url, Range=f"bytes={start}-{end - 1}")
 
         async def read() -> bytes:
@@ -53,8 +58,25 @@ class S3Store(Store):
             finally:
                 response["Body"].close()
 
-        size = response.get("ContentRange", "").rpartition("/")[2] or response["ContentLength"]
-        return sync(self._fs.loop, read), _identity(response, int(size))
+        part = content_range(response.get("ContentRange", ""), start)
+        if not part and (start, end, response.get("ContentLength")) != (0, size, size):
+            response["Body"].close()
+            raise GarbledError("the server did not send the range that was asked for")
+        return sync(self._fs.loop, read), _identity(response, (part and part.size) or size)
+
+    def _page(self, bucket: str, prefix: str, delimiter: str, token: str) -> Page:
+        given = {"Prefix": prefix, "Delimiter": delimiter, "ContinuationToken": token}
+        arguments = {name: value for name, value in given.items() if value} | self._fs.req_kw
+        page = self._fs.call_s3("list_objects_v2", Bucket=bucket, **arguments)
+        keys = [item["Key"] for item in page.get("Contents", [])]
+        keys += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
+        token = page.get("NextContinuationToken", "")
+        # botocore takes any well-formed page for an empty listing.
+        if not (keys or page.keys() & {"IsTruncated", "Name"}) or (
+            page.get("IsTruncated") and not token
+        ):
+            raise GarbledError("the server's reply is not a whole page of a listing")
+        return Page(keys, token)
 
     def _status(self, error: Exception) -> StatusError | None:
         cause = error.__cause__ or error
@@ -63,11 +85,15 @@ class S3Store(Store):
         status = cause.response["ResponseMetadata"]["HTTPStatusCode"]
         code = str(cause.response.get("Error", {}).get("Code", ""))
         # The message beside the code may quote the key and the signature.
-        return StatusError(408 if code == "RequestTimeout" else status, code.strip("0123456789"))
+        wait = asked_wait(status, cause.response["ResponseMetadata"].get("HTTPHeaders", {}))
+        return StatusError(
+            408 if code == "RequestTimeout" else status, code.strip("0123456789"), wait
+        )
 
     def _call(self, method: str, url: str, **arguments: str) -> Any:
-        bucket, key, version = self._fs.split_path(url)
-        arguments |= {"VersionId": version} if version else {}
+        parsed = Url.parse(url)
+        bucket, key, _ = self._fs.split_path(parsed.public if parsed.version else url)
+        arguments |= {"VersionId": parsed.version} if parsed.version else {}
         return self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments, **self._fs.req_kw)
 
 

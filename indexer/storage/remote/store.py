@@ -3,34 +3,58 @@
 The one private name of fsspec that tdfs uses is here, in `store_for`.
 """
 
-import math
 import os
-import random
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from http import HTTPStatus
+from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import fsspec
+from fsspec.asyn import reset_lock
 from fsspec.config import apply_config
 from fsspec.core import strip_protocol
 
-from indexer.errors import MissingShardError, RemoteError, SourceError, TdfsError, stale
-from indexer.storage.locations import StorageOptions, Url, is_http, public
+from indexer.errors import SourceError, StaleShardError, TdfsError, stale
+from indexer.limits import MAX_KEY_DEPTH
+from indexer.storage.locations import StorageOptions, Url, public
+from indexer.storage.remote.retries import DoubtfulError, Retries, StatusError, setting
 from indexer.storage.stream import MOST_AT_ONCE, at_once, in_turn
 
 _T = TypeVar("_T")
 
-_S3 = ("s3", "s3a")
-_ENVIRONMENT_PREFIXES = ("AWS_", "TDFS_")
-_FIRST_DELAY_SECONDS = 0.1
-_LONGEST_DELAY_SECONDS = 30.0
+_ENVIRONMENT_PREFIXES = ("AWS_", "STORAGE_EMULATOR_", "TDFS_")
 _TAG_NAMES = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
-_PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-_CREDENTIALS_ADVICE = "Credentials come from storage_options, the environment or a signed URL"
-_jitter = random.SystemRandom()  # leaves the caller's seeded generator alone
+
+
+class _Kind(NamedTuple):
+    """A store that has a class of its own, in a module of this package, and what it needs."""
+
+    module: str
+    name: str
+    advice: str = ""
+
+
+_S3 = _Kind("s3", "S3Store", "reading S3 needs the `s3` extra of tdfs: pip install s3fs")
+_HTTP = _Kind(
+    "http", "HttpStore", "reading HTTP needs the `http` extra of tdfs: pip install aiohttp"
+)
+_GCS, _SFTP = _Kind("gcs", "GcsStore"), _Kind("sftp", "SftpStore")
+_ANY = _Kind("store", "Store")
+_KINDS = {
+    "ftp": _Kind("ftp", "FtpStore"),
+    "gcs": _GCS,
+    "gs": _GCS,
+    "http": _HTTP,
+    "https": _HTTP,
+    "s3": _S3,
+    "s3a": _S3,
+    "sftp": _SFTP,
+    "ssh": _SFTP,
+}
 
 
 class Identity(NamedTuple):
@@ -40,21 +64,13 @@ class Identity(NamedTuple):
     tag: str  # changes when the object does; empty if the store keeps none
     mtime: int = 0
     tag_is_time: bool = False  # so that another tag need not mean other bytes
+    server: str = ""  # the one that answered, after any redirects
+    former_tag: str = ""  # what an older index holds in place of `tag`
 
 
 Range: TypeAlias = tuple[int, int]  # start and end
 Response: TypeAlias = tuple[bytes, Identity]
-
-
-class StatusError(Exception):
-    """A refusal by any store, as an HTTP status."""
-
-    def __init__(self, status: int, detail: str = "", retry_after: float = 0) -> None:
-        self.status, self.detail, self.retry_after = status, detail, retry_after
-
-    def __str__(self) -> str:
-        phrase = next((known.phrase for known in HTTPStatus if known == self.status), "")
-        return f"{self.status} {phrase}".strip() + (f" ({self.detail})" if self.detail else "")
+FolderFilter: TypeAlias = Callable[[str], bool]  # whether to list a folder, by its path and a `/`
 
 
 class RangeIgnoredError(Exception):
@@ -65,73 +81,113 @@ class Store:
     """Any fsspec file system. Subclasses learn an object's identity from each response."""
 
     transient_errors: tuple[type[Exception], ...] = (OSError, EOFError)
+    most_at_once = MOST_AT_ONCE
 
     def __init__(self, filesystem: type, options: dict[str, Any]) -> None:
-        self._timeout = _setting("TDFS_TIMEOUT", 30)
-        self._retries = math.floor(_setting("TDFS_RETRIES", 7))
-        self._options = options
-        self._slots = threading.Semaphore(MOST_AT_ONCE)
-        self._fs = filesystem(**self._tuned(options), skip_instance_cache=True)
+        self._filesystem, self._options = filesystem, options
+        self._timeout = setting("TDFS_TIMEOUT", 30)
+        self._retries = Retries(self.most_at_once, self.transient_errors, self._explain)
+        self._fs = self._connect()
 
     def identify(self, url: str) -> Identity:
         return self._attempt(url, lambda: self._identify(url))
 
-    def fetch(self, url: str, ranges: Sequence[Range], expected: Identity) -> list[bytes]:
-        """All at once."""
+    def tags_served(self, url: str) -> set[str]:
+        """The tags that the URL answers with now: one, unless it has mirrors."""
+        return {self.identify(url).tag}
 
-        def finish(job: tuple[Range, list[Response | BaseException]]) -> bytes:
+    def fetch(self, url: str, ranges: Sequence[Range], size: int) -> list[Response]:
+        """At least the start of each range of an object of this size, all at once."""
+
+        def finish(job: tuple[Range, list[Response | BaseException]]) -> Response:
             (start, end), tried = job
 
-            def fetch_once() -> bytes:
-                response = tried.pop() if tried else self._fetch(url, start, end)
+            def fetch_once() -> Response:
+                response = tried.pop() if tried else self._fetch(url, start, end, size)
                 if isinstance(response, BaseException):
                     raise response
                 data, found = response
-                require_same(url, found, expected)
-                if len(data) != end - start:
-                    raise EOFError(f"a short body: {len(data)} bytes of {end - start}")
-                return data
+                if found.size != size:
+                    raise DoubtfulError(replaced(public(url)))
+                if not 0 < len(data) <= end - start:
+                    raise EOFError(f"asked for {end - start} bytes, and was sent {len(data)}")
+                return response
 
             return self._attempt(url, fetch_once)
 
-        firsts = self._try_together(url, ranges)
+        firsts = self._try_together(url, ranges, size)
         jobs = [(span, firsts[at : at + 1]) for at, span in enumerate(ranges)]
         is_answered = firsts and all(isinstance(first, tuple) for first in firsts)
         return (in_turn if is_answered else at_once)(finish, jobs)
 
-    def download(self, url: str, expected: Identity) -> Iterator[bytes]:
-        """All of an object, also from a server that ignores ranges."""
-        step = 8 << 20
-        for start in range(0, expected.size, step):
-            yield from self.fetch(url, [(start, min(start + step, expected.size))], expected)
+    def stream(self, url: str, expected: Identity) -> Iterator[bytes] | None:
+        """All of an object in one reply, from a store whose servers may ignore ranges."""
+        return None
 
     def is_folder(self, url: str) -> bool:
-        return self._attempt(url, lambda: bool(self._fs.isdir(url)))
+        def ask() -> bool:
+            with self._client() as client, suppress(FileNotFoundError):
+                return bool(client.info(url)["type"] == "directory")  # `isdir` hides failures
+            return False
 
-    def files_below(self, url: str, depth: int | None) -> list[str]:
-        """Paths from the folder `url`, at most `depth` components long."""
-        return self._attempt(url, lambda: self._files_below(url, depth))
+        return self._attempt(url, ask)
+
+    def files_below(self, url: str, enters: FolderFilter | None) -> list[str]:
+        """Paths from the folder `url`. fsspec's `find` would take a failure for an empty folder."""
+        files, folders = [], [""]
+        for _depth in range(MAX_KEY_DEPTH):
+            listings = zip(folders, at_once(partial(self._entries, url), folders), strict=True)
+            paths = [folder + name for folder, names in listings for name in names]
+            files += [path for path in paths if not path.endswith("/")]
+            folders = [path for path in paths if path.endswith("/") and "/." not in f"/{path}"]
+            folders = list(filter(enters, folders))
+        return files
+
+    def _connect(self) -> Any:
+        return self._filesystem(**self._tuned(self._options), skip_instance_cache=True)
 
     def _tuned(self, options: dict[str, Any]) -> dict[str, Any]:
         return options
 
+    def _client(self) -> AbstractContextManager[Any]:
+        """The file system, for the length of one request."""
+        return nullcontext(self._fs)
+
     def _identify(self, url: str) -> Identity:
-        self._fs.invalidate_cache()
-        info = self._fs.info(url)
+        with self._client() as client:
+            client.invalidate_cache()
+            info = client.info(url)
         tag = next((str(info[name]) for name in _TAG_NAMES if info.get(name)), "")
         return Identity(int(info["size"]), tag)
 
-    def _try_together(self, url: str, ranges: Sequence[Range]) -> list[Response | BaseException]:
+    def _try_together(
+        self, url: str, ranges: Sequence[Range], size: int
+    ) -> list[Response | BaseException]:
         """A first try of each range, by a store that needs no thread for each."""
         return []
 
-    def _fetch(self, url: str, start: int, end: int) -> Response:
+    def _fetch(self, url: str, start: int, end: int, size: int) -> Response:
         return bytes(self._fs.cat_file(url, start=start, end=end)), self._identify(url)
 
-    def _files_below(self, url: str, depth: int | None) -> list[str]:
-        self._fs.invalidate_cache()
-        prefix = strip_protocol(url).rstrip("/") + "/"
-        return [path.removeprefix(prefix) for path in self._fs.find(url, maxdepth=depth)]
+    def _entries(self, url: str, folder: str) -> list[str]:
+        """The names in a folder below `url`. Those of folders end in `/`."""
+        return self._attempt(public(url) + folder, lambda: self._list(url, folder))
+
+    def _list(self, url: str, folder: str) -> list[str]:
+        path = f"{strip_protocol(url).rstrip('/')}/{folder}"
+        with self._client() as client:
+            client.invalidate_cache()
+            try:
+                listing = client.ls(path, detail=True)
+            except FileNotFoundError:
+                if folder:
+                    raise
+                return []
+        return [
+            entry["name"].rstrip("/").rpartition("/")[2] + "/" * (entry["type"] == "directory")
+            for entry in listing
+            if entry["name"].strip("/") != path.strip("/")
+        ]
 
     def _status(self, error: Exception) -> StatusError | None:
         if isinstance(error, FileNotFoundError):
@@ -141,42 +197,33 @@ class Store:
         return error if isinstance(error, StatusError) else None
 
     def _attempt(self, url: str, request: Callable[[], _T]) -> _T:
-        for retry in range(self._retries + 1):
-            try:
-                with self._slots:
-                    return request()
-            except (TdfsError, RangeIgnoredError):
-                raise
-            except Exception as error:  # noqa: BLE001  (each store has errors of its own)
-                status, is_transient = self._status(error), isinstance(error, self.transient_errors)
-                cause = str(status) if status else self._describe(error)
-            # Outside the handler, so that no traceback carries the library's own message.
-            if status:
-                _refuse_unless_passing(public(url), status)
-            elif not is_transient:
-                raise SourceError(cause, shard=public(url))
-            if retry < self._retries:
-                delay = _FIRST_DELAY_SECONDS * 2**retry * _jitter.uniform(0.5, 1)
-                asked_for = status.retry_after if status else 0
-                time.sleep(min(max(delay, asked_for), _LONGEST_DELAY_SECONDS))
-        raise RemoteError(f"gave up after {self._retries + 1} tries: {cause}", shard=public(url))
+        return self._retries.run(public(url), request)
 
-    def _describe(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> StatusError | str:
+        if status := self._status(error):
+            return status
         if isinstance(error, TimeoutError):
             return f"no answer in {self._timeout:g} seconds (TDFS_TIMEOUT)"
         return _redact(str(error), self._options) or type(error).__name__
 
 
-def _setting(name: str, default: float) -> float:
-    text = os.environ.get(name) or str(default)
-    if not re.fullmatch(r"\d+(\.\d+)?", text):
-        raise TdfsError(f"{name} must be a number, not {text!r}")
-    return float(text)
+class Part(NamedTuple):
+    """What a reply's `Content-Range` says."""
+
+    end: int
+    size: int | None  # of the object, which a server need not know
 
 
-def require_same(url: str, found: Identity, expected: Identity) -> None:
-    if found.size != expected.size or (found.tag and expected.tag and found.tag != expected.tag):
-        raise stale(public(url), "the object was replaced while it was open")
+def content_range(header: str, start: int | None) -> Part | None:
+    """None unless it is one, and from `start` if that is given."""
+    match = re.fullmatch(r"bytes[ =](\d+)-(\d+)/(?:(\d+)|\*)", header.strip())
+    if not match or start not in (None, int(match[1])):
+        return None
+    return Part(int(match[2]) + 1, int(match[3]) if match[3] else None)
+
+
+def replaced(location: str) -> StaleShardError:
+    return stale(location, "the object was replaced while it was open")
 
 
 def _redact(message: str, options: Any) -> str:
@@ -189,18 +236,6 @@ def _redact(message: str, options: Any) -> str:
     return re.sub(r"\?\S*|[^\s/'\"]*@", "", message)
 
 
-def _refuse_unless_passing(location: str, error: StatusError) -> None:
-    if error.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-        raise stale(location, "the object is shorter than when it was opened")
-    if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
-        raise MissingShardError(str(error), shard=location)
-    if error.status < 500 and error.status not in _PASSING_STATUSES:
-        is_denied = error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-        raise SourceError(
-            str(error), shard=location, remedy=_CREDENTIALS_ADVICE if is_denied else ""
-        )
-
-
 _stores: list[tuple[Any, Store]] = []
 _inherited: list[tuple[Any, Store]] = []
 _lock = threading.Lock()
@@ -209,6 +244,7 @@ _lock = threading.Lock()
 def store_for(url: str, options: StorageOptions) -> Store:
     """Each process has one store for each protocol and set of options."""
     parsed = Url.parse(url)
+    kind = _KINDS.get(parsed.scheme, _ANY)
     try:
         filesystem = fsspec.get_filesystem_class(parsed.scheme)
         # The public `url_to_fs` would connect, even where there is a store already.
@@ -220,13 +256,14 @@ def store_for(url: str, options: StorageOptions) -> Store:
         with _lock:
             store = next((store for known, store in _stores if known == key), None)
             if store is None:
-                store = _store_class(parsed)(filesystem, apply_config(filesystem, chosen))
+                module = import_module(f"{__package__}.{kind.module}")
+                store = getattr(module, kind.name)(filesystem, apply_config(filesystem, chosen))
                 _stores.append((key, store))
         return store
     except TdfsError:
         raise
     except ImportError as error:
-        cause = _missing_extra(parsed) or str(error)
+        cause = kind.advice or str(error)
     except Exception as error:  # noqa: BLE001  (each file system has errors of its own)
         cause = _redact(str(error), options)
     raise SourceError(cause, shard=parsed.public)
@@ -239,32 +276,13 @@ def _for_protocol(options: StorageOptions, scheme: str) -> dict[str, Any]:
     return common | dict(options.get(scheme, {}))
 
 
-def _store_class(url: Url) -> type[Store]:
-    if url.scheme in _S3:
-        from indexer.storage.remote.s3 import S3Store
-
-        return S3Store
-    if is_http(url.public):
-        from indexer.storage.remote.http import HttpStore
-
-        return HttpStore
-    return Store
-
-
-def _missing_extra(url: Url) -> str | None:
-    if url.scheme in _S3:
-        return "reading S3 needs the `s3` extra of tdfs: pip install s3fs"
-    if is_http(url.public):
-        return "reading HTTP needs the `http` extra of tdfs: pip install aiohttp"
-    return None
-
-
 def _disown_stores() -> None:
     """A child shares its parent's sockets and epoll set, so it may not even close them."""
     global _lock
     _inherited.extend(_stores)
     _stores.clear()
     _lock = threading.Lock()
+    reset_lock()  # fsspec's own, which its handler of forks leaves as it was
 
 
 os.register_at_fork(after_in_child=_disown_stores)
