@@ -8,27 +8,39 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from decimal import Decimal
 from itertools import chain, pairwise
 from typing import Any, TypeAlias
-
 import numpy as np
-
 from indexer.codecs import plain_parser
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import DecodeError, QueryError, TdfsError, reason
 from indexer.formats.base import Contents
 from indexer.layout import Field, Layout
 from indexer.storage.stream import Stream
+from collections.abc import Sequence
+from itertools import filterfalse
+from typing import NamedTuple
+from indexer.layout import Part
+from indexer.reading.locate import locate
+from indexer.reading.shards import OpenShards
 
 _ROWS_PER_READ, _BYTES_PER_READ = 4096, 8 << 20
 _MOST_COMPARED_NAMES = 1000
 # An id such as 000123 is text, and meant to be.
 _NUMBER = re.compile(r"\s*[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\s*")
-_RESERVED_NAMES = ("number", "shard", "row", "key", "size")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+RESERVED_NAMES = ("number", "shard", "row", "key", "size")
 
 _Span: TypeAlias = tuple[int, int, int]  # row, offset and size
 
 
+class StoredValues(NamedTuple):
+    """Values as SQLite holds them, with a count and an example of each `ValueKind` among them."""
+
+    values: list[Any]
+    kinds: dict[str, tuple[int, str]]
+
+
 def check_names(columns: Mapping[str, str]) -> None:
-    taken = set(_RESERVED_NAMES)
+    taken = set(RESERVED_NAMES)
     for name, spec in columns.items():
         if not name.isidentifier() or not spec:
             raise QueryError(f"{name}={spec}: a column is NAME=FIELD, with NAME an identifier")
@@ -78,12 +90,62 @@ def _inner_path(field: Field, spec: str) -> list[str] | None:
     return None
 
 
-def column_values(
-    stream: Stream, contents: Contents, spec: str
-) -> tuple[list[Any], dict[ValueKind, tuple[int, str]]]:
-    """Each sample's value as it is stored, and a count and an example of each kind among them."""
-    found: list[Any] = [None] * contents.samples
-    for field, spans in _spans_by_field(contents, spec).items():
+def scanned_column(stream: Stream, contents: Contents, spec: str) -> StoredValues:
+    """Of a shard that is being scanned."""
+    return _read_column(stream, contents.samples, _spans_by_field(contents, spec), spec)
+
+
+def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
+    """Of a shard that is in an index: from there if it has the column, or else from the field."""
+    catalog, shard = shards.catalog, shards[number]
+    specs = list(catalog.options.stored_columns.values())
+    if spec in specs:
+        kinds = dict(enumerate(json.loads(shard.row.value_kinds))).get(specs.index(spec), {})
+        return StoredValues(catalog.column_values(number, specs.index(spec)), kinds)
+    by_field: dict[Field, list[_Span]] = defaultdict(list)
+    numbers = np.arange(*catalog.starts[number : number + 2])
+    for fields, rows, offsets, sizes in locate(catalog, numbers, with_keys=False).groups:
+        if choice := _choose(tuple(map(Part, fields)), spec):
+            columns = rows, offsets[:, choice[0]], sizes[:, choice[0]]
+            by_field[choice[1]] += zip(*(column.tolist() for column in columns), strict=True)
+    if not by_field:
+        return StoredValues([None] * len(numbers), {})
+    return _read_column(shard.stream_for(range(len(numbers))), len(numbers), by_field, spec)
+
+
+def stored_values(values: Sequence[Any], name: str) -> StoredValues:
+    """Numbers and text stay as they are, and most other values become JSON."""
+    if not set(map(type, values)) <= {int, float, str, type(None)}:
+        values = [_plain(value, name) for value in values]
+    texts = [value for value in values if type(value) is str]
+    numbers = [value for value in values if isinstance(value, int | float)]
+    large = [number for number in numbers if type(number) is int and abs(number) >= 1 << 63]
+    numeric = list(filter(_NUMBER.fullmatch, texts))
+    counts = {
+        ValueKind.NUMBER: (len(numbers) - len(large), iter(numbers)),
+        ValueKind.LARGE_INTEGER: (len(large), iter(large)),
+        ValueKind.NUMERIC_TEXT: (len(numeric), iter(numeric)),
+        ValueKind.TEXT: (len(texts) - len(numeric), filterfalse(_NUMBER.fullmatch, texts)),
+    }
+    if large:
+        values = [stored_integer(value) if type(value) is int else value for value in values]
+    if any(_SURROGATE.search(text) for text in texts if not text.isascii()):  # JSON can hold those
+        values = [_SURROGATE.sub("?", value) if type(value) is str else value for value in values]
+    kinds = {kind.value: (n, str(next(found))[:40]) for kind, (n, found) in counts.items() if n}
+    return StoredValues(list(values), kinds)
+
+
+def add_kinds(total: dict[str, tuple[int, str]], more: Mapping[str, tuple[int, str]]) -> None:
+    for kind, (count, example) in more.items():
+        before, example = total.get(kind, (0, example))
+        total[kind] = before + count, example
+
+
+def _read_column(
+    stream: Stream, samples: int, by_field: Mapping[Field, list[_Span]], spec: str
+) -> StoredValues:
+    found: list[Any] = [None] * samples
+    for field, spans in by_field.items():
         extract = _extractor(field, spec)
         for rows, offsets, sizes in _in_reads(spans):
             for row, offset, raw in zip(
@@ -100,8 +162,7 @@ def column_values(
                         shard=stream.name,
                         remedy="Leave the column out, or such shards with --on-error skip.",
                     ) from None
-    stored = [stored_integer(value) if isinstance(value, int) else value for value in found]
-    return stored, _kinds(found)
+    return stored_values(found, spec)
 
 
 def _in_reads(spans: list[_Span]) -> Iterator[Iterator[tuple[int, ...]]]:
@@ -110,19 +171,6 @@ def _in_reads(spans: list[_Span]) -> Iterator[Iterator[tuple[int, ...]]]:
     cuts = np.flatnonzero(np.diff(ends // _BYTES_PER_READ)) + 1
     for start, stop in pairwise([0, *cuts.tolist(), len(spans)] if spans else []):
         yield zip(*spans[start:stop], strict=True)
-
-
-def _kinds(values: list[Any]) -> dict[ValueKind, tuple[int, str]]:
-    by_kind: dict[ValueKind, list[Any]] = defaultdict(list)
-    for value in values:
-        if isinstance(value, str):
-            kind = ValueKind.NUMERIC_TEXT if _NUMBER.fullmatch(value) else ValueKind.TEXT
-            by_kind[kind].append(value)
-        elif isinstance(value, int) and value >= 1 << 63:
-            by_kind[ValueKind.LARGE_INTEGER].append(value)
-        elif isinstance(value, int | float):
-            by_kind[ValueKind.NUMBER].append(value)
-    return {kind: (len(found), str(found[0])[:40]) for kind, found in by_kind.items()}
 
 
 def _spans_by_field(contents: Contents, spec: str) -> dict[Field, list[_Span]]:
@@ -167,20 +215,21 @@ def _extractor(field: Field, spec: str) -> Callable[[bytes], Any]:
                 is_list = isinstance(value, list) or np.ndim(value)
                 fits = is_list and step.isdecimal() and int(step) < len(value)
                 value = value[int(step)] if fits else None
-        return _to_sql(value, spec)
+        return _plain(value, spec)
 
     return extract
 
 
-def _to_sql(value: Any, spec: str) -> Any:
+def _plain(value: Any, name: str) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         if value.size != 1 or value.dtype.kind == "c":
             shape = list(value.shape)
-            raise QueryError(f"the column {spec} is {value.dtype} {shape}, not one real number")
+            raise QueryError(f"the column {name} is {value.dtype} {shape}, not one real number")
         value = value.item()
-    if isinstance(value, Decimal) or (isinstance(value, int) and value < -(1 << 63)):
+    if isinstance(value, Decimal):
         return float(value)
-    if isinstance(value, int | float | bytes | None):
+    if isinstance(value, int | float | str | bytes | None):
         return value
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
+    if isinstance(value, dict | list | tuple):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)  # a date or a time, as SQLite's functions read it

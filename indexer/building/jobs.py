@@ -9,7 +9,6 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
-
 from indexer.building import parts
 from indexer.building.columns import check_names, near_miss, no_such_field, unknown_columns
 from indexer.building.discover import (
@@ -29,6 +28,12 @@ from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, TdfsWarning
 from indexer.layout import Field
 from indexer.storage.locations import Access
+import json
+from functools import cache
+from indexer.building.attaching import Attachment, Partners, TableStep, write_tables
+from indexer.building.columns import indexed_column
+from indexer.building.plan import IndexedShard
+from indexer.reading.shards import OpenShards
 
 Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
 
@@ -47,6 +52,8 @@ class Request:
     executor: Executor | None = None
     part: parts.SourcePart | None = None
     checks_index: bool = False  # whether to read all of an index that seems to be current
+    attachment: Attachment | None = None
+    root: str | None = None  # where the shards are, for an attachment's columns
 
     def __post_init__(self) -> None:
         self.options = {name: value for name, value in self.options.items() if value is not None}
@@ -71,6 +78,7 @@ class Job(NamedTuple):
 
     steps: list[Planned]
     options: Options
+    tables: list[TableStep]
     part_label: str | None
     previous: Catalog | None  # the index that it would replace
     donors: list[Catalog]
@@ -80,8 +88,8 @@ class Job(NamedTuple):
     dropped_columns: Sequence[str]
 
 
-def build(job: Job, request: Request, workspace: Workspace) -> int:
-    """With the lock held. Returns how many shards had to be scanned."""
+def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[Partners]]:
+    """With the lock held. Says how many shards were scanned, and how the tables that it read fit."""
     if leftovers := workspace.claim_drafts():  # they may hold shards that need no second scan
         rehashes = bool(request.options.get("hashes"))
         resumed = iter(
@@ -97,8 +105,14 @@ def build(job: Job, request: Request, workspace: Workspace) -> int:
             try:
                 _start(draft, job)
                 _fill(draft, job, request)
+                partners = write_tables(draft, job.tables, job.options)
+                draft.finish()
             except BaseException as error:
-                is_worth_keeping = draft.has_checkpoint and not isinstance(error, WriteFailure)
+                is_worth_keeping = (
+                    draft.has_checkpoint
+                    and not isinstance(error, WriteFailure)
+                    and bool(_unknown(job))
+                )
                 raise
         workspace.publish(path, build_id, job.previous.build_id if job.previous else None)
     finally:
@@ -107,7 +121,7 @@ def build(job: Job, request: Request, workspace: Workspace) -> int:
     for leftover in leftovers:
         leftover.close()
         workspace.discard(leftover.path)
-    return len(_unknown(job))
+    return len(_unknown(job)), partners
 
 
 def _unknown(job: Job) -> list[FoundShard]:
@@ -119,8 +133,10 @@ def _start(draft: Draft, job: Job) -> None:
     previous, used = job.previous, [known for _, known in job.steps if known]
     kept = {known.shard: known.row.samples for known in used if known.catalog is previous}
     is_extended = previous and previous.can_be_extended and 2 * sum(kept.values()) > len(previous)
-    for donor in {known.catalog for known in used} & set(job.donors):
-        if not (is_extended and donor is previous):  # which is checked as it is copied
+    for donor in {*(k.catalog for k in used), *(step.donor for step in job.tables)} & set(
+        job.donors
+    ):
+        if donor and not (is_extended and donor is previous):  # which is checked as it is copied
             donor.database.check_whole()
     if previous and is_extended:
         draft.start_from(previous, kept)
@@ -134,12 +150,13 @@ def _fill(draft: Draft, job: Job, request: Request) -> None:
         _unknown(job), job.options, request.access, jobs=request.jobs, executor=request.executor
     )
     earlier = EarlierHashes([] if request.options.get("hashes") else job.donors)
+    open_shards = cache(lambda catalog: OpenShards(catalog, request.root, request.access))
     has_seen_fields = bool(job.part_label) or len(_unknown(job)) < len(job.steps)
     with closing(scans):
         for done, (wanted, known) in enumerate(job.steps):
             report(done, len(job.steps))
             if known:
-                draft.copy_shard(known.catalog, known.shard, known.row_for(wanted))
+                _copy(draft, job, wanted, known, open_shards)
                 continue
             scanned = next(scans)
             if not has_seen_fields and scanned.row.samples:
@@ -153,7 +170,23 @@ def _fill(draft: Draft, job: Job, request: Request) -> None:
         fields = draft.fields()
         for name, spec in unknown_columns(job.options.columns, fields).items():
             raise no_such_field(name, spec, fields)
-    draft.finish()
+
+
+def _copy(
+    draft: Draft,
+    job: Job,
+    wanted: FoundShard,
+    known: IndexedShard,
+    open_shards: Callable[[Catalog], OpenShards],
+) -> None:
+    row, values = known.row_for(wanted), []
+    if not job.options.has_columns_of(known.catalog.options):
+        shards, specs = open_shards(known.catalog), job.options.stored_columns.values()
+        columns = [indexed_column(shards, known.shard, spec) for spec in specs]
+        shards[known.shard].close()
+        row = row._replace(value_kinds=json.dumps([column.kinds for column in columns]))
+        values = [column.values for column in columns]
+    draft.copy_shard(known.catalog, known.shard, row, values)
 
 
 def _check_columns_early(job: Job, fields: list[Field], access: Access) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
-
 from indexer.building import parts
 from indexer.building.discover import (
     Found,
@@ -16,7 +15,7 @@ from indexer.building.discover import (
     shards_of_indexes,
     sole_index,
 )
-from indexer.building.index_files import index_paths, options_left_in, sound_index_at
+from indexer.building.index_files import index_paths, sound_index_at
 from indexer.building.jobs import Job, Request, build
 from indexer.building.plan import (
     is_fulfilled,
@@ -29,6 +28,21 @@ from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, TdfsWarning, reason
 from indexer.storage.locations import Access, is_local
+from contextlib import suppress
+from indexer.building.attaching import (
+    Attachment,
+    Partners,
+    TableStep,
+    are_current,
+    check_clashes,
+    inherited_tables,
+    with_attachment,
+    with_changed_files,
+)
+from indexer.building.columns import check_names, no_such_field, unknown_columns
+from indexer.building.discover import FoundShard
+from indexer.building.jobs import Progress
+from indexer.reading.shards import OpenShards
 
 
 class Outcome(NamedTuple):
@@ -39,6 +53,7 @@ class Outcome(NamedTuple):
     scanned: int = 0
     remarks: Sequence[str] = ()  # on the source, from discovery
     dropped_columns: Sequence[str] = ()
+    partners: Sequence[Partners] = ()  # of each table that was read
 
 
 def refresh(source: Source, request: Request) -> Outcome:
@@ -69,6 +84,22 @@ def merge(source: Source, request: Request) -> Outcome:
     options = replace(indexes[0].options, on_error="skip" if has_skips else "fail")
     request = replace(request, options=asdict(options))
     return _fulfil(lambda: shards_of_indexes(indexes), request, [request.target()])
+
+
+def attach(shards: OpenShards, change: Attachment, progress: Progress | None = None) -> Outcome:
+    """Changes the columns of the index as it now is. Its word is taken for the shards."""
+    path = shards.catalog.path
+    if shards.catalog.is_downloaded:
+        raise IndexFileError(
+            "an index behind a URL cannot be changed; attach to a local copy of it"
+        )
+
+    def discover() -> Found:
+        index = Catalog(path)
+        return Found([FoundShard(r.name, index.location(r), True) for r in index.shards()], [index])
+
+    request = Request(progress=progress, access=shards.access, attachment=change, root=shards.root)
+    return _fulfil(discover, request, [path.resolve()])
 
 
 def existing_index(source: Source, access: Access) -> Catalog:
@@ -121,29 +152,65 @@ def _plan(
     previous, *read_only = (usable(sound_index_at(path)) for path in reversed(paths))
     found = discover()
     own = list(filter(None, [previous, *read_only]))
-    donors = [*own, *filter(usable, found.indexes)]
-    kept = previous.options if previous else options_left_in(paths[-1])
-    earlier = kept or next((index.options for index in [*own, *found.indexes]), Options())
+    named = [index for index in found.indexes if usable(index)]
+    remains = None if previous else _remains_of(paths[-1])
+    earlier = next((index.options for index in [remains, *own, *found.indexes] if index), Options())
     options = replace(earlier, **request.options)
     shards = request.part.of(found.shards) if request.part else found.shards
-    label = request.part.label(found.shards) if request.part else None
     is_asked_to_hash = bool(request.options.get("hashes"))
-    steps = make_plan(shards, donors, options, request.access, rehashes=is_asked_to_hash)
-    fitting = (
-        i for i in own if i.setting(parts.SETTING) == label and is_fulfilled(steps, i, options)
-    )
+    steps = make_plan(shards, own + named, options, request.access, rehashes=is_asked_to_hash)
+
+    is_merge = all(shard.is_indexed for shard in found.shards) and named[1:]
+    tables = inherited_tables(own[0] if own and not is_merge else None, named)
+    tables = tables or [TableStep(table) for table in (remains.tables if remains else ())]
+    label = request.part.label(found.shards) if request.part else None
+    if request.attachment:
+        tables, columns = with_attachment(
+            tables, options.columns, request.attachment, request.access
+        )
+        options, label = (
+            _with_columns(options, columns, found),
+            found.indexes[0].setting(parts.SETTING),
+        )
+    elif not is_merge:
+        tables = with_changed_files(tables, request.access)
+    check_clashes([step.table for step in tables if step.donor], options)
+
+    def is_current(index: Catalog) -> bool:
+        has_label = index.setting(parts.SETTING) == label
+        return has_label and is_fulfilled(steps, index, options) and are_current(tables, index)
+
     is_damaged = not previous and paths[-1].exists() and paths[-1].stat().st_size > 0
     return Job(
         steps,
         options,
+        tables,
         label,
         previous,
-        donors,
-        current=next(fitting, None),
+        donors=own + named,
+        current=next(filter(is_current, own), None),
         remarks=found.remarks,
-        damage=_rebuilding(has_options=kept is not None) if is_damaged else None,
+        damage=_rebuilding(has_options=remains is not None) if is_damaged else None,
         dropped_columns=[name for name in earlier.columns if name not in options.columns],
     )
+
+
+def _with_columns(options: Options, columns: dict[str, str], found: Found) -> Options:
+    """The index knows every field, so a column that names none is refused before any is read."""
+    check_names(columns)
+    fields = found.indexes[0].fields
+    for name, spec in unknown_columns(columns, fields).items():
+        raise no_such_field(name, spec, fields)
+    return replace(options, columns=columns)
+
+
+def _remains_of(path: Path) -> Catalog | None:
+    """A damaged index, if its options and the names of its tables can still be read."""
+    with suppress(IndexFileError):
+        remains = Catalog(path)
+        _ = remains.options, remains.tables
+        return remains
+    return None
 
 
 def _carry_out(job: Job, request: Request, workspace: Workspace) -> Outcome:
@@ -151,8 +218,10 @@ def _carry_out(job: Job, request: Request, workspace: Workspace) -> Outcome:
         return Outcome(job.current, remarks=job.remarks)
     if job.damage:
         warnings.warn(f"{workspace.index}: {job.damage}", TdfsWarning, stacklevel=1)
-    scanned = build(job, request, workspace)
-    return Outcome(Catalog(workspace.index), True, scanned, job.remarks, job.dropped_columns)
+    scanned, partners = build(job, request, workspace)
+    return Outcome(
+        Catalog(workspace.index), True, scanned, job.remarks, job.dropped_columns, partners
+    )
 
 
 def _rebuilding(*, has_options: bool) -> str:

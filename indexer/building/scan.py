@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from indexer.building.columns import column_values
+from indexer.building.columns import scanned_column
 from indexer.building.discover import FoundShard
 from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import DecodeError, ShardError, SourceError, StaleShardError, TouchedShardError
@@ -78,7 +78,7 @@ def _scan(origin: Origin, access: Access, row: ShardRow, options: Options) -> Sc
         contents.oddities[Oddity.NO_SAMPLES] += 1
     row = row._replace(format=shard_format.name, inflated_size=stream.inflated_size)
     scanned = Scanned.of(row, contents, stream.extents)
-    columns = [column_values(stream, contents, spec) for spec in options.columns.values()]
+    columns = [scanned_column(stream, contents, spec) for spec in options.columns.values()]
     scanned.column_values = [values for values, _ in columns]
     scanned.row = scanned.row._replace(value_kinds=json.dumps([kinds for _, kinds in columns]))
     if options.hashes:

@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
-
 import numpy as np
-
 from indexer.database import spans
 from indexer.database.connection import Database, text_parameter
 from indexer.database.rows import (
@@ -26,6 +24,7 @@ from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_i
 from indexer.names import folder_hash, folder_of, normalise
 from indexer.storage import locations
 from indexer.storage.extents import Extent
+from indexer.database.attached import Attached
 
 _CACHED_LAYOUTS = 4096
 _RECORDS_PER_QUERY = 4096
@@ -117,19 +116,49 @@ class Catalog:
     def empty_columns(self) -> list[str]:
         """The columns that are NULL for every sample."""
         query = "SELECT 1 FROM column_values WHERE c{} IS NOT NULL LIMIT 1"
-        numbered = enumerate(self.options.columns)
+        numbered = enumerate(self.options.stored_columns)
         return [name for number, name in numbered if not self.database.rows(query.format(number))]
 
     @cached_property
     def value_kinds(self) -> dict[str, dict[ValueKind, KindCount]]:
         """What each column holds. Shards that were scanned for format 1 do not say."""
-        totals: dict[str, dict[ValueKind, KindCount]] = {name: {} for name in self.options.columns}
-        for row in self.shards() if totals else ():
-            for total, kinds in zip(totals.values(), json.loads(row.value_kinds), strict=False):
-                for kind, (samples, example) in kinds.items():
-                    known = total.get(kind, KindCount(0, example, row.name))
-                    total[ValueKind(kind)] = known._replace(samples=known.samples + samples)
+        names = self.options.stored_columns
+        counts = [
+            (name, kinds, row.name)
+            for row in (self.shards() if names else ())
+            for name, kinds in zip(names, json.loads(row.value_kinds), strict=False)
+        ]
+        counts += [
+            (name, t.kinds[at], t.label) for t in self.tables for name, at in t.names.items()
+        ]
+        totals: dict[str, dict[ValueKind, KindCount]] = {name: {} for name in self.columns}
+        for name, kinds, place in counts:
+            for kind, (samples, example) in kinds.items():
+                known = totals[name].get(kind, KindCount(0, example, place))
+                totals[name][ValueKind(kind)] = known._replace(samples=known.samples + samples)
         return totals
+
+    @cached_property
+    def tables(self) -> list[Attached]:
+        """The attached ones, with whole locations."""
+        if self.database.version == 1:
+            return []
+        rows = self.database.rows("SELECT description FROM attached_tables ORDER BY position")
+        try:
+            whole = partial(locations.join, self._folder)
+            return [Attached.from_json(text).relocated(whole) for (text,) in rows]
+        except (ValueError, TypeError):
+            raise self.database.damaged("a table's description is unreadable") from None
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """Those that the `samples` view has besides its own, each with where it comes from."""
+        attached = {name: table.label for table in self.tables for name in table.names}
+        return self.options.stored_columns | attached
+
+    @property
+    def is_downloaded(self) -> bool:
+        return locations.is_url(self._folder)
 
     @property
     def can_be_extended(self) -> bool:
@@ -196,6 +225,11 @@ class Catalog:
     def hashes(self, shard: int) -> bytes | None:
         found = self.database.rows("SELECT digests FROM hashes WHERE shard = ?", self.id_of(shard))
         return found[0][0] if found else None
+
+    def column_values(self, shard: int, column: int) -> list[Any]:
+        """Of one of `options.stored_columns`, as they are stored."""
+        query = f"SELECT c{column} FROM column_values WHERE id BETWEEN ? AND ? ORDER BY id"
+        return [value for (value,) in self.database.rows(query, *self.id_range(shard))]
 
     def agrees_with(self, shard: int, scanned: Scanned) -> bool:
         """Whether a new scan of a shard puts every sample and member where the index does."""

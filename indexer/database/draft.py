@@ -10,7 +10,6 @@ from functools import wraps
 from importlib import resources
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
-
 from indexer.database.catalog import Catalog
 from indexer.database.connection import commits_made, file_checksum, text_parameter, uri
 from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
@@ -27,6 +26,10 @@ from indexer.database.rows import (
 from indexer.database.samples_view import samples_view
 from indexer.layout import Field
 from indexer.storage.locations import as_local, is_local
+from collections.abc import Iterator
+from contextlib import contextmanager
+from indexer.database.attached import Attached, TableWriter
+from indexer.names import to_text
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -51,8 +54,7 @@ CREATE INDEX IF NOT EXISTS shards_by_first_sample ON shard_files (first_sample);
 DELETE FROM parts WHERE layout NOT IN (SELECT layout FROM layout_uses);
 INSERT INTO field_totals
     SELECT field, sum(samples) FROM layout_uses JOIN parts USING (layout)
-    WHERE field IS NOT NULL AND samples > 0 GROUP BY field;
-DROP VIEW IF EXISTS main.samples
+    WHERE field IS NOT NULL AND samples > 0 GROUP BY field
 """
 
 
@@ -66,7 +68,8 @@ def _gated(method: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 class Draft:
-    """The next build. Call `start` or `start_from`, add every shard in order, and `finish`.
+    """The next build. Call `start` or `start_from`, add every shard in order, then the
+    tables, and `finish`.
 
     It commits every second, so that the next build can take over from one that was killed.
     """
@@ -74,10 +77,11 @@ class Draft:
     def __init__(self, path: Path, index_folder: Path, options: Options, build_id: str) -> None:
         self._path, self._index_folder = path, index_folder
         self._options, self._build_id = options, build_id
-        self._value_columns = [f"c{number}" for number in range(len(options.columns))]
+        self._value_columns = [f"c{number}" for number in range(len(options.stored_columns))]
         self._ids: list[int] = []
-        self._sample_counts: list[int] = []
-        self._total_samples = self._next_id = 0
+        self._rows: list[ShardRow] = []
+        self.samples = self._next_id = self._first_new_id = self._next_table = 0
+        self._kept_tables: set[int] = set()
         self._base: Catalog | None = None
         self._attached: Catalog | None = None
         self._checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
@@ -86,14 +90,13 @@ class Draft:
     @_gated
     def start(self) -> None:
         self._connect()
-        value_table = ", ".join(["id INTEGER PRIMARY KEY", *self._value_columns])
         self._db.executescript(f"""
             BEGIN;
             PRAGMA application_id = {APPLICATION_ID};
             PRAGMA user_version = {FORMAT_VERSION};
             {resources.files("indexer.database").joinpath("schema.sql").read_text()}
-            CREATE TABLE column_values ({value_table});
         """)
+        self._create_column_values()
         self._describe_build()
 
     @_gated
@@ -101,18 +104,26 @@ class Draft:
         """As a copy of a build's file, where the rows of the `kept` shards stay as they are."""
         with self._path.open("wb") as file:
             base.database.check_whole(copy=file.write)
-        self._base, self._next_id = base, int(base.ids.max(initial=-1)) + 1
+        self._base = base
+        self._next_id = self._first_new_id = int(base.ids.max(initial=-1)) + 1
+        self._next_table = max((table.id for table in base.tables), default=-1) + 1
         self._connect()
         self._db.executescript("""
             BEGIN;
             DELETE FROM settings; DELETE FROM checksum;
-            DELETE FROM shard_files; DELETE FROM field_totals;
+            DELETE FROM shard_files; DELETE FROM field_totals; DELETE FROM attached_tables;
+            DROP VIEW samples;
         """)
+        if not self._has_columns_of(base):
+            self._db.execute("DROP TABLE column_values")
+            self._create_column_values()
         for number in set(range(base.shard_count)).difference(kept):
             for table in ("records", "column_values"):
                 self._db.execute(
                     f"DELETE FROM {table} WHERE id BETWEEN ? AND ?", base.id_range(number)
                 )
+            for attached in base.tables:
+                self._writer(attached.id).unmatch(*base.id_range(number))
             for table in _BY_SHARD:
                 self._db.execute(f"DELETE FROM {table} WHERE shard = ?", [base.id_of(number)])
         self._describe_build()
@@ -140,28 +151,66 @@ class Draft:
         self._insert_rows("INSERT INTO layout_uses", "shard layout samples", uses)
         extents = [(shard, *extent, row_seal(extent)) for extent in scan.extents]
         self._db.executemany("INSERT INTO extents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", extents)
-        if scan.column_values:
-            values = dict(zip(self._value_columns, scan.column_values, strict=True))
-            ids = range(base, base + scan.row.samples)
-            self._insert("INSERT INTO column_values", {"id": ids, **values})
+        self._add_values(shard, scan.column_values)
         if scan.digests is not None:
             self._db.execute("INSERT INTO hashes VALUES (?, ?)", (shard, scan.digests))
         self._add_shard(shard, scan.row)
 
     @_gated
-    def copy_shard(self, donor: Catalog, number: int, row: ShardRow) -> None:
-        """Take a shard's rows from another index, of any format, without reading the shard."""
-        if donor is self._base:
-            self._add_shard(donor.id_of(number), row)
-            return
-        shard = self._new_id()
+    def copy_shard(
+        self, donor: Catalog, number: int, row: ShardRow, values: Sequence[list[Any]] = ()
+    ) -> None:
+        """Take a shard's rows from another index, of any format, without reading the shard.
+
+        `values` are for all the columns, and are needed if the donor has other ones.
+        """
+        shard = donor.id_of(number) if donor is self._base else self._new_id()
         try:
-            self._copy_rows(donor, number, shard)
+            if donor is not self._base:
+                self._copy_rows(donor, number, shard)
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise donor.database.damaged(error) from None
             raise
+        self._add_values(shard, values)
         self._add_shard(shard, row)
+
+    @_gated
+    def new_table(self, columns: Sequence[str] = ()) -> TableWriter:
+        writer = self._writer(self._next_table)
+        self._next_table += 1
+        writer.create(columns)
+        return writer
+
+    def keep_table(self, table: Attached, donor: Catalog | None) -> tuple[Attached, TableWriter]:
+        """One that another index has. Call it inside the `fork_gate`."""
+        assert donor
+        if donor is self._base:
+            self._kept_tables.add(table.id)
+            return table, self._writer(table.id)
+        writer = self.new_table(table.columns)
+        self.attach(donor)
+        writer.copy(table, 1, sum(file.rows for file in table.files))
+        with self.sorting_here():
+            writer.index_values()
+        return table._replace(id=writer.id), writer
+
+    @_gated
+    def set_tables(self, tables: Sequence[tuple[Attached, TableWriter]]) -> None:
+        """Matches their rows with the samples that are new to them, and makes the `samples` view."""
+        for table in self._base.tables if self._base else ():
+            if table.id not in self._kept_tables:
+                self._writer(table.id).drop()
+        for position, (table, writer) in enumerate(tables):
+            first_id = self._first_new_id if table.id in self._kept_tables else 0
+            own = None if table.shards is None else set(table.shards)
+            for shard, row in zip(self._ids, self._rows, strict=True):
+                if shard >= first_id and (own is None or row.location in own):
+                    writer.match(table, shard, row)
+            described = table.id, position, table.relocated(self._relative).to_json()
+            self._db.execute("INSERT INTO main.attached_tables VALUES (?, ?, ?)", described)
+        view = samples_view(self._options, [table for table, _ in tables])
+        self._db.execute(f"CREATE VIEW samples AS {view}")
 
     @_gated
     def fields(self) -> list[Field]:
@@ -174,14 +223,9 @@ class Draft:
 
     @_gated
     def finish(self) -> None:
-        # Sorting the keys spills to disk, and TMPDIR may be far smaller than the index's own disk.
-        self._sort_in(str(self._path.parent))
-        try:
+        with self.sorting_here():
             for statement in _FINISH.split(";"):
                 self._db.execute(statement)
-        finally:
-            self._sort_in("")
-        self._db.execute(f"CREATE VIEW samples AS {samples_view(self._options)}")
         self._commit()
         with self._path.open("rb") as file:
             row = file_checksum(self._db, file.fileno()), commits_made(file.fileno()) + 1
@@ -192,8 +236,38 @@ class Draft:
         with suppress(AttributeError):  # it failed before it had started
             self._db.close()
 
+    def attach(self, donor: Catalog) -> None:
+        """Makes its tables readable as `donor.TABLE`. Call it inside the `fork_gate`."""
+        if donor is self._attached:
+            return
+        self._commit()
+        for path in filter(Path.exists, donor.database.paths()):
+            if self._db.execute(
+                "SELECT 1 FROM pragma_database_list WHERE name = 'donor'"
+            ).fetchall():
+                self._db.execute("DETACH donor")
+            self._db.execute("ATTACH ? AS donor", (uri(path),))
+            builds = self._db.execute("SELECT value FROM donor.settings WHERE name = 'build'")
+            if builds.fetchall() == [(donor.build_id,)]:
+                self._attached = donor
+                self._db.execute("BEGIN")
+                return
+        raise donor.database.gone()
+
+    @contextmanager
+    def sorting_here(self) -> Iterator[None]:
+        """Sorting spills to disk, and TMPDIR may be far smaller than the index's own disk."""
+        folder = str(self._path.parent).replace("'", "''")
+        with suppress(UnicodeEncodeError):  # SQL cannot name it, so TMPDIR has to do
+            self._db.execute(f"PRAGMA temp_store_directory = '{folder}'")
+        try:
+            yield
+        finally:
+            self._db.execute("PRAGMA temp_store_directory = ''")
+
     def _connect(self) -> None:
         self._db = sqlite3.connect(uri(self._path, "nolock=1"), uri=True, isolation_level=None)
+        self._db.text_factory = to_text
         self._db.set_progress_handler(pause_for_forks, STEPS_BETWEEN_PAUSES)
         self._db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -16384")
 
@@ -206,30 +280,44 @@ class Draft:
         self._db.executemany("INSERT OR REPLACE INTO main.settings VALUES (?, ?)", settings.items())
 
     def _commit(self) -> None:
-        self._set(counts_seal=row_seal(self._sample_counts + self._ids))
+        self._set(counts_seal=row_seal([row.samples for row in self._rows] + self._ids))
         self._db.execute("COMMIT")
 
-    def _sort_in(self, folder: str) -> None:
-        literal = folder.replace("'", "''")
-        with suppress(UnicodeEncodeError):  # SQL cannot name it, so TMPDIR has to do
-            self._db.execute(f"PRAGMA temp_store_directory = '{literal}'")
+    def _create_column_values(self) -> None:
+        columns = ", ".join(["id INTEGER PRIMARY KEY", *self._value_columns])
+        self._db.execute(f"CREATE TABLE column_values ({columns})")
+
+    def _has_columns_of(self, other: Catalog) -> bool:
+        return self._options.has_columns_of(other.options)
+
+    def _add_values(self, shard: int, values: Sequence[list[Any]]) -> None:
+        if values:
+            ids = range(shard << ROW_BITS, (shard << ROW_BITS) + len(values[0]))
+            columns = dict(zip(self._value_columns, values, strict=True))
+            self._insert("INSERT INTO column_values", {"id": ids, **columns})
+
+    def _writer(self, table_id: int) -> TableWriter:
+        return TableWriter(self._db, table_id, self._insert)
+
+    def _relative(self, location: str) -> str:
+        is_path = is_local(location)
+        return as_local(os.path.relpath(location, self._index_folder)) if is_path else location
 
     def _new_id(self) -> int:
         self._next_id += 1
         return self._next_id - 1
 
     def _add_shard(self, shard: int, row: ShardRow) -> None:
-        if is_local(row.location):
-            row = row._replace(location=as_local(os.path.relpath(row.location, self._index_folder)))
+        stored = row._replace(location=self._relative(row.location))
         grid_size = sum(json.loads(row.grid)[2]) if row.grid else 0
         self._insert_rows(
             "INSERT INTO shard_files",
             f"id position first_sample grid_size seal {SHARD_COLUMNS.replace(',', '')}",
-            [(shard, len(self._ids), self._total_samples, grid_size, row_seal(row), *row)],
+            [(shard, len(self._ids), self.samples, grid_size, row_seal(stored), *stored)],
         )
         self._ids.append(shard)
-        self._sample_counts.append(row.samples)
-        self._total_samples += row.samples
+        self._rows.append(row)
+        self.samples += row.samples
         if time.monotonic() > self._checkpoint_at:
             self._commit()
             self._db.execute("BEGIN")
@@ -237,9 +325,12 @@ class Draft:
             self.has_checkpoint = True
 
     def _copy_rows(self, donor: Catalog, number: int, shard: int) -> None:
-        self._attach(donor)
+        self.attach(donor)
         theirs = donor.id_of(number)
-        by_id = {"records": _RECORD_COLUMNS, "column_values": ", ".join(self._value_columns)}
+        by_id = {
+            "records": _RECORD_COLUMNS,
+            "column_values": ", ".join(self._value_columns) if self._has_columns_of(donor) else "",
+        }
         for table, columns in by_id.items():
             if columns:
                 self._db.execute(
@@ -258,23 +349,6 @@ class Draft:
             (theirs,),
         )
         donor.setting("build")  # raises if its file has been overwritten meanwhile
-
-    def _attach(self, donor: Catalog) -> None:
-        if donor is self._attached:
-            return
-        self._commit()
-        for path in filter(Path.exists, donor.database.paths()):
-            if self._db.execute(
-                "SELECT 1 FROM pragma_database_list WHERE name = 'donor'"
-            ).fetchall():
-                self._db.execute("DETACH donor")
-            self._db.execute("ATTACH ? AS donor", (uri(path),))
-            builds = self._db.execute("SELECT value FROM donor.settings WHERE name = 'build'")
-            if builds.fetchall() == [(donor.build_id,)]:
-                self._attached = donor
-                self._db.execute("BEGIN")
-                return
-        raise donor.database.gone()
 
     def _insert_rows(self, statement: str, names: str, rows: list[tuple[Any, ...]]) -> None:
         if rows:

@@ -199,8 +199,8 @@ def _explaining(catalog: Catalog, connection: Connection) -> Iterator[None]:
 
 
 def _columns(catalog: Catalog) -> str:
-    columns = ", ".join(["number", "shard", "row", "key", "size", *catalog.options.columns])
-    return f"Samples have {columns}; `tdfs index --column` adds more."
+    columns = ", ".join(["number", "shard", "row", "key", "size", *catalog.columns])
+    return f"Samples have {columns}; `tdfs attach` adds more."
 
 
 def _authorise(action: int, name: str | None, *_: str | None) -> int:

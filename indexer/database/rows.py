@@ -95,9 +95,18 @@ class Options:
     columns: dict[str, str] = field(default_factory=dict)
     on_error: Literal["fail", "skip"] = "fail"
 
+    @property
+    def stored_columns(self) -> dict[str, str]:
+        """The columns of `column_values` in order, each with what it is taken from."""
+        return self.columns
+
     def scans_like(self, other: "Options") -> bool:
         mine, theirs = ((o.split, o.hashes, list(o.columns.items())) for o in (self, other))
         return mine == theirs
+
+    def has_columns_of(self, other: "Options") -> bool:
+        """Whether `column_values` is the same under both, whatever its columns are called."""
+        return list(self.stored_columns.values()) == list(other.stored_columns.values())
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -1,6 +1,8 @@
 """The public view `samples`, whose columns differ from index to index."""
 
 from indexer.database.rows import ROW_BITS, ROW_MASK, Options, quoted
+from collections.abc import Sequence
+from indexer.database.attached import Attached, value_sql
 
 # Rows of a grid have no records, so the view counts them out.
 _SELECT = f"""
@@ -25,14 +27,24 @@ CROSS JOIN shard_files AS s ON s.id = g.shard
 """
 
 
-def samples_view(options: Options) -> str:
+def samples_view(options: Options, tables: Sequence[Attached] = ()) -> str:
     def columns(record_id: str) -> str:
         # Given a join, SQLite would index `label = 3` on the fly, and walk that for each shard.
-        return "".join(
-            f",\n    (SELECT c{number} FROM column_values WHERE id = {record_id}) AS {quoted(name)}"
-            for number, name in enumerate(options.columns)
-        )
+        values = {
+            name: [f"(SELECT c{number} FROM column_values WHERE id = {record_id})"]
+            for number, name in enumerate(options.stored_columns)
+        }
+        for table in tables:
+            for name, column in table.names.items():
+                values.setdefault(name, []).append(value_sql(table, column, record_id))
+        return "".join(f",\n    {_first_of(sql)} AS {quoted(name)}" for name, sql in values.items())
 
-    return _SELECT.format(
-        of_records=columns("r.id"), of_grids=columns(f"s.id << {ROW_BITS} | g.row")
-    )
+    grid_id = f"s.id << {ROW_BITS} | g.row"
+    return _SELECT.format(of_records=columns("r.id"), of_grids=columns(grid_id))
+
+
+def _first_of(values: list[str]) -> str:
+    """Merged indexes may each bring a table with the same column."""
+    if len(values) == 1:
+        return values[0]
+    return f"coalesce({_first_of(values[: len(values) // 2])}, {_first_of(values[len(values) // 2 :])})"

@@ -76,6 +76,9 @@ CREATE TABLE extents (
     PRIMARY KEY (shard, start)
 );
 
+-- Each also has the tables attached_ID and matches_ID; see attached.py.
+CREATE TABLE attached_tables (id INTEGER PRIMARY KEY, position INTEGER NOT NULL, description TEXT NOT NULL);
+
 CREATE TABLE hashes (shard INTEGER PRIMARY KEY, digests BLOB NOT NULL);
 
 CREATE VIEW shards AS

@@ -87,7 +87,7 @@ class _Values:
 
 
 def column_advice(catalog: Catalog) -> list[str]:
-    specs, empty = catalog.options.columns, catalog.empty_columns() if len(catalog) else []
+    specs, empty = catalog.options.stored_columns, catalog.empty_columns() if len(catalog) else []
     advice = [f"no sample has a value for the column {name}={specs[name]}" for name in empty]
     for name, kinds in catalog.value_kinds.items():
         text, numeric = kinds.get(ValueKind.TEXT), kinds.get(ValueKind.NUMERIC_TEXT)
