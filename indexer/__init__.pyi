@@ -1,10 +1,11 @@
 # The door: every name that `tdfs` may import from `indexer`, and where it is defined.
 
+from .building.attaching import Attachment
 from .building.discover import find_shards
 from .building.index_files import FOLDER_INDEX
 from .building.jobs import Request
 from .building.parts import SourcePart
-from .building.refresh import Outcome, existing_index, merge, refresh
+from .building.refresh import Outcome, attach, existing_index, merge, refresh
 from .building.spellings import Source, items_of
 from .building.verify import unindexed, verify
 from .codecs.dtypes import ITEM_SIZES
@@ -76,7 +77,7 @@ from .names import (
     without_dot_slash,
 )
 from .permutation import Permutation
-from .reading.column_arrays import read_column
+from .reading.column_arrays import column_advice, read_column
 from .reading.fetch import Column, Fetched, Group, fetch
 from .reading.keys import (
     Location,
@@ -118,6 +119,7 @@ __all__ = [
     "RESERVED_KEYS",
     "Access",
     "ArrayHeader",
+    "Attachment",
     "Branch",
     "Cache",
     "Catalog",
@@ -174,9 +176,11 @@ __all__ = [
     "TdfsWarning",
     "Typed",
     "ValueMaker",
+    "attach",
     "build_index",
     "cache_folder",
     "codec_of",
+    "column_advice",
     "counted",
     "describe_place",
     "escape_key",

@@ -12,15 +12,17 @@ from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
 
+from indexer.building.attaching import Attachment
 from indexer.building.discover import Source
 from indexer.building.jobs import Progress, Request
-from indexer.building.refresh import Outcome, refresh
+from indexer.building.refresh import Outcome, attach, refresh
 from indexer.building.strays import SourceWarning
 from indexer.database.catalog import Catalog
 from indexer.errors import TdfsWarning
 from indexer.layout import Field
 from indexer.names import Split, escape_key
 from indexer.reading import keys
+from indexer.reading.column_arrays import column_advice
 from indexer.reading.fetch import fetch
 from indexer.reading.keys import to_numbers
 from indexer.reading.locate import Fields, locate, select_fields
@@ -80,6 +82,32 @@ class Index:
     def locate(self, index: SupportsIndex) -> keys.Location:
         """The shard, row and key of a sample."""
         return keys.location_of(self._shards, index)
+
+    def attach(
+        self,
+        table: Any = None,
+        *,
+        on: str = "key",
+        prefix: str = "",
+        columns: Mapping[str, str] | None = None,
+    ) -> "Index":
+        """A new build with more columns. This `Index` stays as it is.
+
+        Args:
+            table: A Parquet, CSV, TSV or JSON Lines file, a glob of them, a DataFrame or an Arrow
+                table. Attaching it again replaces it, and writes nothing if it is unchanged.
+            on: Its column that holds each sample's key, or the path of one of its members.
+            prefix: Goes before the name of each of its columns.
+            columns: Names, each with a field to take a value from, such as "jpg.width".
+        """
+        if table is None and not columns:
+            raise TypeError("attach needs a table, or columns=")
+        shards = self._shards
+        outcome = attach(shards, Attachment(table, on, prefix, columns or {}))
+        lone = [str(found) for found in outcome.partners if found.lone_rows or found.lone_samples]
+        for warning in lone + (column_advice(outcome.catalog) if outcome.is_new else []):
+            warnings.warn(warning, TdfsWarning, stacklevel=2)
+        return index_of(OpenShards(outcome.catalog, shards.root, shards.access))
 
     def close(self) -> None:
         """Give up open files. A later read opens them again."""

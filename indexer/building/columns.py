@@ -4,23 +4,21 @@ import difflib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
-from itertools import chain, pairwise
-from typing import Any, TypeAlias
+from itertools import chain, filterfalse, pairwise
+from typing import Any, NamedTuple, TypeAlias
+
 import numpy as np
+
 from indexer.codecs import plain_parser
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import DecodeError, QueryError, TdfsError, reason
 from indexer.formats.base import Contents
-from indexer.layout import Field, Layout
-from indexer.storage.stream import Stream
-from collections.abc import Sequence
-from itertools import filterfalse
-from typing import NamedTuple
-from indexer.layout import Part
+from indexer.layout import Field, Layout, Part
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
+from indexer.storage.stream import Stream
 
 _ROWS_PER_READ, _BYTES_PER_READ = 4096, 8 << 20
 _MOST_COMPARED_NAMES = 1000

@@ -9,7 +9,6 @@ from pathlib import Path
 from indexer.codecs.lfs import is_lfs_pointer
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
-from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, reason
 from indexer.formats import foreign, is_shard_folder
@@ -60,13 +59,6 @@ def sound_index_at(path: Path) -> Catalog | None:
             raise
         return None
     return catalog
-
-
-def options_left_in(path: Path) -> Options | None:
-    """Those of a damaged index, if they can still be read."""
-    with suppress(IndexFileError):
-        return Catalog(path).options
-    return None
 
 
 def _open(path: Path, folder: str | None = None) -> Catalog:

@@ -1,5 +1,6 @@
 """Carrying out a plan: scanning what it must, and publishing the next build."""
 
+import json
 import re
 import uuid
 import warnings
@@ -7,15 +8,25 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
+
 from indexer.building import parts
-from indexer.building.columns import check_names, near_miss, no_such_field, unknown_columns
+from indexer.building.attaching import Attachment, Partners, TableStep, write_tables
+from indexer.building.columns import (
+    check_names,
+    indexed_column,
+    near_miss,
+    no_such_field,
+    unknown_columns,
+)
 from indexer.building.discover import (
     FoundShard,
 )
 from indexer.building.plan import (
     EarlierHashes,
+    IndexedShard,
     Planned,
     make_plan,
 )
@@ -27,13 +38,8 @@ from indexer.database.rows import Options, Scanned
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, TdfsWarning
 from indexer.layout import Field
-from indexer.storage.locations import Access
-import json
-from functools import cache
-from indexer.building.attaching import Attachment, Partners, TableStep, write_tables
-from indexer.building.columns import indexed_column
-from indexer.building.plan import IndexedShard
 from indexer.reading.shards import OpenShards
+from indexer.storage.locations import Access
 
 Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
 

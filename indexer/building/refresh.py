@@ -2,33 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
+
 from indexer.building import parts
-from indexer.building.discover import (
-    Found,
-    Source,
-    find_shards,
-    indexes_in,
-    items_of,
-    shards_of_indexes,
-    sole_index,
-)
-from indexer.building.index_files import index_paths, sound_index_at
-from indexer.building.jobs import Job, Request, build
-from indexer.building.plan import (
-    is_fulfilled,
-    make_plan,
-)
-from indexer.database.catalog import Catalog
-from indexer.database.connection import DamagedIndexError
-from indexer.database.draft import WriteFailure
-from indexer.database.rows import Options
-from indexer.database.workspace import Workspace
-from indexer.errors import IndexFileError, TdfsWarning, reason
-from indexer.storage.locations import Access, is_local
-from contextlib import suppress
 from indexer.building.attaching import (
     Attachment,
     Partners,
@@ -40,9 +19,30 @@ from indexer.building.attaching import (
     with_changed_files,
 )
 from indexer.building.columns import check_names, no_such_field, unknown_columns
-from indexer.building.discover import FoundShard
-from indexer.building.jobs import Progress
+from indexer.building.discover import (
+    Found,
+    FoundShard,
+    Source,
+    find_shards,
+    indexes_in,
+    items_of,
+    shards_of_indexes,
+    sole_index,
+)
+from indexer.building.index_files import index_paths, sound_index_at
+from indexer.building.jobs import Job, Progress, Request, build
+from indexer.building.plan import (
+    is_fulfilled,
+    make_plan,
+)
+from indexer.database.catalog import Catalog
+from indexer.database.connection import DamagedIndexError
+from indexer.database.draft import WriteFailure
+from indexer.database.rows import Options
+from indexer.database.workspace import Workspace
+from indexer.errors import IndexFileError, TdfsWarning, reason
 from indexer.reading.shards import OpenShards
+from indexer.storage.locations import Access, is_local
 
 
 class Outcome(NamedTuple):

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
 import numpy as np
+
 from indexer.database import spans
+from indexer.database.attached import Attached
 from indexer.database.connection import Database, text_parameter
 from indexer.database.rows import (
     FORMAT_1_SHARD_COLUMNS,
@@ -24,7 +27,6 @@ from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_i
 from indexer.names import folder_hash, folder_of, normalise
 from indexer.storage import locations
 from indexer.storage.extents import Extent
-from indexer.database.attached import Attached
 
 _CACHED_LAYOUTS = 4096
 _RECORDS_PER_QUERY = 4096

@@ -4,12 +4,14 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import wraps
 from importlib import resources
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
+
+from indexer.database.attached import Attached, TableWriter
 from indexer.database.catalog import Catalog
 from indexer.database.connection import commits_made, file_checksum, text_parameter, uri
 from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
@@ -25,11 +27,8 @@ from indexer.database.rows import (
 )
 from indexer.database.samples_view import samples_view
 from indexer.layout import Field
-from indexer.storage.locations import as_local, is_local
-from collections.abc import Iterator
-from contextlib import contextmanager
-from indexer.database.attached import Attached, TableWriter
 from indexer.names import to_text
+from indexer.storage.locations import as_local, is_local
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -1,8 +1,9 @@
 """The public view `samples`, whose columns differ from index to index."""
 
-from indexer.database.rows import ROW_BITS, ROW_MASK, Options, quoted
 from collections.abc import Sequence
+
 from indexer.database.attached import Attached, value_sql
+from indexer.database.rows import ROW_BITS, ROW_MASK, Options, quoted
 
 # Rows of a grid have no records, so the view counts them out.
 _SELECT = f"""

@@ -68,7 +68,7 @@ def summarise(catalog: Catalog) -> Summary:
         members=sum(row.members for row in good),
         formats=dict(Counter(row.format for row in good)),
         fields=fields,
-        columns=catalog.options.columns,
+        columns=catalog.columns,
         oddities={oddity.value: count for oddity, count in oddities.items()},
         skipped={row.name: row.error for row in rows if row.error is not None},
         advice=advice(catalog),

@@ -9,7 +9,7 @@ import warnings
 import click
 
 from indexer import TdfsError
-from tdfs.cli import browsing, demo, indexing, inspecting, packing
+from tdfs.cli import attaching, browsing, checking, demo, indexing, inspecting, packing
 from tdfs.cli.terminal import say
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports and listings make many, and few in cycles
@@ -59,6 +59,7 @@ def app() -> None:
 
 for _command in (
     indexing.index,
+    attaching.attach,
     browsing.mount,
     browsing.unmount,
     browsing.ls,
@@ -67,9 +68,9 @@ for _command in (
     inspecting.locate,
     inspecting.sql,
     packing.pack,
-    indexing.verify,
+    checking.verify,
     indexing.merge,
-    indexing.cache,
+    checking.cache,
     demo.demo,
 ):
     app.add_command(_command)

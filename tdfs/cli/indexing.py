@@ -1,4 +1,4 @@
-"""`tdfs index`, `merge`, `verify` and `cache`."""
+"""`tdfs index` and `merge`."""
 
 import os
 import re
@@ -62,7 +62,7 @@ def index(
     """Build an index, or refresh it. Options stay as they were unless given again."""
     from indexer import Request, refresh
 
-    columns = _parse_columns(column) if column else None
+    columns = options.parse_columns(column) if column else None
     chosen = {"hashes": hashes, "on_error": on_error, "split": split, "columns": columns}
     try:
         request = Request(output, jobs, chosen, part=_parse_part(part) if part else None)
@@ -110,6 +110,8 @@ def report(outcome: "Outcome") -> None:
     work = f"scanned {counted(outcome.scanned, 'shard')}" if outcome.is_new else "unchanged"
     totals = f"{counted(summary.samples, 'sample')} in {counted(summary.shards, 'shard')}"
     say(f"{totals}, {format_size(summary.bytes)} ({work})")
+    for partners in outcome.partners:
+        say(str(partners))
     for remark in outcome.remarks:
         say(f"note: {remark}")
     for remark in remarks(summary):
@@ -127,58 +129,6 @@ def _parse_part(text: str) -> "SourcePart":
     if not match or int(match[1]) >= int(match[2]):
         raise click.BadParameter(f"{text!r} is not K/N with K from 0 to N-1", param_hint="--part")
     return SourcePart(int(match[1]), int(match[2]))
-
-
-def _parse_columns(specs: Sequence[str]) -> dict[str, str]:
-    pairs = [spec.partition("=") for spec in specs if spec]
-    columns = {name.strip(): (field if equals else name).strip() for name, equals, field in pairs}
-    if len(columns) < len(pairs):
-        raise click.BadParameter("two columns have the same name", param_hint="--column")
-    return columns
-
-
-@click.command(cls=options.SourceCommand)
-@click.option("--deep", is_flag=True, help="Read every byte, and check hashes.")
-@options.root
-def verify(source: str, deep: bool, root: str | None) -> None:
-    """List the shards that are missing, changed or damaged. Changes nothing."""
-    from indexer import Access, OpenShards, existing_index, unindexed, verify
-
-    access = Access()
-    shards = OpenShards(existing_index(source, access), root, access)
-    new = list(unindexed(shards, source))  # first, since it learns the source's credentials
-    bad = set()
-    with progress_bar("Verifying") as progress:
-        for problems in (verify(shards, deep=deep, progress=progress), new):
-            for shard, kind, detail in problems:
-                emit(f"{shard}: {kind}: {detail}")
-                bad.add(shard)
-    if bad:
-        say(f"Problems in {counted(len(bad), 'shard')}.")
-        click.get_current_context().exit(1)
-    say(f"No problems in {counted(shards.catalog.shard_count, 'shard')}.")
-    has_tars = any(row.format == "tar" for row in shards.catalog.shards())
-    if deep and has_tars and not shards.catalog.options.hashes:
-        say("Only the formats' own checksums were checked. Tar has none: see `tdfs index --hash`.")
-
-
-@click.command()
-@click.argument("action", metavar="[clear]", required=False, type=click.Choice(["clear"]))
-@click.option("--clear", is_flag=True, help="Empty it, as `clear` does.")
-def cache(action: str | None, clear: bool) -> None:
-    """Show the disk cache of inflated and remote data, or clear it."""
-    from indexer import Cache
-
-    store = Cache()
-    if clear or action:
-        freed = sum(entry.size for entry in store.entries())
-        store.clear()
-        say(f"Freed {format_size(freed)}.")
-    entries = store.entries()
-    used = format_size(sum(entry.size for entry in entries))
-    emit(f"folder  {store.folder}")
-    emit(f"used    {used} in {counted(len(entries), 'file')}")
-    emit(f"limit   {format_size(store.limit)} (TDFS_CACHE_SIZE)")
 
 
 @contextmanager

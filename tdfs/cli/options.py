@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -53,3 +54,11 @@ def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "
     for warning in filter(None, [warn and skipped_warning(catalog), *source_warnings(outcome)]):
         say(f"warning: {warning}")
     return index_of(OpenShards(catalog, root, request.access))
+
+
+def parse_columns(specs: Sequence[str]) -> dict[str, str]:
+    pairs = [spec.partition("=") for spec in specs if spec]
+    columns = {name.strip(): (field if equals else name).strip() for name, equals, field in pairs}
+    if len(columns) < len(pairs):
+        raise click.BadParameter("two columns have the same name", param_hint="--column")
+    return columns

@@ -1,0 +1,55 @@
+"""`tdfs attach`."""
+
+from collections.abc import Sequence
+
+import click
+
+import indexer
+from tdfs.cli import options
+from tdfs.cli.terminal import emit, progress_bar, say
+
+
+@click.command(cls=options.SourceCommand)
+@click.argument("table", required=False)
+@click.option("--on", metavar="COLUMN", help="The table's column of keys or paths. Default: key.")
+@click.option("--prefix", metavar="TEXT", help="Put this before the name of each of its columns.")
+@click.option(
+    "--column", metavar="NAME=FIELD", multiple=True, help="Add a value of each sample. Repeatable."
+)
+@click.option(
+    "--drop", metavar="NAME", multiple=True, help="Remove a column, or a whole table. Repeatable."
+)
+@options.root
+def attach(
+    source: str,
+    table: str | None,
+    on: str | None,
+    prefix: str | None,
+    column: Sequence[str],
+    drop: Sequence[str],
+    root: str | None,
+) -> None:
+    """Add columns to an index, from a table or from the samples' fields.
+
+    TABLE is a Parquet, CSV, TSV or JSON Lines file, or a quoted glob of them.
+    """
+    if table is None and (on is not None or prefix is not None):
+        raise click.UsageError("--on and --prefix go with a TABLE.")
+    if not (table or column or drop):
+        raise click.UsageError("Give a TABLE, --column or --drop.")
+    columns = options.parse_columns(column)
+    change = indexer.Attachment(table, "key" if on is None else on, prefix or "", columns, drop)
+    if drop:  # a refresh would fail on the very table that is to go
+        access = indexer.Access()
+        shards = indexer.OpenShards(indexer.existing_index(source, access), root, access)
+    else:
+        shards = indexer.open_shards(options.open_source(source, root))
+    with progress_bar("Attaching") as progress:
+        outcome = indexer.attach(shards, change, progress)
+    for partners in outcome.partners:
+        say(str(partners))
+    names = ", ".join(outcome.catalog.columns) or "none"
+    say(f"Columns: {names}" + ("" if outcome.is_new else " (unchanged)"))
+    for advice in indexer.column_advice(outcome.catalog) if outcome.is_new else ():
+        say(f"warning: {advice}")
+    emit(str(outcome.catalog.path))
