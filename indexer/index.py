@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import compress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, SupportsIndex
+from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,8 @@ from indexer.reading.shards import OpenShards
 from indexer.reading.summary import advice
 from indexer.storage.locations import Access, StorageOptions
 from indexer.units import counted
+
+ColumnSpecs: TypeAlias = Mapping[str, str | tuple[str, ...]]
 
 
 class Index:
@@ -89,7 +91,7 @@ class Index:
         *,
         on: str = "key",
         prefix: str = "",
-        columns: Mapping[str, str] | None = None,
+        columns: ColumnSpecs | None = None,
     ) -> "Index":
         """A new build with more columns. This `Index` stays as it is.
 
@@ -103,7 +105,7 @@ class Index:
         if table is None and not columns:
             raise TypeError("attach needs a table, or columns=")
         shards = self._shards
-        outcome = attach(shards, Attachment(table, on, prefix, columns or {}))
+        outcome = attach(shards, Attachment(table, on, prefix, _specs(columns or {})))
         lone = [str(found) for found in outcome.partners if found.lone_rows or found.lone_samples]
         for warning in lone + (column_advice(outcome.catalog) if outcome.is_new else []):
             warnings.warn(warning, TdfsWarning, stacklevel=2)
@@ -133,7 +135,7 @@ def build_index(
     hash: bool | None = None,
     on_error: Literal["fail", "skip"] | None = None,
     split: Split | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: ColumnSpecs | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
     storage_options: StorageOptions | None = None,
@@ -148,7 +150,7 @@ def build_index(
         "hashes": hash,
         "on_error": on_error,
         "split": split,
-        "columns": None if columns is None else dict(columns),
+        "columns": None if columns is None else _specs(columns),
     }
     access = Access().with_options(storage_options)
     target = None if output is None else Path(output)
@@ -189,6 +191,11 @@ def _open(source: Source, request: Request, root: str | os.PathLike[str] | None)
     for warning in filter(None, [skipped_warning(catalog), *source_warnings(outcome), *remarks]):
         warnings.warn(warning, TdfsWarning, stacklevel=3)
     return OpenShards(catalog, root, request.access)
+
+
+def _specs(columns: ColumnSpecs) -> dict[str, str]:
+    """A tuple is a nested key."""
+    return {n: "/".join(spec) if isinstance(spec, tuple) else spec for n, spec in columns.items()}
 
 
 def _reopen(

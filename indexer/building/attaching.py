@@ -28,7 +28,7 @@ from indexer.units import counted
 
 @dataclass
 class Attachment:
-    """A change to an index's columns: a table to attach, columns of fields to add, names to drop."""
+    """A change to an index's columns: a table to attach, fields to add, names to drop."""
 
     table: Any = None
     on: str = "key"

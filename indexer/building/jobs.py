@@ -95,7 +95,7 @@ class Job(NamedTuple):
 
 
 def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[Partners]]:
-    """With the lock held. Says how many shards were scanned, and how the tables that it read fit."""
+    """With the lock held. Says how many shards were scanned, and how new tables fit."""
     if leftovers := workspace.claim_drafts():  # they may hold shards that need no second scan
         rehashes = bool(request.options.get("hashes"))
         resumed = iter(

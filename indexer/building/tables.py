@@ -88,8 +88,8 @@ def _require_columns(name: str, columns: Sequence[str], on: str) -> None:
     if on not in columns:
         listed = ", ".join(map(repr, columns[:30])) or "none"
         raise SourceError(
-            f"{name}: there is no column {on!r} to match samples by. Its columns are {listed:.600}; "
-            "name the one that holds keys or file names with on= (--on)"
+            f"{name}: there is no column {on!r} to match samples by. Its columns are "
+            f"{listed:.600}; name the one that holds keys or file names with on= (--on)"
         )
     named = [column for column in columns if column]
     if len(set(named)) < len(named):

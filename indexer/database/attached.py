@@ -154,7 +154,8 @@ class TableWriter:
         except sqlite3.IntegrityError:
             ((one, other),) = self._db.execute(
                 f"SELECT min(t.value), max(t.value) FROM ({pairs}) AS m "
-                f"JOIN main.{self._rows} AS t USING (row) GROUP BY m.id HAVING count(*) > 1 LIMIT 1",
+                f"JOIN main.{self._rows} AS t USING (row) "
+                "GROUP BY m.id HAVING count(*) > 1 LIMIT 1",
                 named,
             ).fetchall()
             cause = f"the rows for {one!r} and {other!r} both belong to one sample of {shard.name}"

@@ -196,7 +196,7 @@ class Draft:
 
     @_gated
     def set_tables(self, tables: Sequence[tuple[Attached, TableWriter]]) -> None:
-        """Matches their rows with the samples that are new to them, and makes the `samples` view."""
+        """Matches their rows with the samples new to them, and makes the `samples` view."""
         for table in self._base.tables if self._base else ():
             if table.id not in self._kept_tables:
                 self._writer(table.id).drop()

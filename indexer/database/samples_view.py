@@ -48,4 +48,5 @@ def _first_of(values: list[str]) -> str:
     """Merged indexes may each bring a table with the same column."""
     if len(values) == 1:
         return values[0]
-    return f"coalesce({_first_of(values[: len(values) // 2])}, {_first_of(values[len(values) // 2 :])})"
+    half = len(values) // 2
+    return f"coalesce({_first_of(values[:half])}, {_first_of(values[half:])})"

@@ -1,7 +1,7 @@
 """The first stage of a batch: from sample numbers to the spans of their chosen fields."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -98,12 +98,19 @@ def _is_selected(field: Field, selection: frozenset[FieldName]) -> bool:
 
 
 def select_fields(
-    known: Iterable[Field], fields: Fields | None, renamed: Mapping[FieldName, FieldName] = {}
+    known: Collection[Field], fields: Fields | None, renamed: Mapping[FieldName, FieldName] = {}
 ) -> Selection:
     """A name picks a field or a whole subtree, by its stored name or the one in `renamed`."""
     if fields is None:
         return None
     names = {field.name for field in known if field.name}
+    if isinstance(fields, tuple):  # a list of fields if it can be, and otherwise one nested key
+        try:
+            return select_fields(known, list(fields), renamed)
+        except QueryError:
+            if any(fields == name[: len(fields)] for name in {*names, *renamed.values()}):
+                return select_fields(known, [fields], renamed)
+            raise
     chosen: set[FieldName] = set()
     for wanted in [fields] if isinstance(fields, str) else fields:
         forms = (

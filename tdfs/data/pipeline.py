@@ -5,7 +5,6 @@ Each stage is a function from one plain value to the next, and may run in any th
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -108,16 +107,9 @@ def _selection(
     renamed: Mapping[FieldName, FieldName],
     has_labels: bool,
 ) -> frozenset[FieldName] | None:
-    """A tuple is a list of fields if it can be, and otherwise one nested key."""
     names = [fields] if isinstance(fields, str) else list(map(flat_key, fields))
     stored = [name for name in names if name != LABEL_FIELD or not has_labels]
-    try:
-        return select_fields(known, stored, renamed)
-    except QueryError:
-        if isinstance(fields, tuple):
-            with suppress(QueryError):
-                return select_fields(known, [flat_key(fields)], renamed)
-        raise
+    return select_fields(known, tuple(stored) if isinstance(fields, tuple) else stored, renamed)
 
 
 def _paths_and_decoders(

@@ -188,3 +188,14 @@ def test_a_value_that_makes_no_column_does_not_blame_the_shard(folder):
 def test_the_command_says_which_columns_it_drops(samples, folder):
     build_index(folder, columns={"a": "cls", "b": "cls"})
     assert "these are gone: a\n" in tdfs("index", folder, "--column", "b=cls").err
+
+
+def test_a_tuple_is_a_nested_key(folder):
+    saved = rollout(3)
+    saved["obs", "n"] = saved["step"] * 2
+    saved.save(folder / "a.tdz")
+    index = build_index(folder, columns={"n": ("obs", "n")})
+    assert IndexedShardDataset(index).column("n").tolist() == [0, 2, 4]
+    assert index.read([1], fields=("obs", "n")) == [
+        {"obs/n": saved["obs", "n"][1].numpy().tobytes()}
+    ]
