@@ -13,9 +13,9 @@ from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 import numpy as np
 
 from indexer.building.attaching import Attachment
-from indexer.building.discover import Source
 from indexer.building.jobs import Progress, Request
 from indexer.building.refresh import Outcome, attach, refresh
+from indexer.building.spellings import Source
 from indexer.building.strays import SourceWarning
 from indexer.database.catalog import Catalog
 from indexer.errors import TdfsWarning

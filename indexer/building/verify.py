@@ -64,7 +64,9 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
     catalog, access, origin = shards.catalog, shards.access, shard.stream().origin
     if shard.row.inflated_size is not None and not deep:
         return  # its headers cannot be seen without reading every byte
-    shard_format, stream, contents = open_and_scan(origin, access, catalog.options.split)
+    shard_format, stream, contents = open_and_scan(
+        origin, access, catalog.options.split, scanner=shard.row.scanner
+    )
     if not catalog.agrees_with(shard.number, Scanned.of(shard.row, contents, stream.extents)):
         keep_verdict(shard.location, shard.row.stamp, origin.stamp, is_same=False)
         yield "changed", "its members are not those that were indexed"

@@ -198,7 +198,7 @@ class Shard:
     def _scans_as_indexed(self, stream: ShardStream) -> bool:
         try:
             _, scanned, contents = open_and_scan(
-                stream.origin, self._access, self._catalog.options.split
+                stream.origin, self._access, self._catalog.options.split, scanner=self.row.scanner
             )
         except ShardError:
             return False
