@@ -14,7 +14,10 @@ from tdfs.data.arguments import check_picklable, positive
 from tdfs.data.collation import collate
 from tdfs.data.views import functions_of
 from tdfs.sampling.order import Share
-from tdfs.sampling.sampler import Progress, ShardSampler
+from tdfs.sampling.pools import Pools
+from tdfs.sampling.sampler import PooledBatchSampler, Progress, ShardSampler, follow_scheme
+from tdfs.sampling.schemes import Limits, SchemeOptions
+from tdfs.sampling.values import PerSample
 
 _SUSPICIOUS_ATTEMPTS = 3  # the first may be a look at one batch
 _SAME_BATCHES = (
@@ -94,19 +97,22 @@ class _Batches(Iterator[Any]):
 
     def __next__(self) -> Any:
         share, batches = self._started
+        turns, unit = (
+            (1, "batches") if isinstance(share.scheme, Pools) else (self._batch_size, "samples")
+        )
         self._steps += 1  # a batch that raises is passed over if the caller goes on
         try:
             batch = next(batches)
         except StopIteration as error:
-            left = len(share) - (self._steps - 1) * self._batch_size
-            if left >= (self._batch_size if self._drop_last else 1):
+            left = len(share) - (self._steps - 1) * turns
+            if left >= (turns if self._drop_last else 1):
                 raise RuntimeError(
-                    f"StopIteration was raised by the dataset or collate_fn, with {left} samples "
+                    f"StopIteration was raised by the dataset or collate_fn, with {left} {unit} "
                     "of the epoch to come"
                 ) from error
             self._progress.advance(share, share.end)
             raise
-        self._progress.advance(share, share.after(self._steps, self._batch_size))
+        self._progress.advance(share, share.after(self._steps, turns))
         return batch
 
 
@@ -132,15 +138,36 @@ def make_loader(
     window: int | None = None,
     num_replicas: int | None = None,
     rank: int | None = None,
+    weights: PerSample | None = None,
+    bucket_by: PerSample | None = None,
+    batch_limit: Limits | None = None,
     **options: Any,
 ) -> ResumableLoader | dict[str, ResumableLoader]:
     """A DataLoader with a `ShardSampler` and tdfs's collation, which can be saved and resumed.
 
-    `batch_size` is for each rank. `drop_last` leaves only full batches. The other named options
-    are the sampler's, and the rest go to DataLoader. A dict of datasets gives a dict of loaders.
+    A dict of datasets gives a dict of loaders. Named options that are not described here are the
+    sampler's, and the rest go to DataLoader.
+
+    Args:
+        batch_size: For each rank. With `bucket_by` or `batch_limit`, the most that a batch holds.
+        drop_last: Leave only full batches.
+        weights: A column or an array. An epoch is `len(dataset)` draws, with replacement.
+        bucket_by: A column or an array, of which each batch has one value.
+        batch_limit: As in `{"duration": 60}`: samples of like duration go together, and the
+            longest times their count is at most 60.
     """
     _check_options(options)
     options["collate_fn"] = options.get("collate_fn") or collate
+    batch_size = positive("batch_size", batch_size)
+    scheme_options = SchemeOptions(
+        weights=weights,
+        bucket_by=bucket_by,
+        batch_limit=batch_limit,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        drop_last=drop_last,
+        window=window,
+    )
 
     def make(data: Any) -> ResumableLoader:
         sampler = ShardSampler(
@@ -153,20 +180,23 @@ def make_loader(
             pad=pad,
             window=window,
         )
+        batching: dict[str, Any]
+        if isinstance(follow_scheme(sampler, scheme_options), Pools):
+            batching = {"batch_sampler": PooledBatchSampler(sampler, batch_size, drop_last)}
+        else:
+            batching = {"sampler": sampler, "batch_size": batch_size, "drop_last": drop_last}
         loader: ResumableLoader = ResumableLoader(
-            data,
-            batch_size=positive("batch_size", batch_size),
-            sampler=sampler,
-            num_workers=num_workers,
-            drop_last=drop_last,
-            **options,
+            data, num_workers=num_workers, **batching, **options
         )
+        # DataLoader takes no sampler beside a batch sampler, but Lightning looks for one there.
+        vars(loader)["sampler"] = sampler
         if num_workers and _start_method(loader) != "fork":
             own = [(name, getattr(loader, name)) for name in ("collate_fn", "worker_init_fn")]
             check_picklable([*functions_of(data), *own])
         return loader
 
     if isinstance(dataset, dict):
+        scheme_options.check_fit_for_several()
         return {name: make(data) for name, data in dataset.items()}
     return make(dataset)
 

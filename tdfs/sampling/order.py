@@ -1,16 +1,21 @@
 """One rank's part of what is left of an epoch.
 
 An epoch is one order of all samples, dealt to the ranks in turn. After any number of steps they
-have together read a prefix of it, so one count says where all of them are.
+have together read a prefix of it, so one count says where all of them are. A scheme may put
+draws or whole batches in the place of the samples; any of them is a turn.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from indexer import Integers, Permutation
+from tdfs.sampling.draws import Draws
+from tdfs.sampling.pools import PooledBatch, Pools
+from tdfs.sampling.schemes import Scheme
 from tdfs.sampling.state import Leg, Position
 
 _CHUNK = 4096
@@ -21,7 +26,8 @@ class Share:
     """The sample numbers that one rank reads, from `start` to the end of the epoch."""
 
     start: Position
-    length: int
+    length: int  # the turns of all ranks in the whole epoch
+    scheme: Scheme | None
     replicas: int
     rank: int
     seed: int | None  # None for no shuffle
@@ -43,6 +49,11 @@ class Share:
             positions = self.start.delivered + self.rank + steps * self.replicas
             yield from order(self._padded(positions)).tolist()
 
+    def batches(self) -> Iterator[PooledBatch]:
+        """Where the turns are batches, the numbers that iteration gives are theirs."""
+        assert isinstance(self.scheme, Pools)
+        return map(partial(self.scheme.batch, self._epoch_seed), self)
+
     @property
     def end(self) -> Position:
         return Position(self.start.epoch + 1, follows_end=True)
@@ -56,13 +67,19 @@ class Share:
         legs = self.start.legs_on(self.replicas) if self.window and steps else self.start.legs
         return Position(self.start.epoch, delivered, legs)
 
+    @property
+    def _epoch_seed(self) -> tuple[int, int] | None:
+        return None if self.seed is None else (self.seed, self.start.epoch)
+
     def _order(self) -> Callable[[Integers], Integers]:
-        seed = None if self.seed is None else (self.seed, self.start.epoch)
+        seed = self._epoch_seed
         if self.window and self.shard_starts is not None:
             legs = self.start.legs_on(self.replicas)
             return WindowedOrder(self.shard_starts, self.window, legs, seed).__getitem__
         if seed is None:
             return lambda positions: positions
+        if isinstance(self.scheme, Draws):
+            return partial(self.scheme.samples, seed)
         return Permutation(self.length, "epoch", *seed).__getitem__
 
     def _padded(self, positions: Integers) -> Integers:

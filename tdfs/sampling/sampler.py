@@ -11,6 +11,8 @@ from torch.utils.data import DistributedSampler
 from tdfs.data.arguments import integer, positive
 from tdfs.data.views import EpochIndex, identity, is_endless, shard_starts
 from tdfs.sampling.order import Share
+from tdfs.sampling.pools import PooledBatch
+from tdfs.sampling.schemes import Scheme, SchemeOptions
 from tdfs.sampling.state import Bookmark, Position, Run, from_state, to_state
 
 
@@ -28,6 +30,8 @@ class ShardSampler(DistributedSampler[int]):
         pad: Make them equal by repeating samples. False gives each sample exactly once.
         window: Keep each rank to its own shards, and shuffle within this many at a time.
     """
+
+    _scheme: Scheme | None = None
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class ShardSampler(DistributedSampler[int]):
     @property
     def total_size(self) -> int:  # type: ignore[override]
         is_even = self.pad or self.drop_last
-        return len(self) * self.num_replicas if is_even else len(self.dataset)
+        return len(self) * self.num_replicas if is_even else self._turns
 
     @property
     def epoch(self) -> int:
@@ -87,7 +91,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next iteration gives."""
-        self._bookmark.set_epoch(integer("epoch", epoch), len(self.dataset))
+        self._bookmark.set_epoch(integer("epoch", epoch), self._turns)
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
@@ -102,7 +106,8 @@ class ShardSampler(DistributedSampler[int]):
             raise ValueError(f"rank must be from 0 to {replicas - 1}, not {rank}")
         return Share(
             start=start,
-            length=len(self.dataset),
+            length=self._turns,
+            scheme=self._scheme,
             replicas=replicas,
             rank=rank,
             seed=self.seed if self.shuffle else None,
@@ -112,17 +117,49 @@ class ShardSampler(DistributedSampler[int]):
             shard_starts=self._shard_starts,
         )
 
+    @property
+    def _turns(self) -> int:
+        return len(self.dataset if self._scheme is None else self._scheme)
+
     @cached_property
     def _identity(self) -> str:
         return identity(self.dataset)
 
     @property
     def _run(self) -> Run:
-        return Run(self._identity, len(self.dataset), self.seed, self.shuffle, self.window)
+        terms = {} if self._scheme is None else self._scheme.terms
+        return Run(self._identity, len(self.dataset), self.seed, self.shuffle, self.window, terms)
 
     def _restore(self, state: Mapping[str, Any]) -> Position:
         self.seed, position = from_state(state, self._run)
         return position
+
+
+class PooledBatchSampler:
+    """The batch sampler over a ShardSampler whose turns are batches.
+
+    Its arguments are those of torch's BatchSampler, because Lightning makes copies with them.
+    """
+
+    def __init__(self, sampler: ShardSampler, batch_size: int, drop_last: bool) -> None:
+        if not isinstance(sampler, ShardSampler):
+            raise ValueError(
+                "a loader with bucket_by= or batch_limit= cannot take another sampler. In place of "
+                "Lightning's overfit_batches, use shuffle=False and limit_train_batches"
+            )
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[PooledBatch]:
+        return self.sampler._share(self.sampler._bookmark.start).batches()
+
+
+def follow_scheme(sampler: ShardSampler, options: SchemeOptions) -> Scheme | None:
+    """Have a new sampler deal out the turns of the scheme that the options ask for."""
+    sampler._scheme = options.scheme(sampler.dataset)
+    return sampler._scheme
 
 
 class Progress:
@@ -167,7 +204,7 @@ class _Indices(Iterator[int]):
         position = self._sampler._restore(state)
         self._sampler.set_epoch(position.epoch)
         if position.follows_end:  # this iteration is over, and the next is the new epoch
-            position = Position(position.epoch - 1, len(self._sampler.dataset))
+            position = Position(position.epoch - 1, self._sampler._turns)
         self._begin(position)
 
     def _begin(self, start: Position) -> None:

@@ -1,6 +1,7 @@
 """Places in a run, in terms that all ranks share, and as the plain JSON of a checkpoint."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from indexer import CheckpointError
@@ -17,7 +18,7 @@ class Position(NamedTuple):
     """How far all ranks together have come."""
 
     epoch: int = 0
-    delivered: int = 0  # to all ranks together, without padding
+    delivered: int = 0  # turns, to all ranks together, without padding
     legs: tuple[Leg, ...] = ()  # kept only where the order depends on them
     follows_end: bool = False  # it was reached by finishing the epoch before
 
@@ -64,10 +65,14 @@ class Run(NamedTuple):
     seed: int
     shuffle: bool
     window: int | None
+    terms: Mapping[str, Any]  # those of the scheme. The plain epoch has none, and saves none
 
 
 def to_state(run: Run, position: Position) -> dict[str, Any]:
-    return {**run._asdict(), **position._asdict(), "legs": list(map(list, position.legs))}
+    state = {**run._asdict(), **position._asdict(), "legs": list(map(list, position.legs))}
+    if terms := state.pop("terms"):
+        state["terms"] = deepcopy(terms)
+    return state
 
 
 def from_state(state: Mapping[str, Any], run: Run) -> tuple[int, Position]:
@@ -84,11 +89,26 @@ def from_state(state: Mapping[str, Any], run: Run) -> tuple[int, Position]:
             f"the loader's state is from the middle of an epoch with shuffle={saved.shuffle} and "
             f"window={saved.window}; finish that epoch with the same options"
         )
+    if position.delivered and saved.terms != run.terms:
+        raise CheckpointError(
+            f"the loader's state is from the middle of an epoch {_contrast(saved.terms, run.terms)}"
+            "; finish that epoch with the same options, or start one afresh with set_epoch"
+        )
     return saved.seed, position
+
+
+def _contrast(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    if saved.keys() != now.keys():
+        return "with another choice among weights=, bucket_by= and batch_limit="
+    name = next(name for name in now if saved[name] != now[name])
+    if isinstance(now[name], str):  # a digest
+        return f"with other {name}"
+    return f"with {name}={saved[name]}, not {now[name]}"
 
 
 def _parse(state: Mapping[str, Any]) -> tuple[Run, Position]:
     try:
+        state = {"terms": {}, **state}
         run = Run(*(state[name] for name in Run._fields))
         position = Position(*(state[name] for name in Position._fields))
         position = position._replace(legs=tuple(Leg(*leg) for leg in position.legs))
@@ -107,6 +127,7 @@ def _is_possible(run: Run, position: Position) -> bool:
     return (
         all(type(n) is int for n in (run.seed, run.samples, position.epoch, *starts, *replicas))
         and 0 <= position.delivered <= run.samples
+        and isinstance(run.terms, Mapping)
         and starts == sorted(starts)
         and (starts[0] == 0 or not run.window)
         and all(count > 0 for count in replicas)
