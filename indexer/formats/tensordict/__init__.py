@@ -70,13 +70,14 @@ class TensorDictFormat(Zip):
                 return None
             replay.refuse_whole_dump(reader, top)
         if reader.has(top + replay.METADATA):
-            root, rows = replay.read_storage(reader, top, stream.path)
+            root, rows = replay.read_storage(reader, top, stream)
             contents = _contents(list(root.by_row(())), rows)
         else:
             root, rows = reader.read_root(top), None
             cells = root.by_row(()) if root.batch else root.whole(())
             contents = _contents(list(cells), root.batch[0] if root.batch else 1)
-        add_files(contents, unpacked, split, dict(root.leaf_files(rows)))
+        shown = root.leaf_files(None if stream.has_format_1_rules else rows)
+        add_files(contents, unpacked, split, dict(shown))
         return contents
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:

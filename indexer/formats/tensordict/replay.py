@@ -50,7 +50,7 @@ def refuse_whole_dump(reader: MetaReader, top: str) -> None:
         raise reader.decline(top + _BUFFER_METADATA, cause)
 
 
-def read_storage(reader: MetaReader, top: str, storage: SourcePath) -> tuple[saved.Root, int]:
+def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[saved.Root, int]:
     """What is saved, and how many of its rows hold data."""
     path = top + METADATA
     metadata = reader.read_json(path)[0]
@@ -72,7 +72,9 @@ def read_storage(reader: MetaReader, top: str, storage: SourcePath) -> tuple[sav
     if not choices:
         raise reader.refuse(path, "does not give a length that fits the TorchRL storage")
     if len(choices) > 1:
-        choices = _fitting_the_writer(choices, length, shape[0], _writer_state(storage))
+        choices = _fitting_the_writer(choices, length, shape[0], _writer_state(stream.path))
+    if len(choices) > 1 and stream.has_format_1_rules:  # which took ndim to be 1
+        choices = {max(choices)}
     if len(choices) != 1:
         raise reader.decline(
             path,
