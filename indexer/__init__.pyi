@@ -35,8 +35,9 @@ from .codecs.values import (
     ValueMaker,
 )
 from .database.catalog import Catalog
+from .database.lookup import column_names, look_up
 from .database.members import Member, find_member, members_in, members_of, merged_members_in
-from .database.query import KeyColumns, Parameters, query_dicts, run_query
+from .database.query import KeyColumns, Parameters, column_chunks, query_dicts, run_query
 from .database.rows import ShardRow
 from .database.scratch import SortedFiles
 from .errors import (
@@ -77,7 +78,7 @@ from .names import (
     without_dot_slash,
 )
 from .permutation import Permutation
-from .reading.column_arrays import column_advice, read_column
+from .reading.column_arrays import column_advice, holds_text, read_column
 from .reading.fetch import Column, Fetched, Group, fetch
 from .reading.keys import (
     Location,
@@ -90,8 +91,17 @@ from .reading.keys import (
 )
 from .reading.labels import LABEL_FIELD, FolderLabels
 from .reading.locate import Fields, locate, select_fields
+from .reading.partners import NO_PARTNER, find_partners
 from .reading.shards import OpenShards, Shard
-from .reading.subsets import Subset, matching, partition, with_fields
+from .reading.subsets import (
+    Subset,
+    in_pieces,
+    matching,
+    partition,
+    partition_by,
+    with_fields,
+    with_keys,
+)
 from .reading.summary import FieldSummary, Summary, summarise, total_oddities
 from .storage.cache import Cache, cache_folder
 from .storage.extents import INDIRECT
@@ -116,6 +126,7 @@ __all__ = [
     "MAX_TENSOR_DIMS",
     "META",
     "METADATA_FOLDER",
+    "NO_PARTNER",
     "RESERVED_KEYS",
     "Access",
     "ArrayHeader",
@@ -181,6 +192,8 @@ __all__ = [
     "cache_folder",
     "codec_of",
     "column_advice",
+    "column_chunks",
+    "column_names",
     "counted",
     "describe_place",
     "escape_key",
@@ -189,15 +202,19 @@ __all__ = [
     "extension_of",
     "fetch",
     "find_member",
+    "find_partners",
     "find_shards",
     "format_size",
     "from_stored",
+    "holds_text",
+    "in_pieces",
     "index_of",
     "is_gzipped",
     "items_of",
     "key_error",
     "locate",
     "location_of",
+    "look_up",
     "matching",
     "members_in",
     "members_of",
@@ -209,6 +226,7 @@ __all__ = [
     "open_shards",
     "parse_size",
     "partition",
+    "partition_by",
     "public",
     "query_dicts",
     "read_column",
@@ -231,5 +249,6 @@ __all__ = [
     "unindexed",
     "verify",
     "with_fields",
+    "with_keys",
     "without_dot_slash",
 ]

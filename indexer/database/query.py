@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,7 +22,8 @@ from indexer.layout import Integers
 
 Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
 KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]  # each computed from a sample's key
-NO_COLUMNS: KeyColumns = MappingProxyType({})
+NumberColumns: TypeAlias = Mapping[str, Callable[[int], Any]]  # and these from its number
+NO_COLUMNS: Mapping[str, Any] = MappingProxyType({})
 
 _ALLOWED = {
     sqlite3.SQLITE_SELECT,
@@ -48,7 +49,7 @@ def run_query(
     sql: str,
     parameters: Parameters = (),
     *,
-    functions: KeyColumns = NO_COLUMNS,
+    functions: Mapping[str, Callable[[Any], Any]] = NO_COLUMNS,
     must_compile: str | None = None,
 ) -> Iterator[Result]:
     """On a connection of its own, so that a slow query holds up no reader."""
@@ -98,13 +99,21 @@ def query_dicts(
 
 
 def matching_numbers(
-    catalog: Catalog, condition: str, parameters: Parameters = (), extra: KeyColumns = NO_COLUMNS
+    catalog: Catalog,
+    condition: str,
+    parameters: Parameters = (),
+    extra: KeyColumns = NO_COLUMNS,
+    added: NumberColumns = NO_COLUMNS,
 ) -> Iterator[Integers]:
     """The samples for which a condition on the `samples` view holds, in chunks and in no order."""
-    query = f"SELECT number FROM {_samples_with(extra)} WHERE"
+    query = f"SELECT number FROM {_samples_with(extra, added)} WHERE"
+    functions: dict[str, Any] = {f"added_{at}": read for at, read in enumerate(added.values())}
+    functions |= extra
     # Only one whole condition makes sense both with brackets and without.
     bare, bracketed = f"{query} {condition}", f"{query} ({condition}\n)"  # it may end in a comment
-    with run_query(catalog, bracketed, parameters, functions=extra, must_compile=bare) as result:
+    with run_query(
+        catalog, bracketed, parameters, functions=functions, must_compile=bare
+    ) as result:
         for rows in result.chunks:
             yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
 
@@ -120,6 +129,14 @@ def column_chunks(
             yield np.array(numbers), values
 
 
+def key_chunks(catalog: Catalog, size: int) -> Iterator[tuple[Integers, Sequence[bytes]]]:
+    """Sample numbers and their keys, `size` at a time."""
+    with run_query(catalog, "SELECT number, CAST(key AS BLOB) FROM samples") as result:
+        everything = chain.from_iterable(result.chunks)
+        while rows := list(islice(everything, size)):
+            yield np.array([number for number, _ in rows]), [key for _, key in rows]
+
+
 def one_key_of_each_folder(catalog: Catalog) -> Iterator[tuple[str, str]]:
     """With its shard's name."""
     # `rtrim` takes off every character but `/`, which leaves the key's folder.
@@ -128,10 +145,11 @@ def one_key_of_each_folder(catalog: Catalog) -> Iterator[tuple[str, str]]:
         yield from chain.from_iterable(result.chunks)
 
 
-def _samples_with(extra: KeyColumns) -> str:
+def _samples_with(extra: KeyColumns, added: NumberColumns = NO_COLUMNS) -> str:
     """The `samples` view. `extra` hides its columns."""
     computed = "".join(f"{name}(CAST(key AS BLOB)) AS {name}, " for name in map(quoted, extra))
-    return f"(SELECT {computed}* FROM samples) AS samples" if extra else "samples"
+    computed += "".join(f"added_{at}(number) AS {quoted(name)}, " for at, name in enumerate(added))
+    return f"(SELECT {computed}* FROM samples) AS samples" if computed else "samples"
 
 
 def _with_stored_integers(

@@ -22,15 +22,26 @@ def read_column(
     catalog: Catalog, name: str, subset: Subset | None, extra: query.KeyColumns
 ) -> NDArray[Any]:
     """int64 or uint64 for integers; float64 for other numbers, with NaN for NULL; else objects."""
-    kinds = next((k for n, k in catalog.value_kinds.items() if n.lower() == name.lower()), {})
-    has_only_large_text = kinds.keys() - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}
-    values = _Values(len(catalog if subset is None else subset), has_only_large_text)
+    values = _Values(len(catalog if subset is None else subset), _text_is_integer(catalog, name))
     for places, chunk in query.column_chunks(catalog, name, extra):
         if subset is not None:
             kept = subset.holds(places)
             places, chunk = subset.count_below(places[kept]), np.array(chunk, object)[kept].tolist()
         values.put(places, chunk)
     return values.array()
+
+
+def holds_text(catalog: Catalog, name: str, extra: query.KeyColumns) -> bool:
+    """Whether `read_column` would make Python objects of it. It stops at the first."""
+    chunks = query.column_chunks(catalog, name, extra)
+    return not _text_is_integer(catalog, name) and any(
+        set(map(type, chunk)) - _TAGS.keys() for _, chunk in chunks
+    )
+
+
+def _text_is_integer(catalog: Catalog, name: str) -> bool:
+    kinds = next((k for n, k in catalog.value_kinds.items() if n.lower() == name.lower()), {})
+    return kinds.keys() - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}
 
 
 class _Values:

@@ -1,8 +1,10 @@
 """Some of an index's samples, in two bits for each sample of the whole."""
 
+import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,10 @@ from numpy.typing import NDArray
 
 from indexer.database import query
 from indexer.database.catalog import Catalog
-from indexer.database.rows import ShardRow
+from indexer.database.rows import ShardRow, stored_integer
 from indexer.formats import FORMATS
 from indexer.layout import FieldName, Integers, Layout
-from indexer.names import to_bytes
+from indexer.names import to_bytes, to_text
 from indexer.permutation import scramble
 
 _WORD_BITS = 64
@@ -46,6 +48,14 @@ class Subset:
             np.bitwise_or.at(words.reshape(-1), owners * words[0].size + (numbers >> 3), bits)
         return list(map(cls, words))
 
+    @classmethod
+    def of_mask(cls, mask: NDArray[np.bool_]) -> "Subset":
+        """From a truth value for each sample of the whole."""
+        words = np.zeros((len(mask) // _WORD_BITS + 1, _WORD_BITS // 8), np.uint8)
+        packed = np.packbits(mask, bitorder="little")
+        words.reshape(-1)[: len(packed)] = packed
+        return cls(words)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (zlib.compress(self.words.tobytes(), 1),)
 
@@ -55,8 +65,16 @@ class Subset:
     def __and__(self, other: "Subset") -> "Subset":
         return Subset(self.words & other.words)
 
+    def __or__(self, other: "Subset") -> "Subset":
+        return Subset(self.words | other.words)
+
+    def __sub__(self, other: "Subset") -> "Subset":
+        return Subset(self.words & ~other.words)
+
     def __getitem__(self, positions: Integers) -> Integers:
         """The sample number at each position."""
+        if len(positions) > _ROWS_PER_QUERY:  # each takes 64 bytes or more on the way
+            return np.concatenate([self[piece] for piece in in_pieces(positions)])
         words = self._before.searchsorted(positions, "right") - 1
         seen = self._bits(words).cumsum(axis=1, dtype=np.uint8)
         bits: Integers = (seen > (positions - self._before[words])[:, None]).argmax(axis=1)
@@ -68,6 +86,8 @@ class Subset:
 
     def count_below(self, numbers: Integers) -> Integers:
         """For a sample that is in the subset, this is its position."""
+        if len(numbers) > _ROWS_PER_QUERY:
+            return np.concatenate([self.count_below(piece) for piece in in_pieces(numbers)])
         words, bits = np.divmod(numbers, _WORD_BITS)
         lower = self._bits(words) & (np.arange(_WORD_BITS) < bits[:, None])
         counts: Integers = self._before[words] + lower.sum(axis=1, dtype=np.int64)
@@ -81,15 +101,44 @@ def _unpickle(compressed: bytes) -> Subset:
     return Subset(np.frombuffer(zlib.decompress(compressed), np.uint8).reshape(-1, _WORD_BITS // 8))
 
 
+def in_pieces(numbers: Integers) -> Iterator[Integers]:
+    return (numbers[rows.start : rows.stop] for rows in _in_steps(len(numbers)))
+
+
 def matching(
     catalog: Catalog,
     condition: str,
     parameters: query.Parameters = (),
     *,
     extra: query.KeyColumns = query.NO_COLUMNS,
+    added: Mapping[str, NDArray[Any]] = query.NO_COLUMNS,
 ) -> Subset:
-    """The samples for which an SQL condition on the `samples` view holds."""
-    return Subset.of(len(catalog), query.matching_numbers(catalog, condition, parameters, extra))
+    """The samples for which an SQL condition on the `samples` view holds.
+
+    `added` are more columns, each with a value for every sample of the index.
+    """
+    readers = {name: partial(_as_stored, values) for name, values in added.items()}
+    numbers = query.matching_numbers(catalog, condition, parameters, extra, readers)
+    return Subset.of(len(catalog), numbers)
+
+
+def _as_stored(values: NDArray[Any], number: int) -> Any:
+    value = values.item(number)
+    return stored_integer(value) if isinstance(value, int) else value
+
+
+def with_keys(catalog: Catalog, keys: Collection[str]) -> tuple[Subset, list[str]]:
+    """The samples that have any of the keys, and the keys that no sample has."""
+    is_found = dict.fromkeys(map(to_bytes, keys), False)
+
+    def chunks() -> Iterator[Integers]:
+        for numbers, stored in query.key_chunks(catalog, _ROWS_PER_QUERY):
+            wanted = list(map(is_found.__contains__, stored))
+            is_found.update(dict.fromkeys(compress(stored, wanted), True))
+            yield numbers[np.array(wanted)]
+
+    subset = Subset.of(len(catalog), chunks())
+    return subset, [to_text(key) for key, found in is_found.items() if not found]
 
 
 def with_fields(catalog: Catalog, choices: Sequence[frozenset[FieldName]]) -> Subset:
@@ -123,13 +172,58 @@ def partition(catalog: Catalog, fractions: Sequence[float], *seed: int) -> list[
 
     Like a shuffle, the hash never changes once released: that would leak test data into training.
     """
+    return _dealt(len(catalog), fractions, _hashes(catalog, seed))
+
+
+def partition_by(
+    catalog: Catalog,
+    values: Iterable[tuple[Integers, Sequence[Any]]],
+    fractions: Sequence[float],
+    *seed: int,
+) -> list[Subset]:
+    """Deals samples by a hash of their values alone, which come with their numbers.
+
+    Samples with no value have nothing in common, so each goes where `partition` puts it.
+    """
+    salt = xxhash.xxh64_intdigest("/".join(map(str, seed)).encode())
+    lacks_value = np.zeros(len(catalog), bool)
+
+    def hashes() -> Iterator[tuple[Integers, NDArray[np.uint64]]]:
+        for numbers, chunk in values:
+            texts = list(map(_spelling, chunk))
+            has_value = np.array([text is not None for text in texts], bool)
+            lacks_value[numbers[~has_value]] = True
+            hashed = [xxhash.xxh64_intdigest(text, salt) for text in texts if text is not None]
+            yield numbers[has_value], np.array(hashed, np.uint64)
+
+    parts = _dealt(len(catalog), fractions, hashes())
+    if not lacks_value.any():
+        return parts
+    loners, alone = Subset.of_mask(lacks_value), partition(catalog, fractions, *seed)
+    return [part | (other & loners) for part, other in zip(parts, alone, strict=True)]
+
+
+def _spelling(value: Any) -> bytes | None:
+    """1, 1.0 and "1" are one value, since a column's type may change as its data grows."""
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        value = stored_integer(int(value))
+    return to_bytes(str(value))
+
+
+def _dealt(
+    total: int, fractions: Sequence[float], hashed: Iterable[tuple[Integers, NDArray[np.uint64]]]
+) -> list[Subset]:
     edges = np.cumsum(fractions)
     edges /= edges[-1]
     parts = (
         (numbers, edges.searchsorted((hashes >> np.uint64(11)) / 2.0**53, "right"))
-        for numbers, hashes in _hashes(catalog, seed)
+        for numbers, hashes in hashed
     )
-    return Subset.several(len(catalog), len(fractions), parts)
+    return Subset.several(total, len(fractions), parts)
 
 
 def _hashes(catalog: Catalog, seed: Sequence[int]) -> Iterator[tuple[Integers, NDArray[np.uint64]]]:

@@ -1,6 +1,6 @@
-"""The last stage of a batch: from decoded columns to a TensorDict, or to one for each sample."""
+"""The last stage of a batch: from decoded columns to a TensorDict or dict, or one a sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,8 +9,9 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from indexer import Encoding, Field
 from tdfs.data.batches import NotByColumnError, Routes, Samples
-from tdfs.data.collation import stack_entries
+from tdfs.data.collation import collate_values, stack_entries
 from tdfs.data.compat import opaque_stack, unchecked_tensordict
+from tdfs.data.dicts import FieldKey, without_tensordicts
 from tdfs.data.tensors import as_sample, entry, is_opaque
 
 KeyPath: TypeAlias = tuple[str | int, ...]  # a number stands for a member of a lazy stack
@@ -27,17 +28,21 @@ class Decoded(NamedTuple):
     columns: list[DecodedColumn]
 
 
-def assemble(groups: list[Decoded]) -> Samples:
+def assemble(groups: list[Decoded], as_dict: bool = False) -> Samples:
     """The samples in the order of the batch. TensorDicts are built when they are asked for."""
     length = sum([len(group.positions) for group in groups])
-    return Samples(routes=Routes(length, partial(_by_sample, groups), partial(_by_column, groups)))
+    batch = _dict_by_column if as_dict else _by_column
+    return Samples(
+        routes=Routes(length, partial(_by_sample, groups, as_dict), partial(batch, groups))
+    )
 
 
-def _by_sample(groups: list[Decoded]) -> Iterator[TensorDictBase]:
+def _by_sample(groups: list[Decoded], as_dict: bool) -> Iterator[Any]:
+    sample = _dict_sample if as_dict else _sample
     if len(groups) == 1:
-        return map(partial(_sample, groups[0]), range(len(groups[0].positions)))
+        return map(partial(sample, groups[0]), range(len(groups[0].positions)))
     places = {at: (group, row) for group in groups for row, at in enumerate(group.positions)}
-    return (_sample(*places[at]) for at in range(len(places)))
+    return (sample(*places[at]) for at in range(len(places)))
 
 
 def _sample(group: Decoded, row: int) -> TensorDictBase:
@@ -50,31 +55,70 @@ def _sample(group: Decoded, row: int) -> TensorDictBase:
     return as_sample(nest.build())
 
 
-def _by_column(groups: list[Decoded]) -> TensorDictBase:
+def _only_group(groups: list[Decoded]) -> Decoded:
     if len(groups) != 1:
         raise NotByColumnError(f"they have {len(groups)} different sets of fields")
-    positions, columns = groups[0]
+    if _has_lazy_stack(groups[0]):
+        raise NotByColumnError("each holds a lazy stack")
+    return groups[0]
+
+
+def _has_lazy_stack(group: Decoded) -> bool:
+    return Encoding.STACK in [field.encoding for field, _, _ in group.columns]
+
+
+def _by_column(groups: list[Decoded], keeps_ragged: bool) -> Any:
+    positions, columns = _only_group(groups)
     nest = _Nest((len(positions),))
     for field, path, values in columns:
-        if field.encoding is Encoding.STACK:
-            raise NotByColumnError("each holds a lazy stack")
         if field.is_branch:
             nest.add_branch(path, field)
         elif type(values) is torch.Tensor:
             nest.add(path, values)
         else:
-            nest.add(path, _stack_column(field, values, nest.batch_around(path)))
+            nest.add(path, _stack_column(field, values, nest.batch_around(path), keeps_ragged))
     return nest.build()
 
 
-def _stack_column(field: Field, values: list[Any], batch: Sequence[int]) -> Any:
+def _stack_column(field: Field, values: list[Any], batch: Sequence[int], keeps_ragged: bool) -> Any:
     one_of_each_type = dict(zip(map(type, values), values, strict=True)).values()
     if not batch and all(map(is_opaque, one_of_each_type)):
         return opaque_stack(values)
     stacked = stack_entries([entry(value, batch) for value in values])
+    if stacked is None and keeps_ragged and not batch and set(map(type, values)) == {torch.Tensor}:
+        return opaque_stack(values)
     if stacked is None:
         raise NotByColumnError(f"the values of {'/'.join(field.name)!r} do not stack")
     return stacked
+
+
+def _dict_sample(group: Decoded, row: int) -> Any:
+    if _has_lazy_stack(group):
+        return without_tensordicts(_sample(group, row))
+    return _nested_dict(group, lambda values: without_tensordicts(values[row]))
+
+
+def _dict_by_column(groups: list[Decoded], keeps_ragged: bool) -> Any:
+    return _nested_dict(_only_group(groups), _dict_column) if groups else {}
+
+
+def _dict_column(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values
+    if set(map(type, values)) <= {str, bytes, dict, list, torch.Tensor}:  # spares a call for each
+        return collate_values(values)
+    return collate_values(list(map(without_tensordicts, values)))
+
+
+def _nested_dict(group: Decoded, value_of: Callable[[Any], Any]) -> dict[FieldKey, Any]:
+    root: dict[FieldKey, Any] = {}
+    for field, path, values in group.columns:
+        node = root
+        for step in path if field.is_branch else path[:-1]:
+            node = node.setdefault(FieldKey(step), {})
+        if not field.is_branch:
+            node[FieldKey(path[-1])] = value_of(values)
+    return root
 
 
 class _Nest:

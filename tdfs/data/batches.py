@@ -14,11 +14,15 @@ class NotByColumnError(Exception):
 
 
 class Routes(NamedTuple):
-    """The two ways to take samples that have been read. Each may be called many times."""
+    """The two ways to take samples that have been read. Each may be called many times.
+
+    `by_column` gives what collating them would, or raises NotByColumnError. Its argument says that
+    padding follows, so that a TensorDict may hold tensors that do not stack as opaque values.
+    """
 
     length: int
     by_sample: Callable[[], Iterator[Any]]
-    by_column: Callable[[], Any]  # what collating them would give, or a NotByColumnError
+    by_column: Callable[[bool], Any]
 
 
 class Samples(UserList[Any]):
@@ -82,6 +86,10 @@ class Samples(UserList[Any]):
         """Whether no sample has been built yet."""
         return self._routes is not None and not self._first
 
+    def built_so_far(self) -> list[Any]:
+        """For a look that builds nothing and changes nothing."""
+        return self.data if self._routes is None else self._first
+
     def for_collation(self) -> "Samples | BuiltSamples":
         """What a `collate_fn` is given: a real list, unless there is a route by column to keep."""
         return BuiltSamples(self.data) if self._routes is None else self
@@ -90,11 +98,11 @@ class Samples(UserList[Any]):
         """For a caller that takes each sample once. They are not kept."""
         return self._routes.by_sample() if self._routes and self.is_lazy else iter(self.data)
 
-    def by_column(self, *, harmless_looks: int = 0) -> Any:
+    def by_column(self, *, harmless_looks: int = 0, keeps_ragged: bool = False) -> Any:
         """The collated batch, made without its samples, if none of them can have been changed."""
         if self._routes is None or self._looks_at_first > harmless_looks:
             raise NotByColumnError(ALREADY_BUILT)
-        return self._routes.by_column()
+        return self._routes.by_column(keeps_ragged)
 
 
 class _MarkedList(list[Any]):

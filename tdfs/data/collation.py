@@ -9,6 +9,7 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from tensordict import (
 from indexer import TdfsError
 from tdfs.data.batches import ALREADY_BUILT, BuiltSamples, NotByColumnError, Ragged, Samples
 from tdfs.data.compat import claim_default_collation, opaque_stack, pin_tensordicts_whole
+from tdfs.data.dicts import FieldKey, for_the_user, is_node
 from tdfs.data.lightning import keep_text_whole
 from tdfs.data.tensors import fitted_node, is_numeric, is_sample, to_tensor
 
@@ -42,7 +44,7 @@ def collate(samples: Iterable[Any]) -> Any:
     stack otherwise. Other values are collated as torch does, but stay a list where torch would
     raise.
     """
-    return keep_text_whole(_collate(samples, harmless_looks=0))
+    return keep_text_whole(for_the_user(collate_inside(samples)))
 
 
 def collate_field(values: Sequence[Any]) -> Any:
@@ -52,7 +54,27 @@ def collate_field(values: Sequence[Any]) -> Any:
     return collate(values)
 
 
-def _collate(samples: Iterable[Any], harmless_looks: int) -> Any:
+def collate_values(values: Sequence[Any]) -> Any:
+    """One field of samples that are dicts: tensors are stacked, and anything else is a list."""
+    if is_node(values[0]) and all(map(is_node, values)):
+        return _collate_nodes(values)
+    if not any(issubclass(kind, torch.Tensor) for kind in set(map(type, values))):
+        return list(values)
+    dense = stack_entries(values) if isinstance(values[0], torch.Tensor) else None
+    return Ragged(values) if dense is None else dense
+
+
+def _collate_nodes(nodes: Sequence[Any]) -> dict[Any, Any]:
+    """A sample that lacks a field has None. What a function has added is collated as torch does."""
+    columns = {key: [node.get(key) for node in nodes] for key in dict.fromkeys(chain(*nodes))}
+    return {
+        key: collate_values(values) if type(key) is FieldKey else collate(values)
+        for key, values in columns.items()
+    }
+
+
+def collate_inside(samples: Iterable[Any], harmless_looks: int = 0) -> Any:
+    """`collate`, for a batch that tdfs has more to do with. A dict keeps its `FieldKey`s."""
     if isinstance(samples, TensorDictBase):
         return samples
     if isinstance(samples, Samples):
@@ -70,6 +92,8 @@ def _collate(samples: Iterable[Any], harmless_looks: int) -> Any:
         return _stack(items)
     if all(isinstance(item, FieldTuple) for item in items) and len(set(map(len, items))) == 1:
         return [collate_field(column) for column in zip(*items, strict=True)]
+    if any(map(is_node, items)) and all(isinstance(item, dict) for item in items):
+        return _collate_nodes(items)
     return _collate_plain(items)
 
 
@@ -182,11 +206,19 @@ def _are_ours(samples: Any) -> bool:
     return any(is_sample(sample) or isinstance(sample, FieldTuple) for sample in samples)
 
 
+def _are_nodes(samples: Any) -> bool:
+    """Other dicts, such as those that a `transform` makes, are collated by torch."""
+    return any(map(is_node, samples.built_so_far() if isinstance(samples, Samples) else samples))
+
+
+def _collate_for_torch(samples: Any) -> Any:
+    """Torch has just looked at one sample, to learn the type."""
+    return keep_text_whole(for_the_user(collate_inside(samples, harmless_looks=1)))
+
+
 claim_default_collation(
-    (TensorDict, LazyStackedTensorDict, FieldTuple),
-    _are_ours,
-    # Torch has just looked at one sample, to learn the type.
-    lambda samples: keep_text_whole(_collate(samples, harmless_looks=1)),
+    (TensorDict, LazyStackedTensorDict, FieldTuple), _are_ours, _collate_for_torch
 )
+claim_default_collation((dict,), _are_nodes, _collate_for_torch)
 if torch.__version__ < "2.11":
     pin_tensordicts_whole()

@@ -20,14 +20,14 @@ from indexer import (
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.batches import Samples
 from tdfs.data.decoding import Decode, Decoder
-from tdfs.data.pipeline import Recipe, make_recipe, read, read_in_runs
+from tdfs.data.pipeline import Recipe, make_recipe, read, read_in_runs, top_names
 from tdfs.data.scope import Scope
-from tdfs.data.steps import Transform
-from tdfs.data.views import BatchedDataset
+from tdfs.data.steps import TopNames, Transform
+from tdfs.data.views import BatchedDataset, Traits
 
 
 class IndexedShardDataset(BatchedDataset):
-    """The samples of some shards, as TensorDicts, in any order.
+    """The samples of some shards, as TensorDicts or dicts, in any order.
 
     Args:
         index: An `Index`, an index file, or shards to index.
@@ -35,6 +35,7 @@ class IndexedShardDataset(BatchedDataset):
         decode: True for tensors, text and parsed JSON; "pil" to leave images as Pillow images;
             False to leave tar and MDS fields as bytes; or functions of bytes by field or extension.
         nested: Turn the dots in field names into nesting.
+        as_dict: Give plain dicts of tensors and Python values, in place of TensorDicts.
         transform: Applied to each decoded sample, before collation.
         allow_pickle: Unpickle fields that need it, which can run any code.
         labels: "folder" adds `label`, the place in `classes` of the folder that a sample is in.
@@ -49,6 +50,7 @@ class IndexedShardDataset(BatchedDataset):
         fields: Fields | None = None,
         decode: Decode = True,
         nested: bool = False,
+        as_dict: bool = False,
         transform: Callable[[Any], Any] | None = None,
         allow_pickle: bool = False,
         labels: Literal["folder"] | None = None,
@@ -59,6 +61,7 @@ class IndexedShardDataset(BatchedDataset):
             raise TypeError(f"transform must be callable, not {transform!r}")
         if labels not in (None, "folder"):
             raise ValueError(f"labels must be 'folder' or None, not {labels!r}")
+        self._traits = Traits(as_dict=as_dict)
         self._decoder = Decoder(decode, allow_pickle)
         self._fields = fields if fields is None or isinstance(fields, str | tuple) else list(fields)
         self.transform = transform
@@ -86,7 +89,12 @@ class IndexedShardDataset(BatchedDataset):
     def _recipe(self) -> Recipe:
         scope = self._scope
         return make_recipe(
-            scope.shards, self._fields, self._decoder, nested=scope.nested, labels=scope.labels
+            scope.shards,
+            self._fields,
+            self._decoder,
+            nested=scope.nested,
+            labels=scope.labels,
+            as_dict=self._traits.as_dict,
         )
 
     def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
@@ -105,6 +113,10 @@ class IndexedShardDataset(BatchedDataset):
 
     def _functions(self) -> list[NamedFunction]:
         return [*self._decoder.functions(), ("transform", self.transform)]
+
+    def _top_names(self) -> TopNames:
+        is_as_stored = type(self).__getitem__ is BatchedDataset.__getitem__ and not self.transform
+        return top_names(self._recipe) if is_as_stored else None
 
     def _classes(self) -> list[str] | None:
         return list(self._scope.labels.labels) if self._scope.labels else None

@@ -16,10 +16,14 @@ from tensordict import TensorDict
 from indexer import Integers, OpenShards, Permutation
 from tdfs.data.arguments import NamedFunction, integer, positive, proportion
 from tdfs.data.batches import NotByColumnError, Routes, Samples
+from tdfs.data.collation import collate_values
 from tdfs.data.compat import is_opaque_stack, opaque_stack
+from tdfs.data.dicts import is_node
+from tdfs.data.padding import Pad
 from tdfs.data.scope import digest
+from tdfs.data.steps import TopNames, rows_by_column
 from tdfs.data.tensors import fitted_node
-from tdfs.data.views import BatchedDataset, functions_of, identity, is_endless, read_from
+from tdfs.data.views import BatchedDataset, Traits, functions_of, identity, is_endless, read_from
 
 _LARGEST_DENOMINATOR = 1 << 31  # so that products stay within int64
 
@@ -68,6 +72,7 @@ class Mix(BatchedDataset):
 
     def __init__(self, sources: list[Any], weights: list[Fraction], length: int, seed: int) -> None:
         self._sources, self._length, self._seed = sources, length, seed
+        self._traits = Traits.shared(sources, "mix")
         # Each source takes its share of the draws that the sources before it leave.
         self._shares = [
             (weight / sum(weights[number:])).limit_denominator(_LARGEST_DENOMINATOR)
@@ -96,6 +101,12 @@ class Mix(BatchedDataset):
             positions, numbers = positions[~is_drawn], (numbers - before)[~is_drawn]
 
     def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
+        if not self._traits.fills:
+            return self._read_sources(numbers, one_by_one)
+        samples = self._read_sources(numbers, one_by_one=False)
+        return Pad(self._traits.fills, again=True).apply(samples, partial(self._trace, numbers))
+
+    def _read_sources(self, numbers: Integers, one_by_one: bool) -> Samples:
         draws = list(self._draws(numbers))
         if not draws:
             return Samples()
@@ -119,6 +130,9 @@ class Mix(BatchedDataset):
     def _functions(self) -> list[NamedFunction]:
         return [function for source in self._sources for function in functions_of(source)]
 
+    def _top_names(self) -> TopNames:
+        return None
+
     def _classes(self) -> list[str] | None:
         first, *others = (getattr(source, "classes", None) for source in self._sources)
         return first if all(other == first for other in others) else None
@@ -131,27 +145,45 @@ def _by_sample(parts: Sequence[Samples], order: Integers) -> Iterator[Any]:
     return (next(streams[owner]) for owner in owners.tolist())
 
 
-def _by_column(parts: Sequence[Samples], order: Integers) -> Any:
-    batches = [part.by_column() for part in parts]
-    sizes = [getattr(batch, "batch_size", ())[:1] for batch in batches]
-    if sizes != [(len(part),) for part in parts]:
-        raise NotByColumnError("a source of the mix gave no TensorDict with a row for each")
-    return _interleave(batches, torch.from_numpy(order))
+def _by_column(parts: Sequence[Samples], order: Integers, keeps_ragged: bool) -> Any:
+    batches = [rows_by_column(part, keeps_ragged) for part in parts]
+    return _interleave(batches, torch.from_numpy(order), keeps_ragged)
 
 
-def _interleave(batches: Sequence[Any], order: torch.Tensor) -> Any:
-    """Rows `order` of dense batches laid end to end."""
+def _interleave(batches: Sequence[Any], order: torch.Tensor, keeps_ragged: bool) -> Any:
+    """Rows `order` of batches laid end to end."""
     first = batches[0]
-    if all(type(batch) is torch.Tensor and not batch.is_nested for batch in batches):
-        if len({(batch.shape[1:], batch.dtype) for batch in batches}) == 1:
-            return torch.cat(list(batches))[order]
-    elif all(map(is_opaque_stack, batches)):
-        rows = [row for batch in batches for row in batch.tolist()]
-        return opaque_stack(list(map(rows.__getitem__, order.tolist())))
-    elif all(type(batch) is TensorDict for batch in batches) and _have_one_form(batches):
-        entries = {key: _interleave([b.get(key) for b in batches], order) for key in first.keys()}  # noqa: SIM118
+    if _are_alike_tensors(batches):
+        return torch.cat(list(batches))[order]
+    if all(map(is_node, batches)) and all(batch.keys() == first.keys() for batch in batches):
+        return {key: _interleave_field([batch[key] for batch in batches], order) for key in first}
+    if all(type(batch) is TensorDict for batch in batches) and _have_one_form(batches):
+        columns = {key: [batch.get(key) for batch in batches] for key in first.keys()}  # noqa: SIM118
+        entries = {key: _interleave(parts, order, keeps_ragged) for key, parts in columns.items()}
         return fitted_node(entries, (len(order), *first.batch_size[1:]), first.names)
+    if all(is_opaque_stack(b) or (keeps_ragged and type(b) is torch.Tensor) for b in batches):
+        rows = _rows([b.tolist() if is_opaque_stack(b) else b for b in batches], order)
+        if len({isinstance(row, torch.Tensor) for row in rows}) == 1:
+            return opaque_stack(rows)
     raise NotByColumnError("the sources of the mix differ in fields, shapes or dtypes")
+
+
+def _interleave_field(columns: Sequence[Any], order: torch.Tensor) -> Any:
+    """Of batches that are dicts, where what does not stack is a list."""
+    has_rows = all(isinstance(column, list | torch.Tensor) for column in columns)
+    if has_rows and not _are_alike_tensors(columns):
+        return collate_values(_rows(columns, order))
+    return _interleave(columns, order, keeps_ragged=False)
+
+
+def _rows(columns: Sequence[Any], order: torch.Tensor) -> list[Any]:
+    rows = [row for column in columns for row in column]
+    return list(map(rows.__getitem__, order.tolist()))
+
+
+def _are_alike_tensors(batches: Sequence[Any]) -> bool:
+    are_dense = all(type(batch) is torch.Tensor and not batch.is_nested for batch in batches)
+    return are_dense and len({(batch.shape[1:], batch.dtype) for batch in batches}) == 1
 
 
 def _have_one_form(batches: Sequence[TensorDict]) -> bool:

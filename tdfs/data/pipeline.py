@@ -53,6 +53,7 @@ class Recipe(NamedTuple):
     renamed: Mapping[FieldName, FieldName]
     labels: FolderLabels | None
     paths_and_decoders: Callable[[tuple[Field, ...]], list[tuple[KeyPath, FieldDecoder]]]
+    as_dict: bool
 
 
 def read(recipe: Recipe, numbers: Integers) -> Samples:
@@ -60,7 +61,7 @@ def read(recipe: Recipe, numbers: Integers) -> Samples:
     located = locate(recipe.shards.catalog, numbers, recipe.selection)
     fetched = fetch(recipe.shards, located)
     decoded = decode(recipe, fetched)
-    return assemble(decoded)
+    return assemble(decoded, recipe.as_dict)
 
 
 def read_in_runs(recipe: Recipe, numbers: Integers) -> Samples:
@@ -74,10 +75,11 @@ def read_in_runs(recipe: Recipe, numbers: Integers) -> Samples:
 
     def by_sample() -> Iterator[Any]:
         for start, stop in pairwise([0, *cuts.tolist(), len(numbers)]):
-            yield from assemble(decode(recipe, fetched.part(start, stop)))
+            yield from assemble(decode(recipe, fetched.part(start, stop)), recipe.as_dict)
 
-    def by_column() -> Any:
-        return assemble(decode(recipe, fetched)).by_column()
+    def by_column(keeps_ragged: bool) -> Any:
+        samples = assemble(decode(recipe, fetched), recipe.as_dict)
+        return samples.by_column(keeps_ragged=keeps_ragged)
 
     return Samples(routes=Routes(len(numbers), by_sample, by_column))
 
@@ -89,6 +91,7 @@ def make_recipe(
     *,
     nested: bool,
     labels: FolderLabels | None,
+    as_dict: bool = False,
 ) -> Recipe:
     """Raises if a field is unknown, or if two would have the same key."""
     known = shards.catalog.fields
@@ -98,7 +101,15 @@ def make_recipe(
         renamed = {name: key for name, key in renamed.items() if name in selection}
     check_distinct(renamed)
     choose = lru_cache(1024)(partial(_paths_and_decoders, decoder, renamed))
-    return Recipe(shards, selection, renamed, labels, choose)
+    return Recipe(shards, selection, renamed, labels, choose, as_dict)
+
+
+def top_names(recipe: Recipe) -> set[str]:
+    """The top-level fields that samples may have, besides their key."""
+    stored = {field.name for field in recipe.shards.catalog.fields if field.name}
+    chosen = stored if recipe.selection is None else recipe.selection
+    names = {recipe.renamed.get(name, name)[0] for name in chosen} - {KEY_FIELD}
+    return names | {LABEL_FIELD} if recipe.labels else names
 
 
 def _selection(

@@ -1,10 +1,13 @@
-"""Which of an index's samples a dataset holds. Nothing here reads a shard."""
+"""Which of an index's samples a dataset holds, and their columns. Nothing here reads a shard."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +15,7 @@ from numpy.typing import NDArray
 from indexer import (
     KEY_FIELD,
     LABEL_FIELD,
+    NO_PARTNER,
     Catalog,
     FieldName,
     FolderLabels,
@@ -21,18 +25,87 @@ from indexer import (
     Parameters,
     QueryError,
     Subset,
+    TdfsWarning,
+    column_chunks,
+    column_names,
+    counted,
+    find_partners,
+    holds_text,
+    in_pieces,
     key_error,
+    location_of,
+    look_up,
     matching,
     partition,
+    partition_by,
     read_column,
     sample_with_key,
     samples_with_key,
     select_fields,
+    to_bytes,
+    to_numbers,
     with_fields,
+    with_keys,
 )
 from tdfs.data.arguments import plain
+from tdfs.data.fields import Name
 from tdfs.data.naming import nested_names
-from tdfs.data.steps import Name
+
+Numbered = Iterator[tuple[Integers, Sequence[Any]]]  # numbers in the whole index, and their values
+
+
+class ArrayColumn(NamedTuple):
+    """An array with a row for each sample of a subset, or of the whole index."""
+
+    rows: NDArray[Any]
+    subset: Subset | None
+
+    def at(self, numbers: Integers) -> NDArray[Any]:
+        return self.rows[numbers if self.subset is None else self.subset.count_below(numbers)]
+
+
+class Join(NamedTuple):
+    """The right side of a join. `partners` has a position in it for each left number."""
+
+    right: "Scope"
+    partners: NDArray[Any]
+    prefix: str
+    right_identity: str
+
+    def matched(self, among: Subset | None = None) -> Subset:
+        """The left samples that have a partner, or one among these of the right index."""
+        mask = self.partners != NO_PARTNER
+        if among is not None:
+            mask[mask] = among.holds(self.right.numbers(self.partners[mask].astype(np.int64)))
+        return Subset.of_mask(mask)
+
+    def unprefixed(self, names: Sequence[Name]) -> list[Name]:
+        """What the right side calls those of the fields that may be its own."""
+        paths = [(name,) if isinstance(name, str) else name for name in names]
+        own = [(p[0][len(self.prefix) :], *p[1:]) for p in paths if p[0].startswith(self.prefix)]
+        return [path[0] if len(path) == 1 else path for path in own]
+
+
+class JoinedColumn(NamedTuple):
+    """A column of the right side of a join, by its name there."""
+
+    join: Join
+    name: str
+
+    def at(self, numbers: Integers) -> NDArray[Any]:
+        """As Python objects, with None for a sample that has no partner."""
+        right, partners = self.join.right, self.join.partners[numbers].astype(np.int64)
+        values, found = np.full(len(numbers), None, object), partners != NO_PARTNER
+        values[found] = right.values_at(self.name, right.numbers(partners[found]))
+        return values
+
+    def whole(self, numbers: Integers) -> NDArray[Any]:
+        """In the types that `column` gives."""
+        values, partners = self.join.right.column(self.name), self.join.partners[numbers]
+        if (partners == NO_PARTNER).any():  # which is then the place of the last value
+            missing = np.array([np.nan] if values.dtype.kind in "biuf" else [None])
+            values = np.concatenate([values, missing])
+        return values.take(partners)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +117,8 @@ class Scope:
     labels: FolderLabels | None
     subset: Subset | None = None
     splits: int = 0  # a split of a split needs a hash of its own, or it would not be even
+    joins: tuple[Join, ...] = ()
+    added: Mapping[str, ArrayColumn | JoinedColumn] = field(default_factory=dict)  # in lower case
 
     @property
     def catalog(self) -> Catalog:
@@ -62,21 +137,83 @@ class Scope:
             parameters = {name: plain(value) for name, value in parameters.items()}
         else:
             parameters = list(map(plain, parameters))
-        return self._within(matching(self.catalog, condition, parameters, extra=self._extra))
+        named = [name for name in self.added if name.replace('"', '""') in condition.lower()]
+        added = {name: self._for_whole_index(name) for name in named}
+        subset = matching(self.catalog, condition, parameters, extra=self._extra, added=added)
+        return self._within(subset)
 
     def having(self, choices: Sequence[Sequence[Name]]) -> "Scope":
         given = {KEY_FIELD, LABEL_FIELD} if self.labels else {KEY_FIELD}
-        stored = [self._stored(names) for names in choices if given.isdisjoint(names)]
-        return self._within(with_fields(self.catalog, stored))
+        wanted = [names for names in choices if given.isdisjoint(names)]
+        if not self.joins:
+            return self._within(with_fields(self.catalog, list(map(self._stored, wanted))))
+        return reduce(Scope._within, map(self._having_on_any_side, wanted), self)
 
-    def split(self, fractions: Mapping[str, float], seed: int) -> dict[str, "Scope"]:
+    def select(self, which: Any) -> "Scope":
+        return self._within(self._chosen(which, "select"))
+
+    def exclude(self, which: Any) -> "Scope":
+        return self._within(self._everyone() - self._chosen(which, "exclude"))
+
+    def split(
+        self, fractions: Mapping[str, float], seed: int, by: str | None
+    ) -> dict[str, "Scope"]:
         names = sorted(fractions)  # so that the order of the arguments does not matter
-        subsets = partition(self.catalog, [fractions[name] for name in names], seed, self.splits)
+        shares = [fractions[name] for name in names]
+        if by is None:
+            subsets = partition(self.catalog, shares, seed, self.splits)
+        else:
+            subsets = partition_by(self.catalog, self._values(by), shares, seed, self.splits)
         deeper = replace(self, splits=self.splits + 1)
         return {name: deeper._within(subsets[names.index(name)]) for name in fractions}
 
+    def joined(self, right: "Scope", right_identity: str, prefix: str, *, inner: bool) -> "Scope":
+        """With one more of `joins`, whose columns it gains."""
+        partners = find_partners(self.catalog, self.subset, right.catalog, right.subset)
+        join = Join(right, partners, prefix, right_identity)
+        matched = join.matched()
+        if len(self) and not len(matched):
+            others = f"like {right._first_key()!r}" if len(right) else "absent, since it is empty"
+            message = (
+                f"{self.catalog.path}: no sample has a partner in {right.catalog.path}. The keys "
+                f"are like {self._first_key()!r} on the left, and on the right {others}"
+            )
+            if inner:
+                raise QueryError(message)
+            warnings.warn(message, TdfsWarning, stacklevel=3)
+        scope = replace(self._within(matched) if inner else self, joins=(*self.joins, join))
+        return scope.with_added({prefix + n: JoinedColumn(join, n) for n in right._column_names()})
+
+    def with_added(self, columns: Mapping[str, ArrayColumn | JoinedColumn]) -> "Scope":
+        """A name that is taken goes on meaning what it did."""
+        taken = set(map(str.lower, self._column_names()))
+        new = {
+            name.lower(): column for name, column in columns.items() if name.lower() not in taken
+        }
+        return replace(self, added={**self.added, **new})
+
     def column(self, name: str) -> NDArray[Any]:
-        return read_column(self.catalog, name, self.subset, self._extra)
+        added = self.added.get(name.lower())
+        if added is None:
+            return read_column(self.catalog, name, self.subset, self._extra)
+        numbers = self.numbers(np.arange(len(self)))
+        return added.whole(numbers) if isinstance(added, JoinedColumn) else added.at(numbers)
+
+    def column_reader(self, name: str) -> Callable[[Integers], NDArray[Any]]:
+        """Like `values_at`. Numbers are kept in an array, and text stays in the index."""
+        if self._holds_text(name):
+            return partial(self.values_at, name)
+        return ArrayColumn(self.column(name), self.subset).at
+
+    def values_at(self, name: str, numbers: Integers) -> NDArray[Any]:
+        """A column's values for a few numbers in the whole index."""
+        if added := self.added.get(name.lower()):
+            return added.at(numbers)
+        if computed := self._extra.get(name.lower()):
+            keys = look_up(self.catalog, "key", numbers)
+            return np.array([computed(to_bytes(key)) for key in keys], object)
+        stored = next(own for own in column_names(self.catalog) if own.lower() == name.lower())
+        return np.array(look_up(self.catalog, stored, numbers), object)
 
     def find(self, key: str, shard: str | None) -> int:
         """The position of the one sample in scope with this key."""
@@ -102,7 +239,7 @@ class Scope:
         parts = [part for s in shards for part in (s.samples, s.size, s.fingerprint)]
         if self.subset is not None and len(self) < len(self.catalog):
             parts.append(self.subset.words.tobytes())
-        return digest(*parts)
+        return digest(*parts, *(join.right_identity for join in self.joins))
 
     @property
     def _extra(self) -> KeyColumns:
@@ -110,6 +247,66 @@ class Scope:
 
     def _within(self, subset: Subset) -> "Scope":
         return replace(self, subset=subset if self.subset is None else subset & self.subset)
+
+    def _everyone(self) -> Subset:
+        return Subset.of_mask(np.ones(len(self.catalog), bool))
+
+    def _first_key(self) -> str:
+        return location_of(self.shards, int(self.numbers(np.zeros(1, np.int64))[0])).key
+
+    def _chosen(self, which: Any, method: str) -> Subset:
+        """From keys, or from positions in any form that a batch can be asked for in."""
+        if isinstance(which, str) or getattr(which, "ndim", None) == 0 or isinstance(which, int):
+            which = [plain(which)]
+        elif isinstance(which, Iterable) and not hasattr(which, "__array__"):
+            which = list(which)
+        listed = which if isinstance(which, list | slice) else np.asarray(which)
+        if isinstance(listed, slice) or not len(listed) or not isinstance(listed[0], str):
+            pieces = in_pieces(to_numbers(listed, len(self)))
+            return Subset.of(len(self.catalog), map(self.numbers, pieces))
+        for odd in (key for key in listed if not isinstance(key, str)):
+            raise TypeError(f"{method} takes keys or numbers, but not both: {odd!r} is no key")
+        subset, unknown = with_keys(self.catalog, listed)
+        if unknown and (method == "select" or not len(subset)):  # a list to block is often wider
+            cause = f"no sample has {counted(len(unknown), 'key')} given to {method}"
+            error = key_error(self.catalog, unknown[0], f"{cause}, such as {unknown[0]!r}")
+            if method == "select" and not len(subset):
+                raise error
+            warnings.warn(str(error), TdfsWarning, stacklevel=4)
+        return subset
+
+    def _column_names(self) -> list[str]:
+        return [*column_names(self.catalog), *self._extra, *self.added]
+
+    def _holds_text(self, name: str) -> bool:
+        added = self.added.get(name.lower())
+        if isinstance(added, JoinedColumn):
+            return added.join.right._holds_text(added.name)
+        return added is None and holds_text(self.catalog, name, self._extra)
+
+    def _values(self, name: str) -> Numbered:
+        """Exactly as they are stored, for at least the samples in scope."""
+        if name.lower() not in self.added:
+            return column_chunks(self.catalog, name, self._extra)
+        pieces = map(self.numbers, in_pieces(np.arange(len(self))))
+        return ((numbers, self.values_at(name, numbers).tolist()) for numbers in pieces)
+
+    def _for_whole_index(self, name: str) -> NDArray[Any]:
+        """A column in which the samples that are out of scope have any value."""
+        values = self.column(name)
+        spread = np.zeros(len(self.catalog), values.dtype)
+        spread[self.numbers(np.arange(len(self)))] = values
+        return spread
+
+    def _having_on_any_side(self, names: Sequence[Name]) -> Subset:
+        subsets = []
+        for join in self.joins:
+            if own := join.unprefixed(names):
+                with suppress(QueryError):
+                    subsets.append(join.matched(join.right.having([own]).subset))
+        with suppress(*([QueryError] if subsets else [])):
+            subsets.append(with_fields(self.catalog, [self._stored(names)]))
+        return reduce(operator.or_, subsets)
 
     def _stored(self, names: Sequence[Name]) -> frozenset[FieldName]:
         """The fields that any of the names mean. It is an error if none means any."""

@@ -19,6 +19,7 @@ from torch.utils.data import get_worker_info
 
 from tdfs.data.batches import BuiltSamples, Ragged, Samples
 from tdfs.data.compat import is_opaque_stack, opaque_stack, shared_bytes
+from tdfs.data.dicts import WorkerDict
 from tdfs.data.tensors import from_bytes
 
 _LARGEST_MESSAGE = 1 << 20  # above this, shared memory is faster than the pipe
@@ -34,7 +35,7 @@ def prepare_if_worker() -> None:
 
 @cache
 def _prepare_worker() -> None:
-    for kind in (TensorDict, LazyStackedTensorDict, Samples, BuiltSamples, Ragged):
+    for kind in (TensorDict, LazyStackedTensorDict, Samples, BuiltSamples, Ragged, WorkerDict):
         ForkingPickler.register(kind, _pack)
     # glibc hands free memory back to the kernel past twice the largest block it has freed. Left
     # low, that has a worker fault in the pages of every image anew: a tenth of its time.

@@ -1,39 +1,52 @@
 """What all datasets have in common, and the views that derive one from another.
 
 A view is a parent and one thing more: a rule from its numbers to the parent's, as in `Narrowed`,
-or a step on the parent's samples, as in `Stepped`.
+a step on the parent's samples, as in `Stepped`, or more fields for them, as in `Extended`.
 """
 
+import copy
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
-from typing import Any, Self, SupportsIndex
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from indexer import Integers, Location, OpenShards, QueryError, location_of, to_number, to_numbers
+from indexer import (
+    KEY_FIELD,
+    Integers,
+    Location,
+    OpenShards,
+    QueryError,
+    location_of,
+    to_number,
+    to_numbers,
+)
+from tdfs.data.additions import Addition, Columns, Partners, check_new_names
 from tdfs.data.arguments import NamedFunction, check_picklable, integer, proportion
 from tdfs.data.batches import BuiltSamples, Samples
 from tdfs.data.collation import collate
-from tdfs.data.scope import Scope, digest
+from tdfs.data.fields import Choice, Whereabouts, alternatives
+from tdfs.data.padding import Pad
+from tdfs.data.scope import ArrayColumn, Scope, digest
 from tdfs.data.steps import (
-    Choice,
     Function,
     Map,
     MapBatches,
     MapDict,
     Rename,
     Step,
+    TopNames,
     ToTuple,
-    Whereabouts,
-    alternatives,
     blame,
 )
+from tdfs.data.tolerance import Action, Request, Tolerance, shared_tolerance
 from tdfs.data.transfer import prepare_if_worker
 
 
@@ -48,6 +61,26 @@ class EpochIndex(int):
         return self
 
 
+class Traits(NamedTuple):
+    """What the last view of a chain must know of the others, wherever they stand."""
+
+    as_dict: bool = False
+    is_batchwise: bool = False  # whether a sample depends on those that it is read with
+    fills: Mapping[str, Any] = {}  # of the fields that are padded
+    tolerance: Tolerance | None = None
+
+    @classmethod
+    def shared(cls, datasets: Iterable[Any], where: str) -> "Traits":
+        """For a mix or a join."""
+        traits = [data._traits if isinstance(data, BatchedDataset) else cls() for data in datasets]
+        return cls(
+            traits[0].as_dict,
+            any(each.is_batchwise for each in traits),
+            {name: fill for each in traits for name, fill in each.fills.items()},
+            shared_tolerance((each.tolerance for each in traits), where),
+        )
+
+
 class BatchedDataset(Dataset[Any], ABC):
     """A map-style dataset that reads many samples at once, and that views can be made of.
 
@@ -57,6 +90,7 @@ class BatchedDataset(Dataset[Any], ABC):
     # An endless dataset has other samples in each epoch. `_read` numbers them on past its length.
     _is_endless = False
     _scope: Scope | None = None  # a mix has none
+    _traits = Traits()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -80,27 +114,40 @@ class BatchedDataset(Dataset[Any], ABC):
     def _functions(self) -> list[NamedFunction]:
         """The user's code that reading runs."""
 
+    @abstractmethod
+    def _top_names(self) -> TopNames: ...
+
     def __getitem__(self, index: Any) -> Any:
         """One sample for an integer; a batch for a list, slice, array or tensor."""
         prepare_if_worker()
+        tolerance = self._traits.tolerance
         if _is_integer(index):
-            return self._read(np.array([self._number(index)]))[0]
+            numbers = np.array([self._number(index)])
+            if tolerance and tolerance.action == "replace":
+                return tolerance.read(self._request(numbers))[0]
+            return self._read(numbers)[0]
         if isinstance(index, str):
             raise TypeError(f"samples are indexed by number; to find a key, use get({index!r})")
-        return collate(self._read(self._numbers(index)))
+        numbers = self._numbers(index)
+        return collate(
+            tolerance.read(self._request(numbers, index)) if tolerance else self._read(numbers)
+        )
 
     def __getitems__(self, indices: Any) -> Samples | BuiltSamples:
         """What a DataLoader calls for each batch, and hands to its `collate_fn`."""
         prepare_if_worker()
-        return read_from(self, self._numbers(indices)).for_collation()
+        numbers, tolerance = self._numbers(indices), self._traits.tolerance
+        if tolerance:
+            return tolerance.read(self._request(numbers, indices)).for_collation()
+        return read_from(self, numbers).for_collation()
 
     # Left to itself, Python would iterate until an IndexError, even one from a user's function.
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[number] for number in range(len(self)))
+        return self._each(range(len(self)))
 
     def __reversed__(self) -> Iterator[Any]:
-        return (self[number] for number in reversed(range(len(self))))
+        return self._each(reversed(range(len(self))))
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:  # other picklers, such as Ray's, can do more
@@ -124,13 +171,84 @@ class BatchedDataset(Dataset[Any], ABC):
             raise TypeError("having needs at least one field")
         return self._narrowed(self._scope_for("having").having(list(map(alternatives, fields))))
 
-    def split(self, /, *, seed: int = 0, **fractions: float) -> dict[str, "View"]:
-        """Parts of about these fractions, by name. Adding shards moves no sample between them."""
+    def select(self, which: Any) -> "View":
+        """The samples with these numbers or keys, or where a mask is true, in their order here."""
+        return self._narrowed(self._scope_for("select").select(which))
+
+    def exclude(self, which: Any) -> "View":
+        """The samples that `select` would leave out."""
+        return self._narrowed(self._scope_for("exclude").exclude(which))
+
+    def split(self, /, *, seed: int = 0, **fractions: Any) -> dict[str, "View"]:
+        """Parts of about these fractions, by name. Adding shards moves no sample between them.
+
+        `by="column"` keeps together the samples that agree in that column.
+        """
+        # `by` may also name a part, which as a parameter would lose its place among the others.
+        by = fractions.pop("by", None) if isinstance(fractions.get("by"), str | None) else None
         fractions = {name: proportion(name, value) for name, value in fractions.items()}
         if not math.isclose(sum(fractions.values()), 1, abs_tol=1e-6):
             raise ValueError(f"the fractions of a split must add up to 1, not {fractions}")
-        scopes = self._scope_for("split").split(fractions, integer("seed", seed))
+        scopes = self._scope_for("split").split(fractions, integer("seed", seed), by)
         return {name: self._narrowed(scope) for name, scope in scopes.items()}
+
+    def with_columns(self, /, *columns: str, **named: Any) -> "View":
+        """Columns as fields. A keyword names a column, or an array with a row for each sample."""
+        scope = self._scope_for("with_columns")
+        if not (columns or named) or not all(isinstance(name, str) for name in columns):
+            raise TypeError("with_columns takes the names of columns, and arrays by keyword")
+        for name in named.keys() & {*columns, KEY_FIELD}:
+            raise ValueError(f"with_columns would give two fields called {name!r}")
+        given = {name: name for name in columns} | named
+        arrays = {
+            name: ArrayColumn(_rows_of(name, value, len(self)), scope.subset)
+            for name, value in given.items()
+            if not isinstance(value, str)
+        }
+        readers = {
+            n: arrays[n].at if n in arrays else scope.column_reader(v) for n, v in given.items()
+        }
+        flat = {name: array for name, array in arrays.items() if array.rows.ndim == 1}
+        return Extended(self._narrowed(scope.with_added(flat)), Columns(readers))
+
+    def join(
+        self, other: Any, *, how: Literal["inner", "left"] = "inner", prefix: str = ""
+    ) -> "View":
+        """Each sample with the fields of the one that has its key in another dataset or SOURCE.
+
+        "inner" leaves out the samples that have no partner, and "left" keeps them as they are.
+        `prefix` goes before the names of the other's fields and columns.
+        """
+        if how not in ("inner", "left"):
+            raise ValueError(f"how must be 'inner' or 'left', not {how!r}")
+        if not isinstance(prefix, str):
+            raise TypeError(f"prefix must be text, not {prefix!r}")
+        left, right = self._scope_for("join"), _as_dataset(other, self._traits.as_dict)
+        traits, names = Traits.shared([self, right], "join"), right._top_names()
+        names = None if names is None else {prefix + name for name in names}
+        check_new_names(self._top_names(), names, Partners.name, Partners.remedy)
+        scope = left.joined(right._scope_for("join"), identity(right), prefix, inner=how == "inner")
+        read = partial(read_from, right)
+        partners = Partners(read, scope.joins[-1].partners, prefix, names, right._functions())
+        view = Extended(self._narrowed(scope), partners)
+        fills = {prefix + name: fill for name, fill in right._traits.fills.items()}
+        view._traits = traits._replace(fills={**self._traits.fills, **fills})
+        return view
+
+    def padded(self, /, **fills: float) -> "View":
+        """Batches pad these fields along their first dimension, and have FIELD_length for each."""
+        view = Stepped(self, pad := Pad(fills))
+        view._traits = view._traits._replace(fills={**self._traits.fills, **pad.fills})
+        return view
+
+    def on_error(self, action: Action, *, limit: float = 0.01) -> "View":
+        """Replace or skip the samples that will not decode, anywhere in the chain of views.
+
+        The error is raised once they are more than `limit` of those that this process has read.
+        """
+        view = View(self)
+        view._traits = self._traits._replace(tolerance=Tolerance(action, limit))
+        return view
 
     def map(self, function: Function) -> "View":
         """Each sample passed through a function."""
@@ -156,9 +274,17 @@ class BatchedDataset(Dataset[Any], ABC):
         """Each sample's value of a column that `where` knows, from the index alone."""
         return self._scope_for("column").column(name)
 
-    def get(self, key: str, *, shard: str | None = None) -> Any:
-        """The sample with this key, which is SHARD/ROW outside tar and zip."""
-        return self[self._scope_for("get").find(key, shard)]
+    def get(self, key: str | Iterable[str], *, shard: str | None = None) -> Any:
+        """The sample with a key, which is SHARD/ROW outside tar and zip; or a batch of several."""
+        scope = self._scope_for("get")
+        keys = list(key) if isinstance(key, Iterable) and not isinstance(key, str) else [key]
+        if not all(isinstance(each, str) for each in keys):
+            raise TypeError(f"get takes a key or a list of keys, which are text, not {key!r:.80}")
+        positions = [scope.find(str(each), shard) for each in keys]
+        if self._traits.tolerance:  # no other sample will do for one that is asked for by name
+            samples = self._read(np.array(positions, np.int64))
+            return samples[0] if isinstance(key, str) else collate(samples)
+        return self[positions[0] if isinstance(key, str) else positions]
 
     def locate(self, index: SupportsIndex) -> Location:
         """The shard, row and key of a sample, and its index in the whole dataset."""
@@ -172,6 +298,22 @@ class BatchedDataset(Dataset[Any], ABC):
                 "only a dataset with labels='folder' has classes; in a mix, all must have the same"
             )
         return classes
+
+    def _each(self, numbers: Iterable[int]) -> Iterator[Any]:
+        tolerance = self._traits.tolerance
+        if not tolerance or tolerance.action != "skip":
+            return (self[number] for number in numbers)
+        attempts = (tolerance.attempt(self._request(np.array([n])), n) for n in numbers)
+        return (samples[0] for samples in attempts if samples is not None)
+
+    def _request(self, numbers: Integers, indices: Any = None) -> Request:
+        def describe(number: int) -> str:
+            return self._trace(np.array([number]), 0).words
+
+        stand_ins = getattr(indices, "stand_ins", None)
+        return Request(
+            self._read, numbers, len(self), describe, self._traits.is_batchwise, stand_ins
+        )
 
     def _number(self, index: Any) -> int:
         return to_number(index, len(self)) + self._epoch_start(index)
@@ -208,6 +350,7 @@ class View(BatchedDataset):
 
     def __init__(self, parent: BatchedDataset) -> None:
         self._parent, self._scope, self._is_endless = parent, parent._scope, parent._is_endless
+        self._traits = parent._traits
 
     def __len__(self) -> int:
         return len(self._parent if self._scope is None else self._scope)
@@ -229,6 +372,15 @@ class View(BatchedDataset):
 
     def _functions(self) -> list[NamedFunction]:
         return self._parent._functions()
+
+    def _top_names(self) -> TopNames:
+        return self._parent._top_names()
+
+    def _narrowed(self, scope: Scope) -> "View":
+        """A filter goes below all other views, so that any number of filters cost one look-up."""
+        view = copy.copy(self)
+        view._parent, view._scope = self._parent._narrowed(scope), scope
+        return view
 
     def _classes(self) -> list[str] | None:
         return getattr(self._parent, "classes", None)
@@ -259,20 +411,46 @@ class Stepped(View):
     def __init__(self, parent: BatchedDataset, step: Step) -> None:
         super().__init__(parent)
         self._step = step
+        if step.is_batchwise:
+            self._traits = self._traits._replace(is_batchwise=True)
 
     def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
         samples = read_from(self._parent, numbers, self._step.takes_one_by_one(one_by_one))
         return self._step.apply(samples, partial(self._trace, numbers))
 
-    def _narrowed(self, scope: Scope) -> View:
-        """A filter goes below the steps, so that any number of filters cost one look-up."""
-        return Stepped(self._parent._narrowed(scope), self._step)
+    def _top_names(self) -> TopNames:
+        return self._step.names_after(super()._top_names())
 
     def _functions(self) -> list[NamedFunction]:
         return [*super()._functions(), *self._step.functions]
 
     def _chain(self) -> str:
         return f"{super()._chain()}.{self._step.name}"
+
+
+class Extended(View):
+    """The parent's samples with more fields."""
+
+    _scope: Scope
+
+    def __init__(self, parent: BatchedDataset, addition: Addition) -> None:
+        super().__init__(parent)
+        self._addition = addition
+        check_new_names(parent._top_names(), addition.new_names, addition.name, addition.remedy)
+
+    def _read(self, numbers: Integers, one_by_one: bool = False) -> Samples:
+        samples = read_from(self._parent, numbers, one_by_one)
+        found = self._addition.find(self._scope.numbers(numbers), one_by_one)
+        return self._addition.apply(samples, found, partial(self._trace, numbers))
+
+    def _top_names(self) -> TopNames:
+        return (super()._top_names() or set()) | (self._addition.new_names or set())
+
+    def _functions(self) -> list[NamedFunction]:
+        return [*super()._functions(), *self._addition.functions]
+
+    def _chain(self) -> str:
+        return f"{super()._chain()}.{self._addition.name}"
 
 
 def read_from(dataset: Any, numbers: Integers, one_by_one: bool = False) -> Samples:
@@ -318,6 +496,27 @@ def shard_starts(dataset: Any) -> Integers:
     if starts[-1] != len(dataset):
         raise QueryError(f"window= cannot be used: {dataset!r} has a length unlike its index's")
     return starts
+
+
+def _as_dataset(other: Any, as_dict: bool) -> BatchedDataset:
+    """The right side of a join."""
+    from tdfs.data.dataset import IndexedShardDataset  # which is itself built on this module
+
+    if isinstance(other, BatchedDataset):
+        return other
+    if isinstance(other, Dataset):
+        raise TypeError(f"join needs keys, which a {type(other).__name__} does not have")
+    return IndexedShardDataset(other, as_dict=as_dict)
+
+
+def _rows_of(name: str, value: Any, length: int) -> NDArray[Any]:
+    rows = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    if rows.shape[:1] != (length,):
+        raise ValueError(
+            f"with_columns({name}=) needs a row for each of the {length:,} samples, "
+            f"but its shape is {rows.shape}"
+        )
+    return rows
 
 
 def _is_integer(index: Any) -> bool:
