@@ -60,7 +60,11 @@ _STEPS = (
 def views(workloads: Workloads) -> Rows:
     index = tdfs.build_index(workloads.small(), output=workloads.scratch("views") / "index.sqlite")
     dataset = partial(tdfs.IndexedShardDataset, index)
-    left, right, whole = dataset(fields=["cls", "json"]), dataset(fields=["jpg"], decode=False), dataset(fields=["cls", "json"])
+    left, right, whole = (
+        dataset(fields=["cls", "json"]),
+        dataset(fields=["jpg"], decode=False),
+        dataset(fields=["cls", "json"]),
+    )
     joined, guarded = left.join(right), whole.on_error("replace")
     batches = shuffled_batches(len(index))
 

@@ -16,8 +16,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 import xxhash
 
 from indexer.errors import SourceError, TdfsError, reason
-from indexer.storage.compression import _FileObject
-from indexer.storage.stream import Origin
+from indexer.storage.stream import Origin, StreamFile
 
 # Some rows, by column. The column that rows are matched on holds text.
 Chunk: TypeAlias = dict[str, Sequence[Any]]
@@ -103,7 +102,7 @@ def _in_chunks(rows: Iterator[Any]) -> Iterator[list[Any]]:
 
 @contextmanager
 def _lines(file: Origin) -> Iterator[IO[str]]:
-    binary: Any = io.BufferedReader(_FileObject(file), 1 << 20)
+    binary: Any = io.BufferedReader(StreamFile(file), 1 << 20)
     if file.name.lower().endswith(".gz"):
         binary = gzip.GzipFile(fileobj=binary)
     try:
@@ -133,9 +132,7 @@ def _pyarrow(name: str) -> ModuleType:
 def _read_parquet(file: Origin, on: str) -> Iterator[Chunk]:
     arrow = _pyarrow(file.name)
     try:
-        parquet = arrow.parquet.ParquetFile(
-            _FileObject(file), buffer_size=1 << 20, pre_buffer=False
-        )
+        parquet = arrow.parquet.ParquetFile(StreamFile(file), buffer_size=1 << 20, pre_buffer=False)
         batches = parquet.iter_batches(_ROWS_PER_CHUNK, use_threads=False)
         yield from _arrow_chunks(file.name, parquet.schema_arrow.names, batches, on)
     except (arrow.ArrowException, OSError) as error:

@@ -2,6 +2,7 @@
 
 Table N keeps all its rows in `attached_N`, whether or not they have a sample, so that shards which
 come later find theirs without the file. `matches_N` says which row each sample has.
+`packed_N` holds both again as arrays: each column by its first row, and the matches by shard.
 """
 
 import json
@@ -9,10 +10,16 @@ import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from indexer.database.connection import text_parameter
+from indexer.database.packed import pack, pack_integers
 from indexer.database.rows import ROW_BITS, ROW_MASK, ShardRow
+from indexer.database.spans import numbers_in
 from indexer.errors import QueryError
 
+MATCHES = -1  # in place of a column of `packed_N`
+_ROWS_PER_PART = 8192
 _RECORDS = "FROM records AS r {} WHERE r.id BETWEEN :first AND :last"
 _BY_KEY = "SELECT r.id, t.row " + _RECORDS.format(
     "CROSS JOIN {rows} AS t ON t.value = "
@@ -93,6 +100,7 @@ class TableWriter:
     ) -> None:
         self.id, self._db, self._insert = table_id, database, insert
         self._rows, self._matches = f"attached_{table_id}", f"matches_{table_id}"
+        self._packed, self._count = f"packed_{table_id}", 0
         self.columns: list[str] = []
 
     def create(self, columns: Iterable[str] = ()) -> None:
@@ -101,27 +109,34 @@ class TableWriter:
         tools = sqlite_utils.Database(self._db, execute_plugins=False)
         tools.create_table(self._rows, {"row": int, "value": str}, pk="row")
         tools.create_table(self._matches, {"id": int, "row": int}, pk="id")
+        packed = {"column": int, "part": int, "data": bytes}
+        tools.create_table(self._packed, packed, pk=("column", "part"))
         for column in columns:
             self._place(column)
 
     def drop(self) -> None:
-        for table in (self._rows, self._matches):
+        for table in (self._rows, self._matches, self._packed):
             self._db.execute(f"DROP TABLE main.{table}")
 
     def add(self, values: Sequence[str | None], columns: Mapping[str, Sequence[Any]]) -> None:
         """Rows are numbered from 1, in the order that they come."""
         stored = {f"c{self._place(column)}": cells for column, cells in columns.items()}
         self._insert(f"INSERT INTO main.{self._rows}", {"value": values, **stored})
+        self._pack({self._place(column): cells for column, cells in columns.items()}, len(values))
 
     def copy(self, theirs: Attached, first: int, count: int) -> int:
         """Rows of the attached donor's table, less those whose value is here. Says how many."""
         ours = "".join(f", c{self._place(column)}" for column in theirs.columns)
         their = "".join(f", c{at}" for at in range(len(theirs.columns)))
-        return self._db.execute(
+        copied = self._db.execute(
             f"INSERT OR IGNORE INTO main.{self._rows} (value{ours}) "
             f"SELECT value{their} FROM donor.attached_{theirs.id} WHERE row BETWEEN ? AND ?",
             (first, first + count - 1),
         ).rowcount
+        query = f"SELECT * FROM main.{self._rows} WHERE row > ? ORDER BY row LIMIT {_ROWS_PER_PART}"
+        while rows := self._db.execute(query, [self._count]).fetchall():
+            self._pack(dict(enumerate(list(zip(*rows, strict=True))[2:])), len(rows))
+        return copied
 
     def index_values(self) -> tuple[str, int, int] | None:
         """Fails if a value is repeated, and then gives it with two of its rows."""
@@ -160,11 +175,22 @@ class TableWriter:
             ).fetchall()
             cause = f"the rows for {one!r} and {other!r} both belong to one sample of {shard.name}"
             raise QueryError(f"{table.label}: {cause}") from None
+        ((found,),) = self._db.execute(
+            f"SELECT group_concat((id - :first) || ',' || row) FROM main.{self._matches} "
+            "WHERE id BETWEEN :first AND :last",
+            named,
+        ).fetchall()
+        if found:
+            rows, matched = np.zeros(shard.samples, np.int64), numbers_in(found)
+            rows[matched[::2]] = matched[1::2]
+            self._add_packed(MATCHES, shard_id, pack_integers(rows))
 
     def unmatch(self, first: int, last: int) -> None:
         self._db.execute(
             f"DELETE FROM main.{self._matches} WHERE id BETWEEN ? AND ?", (first, last)
         )
+        packed = f"DELETE FROM main.{self._packed} WHERE column = ? AND part = ?"
+        self._db.execute(packed, (MATCHES, first >> ROW_BITS))
 
     def matched(self) -> tuple[int, int]:
         """How many samples have a row, and how many rows have a sample."""
@@ -179,6 +205,14 @@ class TableWriter:
             "(SELECT key FROM main.samples)"
         ).fetchall()[0]
         return value, key
+
+    def _pack(self, columns: Mapping[int, Sequence[Any]], count: int) -> None:
+        for column, cells in columns.items() if count else ():
+            self._add_packed(column, self._count + 1, pack(cells))
+        self._count += count
+
+    def _add_packed(self, column: int, part: int, data: bytes | None) -> None:
+        self._db.execute(f"INSERT INTO main.{self._packed} VALUES (?, ?, ?)", (column, part, data))
 
     def _place(self, column: str) -> int:
         if column not in self.columns:

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
-from indexer.errors import TdfsError, damaged
+from indexer.errors import ShardError, TdfsError, damaged
 from indexer.limits import MAX_FIELD_BYTES
-from indexer.storage.stream import Stream
+from indexer.storage.stream import Stream, StreamFile
 
 CHUNK = 1 << 20
 _INPUT_CHUNK = 64 << 10
@@ -204,7 +204,7 @@ def _is_skippable_frame(head: bytes) -> bool:
 def _inflate_snappy(stream: Stream, offset: int, length: int) -> Iterator[bytes]:
     cramjam = _extra(stream, "cramjam", "snappy")
     if length > MAX_FIELD_BYTES:
-        raise damaged(stream.name, offset, "too large to be snappy data")
+        raise ShardError("snappy data of over 4 GiB is not read", shard=stream.name)
     compressed = stream.read(offset, length)
     try:
         if cramjam.snappy.decompress_raw_len(compressed) > 32 * length:  # snappy's best is 21:1
@@ -247,7 +247,7 @@ def seek_points(stream: Stream) -> list[SeekPoint]:
 
     exported = io.BytesIO()
     spacing = max(_SPACING, stream.size // _MOST_POINTS)
-    with indexed_gzip.IndexedGzipFile(fileobj=_FileObject(stream), spacing=spacing) as file:
+    with indexed_gzip.IndexedGzipFile(fileobj=StreamFile(stream), spacing=spacing) as file:
         file.build_full_index()
         file.export_index(fileobj=exported)
     exported.seek(0)
@@ -312,25 +312,3 @@ def _prime(byte: int, bits: int) -> bytes:
     blocks = next(count for count in range(8) if (count * _EMPTY_BLOCK[1] + bits) % 8 == 0)
     value, length = _pack_bits(*[_EMPTY_BLOCK] * blocks, (byte >> (8 - bits), bits))
     return value.to_bytes(length // 8, "little")
-
-
-class _FileObject(io.RawIOBase):
-    """A stream as the file that indexed_gzip wants."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._position = stream, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._stream.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = self._stream.quick_reader()(memoryview(buffer), self._position)
-        self._position += size
-        return size

@@ -1,9 +1,10 @@
 """The one interface through which formats read, and how to wait for many slow reads at once."""
 
 import hashlib
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from indexer.errors import damaged
 
@@ -108,3 +109,25 @@ def at_once(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
         return list(pool.map(function, items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+class StreamFile(io.RawIOBase):
+    """A stream as a file, for libraries that want one. Call `Origin.check` afterwards."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._position = stream, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._stream.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = self._stream.quick_reader()(memoryview(buffer), self._position)
+        self._position += size
+        return size
