@@ -22,6 +22,11 @@ from indexer.permutation import scramble
 _WORD_BITS = 64
 _ROWS_PER_QUERY = 65_536
 _BITS_SET = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+_RUNNING_SUM = np.uint64(0x0101010101010101)  # times this, each byte adds up those below it
+# For each byte, where its bits are set, highest first.
+_FROM_THE_TOP = np.array(
+    [sorted(range(8), key=lambda bit: -(byte & 1 << bit)) for byte in range(256)], np.int64
+)
 
 
 class Subset:
@@ -76,9 +81,13 @@ class Subset:
         if len(positions) > _ROWS_PER_QUERY:  # each takes 64 bytes or more on the way
             return np.concatenate([self[piece] for piece in in_pieces(positions)])
         words = self._before.searchsorted(positions, "right") - 1
-        seen = self._bits(words).cumsum(axis=1, dtype=np.uint8)
-        bits: Integers = (seen > (positions - self._before[words])[:, None]).argmax(axis=1)
-        return words * _WORD_BITS + bits
+        ranks, own = positions - self._before.take(words), self.words.take(words, axis=0)
+        seen = (_BITS_SET.take(own).view("<u8") * _RUNNING_SUM).view(np.uint8)
+        places = (seen > ranks.astype(np.uint8)[:, None]).argmax(axis=1)
+        chosen = places + np.arange(0, own.size, own.shape[1])
+        bits = _FROM_THE_TOP[own.take(chosen), seen.take(chosen) - ranks - 1]
+        numbers: Integers = words * _WORD_BITS + places * 8 + bits
+        return numbers
 
     def holds(self, numbers: Integers) -> NDArray[np.bool_]:
         bits: Integers = self.words.reshape(-1)[numbers >> 3] >> (numbers & 7) & 1

@@ -122,7 +122,7 @@ class Partners(Addition):
         self.new_names = new_names
 
     def find(self, numbers: Integers, one_by_one: bool) -> Found:
-        partners = self._partners[numbers].astype(np.int64)
+        partners = self._partners.take(numbers).astype(np.int64)
         gainers = partners != NO_PARTNER
         return Found(gainers, self._read(partners[gainers], one_by_one))
 

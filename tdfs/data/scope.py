@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from indexer import (
     KEY_FIELD,
     LABEL_FIELD,
-    NO_PARTNER,
     Catalog,
     FieldName,
     FolderLabels,
@@ -47,65 +46,12 @@ from indexer import (
     with_fields,
     with_keys,
 )
+from tdfs.data.added_columns import ArrayColumn, Join, JoinedColumn
 from tdfs.data.arguments import plain
 from tdfs.data.fields import Name
 from tdfs.data.naming import nested_names
 
 Numbered = Iterator[tuple[Integers, Sequence[Any]]]  # numbers in the whole index, and their values
-
-
-class ArrayColumn(NamedTuple):
-    """An array with a row for each sample of a subset, or of the whole index."""
-
-    rows: NDArray[Any]
-    subset: Subset | None
-
-    def at(self, numbers: Integers) -> NDArray[Any]:
-        return self.rows[numbers if self.subset is None else self.subset.count_below(numbers)]
-
-
-class Join(NamedTuple):
-    """The right side of a join. `partners` has a position in it for each left number."""
-
-    right: "Scope"
-    partners: NDArray[Any]
-    prefix: str
-    right_identity: str
-
-    def matched(self, among: Subset | None = None) -> Subset:
-        """The left samples that have a partner, or one among these of the right index."""
-        mask = self.partners != NO_PARTNER
-        if among is not None:
-            mask[mask] = among.holds(self.right.numbers(self.partners[mask].astype(np.int64)))
-        return Subset.of_mask(mask)
-
-    def unprefixed(self, names: Sequence[Name]) -> list[Name]:
-        """What the right side calls those of the fields that may be its own."""
-        paths = [(name,) if isinstance(name, str) else name for name in names]
-        own = [(p[0][len(self.prefix) :], *p[1:]) for p in paths if p[0].startswith(self.prefix)]
-        return [path[0] if len(path) == 1 else path for path in own]
-
-
-class JoinedColumn(NamedTuple):
-    """A column of the right side of a join, by its name there."""
-
-    join: Join
-    name: str
-
-    def at(self, numbers: Integers) -> NDArray[Any]:
-        """As Python objects, with None for a sample that has no partner."""
-        right, partners = self.join.right, self.join.partners[numbers].astype(np.int64)
-        values, found = np.full(len(numbers), None, object), partners != NO_PARTNER
-        values[found] = right.values_at(self.name, right.numbers(partners[found]))
-        return values
-
-    def whole(self, numbers: Integers) -> NDArray[Any]:
-        """In the types that `column` gives."""
-        values, partners = self.join.right.column(self.name), self.join.partners[numbers]
-        if (partners == NO_PARTNER).any():  # which is then the place of the last value
-            missing = np.array([np.nan] if values.dtype.kind in "biuf" else [None])
-            values = np.concatenate([values, missing])
-        return values.take(partners)
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,7 +183,7 @@ class Scope:
         """From the shards' content, so that it outlives a move or a rebuild of the index."""
         shards = [shard for shard in self.catalog.shards() if shard.samples]
         parts = [part for s in shards for part in (s.samples, s.size, s.fingerprint)]
-        if self.subset is not None and len(self) < len(self.catalog):
+        if self.subset is not None:
             parts.append(self.subset.words.tobytes())
         return digest(*parts, *(join.right_identity for join in self.joins))
 
@@ -246,7 +192,8 @@ class Scope:
         return self.labels.as_column() if self.labels else {}
 
     def _within(self, subset: Subset) -> "Scope":
-        return replace(self, subset=subset if self.subset is None else subset & self.subset)
+        both = subset if self.subset is None else subset & self.subset
+        return replace(self, subset=both if len(both) < len(self.catalog) else None)
 
     def _everyone(self) -> Subset:
         return Subset.of_mask(np.ones(len(self.catalog), bool))

@@ -28,13 +28,14 @@ from indexer import (
     to_number,
     to_numbers,
 )
+from tdfs.data.added_columns import ArrayColumn
 from tdfs.data.additions import Addition, Columns, Partners, check_new_names
 from tdfs.data.arguments import NamedFunction, check_picklable, integer, proportion
 from tdfs.data.batches import BuiltSamples, Samples
 from tdfs.data.collation import collate
 from tdfs.data.fields import Choice, Whereabouts, alternatives
 from tdfs.data.padding import Pad
-from tdfs.data.scope import ArrayColumn, Scope, digest
+from tdfs.data.scope import Scope, digest
 from tdfs.data.steps import (
     Function,
     Map,

@@ -63,6 +63,13 @@ def test_stand_ins_are_tried_in_order_and_then_the_batchs_own(dataset):
         view.__getitems__(Offered([3], [[4, -1]]))
 
 
+def test_a_replacement_is_from_its_bucket(dataset):
+    view = dataset.on_error("replace", limit=1).with_columns(bucket=np.arange(30) % 3)
+    batches = list(make_loader(view, batch_size=5, bucket_by="bucket"))
+    assert [len(batch["cls"]) for batch in batches] == [5] * 6
+    assert [len(set((batch["cls"] % 3).tolist())) for batch in batches] == [1] * 6
+
+
 def test_steps_on_batches_see_the_mended_batch(dataset):
     view = dataset.map_batches(lambda b: {"size": b["cls"] * 0 + len(b["cls"])})
     assert view.on_error("skip", limit=1)[2:7]["size"].tolist() == [3, 3, 3]

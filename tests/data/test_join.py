@@ -1,7 +1,11 @@
 """Joins, against dicts of what was written."""
 
+import io
+import os
 import pickle
 import random
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,6 +105,19 @@ def test_rows_join_by_shard_and_row(tmp_path):
         rows.save(tmp_path / name / "0.tdz")
     batch = IndexedShardDataset(tmp_path / "a").join(tmp_path / "b", prefix="b_")[:]
     assert batch["b_obs", "state"].tolist() == rollout(3, first=10)["obs", "state"].tolist()
+
+
+def test_lhotses_parallel_tars_join():
+    if not os.environ.get("TDFS_PUBLISHED"):
+        pytest.skip("TDFS_PUBLISHED is not set")
+    folder = Path(os.environ["TDFS_PUBLISHED"], "lhotse")
+    features = folder / "features.000000.tar"
+    joined = IndexedShardDataset(folder / "recording.000000.tar").join(features)
+    with tarfile.open(features) as archive:
+        for sample in joined:
+            stored = archive.extractfile(f"{sample['__key__']}.npy").read()
+            np.testing.assert_array_equal(sample["npy"], np.load(io.BytesIO(stored)))
+    assert len(joined) == 2
 
 
 def test_bad_joins_are_refused(left, right, tmp_path):
