@@ -13,7 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, Subset
 
-from tdfs import CheckpointError, IndexedShardDataset, TdfsWarning, build_index, make_loader, mix
+from tdfs import (
+    CheckpointError,
+    DecodeError,
+    IndexedShardDataset,
+    TdfsWarning,
+    build_index,
+    make_loader,
+    mix,
+)
 from tests.support.shards import write_tar
 
 COUNT = 60
@@ -159,6 +167,40 @@ def test_a_checkpoint_in_the_last_step_goes_on_with_the_next_epoch(options):
     again.set_epoch(0)
     assert list(again) == []
     assert list(again) == list(loader)
+
+
+BAD = {3, 4, 8, 31}
+
+
+def spoil(sample):
+    if int(sample["cls"]) in BAD:
+        raise DecodeError("it is spoiled")
+    return sample
+
+
+@pytest.mark.filterwarnings("ignore:.* a bad sample")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_bad_sample_is_replaced_from_its_bucket_and_within_the_limit(workers, dataset):
+    sturdy, stand_ins = dataset.map(spoil).on_error("replace", limit=1), {}
+    loader = make_loader(sturdy, batch_size=4, num_workers=workers, **POOLED[2])
+    plain = numbers(**POOLED[2])
+    for _ in range(3):
+        for batch, asked in zip(read(loader), plain, strict=True):
+            assert set(SHAPES[batch]) == {SHAPES[asked[0]]}
+            assert len(batch) == 1 or SECONDS[batch].max() * len(batch) <= 25
+            for got, wanted in zip(batch, asked, strict=True):
+                assert stand_ins.setdefault(wanted, got) == got
+    assert {wanted for wanted, got in stand_ins.items() if wanted != got} == BAD
+    assert BAD.isdisjoint(stand_ins.values())
+
+
+@pytest.mark.filterwarnings("ignore:.* a bad sample")
+@pytest.mark.parametrize("options", [*POOLED, {"weights": SECONDS}])
+def test_skipping_bad_samples_keeps_the_count_of_batches(options, dataset):
+    loader = make_loader(dataset.map(spoil).on_error("skip", limit=1), batch_size=4, **options)
+    for batch, asked in zip(read(loader), numbers(**options), strict=True):
+        sound = [number for number in asked if number not in BAD]
+        assert batch == sound if sound else len(batch) > 0
 
 
 def test_orders_are_pinned():
