@@ -80,6 +80,7 @@ from .names import (
 from .permutation import Permutation
 from .reading.column_arrays import column_advice, holds_text, read_column
 from .reading.fetch import Column, Fetched, Group, fetch
+from .reading.hints import key_field_hint
 from .reading.keys import (
     Location,
     key_error,
@@ -212,6 +213,7 @@ __all__ = [
     "is_gzipped",
     "items_of",
     "key_error",
+    "key_field_hint",
     "locate",
     "location_of",
     "look_up",

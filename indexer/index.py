@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from functools import lru_cache
 from itertools import compress
@@ -135,6 +135,11 @@ def build_index(
     hash: bool | None = None,
     on_error: Literal["fail", "skip"] | None = None,
     split: Split | None = None,
+    key: str | None = None,
+    key_field: str | tuple[str, ...] | None = None,
+    recursive: bool | None = None,
+    exclude: str | Iterable[str | os.PathLike[str]] | None = None,
+    order: Literal["name", "arrival"] | None = None,
     columns: ColumnSpecs | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
@@ -142,14 +147,24 @@ def build_index(
 ) -> Index:
     """Build the index of some shards, or bring it up to date, and open it.
 
-    `hash`, `on_error`, `split` and `columns` stay as the index has them unless they are given.
+    The options from `hash` to `columns` stay as the index has them unless they are given.
+    `key` is a regular expression whose group `key` finds a sample's key in each member's path.
+    `key_field` is the field that is the key in MDS and TensorDict shards.
+    `recursive` makes a shard of each tar or zip inside an archive.
+    `exclude` has globs of files to leave out, and `order="arrival"` puts new shards last.
     `progress` is called with the number of shards done and the number in all.
     `executor` scans the shards in place of local processes; `jobs` then says how many it can take.
     """
+    globs = [exclude] if isinstance(exclude, str) else exclude
     options = {
         "hashes": hash,
         "on_error": on_error,
         "split": split,
+        "key": key,
+        "key_field": "/".join(key_field) if isinstance(key_field, tuple) else key_field,
+        "recursive": recursive,
+        "exclude": None if globs is None else [os.fspath(glob) for glob in globs if glob],
+        "order": order,
         "columns": None if columns is None else _specs(columns),
     }
     access = Access().with_options(storage_options)

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 Split: TypeAlias = Literal["first", "last"]
 
@@ -13,6 +13,14 @@ METADATA_FOLDER = re.compile(r"__[^/]*__/|(?:.*/)?__MACOSX/", re.DOTALL)  # hold
 
 _LEADING_DOT_SLASH = re.compile(r"\A(?:\./)+")
 _DIGITS = re.compile(r"([0-9]+)")
+
+
+class Rules(NamedTuple):
+    """How the members of an archive make samples."""
+
+    split: Split = "first"
+    key: str = ""  # a regular expression, which overrides `split`
+    recursive: bool = False  # whether a tar or zip among them is a shard, and so in no sample
 
 
 def to_text(raw: bytes) -> str:
@@ -28,6 +36,12 @@ def normalise(name: str) -> str:
     """The path of a member inside its shard, which can never lead out of it."""
     parts = name.split("/")
     return "/".join("%2E%2E" if part == ".." else part for part in parts if part not in ("", "."))
+
+
+def stored_keys(keys: list[str]) -> tuple[list[str], list[str | None]]:
+    """Keys are looked up as paths, so one that is no tidy path is kept beside that as an alias."""
+    paths = list(map(normalise, keys))
+    return paths, [None if key == path else key for key, path in zip(keys, paths, strict=True)]
 
 
 def without_dot_slash(name: str) -> str:

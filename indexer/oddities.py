@@ -24,6 +24,7 @@ class Oddity(Enum):
     DOT_FILES = "dot files, in no sample"
     DOT_FOLDER_FILES = "files in dot folders, in no sample"
     DOTLESS_FILES = "files with no dot in their name, in no sample"
+    UNMATCHED_FILES = "files that --key does not match, in no sample"
     SCATTERED_SAMPLES = "samples whose members are not adjacent"
     REPEATED_KEYS = "samples that repeat a key of their shard"
     UNCOMMON_FIELDS = "samples whose fields differ from the most common set"
@@ -42,4 +43,5 @@ _OUTSIDE_SAMPLES = {
     Oddity.DOT_FILES,
     Oddity.DOT_FOLDER_FILES,
     Oddity.DOTLESS_FILES,
+    Oddity.UNMATCHED_FILES,
 }

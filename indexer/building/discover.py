@@ -1,7 +1,8 @@
 """What a SOURCE means: which shards, in what order, under what names."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -10,16 +11,18 @@ from typing import NamedTuple
 from braceexpand import braceexpand
 
 from indexer.building import strays
+from indexer.building.exclusion import Exclusion
 from indexer.building.index_files import FOLDER_INDEX, is_index_file, open_index
 from indexer.building.shard_lists import HUB_FOLDERS, hub_snapshots, wids_shards
 from indexer.building.spellings import Source, items_of
+from indexer.building.split_archives import split_archives
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
 from indexer.formats import FORMATS, is_shard_folder, promised_format
 from indexer.formats.base import Format, NotAManifestError
 from indexer.names import folder_of, natural_key
 from indexer.storage.cache import cache_folder
-from indexer.storage.listing import SourcePath, is_pattern, matches, named_path
+from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
 from indexer.storage.mounts import mount_points
 from indexer.storage.stream import at_once, in_turn
@@ -45,6 +48,11 @@ class FoundShard(NamedTuple):
     name: str
     location: str
     is_indexed: bool = False  # named by an index, whose word for it is taken
+    endings: tuple[str, ...] = ()  # of a split archive: what each part adds to its location
+
+    @property
+    def files(self) -> list[str]:
+        return [self.location + ending for ending in self.endings] or [self.location]
 
 
 @dataclass
@@ -61,6 +69,8 @@ class _Candidate(NamedTuple):
     must_be_shard: bool  # if not, it is passed over unless it looks like one
     top: SourcePath | None = None  # the folder that its name starts from, if not its own
     is_chosen: bool = False  # named alone or in a list that no shell made, so never a leftover
+    endings: tuple[str, ...] = ()
+    searched: str = ""  # the folder that a glob found it under
 
 
 def sole_index(items: list[str], access: Access) -> Catalog | None:
@@ -75,12 +85,13 @@ def indexes_in(items: list[str], access: Access) -> list[Catalog]:
     return [open_index(n if isinstance(n, str) else n.path.location, access) for n in named]
 
 
-def find_shards(items: list[str], access: Access) -> Found:
+def find_shards(items: list[str], access: Access, exclude: Sequence[str] = ()) -> Found:
     is_alone = len(items) == 1 or all(public(item).endswith(".json") for item in items)
     named = [found for item in items for found in _expand(item, access, is_alone=is_alone)]
     candidates = [candidate for candidate in named if isinstance(candidate, _Candidate)]
     folders = {candidate.path.parent.location for candidate in candidates}
-    search, naming = _Search(candidates), _Naming()
+    exclusion = Exclusion(exclude)
+    search, naming = _Search(candidates, exclusion), _Naming(exclusion)
     found = iter(search.shards_of_each(candidates))
     for one in named:
         if isinstance(one, _Candidate):
@@ -91,8 +102,8 @@ def find_shards(items: list[str], access: Access) -> Found:
     return naming.found(", ".join(map(public, items[:3])), search.passed_over)
 
 
-def shards_of_indexes(indexes: list[Catalog]) -> Found:
-    naming = _Naming()
+def shards_of_indexes(indexes: list[Catalog], exclude: Sequence[str] = ()) -> Found:
+    naming = _Naming(Exclusion(exclude))
     for index in indexes:
         naming.add_index(index)
     return naming.found(str(indexes[0].path), {})
@@ -104,9 +115,10 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
     for text in [item] if is_literal else _braces(item):
         if is_pattern(text):
             paths, top = matches(text, access)
+            searched = top.location if top else absolute(re.split(r"[^/]*[*?\[]", text)[0])
             for path in paths:
                 is_index = not path.is_remote and is_index_file(path.location)
-                yield path.location if is_index else _Candidate(path, False, top)
+                yield path.location if is_index else _Candidate(path, False, top, searched=searched)
         elif is_local(text) and text == item and not is_literal:
             raise SourceError(f"{item}: no such file or folder")
         elif is_index_file(text):
@@ -130,24 +142,57 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
 class _Search:
     """Finds the shards in what a source names. Visits a folder once, however many links it has."""
 
-    def __init__(self, named: list[_Candidate]) -> None:
+    def __init__(self, named: list[_Candidate], exclusion: Exclusion) -> None:
+        self._exclusion = exclusion
         self._off_limits = mount_points() | {os.path.realpath(cache_folder())}
         self._visited: set[str] = set()
         self._named = {candidate.path.location for candidate in named}
         self._listed: set[str] = set()  # manifests whose shards have been given
         self.passed_over: dict[SourcePath, strays.Stray] = {}
 
-    def shards_of_each(self, named: list[_Candidate]) -> list[tuple[str, list[str]]]:
-        """The folder that the shards' names start from, and their locations."""
-        found = list(map(self._candidates_in, named))
+    def shards_of_each(self, named: list[_Candidate]) -> list[tuple[str, list[_Candidate]]]:
+        """The folder that the shards' names start from, and the shards."""
+        found = self._with_parts_joined(list(map(self._unless_excluded, named)))
         self._sift([one for _, inside in found for one in inside if not one.is_chosen])
         return [
             (
                 as_path((candidate.top or top).location),
-                [one.path.location for one in inside if one.path not in self.passed_over],
+                [one for one in inside if one.path not in self.passed_over],
             )
             for candidate, (top, inside) in zip(named, found, strict=True)
         ]
+
+    def _unless_excluded(self, named: _Candidate) -> tuple[SourcePath, list[_Candidate]]:
+        if not self._is_kept(named.path, named.searched):
+            return named.path, []
+        top, inside = self._candidates_in(named)
+        return top, [one for one in inside if one is named or self._is_kept(one.path, top.location)]
+
+    def _is_kept(self, path: SourcePath, top: str = "") -> bool:
+        is_excluded = self._exclusion.covers(path.location, top or path.location)
+        if is_excluded:
+            self.passed_over[path] = strays.EXCLUDED
+        return not is_excluded
+
+    def _with_parts_joined(
+        self, found: list[tuple[SourcePath, list[_Candidate]]]
+    ) -> list[tuple[SourcePath, list[_Candidate]]]:
+        """A split archive takes the place of the first of its parts."""
+        paths = {one.path.location: one.path for _, inside in found for one in inside}
+        parts: dict[str, list[_Candidate]] = {}
+        for whole, endings, files in split_archives(paths.values()):
+            joined = [_Candidate(whole, True, is_chosen=True, endings=endings)]
+            if whole.location in paths:
+                self.passed_over |= dict.fromkeys(files, strays.JOINED)
+            if whole.location in paths or not self._is_kept(whole):
+                joined.clear()
+            parts |= dict.fromkeys((file.location for file in files), joined)
+
+        def in_place_of(one: _Candidate) -> list[_Candidate]:
+            joined = parts.get(one.path.location)
+            return [one] if joined is None else [joined.pop()] if joined else []
+
+        return [(top, [c for one in inside for c in in_place_of(one)]) for top, inside in found]
 
     def _sift(self, candidates: list[_Candidate]) -> None:
         """Passes over those that are not shards."""
@@ -214,7 +259,11 @@ class _Search:
                 listed_formats.append(shard_format)
         own_files = {FOLDER_INDEX, *(listed.manifest for listed in listed_formats)}
         for child in children:
-            if child.location in self._off_limits or child.name in own_files:
+            if (
+                child.location in self._off_limits
+                or child.name in own_files
+                or not self._is_kept(child)
+            ):
                 continue
             if child.is_folder:
                 yield from self._enter(child, real_top)
@@ -243,7 +292,9 @@ class _Search:
 class _Naming:
     """Shards are named by their paths from the deepest folder that holds all the sources."""
 
-    def __init__(self) -> None:
+    def __init__(self, exclusion: Exclusion) -> None:
+        self._exclusion = exclusion
+        self._endings: dict[str, tuple[str, ...]] = {}
         self._is_indexed: dict[str, bool] = {}
         self._roots: list[str] = []
         self._indexes: list[Catalog] = []
@@ -252,14 +303,19 @@ class _Naming:
         self._indexes.append(index)
         for row in index.shards():
             name, location = row.name, index.location(row)
+            if row.inside or self._exclusion.covers(location, location.removesuffix(name)):
+                continue  # an inner shard comes and goes with the one that holds it
             self._is_indexed.setdefault(location, True)
+            self._endings.setdefault(location, tuple(row.part_stamps))
             path = as_path(location)
             is_own_name = path.endswith(f"/{name}")
             self._roots.append(path.removesuffix(name) if is_own_name else os.path.dirname(path))
 
-    def add_shards(self, root: str, shards: list[str], named_as: str) -> None:
+    def add_shards(self, root: str, shards: list[_Candidate], named_as: str) -> None:
         self._roots += [root] if shards else []
-        for location in shards:
+        for shard in shards:
+            location = shard.path.location
+            self._endings[location] = shard.endings
             if self._is_indexed.get(location) is False and location == named_as:
                 raise SourceError(f"{location}: the shard is listed twice")
             self._is_indexed[location] = False
@@ -277,12 +333,15 @@ class _Naming:
         real_root = os.path.realpath(root)
         shards: dict[str, FoundShard] = {}
         for location, is_indexed in self._is_indexed.items():
-            path = as_path(location).removeprefix(root).lstrip("/")
+            path, endings = (
+                as_path(location).removeprefix(root).lstrip("/"),
+                self._endings[location],
+            )
             if is_local(location):
                 location = os.path.join(real_root, path)
             names = (path + (f"~{number}" if number > 1 else "") for number in count(1))
             name = next(name for name in names if name not in shards)  # only remote ones clash
-            shards[name] = FoundShard(name, location, is_indexed)
+            shards[name] = FoundShard(name, location, is_indexed, endings)
         return Found(list(shards.values()), self._indexes, remarks)
 
 

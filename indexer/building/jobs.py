@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -36,7 +36,7 @@ from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft, WriteFailure
 from indexer.database.rows import Options, Scanned
 from indexer.database.workspace import Workspace
-from indexer.errors import IndexFileError, TdfsWarning
+from indexer.errors import IndexFileError, QueryError, TdfsWarning
 from indexer.layout import Field
 from indexer.reading.shards import OpenShards
 from indexer.storage.locations import Access
@@ -44,6 +44,7 @@ from indexer.storage.locations import Access
 Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
 
 _PROBED_SHARDS = 8
+_CHOICES = {"split": ("first", "last"), "on_error": ("fail", "skip"), "order": ("name", "arrival")}
 
 
 @dataclass
@@ -63,12 +64,12 @@ class Request:
 
     def __post_init__(self) -> None:
         self.options = {name: value for name, value in self.options.items() if value is not None}
-        for name, allowed in {"split": ("first", "last"), "on_error": ("fail", "skip")}.items():
+        for name, allowed in _CHOICES.items():
             if self.options.get(name, allowed[0]) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {self.options[name]!r}")
         if self.jobs is not None and self.jobs < 1:
             raise ValueError(f"jobs must be at least 1, not {self.jobs}")
-        check_names(self.options.get("columns", {}))
+        check_column_names(Options(**self.options))
 
     def target(self) -> Path:
         assert self.output
@@ -77,6 +78,13 @@ class Request:
         if self.output.is_dir():
             raise IndexFileError(f"{self.output}: this is a folder; name a file for the index")
         return self.output.resolve()
+
+
+def check_column_names(options: Options) -> None:
+    """Also compiles `--key`, whose groups are among them."""
+    for name in options.columns.keys() & options.key_columns.keys():
+        raise QueryError(f"{name!r} is both a column and a group of --key; rename one")
+    check_names(options.stored_columns)
 
 
 class Job(NamedTuple):
@@ -103,7 +111,7 @@ def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[P
         )
         job = job._replace(steps=[step if step.known else next(resumed) for step in job.steps])
     for shard in _unknown(job) if job.options.on_error == "fail" else ():
-        require_present(shard.location)
+        require_present(shard)
     path, build_id = workspace.new_draft(), uuid.uuid4().hex[:16]
     is_worth_keeping = False
     try:
@@ -136,7 +144,10 @@ def _unknown(job: Job) -> list[FoundShard]:
 
 def _start(draft: Draft, job: Job) -> None:
     """From a copy of the previous file if most of it stays, which is far quicker than its rows."""
-    previous, used = job.previous, [known for _, known in job.steps if known]
+    previous, used = (
+        job.previous,
+        [one for wanted, known in job.steps if known for _, one in known.with_inner(wanted)],
+    )
     kept = {known.shard: known.row.samples for known in used if known.catalog is previous}
     is_extended = previous and previous.can_be_extended and 2 * sum(kept.values()) > len(previous)
     for donor in {*(k.catalog for k in used), *(step.donor for step in job.tables)} & set(
@@ -162,13 +173,16 @@ def _fill(draft: Draft, job: Job, request: Request) -> None:
         for done, (wanted, known) in enumerate(job.steps):
             report(done, len(job.steps))
             if known:
-                _copy(draft, job, wanted, known, open_shards)
-                continue
-            scanned = next(scans)
-            if not has_seen_fields and scanned.row.samples:
-                has_seen_fields = True
-                _check_columns_early(job, _fields_of(scanned), request.access)
-            draft.add_scan(earlier.kept_in(scanned))
+                for shard, indexed in known.with_inner(wanted):
+                    _copy(draft, job, shard, indexed, open_shards)
+            else:
+                scanned = next(scans)
+                if not has_seen_fields and (fields := _fields_of(scanned)):
+                    has_seen_fields = True
+                    _check_columns_early(job, fields, request.access)
+                for scan in [earlier.kept_in(scanned), *scanned.inner]:
+                    draft.add_scan(scan)
+            draft.checkpoint()
     report(len(job.steps), len(job.steps))
     if job.part_label:
         draft.set(**{parts.SETTING: job.part_label})
@@ -204,11 +218,12 @@ def _check_columns_early(job: Job, fields: list[Field], access: Access) -> None:
     if last < _PROBED_SHARDS or not unknown_columns(columns, fields):
         return
     fields = [*fields, *(field for donor in job.donors for field in donor.fields)]
+    quick = replace(job.options, columns={}, hashes=False, on_error="skip")
     for probe in range(_PROBED_SHARDS, 1, -1):
         if not unknown_columns(columns, fields):
             return
         shard = job.steps[last * probe // _PROBED_SHARDS].wanted
-        fields += _fields_of(scan_shard(shard, Options(job.options.split, on_error="skip"), access))
+        fields += _fields_of(scan_shard(shard, quick, access))
     where = f" in {_PROBED_SHARDS} shards from the first to the last"
     for name, spec in unknown_columns(columns, fields).items():
         error = no_such_field(name, spec, fields, where)
@@ -220,5 +235,5 @@ def _check_columns_early(job: Job, fields: list[Field], access: Access) -> None:
 
 
 def _fields_of(scanned: Scanned) -> list[Field]:
-    used = (scanned.layouts[layout] for layout in +scanned.samples_by_layout)
+    used = (s.layouts[layout] for s in [scanned, *scanned.inner] for layout in +s.samples_by_layout)
     return [part.field for layout in used for part in layout if part.field]

@@ -39,7 +39,8 @@ def in_merging_order(indexes: list[Catalog]) -> list[Catalog]:
     for index in indexes:
         if not index.options.scans_like(indexes[0].options):
             raise SourceError(
-                f"{index.path}: built with other options (--split, --hash or --column) than "
+                f"{index.path}: built with other options (--split, --key, --key-field, "
+                f"--recursive, --hash or --column) than "
                 f"{indexes[0].path}"
             )
         for location in map(index.location, index.shards()):

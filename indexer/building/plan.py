@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import RemoteError, TdfsError
 from indexer.oddities import Oddity
 from indexer.reading.verdicts import verdict
-from indexer.storage import open_origin
+from indexer.storage.joined import open_whole
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_url
 from indexer.storage.stream import at_once, in_turn
@@ -25,6 +25,15 @@ class IndexedShard(NamedTuple):
     shard: int
     row: ShardRow
     version_now: str | None = None  # of a local file that looks the same, but is another file
+    inner: Sequence[tuple[int, ShardRow]] = ()  # the shards in it, with their numbers
+
+    def with_inner(self, shard: FoundShard) -> Iterator[tuple[FoundShard, "IndexedShard"]]:
+        """Itself and then the shards in it, each with its name and place in the next build."""
+        yield shard, self
+        for number, row in self.inner:
+            path = row.name.removeprefix(self.row.name)
+            inner = IndexedShard(self.catalog, number, row, self.version_now)
+            yield FoundShard(shard.name + path, shard.location + path), inner
 
     def row_for(self, shard: FoundShard) -> ShardRow:
         """Its entry in the next build."""
@@ -39,6 +48,30 @@ class Planned(NamedTuple):
     known: IndexedShard | None  # None if the shard must be scanned
 
 
+def outer_shards(index: Catalog) -> list[IndexedShard]:
+    """Those that are in no other. A plan has only these, and the rest share their fate."""
+    outer: list[IndexedShard] = []
+    inner: list[tuple[int, ShardRow]] = []
+    for number, row in enumerate(index.shards()):
+        if row.inside:
+            inner.append((number, row))
+        else:
+            inner = []
+            outer.append(IndexedShard(index, number, row, inner=inner))
+    return outer
+
+
+def in_order_of_arrival(steps: list[Planned], index: Catalog) -> list[Planned]:
+    """The shards that `index` has come first, as it has them. A mended one has only now arrived."""
+    earlier = {index.location(shard.row): shard for shard in outer_shards(index)}
+
+    def place(step: Planned) -> int:
+        shard = earlier.get(step.wanted.location)
+        return shard.shard if shard and (step.known or not shard.row.error) else index.shard_count
+
+    return sorted(steps, key=place)
+
+
 def make_plan(
     shards: list[FoundShard],
     donors: Iterable[Catalog],
@@ -51,10 +84,10 @@ def make_plan(
     by_location: dict[str, list[IndexedShard]] = {}
     for donor in donors:
         if donor.options.scans_like(options):
-            for shard, row in enumerate(donor.shards()):
-                if not row.error or options.on_error == "skip":
-                    location = donor.location(row)
-                    by_location.setdefault(location, []).append(IndexedShard(donor, shard, row))
+            for shard in outer_shards(donor):
+                has_error = shard.row.error or any(row.error for _, row in shard.inner)
+                if not has_error or options.on_error == "skip":
+                    by_location.setdefault(donor.location(shard.row), []).append(shard)
 
     def step(wanted: FoundShard) -> Planned:
         return Planned(wanted, _choose(wanted, by_location.get(wanted.location, []), access))
@@ -68,14 +101,17 @@ def _choose(wanted: FoundShard, known: list[IndexedShard], access: Access) -> In
     if wanted.is_indexed and known:
         # Indexes named in the source come last, and are believed.
         return next(k for k in known if k.row[2:] == known[-1].row[2:])
-    return next(filter(None, (_if_alike(wanted.location, k, access) for k in known)), None)
+    return next(filter(None, (_if_alike(wanted, k, access) for k in known)), None)
 
 
-def _if_alike(location: str, known: IndexedShard, access: Access) -> IndexedShard | None:
+def _if_alike(wanted: FoundShard, known: IndexedShard, access: Access) -> IndexedShard | None:
     """The shard, if it still has its size, its time and its sampled blocks."""
-    row = known.row
+    row, location, stamps = known.row, wanted.location, known.row.part_stamps
+    parts = {ending: stamps.get(ending) for ending in wanted.endings}
+    if row.fingerprint and list(parts) != list(stamps):
+        return None
     try:
-        now = open_origin(location, access, row.stamp if row.fingerprint else None).stamp
+        now = open_whole(location, parts, access, row.stamp if row.fingerprint else None).stamp
     except RemoteError:
         raise
     except TdfsError:
@@ -109,18 +145,19 @@ def _was_copied(index: Catalog, alike: list[Planned]) -> bool:
     if not all(known and known.version_now for _, known in alike):
         return False
     # Some network file systems give every file another inode each time that they are mounted.
-    is_elsewhere = os.stat(alike[0].wanted.location).st_dev != index.database.status().st_dev
-    return not index.is_original() or (is_elsewhere and 1 < len(alike) == index.shard_count)
+    is_elsewhere = os.stat(alike[0].wanted.files[0]).st_dev != index.database.status().st_dev
+    return not index.is_original() or (is_elsewhere and 1 < len(alike) == len(outer_shards(index)))
 
 
 def is_fulfilled(plan: list[Planned], index: Catalog, options: Options) -> bool:
     """Whether `index` already is what the plan would build."""
+    rows = [row for row in index.shards() if not row.inside]
     return (
         index.options == options
-        and index.shard_count == len(plan)
+        and len(rows) == len(plan)
         and all(
             known and (row.name, index.location(row)) == wanted[:2] and row[2:] == known.row[2:]
-            for row, (wanted, known) in zip(index.shards(), plan, strict=True)
+            for row, (wanted, known) in zip(rows, plan, strict=True)
         )
     )
 

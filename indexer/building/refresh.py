@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from indexer.building import parts
 from indexer.building.attaching import (
@@ -18,7 +18,7 @@ from indexer.building.attaching import (
     with_attachment,
     with_changed_files,
 )
-from indexer.building.columns import check_names, no_such_field, unknown_columns
+from indexer.building.columns import no_such_field, unknown_columns
 from indexer.building.discover import (
     Found,
     FoundShard,
@@ -30,8 +30,9 @@ from indexer.building.discover import (
     sole_index,
 )
 from indexer.building.index_files import index_paths, sound_index_at
-from indexer.building.jobs import Job, Progress, Request, build
+from indexer.building.jobs import Job, Progress, Request, build, check_column_names
 from indexer.building.plan import (
+    in_order_of_arrival,
     is_fulfilled,
     make_plan,
 )
@@ -43,6 +44,8 @@ from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, TdfsWarning, reason
 from indexer.reading.shards import OpenShards
 from indexer.storage.locations import Access, is_local
+
+_Discover: TypeAlias = Callable[[Sequence[str]], Found]  # is told what to exclude
 
 
 class Outcome(NamedTuple):
@@ -69,10 +72,10 @@ def refresh(source: Source, request: Request) -> Outcome:
         if request.part:
             paths = [paths[-1].with_suffix(".part-{}-of-{}.sqlite".format(*request.part))]
 
-    def discover() -> Found:
+    def discover(exclude: Sequence[str]) -> Found:
         if given:
-            return shards_of_indexes([sole_index(items, request.access) or given])
-        return find_shards(items, request.access)
+            return shards_of_indexes([sole_index(items, request.access) or given], exclude)
+        return find_shards(items, request.access, exclude)
 
     return _fulfil(discover, request, paths)
 
@@ -83,7 +86,7 @@ def merge(source: Source, request: Request) -> Outcome:
     has_skips = any(index.options.on_error == "skip" for index in indexes)
     options = replace(indexes[0].options, on_error="skip" if has_skips else "fail")
     request = replace(request, options=asdict(options))
-    return _fulfil(lambda: shards_of_indexes(indexes), request, [request.target()])
+    return _fulfil(lambda _: shards_of_indexes(indexes), request, [request.target()])
 
 
 def attach(shards: OpenShards, change: Attachment, progress: Progress | None = None) -> Outcome:
@@ -94,9 +97,13 @@ def attach(shards: OpenShards, change: Attachment, progress: Progress | None = N
             "an index behind a URL cannot be changed; attach to a local copy of it"
         )
 
-    def discover() -> Found:
+    def discover(_exclude: Sequence[str]) -> Found:
         index = Catalog(path)
-        return Found([FoundShard(r.name, index.location(r), True) for r in index.shards()], [index])
+        rows = [row for row in index.shards() if not row.inside]
+        return Found(
+            [FoundShard(r.name, index.location(r), True, tuple(r.part_stamps)) for r in rows],
+            [index],
+        )
 
     request = Request(progress=progress, access=shards.access, attachment=change, root=shards.root)
     return _fulfil(discover, request, [path.resolve()])
@@ -113,7 +120,7 @@ def existing_index(source: Source, access: Access) -> Catalog:
     return refresh(items, Request(access=access)).catalog
 
 
-def _fulfil(discover: Callable[[], Found], request: Request, paths: list[Path]) -> Outcome:
+def _fulfil(discover: _Discover, request: Request, paths: list[Path]) -> Outcome:
     """A current index at any of `paths` will do; a new one goes in the last.
 
     The first plan takes no lock, so that every rank of a job can open a current index at once. It
@@ -140,9 +147,7 @@ def _fulfil(discover: Callable[[], Found], request: Request, paths: list[Path]) 
         raise IndexFileError(f"cannot write the index: {reason(error)}", index=target) from None
 
 
-def _plan(
-    discover: Callable[[], Found], request: Request, paths: list[Path], damaged: set[str]
-) -> Job:
+def _plan(discover: _Discover, request: Request, paths: list[Path], damaged: set[str]) -> Job:
     """`damaged` are the builds that open, but whose rows must not be used."""
 
     def usable(index: Catalog | None) -> Catalog | None:
@@ -150,15 +155,20 @@ def _plan(
 
     # The index is opened first, so that it cannot be newer than the listing.
     previous, *read_only = (usable(sound_index_at(path)) for path in reversed(paths))
-    found = discover()
     own = list(filter(None, [previous, *read_only]))
-    named = [index for index in found.indexes if usable(index)]
     remains = None if previous else _remains_of(paths[-1])
+    last = remains or next(iter(own), None)
+    found = discover(request.options.get("exclude", last.options.exclude if last else ()))
+    named = [index for index in found.indexes if usable(index)]
     earlier = next((index.options for index in [remains, *own, *found.indexes] if index), Options())
     options = replace(earlier, **request.options)
+    check_column_names(options)
     shards = request.part.of(found.shards) if request.part else found.shards
     is_asked_to_hash = bool(request.options.get("hashes"))
     steps = make_plan(shards, own + named, options, request.access, rehashes=is_asked_to_hash)
+    if options.order == "arrival" and last:
+        with suppress(DamagedIndexError):  # then the order is lost with the rest
+            steps = in_order_of_arrival(steps, last)
 
     is_merge = all(shard.is_indexed for shard in found.shards) and named[1:]
     tables = inherited_tables(own[0] if own and not is_merge else None, named)
@@ -197,7 +207,7 @@ def _plan(
 
 def _with_columns(options: Options, columns: dict[str, str], found: Found) -> Options:
     """The index knows every field, so a column that names none is refused before any is read."""
-    check_names(columns)
+    check_column_names(replace(options, columns=columns))
     fields = found.indexes[0].fields
     for name, spec in unknown_columns(columns, fields).items():
         raise no_such_field(name, spec, fields)

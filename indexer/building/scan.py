@@ -5,20 +5,34 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
-from indexer.building.columns import scanned_column
+from indexer.building.columns import scanned_column, stored_values
 from indexer.building.discover import FoundShard
+from indexer.building.exclusion import Exclusion
+from indexer.building.key_field import give_keys
+from indexer.building.split_archives import require_last_part
 from indexer.database.rows import Options, Scanned, ShardRow
-from indexer.errors import DecodeError, ShardError, SourceError, StaleShardError, TouchedShardError
+from indexer.errors import (
+    DamagedShardError,
+    DecodeError,
+    ShardError,
+    SourceError,
+    StaleShardError,
+    TouchedShardError,
+)
 from indexer.formats import open_and_scan
-from indexer.formats.base import ScanStream
+from indexer.formats.base import InnerArchive, ScanStream
+from indexer.names import natural_key
 from indexer.oddities import Oddity
-from indexer.storage import open_origin
 from indexer.storage.extents import FILE
+from indexer.storage.inner import InnerFile
+from indexer.storage.joined import JoinedFile, open_whole
 from indexer.storage.locations import Access, is_local
 from indexer.storage.stream import Origin, Stream
 
 _RETRIES = 2
+_DEEPEST_ARCHIVE = 8
 _HASHED_BYTES = 4 << 20
 DIGEST_BYTES = 16
 
@@ -28,12 +42,14 @@ def scan_shard(wanted: FoundShard, options: Options, access: Access) -> Scanned:
 
     def scan() -> Scanned:
         nonlocal row
-        origin = open_origin(wanted.location, access)
+        origin = open_whole(wanted.location, dict.fromkeys(wanted.endings), access)
         row = row._replace(**origin.stamp._asdict())
+        if isinstance(origin, JoinedFile):
+            row = row._replace(split_parts=origin.stamps_as_json())
         return _scan(origin, access, row, options)
 
     try:
-        require_present(wanted.location)
+        require_present(wanted)
         for _retry in range(_RETRIES):
             with suppress(
                 TouchedShardError
@@ -46,9 +62,16 @@ def scan_shard(wanted: FoundShard, options: Options, access: Access) -> Scanned:
         return Scanned(row._replace(error=error.cause))
 
 
-def require_present(location: str) -> None:
-    if not is_local(location):
+def require_present(shard: FoundShard) -> None:
+    if not is_local(shard.location):
         return  # opening it tells
+    for location in shard.files:
+        if shard.endings and not os.path.lexists(location):
+            raise SourceError(f"its part {location} is missing", shard=shard.location)
+        _require_file(location)
+
+
+def _require_file(location: str) -> None:
     if not os.path.exists(location):
         cause = "a symbolic link to nothing" if os.path.islink(location) else "listed, but missing"
         raise SourceError(f"the shard is {cause}", shard=location)
@@ -70,18 +93,57 @@ def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
             yield where, hashlib.sha256(chunk).digest()[:DIGEST_BYTES]
 
 
-def _scan(origin: Origin, access: Access, row: ShardRow, options: Options) -> Scanned:
-    shard_format, stream, contents = open_and_scan(origin, access, options.split)
+def _scan(
+    origin: Origin, access: Access, row: ShardRow, options: Options, depth: int = 0
+) -> Scanned:
+    try:
+        shard_format, stream, contents = open_and_scan(origin, access, options.rules)
+    except DamagedShardError:
+        require_last_part(origin)
+        raise
+    if Oddity.NO_END_MARK in contents.oddities:
+        require_last_part(origin)
+    if options.key_field and contents.samples and not shard_format.has_keys:
+        give_keys(stream, contents, options.key_field)
     if any(extent.is_cached for extent in stream.extents) and shard_format.name != "zip":
         contents.oddities[Oddity.INFLATED_INTO_CACHE] += 1
-    if not contents.samples:
+    if not contents.samples and not contents.inner:
         contents.oddities[Oddity.NO_SAMPLES] += 1
     row = row._replace(format=shard_format.name, inflated_size=stream.inflated_size)
     scanned = Scanned.of(row, contents, stream.extents)
     columns = [scanned_column(stream, contents, spec) for spec in options.columns.values()]
+    groups = contents.key_columns or [[None] * contents.samples for _ in options.key_columns]
+    columns += map(stored_values, groups, options.key_columns)
     scanned.column_values = [values for values, _ in columns]
     scanned.row = scanned.row._replace(value_kinds=json.dumps([kinds for _, kinds in columns]))
-    if options.hashes:
+    if options.hashes and not depth:  # the outermost shard's hashes cover all that is in it
         scanned.digests = b"".join(digest for _, digest in digests(stream))
+    exclusion = Exclusion(options.exclude if contents.inner else ())
+    for member in sorted(contents.inner, key=lambda member: natural_key(member.path)):
+        if not exclusion.covers(f"{row.location}/{member.path}", row.location):
+            inner = _scan_inner(stream, member, access, row, options, depth + 1)
+            scanned.inner += [replace(inner, inner=[]), *inner.inner]
     origin.check()
     return scanned
+
+
+def _scan_inner(
+    stream: ScanStream,
+    member: InnerArchive,
+    access: Access,
+    outer: ShardRow,
+    options: Options,
+    depth: int,
+) -> Scanned:
+    """While the outer shard is open, so that it is listed once for all that are in it."""
+    name, location = f"{outer.name}/{member.path}", f"{outer.location}/{member.path}"
+    origin = InnerFile(location, stream, member.offset, member.size)
+    row = ShardRow(name, location, inside=json.dumps(member))._replace(**origin.stamp._asdict())
+    try:
+        if depth > _DEEPEST_ARCHIVE:
+            raise ShardError(f"archives nest more than {_DEEPEST_ARCHIVE} deep", shard=location)
+        return _scan(origin, access, row, options, depth)
+    except (DecodeError, ShardError) as error:
+        if options.on_error == "fail":
+            raise
+        return Scanned(row._replace(error=error.cause))

@@ -41,6 +41,8 @@ class Stray(NamedTuple):
 LEFTOVER = Stray("leftovers of downloads, editors or backups", True)
 CHECKPOINT = Stray("torch checkpoints", True)
 OTHER_REVISION = Stray("revisions in a Hugging Face cache other than refs/main")
+EXCLUDED = Stray("files and folders that --exclude names")
+JOINED = Stray("parts of an archive that is also there whole")
 NO_SHARD = Stray("files that are not shards")
 
 

@@ -12,7 +12,6 @@ from indexer.errors import MissingShardError, RemoteError, ShardError, SourceErr
 from indexer.formats import open_and_scan
 from indexer.formats.base import ScanStream
 from indexer.reading.shards import OpenShards, Shard
-from indexer.reading.verdicts import keep_verdict
 
 _KINDS = {
     MissingShardError: "missing",
@@ -50,10 +49,11 @@ def verify(shards: OpenShards, *, deep: bool, progress: Progress) -> Iterator[Pr
 
 def unindexed(shards: OpenShards, source: discover.Source) -> Iterator[Problem]:
     """Shards that the source has and the index lacks."""
-    known = set(map(shards.catalog.location, shards.catalog.shards()))
+    known = {(shards.catalog.location(r), tuple(r.part_stamps)) for r in shards.catalog.shards()}
     with suppress(SourceError):  # every shard is gone, which `verify` reports
-        for wanted in discover.find_shards(discover.items_of(source), shards.access).shards:
-            if wanted.location not in known and not wanted.is_indexed:
+        items, exclude = discover.items_of(source), shards.catalog.options.exclude
+        for wanted in discover.find_shards(items, shards.access, exclude).shards:
+            if (wanted.location, wanted.endings) not in known and not wanted.is_indexed:
                 yield Problem(wanted.name, "new", "not in the index; run `tdfs index`")
 
 
@@ -65,10 +65,10 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
     if shard.row.inflated_size is not None and not deep:
         return  # its headers cannot be seen without reading every byte
     shard_format, stream, contents = open_and_scan(
-        origin, access, catalog.options.split, scanner=shard.row.scanner
+        origin, access, catalog.options.rules, scanner=shard.row.scanner
     )
     if not catalog.agrees_with(shard.number, Scanned.of(shard.row, contents, stream.extents)):
-        keep_verdict(shard.location, shard.row.stamp, origin.stamp, is_same=False)
+        shard.condemn(origin)
         yield "changed", "its members are not those that were indexed"
     elif deep:
         stored = catalog.hashes(shard.number)

@@ -39,7 +39,10 @@ def scan_all(
     jobs: int | None,
     executor: Executor | None,
 ) -> Generator[Scanned, None, None]:
-    tasks = (partial(scan_shard, s, options, access.only(s.location)) for s in shards)
+    tasks = (
+        partial(scan_shard, s, options, access if s.endings else access.only(s.location))
+        for s in shards
+    )
     if executor:
         yield from _scan_on(executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
         return
@@ -97,7 +100,7 @@ def _is_much_work(shards: list[FoundShard]) -> bool:
     total = 0
     for shard in shards:
         with suppress(OSError):
-            total += os.path.getsize(shard.location)
+            total += sum(map(os.path.getsize, shard.files))
         if not is_local(shard.location) or total > _WORTH_PROCESSES_BYTES:
             return True
     return False

@@ -23,6 +23,7 @@ from indexer.database.rows import (
     ValueKind,
     row_seal,
 )
+from indexer.formats import FORMATS
 from indexer.layout import Field, Integers, Layout, Link, Part, Record, layout_id
 from indexer.names import folder_hash, folder_of, normalise
 from indexer.storage import locations
@@ -200,6 +201,10 @@ class Catalog:
     def shard_named(self, name: str) -> int | None:
         return next(iter(self._shards_where("name = CAST(? AS TEXT)", text_parameter(name))), None)
 
+    def has_keys(self, row: ShardRow) -> bool:
+        """Whether a shard's samples have keys of their own, rather than SHARD/ROW."""
+        return FORMATS[row.format].has_keys or bool(self.options.key_field)
+
     def skipped_shards(self) -> list[ShardRow]:
         return list(self._shards_where("error IS NOT NULL").values())
 
@@ -247,7 +252,12 @@ class Catalog:
                 strict=True,
             )
         ]
-        return then == now and records == self.database.rows(query, *self.id_range(shard))
+        stored = self.database.rows(query, *self.id_range(shard))
+        if self.options.key_field and not FORMATS[scanned.row.format].has_keys:
+            # Such keys are values, which a scan does not read, and may have records to themselves.
+            samples, bare = stored[: scanned.row.samples], layout_id(())
+            stored[: len(samples)] = [(*found[:2], None) for found in samples if found[0] != bare]
+        return then == now and records == stored
 
     # Samples
 
@@ -295,7 +305,7 @@ class Catalog:
             text_parameter(path),
         )
         written = key.removeprefix("./")
-        return [self._shard_and_row(at) for at, stored in found if stored == written]
+        return [self._shard_and_row(at) for at, stored in found if stored in (key, written)]
 
     def sample_layouts(self, shard: int) -> dict[int, Layout]:
         """All the parts that a shard's samples have, by the layout of their records."""

@@ -175,6 +175,15 @@ class Draft:
         self._add_shard(shard, row)
 
     @_gated
+    def checkpoint(self) -> None:
+        """Commits if it is time to. Never call it between a shard and those inside it."""
+        if time.monotonic() > self._checkpoint_at:
+            self._commit()
+            self._db.execute("BEGIN")
+            self._checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
+            self.has_checkpoint = True
+
+    @_gated
     def new_table(self, columns: Sequence[str] = ()) -> TableWriter:
         writer = self._writer(self._next_table)
         self._next_table += 1
@@ -317,11 +326,6 @@ class Draft:
         self._ids.append(shard)
         self._rows.append(row)
         self.samples += row.samples
-        if time.monotonic() > self._checkpoint_at:
-            self._commit()
-            self._db.execute("BEGIN")
-            self._checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
-            self.has_checkpoint = True
 
     def _copy_rows(self, donor: Catalog, number: int, shard: int) -> None:
         self.attach(donor)

@@ -11,11 +11,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from indexer.database import spans
-from indexer.formats.base import Contents, Records
+from indexer.formats.base import Contents, InnerArchive, Records
+from indexer.formats.key_pattern import KeyPattern
 from indexer.layout import Layout
-from indexer.names import Split, folder_hash, folder_of
+from indexer.names import Rules, Split, folder_hash, folder_of
 from indexer.oddities import Oddity
 from indexer.storage.extents import Extent
+from indexer.storage.joined import PartStamps, stamps_from_json
 from indexer.storage.stream import Stamp
 
 APPLICATION_ID = int.from_bytes(b"tdfs", "big")
@@ -69,6 +71,17 @@ class ShardRow(NamedTuple):
     scanner: int = 1
     is_copy: int = 0
     value_kinds: str = "[]"
+    split_parts: str = "{}"
+    inside: str | None = None
+
+    @property
+    def part_stamps(self) -> PartStamps:
+        return {} if self.split_parts == "{}" else stamps_from_json(self.split_parts)
+
+    @property
+    def as_member(self) -> InnerArchive | None:
+        """Where it is in the shard that holds it, if one does."""
+        return InnerArchive(*json.loads(self.inside)) if self.inside else None
 
     @property
     def stamp(self) -> Stamp:
@@ -94,14 +107,32 @@ class Options:
     hashes: bool = False
     columns: dict[str, str] = field(default_factory=dict)
     on_error: Literal["fail", "skip"] = "fail"
+    key: str = ""
+    key_field: str = ""
+    recursive: bool = False
+    exclude: list[str] = field(default_factory=list)
+    order: Literal["name", "arrival"] = "name"
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.split, self.key, self.recursive)
+
+    @property
+    def key_columns(self) -> dict[str, str]:
+        names = KeyPattern(self.key).columns if self.key else []
+        return {name: f"the group {name} of --key" for name in names}
 
     @property
     def stored_columns(self) -> dict[str, str]:
         """The columns of `column_values` in order, each with what it is taken from."""
-        return self.columns
+        return self.columns | self.key_columns
 
     def scans_like(self, other: "Options") -> bool:
-        mine, theirs = ((o.split, o.hashes, list(o.columns.items())) for o in (self, other))
+        # Inner shards come from the scan of the outer one, so `exclude` then bears on that.
+        mine, theirs = (
+            (o.rules, o.key_field, o.hashes, list(o.columns.items()), o.recursive and o.exclude)
+            for o in (self, other)
+        )
         return mine == theirs
 
     def has_columns_of(self, other: "Options") -> bool:
@@ -148,6 +179,7 @@ class Scanned:
     extents: list[Extent] = field(default_factory=list)
     column_values: list[list[Any]] = field(default_factory=list)
     digests: bytes | None = None
+    inner: list["Scanned"] = field(default_factory=list)  # the shards in it, at any depth
 
     @classmethod
     def of(cls, row: ShardRow, contents: Contents, extents: list[Extent]) -> "Scanned":

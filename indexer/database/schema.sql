@@ -29,6 +29,8 @@ CREATE TABLE shard_files (
     scanner INTEGER NOT NULL,  -- the index format under whose rules it was scanned
     is_copy INTEGER NOT NULL,  -- `version` is that of a copy of the file that was scanned
     value_kinds TEXT NOT NULL, -- JSON: for each column, a count and an example of each kind of value
+    split_parts TEXT NOT NULL, -- JSON: of a split archive, each file's stamp by what it adds to `location`
+    inside TEXT,             -- JSON: path, row, offset and size in the shard that holds it, which comes earlier
     seal INTEGER NOT NULL
 );
 

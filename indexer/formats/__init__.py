@@ -13,7 +13,7 @@ from indexer.formats.mds import Mds
 from indexer.formats.tar import Tar
 from indexer.formats.tensordict import TensorDictFormat, is_consolidated
 from indexer.formats.zip import Zip, find_end
-from indexer.names import Split
+from indexer.names import Rules
 from indexer.storage import compression, extents
 from indexer.storage.extents import blocks, whole_stream
 from indexer.storage.listing import SourcePath, source_path
@@ -105,7 +105,7 @@ def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
 
 
 def open_and_scan(
-    origin: Origin, access: Access, split: Split, *, scanner: int | None = None
+    origin: Origin, access: Access, rules: Rules, *, scanner: int | None = None
 ) -> tuple[Format, ScanStream, Contents]:
     """`scanner` is the index format whose rules to scan by, where they are not today's."""
     candidates, codec = detect(origin)
@@ -116,6 +116,6 @@ def open_and_scan(
     for shard_format in candidates:
         stream = ScanStream(origin, extents, source_path(origin.name, access))
         stream.has_format_1_rules = scanner == 1
-        if contents := shard_format.scan(stream, split):
+        if contents := shard_format.scan(stream, rules):
             return shard_format, stream, contents
     raise ShardError("not a shard of any format that tdfs reads", shard=origin.name)

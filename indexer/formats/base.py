@@ -12,7 +12,7 @@ import numpy as np
 from indexer.errors import SourceError, unsupported
 from indexer.layout import Integers, Layout, Link, Record, layout_id
 from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
-from indexer.names import Split
+from indexer.names import Rules
 from indexer.oddities import Oddity
 from indexer.storage.extents import INDIRECT, Extent, ShardStream, finder
 from indexer.storage.listing import SourcePath
@@ -44,6 +44,15 @@ class Records(NamedTuple):
     links: dict[int, dict[int, Link]] | None = None  # by record, then by position in its layout
 
 
+class InnerArchive(NamedTuple):
+    """A member that is a shard of its own."""
+
+    path: str
+    row: int  # of its record in the outer shard
+    offset: int
+    size: int
+
+
 @dataclass
 class Contents:
     """What a scan found. Rows below `samples` are samples, and later rows are members in none."""
@@ -56,6 +65,8 @@ class Contents:
     samples_by_layout: Counter[int] = field(default_factory=Counter)
     base_mtime: int = 0
     oddities: Counter[Oddity] = field(default_factory=Counter)
+    key_columns: list[list[int | str | None]] = field(default_factory=list)  # `--key`'s groups
+    inner: list[InnerArchive] = field(default_factory=list)
 
     def add_layout(self, layout: Layout) -> int:
         identifier = layout_id(layout)
@@ -119,7 +130,7 @@ class Format(ABC):
     name: str
     suffixes: tuple[str, ...]  # a file named so must be a shard
     manifest: str | None = None  # the name of a file that says which shards of its folder count
-    has_keys = False  # whether samples have keys of their own, rather than SHARD/ROW
+    has_keys = False  # if not, a sample is SHARD/ROW, unless the index has a key field
     reads_in_blocks = False  # whether a compressed shard is entered midway where it can be
     samples_have_headers = True  # if not, a copied shard has all its headers checked at once
 
@@ -128,7 +139,7 @@ class Format(ABC):
         """Whether a stream with these first `HEAD_BYTES` may be of this format."""
 
     @abstractmethod
-    def scan(self, stream: ScanStream, split: Split) -> Contents | None:
+    def scan(self, stream: ScanStream, rules: Rules) -> Contents | None:
         """None if a closer look shows another format."""
 
     @abstractmethod
@@ -138,6 +149,10 @@ class Format(ABC):
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
         """What fails the checksums that the format keeps of its payload, if it keeps any."""
         return iter(())
+
+    def has_end(self, file: Stream) -> bool:
+        """Whether a file that starts as this format also ends as it, as far as a glance tells."""
+        return True
 
     def folder_is_shard(self, folder: SourcePath) -> bool:
         return False

@@ -9,14 +9,18 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.formats import foreign
 from indexer.formats.archive import Listing, Unpacked
-from indexer.formats.base import Contents, Records, ScanStream, by_count
+from indexer.formats.base import HEAD_BYTES, Contents, InnerArchive, Records, ScanStream, by_count
+from indexer.formats.key_pattern import KeyPattern, Matched
 from indexer.layout import Encoding, Field, Integers, Link, Part
 from indexer.names import (
     METADATA_FOLDER,
+    Rules,
     Split,
     folder_of,
     split_path,
+    stored_keys,
     to_bytes,
     to_text,
     without_dot_slash,
@@ -24,6 +28,7 @@ from indexer.names import (
 from indexer.oddities import Oddity
 
 _T = TypeVar("_T", bound=Hashable)
+_INNER_ENDINGS = (".tar", ".zip", ".tdz")
 
 
 class Interned(NamedTuple, Generic[_T]):
@@ -94,13 +99,29 @@ def _split_each(paths: list[str], split: Split) -> tuple[list[str], list[str]]:
     return pieces[1:-1:2], pieces[2:-1:2]
 
 
-def group_samples(stream: ScanStream, listing: Listing, split: Split) -> Contents:
+def group_samples(stream: ScanStream, listing: Listing, rules: Rules) -> Contents:
     """The contents of a tar or plain zip."""
-    members = _Members(Unpacked(listing), split)
+    members = _Members(Unpacked(listing), rules.split)
     contents = Contents(oddities=listing.oddities)
-    is_field = members.find_fields()
+    is_field = members.find_fields(needs_dot=not rules.key)
     if not members.unpacked.has_tidy_names and not stream.has_format_1_rules:
         members.leave_out_dot_folders(is_field)
+    inner = members.set_archives_apart(stream, is_field) if rules.recursive else []
+    if rules.key:
+        rows = _group_by_pattern(contents, members, is_field, KeyPattern(rules.key), stream.name)
+    else:
+        rows = _group_by_dots(contents, members, is_field)
+    contents.inner = [
+        InnerArchive(members.unpacked.paths[m], int(rows[m]), listing.offsets[m], listing.sizes[m])
+        for m in inner
+    ]
+    return contents
+
+
+def _group_by_dots(
+    contents: Contents, members: "_Members", is_field: NDArray[np.bool_]
+) -> Integers:
+    """Gives each member's row. A sample's record also stands for its members in the mount."""
     sample_keys = members.sample_keys()
     samples = _number_samples(members, sample_keys, is_field)
     contents.samples = int(samples.max(initial=-1)) + 1
@@ -113,7 +134,48 @@ def group_samples(stream: ScanStream, listing: Listing, split: Split) -> Content
     fields = [None, *(Field((suffix[1:].lower(),), Encoding.FILE) for suffix in suffixes)]
     field_numbers = np.where(is_field, suffix_numbers + 1, 0)
     members.add_to(contents, rows, Interned(fields, field_numbers), sample_keys)
-    return contents
+    return np.asarray(rows)
+
+
+def _group_by_pattern(
+    contents: Contents,
+    members: "_Members",
+    is_field: NDArray[np.bool_],
+    pattern: KeyPattern,
+    shard: str,
+) -> Integers:
+    """Gives each member's row. A key says nothing of paths here, so each has a record besides."""
+    paths = members.unpacked.paths
+    fields = ((member, paths[member]) for member in np.flatnonzero(is_field).tolist())
+    samples = pattern.samples(fields, shard, contents.oddities)
+    contents.samples, contents.key_columns = len(samples), pattern.values(samples)
+    if samples:
+        contents.add_records(_matched_records(contents, members.unpacked, samples))
+    rows = contents.samples + np.arange(len(paths))
+    members.add_to(contents, rows, Interned([None], np.zeros_like(rows)), members.keys)
+    return rows
+
+
+def _matched_records(
+    contents: Contents, unpacked: Unpacked, samples: list[list[Matched]]
+) -> Records:
+    """Their parts are not in the mount, and link to the members that have their bytes."""
+    listing = unpacked.listing
+    kinds = intern([tuple((m.field, listing.headers[m.member]) for m in s) for s in samples])
+    layouts = [
+        contents.add_layout(tuple(Part(Field((n,), Encoding.FILE), header=h) for n, h in kind))
+        for kind in kinds.values
+    ]
+    owners = {member: link.member for member, link in unpacked.links.items()}
+    links = {
+        row: {at: Link("", owners.get(m.member, m.path)) for at, m in enumerate(sample)}
+        for row, sample in enumerate(samples)
+    }
+    order = [m.member for sample in samples for m in sample]
+    spans = np.column_stack([listing.offsets, listing.sizes])[order]
+    keys, aliases = stored_keys([sample[0].key for sample in samples])
+    counts = np.array(list(map(len, samples)))
+    return Records(0, np.array(layouts)[kinds.numbers], counts, spans, keys, aliases, links=links)
 
 
 def add_files(
@@ -131,7 +193,7 @@ class _Members:
         self.unpacked, self.listing, self.split = unpacked, unpacked.listing, split
         self.keys, self.suffixes = split_paths(unpacked.paths, split)
 
-    def find_fields(self) -> NDArray[np.bool_]:
+    def find_fields(self, *, needs_dot: bool) -> NDArray[np.bool_]:
         """Which members belong to a sample. Counts the files that do not."""
         listing, paths = self.listing, self.unpacked.paths
         is_field = np.asarray(np.array(listing.modes) >> 12 == stat.S_IFREG >> 12)
@@ -142,7 +204,8 @@ class _Members:
         suffixes, numbers = self.suffixes
         may_be_odd = [not suffix or not self.unpacked.has_tidy_names for suffix in suffixes]
         for member in np.flatnonzero(is_field & np.array(may_be_odd, bool)[numbers]).tolist():
-            if cause := _why_not_a_field(paths[member], suffixes[int(numbers[member])]):
+            cause = _why_not_a_field(paths[member], suffixes[int(numbers[member])])
+            if cause and (needs_dot or cause is not Oddity.DOTLESS_FILES):
                 is_field[member] = False
                 listing.oddities[cause] += 1
         return is_field
@@ -164,6 +227,18 @@ class _Members:
             if "/." in f"/{paths[member]}".removeprefix(shared):
                 is_field[member] = False
                 self.listing.oddities[Oddity.DOT_FOLDER_FILES] += 1
+
+    def set_archives_apart(self, stream: ScanStream, is_field: NDArray[np.bool_]) -> list[int]:
+        """The members that are shards. Each is then in no sample, and a folder in the mount."""
+        listing, unpacked, inner = self.listing, self.unpacked, []
+        for member in np.flatnonzero(is_field).tolist():
+            is_own = member not in unpacked.hidden and member not in unpacked.links
+            if is_own and unpacked.paths[member].lower().endswith(_INNER_ENDINGS):
+                head = stream.read(listing.offsets[member], min(HEAD_BYTES, listing.sizes[member]))
+                if not foreign.is_torch_checkpoint(head):
+                    is_field[member], listing.modes[member] = False, stat.S_IFDIR | 0o755
+                    inner.append(member)
+        return inner
 
     def sample_keys(self) -> Interned[str]:
         """Keys keep the `/` or `..` that paths in the mount lose."""

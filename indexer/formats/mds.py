@@ -25,7 +25,7 @@ from indexer.formats.base import (
 )
 from indexer.layout import Encoding, Field, Integers, Part, Record
 from indexer.limits import MAX_METADATA_BYTES
-from indexer.names import Split
+from indexer.names import Rules
 from indexer.storage.extents import ShardStream
 from indexer.storage.listing import SourcePath
 from indexer.storage.locations import PIPE
@@ -61,7 +61,7 @@ class Mds(Format):
             and head[table_end : table_end + 1] in (b"{", b"")
         )
 
-    def scan(self, stream: ScanStream, split: Split) -> Contents:
+    def scan(self, stream: ScanStream, rules: Rules) -> Contents:
         samples, bounds = _sample_bounds(stream)
         names, encodings, sizes = _columns(stream, samples, int(bounds[0]))
         contents = Contents(samples, base_mtime=stream.origin.stamp.mtime_ns // 10**9)

@@ -18,7 +18,7 @@ from indexer.formats.base import Contents, Format, ScanStream, stored_members
 from indexer.formats.grouping import group_samples
 from indexer.layout import Record
 from indexer.limits import MAX_METADATA_BYTES, MAX_PATH_BYTES
-from indexer.names import Split, normalise, to_text
+from indexer.names import Rules, normalise, to_text
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
 
@@ -34,8 +34,8 @@ _SEE_ZIP64 = 0xFFFFFFFF
 _ZIP64, _UNIX_TIME, _UNICODE_PATH = 0x0001, 0x5455, 0x7075
 _MADE_ON_DOS = (0, 6, 11, 14)
 
-_CODECS = {8: "deflate", 12: "bz2", 14: "zip-lzma", 93: "zstd", 95: "xz"}
-_UNREAD_METHODS = {6: "method 6 (implode)", 9: "method 9 (Deflate64)", 98: "method 98 (PPMd)"}
+_CODECS = {8: "deflate", 9: "deflate64", 12: "bz2", 14: "zip-lzma", 93: "zstd", 95: "xz"}
+_UNREAD_METHODS = {6: "method 6 (implode)", 98: "method 98 (PPMd)"}
 _ENCRYPTED, _HAS_DESCRIPTOR = 0x1, 0x8
 _DESCRIPTOR_SIZES = (12, 16, 20, 24)
 _HEADERS_AT_ONCE, _USUAL_HEADER_BYTES = 256, 1024
@@ -172,9 +172,9 @@ class Zip(Format):
     def recognises(self, head: bytes) -> bool:
         return head.startswith((LOCAL_MAGIC, END_MAGIC))
 
-    def scan(self, stream: ScanStream, split: Split) -> Contents | None:
+    def scan(self, stream: ScanStream, rules: Rules) -> Contents | None:
         archive = ZipArchive(stream, read_directory(stream))
-        return group_samples(stream, archive.listing, split)
+        return group_samples(stream, archive.listing, rules)
 
     def headers_match(self, stream: ShardStream, record: Record) -> bool:
         for path, offset, _, header in stored_members(stream, record):
@@ -185,6 +185,9 @@ class Zip(Format):
             if not _may_be_named(raw[LOCAL.size : LOCAL.size + name_length], path):
                 return False
         return True
+
+    def has_end(self, file: Stream) -> bool:
+        return find_end(file) is not None
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
         archive = ZipArchive(stream, read_directory(stream))

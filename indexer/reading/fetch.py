@@ -77,7 +77,7 @@ class Fetched(NamedTuple):
         row = int(self.rows[position]) if key is None else None
         return {
             "shard": shard.location,
-            "key": f"{shard.row.name}/{row}" if key is None and not shard.format.has_keys else key,
+            "key": f"{shard.row.name}/{row}" if key is None and not shard.has_keys else key,
             "row": row,
             "field": field and "/".join(field.name),
         }

@@ -14,7 +14,7 @@ from indexer.names import folder_of, natural_key, to_text
 LABEL_FIELD = "label"
 
 _KINDS_OF_FILE = re.compile(r"(?:jpeg)?images?|imgs?|frames|masks|labels|annotations|audio|data")
-_SPLITS = re.compile(r"train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev")
+SPLIT_NAMES = re.compile(r"train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev")
 _PAPERWORK = re.compile(r"licen[cs]e|readme|copying|notice|citation|changelog")
 
 
@@ -57,7 +57,7 @@ def _doubts(keys: list[str], names: list[str]) -> Iterator[str]:
     folders = Counter(map(_parent, keys))
     if shared := [n for n in names if folders[n] > 1 and _KINDS_OF_FILE.fullmatch(n.lower())]:
         yield f"{folders[shared[0]]:,} folders named {shared[0]!r} make one class"
-    elif names and all(_SPLITS.fullmatch(name.lower()) for name in names):
+    elif names and all(SPLIT_NAMES.fullmatch(name.lower()) for name in names):
         yield f"the classes are the splits {', '.join(names)}"
     spellings = Counter(name.casefold().strip() for name in names)
     if twins := [name for name in names if spellings[name.casefold().strip()] > 1]:

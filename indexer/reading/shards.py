@@ -14,11 +14,14 @@ from indexer.formats import FORMATS, open_and_scan
 from indexer.formats.base import Format
 from indexer.layout import Record
 from indexer.reading.verdicts import keep_verdict, verdict
-from indexer.storage import locations, open_origin
+from indexer.storage import locations
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.gather import FileSet
+from indexer.storage.inner import InnerFile
+from indexer.storage.joined import open_whole
 from indexer.storage.local import LocalFile
 from indexer.storage.locations import Access
+from indexer.storage.stream import Origin
 
 _FEWEST_ROWS_WORTH_A_SCAN = 256
 _MOST_SCANNED_MEMBERS = 200_000
@@ -56,7 +59,9 @@ class OpenShards:
         shard = self._shards.get(number)
         if shard is None:
             row = self.catalog.shard(number)
-            shard = Shard(number, row, self.location(row), self.catalog, self.access)
+            shard = Shard(
+                number, row, self.location(row), self.catalog, self.access, self._outer(row)
+            )
             self._shards[number] = shard
         return shard
 
@@ -88,6 +93,14 @@ class OpenShards:
         vars(self).pop("files", None)
         self.catalog.close()
 
+    def _outer(self, row: ShardRow) -> "Shard | None":
+        if not (member := row.as_member):
+            return None
+        number = self.catalog.shard_named(row.name.removesuffix(f"/{member.path}"))
+        if number is None:
+            raise self.catalog.database.damaged(f"the shard that holds {row.name} has no entry")
+        return self[number]
+
 
 class Shard:
     """One indexed shard. Its stream is handed out only once the file is known to be the same.
@@ -97,10 +110,16 @@ class Shard:
     """
 
     def __init__(
-        self, number: int, row: ShardRow, location: str, catalog: Catalog, access: Access
+        self,
+        number: int,
+        row: ShardRow,
+        location: str,
+        catalog: Catalog,
+        access: Access,
+        outer: "Shard | None",
     ) -> None:
         self.number, self.row, self.location = number, row, location
-        self._catalog, self._access = catalog, access
+        self._catalog, self._access, self._outer = catalog, access, outer
         self._stream: ShardStream | None = None
         self._checks_rows, self._rows_checked = False, 0
         self._last_checked: Sequence[int] = ()
@@ -108,6 +127,10 @@ class Shard:
     @property
     def format(self) -> Format:
         return FORMATS[self.row.format]
+
+    @property
+    def has_keys(self) -> bool:
+        return self._catalog.has_keys(self.row)
 
     def stream(self) -> ShardStream:
         return self._stream or self._open()
@@ -140,14 +163,30 @@ class Shard:
     def close(self) -> None:
         """The next read judges the shard afresh."""
         self._stream = None
+        if self._outer:
+            self._outer.close()
+
+    def condemn(self, origin: Origin) -> None:
+        """Tells the next refresh that the file is no copy of the one that was indexed."""
+        keep_verdict(self.location, self.row.stamp, origin.stamp, is_same=False)
+        if self._outer:
+            self._outer.condemn(self._outer.stream().origin)
+
+    def _open_origin(self) -> Origin:
+        row = self.row
+        if self._outer and (member := row.as_member):
+            outer = self._outer.stream_for((member.row,))
+            return InnerFile(self.location, outer, member.offset, member.size, row.stamp)
+        return open_whole(self.location, row.part_stamps, self._access, row.stamp)
 
     def _open(self) -> ShardStream:
-        indexed = self.row.stamp
-        origin = open_origin(self.location, self._access, indexed)
+        indexed, origin = self.row.stamp, self._open_origin()
         if origin.stamp.size != indexed.size:
             sizes = f"{indexed.size} bytes then, {origin.stamp.size} now"
             raise stale(self.location, f"the shard has changed since it was indexed ({sizes})")
         if origin.stamp.fingerprint != indexed.fingerprint:
+            if self._outer:  # whose own sampled blocks may not show it
+                self.condemn(origin)
             raise stale(self.location, "the shard's content has changed since it was indexed")
         stream = ShardStream(
             origin, partial(self._catalog.extent, self.number), self.row.inflated_size
@@ -198,7 +237,7 @@ class Shard:
     def _scans_as_indexed(self, stream: ShardStream) -> bool:
         try:
             _, scanned, contents = open_and_scan(
-                stream.origin, self._access, self._catalog.options.split, scanner=self.row.scanner
+                stream.origin, self._access, self._catalog.options.rules, scanner=self.row.scanner
             )
         except ShardError:
             return False
@@ -211,5 +250,5 @@ class Shard:
         return True
 
     def _no_copy(self, stream: ShardStream, cause: str) -> StaleShardError:
-        keep_verdict(self.location, self.row.stamp, stream.origin.stamp, is_same=False)
+        self.condemn(stream.origin)
         return stale(self.location, cause)

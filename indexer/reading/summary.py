@@ -11,6 +11,7 @@ from indexer.database.rows import ShardRow
 from indexer.layout import Encoding, Field, FieldName, Layout
 from indexer.oddities import Oddity
 from indexer.reading.column_arrays import column_advice
+from indexer.reading.hints import layout_hints
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
@@ -61,12 +62,14 @@ def summarise(catalog: Catalog) -> Summary:
         oddities[Oddity.UNCOMMON_FIELDS] = sum(unlike.values())
         places[Oddity.UNCOMMON_FIELDS] = list(islice(_users(catalog, rows, unlike), _NAMED_SHARDS))
     fields = _summarise_fields(catalog)
+    wrappers = {row.name.removesuffix(f"/{m.path}") for row in rows if (m := row.as_member)}
+    listed = [row for row in good if row.samples or row.name not in wrappers]
     return Summary(
         samples=len(catalog),
-        shards=len(good),
-        bytes=sum(row.size for row in good),
+        shards=len(listed),
+        bytes=sum(row.size for row in good if not row.inside),
         members=sum(row.members for row in good),
-        formats=dict(Counter(row.format for row in good)),
+        formats=dict(Counter(row.format for row in listed)),
         fields=fields,
         columns=catalog.columns,
         oddities={oddity.value: count for oddity, count in oddities.items()},
@@ -135,7 +138,8 @@ def _users(catalog: Catalog, rows: list[ShardRow], layouts: dict[int, int]) -> I
 
 
 def advice(catalog: Catalog) -> list[str]:
-    return [*_about_dotted_names(catalog), *column_advice(catalog)]
+    dotted = [] if catalog.options.key else _about_dotted_names(catalog)
+    return [*dotted, *layout_hints(catalog), *column_advice(catalog)]
 
 
 def _about_dotted_names(catalog: Catalog) -> list[str]:

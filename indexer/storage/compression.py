@@ -47,6 +47,8 @@ def inflate(stream: Stream, codec: str, offset: int, length: int) -> Iterator[by
         yield from _inflate_snappy(stream, offset, length)
     elif codec == "brotli":
         yield from feed.inflate(_Brotli(_extra(stream, "brotli", "brotli")))
+    elif codec == "deflate64":
+        yield from feed.inflate(_Deflate64(_extra(stream, "inflate64", "deflate64")))
     elif codec == "zip-lzma":
         # Zip's prefix holds the same properties as a .lzma file's, which then states a size.
         yield from feed.inflate(_STANDARD["xz"](), feed.take(9)[4:] + b"\xff" * 8)
@@ -98,6 +100,25 @@ class _Brotli:
             raise ValueError(error) from None
         self.needs_input = not output and self._inner.can_accept_more_data()
         self.eof = self._inner.is_finished()
+        return output
+
+
+class _Deflate64:
+    """inflate64 cannot bound its output, so it is given little input at a time."""
+
+    unused_data = b""
+    _STEP = 2 << 10  # which inflates to 60 MB at the very most
+
+    def __init__(self, module: ModuleType) -> None:
+        self._inner, self._pending = module.Inflater(), b""
+        self.needs_input = True
+        self.eof = False
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        pending = self._pending + data
+        output: bytes = self._inner.inflate(pending[: self._STEP])
+        self._pending = pending[self._STEP :]
+        self.needs_input, self.eof = not self._pending, self._inner.eof
         return output
 
 

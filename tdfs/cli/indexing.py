@@ -40,6 +40,19 @@ _FILE = click.Path(path_type=Path, readable=False)
 @click.option(
     "--split", type=options.SPLITS, help="The dot of a file name that ends its key. Default: first."
 )
+@click.option("--key", metavar="REGEX", help="Finds (?P<key>...) in each member's path.")
+@click.option(
+    "--key-field", metavar="FIELD", help="The field that is the key of MDS and TensorDict rows."
+)
+@click.option(
+    "--recursive/--no-recursive", default=None, help="Make shards of tars and zips inside archives."
+)
+@click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these files out. Repeatable.")
+@click.option(
+    "--order",
+    type=click.Choice(["name", "arrival"]),
+    help="arrival puts new shards last. Default: name.",
+)
 @click.option(
     "--column",
     metavar="NAME=FIELD",
@@ -52,18 +65,17 @@ def index(
     sources: Sequence[str],
     output: Path | None,
     jobs: int | None,
-    hashes: bool | None,
-    on_error: str | None,
-    split: str | None,
+    exclude: Sequence[str],
     column: Sequence[str],
     scheduler: str | None,
     part: str | None,
+    **chosen: object,
 ) -> None:
     """Build an index, or refresh it. Options stay as they were unless given again."""
-    from indexer import Request, refresh
+    from indexer import OpenShards, Request, key_field_hint, refresh
 
-    columns = options.parse_columns(column) if column else None
-    chosen = {"hashes": hashes, "on_error": on_error, "split": split, "columns": columns}
+    chosen["columns"] = options.parse_columns(column) if column else None
+    chosen["exclude"] = list(filter(None, exclude)) if exclude else None
     try:
         request = Request(output, jobs, chosen, part=_parse_part(part) if part else None)
     except ValueError as error:
@@ -79,6 +91,10 @@ def index(
         except ShardError as error:
             remedy = error.remedy or _remedy(error, sources)
             raise ShardError(error.cause, shard=error.shard, remedy=remedy) from None
+    if outcome.scanned and (
+        hint := key_field_hint(OpenShards(outcome.catalog, None, request.access))
+    ):
+        outcome = outcome._replace(remarks=[*outcome.remarks, hint])
     report(outcome)
 
 

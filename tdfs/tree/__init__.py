@@ -45,6 +45,8 @@ def _top_of(shards: OpenShards, view: TreeView) -> Directory:
         return _Overlay(archives, tables) if tables else archives
     top = FixedDirectory(mtime)
     for number, row in rows.items():
+        if row.inside:
+            continue  # it is found in the shard that holds it
         directory: Directory
         if _is_table(row):
             directory = _rows(shards, number, row)
@@ -65,9 +67,10 @@ def paths_of(shards: OpenShards, location: Location) -> list[str]:
     """Where a sample's bytes are in the `shards` view."""
     shard = shards[int(shards.catalog.place(np.array([location.index]))[0][0])]
     if not shard.format.has_keys:
-        return [location.key if _is_table(shard.row) else location.shard]
+        return [f"{location.shard}/{location.row}" if _is_table(shard.row) else location.shard]
     (record,) = shards.catalog.records(shard.number, [location.row])
-    return [f"{location.shard}/{member.path}" for member in members_of(record)]
+    paths = [m.path for m in members_of(record)] or [link.member for link in record.links.values()]
+    return [f"{location.shard}/{path}" for path in paths]
 
 
 def _is_table(row: ShardRow) -> bool:

@@ -45,7 +45,7 @@ class ArchiveDirectory(Directory):
 
     def child(self, name: str) -> Node | None:
         if member := self._find(name):
-            return self._node(member)
+            return None if self._is_laid_over(member) else self._node(member)
         stem, extension = name[:-4], name[-4:]
         if self._has_added_files and extension in ADDED_FILES:
             leaf = self._find(stem + LEAF_SUFFIX)
@@ -61,7 +61,10 @@ class ArchiveDirectory(Directory):
         start = len(self._prefix)
         for member in found:
             name = member.path[start:]
-            yield name, self._file(member) if stat.S_ISREG(member.mode) else self._node(member)
+            if stat.S_ISREG(member.mode):
+                yield name, self._file(member)
+            elif not self._is_laid_over(member):
+                yield name, self._node(member)
             if name.endswith(LEAF_SUFFIX) and self._has_added_files and (tensor := _tensor(member)):
                 for extension in ADDED_FILES:
                     added = name.removesuffix(LEAF_SUFFIX) + extension
@@ -71,10 +74,25 @@ class ArchiveDirectory(Directory):
     def _find(self, name: str) -> Member | None:
         return find_member(self._shards.catalog, self._shard, self._prefix + name)
 
+    def _inner_shard(self, member: Member) -> int | None:
+        """An archive that is a shard of its own is recorded as a folder that has bytes."""
+        if not (stat.S_ISDIR(member.mode) and member.size):
+            return None
+        outer = self._shards[member.shard].row.name
+        return self._shards.catalog.shard_named(f"{outer}/{member.path}")
+
+    def _is_laid_over(self, member: Member) -> bool:
+        """In the overlay, an inner shard's files are at the top like any other shard's."""
+        return self._shard is None and self._inner_shard(member) is not None
+
     def _node(self, member: Member) -> Node:
         if stat.S_ISREG(member.mode):
             return self._file(member)
         mtime = self._shards[member.shard].row.base_mtime + member.mtime
+        if (inner := self._inner_shard(member)) is not None:
+            return ArchiveDirectory(
+                self._shards, inner, has_added_files=self._has_added_files, mtime=mtime
+            )
         if stat.S_ISDIR(member.mode):
             return ArchiveDirectory(
                 self._shards,

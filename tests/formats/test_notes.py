@@ -13,6 +13,7 @@ from indexer.building.scan import scan_shard
 from indexer.database.rows import Options
 from indexer.formats import open_and_scan
 from indexer.index import open_shards
+from indexer.names import Rules
 from indexer.oddities import Oddity
 from indexer.reading.summary import summarise
 from indexer.storage import open_origin
@@ -50,7 +51,7 @@ def test_dot_folders_below_the_shared_one_hold_no_samples(names, keys, folder):
 def test_a_shard_can_be_scanned_as_it_was_for_format_1(folder):
     tar = tar_of(folder, ["1.x", ".git/2.x", "a/" * 300 + "3.x"])
     assert (
-        open_and_scan(open_origin(str(tar), Access()), Access(), "first", scanner=1)[2].samples == 3
+        open_and_scan(open_origin(str(tar), Access()), Access(), Rules(), scanner=1)[2].samples == 3
     )
 
 

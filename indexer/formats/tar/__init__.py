@@ -7,9 +7,10 @@ from indexer.formats.grouping import group_samples
 from indexer.formats.tar import bulk
 from indexer.formats.tar.entry import BLOCK, MAGIC, USTAR, Entry, EntryReader, is_header, padded
 from indexer.layout import Record
-from indexer.names import Split, normalise
+from indexer.names import Rules, normalise
 from indexer.oddities import Oddity
 from indexer.storage.extents import RUN, SPARSE, ShardStream
+from indexer.storage.stream import Stream
 
 _END_MARK = bytes(2 * BLOCK)
 _RECORD = 20 * BLOCK
@@ -26,10 +27,14 @@ class Tar(Format):
     def recognises(self, head: bytes) -> bool:
         return is_header(head) or head[MAGIC].startswith(USTAR) or head == _END_MARK
 
-    def scan(self, stream: ScanStream, split: Split) -> Contents:
+    def scan(self, stream: ScanStream, rules: Rules) -> Contents:
         listing = _Scanner(stream).scan()
         listing.check_depth(stream)
-        return group_samples(stream, listing, split)
+        return group_samples(stream, listing, rules)
+
+    def has_end(self, file: Stream) -> bool:
+        start = file.size - len(_END_MARK)
+        return start >= 0 and file.read(start, len(_END_MARK)) == _END_MARK
 
     def headers_match(self, stream: ShardStream, record: Record) -> bool:
         reader = EntryReader(stream.name, stream.read_within)

@@ -17,7 +17,7 @@ from indexer.formats.tensordict.meta import MetaReader, is_tensordict_meta
 from indexer.formats.tensordict.saved import Cell, Cells
 from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
 from indexer.layout import Field, Part
-from indexer.names import Split, to_bytes
+from indexer.names import Rules, to_bytes
 from indexer.storage.extents import FILE
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import LocalFolder
@@ -52,7 +52,7 @@ class TensorDictFormat(Zip):
             )
         return is_shard
 
-    def scan(self, stream: ScanStream, split: Split) -> Contents | None:
+    def scan(self, stream: ScanStream, rules: Rules) -> Contents | None:
         is_promised = stream.name.endswith(self.suffixes)
         if isinstance(stream.origin, LocalFolder):
             replay.refuse_unread_folder(stream)
@@ -77,7 +77,7 @@ class TensorDictFormat(Zip):
             cells = root.by_row(()) if root.batch else root.whole(())
             contents = _contents(list(cells), root.batch[0] if root.batch else 1)
         shown = root.leaf_files(None if stream.has_format_1_rules else rows)
-        add_files(contents, unpacked, split, dict(shown))
+        add_files(contents, unpacked, rules.split, dict(shown))
         return contents
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:

@@ -1,0 +1,218 @@
+"""`--exclude`, `--order`, `--recursive` and split archives."""
+
+import gzip
+import os
+import shutil
+import tarfile
+import zipfile
+
+import pytest
+
+from indexer.building import scan
+from indexer.building.verify import unindexed, verify
+from indexer.errors import ShardError, SourceError, StaleShardError, TdfsWarning
+from indexer.index import open_shards
+from indexer.reading.summary import summarise
+from tdfs import Index, build_index
+from tdfs.tree import Tree
+from tests.support.servers import FileServer
+from tests.support.shards import numbered_tar, overwrite, write_tar, write_zip
+from tests.support.tools import run, tdfs
+
+
+def names(index):
+    return [row.name for row in open_shards(index).catalog.shards() if row.samples]
+
+
+def problems(index):
+    found = verify(open_shards(Index(index.path)), deep=True, progress=lambda *_: None)
+    return [(problem.shard, problem.kind) for problem in found]
+
+
+def everything(index):
+    return index.read(slice(None))
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    """The names of the files that are scanned in this process."""
+    seen, original = [], scan.open_and_scan
+
+    def record(origin, *rest):
+        seen.append(os.path.basename(origin.name))
+        return original(origin, *rest)
+
+    monkeypatch.setattr(scan, "open_and_scan", record)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("globs", "kept"),
+    [
+        (["val"], ["a.tar", "train/a.tar", "train/b.tar"]),
+        (["a.*"], ["train/b.tar", "val/b.tar"]),
+        (["train/*.tar", "shards/a.tar"], ["val/b.tar"]),
+        (["{val,train}/b.tar", "shards"], ["a.tar", "train/a.tar"]),
+    ],
+)
+def test_exclude_stays_with_the_index(folder, globs, kept):
+    for name in ["a.tar", "train/a.tar", "train/b.tar", "val/b.tar"]:
+        numbered_tar(folder / name, range(2))
+    below = folder / "**" / "*.tar"
+    matched = build_index(below, exclude=[glob for glob in globs if glob != "shards"])
+    assert len(names(matched)) == len(kept)
+    if "shards" in globs:
+        globs = globs[:1]
+    assert names(build_index(folder, exclude=globs)) == names(Index(folder)) == kept
+    assert not list(unindexed(open_shards(folder), folder))
+    assert len(build_index(folder, exclude=[])) == 8
+
+
+def test_arrival_keeps_every_number(folder):
+    expected = numbered_tar(folder / "m.tar", range(3))
+    (folder / "b.tar").write_bytes(b"half an upload")
+    with pytest.warns(TdfsWarning, match="skipped"):
+        build_index(folder, order="arrival", on_error="skip")
+    expected += numbered_tar(folder / "b.tar", range(3, 6))
+    assert everything(Index(folder)) == expected
+    expected += numbered_tar(folder / "a.tar", range(6, 9))
+    assert everything(Index(folder)) == expected
+    assert names(build_index(folder, order="name")) == ["a.tar", "b.tar", "m.tar"]
+
+
+def tar_of_tars(folder, name="outer.tar"):
+    """Gives each sample's bytes."""
+    work, samples, members = folder.parent / "work", [], {"README.txt": b"read me"}
+    for number in range(3):
+        samples += numbered_tar(work / "inner", range(20 * number, 20 * number + 20), 4000)
+        members[f"train/n{number}.tar"] = (work / "inner").read_bytes()
+    members["z.zip"] = write_zip(work / "z", {"a.txt": b"a"}, zipfile.ZIP_DEFLATED).read_bytes()
+    if name.endswith(".zip"):
+        write_zip(folder / name, members)
+    else:
+        write_tar(folder / name, members, "w:gz" if name.endswith(".gz") else "w")
+    return [{"txt": b"read me"}, *samples, {"txt": b"a"}]
+
+
+@pytest.mark.parametrize("name", ["outer.tar", "outer.tar.gz", "outer.zip"])
+def test_inner_archives_are_shards(folder, tmp_path, scanned, name):
+    expected = tar_of_tars(folder, name)
+    with pytest.warns(TdfsWarning, match="--recursive"):
+        Index(folder)
+    scanned.clear()
+    index = build_index(folder, recursive=True, hash=True)
+    assert everything(index) == expected
+    assert names(index)[1:] == [*(f"{name}/train/n{n}.tar" for n in range(3)), f"{name}/z.zip"]
+    assert Tree(index).find(f"{name}/train/n1.tar/000020.cls").read(0, 2) == b"20"
+    assert "z.zip" not in dict(Tree(index, "merged").top.children())
+    assert summarise(open_shards(index).catalog).bytes == (folder / name).stat().st_size
+    assert not problems(index)
+
+    expected += numbered_tar(folder / "plain.tar", range(2))
+    index = Index(folder).attach(columns={"n": "cls"})
+    assert everything(index) == everything(Index(folder)) == expected
+    assert scanned == [name, "n0.tar", "n1.tar", "n2.tar", "z.zip", "plain.tar"]
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert everything(Index(index.path, root=copy)) == everything(Index(copy)) == expected
+    assert len(scanned) == 6
+    with FileServer(folder) as server:
+        assert everything(Index(index.path, root=server.url)) == expected
+        assert everything(build_index(f"{server.url}/{name}", recursive=True)) == expected[:-2]
+
+
+def test_a_change_inside_an_inner_shard_is_noticed(folder):
+    expected = tar_of_tars(folder)
+    index = build_index(folder, recursive=True)
+    assert everything(index) == expected
+    (folder / "outer.tar").chmod(0o600)
+    assert everything(index) == expected
+    at = (folder / "outer.tar").read_bytes().index(b"000025.bin")
+    overwrite(folder / "outer.tar", at, b"X", keep_time=True)
+    for reader in (index, Index(index.path)):
+        with pytest.raises(StaleShardError):
+            reader.read([26])
+    with pytest.raises(ShardError, match=r"outer\.tar/train/n1\.tar"):
+        Index(folder)
+
+
+def test_inner_shards_are_skipped_excluded_and_merged(folder, tmp_path):
+    inner = write_tar(tmp_path / "inner", {"a.txt": b"a"}).read_bytes()
+    middle = write_tar(tmp_path / "middle", {"deep.tar": inner}).read_bytes()
+    write_tar(folder / "a.tar", {"bad.tar": b"junk" * 300, "m.tar": middle})
+    write_tar(folder / "b.tar", {"i.tar": inner})
+    with pytest.warns(TdfsWarning, match=r"a\.tar/bad\.tar"):
+        build_index(folder, recursive=True, on_error="skip")
+    with pytest.raises(ShardError, match=r"a\.tar/bad\.tar"):
+        build_index(folder, on_error="fail")
+    for part in (0, 1):
+        options = "--recursive", "--exclude", "bad.tar", "--part", f"{part}/2"
+        tdfs("index", folder, *options, "-o", tmp_path / f"{part}.db")
+    done = tdfs("merge", tmp_path / "0.db", tmp_path / "1.db", "-o", tmp_path / "all.db")
+    assert "2 samples in 2 shards" in done.err
+    index = Index(tmp_path / "all.db")
+    assert names(index) == ["a.tar/m.tar/deep.tar", "b.tar/i.tar"]
+    assert everything(index) == [{"txt": b"a"}] * 2
+
+
+def cut_up(folder, name, mark=".", *flags, size=7001):
+    """By GNU split. Gives each sample's bytes."""
+    whole = folder.parent / name
+    samples = numbered_tar(whole, range(30), 2000)
+    if name.endswith(".zip"):
+        with tarfile.open(whole) as tar:
+            members = {member.name: tar.extractfile(member).read() for member in tar}
+        write_zip(whole, members)
+    elif name.endswith(".gz"):
+        numbered_tar(whole.with_name("plain"), range(30), 2000)
+        whole.write_bytes(gzip.compress(whole.with_name("plain").read_bytes()))
+    run("split", "-b", size, *flags, whole, folder / (name + mark))
+    return samples
+
+
+SPLITS = [("x.tar",), ("x.tar.gz", ".part-"), ("x.zip", ".", "--numeric-suffixes=1", "-a3")]
+
+
+@pytest.mark.parametrize("how", SPLITS)
+def test_the_parts_of_an_archive_are_one_shard(folder, tmp_path, scanned, how):
+    expected = cut_up(folder, *how)
+    parts = sorted(folder.iterdir())
+    index = Index(folder)
+    assert (names(index), everything(Index(folder)), scanned) == ([how[0]], expected, [how[0]])
+    assert not problems(index)
+    assert everything(Index(parts[0])) == everything(Index(parts)) == expected
+    assert everything(Index(index.path, root=shutil.copytree(folder, tmp_path / "c"))) == expected
+    with FileServer(folder) as server:
+        assert everything(Index([f"{server.url}/{part.name}" for part in parts])) == expected
+    overwrite(parts[2], 100, b"changed")
+    with pytest.raises(StaleShardError):
+        everything(Index(index.path))
+    assert problems(index) == [(how[0], "changed")]
+
+
+@pytest.mark.parametrize("how", SPLITS)
+@pytest.mark.parametrize("lost", [0, 2, -1])
+def test_a_missing_part_is_named(folder, how, lost):
+    cut_up(folder, *how, size=18 * 1024)
+    parts = sorted(folder.iterdir())
+    parts[lost].unlink()
+    with pytest.raises(SourceError, match=parts[lost].name):
+        Index(folder)
+
+
+@pytest.mark.parametrize(("flags", "size"), [((), 200), (("-d",), 1024)])
+def test_counts_that_grow_longer(folder, flags, size):
+    expected = cut_up(folder, "x.tar", ".", *flags, size=size)
+    assert {len(path.suffix) for path in folder.iterdir()} == {3, 5}
+    assert everything(Index(folder)) == expected
+
+
+def test_parts_that_are_whole_archives_stay_apart(folder):
+    for number in range(2):
+        numbered_tar(folder / f"x.tar.0{number}", range(2))
+    assert names(Index(folder)) == ["x.tar.00", "x.tar.01"]
+
+
+def test_parts_beside_their_whole_are_passed_over(folder):
+    expected = cut_up(folder, "x.tar")
+    shutil.copy(folder.parent / "x.tar", folder)
+    assert everything(Index(folder)) == expected
