@@ -90,7 +90,7 @@ from .reading.keys import (
     to_number,
     to_numbers,
 )
-from .reading.labels import LABEL_FIELD, FolderLabels
+from .reading.labels import LABEL_FIELD, ColumnLabels, FolderLabels, Labels
 from .reading.locate import Fields, locate, select_fields
 from .reading.partners import NO_PARTNER, find_partners
 from .reading.shards import OpenShards, Shard
@@ -137,6 +137,7 @@ __all__ = [
     "Catalog",
     "CheckpointError",
     "Column",
+    "ColumnLabels",
     "Content",
     "DamagedShardError",
     "DecodeError",
@@ -153,6 +154,7 @@ __all__ = [
     "IndexFileError",
     "Integers",
     "KeyColumns",
+    "Labels",
     "Location",
     "Member",
     "MountError",

@@ -69,7 +69,7 @@ def location_of(shards: OpenShards, index: SupportsIndex) -> Location:
     places, rows = catalog.place(np.array([number]))
     shard, row = shards[int(places[0])], int(rows[0])
     key = f"{shard.row.name}/{row}"
-    if shard.format.has_keys:
+    if shard.has_keys:
         key = to_text(catalog.keys(shard.number, range(row, row + 1))[0])
     return Location(number, shard.row.name, row, key)
 
@@ -116,6 +116,6 @@ def _is_meant(shard: Shard, name: str | None) -> bool:
 def _by_shard_and_row(shards: OpenShards, key: str) -> list[tuple[int, int]]:
     name, _, row = key.rpartition("/")
     number = shards.catalog.shard_named(name) if row.isdecimal() and len(row) <= 18 else None
-    if number is None or not shards[number].row.samples or shards[number].format.has_keys:
+    if number is None or not shards[number].row.samples or shards[number].has_keys:
         return []
     return [(number, int(row))]

@@ -1,15 +1,22 @@
-"""Classes from the names of the folders that samples are in."""
+"""Classes, from the folders or shards that samples are in, or from a column."""
 
 import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from indexer.database import query
 from indexer.database.catalog import Catalog
+from indexer.database.lookup import column_names, look_up
 from indexer.errors import QueryError, TdfsWarning
 from indexer.formats import FORMATS
 from indexer.names import folder_of, natural_key, to_text
+from indexer.reading.column_arrays import read_column
+from indexer.units import counted
 
 LABEL_FIELD = "label"
 
@@ -22,7 +29,8 @@ class FolderLabels:
     """Numbers the names in sorted order, as torchvision's ImageFolder does."""
 
     def __init__(self, catalog: Catalog) -> None:
-        _check_fits(catalog)
+        _check_has_folders(catalog)
+        _check_hides_nothing(catalog, "folder")
         keys = []
         for shard, key in query.one_key_of_each_folder(catalog):
             if not _parent(key):
@@ -41,6 +49,56 @@ class FolderLabels:
 
     def as_column(self) -> query.KeyColumns:
         return {LABEL_FIELD: lambda key: self.of_key(to_text(key))}
+
+
+class ColumnLabels:
+    """Numbers the values of a column in sorted order. `shard` is a column like any other.
+
+    Attributes:
+        by_number: The label of each sample of the index.
+    """
+
+    def __init__(self, catalog: Catalog, name: str) -> None:
+        _check_hides_nothing(catalog, name)
+        classes, places = _by_shard(catalog) if name == "shard" else _by_value(catalog, name)
+        self.labels = {value: label for label, value in enumerate(classes)}
+        self.by_number = places.astype(np.int64, copy=False)
+
+    def as_column(self) -> query.KeyColumns:
+        return {}  # a key does not tell the label
+
+
+Labels: TypeAlias = FolderLabels | ColumnLabels
+
+
+def _by_shard(catalog: Catalog) -> tuple[list[Any], NDArray[Any]]:
+    rows = [row for row in catalog.shards() if row.samples]
+    names, places = np.unique(np.array([row.name for row in rows], object), return_inverse=True)
+    return names.tolist(), np.repeat(places, [row.samples for row in rows])
+
+
+def _by_value(catalog: Catalog, name: str) -> tuple[list[Any], NDArray[Any]]:
+    names = column_names(catalog)
+    if name.lower() not in map(str.lower, names):
+        raise QueryError(
+            f"{catalog.path}: labels must be 'folder' or a column, not {name!r}. "
+            f"The columns are {', '.join(names)}"
+        )
+    values = read_column(catalog, name, None, query.NO_COLUMNS)
+    missing = np.flatnonzero(
+        np.equal(values, np.array(None)) if values.dtype == object else np.isnan(values)
+    )
+    if len(missing):
+        (key,) = look_up(catalog, "key", missing[:1])
+        lacking = f"{counted(len(missing), 'sample')}, such as {key!r}"
+        raise QueryError(f"{catalog.path}: labels={name!r}, but it has no value for {lacking}")
+    if values.dtype != object:
+        classes, places = np.unique(values, return_inverse=True)
+        return classes.tolist(), places
+    # As SQL sorts them: numbers, then text, then bytes.
+    ordered = sorted(set(values), key=lambda v: (isinstance(v, bytes), isinstance(v, str), v))
+    labels = {value: label for label, value in enumerate(ordered)}
+    return ordered, np.fromiter(map(labels.__getitem__, values), np.int64, len(values))
 
 
 def _parent(key: str) -> str:
@@ -86,11 +144,14 @@ def _stray(keys: list[str]) -> str | None:
     return next(strays, None)
 
 
-def _check_fits(catalog: Catalog) -> None:
+def _check_has_folders(catalog: Catalog) -> None:
     for shard in catalog.shards():
         if shard.samples and not FORMATS[shard.format].has_keys:
             raise QueryError("labels='folder', but only tar and zip have folders", shard=shard.name)
+
+
+def _check_hides_nothing(catalog: Catalog, labels: str) -> None:
     if any(field.name == (LABEL_FIELD,) for field in catalog.fields):
         raise QueryError(
-            f"{catalog.path}: labels='folder' would hide the samples' own field {LABEL_FIELD!r}"
+            f"{catalog.path}: labels={labels!r} would hide the samples' own field {LABEL_FIELD!r}"
         )

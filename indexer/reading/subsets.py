@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from indexer.database import query
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow, stored_integer
-from indexer.formats import FORMATS
 from indexer.layout import FieldName, Integers, Layout
 from indexer.names import to_bytes, to_text
 from indexer.permutation import scramble
@@ -240,14 +239,14 @@ def _hashes(catalog: Catalog, seed: Sequence[int]) -> Iterator[tuple[Integers, N
         for rows in _in_steps(shard.samples):
             names = np.arange(rows.start, rows.stop, dtype=np.uint64)
             numbers = catalog.starts[number] + names.astype(np.int64)
-            if FORMATS[shard.format].has_keys:
+            if catalog.has_keys(shard):
                 names[:] = list(map(xxhash.xxh64_intdigest, catalog.keys(number, rows)))
-            yield numbers, scramble(scramble(names) ^ _salt(shard, seed))
+            yield numbers, scramble(scramble(names) ^ _salt(catalog, shard, seed))
 
 
-def _salt(shard: ShardRow, seed: Sequence[int]) -> np.uint64:
+def _salt(catalog: Catalog, shard: ShardRow, seed: Sequence[int]) -> np.uint64:
     # The folders in a shard's name change when a shard from outside them is added.
     name = to_bytes("/".join([*map(str, seed), shard.name.rpartition("/")[2]]))
     # Without their content, `0/episode.tdz` and `1/episode.tdz` would all be one sample.
-    is_nameless = shard.samples == 1 and not FORMATS[shard.format].has_keys
+    is_nameless = shard.samples == 1 and not catalog.has_keys(shard)
     return np.uint64(xxhash.xxh64_intdigest(name + (shard.fingerprint if is_nameless else b"")))

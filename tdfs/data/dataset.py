@@ -4,9 +4,11 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any
 
 from indexer import (
+    LABEL_FIELD,
+    ColumnLabels,
     Fields,
     FolderLabels,
     Index,
@@ -17,6 +19,7 @@ from indexer import (
     TdfsWarning,
     open_shards,
 )
+from tdfs.data.added_columns import ArrayColumn
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.batches import Samples
 from tdfs.data.decoding import Decode, Decoder
@@ -38,7 +41,8 @@ class IndexedShardDataset(BatchedDataset):
         as_dict: Give plain dicts of tensors and Python values, in place of TensorDicts.
         transform: Applied to each decoded sample, before collation.
         allow_pickle: Unpickle fields that need it, which can run any code.
-        labels: "folder" adds `label`, the place in `classes` of the folder that a sample is in.
+        labels: "folder", "shard" or a column's name. Adds `label`, the place in `classes` of a
+            sample's folder, shard or value.
         root: The folder that the shards are in now, if they have moved without the index.
         storage_options: Credentials and settings for the store behind a URL.
     """
@@ -53,21 +57,27 @@ class IndexedShardDataset(BatchedDataset):
         as_dict: bool = False,
         transform: Callable[[Any], Any] | None = None,
         allow_pickle: bool = False,
-        labels: Literal["folder"] | None = None,
+        labels: str | None = None,
         root: str | os.PathLike[str] | None = None,
         storage_options: StorageOptions | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, not {transform!r}")
-        if labels not in (None, "folder"):
-            raise ValueError(f"labels must be 'folder' or None, not {labels!r}")
+        if not isinstance(labels, str | None):
+            raise ValueError(f"labels must be 'folder', 'shard' or a column's name, not {labels!r}")
         self._traits = Traits(as_dict=as_dict)
         self._decoder = Decoder(decode, allow_pickle)
         self._fields = fields if fields is None or isinstance(fields, str | tuple) else list(fields)
         self.transform = transform
         self.index = Index(index, root=root, storage_options=storage_options)
         shards = open_shards(self.index)
-        self._scope: Scope = Scope(shards, nested, FolderLabels(shards.catalog) if labels else None)
+        self._scope: Scope = Scope(
+            shards, nested, FolderLabels(shards.catalog) if labels == "folder" else None
+        )
+        if labels not in (None, "folder"):
+            classes = ColumnLabels(shards.catalog, str(labels))
+            added = {LABEL_FIELD: ArrayColumn(classes.by_number, None)}
+            self._scope = Scope(shards, nested, classes, added=added)
         renamed = self._recipe.renamed  # an unknown field is an error now, not in a worker
         shown = ((field, renamed.get(field.name, field.name)) for field in shards.catalog.fields)
         if unused := self._decoder.unused_names(shown):

@@ -26,6 +26,7 @@ from indexer import (
     FolderLabels,
     Group,
     Integers,
+    Labels,
     OpenShards,
     PickleNeededError,
     QueryError,
@@ -51,7 +52,7 @@ class Recipe(NamedTuple):
     shards: OpenShards
     selection: frozenset[FieldName] | None  # None for all
     renamed: Mapping[FieldName, FieldName]
-    labels: FolderLabels | None
+    labels: Labels | None
     paths_and_decoders: Callable[[tuple[Field, ...]], list[tuple[KeyPath, FieldDecoder]]]
     as_dict: bool
 
@@ -90,7 +91,7 @@ def make_recipe(
     decoder: Decoder,
     *,
     nested: bool,
-    labels: FolderLabels | None,
+    labels: Labels | None,
     as_dict: bool = False,
 ) -> Recipe:
     """Raises if a field is unknown, or if two would have the same key."""
@@ -172,10 +173,19 @@ def _decode_group(recipe: Recipe, fetched: Fetched, group: Group) -> Decoded:
     if len(keys) > len(positions):
         keys = list(map(keys.__getitem__, positions))
     if recipe.labels:
-        columns.append((_LABEL, _LABEL.name, torch.tensor(list(map(recipe.labels.of_key, keys)))))
+        columns.append((_LABEL, _LABEL.name, _labels(recipe.labels, fetched, positions, keys)))
     if keys[0] is not None:
         columns.append((_KEY, _KEY.name, keys))
     return Decoded(positions, columns)
+
+
+def _labels(
+    labels: Labels, fetched: Fetched, positions: list[int], keys: list[str]
+) -> torch.Tensor:
+    if isinstance(labels, FolderLabels):
+        return torch.tensor(list(map(labels.of_key, keys)))
+    numbers = fetched.source.catalog.starts[fetched.shards] + fetched.rows
+    return torch.from_numpy(labels.by_number[numbers[positions]])
 
 
 def _decode_column(

@@ -17,9 +17,9 @@ from indexer import (
     LABEL_FIELD,
     Catalog,
     FieldName,
-    FolderLabels,
     Integers,
     KeyColumns,
+    Labels,
     OpenShards,
     Parameters,
     QueryError,
@@ -60,7 +60,7 @@ class Scope:
 
     shards: OpenShards
     nested: bool
-    labels: FolderLabels | None
+    labels: Labels | None
     subset: Subset | None = None
     splits: int = 0  # a split of a split needs a hash of its own, or it would not be even
     joins: tuple[Join, ...] = ()
@@ -223,7 +223,7 @@ class Scope:
         return subset
 
     def _column_names(self) -> list[str]:
-        return [*column_names(self.catalog), *self._extra, *self.added]
+        return list(dict.fromkeys([*column_names(self.catalog), *self._extra, *self.added]))
 
     def _holds_text(self, name: str) -> bool:
         added = self.added.get(name.lower())

@@ -296,7 +296,7 @@ class BatchedDataset(Dataset[Any], ABC):
         """The folder that each label stands for."""
         if (classes := self._classes()) is None:
             raise AttributeError(
-                "only a dataset with labels='folder' has classes; in a mix, all must have the same"
+                "only a dataset with labels= has classes; in a mix, all must have the same"
             )
         return classes
 
