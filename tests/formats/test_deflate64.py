@@ -11,6 +11,7 @@ import pytest
 from indexer.errors import ShardError, TdfsError
 from tdfs import Index
 from tests.support.shards import overwrite
+from tests.support.tools import run
 
 DATA = random.Random(0).randbytes(30_000) * 4 + bytes(3 << 20)
 
@@ -30,6 +31,7 @@ def shard(folder, monkeypatch):
 
 
 def test_members_are_read(shard):
+    assert run("unzip", "-p", shard, "a.bin").stdout == DATA
     assert Index(shard).read([0]) == [{"bin": DATA, "txt": b"short", "cls": b""}]
 
 

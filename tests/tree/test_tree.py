@@ -124,6 +124,7 @@ def test_a_previews_size_follows_from_dtype_and_shape(dtype, shape, seed):
     assert len(text) == preview.size(dtype, tuple(shape)) < 20_000
 
 
-def test_a_path_deeper_than_pythons_stack(tmp_path):
+def test_a_path_deeper_than_pythons_stack(tmp_path, monkeypatch):
+    monkeypatch.setattr("indexer.formats.archive.MAX_PATH_DEPTH", 2000)  # format 1 had no limit
     top = node_at(write_tar(tmp_path / "a.tar", {"d/" * 1500 + "a.txt": b"deep"}))
     assert Paths(top)[b"/a.tar/" + b"d/" * 1500 + b"a.txt"].read(0, 4) == b"deep"
