@@ -65,6 +65,7 @@ from .limits import (
     MAX_KEY_DEPTH,
     MAX_METADATA_BYTES,
     MAX_PATH_BYTES,
+    MAX_PATH_DEPTH,
     MAX_TENSOR_DIMS,
 )
 from .names import (
@@ -72,6 +73,7 @@ from .names import (
     Split,
     escape_key,
     natural_key,
+    normalise,
     split_path,
     to_bytes,
     to_text,
@@ -124,6 +126,7 @@ __all__ = [
     "MAX_KEY_DEPTH",
     "MAX_METADATA_BYTES",
     "MAX_PATH_BYTES",
+    "MAX_PATH_DEPTH",
     "MAX_TENSOR_DIMS",
     "META",
     "METADATA_FOLDER",
@@ -227,6 +230,7 @@ __all__ = [
     "mount_points",
     "naming_pointers",
     "natural_key",
+    "normalise",
     "open_shards",
     "parse_size",
     "partition",

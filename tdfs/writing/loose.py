@@ -8,6 +8,7 @@ from pathlib import Path
 
 from indexer import (
     MAX_FIELD_BYTES,
+    MAX_PATH_DEPTH,
     Encoding,
     Field,
     Integers,
@@ -72,6 +73,11 @@ class LooseFiles:
                 if cause := _why_left_out(entry, prefix, real, ancestors):
                     self._left_out[cause] += 1
                     self._examples[cause] = min(path, self._examples.get(cause, path))
+                elif path.count("/") >= MAX_PATH_DEPTH:
+                    raise SourceError(
+                        f"{self._folder}: the path {path} is deeper than the limit of "
+                        f"{MAX_PATH_DEPTH} names"
+                    )
                 elif real:
                     yield from self._walk(f"{path}/", (*ancestors, real))
                 else:

@@ -92,7 +92,7 @@ def _add(series: ShardSeries, sample: Sample) -> None:
             raise
         series.settings.warn(
             "some shards end early, since the next sample could not be told from an earlier one "
-            "by its key, or had another number of batch dimensions"
+            "by its key, was not in the same dot folder, or had another number of batch dimensions"
         )
         series.end_shard()
         series.add(sample)

@@ -12,6 +12,7 @@ from indexer import (
     FILE_CODECS,
     MAX_FIELD_BYTES,
     MAX_PATH_BYTES,
+    MAX_PATH_DEPTH,
     METADATA_FOLDER,
     Branch,
     FileBytes,
@@ -21,6 +22,7 @@ from indexer import (
     Stack,
     Typed,
     extension_for,
+    normalise,
     split_path,
     to_bytes,
     without_dot_slash,
@@ -82,6 +84,11 @@ class TarTarget(Target[TarSample]):
     def _field_order(self, sample: TarSample) -> list[str]:
         """Readers take a repeated key for a new sample only if it starts with a repeated field."""
         earlier = self._fields_by_key.get(sample.key)
+        if self._last_key and _dot_folder(sample.key) != _dot_folder(self._last_key):
+            raise ClashError(
+                f"readers pass over a dot folder unless the whole shard is in it, so it cannot "
+                f"share a shard with {self._last_key!r}. Rename the folder."
+            )
         if earlier is None:
             return list(sample.blocks)
         if sample.key == self._last_key or earlier.isdisjoint(sample.blocks):
@@ -239,8 +246,20 @@ def _check_key(key: str, settings: Settings) -> None:
         raise ValueError(
             "readers end a key at the first dot of its last part; replace the dot, as with _"
         )
-    if METADATA_FOLDER.match(key):
+    path = normalise(key)
+    if METADATA_FOLDER.match(path):
         raise ValueError("readers pass over the folders __MACOSX/ and __NAME__/")
+    if "/._" in f"/{path}" or (_dot_folder(path) and "__MACOSX/" in path):
+        raise ValueError("readers pass over this folder, as one that macOS adds to an archive")
+    if path.count("/") >= MAX_PATH_DEPTH:
+        raise ValueError(f"its path is deeper than the limit of {MAX_PATH_DEPTH} names")
+
+
+def _dot_folder(key: str) -> str:
+    """The path of the innermost dot folder that the key is in, if it is in any."""
+    path = f"/{normalise(key)}" if "." in key else ""
+    start = path.rfind("/.")
+    return "" if start < 0 else path[: path.index("/", start + 1)]
 
 
 def _check_field(path: tuple[str, ...]) -> None:
