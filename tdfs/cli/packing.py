@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     "--max-bytes", metavar="SIZE", help="The largest shard. Default, with neither limit: 1GB."
 )
 @click.option("--shuffle", metavar="SEED", type=int, help="Shuffle all the samples.")
+@click.option(
+    "--keep-together", metavar="COLUMN", help="Never part a run of equal values. May be a field."
+)
 @click.option("--where", metavar="SQL", help="A condition on the `samples` view.")
 @click.option("--field", metavar="NAME", multiple=True, help="Keep only this field. Repeatable.")
 @click.option("--files", is_flag=True, help="SOURCE is a folder of loose files.")
@@ -44,6 +47,7 @@ def pack(
     max_samples: int | None,
     max_bytes: str | None,
     shuffle: int | None,
+    keep_together: str | None,
     where: str | None,
     field: tuple[str, ...],
     files: bool,
@@ -64,6 +68,7 @@ def pack(
     names, limits = _parse_output(pattern, max_samples, max_bytes)
     for is_wrong, cause in (
         (files and (where is not None or field or root), "--where, --field and --root need shards"),
+        (files and keep_together is not None, "--keep-together needs shards; pack the files first"),
         (split and not files, "--split goes with --files; shards are split as they were indexed"),
         (nested and names.suffix != ".tdz", "--nested needs a pattern that ends in .tdz"),
         (files and Path(source).resolve() == names.folder, "the shards would be among the files"),
@@ -74,6 +79,7 @@ def pack(
     stored = StoredSamples(nested=nested, allow_pickle=allow_pickle)
     samples: SampleSource
     key_split: Split
+    together = None
     with ExitStack() as stack:
         if files:
             key_split = split or "first"
@@ -84,6 +90,7 @@ def pack(
             _check_overlap(source, shards, names)
             key_split = shards.catalog.options.split
             samples = ShardSource(shards, stored, where=where, fields=list(field))
+            together = None if keep_together is None else samples.values(keep_together)
         for what in samples.left_out():
             _warn(f"not packed: {what}")
         if not len(samples):
@@ -98,7 +105,7 @@ def pack(
             split=key_split,
         )
         with progress_bar("Packing") as progress:
-            pack(samples, series, seed=shuffle, progress=progress)
+            pack(samples, series, seed=shuffle, progress=progress, together=together)
     _index_and_report(series)
 
 

@@ -8,7 +8,8 @@ import re
 import shutil
 import uuid
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -46,12 +47,18 @@ class Pattern:
 
     def existing(self) -> list[Path]:
         """The files that have one of its names, in order."""
+        return list(map(self.path, sorted(self._numbers())))
+
+    def next_number(self) -> int:
+        """One more than the highest that is taken."""
+        return max(self._numbers(), default=-1) + 1
+
+    def _numbers(self) -> list[int]:
         try:
             names = os.listdir(self.folder)
         except FileNotFoundError:
             return []
-        numbers = (self._number_of(name) for name in names)
-        return list(map(self.path, sorted(number for number in numbers if number is not None)))
+        return [number for name in names if (number := self._number_of(name)) is not None]
 
     def _number_of(self, name: str) -> int | None:
         digits = name.removeprefix(self._head).removesuffix(self._tail)
@@ -88,16 +95,26 @@ class OutputFolder:
 
     Correctness rests on unique names, fsync and hard links. The lock only tells a live writer's
     drafts from a killed one's.
+
+    Attributes:
+        key_prefix: Keeps the default keys apart from those of every other writer of the pattern.
     """
 
-    def __init__(self, pattern: Pattern, *, overwrite: bool) -> None:
-        self._pattern, self._overwrite = pattern, overwrite
+    def __init__(self, pattern: Pattern, *, overwrite: bool, append: bool) -> None:
+        if append and overwrite:
+            raise ValueError(f"{pattern.text}: append and overwrite cannot go together")
+        if append and not pattern.is_numbered:
+            raise ValueError(f"{pattern.text}: appending needs a number in the name, such as %05d")
+        self._pattern, self._overwrite, self._append = pattern, overwrite, append
         digest = hashlib.sha256(os.fsencode(pattern.path(0).name)).hexdigest()[:16]
         self._drafts = pattern.folder / f".tdfs-writing-{digest}"
         self.published: list[Path] = []
         self._held_back: list[Path] = []
         self._lock: weakref.finalize[[int], OutputFolder] | None = None
-        existing = pattern.existing()
+        self._number, self.key_prefix = 0, ""  # of the next shard to be published
+        if append:
+            self._start_appending()
+        existing = [] if append else pattern.existing()
         if existing and not overwrite:
             in_all = f" ({counted(len(existing), 'shard')} in all)" if existing[1:] else ""
             raise ShardExistsError(
@@ -112,15 +129,19 @@ class OutputFolder:
 
     @property
     def _next_number(self) -> int:
-        return len(self.published) + len(self._held_back)
+        return self._number + len(self._held_back)
 
     @property
     def next_path(self) -> Path:
         return self._pattern.path(self._next_number)
 
     def new_draft(self) -> BinaryIO:
-        if self._lock is None:
-            self._claim()
+        if self._lock is None and not self._claim(self._drafts):
+            raise WriteError(
+                "another writer is writing these shards",
+                shard=str(self.next_path),
+                remedy="Give each writer a pattern of its own, or let them all append.",
+            )
         return open(self._drafts / f"{self._next_number}-{uuid.uuid4().hex}", "xb")
 
     def accept(self, draft: BinaryIO) -> None:
@@ -153,42 +174,74 @@ class OutputFolder:
                 shutil.rmtree(self._drafts, ignore_errors=True)
             self._lock()
 
-    def _claim(self) -> None:
-        self._drafts.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._drafts, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise WriteError(
-                "another writer is writing these shards",
-                shard=str(self.next_path),
-                remedy="Give each writer a pattern of its own.",
-            ) from None
-        except OSError:
-            abandoned = []  # without locks, nothing says that their writer is dead
-        else:
-            abandoned = list(self._drafts.iterdir())
-        self._lock = weakref.finalize(self, os.close, descriptor)
+    def _start_appending(self) -> None:
+        """Writers that append at the same time each take a slot, with a folder for its drafts."""
+        first = self._drafts
+        slot = next(n for n in count() if self._claim(Path(f"{first}-{n}") if n else first))
+        # Listed under the lock, so the slot's next writer starts after all that this one writes.
+        self._number = self._pattern.next_number()
+        if self._number or slot:
+            self.key_prefix = f"{self._number}_{slot}_"
+
+    def _claim(self, drafts: Path) -> bool:
+        """Take a folder for drafts, unless a live writer has it."""
+        drafts.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            drafts.mkdir()
+        with ExitStack() as unless_claimed:
+            try:
+                descriptor = os.open(drafts, os.O_RDONLY | os.O_DIRECTORY)
+                unless_claimed.callback(os.close, descriptor)
+                # Without locks, nothing says that the writer of other drafts is dead.
+                abandoned = list(drafts.iterdir()) if _lock(descriptor) else []
+                if not os.path.samestat(os.fstat(descriptor), drafts.stat()):
+                    return False
+            except (BlockingIOError, FileNotFoundError):  # its writer is busy, or just closing
+                return False
+            unless_claimed.pop_all()
+        self._drafts, self._lock = drafts, weakref.finalize(self, os.close, descriptor)
         for draft in abandoned:
             draft.unlink(missing_ok=True)
+        return True
 
     def _publish(self, draft: Path) -> None:
-        path = self._pattern.path(len(self.published))
+        path = self._pattern.path
         if self._overwrite:
-            draft.replace(path)
-        elif not _move_if_free(draft, path):
+            draft.replace(path(self._number))
+        elif self._append:
+            self._move_to_the_end(draft)
+        elif not _move_if_free(draft, taken := path(self._number)):
             raise ShardExistsError(
-                "appeared while it was being written", shard=str(path), remedy=_REMEDY
+                "appeared while it was being written", shard=str(taken), remedy=_REMEDY
             )
-        self.published.append(path)
+        self.published.append(path(self._number))
+        self._number += 1
         self._sync()
+
+    def _move_to_the_end(self, draft: Path) -> None:
+        """Other writers may have added shards meanwhile, and someone may have deleted old ones."""
+        pattern = self._pattern
+        if not os.path.lexists(pattern.path(self._number - 1)):
+            self._number = max(self._number, pattern.next_number())
+        while not _move_if_free(draft, pattern.path(self._number)):
+            self._number = max(self._number + 1, pattern.next_number())
 
     def _sync(self) -> None:
         descriptor = os.open(self._pattern.folder, os.O_RDONLY)
         with suppress(OSError):  # not every file system can sync a directory
             os.fsync(descriptor)
         os.close(descriptor)
+
+
+def _lock(descriptor: int) -> bool:
+    """False where the file system has no locks. Raises `BlockingIOError` if this one is held."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
 
 
 def _move_if_free(draft: Path, path: Path) -> bool:

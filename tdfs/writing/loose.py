@@ -48,7 +48,10 @@ class LooseFiles:
             suffixes = self._listing.suffixes(key)
             fields = tuple(Field((suffix[1:],), Encoding.FILE) for suffix in suffixes)
             data = [_read(self._folder / f"{key}{suffix}") for suffix in suffixes]
-            yield self._stored.sample(fields, data, key=key, number=number)
+            try:
+                yield self._stored.sample(fields, data, key=key, number=number)
+            except RefusedSampleError as error:
+                raise self.blame(number, error) from None
 
     def blame(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
         key = self._listing.key(number)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import chain, islice, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,11 +31,11 @@ from indexer import (
 )
 from tdfs.data.naming import check_distinct, nested_names
 from tdfs.writing.folder import Pattern
+from tdfs.writing.runs import Runs, in_reads, value_reader
 from tdfs.writing.series import ShardSeries
 from tdfs.writing.target import ClashError, FieldPath, RefusedSampleError, Sample, blaming
 
 _SAMPLES_PER_STEP = 1024
-_BYTES_PER_READ = 16 << 20
 _PICKLE_REMEDY = "Pass --allow-pickle if you trust the shard, or choose other fields with --field."
 
 
@@ -44,7 +45,10 @@ class SampleSource(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, positions: Integers) -> Iterator[Sample]:
-        """The samples at these positions, in this order, with only a few in memory at once."""
+        """The samples at these positions, in this order, with only a few in memory at once.
+
+        A refusal has been through `blame`.
+        """
 
     def blame(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
         """The error again, saying where the sample with this number is."""
@@ -59,22 +63,46 @@ def pack(
     *,
     seed: int | None,
     progress: Callable[[int, int], None],
+    together: Iterable[Any] | None = None,
 ) -> None:
-    total = len(source)
-    order = None if seed is None else Permutation(total, "pack", seed)
-    try:
-        for start in range(0, total, _SAMPLES_PER_STEP):
+    """`together` has a value for each sample, and no run of equal ones is parted."""
+    total, number = len(source), 0
+
+    def samples_from(first: int) -> Iterator[Sample]:
+        nonlocal number
+        for start in range(first, total, _SAMPLES_PER_STEP):
             progress(start, total)
             positions = np.arange(start, min(start + _SAMPLES_PER_STEP, total))
             for sample in source.read(positions if order is None else order[positions]):
-                try:
-                    _add(series, sample)
-                except RefusedSampleError as error:
-                    raise source.blame(sample.number, error) from None
+                number = sample.number
+                yield sample
+
+    try:
+        order: Runs | Permutation | None
+        if together is None:
+            order = None if seed is None else Permutation(total, "pack", seed)
+            for sample in samples_from(0):
+                _add(series, sample)
+        else:
+            order = Runs(together, seed)
+            _add_runs(series, order, samples_from)
         series.finish()
-    except BaseException:
+    except BaseException as error:
         series.abandon()
+        # A refusal from the source names its sample already.
+        if isinstance(error, RefusedSampleError) and error.key is None and error.shard is None:
+            raise source.blame(number, error) from None
         raise
+
+
+def _add_runs(
+    series: ShardSeries, runs: Runs, samples_from: Callable[[int], Iterator[Sample]]
+) -> None:
+    """A run that overflows a shard is read again for the next, so that none is held in memory."""
+    samples = samples_from(0)
+    for start, stop in pairwise(map(int, runs.bounds)):
+        while not series.add_together(islice(samples, stop - start), stop - start):
+            samples = samples_from(start)
 
 
 def shard_in_the_way(shards: OpenShards, pattern: Pattern) -> str | None:
@@ -90,10 +118,7 @@ def _add(series: ShardSeries, sample: Sample) -> None:
     except ClashError:
         if not series.pattern.is_numbered:
             raise
-        series.settings.warn(
-            "some shards end early, since the next sample could not be told from an earlier one "
-            "by its key, was not in the same dot folder, or had another number of batch dimensions"
-        )
+        series.warn_of_clash()
         series.end_shard()
         series.add(sample)
 
@@ -170,9 +195,17 @@ class ShardSource:
     def read(self, positions: Integers) -> Iterator[Sample]:
         numbers = positions if self._subset is None else self._subset[positions]
         sizes = locate(self._catalog, numbers, self._selection, with_keys=False).sizes()
-        reads = sizes.cumsum() // _BYTES_PER_READ
-        for part in np.split(numbers, np.flatnonzero(np.diff(reads)) + 1):
+        for part in in_reads(numbers, sizes):
             yield from self._samples(part)
+
+    def values(self, name: str) -> Iterator[Any]:
+        """Each sample's value in a column or a field."""
+        read, total = value_reader(self._shards, name), len(self)
+        starts = range(0, total, _SAMPLES_PER_STEP)
+        steps = (np.arange(start, min(start + _SAMPLES_PER_STEP, total)) for start in starts)
+        return chain.from_iterable(
+            read(step if self._subset is None else self._subset[step]) for step in steps
+        )
 
     def blame(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
         located = locate(self._catalog, np.array([number]), frozenset())

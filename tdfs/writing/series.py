@@ -1,6 +1,6 @@
 """Dealing samples into one shard after another, and indexing the shards at the end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -24,7 +24,7 @@ from indexer import (
 )
 from tdfs.writing.folder import OutputFolder, Pattern
 from tdfs.writing.tar import TarTarget, ZstdTarTarget
-from tdfs.writing.target import RefusedSampleError, Sample, Settings, Target, WriteError
+from tdfs.writing.target import ClashError, RefusedSampleError, Sample, Settings, Target, WriteError
 from tdfs.writing.tdz import TdzTarget
 
 DEFAULT_MAX_BYTES = 10**9
@@ -67,17 +67,19 @@ class ShardSeries:
         *,
         warn: Callable[[str], None],
         overwrite: bool = False,
+        append: bool = False,
         allow_pickle: bool = False,
         split: Split = "first",
     ) -> None:
         self.pattern, self._limits = pattern, limits
-        self.settings = Settings(cache(warn), allow_pickle, split)  # each warning is given once
         try:
-            self._folder = OutputFolder(pattern, overwrite=overwrite)
+            self._folder = OutputFolder(pattern, overwrite=overwrite, append=append)
         except WriteError:
             raise
         except OSError as error:
             raise WriteError(f"{pattern.folder}: cannot write there: {reason(error)}") from None
+        warn_once = cache(warn)
+        self.settings = Settings(warn_once, allow_pickle, split, self._folder.key_prefix)
         self._kind = _TARGETS[pattern.suffix]
         self._open: tuple[Target[Any], BinaryIO] | None = None
         self._handles = ExitStack()
@@ -95,16 +97,70 @@ class ShardSeries:
         """Those that only `finish` would keep."""
         return 0 if self._is_abandoned else self.samples - self._published_samples()
 
-    def add(self, sample: Sample) -> None:
+    def encode(self, sample: Sample) -> Any:
         self._require_sound()
-        encoded = self._kind.encode(sample, self.settings)
+        return self._kind.encode(sample, self.settings)
+
+    def encode_batch(self, batch: Any, first: Any) -> Sequence[Any] | None:
+        return self._kind.encode_batch(batch, first)
+
+    def add(self, sample: Sample) -> None:
+        encoded = self.encode(sample)
         with self._writing():
-            target = self._target_with_room(encoded)
-            target.add(encoded)
-            self._in_open_shard += 1
-            self.samples += 1
-            if self._in_open_shard == self._limits.samples:
+            self._target_with_room(encoded, self.settings.warn).add(encoded)
+            self._count(1)
+
+    def extend(self, batch: Sequence[Any]) -> None:
+        """Add all of a batch's encoded rows, or none."""
+        remarks: list[str] = []  # held back, since a warning may be raised as an error
+        with self._writing():
+            self._target().check(batch)
+            row = 0
+            while row < len(batch):
+                encoded = batch[row]
+                target = self._target_with_room(encoded, remarks.append)
+                target.add(encoded)
+                room = self._limits.samples and self._limits.samples - self._in_open_shard - 1
+                following = range(row + 1, len(batch))[:room]
+                added = 1 + target.add_following(batch, following, self._limits.bytes)
+                self._count(added)
+                row += added
+        for remark in remarks:
+            self.settings.warn(remark)
+
+    def add_together(self, samples: Iterable[Sample], count: int) -> bool:
+        """Add `count` samples to one shard, which goes over the limits only if it has no others.
+
+        False means that the open shard had no room for them all and was ended without any of them,
+        so they must be given again. After a refusal, the series must be abandoned.
+        """
+        most_samples, most_bytes = self._limits
+        if most_samples and self._in_open_shard + count > most_samples:
+            self.end_shard()
+        with self._writing():
+            target = self._target()
+            take_back = target.mark()
+        can_move = self._in_open_shard > 0 and self.pattern.is_numbered
+        is_over = bool(most_samples and count > most_samples)
+        for encoded in map(self.encode, samples):
+            with self._writing():
+                is_over = is_over or bool(most_bytes and not target.fits(encoded, most_bytes))
+                if (is_over and can_move) or not self._add_or_warn(target, encoded, can_move):
+                    take_back()
+                    self._end_shard()
+                    return False
+        with self._writing():
+            self._count(count)
+            if is_over:
                 self._end_shard()
+                self.settings.warn("some runs are over the limit; each has a shard to itself")
+        return True
+
+    def warn_of_clash(self) -> None:
+        self.settings.warn(
+            "some shards end early, since the next sample could not be told from an earlier one "
+            "by its key, was not in the same dot folder, or had another number of batch dimensions"
+        )
 
     def end_shard(self) -> None:
         self._require_sound()
@@ -124,22 +180,39 @@ class ShardSeries:
         self._is_abandoned = True
         self._release()
 
-    def _target_with_room(self, encoded: Any) -> Target[Any]:
-        limit = self._limits.bytes
-        if self._open:
-            if not limit or self._open[0].fits(encoded, limit):
-                return self._open[0]
-            self._end_shard()
+    def _target(self) -> Target[Any]:
         if not self._open:
             file = self._handles.enter_context(self._folder.new_draft())
             self._open = self._kind(file, self.settings), file
             self._handles.callback(self._open[0].close)
-        if limit and not self._open[0].fits(encoded, limit):
-            self.settings.warn(
-                f"some samples need more than the limit of {limit:,} bytes; "
-                "each has a shard to itself"
-            )
         return self._open[0]
+
+    def _target_with_room(self, encoded: Any, warn: Callable[[str], None]) -> Target[Any]:
+        limit = self._limits.bytes
+        if limit and not self._target().fits(encoded, limit):
+            self._end_shard()
+            if not self._target().fits(encoded, limit):
+                warn(
+                    f"some samples need more than the limit of {limit:,} bytes; "
+                    "each has a shard to itself"
+                )
+        return self._target()
+
+    def _add_or_warn(self, target: Target[Any], encoded: Any, can_move: bool) -> bool:
+        try:
+            target.add(encoded)
+        except ClashError:
+            if not can_move:
+                raise
+            self.warn_of_clash()
+            return False
+        return True
+
+    def _count(self, added: int) -> None:
+        self._in_open_shard += added
+        self.samples += added
+        if self._in_open_shard == self._limits.samples:
+            self._end_shard()
 
     def _end_shard(self) -> None:
         if self._open and self._in_open_shard:

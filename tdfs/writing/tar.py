@@ -4,8 +4,9 @@ import gzip
 import re
 import struct
 import tarfile
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, BinaryIO, NamedTuple
 
 from indexer import (
@@ -72,26 +73,44 @@ class TarTarget(Target[TarSample]):
         return self._file.tell() + sample.size + len(_END) <= max_bytes
 
     def add(self, sample: TarSample) -> None:
-        for field in self._field_order(sample):
+        earlier = self._fields_by_key.get(sample.key)
+        for field in self._field_order(sample, self._last_key, earlier):
             for block in sample.blocks[field]:
                 self._write(block)
         self._fields_by_key[sample.key] = _shared_set(*sample.blocks)
         self._last_key = sample.key
 
+    def check(self, batch: Sequence[TarSample]) -> None:
+        last_key, fields_by_key = self._last_key, ChainMap({}, self._fields_by_key)
+        for row, sample in enumerate(batch):
+            try:
+                self._field_order(sample, last_key, fields_by_key.get(sample.key))
+            except ClashError as error:
+                error.row = row
+                raise
+            last_key, fields_by_key[sample.key] = sample.key, _shared_set(*sample.blocks)
+
+    def mark(self) -> Callable[[], None]:
+        return partial(_cut, self._file, self._file.tell())
+
     def finish(self) -> None:
         self._write(_END)
 
-    def _field_order(self, sample: TarSample) -> list[str]:
-        """Readers take a repeated key for a new sample only if it starts with a repeated field."""
-        earlier = self._fields_by_key.get(sample.key)
-        if self._last_key and _dot_folder(sample.key) != _dot_folder(self._last_key):
+    def _field_order(
+        self, sample: TarSample, last_key: str | None, earlier: frozenset[str] | None
+    ) -> list[str]:
+        """Readers take a repeated key for a new sample only if it starts with a repeated field.
+
+        `earlier` are the fields of the shard's latest sample with the same key.
+        """
+        if last_key and _dot_folder(sample.key) != _dot_folder(last_key):
             raise ClashError(
-                f"readers pass over a dot folder unless the whole shard is in it, so it cannot "
-                f"share a shard with {self._last_key!r}. Rename the folder."
+                "readers pass over a dot folder unless the whole shard is in it, so it cannot "
+                f"share a shard with {last_key!r}. Rename the folder."
             )
         if earlier is None:
             return list(sample.blocks)
-        if sample.key == self._last_key or earlier.isdisjoint(sample.blocks):
+        if sample.key == last_key or earlier.isdisjoint(sample.blocks):
             raise ClashError(
                 "an earlier sample of the shard has this key, and readers would take the two for "
                 "one. Give it another key."
@@ -115,9 +134,16 @@ class ZstdTarTarget(TarTarget):
             self._frames.end_frame()  # compressing what is waiting may make room
         return self._frames.largest_size(more) <= max_bytes
 
+    def mark(self) -> Callable[[], None]:
+        return self._frames.mark()
+
     def finish(self) -> None:
         super().finish()
         self._frames.finish()
+
+
+def _cut(file: BinaryIO, size: int) -> None:
+    file.truncate(file.seek(size))
 
 
 def _blocks(path: str, data: bytes) -> tuple[bytes, bytes, bytes]:
@@ -134,7 +160,8 @@ def _shared_set(*fields: str) -> frozenset[str]:
 
 def _key_and_files(sample: Sample, settings: Settings) -> tuple[str, dict[str, bytes]]:
     """Files go by what follows the key and its dot, and are read back as this sample."""
-    key = f"{sample.number:09}" if sample.key is None else without_dot_slash(sample.key)
+    default = f"{settings.key_prefix}{sample.number:09}"
+    key = default if sample.key is None else without_dot_slash(sample.key)
     with blaming(()):
         _check_key(key, settings)
     files: dict[str, bytes] = {}
@@ -305,7 +332,17 @@ class _SeekableWriter:
             frame = self._compressor.compress(self._pending)
             self._file.write(frame)
             self._table += _ENTRY.pack(len(frame), len(self._pending))
-            self._pending.clear()
+            self._pending = bytearray()  # a mark may hold the old one
+
+    def mark(self) -> Callable[[], None]:
+        pending = self._pending
+        size, waiting, entries = self._file.tell(), len(pending), len(self._table)
+
+        def take_back() -> None:
+            _cut(self._file, size)
+            self._pending, self._table = pending[:waiting], self._table[:entries]
+
+        return take_back
 
     def largest_size(self, more: int) -> int:
         """The size of the finished file if `more` bytes follow and nothing compresses."""

@@ -1,10 +1,10 @@
 """What a format is given to write, what it must do, and how it refuses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from indexer import Branch, Split, Stack, TdfsError, reason
 
@@ -28,10 +28,11 @@ class Settings:
     warn: Callable[[str], None]
     allow_pickle: bool = False
     split: Split = "first"
+    key_prefix: str = ""  # goes before a number that stands in for a key
 
 
 class Target(ABC, Generic[_Encoded]):
-    """One shard being written. Only `add` and `finish` change what it holds."""
+    """One shard being written."""
 
     @abstractmethod
     def __init__(self, file: BinaryIO, settings: Settings) -> None: ...
@@ -41,6 +42,11 @@ class Target(ABC, Generic[_Encoded]):
     def encode(sample: Sample, settings: Settings) -> _Encoded:
         """Raises `RefusedSampleError` if no shard of this format can hold the sample."""
 
+    @staticmethod
+    def encode_batch(batch: Any, first: _Encoded) -> Sequence[_Encoded] | None:
+        """A shortcut to what `encode` gives for each row of a TensorDict, if there is one."""
+        return None
+
     @abstractmethod
     def fits(self, sample: _Encoded, max_bytes: int) -> bool:
         """Whether the finished file is sure to be within `max_bytes` with the sample in it."""
@@ -48,6 +54,21 @@ class Target(ABC, Generic[_Encoded]):
     @abstractmethod
     def add(self, sample: _Encoded) -> None:
         """Raises `ClashError`, having written nothing, if the sample must go in another shard."""
+
+    @abstractmethod
+    def check(self, batch: Sequence[_Encoded]) -> None:
+        """Raises the `ClashError` that adding all of a batch's rows would, and adds none."""
+
+    def add_following(self, batch: Sequence[_Encoded], rows: range, max_bytes: int | None) -> int:
+        """A shortcut to `fits` and `add` for the rows after the one that was added last.
+
+        Returns how many of them it added, which may be fewer than would fit.
+        """
+        return 0
+
+    @abstractmethod
+    def mark(self) -> Callable[[], None]:
+        """A function that takes back the samples added from now on. Only `finish` may follow it."""
 
     @abstractmethod
     def finish(self) -> None:
@@ -77,6 +98,8 @@ class RefusedSampleError(WriteError, ValueError):
 
 class ClashError(RefusedSampleError):
     """A sample cannot share a shard with those before it, but could start one."""
+
+    row = 0  # of the sample in its batch
 
 
 @contextmanager

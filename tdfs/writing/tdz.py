@@ -9,14 +9,17 @@ import struct
 import tempfile
 import zipfile
 from array import array
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, BinaryIO, TypeAlias
 
 from indexer import LEAF_SUFFIX, META, Encoding, Field, escape_key
 from tdfs.writing.target import ClashError, FieldPath, Sample, Settings, Target
-from tdfs.writing.tdz_rows import ColumnLayout, Row, row_of
+from tdfs.writing.tdz_batch import DenseRows, dense_rows
+from tdfs.writing.tdz_rows import MAX_JSON_BYTES, ColumnLayout, Row, row_of
 
 Chunks: TypeAlias = Iterable[bytes]
 
@@ -28,7 +31,8 @@ _CENTRAL_HEADER = 46 + 28
 _END_RECORDS = 56 + 20 + 22
 _LONGEST_ROW_FOLDER = "2147483647/"
 _GROWTH_BY_STACKING = 32  # of a field's metadata, when it gains the dimension of the rows
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
+_NEXT_TEXT = b"\n"  # between JSON values in the scratch file, none of which holds one
 _LAZY_ROOT = Field((), Encoding.STACK, "", (0,), (None,))
 _STACKED_PICKLE = "pickle.pkl"
 _MODULES = {
@@ -43,7 +47,11 @@ class TdzTarget(Target[Row]):
     def __init__(self, file: BinaryIO, settings: Settings) -> None:
         self._file = file
         self._scratch = tempfile.TemporaryFile(dir=os.path.dirname(file.name))  # noqa: SIM115
-        self._bounds = array("q", [0])  # of each cell in the scratch file
+        # The scratch file is a series of blocks. A block has a cell for each field, with the
+        # values of one row, or of many rows of a dense batch.
+        self._block_rows = array("q")
+        self._bounds = array("q", [0])  # of each cell
+        self._data_bytes = 0
         self._rows: list[tuple[Field, ...]] = []
         self._distinct: dict[tuple[Field, ...], tuple[Field, ...]] = {}
         self._columns: ColumnLayout | None = None
@@ -54,25 +62,65 @@ class TdzTarget(Target[Row]):
     def encode(sample: Sample, settings: Settings) -> Row:
         return row_of(sample, allow_pickle=settings.allow_pickle)
 
+    @staticmethod
+    def encode_batch(batch: Any, first: Row) -> DenseRows | None:
+        return dense_rows(batch, first)
+
     def fits(self, sample: Row, max_bytes: int) -> bool:
         columns = self._columns_with(sample)
         if columns and columns.is_loadable:
             overhead = _overhead_by_column(columns, len(self._rows) + 1)
         else:
             overhead = self._lazy_overhead + _overhead(sample.fields)
-        return self._bounds[-1] + sum(map(len, sample.data)) + overhead + _END_RECORDS <= max_bytes
+        return self._data_bytes + sum(map(len, sample.data)) + overhead + _END_RECORDS <= max_bytes
 
     def add(self, sample: Row) -> None:
-        if self._rows and sample.rank != self._rank:
-            raise ClashError(
-                f"its batch size has {sample.rank} dimensions, but those before it in the shard "
-                f"have {self._rank}. To write each row of a batch, loop over it."
-            )
-        for data in sample.data:
-            self._bounds.append(self._bounds[-1] + self._scratch.write(data))
+        self.check([sample])
         self._columns, self._rank = self._columns_with(sample), sample.rank
-        self._rows.append(self._distinct.setdefault(sample.fields, sample.fields))
-        self._lazy_overhead += _overhead(sample.fields)
+        self._add_block(sample.fields, sample.data, 1)
+        self._data_bytes += sum(map(len, sample.data))
+
+    def check(self, batch: Sequence[Row]) -> None:
+        if self._rows and (rank := batch[0].rank) != self._rank:
+            raise ClashError(
+                f"its batch size has {rank} dimensions, but those before it in the shard "
+                f"have {self._rank}. To write each row of a batch, use extend."
+            )
+
+    def add_following(self, batch: Sequence[Row], rows: range, max_bytes: int | None) -> int:
+        columns = self._columns
+        if not (isinstance(batch, DenseRows) and columns and columns.is_loadable):
+            return 0
+
+        def data_bytes(count: int) -> int:
+            return count * batch.tensor_bytes + batch.json_bytes(rows[:count])
+
+        def json_bytes(count: int) -> int:
+            return columns.json_bytes + batch.json_bytes(rows[:count]) + count * batch.json_columns
+
+        def is_too_many(count: int) -> bool:
+            overhead = _overhead_by_column(columns, len(self._rows) + count) + _END_RECORDS
+            size = self._data_bytes + data_bytes(count) + overhead
+            return json_bytes(count) > MAX_JSON_BYTES or bool(max_bytes and size > max_bytes)
+
+        count = bisect_left(range(1, len(rows) + 1), True, key=is_too_many)
+        if count:
+            parts = (column[rows.start : rows.start + count] for column in batch.columns)
+            cells = (_NEXT_TEXT.join(p) if isinstance(p, list) else p.ravel().data for p in parts)
+            self._add_block(batch.fields, cells, count)
+            self._columns = replace(columns, json_bytes=json_bytes(count))
+            self._data_bytes += data_bytes(count)
+        return count
+
+    def mark(self) -> Callable[[], None]:
+        blocks, cells, rows = len(self._block_rows), len(self._bounds), len(self._rows)
+        columns = self._columns
+
+        def take_back() -> None:
+            del self._block_rows[blocks:], self._bounds[cells:], self._rows[rows:]
+            self._columns = columns
+
+        return take_back
 
     def finish(self) -> None:
         self._scratch.flush()
@@ -92,13 +140,32 @@ class TdzTarget(Target[Row]):
             return ColumnLayout.of(row)
         return self._columns.with_row(row) if self._columns else None
 
+    def _add_block(
+        self, fields: tuple[Field, ...], cells: Iterable[bytes | memoryview], rows: int
+    ) -> None:
+        for data in cells:
+            self._bounds.append(self._bounds[-1] + self._scratch.write(data))
+        self._block_rows.append(rows)
+        self._rows += [self._distinct.setdefault(fields, fields)] * rows
+        self._lazy_overhead += _overhead(fields) * rows
+
     def _by_row(self) -> Iterator[tuple[str, Chunks]]:
         yield from _saved_files([(_LAZY_ROOT, ())], "")
-        first = 0
-        for number, fields in enumerate(self._rows):
-            cells = ((field, [self._cell(cell)]) for cell, field in enumerate(fields, first))
-            yield from _saved_files(cells, f"{number}/")
-            first += len(fields)
+        first_cell, first_row = 0, 0
+        for rows in self._block_rows:
+            fields = self._rows[first_row]
+            columns = [self._values(at, field, rows) for at, field in enumerate(fields, first_cell)]
+            for number, values in enumerate(zip(*columns, strict=True), first_row):
+                yield from _saved_files(zip(fields, values, strict=True), f"{number}/")
+            first_cell, first_row = first_cell + len(fields), first_row + rows
+
+    def _values(self, cell: int, field: Field, rows: int) -> Iterator[Chunks]:
+        """Each row's part of a cell."""
+        start, end = self._bounds[cell], self._bounds[cell + 1]
+        if field.encoding is Encoding.JSON:
+            return ([text] for text in b"".join(self._read(start, end)).split(_NEXT_TEXT))
+        size = (end - start) // rows
+        return (self._read(start + size * n, start + size * (n + 1)) for n in range(rows))
 
     def _by_column(self, columns: ColumnLayout) -> Iterator[tuple[str, Chunks]]:
         return _saved_files((self._column(columns, at) for at in range(len(columns.fields))), "")
@@ -111,30 +178,33 @@ class TdzTarget(Target[Row]):
             field = field._replace(encoding=Encoding.NESTED, shape=(len(field.shape), *shapes))
         else:
             names = (None, *field.dim_names) if field.dim_names else ()
-            field = field._replace(shape=(len(cells), *field.shape), dim_names=names)
+            field = field._replace(shape=(len(self._rows), *field.shape), dim_names=names)
         if field.encoding is Encoding.JSON:
-            return field, chain([b"["], self._joined(cells, b","), [b"]"])
+            texts = (chunk.replace(_NEXT_TEXT, b",") for chunk in self._joined(cells, _NEXT_TEXT))
+            return field, chain([b"["], texts, [b"]"])
         return field, self._joined(cells, b"")
 
     def _joined(self, cells: range, separator: bytes) -> Iterator[bytes]:
-        chunk = bytearray()
+        """In large chunks, since each costs a call of `zipfile`."""
+        pieces, size = [], 0
         for cell in cells:
-            if cell != cells[0]:
-                chunk += separator
-            chunk += self._cell(cell)
-            if len(chunk) >= _CHUNK or cell == cells[-1]:
-                yield bytes(chunk)
-                chunk.clear()
+            if separator and cell != cells[0]:
+                pieces.append(separator)
+            for piece in self._read(self._bounds[cell], self._bounds[cell + 1]):
+                pieces.append(piece)
+                size += len(piece)
+                if size >= _CHUNK:
+                    yield b"".join(pieces)
+                    pieces, size = [], 0
+        yield b"".join(pieces)
 
-    def _cell(self, cell: int) -> bytes:
-        start, end = self._bounds[cell], self._bounds[cell + 1]
-        pieces = []
-        while start < end:  # one call reads no more than 2 GiB
-            pieces.append(os.pread(self._scratch.fileno(), end - start, start))
-            if not pieces[-1]:
+    def _read(self, start: int, end: int) -> Iterator[bytes]:
+        while start < end:
+            piece = os.pread(self._scratch.fileno(), min(end - start, _CHUNK), start)
+            if not piece:
                 raise OSError("the scratch file was cut short")
-            start += len(pieces[-1])
-        return b"".join(pieces)
+            start += len(piece)
+            yield piece
 
     def _member(self, path: str) -> zipfile.ZipInfo:
         member = zipfile.ZipInfo(path)

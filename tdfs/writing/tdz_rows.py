@@ -36,6 +36,7 @@ from indexer import (
 from tdfs.writing.target import FieldPath, Sample, blaming
 from tdfs.writing.typed import check_depth, is_torch, typed
 
+MAX_JSON_BYTES = MAX_METADATA_BYTES // 2
 _ALLOW_PICKLE = "allow_pickle=True (--allow-pickle)"
 
 
@@ -135,7 +136,7 @@ def _check_key(key: str, field: Field, data: bytes, parent: Branch) -> None:
     path = "/".join(escape_key(str(step)) for step in field.path)
     if len(path.encode()) > MAX_PATH_BYTES // 2:
         raise ValueError(f"its name is over the limit of {MAX_PATH_BYTES // 2} bytes")
-    limit = MAX_METADATA_BYTES // 2 if field.encoding is Encoding.JSON else MAX_FIELD_BYTES
+    limit = MAX_JSON_BYTES if field.encoding is Encoding.JSON else MAX_FIELD_BYTES
     if len(data) > limit:
         raise ValueError(f"it is over the limit of {limit} bytes")
 
@@ -164,7 +165,7 @@ class ColumnLayout:
     def with_row(self, row: Row) -> "ColumnLayout | None":
         ragged = frozenset() if row.fields == self.fields else _ragged(self.fields, row.fields)
         json_bytes = self.json_bytes + _json_bytes(row)
-        if ragged is None or json_bytes > MAX_METADATA_BYTES // 2:
+        if ragged is None or json_bytes > MAX_JSON_BYTES:
             return None
         lengths = {at: n for at, n in self.list_lengths.items() if _list_length(row.data[at]) == n}
         return replace(

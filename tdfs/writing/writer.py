@@ -3,7 +3,8 @@
 import os
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -13,7 +14,7 @@ import numpy as np
 from indexer import KEY_FIELD, Branch, Index, Opaque, Stack, TdfsWarning, counted, parse_size
 from tdfs.writing.folder import Pattern
 from tdfs.writing.series import ShardLimits, ShardSeries, holds_only, index_alone, index_folder
-from tdfs.writing.target import RefusedSampleError, Sample, WriteError, blaming
+from tdfs.writing.target import ClashError, RefusedSampleError, Sample, WriteError, blaming
 from tdfs.writing.typed import branch_of, is_torch, typed
 
 # webdataset adds these to say where it read a sample, which is no longer true of the copy.
@@ -29,6 +30,7 @@ class ShardWriter:
         max_bytes: The largest size of a shard's file, as a number or as in "500MB".
             With neither limit, shards are of 1 GB.
         overwrite: Replace all the shards that have the pattern's names, on closing.
+        append: Keep those shards, and go on from the highest number.
         allow_pickle: Let a `.tdz` pickle the values that are neither tensors nor JSON.
     """
 
@@ -39,6 +41,7 @@ class ShardWriter:
         max_samples: int | None = None,
         max_bytes: int | str | None = None,
         overwrite: bool = False,
+        append: bool = False,
         allow_pickle: bool = False,
     ) -> None:
         names = Pattern(pattern)
@@ -48,6 +51,7 @@ class ShardWriter:
             ShardLimits.of(names, max_samples, size),
             warn=lambda message: _warn(f"{names.text}: {message}"),
             overwrite=overwrite,
+            append=append,
             allow_pickle=allow_pickle,
         )
         self._is_closed = False
@@ -60,7 +64,7 @@ class ShardWriter:
 
     @property
     def paths(self) -> list[Path]:
-        """The shards that have appeared so far."""
+        """The shards of this writer that have appeared so far."""
         return self._series.paths
 
     @property
@@ -75,18 +79,33 @@ class ShardWriter:
 
     def write(self, sample: Any) -> None:
         """Add a dict or a TensorDict. If it is refused, the writer is as it was before."""
-        if self._is_closed:
-            raise WriteError(f"{self._series.pattern.text}: the writer is closed")
+        self._require_open()
         if not isinstance(sample, Mapping) and not hasattr(sample, "batch_size"):
             raise TypeError(f"a sample is a dict or a TensorDict, not {type(sample).__name__}")
-        number, key = self._series.samples, None
+        with self._as_sample(sample) as prepared:
+            self._series.add(prepared)
+
+    def extend(self, batch: Any) -> None:
+        """Write `batch[0]`, `batch[1]` and so on. If any row is refused, none is written."""
+        self._require_open()
+        if not is_torch(batch) or not hasattr(batch, "batch_size"):
+            raise TypeError(f"a batch is a TensorDict or a tensorclass, not {type(batch).__name__}")
+        if not batch.batch_size:
+            raise ValueError("its batch size is [], so it has no rows; set one, or use write")
+        if not len(batch):
+            return
+
+        def encoded(row: int) -> Any:
+            with self._as_sample(batch[row], row) as prepared:
+                return self._series.encode(prepared)
+
+        first = encoded(0)
+        rows = self._series.encode_batch(batch, first)
         try:
-            with blaming(()):
-                content, key = _content_and_key(sample)
-            self._series.add(Sample(content, key, number))
-        except RefusedSampleError as error:
-            where = f"{self._series.pattern.text}: sample {number if key is None else key!r}"
-            raise error.about(where, shard=None, key=key) from error.__cause__
+            self._series.extend(rows or [first, *map(encoded, range(1, len(batch)))])
+        except ClashError as error:
+            with self._as_sample(batch[error.row], error.row):
+                raise
 
     def close(self) -> None:
         """Finish the last shard, and bring the folder's index up to date."""
@@ -111,6 +130,23 @@ class ShardWriter:
         elif not self._is_closed:
             self._series.abandon()
 
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise WriteError(f"{self._series.pattern.text}: the writer is closed")
+
+    @contextmanager
+    def _as_sample(self, value: Any, row: int | None = None) -> Iterator[Sample]:
+        """A refusal inside the block is given the sample's name, and its row in a batch."""
+        number, key = self._series.samples + (row or 0), None
+        try:
+            with blaming(()):
+                content, key = _content_and_key(value)
+            yield Sample(content, key, number)
+        except RefusedSampleError as error:
+            where = f"{self._series.pattern.text}: sample {number if key is None else key!r}"
+            where += "" if row is None else f" (row {row} of the batch)"
+            raise error.about(where, shard=None, key=key) from error.__cause__
+
 
 def _content_and_key(sample: Any) -> tuple[Branch | Stack, str | None]:
     content = typed(sample) if is_torch(sample) else branch_of(sample)
@@ -122,7 +158,7 @@ def _content_and_key(sample: Any) -> tuple[Branch | Stack, str | None]:
         content.children.pop(name, None)
     key = content.children.pop(KEY_FIELD, None)
     if isinstance(key, Opaque) and key.batch:
-        raise TypeError("it is a batch of samples; loop over it, and write each")
+        raise TypeError("it is a batch of samples; use extend, or loop over it and write each")
     key = key.value if isinstance(key, Opaque) else key
     if not isinstance(key, str | int | np.integer | os.PathLike | None):
         raise TypeError(f"{KEY_FIELD} must be text or a whole number")
