@@ -11,16 +11,20 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer.codecs import plain_parser
+from indexer.codecs import codec_of, is_gzipped, plain_parser
+from indexer.codecs.content import Content, InMemory
+from indexer.codecs.measures import Measure
+from indexer.codecs.serial import gunzip
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import DecodeError, QueryError, TdfsError, reason
 from indexer.formats.base import Contents
-from indexer.layout import Field, Layout, Part
+from indexer.layout import Encoding, Field, Layout, Part
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
 from indexer.storage.stream import Stream
 
 _ROWS_PER_READ, _BYTES_PER_READ = 4096, 8 << 20
+_HEADER_BYTES = 8 << 10  # read at first, and again wherever a header leads further
 _MOST_COMPARED_NAMES = 1000
 # An id such as 000123 is text, and meant to be.
 _NUMBER = re.compile(r"\s*[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\s*")
@@ -144,6 +148,10 @@ def _read_column(
 ) -> StoredValues:
     found: list[Any] = [None] * samples
     for field, spans in by_field.items():
+        if measure := codec_of(field).measures.get(".".join(_inner_path(field, spec) or [])):
+            for row, value in _measured(stream, field, spans, measure):
+                found[row] = value
+            continue
         extract = _extractor(field, spec)
         for rows, offsets, sizes in _in_reads(spans):
             for row, offset, raw in zip(
@@ -161,6 +169,55 @@ def _read_column(
                         remedy="Leave the column out, or such shards with --on-error skip.",
                     ) from None
     return stored_values(found, spec)
+
+
+def _measured(
+    stream: Stream, field: Field, spans: list[_Span], measure: Measure
+) -> Iterator[tuple[int, float | None]]:
+    """Each row with what its header says, or None if that is unreadable."""
+    for row, content in _contents(stream, field, spans):
+        value = None
+        try:
+            if is_gzipped(field):
+                content = InMemory(gunzip(content.read(0, content.size)))
+            value = measure(field, content)
+        except TdfsError:
+            raise
+        except Exception:  # noqa: BLE001  (each parser has errors of its own)
+            pass
+        yield row, value
+
+
+def _contents(stream: Stream, field: Field, spans: list[_Span]) -> Iterator[tuple[int, Content]]:
+    """Each row's field, of which the start has been read."""
+    if field.encoding in (Encoding.TENSOR, Encoding.NESTED):  # whose shapes are in the index
+        yield from ((row, _PartlyRead(stream, offset, size, b"")) for row, offset, size in spans)
+        return
+    sizes = {row: size for row, _, size in spans}
+    if not is_gzipped(field):
+        spans = [(row, offset, min(size, _HEADER_BYTES)) for row, offset, size in spans]
+    for rows, offsets, lengths in _in_reads(spans):
+        for row, offset, head in zip(
+            rows, offsets, stream.read_many(offsets, lengths), strict=True
+        ):
+            yield row, _PartlyRead(stream, offset, sizes[row], head)
+
+
+class _PartlyRead:
+    """A field in a shard. It keeps its start, and the last other block that was asked for."""
+
+    def __init__(self, stream: Stream, offset: int, size: int, head: bytes) -> None:
+        self._stream, self._offset, self.size = stream, offset, size
+        self._blocks = [(0, head)]
+
+    def read(self, offset: int, size: int) -> bytes:
+        for start, block in self._blocks:
+            if start <= offset and offset + size <= start + len(block):
+                return block[offset - start : offset - start + size]
+        length = min(max(size, _HEADER_BYTES), self.size - offset)
+        block = self._stream.read(self._offset + offset, length)
+        self._blocks[1:] = [(offset, block)]
+        return block[:size]
 
 
 def _in_reads(spans: list[_Span]) -> Iterator[Iterator[tuple[int, ...]]]:
@@ -202,7 +259,10 @@ def _choose(layout: Layout, spec: str) -> tuple[int, Field] | None:
 def _extractor(field: Field, spec: str) -> Callable[[bytes], Any]:
     parse, path = plain_parser(field), _inner_path(field, spec) or []
     if parse is None:
-        raise QueryError(f"the column {spec}: {'/'.join(field.name)} holds no number or text")
+        name = "/".join(field.name)
+        offers = " or ".join(f"{name}.{measure}" for measure in codec_of(field).measures)
+        hint = f"; try {offers}" if offers else ""
+        raise QueryError(f"the column {spec}: {name} holds no number or text{hint}")
 
     def extract(raw: bytes) -> Any:
         value = parse(raw)

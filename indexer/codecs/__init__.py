@@ -1,7 +1,8 @@
 """What a field's bytes mean. `table.py` has one entry for each kind of value."""
 
+from indexer.codecs.content import Content
 from indexer.codecs.dtypes import ITEM_SIZES, numpy_dtype
-from indexer.codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS, Content
+from indexer.codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS
 from indexer.codecs.lfs import naming_pointers
 from indexer.codecs.mds_columns import ArrayHeader
 from indexer.codecs.serial import to_json

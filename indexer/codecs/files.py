@@ -3,11 +3,12 @@
 import json
 from functools import cached_property
 from math import prod
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from indexer.codecs import mds_columns, preview
+from indexer.codecs.content import Content, InMemory
 from indexer.codecs.dtypes import ITEM_SIZES, npy_header, numpy_dtype, to_array
 from indexer.codecs.values import Shape
 from indexer.layout import Field
@@ -18,25 +19,12 @@ META = "meta.json"
 RESERVED_KEYS = ("shape", "device", "_type")  # which its metadata uses for itself
 
 
-class Content(Protocol):
-    """The bytes of a file."""
-
-    size: int
-
-    def read(self, offset: int, size: int) -> bytes:
-        """A range that lies within the file."""
-
-
 Files: TypeAlias = dict[str, Content]  # by the ending that each adds to the field's name
 
 
-class _Text:
+class _Text(InMemory):
     def __init__(self, text: str) -> None:
-        self._content = text.encode(errors="replace")
-        self.size = len(self._content)
-
-    def read(self, offset: int, size: int) -> bytes:
-        return self._content[offset : offset + size]
+        super().__init__(text.encode(errors="replace"))
 
 
 class _Npy:

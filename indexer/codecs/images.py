@@ -3,17 +3,19 @@
 import io
 import re
 import struct
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import IO, Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from indexer.codecs.content import Content, ContentFile, peek
 from indexer.codecs.image_faults import find_fault
-from indexer.codecs.pillow_private import data_offset
+from indexer.codecs.pillow_private import data_offset, decoder_arguments
 from indexer.codecs.values import Opaque, RawTensor, Saver
 
 Warn: TypeAlias = Callable[[str], None]  # is told what a result leaves out of its file
@@ -24,6 +26,8 @@ _COMMON_FORMATS = ("JPEG", "PNG")
 _OTHER_FORMATS = ("WEBP", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "AVIF")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+_STRETCHED_GREYS = {"L;2": 85, "L;4": 17}  # what Pillow multiplies them by, to fill 8 bits
+_HEADER_BUFFER = 1024
 _ALPHA_LEFT_OUT = "some images have an alpha channel or a fourth band, which is left out"
 
 # Pillow converts other modes without a word, or fails.
@@ -54,6 +58,34 @@ def to_array(raw: bytes, warn: Warn) -> NDArray[Any]:
     return _despite_metadata(_to_array, raw, warn)
 
 
+def to_stored(raw: bytes, warn: Warn) -> NDArray[Any]:
+    """The image's own channels first, and a palette's numbers in place of its colours."""
+    return _despite_metadata(partial(_to_array, keeps_channels=True), raw, warn)
+
+
+def size_of(content: Content) -> tuple[int, int]:
+    """Width and height, from the header alone."""
+    head = peek(content, 0, 33)
+    # Pillow would read a PNG's metadata, which it may refuse, and all of a WebP.
+    if head.startswith(_PNG_SIGNATURE) and zlib.crc32(head[12:29]).to_bytes(4) == head[29:]:
+        return int.from_bytes(head[16:20]), int.from_bytes(head[20:24])
+    if head[8:12] == b"WEBP" and len(head) >= 30 and (size := _webp_size(head)):
+        return size
+    with ContentFile(content) as file:
+        return _open_file(io.BufferedReader(file, _HEADER_BUFFER), head).size
+
+
+def _webp_size(head: bytes) -> tuple[int, int] | None:
+    def bits(start: int, width: int) -> int:
+        return int.from_bytes(head, "little") >> start & (1 << width) - 1
+
+    if head[12:16] == b"VP8 " and head[23:26] == b"\x9d\x01\x2a":
+        return bits(208, 14), bits(224, 14)
+    if head[12:16] == b"VP8L" and head[20] == 0x2F:
+        return bits(168, 14) + 1, bits(182, 14) + 1
+    return (bits(192, 24) + 1, bits(216, 24) + 1) if head[12:16] == b"VP8X" else None
+
+
 def _to_pillow(raw: bytes, warn: Warn) -> Image.Image:
     image = _open(raw)
     fault = find_fault(image, raw)
@@ -68,16 +100,17 @@ def _to_pillow(raw: bytes, warn: Warn) -> Image.Image:
     return image
 
 
-def _to_array(raw: bytes, warn: Warn) -> NDArray[Any]:
+def _to_array(raw: bytes, warn: Warn, keeps_channels: bool = False) -> NDArray[Any]:
     image = _open(raw)
     fault = find_fault(image, raw)
     left_out = _left_out_by_pillow(image, raw)
     if not fault:
-        pixels = pixels_of(image, warn)
+        pixels = _own_channels(image) if keeps_channels else pixels_of(image, warn)
         if image.mode == "I" and image.format != "TIFF":  # 16 bits, which Pillow holds in 32
             pixels = pixels.astype(np.uint16)
     elif fault.read:
-        pixels = _three_channels(fault.read(partial(_open, raw)), warn)
+        stored = fault.read(partial(_open, raw))
+        pixels = _channels_first(stored) if keeps_channels else _three_channels(stored, warn)
     else:
         raise ValueError(f"Pillow {fault.effect}")
     if left_out:
@@ -101,13 +134,27 @@ def pixels_of(image: Image.Image, warn: Warn) -> NDArray[Any]:
     return colours.reshape(image.height, image.width, 3).transpose(2, 0, 1)
 
 
+def _own_channels(image: Image.Image) -> NDArray[Any]:
+    """Of an image that is not loaded yet."""
+    raw_mode = str(decoder_arguments(image)[0]) if isinstance(image, ImageFile.ImageFile) else ""
+    pixels = _channels_first(np.asarray(image))
+    if image.mode == "1":
+        return pixels.view(np.uint8).clip(max=1)
+    stretch = _STRETCHED_GREYS.get(raw_mode[:3])
+    return pixels // stretch if stretch else pixels
+
+
+def _channels_first(pixels: NDArray[Any]) -> NDArray[Any]:
+    return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+
 def _is_solid(image: Image.Image) -> bool:
     return bool(np.asarray(image.getchannel("A")).min() == 255)
 
 
 def _three_channels(pixels: NDArray[Any], warn: Warn) -> NDArray[Any]:
     """From grey or colour, with or without alpha, channels last."""
-    channels = np.atleast_3d(pixels).transpose(2, 0, 1)
+    channels = _channels_first(pixels)
     if len(channels) in (2, 4):
         if (channels[-1] != np.iinfo(channels.dtype).max).any():
             warn(_ALPHA_LEFT_OUT)
@@ -163,6 +210,10 @@ def mds_array(raw: bytes, warn: Warn) -> NDArray[Any]:
     return pixels_of(image, warn)
 
 
+def mds_stored(raw: bytes) -> NDArray[Any]:
+    return _own_channels(from_mds_pixels(raw))
+
+
 def from_mds_pixels(raw: bytes) -> Image.Image:
     width, height, mode_length = struct.unpack_from("<III", raw)
     mode, pixels = raw[12 : 12 + mode_length].decode(), raw[12 + mode_length :]
@@ -172,15 +223,19 @@ def from_mds_pixels(raw: bytes) -> Image.Image:
 
 
 def _open(raw: bytes) -> ImageFile.ImageFile:
+    return _open_file(io.BytesIO(raw), raw)
+
+
+def _open_file(file: IO[bytes], head: bytes) -> ImageFile.ImageFile:
     with suppress(UnidentifiedImageError):
-        return Image.open(io.BytesIO(raw), formats=_COMMON_FORMATS)
+        return Image.open(file, formats=_COMMON_FORMATS)
     # This imports every plugin, which takes a new worker as long as 20 photos do.
     known = Image.registered_extensions().values()
     try:
-        return Image.open(io.BytesIO(raw), formats=[f for f in _OTHER_FORMATS if f in known])
+        return Image.open(file, formats=[f for f in _OTHER_FORMATS if f in known])
     except UnidentifiedImageError:
         cause = (
-            f"not an image, or of a kind that Pillow does not read (it starts with {raw[:12]!r})"
+            f"not an image, or of a kind that Pillow does not read (it starts with {head[:12]!r})"
         )
         raise ValueError(cause) from None
 

@@ -18,8 +18,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.codecs.content import Content, peek
+from indexer.codecs.extras import import_extra
 from indexer.codecs.lfs import refuse_pointer
-from indexer.codecs.values import Branch, Opaque, RawTensor, Saver, ValueMaker, untyped
+from indexer.codecs.values import Branch, Opaque, Parse, RawTensor, Saver, ValueMaker, untyped
 from indexer.limits import MAX_FIELD_BYTES
 
 _LONGEST_NPY_HEADER = 64 << 10  # NumPy refuses far shorter ones
@@ -27,6 +29,21 @@ _DEFLATE_BEST_RATIO = 1032
 _ORDINARY_RATIO = 16
 _TEN_MAGIC = b"~TenBin~"
 _TEN_ALIGNMENT = 64
+_SAFETENSORS_DTYPES = {
+    **{
+        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+        for kind in ("int", "uint", "float")
+        for bits in (8, 16, 32, 64)
+    },
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 # Every row of a shard is in the one pickle, so it is not loaded again for each.
 _loads_once = lru_cache(8)(pickle.loads)
@@ -102,6 +119,18 @@ def read_json(raw: bytes) -> Any:
     return json.loads(read_utf8(raw).removeprefix("\ufeff"))
 
 
+def read_json_lines(raw: bytes) -> list[Any]:
+    values = []
+    # Not `splitlines`, which also cuts at characters that a JSON string may hold.
+    for number, line in enumerate(read_text(raw).split("\n"), 1):
+        try:
+            if line.strip():
+                values.append(json.loads(line))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number}, column {error.colno}: {error.msg}") from None
+    return values
+
+
 def write_json(value: Any, _: Saver) -> bytes:
     if isinstance(value, str):  # WebDataset takes a string for JSON that is already encoded
         with suppress(ValueError):
@@ -145,6 +174,16 @@ def read_npy(maker: ValueMaker, raw: bytes) -> NDArray[Any]:
         return objects
     values = np.frombuffer(raw, dtype, prod(shape), start)
     return values.reshape(shape, order="F" if is_fortran else "C")
+
+
+def npy_shape(content: Content) -> tuple[int, ...]:
+    head = peek(content, 0, 12)
+    length_end = 10 if head[6:7] == b"\x01" else 12
+    start = length_end + int.from_bytes(head[8:length_end], "little")
+    shape, _, dtype = _npy_header(peek(content, 0, min(start, _LONGEST_NPY_HEADER)))
+    if not dtype.hasobject and start + prod(shape) * dtype.itemsize > content.size:
+        raise ValueError(f"{content.size} bytes are too few for {dtype} {list(shape)}")
+    return shape
 
 
 @lru_cache(256)
@@ -195,6 +234,21 @@ def write_npz(value: Any, saver: Saver) -> bytes:
             data = write_npy(array, saver)
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), data, zipfile.ZIP_DEFLATED)
     return file.getvalue()
+
+
+def safetensors_parser(maker: ValueMaker) -> Parse:
+    safetensors = import_extra("safetensors", "safetensors")
+
+    def tensor(dtype: str, shape: list[int], data: bytes) -> Any:
+        if dtype not in _SAFETENSORS_DTYPES:
+            raise ValueError(f"tensors of {dtype} are not read")
+        return maker.tensor(RawTensor(_SAFETENSORS_DTYPES[dtype], tuple(shape), data))
+
+    def parse(raw: bytes) -> Any:
+        stored = dict(safetensors.deserialize(raw))  # in another order each time
+        return maker.group({name: tensor(**stored[name]) for name in sorted(stored)})
+
+    return parse
 
 
 def read_ten(maker: ValueMaker, raw: bytes) -> list[Any]:

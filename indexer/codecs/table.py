@@ -1,23 +1,28 @@
 """The table of codecs. A new kind of value is one entry in it.
 
 An archive's member is looked up by its extension, an MDS column by its encoding, and a
-TensorDict's entry by its `Encoding`. The functions above the table build its entries.
+TensorDict's entry by its `Encoding`, unless a user asks for a decoder by name.
+The functions above the table build its entries.
 """
 
 import json
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer.codecs import files, mds_columns, serial
+from indexer.codecs import files, mds_columns, measures, serial, sounds
+from indexer.codecs.content import Content
 from indexer.codecs.dtypes import to_array
-from indexer.codecs.files import Content, Files
+from indexer.codecs.files import Files
 from indexer.codecs.lfs import naming_pointers
 from indexer.codecs.mds_columns import ArrayHeader
+from indexer.codecs.measures import Measures
 from indexer.codecs.values import (
     Branch,
     FileBytes,
@@ -62,6 +67,9 @@ class Codec(NamedTuple):
         caveat: What to warn of when this value is encoded.
         is_lossy: Whether encoding changes values, so that a copy must avoid it.
         pixels: For images: the pixels of one, or of its file. Raises `TypeError` if it holds more.
+        holds_images: Whether its parser gives images, in the form that the `ValueMaker` asks for.
+        gives_sound: Whether its parser gives a `Sound`.
+        measures: What a column can take from its header, by name.
     """
 
     describe: Callable[[Field], tuple[str | None, Shape | None]]
@@ -75,6 +83,9 @@ class Codec(NamedTuple):
     caveat: Callable[[Any], str | None] = _nothing
     is_lossy: bool = False
     pixels: Callable[[Any], Any] | None = None
+    holds_images: bool = False
+    gives_sound: bool = False
+    measures: Measures = MappingProxyType({})
 
 
 def _by(parse: Parse) -> Callable[[Field, ValueMaker], Parse]:
@@ -108,7 +119,8 @@ def _image_file(pillow_format: str, *, is_lossy: bool = False) -> Codec:
     def parser(field: Field, maker: ValueMaker) -> Parse:
         from indexer.codecs import images
 
-        read = images.to_pillow if maker.keeps_images else images.to_array
+        to_array = images.to_stored if maker.keeps_channels else images.to_array
+        read = images.to_pillow if maker.keeps_images else to_array
         return partial(read, warn=partial(maker.warn, field))
 
     def encode(value: Any, saver: Saver) -> bytes:
@@ -129,7 +141,16 @@ def _image_file(pillow_format: str, *, is_lossy: bool = False) -> Codec:
             )
         return None
 
-    return _file(parser, encode, is_plain=False, caveat=caveat, is_lossy=is_lossy, pixels=pixels)
+    return _file(
+        parser,
+        encode,
+        is_plain=False,
+        caveat=caveat,
+        is_lossy=is_lossy,
+        pixels=pixels,
+        holds_images=True,
+        measures=measures.OF_IMAGE,
+    )
 
 
 def _column(ending: str, parser: _Parser = _nothing, **more: Any) -> Codec:
@@ -156,6 +177,8 @@ def _file_column(extension: str) -> Codec:
         file.parser,
         is_plain=file.is_plain,
         gives_arrays=file.gives_arrays,
+        holds_images=file.holds_images,
+        measures=file.measures,
         copy=lambda field, raw, *_: FileBytes(raw, extension),
     )
 
@@ -173,15 +196,27 @@ def _list_column(item_encoding: str) -> Codec:
         children = {str(n): codec_of(item).copy(item, data, row, maker) for n, data in items}
         return Branch(children) if children else Opaque([])
 
-    return _column(".bin", parser, is_plain=False, gives_arrays=False, copy=copy)
+    return _column(".bin", parser, is_plain=False, gives_arrays=False, holds_images=True, copy=copy)
 
 
 def _mds_pixels(field: Field, maker: ValueMaker) -> Parse:
-    from indexer.codecs.images import from_mds_pixels, mds_array
+    from indexer.codecs.images import from_mds_pixels, mds_array, mds_stored
 
     if maker.keeps_images:
         return from_mds_pixels
+    if maker.keeps_channels:
+        return mds_stored
     return partial(mds_array, warn=partial(maker.warn, field))
+
+
+def _images_as(**form: bool) -> Codec:
+    """Images in another form, from any field that holds them."""
+
+    def parser(field: Field, maker: ValueMaker) -> Parse | None:
+        codec = codec_of(field) if codec_of(field).holds_images else FILE_CODECS["image"]
+        return codec.parser(field, replace(maker, **form))
+
+    return _file(parser)
 
 
 def _non_tensor(dtype: str, parser: Callable[[Field, ValueMaker], Parse], **more: Any) -> Codec:
@@ -222,7 +257,7 @@ FILE_CODECS = _each(
         "json jsn": _file(_by(serial.read_json), serial.write_json),
         "mp msg msgpack": _file(_by(serial.read_msgpack), serial.write_msgpack),
         "cbor": _file(_by(serial.read_cbor), serial.write_cbor),
-        "npy": _file(_by_maker(serial.read_npy), serial.write_npy),
+        "npy": _file(_by_maker(serial.read_npy), serial.write_npy, measures=measures.OF_NPY),
         "npz": _file(_by_maker(serial.read_npz), serial.write_npz),
         "ten tb": _file(_by_maker(serial.read_ten), serial.write_ten),
         "pkl pickle pyd": _pickled_file(serial.read_pickle, serial.write_pickle),
@@ -238,7 +273,22 @@ FILE_CODECS = _each(
         "avif": _image_file("AVIF"),
     }
 )
-_OTHER_FILE = _file()
+_OTHER_FILE = _file(measures=measures.OF_BYTES)
+
+# What `decode=` takes in place of a function.
+NAMED_CODECS = {
+    "pil": _images_as(keeps_images=True),
+    "stored": _images_as(keeps_channels=True),
+    "audio": _file(lambda *_: sounds.parser(), gives_sound=True),
+    "jsonl": _file(_by(serial.read_json_lines)),
+    "safetensors": _file(lambda _, maker: serial.safetensors_parser(maker)),
+}
+# The extensions that each is meant for, of those that stay bytes unless it is asked for.
+EXTENSIONS_BY_DECODER = {
+    "audio": ("wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff", "au", "caf", "w64", "sph"),
+    "jsonl": ("jsonl", "ndjson"),
+    "safetensors": ("safetensors",),
+}
 
 _MDS_CODECS = _each(
     {
@@ -251,6 +301,7 @@ _MDS_CODECS = _each(
             lambda field, _: partial(mds_columns.read_array, field.dtype),
             header=lambda field: mds_columns.fixed_header(field.dtype),
             files=files.of_mds_array,
+            measures=measures.OF_MDS_ARRAY,
         ),
         "json": _file_column("json"),
         "pkl": _file_column("pkl"),
@@ -259,6 +310,8 @@ _MDS_CODECS = _each(
         "pil": _column(
             ".bin",
             _mds_pixels,
+            holds_images=True,
+            measures=measures.OF_MDS_PIXELS,
             is_plain=False,
             copy=lambda field, raw, *_: Opaque(_mds_pixels(field, _PILLOW)(raw)),
         ),
@@ -267,7 +320,7 @@ _MDS_CODECS = _each(
         "list[pil]": _list_column("pil"),
     }
 )
-_OTHER_COLUMN = _column(".bin")
+_OTHER_COLUMN = _column(".bin", measures=measures.OF_BYTES)
 
 _TENSORDICT_CODECS = {
     Encoding.TENSOR: Codec(
@@ -275,10 +328,12 @@ _TENSORDICT_CODECS = {
         files=files.of_tensor,
         copy=lambda field, raw, *_: RawTensor(field.dtype, field.shape, raw),
         parser=lambda field, _: lambda raw: to_array(raw, field.dtype).reshape(field.shape),
+        measures=measures.OF_TENSOR,
     ),
     Encoding.NESTED: Codec(
         describe=lambda field: (field.dtype, None),
         files=files.of_nested_tensor,
+        measures=measures.OF_NESTED,
         copy=lambda field, raw, *_: RawNestedTensor(field.dtype, field.shape, raw),
         parser=lambda field, maker: (
             lambda raw: maker.nested_tensor(RawNestedTensor(field.dtype, field.shape, raw))
@@ -308,6 +363,11 @@ def codec_of(field: Field) -> Codec:
 def extension_of(field: Field) -> str:
     """What says how an archive's member is decoded: the last dotted part, before any `.gz`."""
     return field.name[-1].removesuffix(".gz").rpartition(".")[2]
+
+
+def is_json(field: Field) -> bool:
+    json_codecs = FILE_CODECS["json"], _MDS_CODECS["json"], _TENSORDICT_CODECS[Encoding.JSON]
+    return codec_of(field) in json_codecs
 
 
 def is_gzipped(field: Field) -> bool:

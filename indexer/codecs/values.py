@@ -98,10 +98,12 @@ class ValueMaker:
     Attributes:
         allow_pickle: Whether to load pickles.
         keeps_images: Whether an image stays a Pillow image, and does not become its pixels.
+        keeps_channels: Whether an image's pixels have its own channels, and not three.
     """
 
     allow_pickle: bool = False
     keeps_images: bool = False
+    keeps_channels: bool = False
 
     def check_pickle(self) -> None:
         """The one gate that comes before anything is unpickled."""
@@ -121,6 +123,9 @@ class ValueMaker:
 
     def group(self, arrays: dict[str, NDArray[Any]]) -> Any:
         return arrays
+
+    def tensor(self, value: RawTensor) -> Any:
+        return value
 
     def nested_tensor(self, value: RawNestedTensor) -> Any:
         return value

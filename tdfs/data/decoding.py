@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from dataclasses import field as dataclass_field
 from math import prod
@@ -14,12 +14,14 @@ import torch
 from numpy.typing import NDArray
 
 from indexer import (
+    NAMED_CODECS,
     ArrayHeader,
     Encoding,
     Field,
     FieldName,
     Parse,
     RawNestedTensor,
+    RawTensor,
     TdfsWarning,
     ValueMaker,
     codec_of,
@@ -31,7 +33,9 @@ from indexer import (
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.tensors import from_bytes, node_of, to_tensor
 
-Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Callable[[bytes], Any]]
+Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], str | Parse]
+
+_ANY_FIELD = Field(("",), Encoding.FILE)
 
 
 class FieldDecoder(NamedTuple):
@@ -40,6 +44,10 @@ class FieldDecoder(NamedTuple):
     parse: Parse | None  # None leaves the bytes as they are
     makes_tensors: bool = False  # whether NumPy values that it gives are to be tensors
     stored_as: ArrayHeader | None = None  # if the bytes are nothing but the values of this array
+
+
+class _UnknownDecoderError(ValueError, TypeError):
+    """Also a TypeError, as for anything else that is no function."""
 
 
 class Decoder:
@@ -51,12 +59,17 @@ class Decoder:
         self._decode = decode
         self._maker = _TensorMaker(allow_pickle, keeps_images=decode == "pil")
         self._overrides = dict(decode) if isinstance(decode, Mapping) else {}
-        for name, function in self._overrides.items():
-            if not callable(function):
-                raise TypeError(f"decode[{name!r}] must be a function of bytes, not {function!r}")
+        for name, choice in self._overrides.items():
+            if isinstance(choice, str) and choice in NAMED_CODECS:
+                NAMED_CODECS[choice].parser(_ANY_FIELD, self._maker)  # names a missing extra now
+            elif not callable(choice):
+                raise (_UnknownDecoderError if isinstance(choice, str) else TypeError)(
+                    f"decode[{name!r}] must be a function of bytes or one of "
+                    f"{', '.join(map(repr, NAMED_CODECS))}, not {choice!r}"
+                )
 
     def functions(self) -> list[NamedFunction]:
-        return [(f"decode[{name!r}]", function) for name, function in self._overrides.items()]
+        return [(f"decode[{name!r}]", f) for name, f in self._overrides.items() if callable(f)]
 
     def unused_names(self, fields: Iterable[tuple[Field, FieldName]]) -> list[str]:
         """Those of the mapping, if not one is for any of the fields, each with its shown name."""
@@ -66,17 +79,19 @@ class Decoder:
 
     def for_field(self, field: Field, shown_as: FieldName) -> FieldDecoder:
         """A function given for the field by name gets its bytes as stored, even if gzipped."""
-        if override := self._override(_own_names(field, shown_as)):
+        if callable(override := self._override(_own_names(field, shown_as))):
             return FieldDecoder(naming_pointers(override), makes_tensors=True)
         if field.is_flat and self._decode is False:
             return FieldDecoder(None)
-        override = self._override(_kind_names(field))
+        override = override or self._override(_kind_names(field))
+        if isinstance(override, str):
+            override = NAMED_CODECS[override].parser(field, self._maker)
         decoder = FieldDecoder(override, makes_tensors=True) if override else self._by_codec(field)
         if decoder.parse or is_gzipped(field):
             return decoder._replace(parse=from_stored(field, decoder.parse or bytes))
         return decoder
 
-    def _override(self, names: list[str | FieldName]) -> Parse | None:
+    def _override(self, names: list[str | FieldName]) -> str | Parse | None:
         return next((self._overrides[name] for name in names if name in self._overrides), None)
 
     def _by_codec(self, field: Field) -> FieldDecoder:
@@ -109,6 +124,9 @@ class _TensorMaker(ValueMaker):
 
     def group(self, arrays: dict[str, NDArray[Any]]) -> Any:
         return node_of({name: to_tensor(array) for name, array in arrays.items()})
+
+    def tensor(self, value: RawTensor) -> torch.Tensor:
+        return from_bytes(np.frombuffer(bytearray(value.data), np.uint8), value.dtype, value.shape)
 
     def nested_tensor(self, value: RawNestedTensor) -> torch.Tensor:
         rank, *dims = value.table

@@ -1,0 +1,129 @@
+"""Columns that are taken from headers."""
+
+import gzip
+import io
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+from tensordict import TensorDict
+
+from indexer.codecs import codec_of
+from indexer.codecs.content import InMemory
+from indexer.layout import Encoding, Field
+from tdfs import IndexedShardDataset, QueryError, RemoteError, build_index
+from tests.support.shards import write_tar, write_zip
+from tests.support.tools import bytes_read
+
+
+def saved(save, *arguments, **options):
+    file = io.BytesIO()
+    save(file, *arguments, **options)
+    return file.getvalue()
+
+
+def image(kind, width, height, **options):
+    noise = np.random.default_rng(0).integers(0, 255, (height, width, 3), np.uint8)
+    return saved(Image.fromarray(noise).save, kind, **options)
+
+
+def sound(kind, frames):
+    noise = np.random.default_rng(0).uniform(-1, 1, frames)
+    return saved(soundfile.write, noise, 8000, format=kind)
+
+
+def columns(index, *names):
+    return [IndexedShardDataset(index).column(name).tolist() for name in names]
+
+
+@pytest.mark.parametrize("container", ["tar", "tar.gz", "zip"])
+@pytest.mark.parametrize("attaches", [False, True])
+def test_each_measure(container, attaches, tmp_path):
+    images = [image(kind, 30, 20) for kind in ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP")]
+    images += [image("JPEG", 30, 20, icc_profile=bytes(200_000))]
+    images += [image("WEBP", 30, 20, lossless=True), image("WEBP", 30, 20, icc_profile=b"x")]
+    members = {}
+    for n, raw in enumerate(images):
+        members[f"{n}.jpg"] = raw
+        members[f"{n}.npy.gz"] = gzip.compress(saved(np.save, np.zeros((n, 5))))
+        members[f"{n}.wav"] = sound(("WAV", "FLAC", "OGG")[n % 3], 4000 * (n + 1))
+        members[f"{n}.json"] = b'{"width": 7}'
+    path = tmp_path / f"a.{container}"
+    if container == "zip":
+        write_zip(path, members, zipfile.ZIP_DEFLATED)
+    else:
+        write_tar(path, members, "w:gz" if "gz" in container else "w")
+    specs = {"w": "jpg.width", "h": "jpg.height", "n": "npy.gz.length", "s": "wav.duration"}
+    specs["said"] = "json.width"
+    index = (
+        build_index(path).attach(columns=specs) if attaches else build_index(path, columns=specs)
+    )
+    seconds = [(n + 1) / 2 for n in range(9)]
+    assert columns(index, *specs) == [[30] * 9, [20] * 9, list(range(9)), seconds, [7] * 9]
+
+
+def test_tensordict_fields(tmp_path):
+    TensorDict({"obs": {"x": torch.zeros(2, 5, 3)}}, [2]).memmap(tmp_path / "td")
+    assert columns(build_index(tmp_path, columns={"n": "obs/x.length"}), "n") == [[5, 5]]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "raw", "name", "expected"),
+    [
+        ("jpeg", image("JPEG", 9, 4), "width", 9),
+        ("pil", struct.pack("<III", 2, 3, 1) + b"L" + bytes(6), "height", 3),
+        ("bytes", sound("WAV", 2000), "duration", 0.25),
+        ("ndarray:uint8", bytes([2 << 2, 3, 2]) + bytes(6), "length", 3),
+    ],
+)
+def test_mds_columns(encoding, raw, name, expected):
+    field = Field(("x",), Encoding.MDS, encoding)
+    assert codec_of(field).measures[name](field, InMemory(raw)) == expected
+
+
+def test_only_headers_are_read(tmp_path):
+    large = {"jpg": image("JPEG", 1500, 1500), "webp": image("WEBP", 900, 900, method=0)}
+    large |= {"flac": sound("FLAC", 500_000), "npy": saved(np.save, np.zeros(200_000))}
+    members = {f"{n}.{field}": raw for n in range(4) for field, raw in large.items()}
+    tar = write_tar(tmp_path / "a.tar", members)
+    specs = {"a": "jpg.width", "b": "webp.width", "c": "flac.duration", "d": "npy.length"}
+    build_index(tar, columns=specs, output=tmp_path / "imports.sqlite")
+    index, before = build_index(tar), bytes_read()
+    index = index.attach(columns=specs)
+    assert bytes_read() - before < tar.stat().st_size / 10
+    assert [values[3] for values in columns(index, *specs)] == [1500, 900, 62.5, 200_000]
+
+
+def test_an_unreadable_header_is_null(tmp_path):
+    good = image("JPEG", 30, 20)
+    members = {"a.jpg": good, "b.jpg": b"<html>", "c.jpg": good[:40], "d.jpg": b""}
+    members |= {"a.wav": sound("WAV", 8000)[:-100], "b.wav": sound("WAV", 8000)}
+    tar = write_tar(tmp_path / "a.tar", sorted(members.items()))
+    index = build_index(tar, columns={"w": "jpg.width", "s": "wav.duration"})
+    nan = float("nan")
+    np.testing.assert_equal(columns(index, "w", "s"), [[30, nan, nan, nan], [nan, 1, nan, nan]])
+
+
+@pytest.mark.parametrize(
+    ("raw", "name"), [(image("JPEG", 9, 9), "width"), (sound("FLAC", 900), "duration")]
+)
+def test_a_failed_read_is_not_taken_for_damage(raw, name):
+    class Failing(InMemory):
+        def read(self, offset, size):
+            if offset + size > 40:
+                raise RemoteError("down")
+            return super().read(offset, size)
+
+    field = Field(("bin",), Encoding.FILE)
+    with pytest.raises(RemoteError):
+        codec_of(field).measures[name](field, Failing(raw))
+
+
+def test_a_wrong_measure_is_answered_with_the_right_ones(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"a.jpg": image("JPEG", 3, 2)})
+    with pytest.raises(QueryError, match=r"try jpg\.width or jpg\.height"):
+        build_index(tar, columns={"w": "jpg.widht"})
