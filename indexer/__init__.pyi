@@ -5,16 +5,22 @@ from .building.discover import find_shards
 from .building.index_files import FOLDER_INDEX
 from .building.jobs import Request
 from .building.parts import SourcePart
+from .building.prospects import Prospects, find_prospects
 from .building.refresh import Outcome, attach, existing_index, merge, refresh
 from .building.spellings import Source, items_of
 from .building.verify import unindexed, verify
+from .building.workers import ProcessPool
+from .codecs.content import Content
 from .codecs.dtypes import ITEM_SIZES
-from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS, Content
+from .codecs.extras import MissingExtraError
+from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS
 from .codecs.lfs import naming_pointers
 from .codecs.mds_columns import ArrayHeader
 from .codecs.serial import to_json
 from .codecs.table import (
+    EXTENSIONS_BY_DECODER,
     FILE_CODECS,
+    NAMED_CODECS,
     codec_of,
     extension_for,
     extension_of,
@@ -114,6 +120,7 @@ from .units import counted, format_size, parse_size
 
 __all__ = [
     "ADDED_FILES",
+    "EXTENSIONS_BY_DECODER",
     "FILESYSTEM_TYPE",
     "FILE_CODECS",
     "FOLDER_INDEX",
@@ -130,6 +137,7 @@ __all__ = [
     "MAX_TENSOR_DIMS",
     "META",
     "METADATA_FOLDER",
+    "NAMED_CODECS",
     "NO_PARTNER",
     "RESERVED_KEYS",
     "Access",
@@ -160,6 +168,7 @@ __all__ = [
     "Labels",
     "Location",
     "Member",
+    "MissingExtraError",
     "MountError",
     "Opaque",
     "OpenShards",
@@ -168,6 +177,8 @@ __all__ = [
     "Parse",
     "Permutation",
     "PickleNeededError",
+    "ProcessPool",
+    "Prospects",
     "QueryError",
     "RawNestedTensor",
     "RawTensor",
@@ -209,6 +220,7 @@ __all__ = [
     "fetch",
     "find_member",
     "find_partners",
+    "find_prospects",
     "find_shards",
     "format_size",
     "from_stored",

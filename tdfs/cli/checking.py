@@ -1,35 +1,68 @@
 """`tdfs verify` and `cache`."""
 
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import click
 
-from indexer import counted, format_size
+from indexer import counted, describe_place, format_size
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
+
+if TYPE_CHECKING:
+    from indexer import OpenShards
+    from tdfs.data.trial import BadField
+
+_NOT_WORTH_DECODING = ("missing", "changed", "unreachable")
 
 
 @click.command(cls=options.SourceCommand)
 @click.option("--deep", is_flag=True, help="Read every byte, and check hashes.")
+@click.option("--decode", is_flag=True, help="Also list every sample that will not decode.")
+@click.option("--json", "as_json", is_flag=True, help="Print an object for each problem.")
 @options.root
-def verify(source: str, deep: bool, root: str | None) -> None:
+def verify(source: str, deep: bool, decode: bool, as_json: bool, root: str | None) -> None:
     """List the shards that are missing, changed or damaged. Changes nothing."""
     from indexer import Access, OpenShards, existing_index, unindexed, verify
 
     access = Access()
     shards = OpenShards(existing_index(source, access), root, access)
     new = list(unindexed(shards, source))  # first, since it learns the source's credentials
-    bad = set()
+    bad, left_out = set(), set()
     with progress_bar("Verifying") as progress:
         for problems in (verify(shards, deep=deep, progress=progress), new):
             for shard, kind, detail in problems:
-                emit(f"{shard}: {kind}: {detail}")
+                problem = {"shard": shard, "kind": kind, "detail": detail}
+                emit(json.dumps(problem) if as_json else f"{shard}: {kind}: {detail}")
                 bad.add(shard)
+                if kind in _NOT_WORTH_DECODING:
+                    left_out.add(shard)
+    bad_samples, last = 0, None
+    for found in _bad_fields(shards, left_out) if decode else ():
+        place = describe_place(None, found.key, field=found.field)
+        line = f"{found.shard}: {found.kind}: {place}: {found.detail}"
+        emit(json.dumps(found._asdict()) if as_json else line)
+        bad.add(found.shard)
+        bad_samples, last = bad_samples + (found.number != last), found.number
     if bad:
-        say(f"Problems in {counted(len(bad), 'shard')}.")
+        samples = f"{counted(bad_samples, 'sample')} will not decode. " if bad_samples else ""
+        say(f"{samples}Problems in {counted(len(bad), 'shard')}.")
         click.get_current_context().exit(1)
     say(f"No problems in {counted(shards.catalog.shard_count, 'shard')}.")
     has_tars = any(row.format == "tar" for row in shards.catalog.shards())
     if deep and has_tars and not shards.catalog.options.hashes:
         say("Only the formats' own checksums were checked. Tar has none: see `tdfs index --hash`.")
+
+
+def _bad_fields(shards: "OpenShards", left_out: set[str]) -> Iterator["BadField"]:
+    from tdfs.data.trial import Trial
+
+    trial = Trial(shards, left_out)
+    with progress_bar("Decoding") as progress:
+        yield from trial.run(progress)
+    for (field, cause), count in trial.untried.items():
+        say(f"warning: {field!r} was not decoded in {counted(count, 'sample')}: {cause}")
 
 
 @click.command()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import chain, groupby
@@ -15,10 +16,12 @@ from tdfs.cli import options
 from tdfs.cli.terminal import emit
 
 if TYPE_CHECKING:
-    from indexer import FieldSummary, Summary
+    from indexer import Catalog, FieldSummary, Prospects, Summary
 
 _LISTED_FIELDS = 100
 _LISTED_SHARDS = 3
+_LISTED_KEYS = 40
+_LISTED_TABLES = 10
 
 
 @click.command(cls=options.SourceCommand)
@@ -26,20 +29,22 @@ _LISTED_SHARDS = 3
 @options.root
 def info(source: str, as_json: bool, root: str | None) -> None:
     """Count samples, shards and bytes, and describe each field."""
-    from indexer import summarise
+    from indexer import find_prospects, summarise
 
-    catalog = indexer.open_shards(options.open_source(source, root, warn=False)).catalog
-    summary = summarise(catalog)
+    shards = indexer.open_shards(options.open_source(source, root, warn=False))
+    catalog = shards.catalog
+    summary, prospects = summarise(catalog), find_prospects(shards)
     if as_json:
-        print(json.dumps({"index": str(catalog.path), **asdict(summary)}, indent=2))
+        facts = {"index": str(catalog.path), **asdict(summary), **prospects._asdict()}
+        print(json.dumps(facts, indent=2))
         return
     formats = ", ".join(f"{count:,} {name}" for name, count in summary.formats.items())
     emit(f"index    {catalog.path}")
     emit(f"samples  {summary.samples:,}")
     emit(f"shards   {summary.shards:,}" + (f" ({formats})" if formats else ""))
     emit(f"bytes    {format_size(summary.bytes)}")
-    if summary.columns:
-        emit("columns  " + ", ".join(f"{name}={spec}" for name, spec in summary.columns.items()))
+    for number, line in enumerate(_columns(catalog)):
+        emit(f"{'' if number else 'columns':9}{line}")
     emit("fields")
     commonest = sorted(summary.fields, key=lambda field: -field.samples)[:_LISTED_FIELDS]
     rows = list(_field_tree(sorted(commonest, key=lambda f: f.name), 0, "", summary.samples))
@@ -48,8 +53,33 @@ def info(source: str, as_json: bool, root: str | None) -> None:
         emit("  ".join(map(str.ljust, row, widths)).rstrip())
     if len(summary.fields) > len(commonest):
         emit(f"... and {len(summary.fields) - len(commonest):,} rarer ones, which --json lists")
-    for remark in remarks(summary):
-        emit(remark)
+    attach = ["tdfs", "attach", _as_argument(source), *(["--root", public(root)] if root else [])]
+    for line in chain(_offers(prospects, summary.columns, attach), remarks(summary)):
+        emit(line)
+
+
+def _columns(catalog: "Catalog") -> Iterator[str]:
+    if specs := catalog.options.stored_columns:
+        yield ", ".join(f"{name}={spec}" for name, spec in specs.items())
+    yield from (f"{', '.join(t.names)} (from {t.label})" for t in catalog.tables if t.names)
+
+
+def _as_argument(source: str) -> str:
+    return f"./{source}" if source.startswith("-") else public(source)
+
+
+def _offers(prospects: "Prospects", columns: dict[str, str], attach: list[str]) -> Iterator[str]:
+    """What else could be a column, with the command that makes it one."""
+    for field, keys in prospects.json_keys.items():
+        more = f" and {len(keys) - _LISTED_KEYS:,} more" if keys[_LISTED_KEYS:] else ""
+        yield f"keys in {field}: {', '.join(keys[:_LISTED_KEYS])}{more}"
+    if column := prospects.example_column(columns):
+        yield f"  to make one a column: {shlex.join([*attach, '--column', column])}"
+    if tables := prospects.unattached_tables:
+        yield "tables that are not attached (add --on COLUMN if their keys are not in `key`):"
+        yield from (f"  {shlex.join([*attach, table])}" for table in tables[:_LISTED_TABLES])
+        if tables[_LISTED_TABLES:]:
+            yield f"  ... and {len(tables) - _LISTED_TABLES:,} more, which --json lists"
 
 
 def remarks(summary: "Summary") -> Iterator[str]:
