@@ -14,9 +14,10 @@ from .codecs.content import Content
 from .codecs.dtypes import ITEM_SIZES
 from .codecs.extras import MissingExtraError
 from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS
-from .codecs.lfs import naming_pointers
+from .codecs.lfs import real_failure
 from .codecs.mds_columns import ArrayHeader
 from .codecs.serial import to_json
+from .codecs.sounds import Sound
 from .codecs.table import (
     EXTENSIONS_BY_DECODER,
     FILE_CODECS,
@@ -25,6 +26,7 @@ from .codecs.table import (
     extension_for,
     extension_of,
     from_stored,
+    inflating,
     is_gzipped,
 )
 from .codecs.values import (
@@ -190,6 +192,7 @@ __all__ = [
     "ShardError",
     "ShardRow",
     "SortedFiles",
+    "Sound",
     "Source",
     "SourceError",
     "SourcePart",
@@ -227,6 +230,7 @@ __all__ = [
     "holds_text",
     "in_pieces",
     "index_of",
+    "inflating",
     "is_gzipped",
     "items_of",
     "key_error",
@@ -240,7 +244,6 @@ __all__ = [
     "merge",
     "merged_members_in",
     "mount_points",
-    "naming_pointers",
     "natural_key",
     "normalise",
     "open_shards",
@@ -250,6 +253,7 @@ __all__ = [
     "public",
     "query_dicts",
     "read_column",
+    "real_failure",
     "reason",
     "refresh",
     "run_query",

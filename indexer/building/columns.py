@@ -13,6 +13,7 @@ import numpy as np
 
 from indexer.codecs import codec_of, is_gzipped, plain_parser
 from indexer.codecs.content import Content, InMemory
+from indexer.codecs.lfs import real_failure
 from indexer.codecs.measures import Measure
 from indexer.codecs.serial import gunzip
 from indexer.database.rows import ValueKind, stored_integer
@@ -162,9 +163,10 @@ def _read_column(
                 except TdfsError:
                     raise
                 except Exception as error:  # noqa: BLE001  (each parser has errors of its own)
+                    cause = reason(real_failure(error, raw))
                     at = f"at offset {offset}: " if offset < stream.size else ""
                     raise DecodeError(
-                        f"{at}cannot take the column {spec} from row {row}: {reason(error)}",
+                        f"{at}cannot take the column {spec} from row {row}: {cause}",
                         shard=stream.name,
                         remedy="Leave the column out, or such shards with --on-error skip.",
                     ) from None

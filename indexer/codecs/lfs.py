@@ -16,8 +16,20 @@ def refuse_pointer(raw: bytes) -> None:
         raise ValueError(f"it is {LFS_CAUSE}; run `git lfs pull` and make the shard again")
 
 
+def real_failure(error: Exception, raw: bytes) -> Exception:
+    """What to report of a parse that failed: `error`, unless the bytes are a pointer."""
+    try:
+        refuse_pointer(raw)
+    except ValueError as refusal:
+        return refusal
+    return error
+
+
 def naming_pointers(parse: Parse) -> Parse:
-    """`parse`, but if it fails on a pointer, the error says so."""
+    """`parse`, but if it fails on a pointer, the error says so.
+
+    It costs a call for each value, so loops over many use `real_failure` instead.
+    """
 
     def parse_or_name(raw: bytes) -> object:
         try:

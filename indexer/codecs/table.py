@@ -376,14 +376,18 @@ def is_gzipped(field: Field) -> bool:
 
 def from_stored(field: Field, parse: Parse) -> Parse:
     """`parse` for the bytes as stored, which may be gzipped, or only a Git LFS pointer."""
-    return naming_pointers((lambda raw: parse(serial.gunzip(raw))) if is_gzipped(field) else parse)
+    return naming_pointers(inflating(field, parse))
+
+
+def inflating(field: Field, parse: Parse) -> Parse:
+    return (lambda raw: parse(serial.gunzip(raw))) if is_gzipped(field) else parse
 
 
 def plain_parser(field: Field) -> Parse | None:
     """From stored bytes to Python and NumPy values, if that needs no pickle, Pillow or torch."""
     codec = codec_of(field)
     parse = codec.parser(field, ValueMaker()) if codec.is_plain else None
-    return parse and from_stored(field, parse)
+    return parse and inflating(field, parse)
 
 
 def extension_for(value: RawTensor | Opaque) -> str:

@@ -26,9 +26,8 @@ from indexer import (
     ValueMaker,
     codec_of,
     extension_of,
-    from_stored,
+    inflating,
     is_gzipped,
-    naming_pointers,
 )
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.tensors import from_bytes, node_of, to_tensor
@@ -80,7 +79,7 @@ class Decoder:
     def for_field(self, field: Field, shown_as: FieldName) -> FieldDecoder:
         """A function given for the field by name gets its bytes as stored, even if gzipped."""
         if callable(override := self._override(_own_names(field, shown_as))):
-            return FieldDecoder(naming_pointers(override), makes_tensors=True)
+            return FieldDecoder(override, makes_tensors=True)
         if field.is_flat and self._decode is False:
             return FieldDecoder(None)
         override = override or self._override(_kind_names(field))
@@ -88,8 +87,17 @@ class Decoder:
             override = NAMED_CODECS[override].parser(field, self._maker)
         decoder = FieldDecoder(override, makes_tensors=True) if override else self._by_codec(field)
         if decoder.parse or is_gzipped(field):
-            return decoder._replace(parse=from_stored(field, decoder.parse or bytes))
+            return decoder._replace(parse=inflating(field, decoder.parse or bytes))
         return decoder
+
+    def sounds(self, fields: Iterable[tuple[Field, FieldName]]) -> set[FieldName]:
+        """The shown names of those that decode to a `Sound`."""
+        found = set()
+        for field, shown_as in fields if self._overrides else ():
+            choice = self._override([*_own_names(field, shown_as), *_kind_names(field)])
+            if isinstance(choice, str) and NAMED_CODECS[choice].gives_sound and not field.is_branch:
+                found.add(shown_as)
+        return found
 
     def _override(self, names: list[str | FieldName]) -> str | Parse | None:
         return next((self._overrides[name] for name in names if name in self._overrides), None)

@@ -32,6 +32,7 @@ from indexer import (
     QueryError,
     fetch,
     locate,
+    real_failure,
     reason,
     select_fields,
 )
@@ -39,6 +40,7 @@ from tdfs.data.assembly import Decoded, KeyPath, assemble
 from tdfs.data.batches import Routes, Samples
 from tdfs.data.decoding import Decoder, FieldDecoder
 from tdfs.data.naming import check_distinct, nested_names
+from tdfs.data.rates import rate_names, with_rates
 from tdfs.data.tensors import flat_key, from_arrays, from_bytes
 
 _RUN_BYTES = 4 << 20  # as stored
@@ -55,6 +57,7 @@ class Recipe(NamedTuple):
     labels: Labels | None
     paths_and_decoders: Callable[[tuple[Field, ...]], list[tuple[KeyPath, FieldDecoder]]]
     as_dict: bool
+    rates: frozenset[FieldName]  # the fields that sounds add
 
 
 def read(recipe: Recipe, numbers: Integers) -> Samples:
@@ -102,14 +105,15 @@ def make_recipe(
         renamed = {name: key for name, key in renamed.items() if name in selection}
     check_distinct(renamed)
     choose = lru_cache(1024)(partial(_paths_and_decoders, decoder, renamed))
-    return Recipe(shards, selection, renamed, labels, choose, as_dict)
+    rates = rate_names(decoder, known, selection, renamed)
+    return Recipe(shards, selection, renamed, labels, choose, as_dict, rates)
 
 
 def top_names(recipe: Recipe) -> set[str]:
     """The top-level fields that samples may have, besides their key."""
     stored = {field.name for field in recipe.shards.catalog.fields if field.name}
     chosen = stored if recipe.selection is None else recipe.selection
-    names = {recipe.renamed.get(name, name)[0] for name in chosen} - {KEY_FIELD}
+    names = {recipe.renamed.get(name, name)[0] for name in chosen | recipe.rates} - {KEY_FIELD}
     return names | {LABEL_FIELD} if recipe.labels else names
 
 
@@ -169,6 +173,8 @@ def _decode_group(recipe: Recipe, fetched: Fetched, group: Group) -> Decoded:
         (field, path, _decode_column(fetched, positions, field, decoder, column))
         for field, (path, decoder), column in chosen
     ]
+    if recipe.rates:
+        columns = list(with_rates(columns))
     keys: list[Any] = fetched.keys
     if len(keys) > len(positions):
         keys = list(map(keys.__getitem__, positions))
@@ -211,7 +217,8 @@ def _decode_column(
             )
     except Exception as error:
         place = fetched.place(positions[len(values)], field)
-        raise DecodeError(_explain(error, field), **place) from error
+        failure = real_failure(error, column[len(values)])
+        raise DecodeError(_explain(failure, field), **place) from error
     return from_arrays(values) if makes_tensors else values
 
 

@@ -28,6 +28,7 @@ from indexer import (
     fetch,
     locate,
     location_of,
+    real_failure,
     reason,
 )
 from tdfs.data.decoding import Decoder
@@ -158,4 +159,4 @@ def _failures(field: Field, column: Column) -> Iterator[tuple[int, Exception]]:
             try:
                 parse(raw)
             except Exception as error:  # noqa: BLE001  (each parser has errors of its own)
-                yield row, error
+                yield row, real_failure(error, raw)

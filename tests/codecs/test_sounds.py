@@ -3,14 +3,16 @@
 import io
 import struct
 import sys
+import wave
 
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from indexer.codecs import sounds
 from indexer.codecs.content import InMemory
-from tdfs import DecodeError, IndexedShardDataset, TdfsError, build_index
+from tdfs import DecodeError, IndexedShardDataset, QueryError, TdfsError, build_index
 from tests.support.shards import write_tar
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, (48000, 2)).astype(np.float32)
@@ -94,6 +96,36 @@ def test_a_wav_whose_header_was_never_finished():
     with pytest.raises(ValueError, match="never finished"):
         read(raw[:4] + struct.pack("<I", 36) + raw[8:40] + bytes(4) + raw[44:])
     assert read(encoded("WAV", NOISE[:0])).frames.shape == (0, 2)
+
+
+def pcm(values, rate, channels=1):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((channels, 2, rate, 0, "NONE", ""))
+        writer.writeframes(np.array(values, "<i2").tobytes())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_a_dataset_gives_frames_and_their_rate(as_dict, tmp_path):
+    files = [pcm([16384, -32768], 8000), pcm([8192], 44100), pcm([0, 16384], 8000, channels=2)]
+    members = {f"{n}.wav": raw for n, raw in enumerate([*files, files[0][:-1]])}
+    tar = write_tar(tmp_path / "a.tar", members)
+    dataset = IndexedShardDataset(tar, decode={"wav": "audio"}, as_dict=as_dict)
+    assert (dataset[2]["wav"].tolist(), dataset[2]["wav_rate"]) == ([[0, 0.5]], 8000)
+    batch = dataset.padded(wav=0.0)[[0, 1]]
+    assert (batch["wav"].dtype, batch["wav"].tolist()) == (torch.float32, [[0.5, -1], [0.25, 0]])
+    assert (batch["wav_rate"].tolist(), batch["wav_length"].tolist()) == ([8000, 44100], [2, 1])
+    with pytest.raises(DecodeError, match=r"sample '3', field 'wav'.*cut short"):
+        dataset[3]
+
+
+def test_a_rate_lies_beside_its_sound_and_hides_nothing(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"k.left.wav": pcm([0], 8000), "k.left.wav_rate": b"1"})
+    options = {"decode": {"wav": "audio"}, "nested": True}
+    assert IndexedShardDataset(tar, fields=["left.wav"], **options)[0]["left", "wav_rate"] == 8000
+    with pytest.raises(QueryError, match="hide the field 'left/wav_rate'"):
+        IndexedShardDataset(tar, **options)
 
 
 def test_a_missing_extra_is_named_and_is_no_bad_sample(tmp_path, monkeypatch):
