@@ -6,7 +6,6 @@ Its layout depends on all its rows, so they wait in a scratch file until the las
 import json
 import os
 import struct
-import tempfile
 import zipfile
 from array import array
 from bisect import bisect_left
@@ -17,11 +16,12 @@ from itertools import chain
 from typing import Any, BinaryIO, TypeAlias
 
 from indexer import LEAF_SUFFIX, META, Encoding, Field, escape_key
+from tdfs.writing.scratch import CHUNK, Scratch
 from tdfs.writing.target import ClashError, FieldPath, Sample, Settings, Target
 from tdfs.writing.tdz_batch import DenseRows, dense_rows
 from tdfs.writing.tdz_rows import MAX_JSON_BYTES, ColumnLayout, Row, row_of
 
-Chunks: TypeAlias = Iterable[bytes]
+Chunks: TypeAlias = Iterable[bytes | memoryview]
 
 _ALIGNMENT = 64  # of tensors in the file, so that tensordict can map them
 _PADDING = struct.Struct("<HH")
@@ -31,7 +31,6 @@ _CENTRAL_HEADER = 46 + 28
 _END_RECORDS = 56 + 20 + 22
 _LONGEST_ROW_FOLDER = "2147483647/"
 _GROWTH_BY_STACKING = 32  # of a field's metadata, when it gains the dimension of the rows
-_CHUNK = 1 << 18
 _NEXT_TEXT = b"\n"  # between JSON values in the scratch file, none of which holds one
 _LAZY_ROOT = Field((), Encoding.STACK, "", (0,), (None,))
 _STACKED_PICKLE = "pickle.pkl"
@@ -46,11 +45,10 @@ _MODULES = {
 class TdzTarget(Target[Row]):
     def __init__(self, file: BinaryIO, settings: Settings) -> None:
         self._file = file
-        self._scratch = tempfile.TemporaryFile(dir=os.path.dirname(file.name))  # noqa: SIM115
+        self._scratch = Scratch(os.path.dirname(file.name))
         # The scratch file is a series of blocks. A block has a cell for each field, with the
         # values of one row, or of many rows of a dense batch.
         self._block_rows = array("q")
-        self._bounds = array("q", [0])  # of each cell
         self._data_bytes = 0
         self._rows: list[tuple[Field, ...]] = []
         self._distinct: dict[tuple[Field, ...], tuple[Field, ...]] = {}
@@ -113,11 +111,12 @@ class TdzTarget(Target[Row]):
         return count
 
     def mark(self) -> Callable[[], None]:
-        blocks, cells, rows = len(self._block_rows), len(self._bounds), len(self._rows)
+        blocks, cells, rows = len(self._block_rows), len(self._scratch), len(self._rows)
         columns = self._columns
 
         def take_back() -> None:
-            del self._block_rows[blocks:], self._bounds[cells:], self._rows[rows:]
+            del self._block_rows[blocks:], self._rows[rows:]
+            self._scratch.keep_first(cells)
             self._columns = columns
 
         return take_back
@@ -140,11 +139,9 @@ class TdzTarget(Target[Row]):
             return ColumnLayout.of(row)
         return self._columns.with_row(row) if self._columns else None
 
-    def _add_block(
-        self, fields: tuple[Field, ...], cells: Iterable[bytes | memoryview], rows: int
-    ) -> None:
+    def _add_block(self, fields: tuple[Field, ...], cells: Chunks, rows: int) -> None:
         for data in cells:
-            self._bounds.append(self._bounds[-1] + self._scratch.write(data))
+            self._scratch.append(data, may_hold=rows > 1)
         self._block_rows.append(rows)
         self._rows += [self._distinct.setdefault(fields, fields)] * rows
         self._lazy_overhead += _overhead(fields) * rows
@@ -161,18 +158,16 @@ class TdzTarget(Target[Row]):
 
     def _values(self, cell: int, field: Field, rows: int) -> Iterator[Chunks]:
         """Each row's part of a cell."""
-        start, end = self._bounds[cell], self._bounds[cell + 1]
         if field.encoding is Encoding.JSON:
-            return ([text] for text in b"".join(self._read(start, end)).split(_NEXT_TEXT))
-        size = (end - start) // rows
-        return (self._read(start + size * n, start + size * (n + 1)) for n in range(rows))
+            return ([text] for text in b"".join(self._scratch.read(cell)).split(_NEXT_TEXT))
+        return (self._scratch.read(cell, row, rows) for row in range(rows))
 
     def _by_column(self, columns: ColumnLayout) -> Iterator[tuple[str, Chunks]]:
         return _saved_files((self._column(columns, at) for at in range(len(columns.fields))), "")
 
     def _column(self, columns: ColumnLayout, position: int) -> tuple[Field, Chunks]:
         field = columns.fields[position]
-        cells = range(position, len(self._bounds) - 1, len(columns.fields))
+        cells = range(position, len(self._scratch), len(columns.fields))
         if position in columns.ragged:
             shapes = chain.from_iterable(row[position].shape for row in self._rows)
             field = field._replace(encoding=Encoding.NESTED, shape=(len(field.shape), *shapes))
@@ -180,31 +175,23 @@ class TdzTarget(Target[Row]):
             names = (None, *field.dim_names) if field.dim_names else ()
             field = field._replace(shape=(len(self._rows), *field.shape), dim_names=names)
         if field.encoding is Encoding.JSON:
-            texts = (chunk.replace(_NEXT_TEXT, b",") for chunk in self._joined(cells, _NEXT_TEXT))
+            texts = (bytes(c).replace(_NEXT_TEXT, b",") for c in self._joined(cells, _NEXT_TEXT))
             return field, chain([b"["], texts, [b"]"])
         return field, self._joined(cells, b"")
 
-    def _joined(self, cells: range, separator: bytes) -> Iterator[bytes]:
-        """In large chunks, since each costs a call of `zipfile`."""
-        pieces, size = [], 0
+    def _joined(self, cells: range, separator: bytes) -> Chunks:
+        """Small pieces are gathered, since each chunk costs a call of `zipfile`."""
+        gathered = bytearray()
         for cell in cells:
-            if separator and cell != cells[0]:
-                pieces.append(separator)
-            for piece in self._read(self._bounds[cell], self._bounds[cell + 1]):
-                pieces.append(piece)
-                size += len(piece)
-                if size >= _CHUNK:
-                    yield b"".join(pieces)
-                    pieces, size = [], 0
-        yield b"".join(pieces)
-
-    def _read(self, start: int, end: int) -> Iterator[bytes]:
-        while start < end:
-            piece = os.pread(self._scratch.fileno(), min(end - start, _CHUNK), start)
-            if not piece:
-                raise OSError("the scratch file was cut short")
-            start += len(piece)
-            yield piece
+            if cell != cells[0]:
+                gathered += separator
+            for piece in self._scratch.read(cell):
+                if len(gathered) + len(piece) < CHUNK:
+                    gathered += piece
+                else:
+                    yield from (bytes(gathered), piece)
+                    gathered.clear()
+        yield bytes(gathered)
 
     def _member(self, path: str) -> zipfile.ZipInfo:
         member = zipfile.ZipInfo(path)
