@@ -52,9 +52,12 @@ class ResumableLoader(DataLoader[Any]):
         state = Progress(self._shard_sampler).save()
         return state | {_STEP: self._samples_per_step} if _is_called_by_lightning() else state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, with any world size, batch size and number of workers."""
-        Progress(self._shard_sampler).restore(state)
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_growth: bool = False) -> None:
+        """Go on from a saved position, with any world size and number of workers.
+
+        `allow_growth` accepts new samples after the old ones, and takes them in at the next epoch.
+        """
+        Progress(self._shard_sampler).restore(state, allow_growth=allow_growth)
         now = self._samples_per_step
         if _is_called_by_lightning() and state["delivered"] and state.get(_STEP, now) < now:
             warnings.warn(

@@ -65,7 +65,7 @@ class Share:
         if self.length - delivered < (per_step if self.drop_last else 1):
             return self.end
         legs = self.start.legs_on(self.replicas) if self.window and steps else self.start.legs
-        return Position(self.start.epoch, delivered, legs)
+        return Position(self.start.epoch, delivered, legs, old_samples=self.start.old_samples)
 
     @property
     def _epoch_seed(self) -> tuple[int, int] | None:

@@ -5,15 +5,25 @@ from functools import cached_property
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from tdfs.data.arguments import integer, positive
 from tdfs.data.views import EpochIndex, identity, is_endless, shard_starts
+from tdfs.sampling.growth import check_growth
 from tdfs.sampling.order import Share
 from tdfs.sampling.pools import PooledBatch
 from tdfs.sampling.schemes import Scheme, SchemeOptions
-from tdfs.sampling.state import Bookmark, Position, Run, from_state, to_state
+from tdfs.sampling.state import (
+    Bookmark,
+    Position,
+    Run,
+    check_same_dataset,
+    check_same_order,
+    from_state,
+    to_state,
+)
 
 
 # Lightning splits the data again unless the sampler is an instance of DistributedSampler.
@@ -32,6 +42,8 @@ class ShardSampler(DistributedSampler[int]):
     """
 
     _scheme: Scheme | None = None
+    _scheme_options: SchemeOptions | None = None
+    _old_scheme: tuple[int, Scheme | None] | None = None  # for so many first samples
 
     def __init__(
         self,
@@ -104,34 +116,57 @@ class ShardSampler(DistributedSampler[int]):
         replicas, rank = self.num_replicas, self.rank
         if not 0 <= rank < replicas:
             raise ValueError(f"rank must be from 0 to {replicas - 1}, not {rank}")
+        samples, scheme = start.old_samples or len(self.dataset), self._scheme_at(start)
+        starts = self._shard_starts
         return Share(
             start=start,
-            length=self._turns,
-            scheme=self._scheme,
+            length=samples if scheme is None else len(scheme),
+            scheme=scheme,
             replicas=replicas,
             rank=rank,
             seed=self.seed if self.shuffle else None,
             drop_last=self.drop_last,
             pad=self.pad,
             window=self.window,
-            shard_starts=self._shard_starts,
+            shard_starts=None if starts is None else np.minimum(starts, samples),
         )
 
     @property
     def _turns(self) -> int:
         return len(self.dataset if self._scheme is None else self._scheme)
 
+    def _scheme_at(self, position: Position) -> Scheme | None:
+        """An epoch that began before the dataset grew ends under the scheme that it began with."""
+        old = position.old_samples
+        if old is None or self._scheme_options is None:
+            return self._scheme
+        if self._old_scheme is None or self._old_scheme[0] != old:
+            self._old_scheme = old, self._scheme_options.scheme(self.dataset, first=old)
+        return self._old_scheme[1]
+
     @cached_property
     def _identity(self) -> str:
         return identity(self.dataset)
 
-    @property
-    def _run(self) -> Run:
-        terms = {} if self._scheme is None else self._scheme.terms
+    def _run_at(self, position: Position) -> Run:
+        scheme = self._scheme_at(position)
+        terms = {} if scheme is None else scheme.terms
         return Run(self._identity, len(self.dataset), self.seed, self.shuffle, self.window, terms)
 
-    def _restore(self, state: Mapping[str, Any]) -> Position:
-        self.seed, position = from_state(state, self._run)
+    def _save(self, position: Position) -> dict[str, Any]:
+        return to_state(self._run_at(position), position)
+
+    def _restore(self, state: Mapping[str, Any], *, allow_growth: bool = False) -> Position:
+        saved, position = from_state(state)
+        if not allow_growth:
+            check_same_dataset(saved, self._run_at(Position()))
+        elif (saved.dataset, saved.samples) != (self._identity, len(self.dataset)):
+            check_growth(self.dataset, saved.dataset, saved.samples)
+            if position.delivered and saved.samples < len(self.dataset):
+                position = position._replace(old_samples=position.old_samples or saved.samples)
+        if position.delivered:
+            check_same_order(saved, self._run_at(position))
+        self.seed = saved.seed
         return position
 
 
@@ -158,7 +193,7 @@ class PooledBatchSampler:
 
 def follow_scheme(sampler: ShardSampler, options: SchemeOptions) -> Scheme | None:
     """Have a new sampler deal out the turns of the scheme that the options ask for."""
-    sampler._scheme = options.scheme(sampler.dataset)
+    sampler._scheme_options, sampler._scheme = options, options.scheme(sampler.dataset)
     return sampler._scheme
 
 
@@ -180,10 +215,11 @@ class Progress:
         self._bookmark.advance(share.start, reached)
 
     def save(self) -> dict[str, Any]:
-        return to_state(self._sampler._run, self._bookmark.reached)
+        return self._sampler._save(self._bookmark.reached)
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._bookmark.move(self._sampler._restore(state), is_restored=True)
+    def restore(self, state: Mapping[str, Any], *, allow_growth: bool) -> None:
+        position = self._sampler._restore(state, allow_growth=allow_growth)
+        self._bookmark.move(position, is_restored=True)
 
 
 class _Indices(Iterator[int]):
@@ -198,7 +234,7 @@ class _Indices(Iterator[int]):
         return next(self._indices)
 
     def state_dict(self) -> dict[str, Any]:
-        return to_state(self._sampler._run, self._share.after(self._taken))
+        return self._sampler._save(self._share.after(self._taken))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         position = self._sampler._restore(state)

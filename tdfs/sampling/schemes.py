@@ -58,8 +58,8 @@ class SchemeOptions:
                     "a column, or make each loader on its own"
                 )
 
-    def scheme(self, dataset: Any) -> Scheme | None:
-        """None for the plain epoch."""
+    def scheme(self, dataset: Any, *, first: int | None = None) -> Scheme | None:
+        """Over all samples, or only the `first` so many. None for the plain epoch."""
         if not self._given:
             return None
         if is_endless(dataset):
@@ -68,14 +68,17 @@ class SchemeOptions:
                 "a mix has other samples in each epoch. Use ConcatDataset([a, b]) in its place",
             )
         if self._weights is not None:
-            return Draws(read_amounts(dataset, "weights=", self._weights))
+            return Draws(read_amounts(dataset, "weights=", self._weights)[:first])
         if self._bucket_by is None:
-            buckets = np.zeros(len(dataset), np.uint32)
+            buckets = np.zeros(len(dataset), np.uint32)[:first]
         else:
-            buckets = bucket_numbers(read_values(dataset, "bucket_by=", self._bucket_by))
-        limits = [(read_amounts(dataset, "batch_limit=", of), most) for of, most in self._limits]
+            buckets = bucket_numbers(read_values(dataset, "bucket_by=", self._bucket_by)[:first])
+        limits = [
+            (read_amounts(dataset, "batch_limit=", of)[:first], most) for of, most in self._limits
+        ]
         pools = Pools(buckets, limits, self._batch_size, whole_only=self._whole_only)
-        self._warn_of_small_buckets(pools, len(buckets))
+        if first is None:
+            self._warn_of_small_buckets(pools, len(buckets))
         return pools
 
     def _refuse(self, other: str, reason: str) -> None:

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from indexer import CheckpointError
 
+# A state has these only where they apply, so that of a plain loader stays as it was released.
+_OPTIONAL: dict[str, Any] = {"terms": {}, "old_samples": None}
+
 
 class Leg(NamedTuple):
     """A part of an epoch that was read with one world size."""
@@ -21,6 +24,7 @@ class Position(NamedTuple):
     delivered: int = 0  # turns, to all ranks together, without padding
     legs: tuple[Leg, ...] = ()  # kept only where the order depends on them
     follows_end: bool = False  # it was reached by finishing the epoch before
+    old_samples: int | None = None  # all that this epoch covers, if the dataset has grown since
 
     def legs_on(self, replicas: int) -> tuple[Leg, ...]:
         """The epoch's legs, if it goes on from here with this world size."""
@@ -65,36 +69,37 @@ class Run(NamedTuple):
     seed: int
     shuffle: bool
     window: int | None
-    terms: Mapping[str, Any]  # those of the scheme. The plain epoch has none, and saves none
+    terms: Mapping[str, Any]  # those of the scheme. The plain epoch has none
 
 
 def to_state(run: Run, position: Position) -> dict[str, Any]:
     state = {**run._asdict(), **position._asdict(), "legs": list(map(list, position.legs))}
-    if terms := state.pop("terms"):
-        state["terms"] = deepcopy(terms)
-    return state
+    state["terms"] = deepcopy(run.terms)
+    return {name: value for name, value in state.items() if value or name not in _OPTIONAL}
 
 
-def from_state(state: Mapping[str, Any], run: Run) -> tuple[int, Position]:
-    """The saved seed and position, once they are known to fit `run`."""
-    saved, position = _parse(state)
+def check_same_dataset(saved: Run, run: Run) -> None:
     if (saved.dataset, saved.samples) != (run.dataset, run.samples):
         raise CheckpointError(
             f"the loader's state is for another dataset ({saved.samples} samples, identity "
             f"{saved.dataset}; this one has {run.samples} and {run.dataset}). Resume with the same "
-            "shards, filters, split and mix, or start an epoch afresh with set_epoch."
+            "shards, filters, split and mix, or start an epoch afresh with set_epoch. If shards "
+            "have only been added, pass allow_growth=True."
         )
-    if position.delivered and (saved.shuffle, saved.window) != (run.shuffle, run.window):
+
+
+def check_same_order(saved: Run, run: Run) -> None:
+    """For a position in the middle of an epoch."""
+    if (saved.shuffle, saved.window) != (run.shuffle, run.window):
         raise CheckpointError(
             f"the loader's state is from the middle of an epoch with shuffle={saved.shuffle} and "
             f"window={saved.window}; finish that epoch with the same options"
         )
-    if position.delivered and saved.terms != run.terms:
+    if saved.terms != run.terms:
         raise CheckpointError(
             f"the loader's state is from the middle of an epoch {_contrast(saved.terms, run.terms)}"
             "; finish that epoch with the same options, or start one afresh with set_epoch"
         )
-    return saved.seed, position
 
 
 def _contrast(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
@@ -106,9 +111,9 @@ def _contrast(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     return f"with {name}={saved[name]}, not {now[name]}"
 
 
-def _parse(state: Mapping[str, Any]) -> tuple[Run, Position]:
+def from_state(state: Mapping[str, Any]) -> tuple[Run, Position]:
     try:
-        state = {"terms": {}, **state}
+        state = {**_OPTIONAL, **state}
         run = Run(*(state[name] for name in Run._fields))
         position = Position(*(state[name] for name in Position._fields))
         position = position._replace(legs=tuple(Leg(*leg) for leg in position.legs))
@@ -124,9 +129,11 @@ def _parse(state: Mapping[str, Any]) -> tuple[Run, Position]:
 def _is_possible(run: Run, position: Position) -> bool:
     starts = [*(leg.start for leg in position.legs), position.delivered]
     replicas = [leg.replicas for leg in position.legs]
+    covered = run.samples if position.old_samples is None else position.old_samples
+    counts = (run.seed, run.samples, covered, position.epoch, *starts, *replicas)
     return (
-        all(type(n) is int for n in (run.seed, run.samples, position.epoch, *starts, *replicas))
-        and 0 <= position.delivered <= run.samples
+        all(type(n) is int for n in counts)
+        and 0 <= position.delivered <= covered <= run.samples
         and isinstance(run.terms, Mapping)
         and starts == sorted(starts)
         and (starts[0] == 0 or not run.window)
