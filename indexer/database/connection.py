@@ -13,6 +13,7 @@ from urllib.parse import quote
 import xxhash
 
 from indexer.database.forking import fork_gate
+from indexer.database.holds import hold
 from indexer.database.rows import APPLICATION_ID, FORMAT_VERSION
 from indexer.errors import IndexFileError, StaleIndexError, reason
 from indexer.names import SIDE_FOLDER, to_bytes, to_text
@@ -161,17 +162,20 @@ def _format_version(head: bytes, shown: Path) -> int:
 
 
 class Database:
-    """The SQLite file of one build: the one that `path` holds now, or the one with `build_id`."""
+    """The SQLite file of one build: the one that `path` holds now, or the one with `build_id`.
+
+    No refresh removes the build while this object lives, once it has been used.
+    """
 
     def __init__(self, path: Path, build_id: str | None = None) -> None:
         self.path = path
         self._lock = threading.Lock()
         self._connection: Connection | None = None
+        self._held: Descriptor | None = None  # outlasts `close`, since a later read opens it again
         _live.add(self)
         if build_id is None:
             with fork_gate():
-                self._connection = Connection(path, path)
-            build_id = self._connection.build_id
+                build_id = self._share(Connection(path, path)).build_id
         self.build_id = build_id
 
     def __del__(self) -> None:
@@ -260,8 +264,12 @@ class Database:
         )
 
     def _shared(self) -> Connection:
-        self._connection = self._connection or self.connect()
-        return self._connection
+        return self._connection or self._share(self.connect())
+
+    def _share(self, connection: Connection) -> Connection:
+        hold(connection.file)
+        self._connection, self._held = connection, connection.file
+        return connection
 
 
 _live: weakref.WeakSet[Database] = weakref.WeakSet()

@@ -17,6 +17,7 @@ from pathlib import Path
 from indexer.database.catalog import Catalog
 from indexer.database.connection import pinned_path, uri
 from indexer.database.forking import fork_gate
+from indexer.database.holds import remove_unless_held
 from indexer.errors import TdfsError
 from indexer.names import SIDE_FOLDER
 
@@ -78,18 +79,21 @@ class Workspace:
         return drafts
 
     def publish(self, draft: Path, build_id: str, previous_id: str | None) -> None:
+        """The previous build stays even if no hold shows, since another machine's may not."""
         _sync(draft)
         kept = {pinned_path(self.index, build_id): draft}
         if previous_id:
             kept[pinned_path(self.index, previous_id)] = self.index
         for link, target in kept.items():
-            with suppress(OSError):  # already there, or the file system has no hard links
+            with suppress(OSError):  # the file system may have no hard links
+                if link.exists() and not link.samefile(target):  # as `cp -r` leaves it
+                    link.unlink()
                 link.hardlink_to(target)
         draft.replace(self.index)
         with suppress(OSError):  # not every file system can sync a directory
             _sync(self.index.parent)
         for link in set(self._siblings("build-")) - set(kept):
-            link.unlink(missing_ok=True)
+            remove_unless_held(link)
 
     @staticmethod
     def discard(draft: Path) -> None:
