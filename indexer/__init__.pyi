@@ -66,7 +66,17 @@ from .errors import (
     describe_place,
     reason,
 )
-from .index import Index, build_index, index_of, open_shards, skipped_warning, source_warnings
+from .index import (
+    Index,
+    build_index,
+    describe_build,
+    latest_build,
+    open_index_for_command,
+    open_shards,
+    same_build,
+    skipped_warning,
+    source_warnings,
+)
 from .layout import KEY_FIELD, Encoding, Field, FieldName, Integers
 from .limits import (
     MAX_FIELD_BYTES,
@@ -215,6 +225,7 @@ __all__ = [
     "column_chunks",
     "column_names",
     "counted",
+    "describe_build",
     "describe_place",
     "escape_key",
     "existing_index",
@@ -229,12 +240,12 @@ __all__ = [
     "from_stored",
     "holds_text",
     "in_pieces",
-    "index_of",
     "inflating",
     "is_gzipped",
     "items_of",
     "key_error",
     "key_field_hint",
+    "latest_build",
     "locate",
     "location_of",
     "look_up",
@@ -246,6 +257,7 @@ __all__ = [
     "mount_points",
     "natural_key",
     "normalise",
+    "open_index_for_command",
     "open_shards",
     "parse_size",
     "partition",
@@ -257,6 +269,7 @@ __all__ = [
     "reason",
     "refresh",
     "run_query",
+    "same_build",
     "sample_with_key",
     "samples_with_key",
     "select_fields",

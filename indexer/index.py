@@ -8,17 +8,19 @@ from functools import lru_cache
 from itertools import compress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, SupportsIndex, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from indexer.building.attaching import Attachment
+from indexer.building.discover import FoundShard
+from indexer.building.index_files import FOLDER_INDEX
 from indexer.building.jobs import Progress, Request
-from indexer.building.refresh import Outcome, attach, refresh
-from indexer.building.spellings import Source
+from indexer.building.refresh import Outcome, attach, build_of, refresh, shards_in
+from indexer.building.spellings import Source, items_of
 from indexer.building.strays import SourceWarning
 from indexer.database.catalog import Catalog
-from indexer.errors import TdfsWarning
+from indexer.errors import StaleIndexError, TdfsWarning
 from indexer.layout import Field
 from indexer.names import Split, escape_key
 from indexer.reading import keys
@@ -28,10 +30,26 @@ from indexer.reading.keys import to_numbers
 from indexer.reading.locate import Fields, locate, select_fields
 from indexer.reading.shards import OpenShards
 from indexer.reading.summary import advice
-from indexer.storage.locations import Access, StorageOptions
+from indexer.storage.locations import Access, StorageOptions, is_local
 from indexer.units import counted
 
 ColumnSpecs: TypeAlias = Mapping[str, str | tuple[str, ...]]
+
+
+class _MadeFrom(NamedTuple):
+    """The source of an index, as it can be read again from any working directory."""
+
+    items: list[str]
+    has_own_path: bool  # whether the index file was named, and does not follow from the source
+
+
+class Build(NamedTuple):
+    """What another process needs in order to have the same samples as an index."""
+
+    path: Path
+    build_id: str
+    shards: list[FoundShard]
+    samples: int
 
 
 class Index:
@@ -51,9 +69,12 @@ class Index:
     ) -> None:
         if isinstance(source, Index):
             self._shards: OpenShards = _reopen(source._shards, root, storage_options)
+            self._source: _MadeFrom | None = source._source
         else:
-            request = Request(access=Access().with_options(storage_options))
-            self._shards = _open(source, request, root)
+            request = Request(access=Access().with_options(storage_options), is_for_a_reader=True)
+            items = items_of(source)
+            self._shards = _open(items, request, root)
+            self._source = _made_from(items, None, self.path)
 
     @property
     def path(self) -> Path:
@@ -109,7 +130,7 @@ class Index:
         lone = [str(found) for found in outcome.partners if found.lone_rows or found.lone_samples]
         for warning in lone + (column_advice(outcome.catalog) if outcome.is_new else []):
             warnings.warn(warning, TdfsWarning, stacklevel=2)
-        return index_of(OpenShards(outcome.catalog, shards.root, shards.access))
+        return index_of(OpenShards(outcome.catalog, shards.root, shards.access), self._source)
 
     def close(self) -> None:
         """Give up open files. A later read opens them again."""
@@ -170,13 +191,66 @@ def build_index(
     access = Access().with_options(storage_options)
     target = None if output is None else Path(output)
     request = Request(target, jobs, options, progress, access, executor)
-    return index_of(_open(source, request, None))
+    items = items_of(source)
+    shards = _open(items, request, None)
+    return index_of(shards, _made_from(items, target, shards.catalog.path))
 
 
-def index_of(shards: OpenShards) -> Index:
+def index_of(shards: OpenShards, source: _MadeFrom | None) -> Index:
     index = Index.__new__(Index)
-    index._shards = shards
+    index._shards, index._source = shards, source
     return index
+
+
+def open_index_for_command(
+    source: str, root: str | None, progress: Progress
+) -> tuple[Index, Outcome]:
+    """As `Index(source)`, but with progress, and leaving it to the caller what to say."""
+    items, request = items_of(source), Request(progress=progress, is_for_a_reader=True)
+    outcome = refresh(items, request)
+    shards = OpenShards(outcome.catalog, root, request.access)
+    return index_of(shards, _made_from(items, None, outcome.catalog.path)), outcome
+
+
+def latest_build(index: Index) -> Index:
+    """The index of the same source as that is now. It is `index` itself if nothing has changed."""
+    shards, source = index._shards, index._source
+    items, has_own_path = source or ([str(index.path.parent)], False)
+    output = index.path if has_own_path else None
+    latest = _open(items, Request(output, access=shards.access, is_for_a_reader=True), shards.root)
+    return index if latest.catalog.build_id == shards.catalog.build_id else index_of(latest, source)
+
+
+def describe_build(index: Index) -> Build:
+    catalog = index._shards.catalog
+    return Build(
+        catalog.path, catalog.build_id, shards_in(catalog, is_believed=False), len(catalog)
+    )
+
+
+def same_build(index: Index, build: Build) -> Index:
+    """`index`, brought to a build that another process got from the same source."""
+    shards = index._shards
+    if build.build_id == shards.catalog.build_id:
+        return index
+    if shards.catalog.is_downloaded:
+        catalog = latest_build(index)._shards.catalog
+    else:
+        catalog = Catalog(build.path, build.build_id)
+        try:
+            catalog.database.status()
+        except StaleIndexError:  # each machine has an index of its own, as in its cache folder
+            catalog = build_of(build.shards, index.path, shards.access)
+    if len(catalog) != build.samples:
+        raise catalog.database.gone()
+    return index_of(OpenShards(catalog, shards.root, shards.access), index._source)
+
+
+def _made_from(items: list[str], output: Path | None, path: Path) -> _MadeFrom | None:
+    """None for the folder that the index is in, which keeps a pickle small."""
+    whole = [os.path.join(os.getcwd(), item) if is_local(item) else item for item in items]
+    is_own_folder = len(whole) == 1 and Path(whole[0]).resolve() / FOLDER_INDEX == path
+    return None if is_own_folder else _MadeFrom(whole, output is not None)
 
 
 def open_shards(source: Source | Index) -> OpenShards:

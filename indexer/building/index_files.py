@@ -9,6 +9,7 @@ from pathlib import Path
 from indexer.codecs.lfs import is_lfs_pointer
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
+from indexer.database.holds import remove_unless_held
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, reason
 from indexer.formats import foreign, is_shard_folder
@@ -73,7 +74,7 @@ def _open(path: Path, folder: str | None = None) -> Catalog:
 
 def _fetch_index(source: str, access: Access) -> Catalog:
     """From a copy that is downloaded once for each version."""
-    from indexer.storage.remote.file import RemoteObject
+    from indexer.storage.remote.objects import RemoteObject
 
     url, location = Url.parse(source), access.admit(source)
     remote = RemoteObject(location, access)
@@ -108,7 +109,7 @@ def _keep_copy(chunks: Iterable[bytes], path: Path) -> None:
             workspace.discard(draft)
         with suppress(OSError):
             for old in sorted(path.parent.glob("*.sqlite"), key=os.path.getmtime)[:-_KEPT_COPIES]:
-                old.unlink()
+                remove_unless_held(old)
 
 
 def _lasting_name(item: str) -> str:

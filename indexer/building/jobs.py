@@ -4,7 +4,7 @@ import json
 import re
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -59,6 +59,7 @@ class Request:
     executor: Executor | None = None
     part: parts.SourcePart | None = None
     checks_index: bool = False  # whether to read all of an index that seems to be current
+    is_for_a_reader: bool = False  # who would rather wait for an unfinished shard than fail on it
     attachment: Attachment | None = None
     root: str | None = None  # where the shards are, for an attachment's columns
 
@@ -100,6 +101,7 @@ class Job(NamedTuple):
     remarks: Sequence[str]  # on the source
     damage: str | None  # what to say of the file that it would replace
     dropped_columns: Sequence[str]
+    scans: Mapping[str, Scanned] = {}  # those that have been made already, by location
 
 
 def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[Partners]]:
@@ -144,15 +146,12 @@ def _unknown(job: Job) -> list[FoundShard]:
 
 def _start(draft: Draft, job: Job) -> None:
     """From a copy of the previous file if most of it stays, which is far quicker than its rows."""
-    previous, used = (
-        job.previous,
-        [one for wanted, known in job.steps if known for _, one in known.with_inner(wanted)],
-    )
+    previous = job.previous
+    used = [one for wanted, known in job.steps if known for _, one in known.with_inner(wanted)]
     kept = {known.shard: known.row.samples for known in used if known.catalog is previous}
     is_extended = previous and previous.can_be_extended and 2 * sum(kept.values()) > len(previous)
-    for donor in {*(k.catalog for k in used), *(step.donor for step in job.tables)} & set(
-        job.donors
-    ):
+    givers = {known.catalog for known in used} | {step.donor for step in job.tables}
+    for donor in givers.intersection(job.donors):
         if donor and not (is_extended and donor is previous):  # which is checked as it is copied
             donor.database.check_whole()
     if previous and is_extended:
@@ -163,8 +162,9 @@ def _start(draft: Draft, job: Job) -> None:
 
 def _fill(draft: Draft, job: Job, request: Request) -> None:
     report = request.progress or (lambda done, total: None)
+    unscanned = [shard for shard in _unknown(job) if shard.location not in job.scans]
     scans = scan_all(
-        _unknown(job), job.options, request.access, jobs=request.jobs, executor=request.executor
+        unscanned, job.options, request.access, jobs=request.jobs, executor=request.executor
     )
     earlier = EarlierHashes([] if request.options.get("hashes") else job.donors)
     open_shards = cache(lambda catalog: OpenShards(catalog, request.root, request.access))
@@ -176,7 +176,7 @@ def _fill(draft: Draft, job: Job, request: Request) -> None:
                 for shard, indexed in known.with_inner(wanted):
                     _copy(draft, job, shard, indexed, open_shards)
             else:
-                scanned = next(scans)
+                scanned = job.scans.get(wanted.location) or next(scans)
                 if not has_seen_fields and (fields := _fields_of(scanned)):
                     has_seen_fields = True
                     _check_columns_early(job, fields, request.access)

@@ -61,9 +61,13 @@ def outer_shards(index: Catalog) -> list[IndexedShard]:
     return outer
 
 
+def as_indexed(index: Catalog) -> dict[str, IndexedShard]:
+    return {index.location(shard.row): shard for shard in outer_shards(index)}
+
+
 def in_order_of_arrival(steps: list[Planned], index: Catalog) -> list[Planned]:
     """The shards that `index` has come first, as it has them. A mended one has only now arrived."""
-    earlier = {index.location(shard.row): shard for shard in outer_shards(index)}
+    earlier = as_indexed(index)
 
     def place(step: Planned) -> int:
         shard = earlier.get(step.wanted.location)

@@ -22,10 +22,8 @@ from indexer.building.columns import no_such_field, unknown_columns
 from indexer.building.discover import (
     Found,
     FoundShard,
-    Source,
     find_shards,
     indexes_in,
-    items_of,
     shards_of_indexes,
     sole_index,
 )
@@ -36,6 +34,8 @@ from indexer.building.plan import (
     is_fulfilled,
     make_plan,
 )
+from indexer.building.spellings import Source, items_of
+from indexer.building.unfinished import sift_unfinished
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.draft import WriteFailure
@@ -99,14 +99,20 @@ def attach(shards: OpenShards, change: Attachment, progress: Progress | None = N
 
     def discover(_exclude: Sequence[str]) -> Found:
         index = Catalog(path)
-        rows = [row for row in index.shards() if not row.inside]
-        return Found(
-            [FoundShard(r.name, index.location(r), True, tuple(r.part_stamps)) for r in rows],
-            [index],
-        )
+        return Found(shards_in(index, is_believed=True), [index])
 
     request = Request(progress=progress, access=shards.access, attachment=change, root=shards.root)
     return _fulfil(discover, request, [path.resolve()])
+
+
+def build_of(shards: list[FoundShard], path: Path, access: Access) -> Catalog:
+    """The index at `path`, made to hold just these shards, as another machine's does."""
+    return _fulfil(lambda _: Found(shards, []), Request(access=access), [path.resolve()]).catalog
+
+
+def shards_in(index: Catalog, *, is_believed: bool) -> list[FoundShard]:
+    rows = [row for row in index.shards() if not row.inside]
+    return [FoundShard(r.name, index.location(r), is_believed, tuple(r.part_stamps)) for r in rows]
 
 
 def existing_index(source: Source, access: Access) -> Catalog:
@@ -178,10 +184,8 @@ def _plan(discover: _Discover, request: Request, paths: list[Path], damaged: set
         tables, columns = with_attachment(
             tables, options.columns, request.attachment, request.access
         )
-        options, label = (
-            _with_columns(options, columns, found),
-            found.indexes[0].setting(parts.SETTING),
-        )
+        options = _with_columns(options, columns, found)
+        label = found.indexes[0].setting(parts.SETTING)
     elif not is_merge:
         tables = with_changed_files(tables, request.access)
     check_clashes([step.table for step in tables if step.donor], options)
@@ -224,6 +228,8 @@ def _remains_of(path: Path) -> Catalog | None:
 
 
 def _carry_out(job: Job, request: Request, workspace: Workspace) -> Outcome:
+    if request.is_for_a_reader and job.previous and not job.current:
+        job = _without_unfinished(job, job.previous, request)
     if job.current:
         return Outcome(job.current, remarks=job.remarks)
     if job.damage:
@@ -231,6 +237,17 @@ def _carry_out(job: Job, request: Request, workspace: Workspace) -> Outcome:
     scanned, partners = build(job, request, workspace)
     return Outcome(
         Catalog(workspace.index), True, scanned, job.remarks, job.dropped_columns, partners
+    )
+
+
+def _without_unfinished(job: Job, previous: Catalog, request: Request) -> Job:
+    steps, scans, put_off = sift_unfinished(job.steps, previous, job.options, request.access)
+    for location, cause in put_off.items():
+        message = f"{location}: left for later, as it may still be being written ({cause})"
+        warnings.warn(message, TdfsWarning, stacklevel=1)
+    is_current = is_fulfilled(steps, previous, job.options) and are_current(job.tables, previous)
+    return job._replace(
+        steps=steps, scans=scans, current=previous if put_off and is_current else None
     )
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,15 +74,18 @@ class Catalog:
     locations start from, where that is not the index's own folder.
     """
 
-    def __init__(self, path: Path, build_id: str | None = None, folder: str | None = None) -> None:
+    def __init__(
+        self, path: str | Path, build_id: str | None = None, folder: str | None = None
+    ) -> None:
+        path = Path(path)
         self.database = Database(path, build_id)
         self.path, self.build_id, self._given_folder = path, self.database.build_id, folder
-        self.layout = lru_cache(_CACHED_LAYOUTS)(self._load_layout)
+        self._layouts: dict[int, Layout] = {}
         self._grids: dict[int, _Grids] = {}
         self.crowded_keys: dict[tuple[int | None, str], Any] = {}  # for `find_member`
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Catalog, (self.path, self.build_id, self._given_folder)
+        return Catalog, (str(self.path), self.build_id, self._given_folder)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -111,6 +114,14 @@ class Catalog:
         """How many samples have each field."""
         rows = self.database.rows("SELECT field, samples FROM field_totals")
         return {self._parse_field(text): samples for text, samples in rows}
+
+    def layout(self, identifier: int) -> Layout:
+        layout = self._layouts.get(identifier)
+        if layout is None:
+            if len(self._layouts) >= _CACHED_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[identifier] = self._load_layout(identifier)
+        return layout
 
     def samples_by_layout(self) -> dict[int, int]:
         query = "SELECT layout, sum(samples) FROM layout_uses WHERE samples GROUP BY layout"

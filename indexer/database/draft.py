@@ -15,6 +15,7 @@ from indexer.database.attached import Attached, TableWriter
 from indexer.database.catalog import Catalog
 from indexer.database.connection import commits_made, file_checksum, text_parameter, uri
 from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
+from indexer.database.packed import pack
 from indexer.database.rows import (
     APPLICATION_ID,
     FORMAT_VERSION,
@@ -115,6 +116,7 @@ class Draft:
         """)
         if not self._has_columns_of(base):
             self._db.execute("DROP TABLE column_values")
+            self._db.execute("DELETE FROM packed_values")
             self._create_column_values()
         for number in set(range(base.shard_count)).difference(kept):
             for table in ("records", "column_values"):
@@ -123,7 +125,7 @@ class Draft:
                 )
             for attached in base.tables:
                 self._writer(attached.id).unmatch(*base.id_range(number))
-            for table in _BY_SHARD:
+            for table in [*_BY_SHARD, "packed_values"]:
                 self._db.execute(f"DELETE FROM {table} WHERE shard = ?", [base.id_of(number)])
         self._describe_build()
 
@@ -303,6 +305,8 @@ class Draft:
             ids = range(shard << ROW_BITS, (shard << ROW_BITS) + len(values[0]))
             columns = dict(zip(self._value_columns, values, strict=True))
             self._insert("INSERT INTO column_values", {"id": ids, **columns})
+            packed = [(shard, column, pack(cells)) for column, cells in enumerate(values)]
+            self._db.executemany("INSERT INTO main.packed_values VALUES (?, ?, ?)", packed)
 
     def _writer(self, table_id: int) -> TableWriter:
         return TableWriter(self._db, table_id, self._insert)
@@ -341,7 +345,9 @@ class Draft:
                     "WHERE id BETWEEN ? AND ?",
                     ((shard - theirs) << ROW_BITS, *donor.id_range(number)),
                 )
-        for table, columns in _BY_SHARD.items():
+        is_packed = self._has_columns_of(donor) and donor.database.version > 1
+        by_shard = _BY_SHARD | ({"packed_values": "column, data"} if is_packed else {})
+        for table, columns in by_shard.items():
             self._db.execute(
                 f"INSERT INTO {table} SELECT ?, {columns} FROM donor.{table} WHERE shard = ?",
                 (shard, theirs),

@@ -71,8 +71,8 @@ def pack_integers(numbers: Integers) -> bytes:
 
 
 def unpack(data: bytes) -> Packed:
-    header, _, body = data.partition(b"\n")
-    count, width, tag, texts = json.loads(header)
+    end = data.index(b"\n")
+    (count, width, tag, texts), body = json.loads(data[:end]), memoryview(data)[end + 1 :]
     bits = np.frombuffer(body, f"<i{width}", count).astype(np.int64)
     if tag is None:
         return Packed(np.frombuffer(body, np.uint8, count, count * width), bits, texts)

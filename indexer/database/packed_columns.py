@@ -9,6 +9,8 @@ from indexer.database.catalog import Catalog
 from indexer.database.packed import Packed, Tag, unpack
 from indexer.layout import Integers
 
+_CHUNK = 1 << 12  # samples at a time, so that one huge shard takes little memory
+
 
 def packed_column(catalog: Catalog, name: str) -> Iterator[tuple[Integers, Packed]] | None:
     """Sample numbers with their values, or None if only SQL has them. Any other sample has NULL."""
@@ -35,10 +37,12 @@ def packed_column(catalog: Catalog, name: str) -> Iterator[tuple[Integers, Packe
 def _by_shard(catalog: Catalog, query: str, column: int) -> Iterator[tuple[Integers, Packed]]:
     for number in np.flatnonzero(np.diff(catalog.starts)).tolist():
         for (data,) in catalog.database.rows(query, column, catalog.id_of(number)):
-            numbers, values = np.arange(*catalog.starts[number : number + 2]), _read(catalog, data)
-            if len(numbers) != len(values.tags):
+            (start, stop), values = catalog.starts[number : number + 2], _read(catalog, data)
+            if stop - start != len(values.tags):
                 raise catalog.database.damaged("a packed column does not fit its shard")
-            yield numbers, values
+            for first in range(start, stop, _CHUNK):
+                numbers = np.arange(first, min(first + _CHUNK, stop))
+                yield numbers, values.at(numbers - start)
 
 
 def _of_table(catalog: Catalog, table: Attached, column: int) -> Iterator[tuple[Integers, Packed]]:

@@ -78,7 +78,10 @@ CREATE TABLE extents (
     PRIMARY KEY (shard, start)
 );
 
--- Each also has the tables attached_ID and matches_ID; see attached.py.
+-- A shard's part of each column of column_values again, as an array; see packed.py.
+CREATE TABLE packed_values (shard INTEGER, column INTEGER, data BLOB, PRIMARY KEY (shard, column));
+
+-- Each also has the tables attached_ID, matches_ID and packed_ID; see attached.py.
 CREATE TABLE attached_tables (id INTEGER PRIMARY KEY, position INTEGER NOT NULL, description TEXT NOT NULL);
 
 CREATE TABLE hashes (shard INTEGER PRIMARY KEY, digests BLOB NOT NULL);

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from indexer.database import query
 from indexer.database.catalog import Catalog
+from indexer.database.packed import Packed, Tag
+from indexer.database.packed_columns import packed_column
 from indexer.database.rows import ValueKind
 from indexer.layout import Integers
 from indexer.reading.subsets import Subset
 from indexer.units import counted
 
-_INTEGER, _FLOAT, _NULL, _UNSIGNED, _OBJECT = range(5)
+_NULL, _INTEGER, _FLOAT, _OBJECT, _UNSIGNED = *map(int, Tag), len(Tag)
 _TAGS = {int: _INTEGER, float: _FLOAT, type(None): _NULL}
 _MOST_SHARED_TEXTS = 1 << 16
 
@@ -22,13 +24,29 @@ def read_column(
     catalog: Catalog, name: str, subset: Subset | None, extra: query.KeyColumns
 ) -> NDArray[Any]:
     """int64 or uint64 for integers; float64 for other numbers, with NaN for NULL; else objects."""
-    values = _Values(len(catalog if subset is None else subset), _text_is_integer(catalog, name))
-    for places, chunk in query.column_chunks(catalog, name, extra):
+    text_is_integer = _text_is_integer(catalog, name)
+    values = _Values(len(catalog if subset is None else subset), text_is_integer)
+    packed = None if name in extra or text_is_integer else packed_column(catalog, name)
+    for places, part in packed or ():
+        if subset is not None:
+            kept = subset.holds(places)
+            places, part = _positions(subset, places[kept]), part.at(kept)
+        values.put_packed(places, part)
+    for places, chunk in () if packed else query.column_chunks(catalog, name, extra):
         if subset is not None:
             kept = subset.holds(places)
             places, chunk = subset.count_below(places[kept]), np.array(chunk, object)[kept].tolist()
         values.put(places, chunk)
     return values.array()
+
+
+def _positions(subset: Subset, numbers: Integers) -> Integers:
+    """Of ascending samples of the subset. Where none between them is left out, two look-ups do."""
+    if len(numbers):
+        first, last = subset.count_below(numbers[[0, -1]])
+        if last - first + 1 == len(numbers):
+            return np.arange(first, last + 1)
+    return subset.count_below(numbers)
 
 
 def holds_text(catalog: Catalog, name: str, extra: query.KeyColumns) -> bool:
@@ -55,7 +73,7 @@ class _Values:
 
     def put(self, places: Integers, chunk: Sequence[Any]) -> None:
         if set(map(type, chunk)) <= {int}:
-            self._bits[places] = chunk
+            self._tags[places], self._bits[places] = _INTEGER, chunk
             return
         tags = np.array([_TAGS.get(type(value), _OBJECT) for value in chunk], np.uint8)
         values = np.array(chunk, object)
@@ -67,17 +85,22 @@ class _Values:
         for tag, numbers in self._numbers().items():
             numbers[places[tags == tag]] = values[tags == tag]
         if len(others := values[tags == _OBJECT]):
-            if self._objects is None:
-                self._objects = np.empty(len(self._tags), object)
             if len(self._shared) > _MOST_SHARED_TEXTS:
                 self._shared.clear()
-            self._objects[places[tags == _OBJECT]] = list(
+            self._object_array()[places[tags == _OBJECT]] = list(
                 map(self._shared.setdefault, others, others)
             )
 
+    def put_packed(self, places: Integers, part: Packed) -> None:
+        self._tags[places], self._bits[places] = part.tags, part.bits
+        if part.texts:
+            is_text = part.tags == _OBJECT
+            texts = [part.texts[place] for place in part.bits[is_text].tolist()]
+            self._object_array()[places[is_text]] = np.array(texts, object)
+
     def array(self) -> NDArray[Any]:
         tags = self._tags
-        present = {tag for tag in range(_OBJECT + 1) if (tags == tag).any()}
+        present = {tag for tag in range(_UNSIGNED + 1) if (tags == tag).any()}
         if present <= {_INTEGER}:
             return self._bits
         if present <= {_INTEGER, _UNSIGNED} and not ((self._bits < 0) & (tags == _INTEGER)).any():
@@ -87,10 +110,15 @@ class _Values:
             floats[tags == _INTEGER] = self._bits[tags == _INTEGER]
             floats[tags == _NULL] = np.nan
             return floats
-        objects = np.empty(len(tags), object) if self._objects is None else self._objects
+        objects = self._object_array()
         for tag, numbers in self._numbers().items():
             objects[tags == tag] = numbers[tags == tag]
         return objects
+
+    def _object_array(self) -> NDArray[Any]:
+        if self._objects is None:
+            self._objects = np.empty(len(self._tags), object)
+        return self._objects
 
     def _numbers(self) -> dict[int, NDArray[Any]]:
         bits = self._bits

@@ -45,15 +45,14 @@ class SourceCommand(click.Command):
 
 def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Index":
     """Builds or refreshes the index if the source is shards."""
-    from indexer import OpenShards, Request, index_of, refresh, skipped_warning, source_warnings
+    from indexer import open_index_for_command, skipped_warning, source_warnings
 
     with progress_bar("Indexing") as progress:
-        request = Request(progress=progress)
-        outcome = refresh(source, request)
+        index, outcome = open_index_for_command(source, root, progress)
     catalog = outcome.catalog
     for warning in filter(None, [warn and skipped_warning(catalog), *source_warnings(outcome)]):
         say(f"warning: {warning}")
-    return index_of(OpenShards(catalog, root, request.access))
+    return index
 
 
 def parse_columns(specs: Sequence[str]) -> dict[str, str]:

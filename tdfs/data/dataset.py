@@ -1,10 +1,11 @@
 """`IndexedShardDataset`: shards as a map-style dataset."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 from indexer import (
     LABEL_FIELD,
@@ -23,6 +24,7 @@ from tdfs.data.added_columns import ArrayColumn
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.batches import Samples
 from tdfs.data.decoding import Decode, Decoder
+from tdfs.data.history import Renewal
 from tdfs.data.pipeline import Recipe, make_recipe, read, read_in_runs, top_names
 from tdfs.data.scope import Scope
 from tdfs.data.steps import TopNames, Transform
@@ -70,16 +72,12 @@ class IndexedShardDataset(BatchedDataset):
         self._fields = fields if fields is None or isinstance(fields, str | tuple) else list(fields)
         self.transform = transform
         self.index = Index(index, root=root, storage_options=storage_options)
-        shards = open_shards(self.index)
-        self._scope: Scope = Scope(
-            shards, nested, FolderLabels(shards.catalog) if labels == "folder" else None
-        )
-        if labels not in (None, "folder"):
-            classes = ColumnLabels(shards.catalog, str(labels))
-            added = {LABEL_FIELD: ArrayColumn(classes.by_number, None)}
-            self._scope = Scope(shards, nested, classes, added=added)
+        self._labels = labels
+        self._scope: Scope = _scope_of(self.index, nested, labels)
         renamed = self._recipe.renamed  # an unknown field is an error now, not in a worker
-        shown = ((field, renamed.get(field.name, field.name)) for field in shards.catalog.fields)
+        shown = (
+            (field, renamed.get(field.name, field.name)) for field in self._scope.catalog.fields
+        )
         if unused := self._decoder.unused_names(shown):
             message = f"{self.index.path}: decode= names no field or extension: {', '.join(unused)}"
             warnings.warn(message, TdfsWarning, stacklevel=2)
@@ -115,6 +113,20 @@ class IndexedShardDataset(BatchedDataset):
         # The step is made for each read, because `transform` may be assigned at any time.
         return Transform(self.transform).apply(samples, partial(self._trace, numbers))
 
+    def _renewed(self, renewal: Renewal) -> Self:
+        renewed = copy.copy(self)
+        renewed.index = renewal.index(self.index)
+        renewed._scope = _scope_of(renewed.index, self._scope.nested, self._labels)
+        before, after = self._classes() or [], renewed._classes() or []
+        if vars(renewed).get("classes") == before:  # as cached, and not a subclass's own
+            del renewed.classes
+        if after[: len(before)] != before:
+            message = (
+                f"{self.index.path}: the classes have changed, and so have the labels' numbers"
+            )
+            warnings.warn(message, TdfsWarning, stacklevel=4)
+        return renewed
+
     def _origin(self, number: int) -> tuple[OpenShards, int]:
         return self._scope.shards, number
 
@@ -130,3 +142,11 @@ class IndexedShardDataset(BatchedDataset):
 
     def _classes(self) -> list[str] | None:
         return list(self._scope.labels.labels) if self._scope.labels else None
+
+
+def _scope_of(index: Index, nested: bool, labels: str | None) -> Scope:
+    shards = open_shards(index)
+    if labels in (None, "folder"):
+        return Scope(shards, nested, FolderLabels(shards.catalog) if labels else None)
+    classes = ColumnLabels(shards.catalog, str(labels))
+    return Scope(shards, nested, classes, added={LABEL_FIELD: ArrayColumn(classes.by_number, None)})

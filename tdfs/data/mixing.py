@@ -4,7 +4,7 @@ A mix is an endless stream of draws, of which each epoch is the next stretch. Wh
 and how many came from there before, follows from its number alone.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from tdfs.data.batches import NotByColumnError, Routes, Samples
 from tdfs.data.collation import collate_values
 from tdfs.data.compat import is_opaque_stack, opaque_stack
 from tdfs.data.dicts import is_node
+from tdfs.data.history import Renewal
 from tdfs.data.padding import Pad
 from tdfs.data.scope import digest
 from tdfs.data.steps import TopNames, rows_by_column
@@ -57,18 +58,24 @@ def mix(
     for number in used:
         if not sizes[number]:
             raise ValueError(f"dataset {number} of the mix is empty, but has a weight")
-    return Mix(
+    mixed = Mix(
         [sources[number] for number in used],
         [Fraction(shares[number]) for number in used],
         sum(sizes) if length is None else positive("length", length),
         integer("seed", seed),
     )
+    mixed._made_by = (
+        partial(mix, weights=None if weights is None else shares, length=length, seed=seed),
+        sources,
+    )
+    return mixed
 
 
 class Mix(BatchedDataset):
     """What `mix` returns: several parents, and a rule from its numbers to theirs."""
 
     _is_endless = True
+    _made_by: tuple[Callable[[list[Any]], "Mix"], list[Any]]  # whose defaults follow the sources
 
     def __init__(self, sources: list[Any], weights: list[Fraction], length: int, seed: int) -> None:
         self._sources, self._length, self._seed = sources, length, seed
@@ -116,6 +123,10 @@ class Mix(BatchedDataset):
             return Samples(_by_sample(parts, order))
         routes = partial(_by_sample, parts, order), partial(_by_column, parts, order)
         return Samples(routes=Routes(len(order), *routes))
+
+    def _renewed(self, renewal: Renewal) -> "Mix":
+        remake, sources = self._made_by
+        return remake(list(map(renewal.dataset, sources)))
 
     def _origin(self, number: int) -> tuple[OpenShards, int]:
         source, _, drawn = next(self._draws(np.array([number])))

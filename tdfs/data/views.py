@@ -8,7 +8,7 @@ import copy
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex
@@ -34,6 +34,7 @@ from tdfs.data.arguments import NamedFunction, check_picklable, integer, proport
 from tdfs.data.batches import BuiltSamples, Samples
 from tdfs.data.collation import collate
 from tdfs.data.fields import Choice, Whereabouts, alternatives
+from tdfs.data.history import Call, History, KeyList, Renewal, remember, remembered
 from tdfs.data.padding import Pad
 from tdfs.data.scope import Scope, digest
 from tdfs.data.steps import (
@@ -92,6 +93,7 @@ class BatchedDataset(Dataset[Any], ABC):
     _is_endless = False
     _scope: Scope | None = None  # a mix has none
     _traits = Traits()
+    _history: History | None = None  # only a view has one
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -155,6 +157,7 @@ class BatchedDataset(Dataset[Any], ABC):
             check_picklable(self._functions())
         return dict(vars(self))
 
+    @remembered
     def where(self, condition: str, /, *parameters: Any, **named: Any) -> "View":
         """The samples for which an SQL condition on `key`, `shard`, `size` or a column holds.
 
@@ -166,6 +169,7 @@ class BatchedDataset(Dataset[Any], ABC):
             raise TypeError("where takes parameters by position or by name, not both")
         return self._narrowed(self._scope_for("where").where(condition, named or parameters))
 
+    @remembered
     def having(self, *fields: Choice) -> "View":
         """The samples that have all these fields. "jpg;png" asks for either."""
         if not fields:
@@ -174,12 +178,17 @@ class BatchedDataset(Dataset[Any], ABC):
 
     def select(self, which: Any) -> "View":
         """The samples with these numbers or keys, or where a mask is true, in their order here."""
-        return self._narrowed(self._scope_for("select").select(which))
+        which = _listed(which)
+        view = self._narrowed(self._scope_for("select").select(which))
+        return remember(view, self, _choosing(BatchedDataset.select, which))
 
     def exclude(self, which: Any) -> "View":
         """The samples that `select` would leave out."""
-        return self._narrowed(self._scope_for("exclude").exclude(which))
+        which = _listed(which)
+        view = self._narrowed(self._scope_for("exclude").exclude(which))
+        return remember(view, self, _choosing(BatchedDataset.exclude, which))
 
+    @remembered
     def split(self, /, *, seed: int = 0, **fractions: Any) -> dict[str, "View"]:
         """Parts of about these fractions, by name. Adding shards moves no sample between them.
 
@@ -210,7 +219,10 @@ class BatchedDataset(Dataset[Any], ABC):
             n: arrays[n].at if n in arrays else scope.column_reader(v) for n, v in given.items()
         }
         flat = {name: array for name, array in arrays.items() if array.rows.ndim == 1}
-        return Extended(self._narrowed(scope.with_added(flat)), Columns(readers))
+        view = Extended(self._narrowed(scope.with_added(flat)), Columns(readers))
+        if arrays:
+            return remember(view, self, Call(BatchedDataset.with_columns, obstacle="an array"))
+        return remember(view, self, Call(BatchedDataset.with_columns, columns, named))
 
     def join(
         self, other: Any, *, how: Literal["inner", "left"] = "inner", prefix: str = ""
@@ -234,14 +246,17 @@ class BatchedDataset(Dataset[Any], ABC):
         view = Extended(self._narrowed(scope), partners)
         fills = {prefix + name: fill for name, fill in right._traits.fills.items()}
         view._traits = traits._replace(fills={**self._traits.fills, **fills})
-        return view
+        call = Call(BatchedDataset.join, (right,), {"how": how, "prefix": prefix})
+        return remember(view, self, call)
 
+    @remembered
     def padded(self, /, **fills: float) -> "View":
         """Batches pad these fields along their first dimension, and have FIELD_length for each."""
         view = Stepped(self, pad := Pad(fills))
         view._traits = view._traits._replace(fills={**self._traits.fills, **pad.fills})
         return view
 
+    @remembered
     def on_error(self, action: Action, *, limit: float = 0.01) -> "View":
         """Replace or skip the samples that will not decode, anywhere in the chain of views.
 
@@ -251,25 +266,38 @@ class BatchedDataset(Dataset[Any], ABC):
         view._traits = self._traits._replace(tolerance=Tolerance(action, limit))
         return view
 
+    @remembered
     def map(self, function: Function) -> "View":
         """Each sample passed through a function."""
         return Stepped(self, Map(function))
 
+    @remembered
     def map_dict(self, /, **functions: Function) -> "View":
         """The named fields each passed through a function. A nested key is written "obs/state"."""
         return Stepped(self, MapDict(functions))
 
+    @remembered
     def map_batches(self, function: Function) -> "View":
         """Each collated batch passed through a function. One sample is a batch of one."""
         return Stepped(self, MapBatches(function))
 
+    @remembered
     def rename(self, /, *, keep: bool = True, **fields: Choice) -> "View":
         """Fields under new names, as in `image="jpg;png"`. `keep=False` drops the others."""
         return Stepped(self, Rename(fields, keep))
 
+    @remembered
     def to_tuple(self, *fields: Choice) -> "View":
         """Each sample as a tuple of these fields."""
         return Stepped(self, ToTuple(fields))
+
+    def refreshed(self) -> Self:
+        """The same chain of views over the source as it is now. This dataset stays as it is.
+
+        Under a process group every rank must call it, and all get the samples that rank 0 found.
+        """
+        renewed: Self = Renewal().dataset(self)
+        return renewed
 
     def column(self, name: str) -> NDArray[Any]:
         """Each sample's value of a column that `where` knows, from the index alone."""
@@ -299,6 +327,10 @@ class BatchedDataset(Dataset[Any], ABC):
                 "only a dataset with labels= has classes; in a mix, all must have the same"
             )
         return classes
+
+    def _renewed(self, renewal: Renewal) -> "BatchedDataset":
+        """For what a chain starts from: the same over the latest build of each index."""
+        raise QueryError(f"{self!r} cannot be refreshed")
 
     def _each(self, numbers: Iterable[int]) -> Iterator[Any]:
         tolerance = self._traits.tolerance
@@ -508,6 +540,21 @@ def _as_dataset(other: Any, as_dict: bool) -> BatchedDataset:
     if isinstance(other, Dataset):
         raise TypeError(f"join needs keys, which a {type(other).__name__} does not have")
     return IndexedShardDataset(other, as_dict=as_dict)
+
+
+def _listed(which: Any) -> Any:
+    """An iterator can be read only once."""
+    return list(which) if isinstance(which, Iterator) else which
+
+
+def _choosing(method: Callable[..., Any], which: Any) -> Call:
+    keys = [which] if isinstance(which, str) else which
+    is_numeric = (
+        isinstance(keys, torch.Tensor) or getattr(keys, "dtype", np.dtype("O")).kind in "biuf"
+    )
+    if not is_numeric and isinstance(keys, Iterable) and all(isinstance(key, str) for key in keys):
+        return Call(method, (KeyList(keys),))
+    return Call(method, obstacle="numbers or a mask")
 
 
 def _rows_of(name: str, value: Any, length: int) -> NDArray[Any]:

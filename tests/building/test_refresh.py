@@ -1,7 +1,6 @@
 """Building, refreshing and publishing."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import pytest
 
 from indexer.building.jobs import Request
 from indexer.building.refresh import refresh
-from tdfs import Index, StaleIndexError, TdfsError, TdfsWarning, build_index
+from tdfs import Index, TdfsError, TdfsWarning, build_index
 from tests.support.compare import in_tree
 from tests.support.shards import numbered_tar, numbered_tars, overwrite, rollout, write_zip
 from tests.support.tools import python, tdfs, wait_until
@@ -81,20 +80,6 @@ def test_skipped_shards_are_recorded_and_never_forgotten(samples, folder):
     assert "truncated" in tdfs("index", folder, "--on-error", "fail", status=1).err
     (folder / "s-1.tar").write_bytes(intact)
     assert len(Index(folder)) == 30
-
-
-def test_a_reader_keeps_its_build_for_one_refresh_more(samples, folder):
-    held = build_index(folder)
-    pickled = pickle.dumps(held)
-    numbered_tar(folder / "a.tar", [100])
-    build_index(folder)
-    assert pickle.loads(pickled).read([0]) == samples[:1]
-    numbered_tar(folder / "b.tar", [101])
-    build_index(folder)
-    with pytest.raises(StaleIndexError, match=r"tdfs\.sqlite"):
-        pickle.loads(pickled).read([0])
-    assert held.read([0]) == samples[:1]
-    assert len(list((folder / ".tdfs").iterdir())) == 2
 
 
 @pytest.mark.slow

@@ -1,30 +1,14 @@
 """Whole jobs: torchrun with gloo on loopback, Lightning and Accelerate."""
 
 import json
-import os
 import re
-import socket
-import sys
-import textwrap
 import warnings
 
 import pytest
 import torch
 
 from tdfs import IndexedShardDataset, TdfsWarning, make_loader
-from tests.support.tools import TOP, run
-
-
-def torchrun(processes, code, folder, *arguments, check=True):
-    script = folder / "job.py"
-    script.write_text(textwrap.dedent(code))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    paths = os.pathsep.join(map(str, [TOP, TOP / "docs" / "examples"]))
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, script, *arguments]
-    return run(*command, cwd=folder, env=env, check=check)
+from tests.support.tools import torchrun
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -41,6 +42,18 @@ def tdfs(*arguments, status=0, **options):
 
 def python(code, *arguments, **options):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options).stdout.decode()
+
+
+def torchrun(processes, code, folder, *arguments, check=True):
+    script = folder / "job.py"
+    script.write_text(textwrap.dedent(code))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    paths = os.pathsep.join(map(str, [TOP, TOP / "docs" / "examples"]))
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, script, *arguments]
+    return run(*command, cwd=folder, env=env, check=check)
 
 
 def wait_until(condition, seconds=30):

@@ -14,8 +14,6 @@ from indexer.storage.remote.objects import RemoteObject
 from indexer.storage.remote.store import RangeIgnoredError
 from indexer.storage.stream import Origin, ReadMany, Stamp, fingerprint
 
-__all__ = ["RemoteFile", "RemoteObject"]
-
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16 << 10, 64 << 10
 _LARGEST_REQUEST = 8 << 20
 _WIDEST_GAP = 2  # blocks that are fetched unasked to save a request

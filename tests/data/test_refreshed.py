@@ -1,0 +1,103 @@
+"""`refreshed()` must give what the same lines of code would give now."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from tdfs import IndexedShardDataset, QueryError, TdfsWarning, build_index, mix
+from tests.support.compare import plain
+from tests.support.shards import numbered_tar, write_samples
+from tests.support.tools import torchrun
+
+
+def doubled(sample):
+    sample["cls"] = sample["cls"] * 2
+    return sample
+
+
+CHAINS = {
+    "itself": lambda ds: ds,
+    "where": lambda ds: ds.where("n % 2 = ?", 1),
+    "split": lambda ds: ds.where("n > 3").split(a=0.5, b=0.5, seed=3)["b"],
+    "map": lambda ds: ds.map(doubled),
+    "keys": lambda ds: ds.exclude(key for key in ["000001", "000004"]),
+    "columns": lambda ds: ds.with_columns("n"),
+    "join": lambda ds: ds.join(ds.where("n % 3 = 0"), prefix="right"),
+    "mix": lambda ds: mix([ds.where("n < 10"), ds.where("n >= 10")], seed=1),
+}
+
+
+@pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+def test_the_chain_is_made_again_over_the_new_shards(samples, folder, chain):
+    build_index(folder, columns={"n": "cls"})
+    view = chain(IndexedShardDataset(folder))
+    before = plain(view[:])
+    for shard in (3, 4):
+        numbered_tar(folder / f"s-{shard}.tar", range(10 * shard, 10 * shard + 10))
+        older, view = view, pickle.loads(pickle.dumps(view)).refreshed()
+        assert len(view) > len(older)
+        assert plain(view[:]) == plain(chain(IndexedShardDataset(folder))[:])
+        assert plain(older[:]) == before
+        before = plain(view[:])
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda ds: ds.select([1, 2]),
+        lambda ds: ds.exclude(np.arange(30) < 5).where("size > 0"),
+        lambda ds: ds.with_columns(score=np.zeros(30)),
+    ],
+)
+def test_a_view_from_an_array_says_that_it_cannot_be_refreshed(samples, folder, chain):
+    with pytest.raises(QueryError, match="cannot be refreshed"):
+        chain(IndexedShardDataset(folder)).refreshed()
+
+
+@pytest.mark.parametrize("source", ["shards", "shards/s-*.tar", "own.sqlite"])
+def test_a_relative_source_is_found_from_any_folder(samples, folder, monkeypatch, source):
+    monkeypatch.chdir(folder.parent)
+    is_own = source == "own.sqlite"
+    dataset = IndexedShardDataset(build_index("shards", output=source) if is_own else source)
+    monkeypatch.chdir("/")
+    numbered_tar(folder / "s-3.tar", [30])
+    assert dataset.refreshed()[:]["cls"].tolist() == list(range(31))
+
+
+def test_a_new_class_that_moves_the_labels_warns(folder):
+    write_samples(folder / "a.tar", [{"__key__": "dog/1", "txt": b"x"}])
+    dataset = IndexedShardDataset(folder, labels="folder")
+    assert dataset.classes == ["dog"]
+    write_samples(folder / "b.tar", [{"__key__": "cat/1", "txt": b"x"}])
+    with pytest.warns(TdfsWarning, match="classes have changed"):
+        assert dataset.refreshed().classes == ["cat", "dog"]
+
+
+@pytest.mark.slow
+def test_every_rank_gets_the_build_of_rank_zero(samples, folder, tmp_path):
+    numbered_tar(tmp_path / "early.tar", [30])
+    numbered_tar(tmp_path / "late.tar", [31])
+    code = """
+        import json, os, pathlib, shutil
+        import torch.distributed as dist
+        import tdfs
+
+        dist.init_process_group("gloo")
+        dataset = tdfs.IndexedShardDataset("shards")
+        dist.barrier()
+        if dist.get_rank() == 0:
+            shutil.copy("early.tar", "shards/t.tar")
+        else:  # a shard arrives, and is indexed, between the two ranks' calls
+            while len(tdfs.Index("shards/tdfs.sqlite")) == 30:
+                pass
+            shutil.copy("late.tar", "shards/u.tar")
+            tdfs.build_index("shards")
+        seen = dataset.refreshed()[:]["cls"].tolist()
+        pathlib.Path(f"{dist.get_rank()}.json").write_text(json.dumps(seen))
+        dist.barrier()
+    """
+    torchrun(2, code, tmp_path)
+    for rank in range(2):
+        assert json.loads((tmp_path / f"{rank}.json").read_text()) == list(range(31))
