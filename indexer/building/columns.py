@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from indexer.codecs import codec_of, is_gzipped, plain_parser
-from indexer.codecs.content import Content, InMemory
+from indexer.codecs.content import Content, InMemory, peek
 from indexer.codecs.lfs import real_failure
 from indexer.codecs.measures import Measure
 from indexer.codecs.serial import gunzip
@@ -148,10 +148,15 @@ def _read_column(
     stream: Stream, samples: int, by_field: Mapping[Field, list[_Span]], spec: str
 ) -> StoredValues:
     found: list[Any] = [None] * samples
+    unreadable: dict[str, tuple[int, str]] = {}
     for field, spans in by_field.items():
         if measure := codec_of(field).measures.get(".".join(_inner_path(field, spec) or [])):
             for row, value in _measured(stream, field, spans, measure):
-                found[row] = value
+                if isinstance(value, Exception):
+                    example = f"row {row}: {reason(value)}"
+                    add_kinds(unreadable, {ValueKind.UNREADABLE.value: (1, example)})
+                else:
+                    found[row] = value
             continue
         extract = _extractor(field, spec)
         for rows, offsets, sizes in _in_reads(spans):
@@ -170,23 +175,24 @@ def _read_column(
                         shard=stream.name,
                         remedy="Leave the column out, or such shards with --on-error skip.",
                     ) from None
-    return stored_values(found, spec)
+    values, kinds = stored_values(found, spec)
+    return StoredValues(values, kinds | unreadable)
 
 
 def _measured(
     stream: Stream, field: Field, spans: list[_Span], measure: Measure
-) -> Iterator[tuple[int, float | None]]:
-    """Each row with what its header says, or None if that is unreadable."""
+) -> Iterator[tuple[int, float | Exception]]:
+    """Each row with what its header says, or with why that is unreadable."""
     for row, content in _contents(stream, field, spans):
-        value = None
+        value: float | Exception
         try:
             if is_gzipped(field):
                 content = InMemory(gunzip(content.read(0, content.size)))
             value = measure(field, content)
         except TdfsError:
             raise
-        except Exception:  # noqa: BLE001  (each parser has errors of its own)
-            pass
+        except Exception as error:  # noqa: BLE001  (each parser has errors of its own)
+            value = real_failure(error, peek(content, 0, _HEADER_BYTES))
         yield row, value
 
 

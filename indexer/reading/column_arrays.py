@@ -129,6 +129,11 @@ def column_advice(catalog: Catalog) -> list[str]:
     specs, empty = catalog.options.stored_columns, catalog.empty_columns() if len(catalog) else []
     advice = [f"no sample has a value for the column {name}={specs[name]}" for name in empty]
     for name, kinds in catalog.value_kinds.items():
+        if bad := kinds.get(ValueKind.UNREADABLE):
+            advice.append(
+                f"the column {name} is NULL for {counted(bad.samples, 'sample')} whose header "
+                f"cannot be read, such as in {bad.shard}, {bad.example}"
+            )
         text, numeric = kinds.get(ValueKind.TEXT), kinds.get(ValueKind.NUMERIC_TEXT)
         if text and ValueKind.NUMBER in kinds:
             advice.append(

@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from indexer.codecs import codec_of
 from indexer.codecs.content import InMemory
 from indexer.layout import Encoding, Field
-from tdfs import IndexedShardDataset, QueryError, RemoteError, build_index
+from tdfs import IndexedShardDataset, QueryError, RemoteError, TdfsWarning, build_index
 from tests.support.shards import write_tar, write_zip
 from tests.support.tools import bytes_read
 
@@ -103,7 +103,11 @@ def test_an_unreadable_header_is_null(tmp_path):
     members = {"a.jpg": good, "b.jpg": b"<html>", "c.jpg": good[:40], "d.jpg": b""}
     members |= {"a.wav": sound("WAV", 8000)[:-100], "b.wav": sound("WAV", 8000)}
     tar = write_tar(tmp_path / "a.tar", sorted(members.items()))
-    index = build_index(tar, columns={"w": "jpg.width", "s": "wav.duration"})
+    with pytest.warns(TdfsWarning) as caught:
+        index = build_index(tar, columns={"w": "jpg.width"}).attach(columns={"s": "wav.duration"})
+    assert "w is NULL for 3 samples" in str(caught[0].message)
+    assert "a.tar, row 1: not an image" in str(caught[0].message)
+    assert "s is NULL for 1 sample" in str(caught[-1].message)
     nan = float("nan")
     np.testing.assert_equal(columns(index, "w", "s"), [[30, nan, nan, nan], [nan, 1, nan, nan]])
 
