@@ -8,7 +8,14 @@ from indexer.building import discover
 from indexer.building.jobs import Progress
 from indexer.building.scan import DIGEST_BYTES, digests
 from indexer.database.rows import Scanned
-from indexer.errors import MissingShardError, RemoteError, ShardError, SourceError, StaleShardError
+from indexer.errors import (
+    DamagedShardError,
+    MissingShardError,
+    RemoteError,
+    ShardError,
+    SourceError,
+    StaleShardError,
+)
 from indexer.formats import open_and_scan
 from indexer.formats.base import ScanStream
 from indexer.reading.shards import OpenShards, Shard
@@ -16,7 +23,8 @@ from indexer.reading.shards import OpenShards, Shard
 _KINDS = {
     MissingShardError: "missing",
     StaleShardError: "changed",
-    ShardError: "damaged",
+    DamagedShardError: "damaged",
+    ShardError: "unreadable",
     SourceError: "unreachable",
     RemoteError: "unreachable",
 }
