@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import tempfile
 from pathlib import Path
@@ -95,3 +96,9 @@ def corpus():
     if not os.environ.get("TDFS_CORPUS"):
         pytest.skip("TDFS_CORPUS is not set")
     return Path(os.environ["TDFS_CORPUS"])
+
+
+@pytest.fixture(autouse=True)
+def workers_fork():
+    """Importing torchrl makes the whole process spawn, and tests hand lambdas to workers."""
+    multiprocessing.set_start_method("fork", force=True)

@@ -13,6 +13,7 @@ import pytest
 
 import tdfs
 from tdfs.cli import app, demo_shards
+from tests.support import published
 from tests.support.tools import TOP
 
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
@@ -50,6 +51,8 @@ def demo(tmp_path_factory):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
     shutil.copytree(demo, tmp_path / "shards")
+    if page.name == "recipes.md":
+        published.write_all(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     names = {"__name__": "example"}

@@ -1,0 +1,115 @@
+"""Small datasets in the layouts that docs/recipes.md shows."""
+
+import hashlib
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import soundfile
+from PIL import Image
+
+from tests.support.shards import image_bytes, write_samples, write_tar, write_zip
+from tests.support.tools import run
+
+SCRAPED = range(200)
+CORRUPT = (17, 118)
+TAKEN_DOWN = (5, 7)
+WITHOUT_LATENTS = (11, 150)
+SHAPES = {"square": (16, 16), "wide": (12, 24), "tall": (24, 12)}
+
+
+def similarity(number):
+    return 0.1 if number % 4 == 0 else 0.5
+
+
+def photo(seed, shape=(8, 8)):
+    return image_bytes(
+        np.random.default_rng(seed).integers(256, size=(*shape, 3), dtype="u1"), "jpeg"
+    )
+
+
+def write_scraped(folder):
+    rows = []
+    for number in SCRAPED:
+        original = number // 2  # every image was downloaded twice
+        aspect = list(SHAPES)[original % 3]
+        jpeg = photo(original, SHAPES[aspect])
+        rows.append(
+            {
+                "key": f"{number:09}",
+                "jpg": jpeg[:200] if number in CORRUPT else jpeg,
+                "caption": f"IMG_{number}",
+                "similarity": similarity(number),
+                "sha256": hashlib.sha256(jpeg).hexdigest(),
+                "aspect": aspect,
+            }
+        )
+    table = pd.DataFrame(rows)
+    for shard, part in table.groupby(table.index // 100):
+        samples = ({"__key__": r.key, "jpg": r.jpg, "txt": r.caption} for r in part.itertuples())
+        write_samples(folder / "cc" / f"{shard:05}.tar", samples)
+        part.drop(columns=["jpg", "aspect"]).to_parquet(folder / "cc" / f"{shard:05}.parquet")
+    captions = table.assign(caption="picture, no. " + table.key)[["key", "caption", "aspect"]]
+    captions.to_csv(folder / "captions.csv", index=False)
+    (folder / "takedowns.txt").write_text("".join(f"{number:09}\n" for number in TAKEN_DOWN))
+    encoded = (n for n in reversed(SCRAPED) if n not in WITHOUT_LATENTS)
+    latents = ({"__key__": f"{n:09}", "latent.npy": np.full(4, n / 256, "f4")} for n in encoded)
+    write_samples(folder / "latents" / "0.tar", latents)
+
+
+def write_speech(folder):
+    members, lines = {}, []
+    for number in range(30):
+        kind, seconds, file = ("wav", "flac")[number % 2], 1 + number * 7 % 20, io.BytesIO()
+        soundfile.write(file, np.sin(np.arange(8000 * seconds) / 9) / 2, 8000, format=kind)
+        name = f"utt-{number:03}.{kind}"
+        members[name] = file.getvalue()
+        lines.append(
+            json.dumps({"audio_filepath": name, "duration": seconds, "text": f"no. {number}"})
+        )
+    write_tar(folder / "speech" / "audio_0.tar", members)
+    (folder / "speech" / "manifest.jsonl").write_text("\n".join(lines))
+
+
+def write_street(folder):
+    mask = Image.fromarray(np.arange(64, dtype="u1").reshape(8, 8) % 3)
+    mask.putpalette([0, 0, 0, 200, 0, 0, 0, 200, 0])
+    contents = {
+        "images/{}.png": image_bytes(np.zeros((8, 8, 3), "u1")),
+        "masks/{}.png": image_bytes(mask),
+        "labels/{}.txt": b"1 0.5 0.5 0.2 0.2\n",
+    }
+    members = {
+        f"street/{name.format(n)}": data for name, data in contents.items() for n in range(12)
+    }
+    write_zip(folder / "street.zip", members)
+
+
+def write_classes(folder):
+    classes = ("n01443537", "n01440764", "n01484850")
+    inner = {
+        f"{name}.tar": write_tar(
+            folder / "inner", {f"{name}_{n}.JPEG": photo(n) for n in range(3)}
+        ).read_bytes()
+        for name in classes
+    }
+    write_tar(folder / "ILSVRC2012_img_train.tar", inner)
+    top = "tiny-imagenet-200"
+    tiny = {f"{top}/train/{c}/images/{c}_{n}.JPEG": photo(n) for c in classes for n in range(3)}
+    tiny |= {f"{top}/train/{c}/{c}_boxes.txt": b"" for c in classes}
+    write_zip(folder / f"{top}.zip", tiny | {f"{top}/val/images/val_0.JPEG": photo(0)})
+
+    for number in range(8):
+        path = folder / "photos" / ("cat", "dog")[number % 2] / f"{number}.bmp"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.open(io.BytesIO(photo(number))).resize((64, 64), 0).save(path)
+    (folder / "parts").mkdir()
+    whole = run("tar", "-cz", "photos", cwd=folder).stdout
+    run("split", "-b", len(whole) // 3, "-", folder / "parts" / "photos.tar.gz.", input=whole)
+    run("7z", "a", "-tzip", "-mm=Deflate64", "from-windows.zip", "photos", cwd=folder)
+
+
+def write_all(folder):
+    for write in (write_scraped, write_speech, write_street, write_classes):
+        write(folder)
