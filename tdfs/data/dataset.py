@@ -38,7 +38,8 @@ class IndexedShardDataset(BatchedDataset):
         index: An `Index`, an index file, or shards to index.
         fields: The fields, nested keys or subtrees to read. All by default.
         decode: True for tensors, text and parsed JSON; "pil" to leave images as Pillow images;
-            False to leave tar and MDS fields as bytes; or functions of bytes by field or extension.
+            False to leave tar and MDS fields as bytes; or, by field or extension, functions of
+            bytes and the names of decoders, such as "audio".
         nested: Turn the dots in field names into nesting.
         as_dict: Give plain dicts of tensors and Python values, in place of TensorDicts.
         transform: Applied to each decoded sample, before collation.
