@@ -27,7 +27,7 @@ bench: peers
 	$(BIN)/python -m benchmarks $(ONLY)
 
 bench-scale: peers
-	$(BIN)/python -m benchmarks scale
+	$(BIN)/python -m benchmarks scale attach columns
 
 peers: setup
 	$(INSTALL) --editable '.[bench]'

@@ -1,6 +1,18 @@
 """Every group of rows. A group is a function that takes the workloads and yields `Row`s."""
 
-from benchmarks import commands, indexing, loading, memory, mounting, reading, remote, scale
+from benchmarks import (
+    commands,
+    growth,
+    indexing,
+    loading,
+    memory,
+    mounting,
+    published,
+    reading,
+    remote,
+    scale,
+    writing,
+)
 
 TIMED = {
     group.__name__: group
@@ -18,7 +30,12 @@ TIMED = {
         mounting.mount,
         mounting.start,
         remote.remote,
+        published.views,
+        writing.extend,
+        growth.grow,
     )
 }
 DEFAULT = TIMED | {"memory": memory.memory}
-GROUPS = DEFAULT | {"scale": scale.scale}
+GROUPS = DEFAULT | {
+    group.__name__: group for group in (scale.scale, published.attach, published.columns)
+}

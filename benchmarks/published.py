@@ -20,6 +20,7 @@ _KEY_DIGITS = 9
 # Each step is a process of its own, so that its peak memory is its own.
 _PROBE = """
 import json, sys, time
+from itertools import islice
 from pathlib import Path
 import tdfs
 
@@ -30,6 +31,7 @@ def peak():
 def first_batch(**options):
     loader = tdfs.make_loader(dataset, batch_size=256, **options)
     next(iter(loader))
+    return loader
 
 step, folder, path = sys.argv[1:]
 work = {
@@ -43,9 +45,15 @@ work = {
 needs_torch = step.startswith(("Join", "First"))
 dataset = tdfs.IndexedShardDataset(path) if needs_torch else None
 before, start = peak() if needs_torch else 0, time.perf_counter()
-work()
+loader = work()
 seconds = time.perf_counter() - start
-print(json.dumps({f"{step}, s": seconds, f"{step}, peak memory, MB": max(peak() - before, 1)}))
+found = {f"{step}, s": seconds, f"{step}, peak memory, MB": max(peak() - before, 1)}
+if step == "First limited batch":
+    durations = dataset.column("duration")
+    batches = [durations[[int(key) for key in batch["__key__"]]] for batch in islice(loader, 1000)]
+    padded = sum(len(batch) * batch.max() for batch in batches)
+    found["Padding in 1,000 limited batches, %"] = 100 - 100 * sum(map(sum, batches)) / padded
+print(json.dumps(found))
 """
 _STEPS = (
     "Indexing",
