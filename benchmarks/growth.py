@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tarfile
 
 import tdfs
 from benchmarks.harness import Measure, Peer, Row, Rows, require_equal, timed
@@ -9,17 +10,25 @@ from benchmarks.workloads import Workloads
 
 
 def grow(workloads: Workloads) -> Rows:
-    """The shards are links to one of 10,000 small samples, so that millions take no room."""
+    """The old shards are links to one, so that millions take no room. New ones have new keys."""
     per_shard, shards = workloads.sized(10_000), workloads.sized(200)
     (source,) = workloads.small(1, per_shard)
     folder = workloads.scratch("grow")
 
     def add_a_shard() -> None:
-        (folder / f"shard-{len(list(folder.glob('*.tar'))):05}.tar").symlink_to(source)
+        number = len(list(folder.glob("*.tar")))
+        with tarfile.open(source) as old, tarfile.open(folder / f"{number:05}.tar", "w") as new:
+            for member in old:
+                data, member.name, member.pax_headers = (
+                    old.extractfile(member),
+                    f"{number}-{member.name}",
+                    {},
+                )
+                new.addfile(member, data)
         os.sync()  # or one side would wait for what the other left unwritten
 
-    for _ in range(shards):
-        add_a_shard()
+    for number in range(shards):
+        (folder / f"{number:05}.tar").symlink_to(source)
     index = tdfs.build_index(folder).path
     copy = workloads.scratch("grow-copy") / "index.sqlite"
 
