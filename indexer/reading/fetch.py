@@ -28,6 +28,7 @@ _Read: TypeAlias = Callable[[ShardStream, list[int], list[int]], Iterable[bytes]
 
 _LARGEST_GATHERED = 8 << 10
 _FEWEST_GATHERED_ROWS = 8
+_FEWEST_ROWS_IN_RUNS = 32
 _LARGEST_JOINED_READ = 32 << 10
 _WIDEST_GAP = 2048  # a PAX header and padding
 _TRIES = 8
@@ -103,8 +104,11 @@ def _fetch_group(batch: Fetched, spans: Spans) -> Group:
     _refuse_unreadable(batch, spans, shared)
     chosen = spans.positions if len(spans.positions) < len(batch.rows) else slice(None)
     reader = _GroupReader(batch.source, batch.shards[chosen], batch.rows[chosen], spans)
-    reader.prepare()
-    read = [*reader.matrices(tensors), *map(reader.shared, shared), *reader.pieces(rest)]
+    matrices = reader.matrices_by_runs(tensors)
+    if matrices is None or shared or rest:
+        reader.prepare()
+    matrices = reader.matrices(tensors) if matrices is None else matrices
+    read = [*matrices, *map(reader.shared, shared), *reader.pieces(rest)]
     columns: list[Any] = [()] * len(spans.fields)
     for position, column in zip(tensors + shared + rest, read, strict=True):
         columns[position] = column
@@ -157,12 +161,7 @@ class _GroupReader:
 
     def prepare(self) -> None:
         """Opens the shards that are not yet open, and asks the disk for what is not in memory."""
-        is_open = self._files.has_all(self._shards)
-        if not is_open:
-            self._streams()
-            is_open = self._files.has_all(self._shards)
-        self._is_plain = is_open and self._offsets.max(initial=0) < INDIRECT
-        self._may_gather = self._is_plain and len(self._shards) >= _FEWEST_GATHERED_ROWS
+        self._open()
         if len(self._shards) > 1 and self._sizes.size and self._is_cold():
             offsets, sizes = _joined(self._offsets, self._sizes) or (self._offsets, self._sizes)
             _log.debug("prefetching %d samples", len(sizes))
@@ -208,6 +207,60 @@ class _GroupReader:
             joined = np.frombuffer(bytearray().join(pieces), np.uint8)
             found[column] = joined.reshape(count, sizes[column])
         return [found[column] for column in columns]
+
+    def matrices_by_runs(self, columns: list[int]) -> list[NDArray[np.uint8]] | None:
+        """`matrices`, with one read for rows that follow each other. None if few of them do."""
+        heads = self._run_heads(columns)
+        if heads is None:
+            return None
+        count, widths = len(self._rows), self._sizes[0, columns]
+        if count < _FEWEST_ROWS_IN_RUNS and widths.max() <= _LARGEST_GATHERED:
+            self._open()
+            if self._may_gather:  # one system call for all fields, where runs take one for each
+                return None
+        lengths = np.diff(heads, append=count)
+        spans = Spans((), heads, self._offsets[heads][:, columns], lengths[:, None] * widths)
+        runs = _GroupReader(self._source, self._shards[heads], self._rows[heads], spans)
+        runs.prepare()
+        own = list(range(len(columns)))
+        joined = runs.matrices(own) if (lengths == lengths[0]).all() else runs.end_to_end(own)
+        return [raw.reshape(count, size) for raw, size in zip(joined, widths.tolist(), strict=True)]
+
+    def end_to_end(self, columns: list[int]) -> list[NDArray[np.uint8]]:
+        """Each column's bytes, for spans of any sizes."""
+        is_small = self._sizes.max(axis=0) <= _LARGEST_GATHERED
+        small = [column for column in columns if is_small[column] and self._may_gather]
+        found: dict[int, list[bytes]] = {}
+        if small:
+            offsets, sizes = self._offsets[:, small], self._sizes[:, small]
+            if gathered := self._files.gather_pieces(self._shards, offsets, sizes):
+                found = {column: gathered[at :: len(small)] for at, column in enumerate(small)}
+            _log_gather(bool(found), sizes.size)
+        rest = [column for column in columns if column not in found]
+        found.update(zip(rest, self.pieces(rest), strict=True))
+        return [np.frombuffer(bytearray().join(found[column]), np.uint8) for column in columns]
+
+    def _open(self) -> None:
+        is_open = self._files.has_all(self._shards)
+        if not is_open:
+            self._streams()
+            is_open = self._files.has_all(self._shards)
+        self._is_plain = is_open and self._offsets.max(initial=0) < INDIRECT
+        self._may_gather = self._is_plain and len(self._shards) >= _FEWEST_GATHERED_ROWS
+
+    def _run_heads(self, columns: list[int]) -> Integers | None:
+        """The rows whose bytes do not go on from those of the row before."""
+        count, offsets, sizes = len(self._rows), self._offsets, self._sizes
+        if not columns or count < 2:
+            return None
+        first = offsets[:, columns[0]]
+        follows = first[1:] - first[:-1] == sizes[0, columns[0]]
+        if np.count_nonzero(follows) < count // 4 or not follows.any():
+            return None
+        follows &= self._shards[1:] == self._shards[:-1]
+        for column in columns[1:]:
+            follows &= offsets[1:, column] - offsets[:-1, column] == sizes[0, column]
+        return np.flatnonzero(np.concatenate([[True], ~follows]))
 
     def _read(self, offsets: Integers, sizes: Integers) -> list[bytes]:
         """Row by row, in the order of the batch."""
