@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from indexer.database import spans
-from indexer.formats.base import Contents, InnerArchive, Records
+from indexer.formats.base import Contents, InnerArchive, Records, Ring
 from indexer.formats.key_pattern import KeyPattern
 from indexer.layout import Layout
 from indexer.names import Rules, Split, folder_hash, folder_of
@@ -73,6 +73,12 @@ class ShardRow(NamedTuple):
     value_kinds: str = "[]"
     split_parts: str = "{}"
     inside: str | None = None
+    ring: str | None = None
+
+    @property
+    def as_ring(self) -> Ring | None:
+        """How its rows run in time, if it is a replay buffer."""
+        return Ring(*json.loads(self.ring)) if self.ring else None
 
     @property
     def part_stamps(self) -> PartStamps:
@@ -193,6 +199,7 @@ class Scanned:
             has_sample_records=int(any(r.first_row < contents.samples for r in contents.records)),
             grid_layout=grid.layout if grid else None,
             grid=json.dumps([grid.starts, grid.strides, grid.sizes]) if grid else None,
+            ring=json.dumps(contents.ring) if contents.ring else None,
         )
         records = [(run.first_row, _record_columns(run)) for run in contents.records]
         return cls(row, records, contents.layouts, contents.samples_by_layout, extents)

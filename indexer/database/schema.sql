@@ -31,6 +31,7 @@ CREATE TABLE shard_files (
     value_kinds TEXT NOT NULL, -- JSON: for each column, a count and an example of each kind of value
     split_parts TEXT NOT NULL, -- JSON: of a split archive, each file's stamp by what it adds to `location`
     inside TEXT,             -- JSON: path, row, offset and size in the shard that holds it, which comes earlier
+    ring TEXT,               -- JSON: a replay buffer's ndim and oldest row
     seal INTEGER NOT NULL
 );
 

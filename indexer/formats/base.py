@@ -53,6 +53,13 @@ class InnerArchive(NamedTuple):
     size: int
 
 
+class Ring(NamedTuple):
+    """How the rows of a replay buffer run in time."""
+
+    ndim: int  # above 1, a row is one moment of several environments
+    oldest: int  # the row at the write cursor, if the buffer has wrapped round
+
+
 @dataclass
 class Contents:
     """What a scan found. Rows below `samples` are samples, and later rows are members in none."""
@@ -67,6 +74,7 @@ class Contents:
     oddities: Counter[Oddity] = field(default_factory=Counter)
     key_columns: list[list[int | str | None]] = field(default_factory=list)  # `--key`'s groups
     inner: list[InnerArchive] = field(default_factory=list)
+    ring: Ring | None = None
 
     def add_layout(self, layout: Layout) -> int:
         identifier = layout_id(layout)

@@ -70,8 +70,9 @@ class TensorDictFormat(Zip):
                 return None
             replay.refuse_whole_dump(reader, top)
         if reader.has(top + replay.METADATA):
-            root, rows = replay.read_storage(reader, top, stream)
+            root, rows, ring = replay.read_storage(reader, top, stream)
             contents = _contents(list(root.by_row(())), rows)
+            contents.ring = ring
         else:
             root, rows = reader.read_root(top), None
             cells = root.by_row(()) if root.batch else root.whole(())

@@ -13,7 +13,7 @@ from typing import Any
 
 from indexer.codecs import LEAF_SUFFIX, META
 from indexer.errors import ShardError, SourceError, StaleShardError
-from indexer.formats.base import ScanStream, read_side_file
+from indexer.formats.base import Ring, ScanStream, read_side_file
 from indexer.formats.tensordict import saved
 from indexer.formats.tensordict.meta import MetaReader
 from indexer.limits import MAX_KEY_DEPTH, MAX_SHARD_ROWS
@@ -50,8 +50,8 @@ def refuse_whole_dump(reader: MetaReader, top: str) -> None:
         raise reader.decline(top + _BUFFER_METADATA, cause)
 
 
-def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[saved.Root, int]:
-    """What is saved, and how many of its rows hold data."""
+def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[saved.Root, int, Ring]:
+    """What is saved, how many of its rows hold data, and how those run in time."""
     path = top + METADATA
     metadata = reader.read_json(path)[0]
     length = metadata.get("len") if isinstance(metadata, dict) else None
@@ -61,7 +61,7 @@ def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[save
     if metadata.get("is_pytree"):
         root, shape = _pytree(reader, top, metadata.get("metadata"))
     elif not length and not reader.has(top + META):
-        return saved.SavedNode((0,), (), {}), 0
+        return saved.SavedNode((0,), (), {}), 0, Ring(1, 0)
     else:
         root = reader.read_root(top)
         shape = root.batch
@@ -71,8 +71,9 @@ def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[save
     choices = set(_row_counts(length, shape))
     if not choices:
         raise reader.refuse(path, "does not give a length that fits the TorchRL storage")
+    writer = _writer_state(stream.path)
     if len(choices) > 1:
-        choices = _fitting_the_writer(choices, length, shape[0], _writer_state(stream.path))
+        choices = _fitting_the_writer(choices, length, shape[0], writer)
     if len(choices) > 1 and stream.has_format_1_rules:  # which took ndim to be 1
         choices = {max(choices)}
     if len(choices) != 1:
@@ -82,7 +83,15 @@ def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[save
             "storage's ndim. Only the writer/ folder of ReplayBuffer.dumps tells which; keep it "
             "beside storage/, or save storage[:] as a .tdz",
         )
-    return root, choices.pop()
+    rows = choices.pop()
+    ndim = next(n for n in range(1, len(shape) + 1) if rows * (prod(shape[1:n]) or 1) == length)
+    return root, rows, Ring(ndim, _oldest_row(writer, rows) if rows == shape[0] else 0)
+
+
+def _oldest_row(writer: dict[str, Any], rows: int) -> int:
+    """Of a full storage. A writer that ranks its rows has a cursor too, but goes in no circle."""
+    cursor = writer.get("cursor")
+    return cursor if type(cursor) is int and 0 < cursor < rows and "rank_key" not in writer else 0
 
 
 def _row_counts(length: int, shape: saved.Shape) -> Iterator[int]:
