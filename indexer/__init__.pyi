@@ -12,7 +12,7 @@ from .building.verify import unindexed, verify
 from .building.workers import ProcessPool
 from .codecs.content import Content
 from .codecs.dtypes import ITEM_SIZES
-from .codecs.extras import MissingExtraError
+from .codecs.extras import MissingExtraError, import_extra
 from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS
 from .codecs.lfs import real_failure
 from .codecs.mds_columns import ArrayHeader
@@ -97,9 +97,10 @@ from .names import (
     to_text,
     without_dot_slash,
 )
-from .permutation import Permutation
+from .permutation import Permutation, scramble
 from .reading.column_arrays import column_advice, holds_text, read_column
 from .reading.fetch import Column, Fetched, Group, fetch
+from .reading.findings import found_once
 from .reading.hints import key_field_hint
 from .reading.keys import (
     Location,
@@ -124,10 +125,12 @@ from .reading.subsets import (
     with_keys,
 )
 from .reading.summary import FieldSummary, Summary, summarise, total_oddities
+from .reading.timeline import Timeline, one_step_each
 from .storage.cache import Cache, cache_folder
 from .storage.extents import INDIRECT
 from .storage.locations import Access, StorageOptions, public
 from .storage.mounts import FILESYSTEM_TYPE, mount_points
+from .storage.stream import at_once, in_turn
 from .units import counted, format_size, parse_size
 
 __all__ = [
@@ -215,8 +218,10 @@ __all__ = [
     "Summary",
     "TdfsError",
     "TdfsWarning",
+    "Timeline",
     "Typed",
     "ValueMaker",
+    "at_once",
     "attach",
     "build_index",
     "cache_folder",
@@ -237,9 +242,12 @@ __all__ = [
     "find_prospects",
     "find_shards",
     "format_size",
+    "found_once",
     "from_stored",
     "holds_text",
+    "import_extra",
     "in_pieces",
+    "in_turn",
     "inflating",
     "is_gzipped",
     "items_of",
@@ -257,6 +265,7 @@ __all__ = [
     "mount_points",
     "natural_key",
     "normalise",
+    "one_step_each",
     "open_index_for_command",
     "open_shards",
     "parse_size",
@@ -272,6 +281,7 @@ __all__ = [
     "same_build",
     "sample_with_key",
     "samples_with_key",
+    "scramble",
     "select_fields",
     "skipped_warning",
     "source_warnings",

@@ -137,9 +137,12 @@ class IndexedShardDataset(BatchedDataset):
     def _functions(self) -> list[NamedFunction]:
         return [*self._decoder.functions(), ("transform", self.transform)]
 
+    @property
+    def _is_as_stored(self) -> bool:
+        return type(self).__getitem__ is BatchedDataset.__getitem__ and not self.transform
+
     def _top_names(self) -> TopNames:
-        is_as_stored = type(self).__getitem__ is BatchedDataset.__getitem__ and not self.transform
-        return top_names(self._recipe) if is_as_stored else None
+        return top_names(self._recipe) if self._is_as_stored else None
 
     def _classes(self) -> list[str] | None:
         return list(self._scope.labels.labels) if self._scope.labels else None

@@ -70,12 +70,24 @@ class Scope:
     def catalog(self) -> Catalog:
         return self.shards.catalog
 
+    @property
+    def _total(self) -> int:
+        """How many samples there are, in scope or not."""
+        return len(self.catalog)
+
     def __len__(self) -> int:
-        return len(self.catalog if self.subset is None else self.subset)
+        return self._total if self.subset is None else len(self.subset)
 
     def numbers(self, positions: Integers) -> Integers:
         """In the whole dataset."""
         return positions if self.subset is None else self.subset[positions]
+
+    def count_below(self, numbers: Integers) -> Integers:
+        """For a sample that is in scope, this is its position."""
+        return numbers if self.subset is None else self.subset.count_below(numbers)
+
+    def has_column(self, name: str) -> bool:
+        return name.lower() in map(str.lower, self._column_names())
 
     def where(self, condition: str, parameters: Parameters) -> "Scope":
         # sqlite3 would bind a NumPy number as its bytes, which equal nothing.
@@ -176,8 +188,7 @@ class Scope:
         return int(self.subset.count_below(inside)[0])
 
     def shard_starts(self) -> Integers:
-        starts = self.catalog.starts
-        return starts if self.subset is None else self.subset.count_below(starts)
+        return self.count_below(self.catalog.starts)
 
     def identity(self) -> str:
         """From the shards' content, so that it outlives a move or a rebuild of the index."""
@@ -193,10 +204,10 @@ class Scope:
 
     def _within(self, subset: Subset) -> "Scope":
         both = subset if self.subset is None else subset & self.subset
-        return replace(self, subset=both if len(both) < len(self.catalog) else None)
+        return replace(self, subset=both if len(both) < self._total else None)
 
     def _everyone(self) -> Subset:
-        return Subset.of_mask(np.ones(len(self.catalog), bool))
+        return Subset.of_mask(np.ones(self._total, bool))
 
     def _first_key(self) -> str:
         return location_of(self.shards, int(self.numbers(np.zeros(1, np.int64))[0])).key
@@ -210,16 +221,19 @@ class Scope:
         listed = which if isinstance(which, list | slice) else np.asarray(which)
         if isinstance(listed, slice) or not len(listed) or not isinstance(listed[0], str):
             pieces = in_pieces(to_numbers(listed, len(self)))
-            return Subset.of(len(self.catalog), map(self.numbers, pieces))
-        for odd in (key for key in listed if not isinstance(key, str)):
+            return Subset.of(self._total, map(self.numbers, pieces))
+        return self._with_keys(listed, method)
+
+    def _with_keys(self, keys: Any, method: str) -> Subset:
+        for odd in (key for key in keys if not isinstance(key, str)):
             raise TypeError(f"{method} takes keys or numbers, but not both: {odd!r} is no key")
-        subset, unknown = with_keys(self.catalog, listed)
+        subset, unknown = with_keys(self.catalog, keys)
         if unknown and (method == "select" or not len(subset)):  # a list to block is often wider
             cause = f"no sample has {counted(len(unknown), 'key')} given to {method}"
             error = key_error(self.catalog, unknown[0], f"{cause}, such as {unknown[0]!r}")
             if method == "select" and not len(subset):
                 raise error
-            warnings.warn(str(error), TdfsWarning, stacklevel=4)
+            warnings.warn(str(error), TdfsWarning, stacklevel=5)
         return subset
 
     def _column_names(self) -> list[str]:

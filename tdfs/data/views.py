@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
-from typing import Any, Literal, NamedTuple, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, SupportsIndex
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from indexer import (
     Location,
     OpenShards,
     QueryError,
+    import_extra,
     location_of,
     to_number,
     to_numbers,
@@ -33,7 +34,7 @@ from tdfs.data.additions import Addition, Columns, Partners, check_new_names
 from tdfs.data.arguments import NamedFunction, check_picklable, integer, proportion
 from tdfs.data.batches import BuiltSamples, Samples
 from tdfs.data.collation import collate
-from tdfs.data.fields import Choice, Whereabouts, alternatives
+from tdfs.data.fields import Choice, Name, Whereabouts, alternatives
 from tdfs.data.history import Call, History, KeyList, Renewal, remember, remembered
 from tdfs.data.padding import Pad
 from tdfs.data.scope import Scope, digest
@@ -50,6 +51,9 @@ from tdfs.data.steps import (
 )
 from tdfs.data.tolerance import Action, Request, Tolerance, shared_tolerance
 from tdfs.data.transfer import prepare_if_worker
+
+if TYPE_CHECKING:  # these views are built on this module, so its methods import them when called
+    from tdfs.data.episodes.views import Episodes
 
 
 class EpochIndex(int):
@@ -200,6 +204,10 @@ class BatchedDataset(Dataset[Any], ABC):
         if not math.isclose(sum(fractions.values()), 1, abs_tol=1e-6):
             raise ValueError(f"the fractions of a split must add up to 1, not {fractions}")
         scopes = self._scope_for("split").split(fractions, integer("seed", seed), by)
+        if by is None:
+            from tdfs.data.episodes.boundaries import warn_of_leak
+
+            warn_of_leak(self._scope_for("split"))
         return {name: self._narrowed(scope) for name, scope in scopes.items()}
 
     def with_columns(self, /, *columns: str, **named: Any) -> "View":
@@ -290,6 +298,30 @@ class BatchedDataset(Dataset[Any], ABC):
     def to_tuple(self, *fields: Choice) -> "View":
         """Each sample as a tuple of these fields."""
         return Stepped(self, ToTuple(fields))
+
+    @remembered
+    def steps(self) -> "View":
+        """One sample for each step of [B, T] data or of a replay buffer, in the order of time."""
+        from tdfs.data.episodes.views import steps_of
+
+        return steps_of(self)
+
+    @remembered
+    def episodes(self, *, by: Name | None = None, end: Name | None = None) -> "Episodes":
+        """One sample for each episode, which ends where `by` changes or `end` is true.
+
+        Each is a stored field or a column. With neither, TorchRL's and LeRobot's keys are used.
+        """
+        from tdfs.data.episodes.views import episodes_of
+
+        return episodes_of(self, by, end)
+
+    def as_storage(self) -> Any:
+        """A read-only TorchRL Storage of these samples, which reads them as they are drawn."""
+        import_extra("torchrl", "torchrl")
+        from tdfs.data.episodes.storage import DatasetStorage
+
+        return DatasetStorage(self)
 
     def refreshed(self) -> Self:
         """The same chain of views over the source as it is now. This dataset stays as it is.

@@ -1,0 +1,1 @@
+"""Rollouts as steps, episodes and slices, and as a TorchRL storage."""
