@@ -14,7 +14,6 @@ from indexer.building import strays
 from indexer.building.exclusion import Exclusion
 from indexer.building.index_files import FOLDER_INDEX, is_index_file, open_index
 from indexer.building.shard_lists import HUB_FOLDERS, hub_snapshots, wids_shards
-from indexer.building.spellings import Source, items_of
 from indexer.building.split_archives import split_archives
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
@@ -26,17 +25,6 @@ from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, n
 from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
 from indexer.storage.mounts import mount_points
 from indexer.storage.stream import at_once, in_turn
-
-__all__ = [
-    "Found",
-    "FoundShard",
-    "Source",
-    "find_shards",
-    "indexes_in",
-    "items_of",
-    "shards_of_indexes",
-    "sole_index",
-]
 
 _MOST_EXPANSIONS = 1_000_000
 _BY_MANIFEST = {found.manifest: found for found in FORMATS.values() if found.manifest}

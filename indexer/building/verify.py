@@ -7,6 +7,7 @@ from typing import NamedTuple
 from indexer.building import discover
 from indexer.building.jobs import Progress
 from indexer.building.scan import DIGEST_BYTES, digests
+from indexer.building.spellings import Source, items_of
 from indexer.database.rows import Scanned
 from indexer.errors import (
     DamagedShardError,
@@ -55,11 +56,11 @@ def verify(shards: OpenShards, *, deep: bool, progress: Progress) -> Iterator[Pr
     progress(total, total)
 
 
-def unindexed(shards: OpenShards, source: discover.Source) -> Iterator[Problem]:
+def unindexed(shards: OpenShards, source: Source) -> Iterator[Problem]:
     """Shards that the source has and the index lacks."""
     known = {(shards.catalog.location(r), tuple(r.part_stamps)) for r in shards.catalog.shards()}
     with suppress(SourceError):  # every shard is gone, which `verify` reports
-        items, exclude = discover.items_of(source), shards.catalog.options.exclude
+        items, exclude = items_of(source), shards.catalog.options.exclude
         for wanted in discover.find_shards(items, shards.access, exclude).shards:
             if (wanted.location, wanted.endings) not in known and not wanted.is_indexed:
                 yield Problem(wanted.name, "new", "not in the index; run `tdfs index`")

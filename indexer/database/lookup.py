@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from indexer.database.attached import value_sql
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ROW_BITS, ROW_MASK
+from indexer.database.samples_view import value_sources
 from indexer.layout import Integers
 
 _ID = "wanted.value"
@@ -39,12 +39,6 @@ def look_up(catalog: Catalog, name: str, numbers: Integers) -> list[Any]:
 
 
 def _sources(catalog: Catalog, name: str) -> list[str]:
-    """Merged indexes may each bring a table with the same column."""
     if name in _OWN:
         return [_OWN[name]]
-    stored = [
-        f"(SELECT c{number} FROM column_values WHERE id = {_ID})"
-        for number, other in enumerate(catalog.options.stored_columns)
-        if other == name
-    ]
-    return stored + [value_sql(t, t.names[name], _ID) for t in catalog.tables if name in t.names]
+    return value_sources(catalog.options, catalog.tables, _ID)[name]

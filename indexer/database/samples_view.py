@@ -28,16 +28,24 @@ CROSS JOIN shard_files AS s ON s.id = g.shard
 """
 
 
+def value_sources(
+    options: Options, tables: Sequence[Attached], record_id: str
+) -> dict[str, list[str]]:
+    """SQL for each column's value. Merged indexes may each bring a table with the same column."""
+    # Given a join, SQLite would index `label = 3` on the fly, and walk that for each shard.
+    values = {
+        name: [f"(SELECT c{number} FROM column_values WHERE id = {record_id})"]
+        for number, name in enumerate(options.stored_columns)
+    }
+    for table in tables:
+        for name, column in table.names.items():
+            values.setdefault(name, []).append(value_sql(table, column, record_id))
+    return values
+
+
 def samples_view(options: Options, tables: Sequence[Attached] = ()) -> str:
     def columns(record_id: str) -> str:
-        # Given a join, SQLite would index `label = 3` on the fly, and walk that for each shard.
-        values = {
-            name: [f"(SELECT c{number} FROM column_values WHERE id = {record_id})"]
-            for number, name in enumerate(options.stored_columns)
-        }
-        for table in tables:
-            for name, column in table.names.items():
-                values.setdefault(name, []).append(value_sql(table, column, record_id))
+        values = value_sources(options, tables, record_id)
         return "".join(f",\n    {_first_of(sql)} AS {quoted(name)}" for name, sql in values.items())
 
     grid_id = f"s.id << {ROW_BITS} | g.row"
@@ -45,7 +53,6 @@ def samples_view(options: Options, tables: Sequence[Attached] = ()) -> str:
 
 
 def _first_of(values: list[str]) -> str:
-    """Merged indexes may each bring a table with the same column."""
     if len(values) == 1:
         return values[0]
     half = len(values) // 2
