@@ -2,6 +2,7 @@
 
 from benchmarks import (
     commands,
+    episodes,
     growth,
     indexing,
     loading,
@@ -31,6 +32,7 @@ TIMED = {
         mounting.start,
         remote.remote,
         published.views,
+        episodes.slices,
         writing.extend,
         growth.grow,
     )

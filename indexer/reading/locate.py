@@ -56,10 +56,10 @@ def locate(
         if picks is not None:
             offsets, sizes = offsets[:, picks], sizes[:, picks]
         groups.append(Spans(fields, positions, offsets, sizes))
-    return Located(shards, rows, keys, groups if len(groups) == 1 else _merged(groups))
+    return Located(shards, rows, keys, groups if len(groups) == 1 else merged_groups(groups))
 
 
-def _merged(groups: list[Spans]) -> list[Spans]:
+def merged_groups(groups: list[Spans]) -> list[Spans]:
     """One group for each set of fields, however the layouts differ besides."""
     by_fields: dict[tuple[Field, ...], list[Spans]] = {}
     for group in groups:

@@ -13,7 +13,7 @@ from indexer.database.rows import ShardRow
 from indexer.formats import open_and_scan
 from indexer.formats.base import Ring
 from indexer.layout import Encoding, Field, Integers, Layout
-from indexer.reading.locate import Located, Spans, _merged
+from indexer.reading.locate import Located, Spans, merged_groups
 from indexer.reading.shards import OpenShards
 
 Shape = tuple[int, ...]
@@ -149,7 +149,7 @@ def one_step_each(located: Located, places: Integers) -> Located | None:
         step_sizes = sizes // parts
         starts = offsets + places[positions, None] * (step_sizes * (parts > 1))
         groups.append(Spans(step_fields, positions, starts, step_sizes))
-    return located._replace(groups=_merged(groups))
+    return located._replace(groups=merged_groups(groups))
 
 
 @lru_cache(1024)

@@ -53,6 +53,8 @@ from tdfs.data.naming import nested_names
 
 Numbered = Iterator[tuple[Integers, Sequence[Any]]]  # numbers in the whole index, and their values
 
+_LEFT_BY_TEXT_FILES = "\ufeff \t\r\n"  # around the keys of a list that was read from one
+
 
 @dataclass(frozen=True, eq=False)
 class Scope:
@@ -192,10 +194,21 @@ class Scope:
 
     def identity(self) -> str:
         """From the shards' content, so that it outlives a move or a rebuild of the index."""
-        shards = [shard for shard in self.catalog.shards() if shard.samples]
+        return self._identity_with(self.catalog.shard_count, len(self))
+
+    def earlier_identities(self, length: int) -> Iterator[str]:
+        """What `identity` may have been at this length. Some shards add nothing to a view."""
+        for shard_count in np.flatnonzero(self.shard_starts() == length).tolist():
+            yield self._identity_with(shard_count, length)
+
+    def _identity_with(self, shard_count: int, length: int) -> str:
+        shards = [shard for shard in self.catalog.shards()[:shard_count] if shard.samples]
         parts = [part for s in shards for part in (s.samples, s.size, s.fingerprint)]
-        if self.subset is not None:
-            parts.append(self.subset.words.tobytes())
+        total = int(self.catalog.starts[shard_count])
+        if self.subset is not None and length < total:
+            words = self.subset.words[: total // 64 + 1].copy()
+            words.view("<u8")[-1] &= np.uint64((1 << total % 64) - 1)
+            parts.append(words.tobytes())
         return digest(*parts, *(join.right_identity for join in self.joins))
 
     @property
@@ -228,6 +241,10 @@ class Scope:
         for odd in (key for key in keys if not isinstance(key, str)):
             raise TypeError(f"{method} takes keys or numbers, but not both: {odd!r} is no key")
         subset, unknown = with_keys(self.catalog, keys)
+        tidied = [key.strip(_LEFT_BY_TEXT_FILES) for key in unknown]
+        if tidied != list(unknown):
+            more, unknown = with_keys(self.catalog, tidied)
+            subset |= more
         if unknown and (method == "select" or not len(subset)):  # a list to block is often wider
             cause = f"no sample has {counted(len(unknown), 'key')} given to {method}"
             error = key_error(self.catalog, unknown[0], f"{cause}, such as {unknown[0]!r}")

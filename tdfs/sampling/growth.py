@@ -7,7 +7,6 @@ was when the dataset had that length, for each way in which it may have had it.
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from indexer import CheckpointError
@@ -24,9 +23,9 @@ def check_growth(dataset: Any, old_identity: str, old_length: int) -> None:
         return
     raise CheckpointError(
         f"the loader's state is for a dataset of {old_length} samples, and {cause}. allow_growth "
-        "needs the old shards unchanged, the same filters, split and right side of a join, and all "
-        "new samples after the old. Index with `--order arrival`, which puts new shards last "
-        "whatever their names."
+        "needs the old shards unchanged, the same of their samples kept by each filter and split, "
+        "a join's right side unchanged, and all new samples after the old. If new shards sort "
+        "among the old ones, index with `--order arrival`, which puts them last."
     )
 
 
@@ -36,7 +35,7 @@ def _earlier_identities(dataset: Any, length: int) -> Iterator[str]:
     elif not isinstance(dataset, BatchedDataset | Subset):
         yield digest(length)
     elif (scope := _scope_of(dataset)) is not None:
-        yield from _of_first_shards(scope, length)
+        yield from scope.earlier_identities(length)
     elif length == len(dataset):
         yield identity(dataset)
     else:
@@ -64,17 +63,3 @@ def _scope_of(dataset: Any) -> Scope | None:
     """None unless it alone says which samples the dataset has."""
     scope = dataset._scope if isinstance(dataset, BatchedDataset) else None
     return scope if scope is not None and scope.identity() == identity(dataset) else None
-
-
-def _of_first_shards(scope: Scope, length: int) -> Iterator[str]:
-    """What `Scope.identity` gave for fewer shards. Some shards may add nothing to a view."""
-    shards = list(scope.catalog.shards())
-    for count in np.flatnonzero(scope.shard_starts() == length).tolist():
-        used = [shard for shard in shards[:count] if shard.samples]
-        parts = [part for s in used for part in (s.samples, s.size, s.fingerprint)]
-        total = int(scope.catalog.starts[count])
-        if scope.subset is not None and length < total:
-            words = scope.subset.words[: total // 64 + 1].copy()
-            words.view("<u8")[-1] &= np.uint64((1 << total % 64) - 1)
-            parts.append(words.tobytes())
-        yield digest(*parts, *(join.right_identity for join in scope.joins))

@@ -36,6 +36,7 @@ def with_values(folder, name, values, first=0):
         ["000028", "000002", "000014", "000003"],
         np.array(["000028", "000002", "000014"]),
         {"000028", "000002", "000014"},
+        ["\ufeff000028\r\n", "000002\n", "000014"],
     ],
 )
 def test_select_and_exclude_keep_the_order_of_the_view(which, dataset):

@@ -75,9 +75,14 @@ def test_dicts(dataset, folder, make):
 @each_view
 def test_refreshing_takes_in_new_episodes(dataset, folder, make):
     view = make(dataset)
+    loader = make_loader(view, batch_size=1)
+    next(iter(loader))
     rollout([4], 9).save(folder / "part-002.tdz")
     grown = view.refreshed()
     assert uids(grown) == uids(make(IndexedShardDataset(folder))) != uids(view)
+    resumed = make_loader(grown, batch_size=1)
+    resumed.load_state_dict(loader.state_dict(), allow_growth=True)
+    assert [len(list(resumed)) for _ in "ab"] == [len(view) - 1, len(grown)]
 
 
 def test_other_views_go_before(dataset, data):

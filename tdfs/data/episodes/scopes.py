@@ -94,9 +94,12 @@ class TimeScope(Scope, ABC):
         return before
 
     def identity(self) -> str:
-        return self.identity_of_first(len(self))
+        return self._identity_of_first(len(self))
 
-    def identity_of_first(self, count: int) -> str:
+    def earlier_identities(self, length: int) -> Iterator[str]:
+        yield self._identity_of_first(length)
+
+    def _identity_of_first(self, count: int) -> str:
         """From where they begin, so it stays the same when later shards bring more."""
         hashed, last = xxhash.xxh3_128(), -1
         for numbers in map(self.numbers, chunks_of(count)):
