@@ -69,11 +69,8 @@ from .errors import (
 from .index import (
     Index,
     build_index,
-    describe_build,
-    latest_build,
     open_index_for_command,
     open_shards,
-    same_build,
     skipped_warning,
     source_warnings,
 )
@@ -126,6 +123,7 @@ from .reading.subsets import (
 )
 from .reading.summary import FieldSummary, Summary, summarise, total_oddities
 from .reading.timeline import Timeline, one_step_each
+from .renewal import describe_build, latest_build, same_build
 from .storage.cache import Cache, cache_folder
 from .storage.extents import INDIRECT
 from .storage.locations import Access, StorageOptions, public

@@ -13,14 +13,13 @@ from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 import numpy as np
 
 from indexer.building.attaching import Attachment
-from indexer.building.discover import FoundShard
 from indexer.building.index_files import FOLDER_INDEX
 from indexer.building.jobs import Progress, Request
-from indexer.building.refresh import Outcome, attach, build_of, refresh, shards_in
-from indexer.building.spellings import Source, items_of
+from indexer.building.refresh import Outcome, attach, refresh
+from indexer.building.spellings import Source, from_any_folder, items_of
 from indexer.building.strays import SourceWarning
 from indexer.database.catalog import Catalog
-from indexer.errors import StaleIndexError, TdfsWarning
+from indexer.errors import TdfsWarning
 from indexer.layout import Field
 from indexer.names import Split, escape_key
 from indexer.reading import keys
@@ -30,26 +29,18 @@ from indexer.reading.keys import to_numbers
 from indexer.reading.locate import Fields, locate, select_fields
 from indexer.reading.shards import OpenShards
 from indexer.reading.summary import advice
+from indexer.storage.listing import is_pattern
 from indexer.storage.locations import Access, StorageOptions, is_local
 from indexer.units import counted
 
 ColumnSpecs: TypeAlias = Mapping[str, str | tuple[str, ...]]
 
 
-class _MadeFrom(NamedTuple):
+class MadeFrom(NamedTuple):
     """The source of an index, as it can be read again from any working directory."""
 
     items: list[str]
     has_own_path: bool  # whether the index file was named, and does not follow from the source
-
-
-class Build(NamedTuple):
-    """What another process needs in order to have the same samples as an index."""
-
-    path: Path
-    build_id: str
-    shards: list[FoundShard]
-    samples: int
 
 
 class Index:
@@ -69,11 +60,11 @@ class Index:
     ) -> None:
         if isinstance(source, Index):
             self._shards: OpenShards = _reopen(source._shards, root, storage_options)
-            self._source: _MadeFrom | None = source._source
+            self._source: MadeFrom | None = source._source
         else:
             request = Request(access=Access().with_options(storage_options), is_for_a_reader=True)
             items = items_of(source)
-            self._shards = _open(items, request, root)
+            self._shards = refreshed_shards(items, request, root)
             self._source = _made_from(items, None, self.path)
 
     @property
@@ -192,11 +183,11 @@ def build_index(
     target = None if output is None else Path(output)
     request = Request(target, jobs, options, progress, access, executor)
     items = items_of(source)
-    shards = _open(items, request, None)
+    shards = refreshed_shards(items, request, None)
     return index_of(shards, _made_from(items, target, shards.catalog.path))
 
 
-def index_of(shards: OpenShards, source: _MadeFrom | None) -> Index:
+def index_of(shards: OpenShards, source: MadeFrom | None) -> Index:
     index = Index.__new__(Index)
     index._shards, index._source = shards, source
     return index
@@ -212,45 +203,13 @@ def open_index_for_command(
     return index_of(shards, _made_from(items, None, outcome.catalog.path)), outcome
 
 
-def latest_build(index: Index) -> Index:
-    """The index of the same source as that is now. It is `index` itself if nothing has changed."""
-    shards, source = index._shards, index._source
-    items, has_own_path = source or ([str(index.path.parent)], False)
-    output = index.path if has_own_path else None
-    latest = _open(items, Request(output, access=shards.access, is_for_a_reader=True), shards.root)
-    return index if latest.catalog.build_id == shards.catalog.build_id else index_of(latest, source)
-
-
-def describe_build(index: Index) -> Build:
-    catalog = index._shards.catalog
-    return Build(
-        catalog.path, catalog.build_id, shards_in(catalog, is_believed=False), len(catalog)
-    )
-
-
-def same_build(index: Index, build: Build) -> Index:
-    """`index`, brought to a build that another process got from the same source."""
-    shards = index._shards
-    if build.build_id == shards.catalog.build_id:
-        return index
-    if shards.catalog.is_downloaded:
-        catalog = latest_build(index)._shards.catalog
-    else:
-        catalog = Catalog(build.path, build.build_id)
-        try:
-            catalog.database.status()
-        except StaleIndexError:  # each machine has an index of its own, as in its cache folder
-            catalog = build_of(build.shards, index.path, shards.access)
-    if len(catalog) != build.samples:
-        raise catalog.database.gone()
-    return index_of(OpenShards(catalog, shards.root, shards.access), index._source)
-
-
-def _made_from(items: list[str], output: Path | None, path: Path) -> _MadeFrom | None:
+def _made_from(items: list[str], output: Path | None, path: Path) -> MadeFrom | None:
     """None for the folder that the index is in, which keeps a pickle small."""
-    whole = [os.path.join(os.getcwd(), item) if is_local(item) else item for item in items]
-    is_own_folder = len(whole) == 1 and Path(whole[0]).resolve() / FOLDER_INDEX == path
-    return None if is_own_folder else _MadeFrom(whole, output is not None)
+    whole = list(map(from_any_folder, items))
+    if len(whole) == 1 and Path(whole[0]) / FOLDER_INDEX == path:
+        return None
+    # The place of a glob's index follows from its spelling, which may now be another.
+    return MadeFrom(whole, output is not None or any(map(is_pattern, filter(is_local, items))))
 
 
 def open_shards(source: Source | Index) -> OpenShards:
@@ -273,7 +232,9 @@ def source_warnings(outcome: Outcome) -> list[str]:
     return [text for text in outcome.remarks if outcome.is_new and isinstance(text, SourceWarning)]
 
 
-def _open(source: Source, request: Request, root: str | os.PathLike[str] | None) -> OpenShards:
+def refreshed_shards(
+    source: Source, request: Request, root: str | os.PathLike[str] | None
+) -> OpenShards:
     outcome = refresh(source, request)
     catalog = outcome.catalog
     remarks = [f"{catalog.path}: {text}" for text in advice(catalog)] if outcome.is_new else []

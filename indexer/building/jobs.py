@@ -60,6 +60,7 @@ class Request:
     part: parts.SourcePart | None = None
     checks_index: bool = False  # whether to read all of an index that seems to be current
     is_for_a_reader: bool = False  # who would rather wait for an unfinished shard than fail on it
+    is_in_order: bool = False  # the shards are, whatever order the index has
     attachment: Attachment | None = None
     root: str | None = None  # where the shards are, for an attachment's columns
 
@@ -115,7 +116,7 @@ def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[P
     for shard in _unknown(job) if job.options.on_error == "fail" else ():
         require_present(shard)
     path, build_id = workspace.new_draft(), uuid.uuid4().hex[:16]
-    is_worth_keeping = False
+    resumable = {leftover.path: len(leftover) for leftover in leftovers}  # with their samples
     try:
         with closing(Draft(path, workspace.index.parent, job.options, build_id)) as draft:
             try:
@@ -124,19 +125,19 @@ def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[P
                 partners = write_tables(draft, job.tables, job.options)
                 draft.finish()
             except BaseException as error:
-                is_worth_keeping = (
-                    draft.has_checkpoint
-                    and not isinstance(error, WriteFailure)
-                    and bool(_unknown(job))
-                )
+                if draft.has_checkpoint and not isinstance(error, WriteFailure) and _unknown(job):
+                    resumable[path] = draft.samples
                 raise
         workspace.publish(path, build_id, job.previous.build_id if job.previous else None)
+        resumable.clear()
     finally:
-        if not is_worth_keeping:
-            workspace.discard(path)
-    for leftover in leftovers:
-        leftover.close()
-        workspace.discard(leftover.path)
+        for leftover in leftovers:
+            leftover.close()
+        # Only the fullest stays, or retrying on one bad shard would fill the disk.
+        kept = max(resumable, key=resumable.__getitem__, default=None)
+        for draft_file in [path, *(leftover.path for leftover in leftovers)]:
+            if draft_file != kept:
+                workspace.discard(draft_file)
     return len(_unknown(job)), partners
 
 

@@ -107,7 +107,8 @@ def attach(shards: OpenShards, change: Attachment, progress: Progress | None = N
 
 def build_of(shards: list[FoundShard], path: Path, access: Access) -> Catalog:
     """The index at `path`, made to hold just these shards, as another machine's does."""
-    return _fulfil(lambda _: Found(shards, []), Request(access=access), [path.resolve()]).catalog
+    request = Request(access=access, is_in_order=True)
+    return _fulfil(lambda _: Found(shards, []), request, [path.resolve()]).catalog
 
 
 def shards_in(index: Catalog, *, is_believed: bool) -> list[FoundShard]:
@@ -172,7 +173,7 @@ def _plan(discover: _Discover, request: Request, paths: list[Path], damaged: set
     shards = request.part.of(found.shards) if request.part else found.shards
     is_asked_to_hash = bool(request.options.get("hashes"))
     steps = make_plan(shards, own + named, options, request.access, rehashes=is_asked_to_hash)
-    if options.order == "arrival" and last:
+    if options.order == "arrival" and last and not request.is_in_order:
         with suppress(DamagedIndexError):  # then the order is lost with the rest
             steps = in_order_of_arrival(steps, last)
 

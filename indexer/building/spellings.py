@@ -1,5 +1,6 @@
 """The ways of writing a source that other tools taught users: `a::b`, `file:/a` and `~/a`."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from typing import TypeAlias
 from urllib.parse import unquote
 
 from indexer.errors import SourceError
+from indexer.storage.listing import is_pattern
 from indexer.storage.locations import PIPE, as_local, is_local, public
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -26,6 +28,13 @@ def items_of(source: Source) -> list[str]:
         if not text or "\0" in text:
             raise SourceError(f"{public(text)!r} is not a path")
     return list(map(_plain, texts))
+
+
+def from_any_folder(item: str) -> str:
+    """An item, spelt so that it means the same whatever the working directory."""
+    if not is_local(item) or os.path.isabs(item):
+        return item
+    return os.path.join(glob.escape(os.getcwd()) if is_pattern(item) else os.getcwd(), item)
 
 
 def _split_at_colons(text: str) -> list[str]:

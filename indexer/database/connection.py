@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -164,7 +164,7 @@ def _format_version(head: bytes, shown: Path) -> int:
 class Database:
     """The SQLite file of one build: the one that `path` holds now, or the one with `build_id`.
 
-    No refresh removes the build while this object lives, once it has been used.
+    No refresh removes the build while this object lives.
     """
 
     def __init__(self, path: Path, build_id: str | None = None) -> None:
@@ -176,6 +176,10 @@ class Database:
         if build_id is None:
             with fork_gate():
                 build_id = self._share(Connection(path, path)).build_id
+        else:  # as when it is unpickled, which may be long before its first read
+            with suppress(OSError):
+                self._held = Descriptor(os.open(pinned_path(path, build_id), os.O_RDONLY))
+                hold(self._held)
         self.build_id = build_id
 
     def __del__(self) -> None:

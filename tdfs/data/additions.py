@@ -20,7 +20,7 @@ from tdfs.data.steps import TopNames, Trace, rows_by_column
 from tdfs.data.tensors import entry, is_numeric, node_of, to_tensor
 
 
-class Found(NamedTuple):
+class Gains(NamedTuple):
     """The fields that some samples of a batch gain."""
 
     gainers: NDArray[np.bool_]  # for each sample of the batch
@@ -37,17 +37,17 @@ class Addition(ABC):
     prefix = ""
 
     @abstractmethod
-    def find(self, numbers: Integers, one_by_one: bool) -> Found:
+    def find(self, numbers: Integers, one_by_one: bool) -> Gains:
         """For these numbers in the whole index."""
 
-    def apply(self, samples: Samples, found: Found, trace: Trace) -> Samples:
+    def apply(self, samples: Samples, found: Gains, trace: Trace) -> Samples:
         by_sample = partial(self._by_sample, samples, found, trace)
         if not samples.is_lazy or not found.samples.is_lazy:
             return Samples(by_sample())
         by_column = partial(self._by_column, samples, found)
         return Samples(routes=Routes(len(samples), by_sample, by_column))
 
-    def _by_sample(self, samples: Samples, found: Found, trace: Trace) -> Iterator[Any]:
+    def _by_sample(self, samples: Samples, found: Gains, trace: Trace) -> Iterator[Any]:
         others = found.samples.by_sample()
         for position, sample in enumerate(samples.by_sample()):
             try:
@@ -56,7 +56,7 @@ class Addition(ABC):
             except MisfitError as misfit:
                 raise misfit.named(self.name, trace(position)) from None
 
-    def _by_column(self, samples: Samples, found: Found, keeps_ragged: bool) -> Any:
+    def _by_column(self, samples: Samples, found: Gains, keeps_ragged: bool) -> Any:
         if not len(found.samples):
             return samples.by_column(keeps_ragged=keeps_ragged)
         if len(found.samples) < len(samples):
@@ -93,7 +93,7 @@ class Columns(Addition):
         self._readers = readers
         self.name, self.new_names = f"with_columns({', '.join(readers)})", set(readers)
 
-    def find(self, numbers: Integers, one_by_one: bool) -> Found:
+    def find(self, numbers: Integers, one_by_one: bool) -> Gains:
         arrays = {FieldKey(name): read(numbers) for name, read in self._readers.items()}
         columns = {n: to_tensor(a) if is_numeric(a) else a.tolist() for n, a in arrays.items()}
 
@@ -101,10 +101,10 @@ class Columns(Addition):
             return ({n: rows[at] for n, rows in columns.items()} for at in range(len(numbers)))
 
         routes = Routes(len(numbers), by_sample, lambda _: columns)
-        return Found(np.ones(len(numbers), bool), Samples(routes=routes))
+        return Gains(np.ones(len(numbers), bool), Samples(routes=routes))
 
 
-class Partners(Addition):
+class PartnerFields(Addition):
     """The fields of each sample's partner in another dataset."""
 
     name = "join"
@@ -121,10 +121,10 @@ class Partners(Addition):
         self._read, self._partners, self.prefix, self.functions = read, partners, prefix, functions
         self.new_names = new_names
 
-    def find(self, numbers: Integers, one_by_one: bool) -> Found:
+    def find(self, numbers: Integers, one_by_one: bool) -> Gains:
         partners = self._partners.take(numbers).astype(np.int64)
         gainers = partners != NO_PARTNER
-        return Found(gainers, self._read(partners[gainers], one_by_one))
+        return Gains(gainers, self._read(partners[gainers], one_by_one))
 
 
 def check_new_names(names: TopNames, new: TopNames, addition: str, remedy: str) -> None:

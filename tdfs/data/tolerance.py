@@ -17,7 +17,7 @@ _ROOM = 8  # bad samples beyond the limit, so that one among the first few does 
 _MOST_TRIES = 256  # for one replacement
 
 
-class Request(NamedTuple):
+class WantedBatch(NamedTuple):
     """A read from the final view of a chain, and what is needed to mend it."""
 
     read: Callable[[Integers], Samples]
@@ -44,7 +44,7 @@ class Tolerance:
         if self.limit > 1:
             raise ValueError(f"limit is a fraction of the samples, so at most 1, not {self.limit}")
 
-    def read(self, request: Request) -> Samples:
+    def read(self, request: WantedBatch) -> Samples:
         """A batch that is never empty, unless the request is."""
         try:
             samples = request.read(request.numbers)
@@ -55,7 +55,7 @@ class Tolerance:
             return samples
         return self._mended(request)
 
-    def attempt(self, request: Request, number: int) -> Samples | None:
+    def attempt(self, request: WantedBatch, number: int) -> Samples | None:
         """One sample, or None and a warning. Raises past the limit."""
         self.samples_read += 1
         try:
@@ -73,7 +73,7 @@ class Tolerance:
             warnings.warn(f"{verb} a bad sample: {place}{error}", TdfsWarning, stacklevel=1)
             return None
 
-    def _mended(self, request: Request) -> Samples:
+    def _mended(self, request: WantedBatch) -> Samples:
         attempts = [(number, self.attempt(request, number)) for number in request.numbers.tolist()]
         kept = {at: (n, sample) for at, (n, sample) in enumerate(attempts) if sample is not None}
         if self.action == "replace" or not kept:
@@ -83,7 +83,7 @@ class Tolerance:
             return request.read(np.array(numbers))
         return Samples(sample[0] for sample in samples)
 
-    def _replace(self, request: Request, kept: dict[int, tuple[int, Samples]]) -> None:
+    def _replace(self, request: WantedBatch, kept: dict[int, tuple[int, Samples]]) -> None:
         """Fills the positions that `kept` lacks."""
         positions = range(len(request.numbers))
         for position in [at for at in positions if at not in kept]:
@@ -109,7 +109,7 @@ def shared_tolerance(tolerances: Iterable[Tolerance | None], where: str) -> Tole
     return min(given, key=lambda tolerance: tolerance.limit, default=None)
 
 
-def _candidates(request: Request, position: int) -> Iterator[int]:
+def _candidates(request: WantedBatch, position: int) -> Iterator[int]:
     """Best first. They depend on the bad sample alone, unless a batch sampler has named them."""
     bad = int(request.numbers[position])
     epoch_start = bad - bad % request.length  # above 0 in the later epochs of a mix

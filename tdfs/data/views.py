@@ -8,7 +8,7 @@ import copy
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, SupportsIndex
@@ -30,12 +30,12 @@ from indexer import (
     to_numbers,
 )
 from tdfs.data.added_columns import ArrayColumn
-from tdfs.data.additions import Addition, Columns, Partners, check_new_names
+from tdfs.data.additions import Addition, Columns, PartnerFields, check_new_names
 from tdfs.data.arguments import NamedFunction, check_picklable, integer, proportion
 from tdfs.data.batches import BuiltSamples, Samples
 from tdfs.data.collation import collate
 from tdfs.data.fields import Choice, Name, Whereabouts, alternatives
-from tdfs.data.history import Call, History, KeyList, Renewal, remember, remembered
+from tdfs.data.history import Call, History, Renewal, choosing, remember, remembered
 from tdfs.data.padding import Pad
 from tdfs.data.scope import Scope, digest
 from tdfs.data.steps import (
@@ -49,7 +49,7 @@ from tdfs.data.steps import (
     ToTuple,
     blame,
 )
-from tdfs.data.tolerance import Action, Request, Tolerance, shared_tolerance
+from tdfs.data.tolerance import Action, Tolerance, WantedBatch, shared_tolerance
 from tdfs.data.transfer import prepare_if_worker
 
 if TYPE_CHECKING:  # these views are built on this module, so its methods import them when called
@@ -184,13 +184,13 @@ class BatchedDataset(Dataset[Any], ABC):
         """The samples with these numbers or keys, or where a mask is true, in their order here."""
         which = _listed(which)
         view = self._narrowed(self._scope_for("select").select(which))
-        return remember(view, self, _choosing(BatchedDataset.select, which))
+        return remember(view, self, choosing(BatchedDataset.select, which))
 
     def exclude(self, which: Any) -> "View":
         """The samples that `select` would leave out."""
         which = _listed(which)
         view = self._narrowed(self._scope_for("exclude").exclude(which))
-        return remember(view, self, _choosing(BatchedDataset.exclude, which))
+        return remember(view, self, choosing(BatchedDataset.exclude, which))
 
     @remembered
     def split(self, /, *, seed: int = 0, **fractions: Any) -> dict[str, "View"]:
@@ -247,10 +247,10 @@ class BatchedDataset(Dataset[Any], ABC):
         left, right = self._scope_for("join"), _as_dataset(other, self._traits.as_dict)
         traits, names = Traits.shared([self, right], "join"), right._top_names()
         names = None if names is None else {prefix + name for name in names}
-        check_new_names(self._top_names(), names, Partners.name, Partners.remedy)
+        check_new_names(self._top_names(), names, PartnerFields.name, PartnerFields.remedy)
         scope = left.joined(right._scope_for("join"), identity(right), prefix, inner=how == "inner")
         read = partial(read_from, right)
-        partners = Partners(read, scope.joins[-1].partners, prefix, names, right._functions())
+        partners = PartnerFields(read, scope.joins[-1].partners, prefix, names, right._functions())
         view = Extended(self._narrowed(scope), partners)
         fills = {prefix + name: fill for name, fill in right._traits.fills.items()}
         view._traits = traits._replace(fills={**self._traits.fills, **fills})
@@ -371,12 +371,12 @@ class BatchedDataset(Dataset[Any], ABC):
         attempts = (tolerance.attempt(self._request(np.array([n])), n) for n in numbers)
         return (samples[0] for samples in attempts if samples is not None)
 
-    def _request(self, numbers: Integers, indices: Any = None) -> Request:
+    def _request(self, numbers: Integers, indices: Any = None) -> WantedBatch:
         def describe(number: int) -> str:
             return self._trace(np.array([number]), 0).words
 
         stand_ins = getattr(indices, "stand_ins", None)
-        return Request(
+        return WantedBatch(
             self._read, numbers, len(self), describe, self._traits.is_batchwise, stand_ins
         )
 
@@ -445,6 +445,7 @@ class View(BatchedDataset):
         """A filter goes below all other views, so that any number of filters cost one look-up."""
         view = copy.copy(self)
         view._parent, view._scope = self._parent._narrowed(scope), scope
+        view._history = None  # until the method that asked for it says how it was made
         return view
 
     def _classes(self) -> list[str] | None:
@@ -521,9 +522,10 @@ class Extended(View):
 def read_from(dataset: Any, numbers: Integers, one_by_one: bool = False) -> Samples:
     """From any map-style dataset, in one read unless a `__getitem__` stands in the way."""
     if not isinstance(dataset, BatchedDataset):
-        if read := getattr(dataset, "__getitems__", None):
+        # A wrapper's `__getattr__` would give the method of what it wraps.
+        if getattr(type(dataset), "__getitems__", None):
             try:
-                return Samples(read(numbers.tolist()))
+                return Samples(dataset.__getitems__(numbers.tolist()))
             except StopIteration as error:
                 blame(error, f"in {type(dataset).__name__}.__getitems__")
     elif type(dataset).__getitem__ is BatchedDataset.__getitem__:
@@ -577,16 +579,6 @@ def _as_dataset(other: Any, as_dict: bool) -> BatchedDataset:
 def _listed(which: Any) -> Any:
     """An iterator can be read only once."""
     return list(which) if isinstance(which, Iterator) else which
-
-
-def _choosing(method: Callable[..., Any], which: Any) -> Call:
-    keys = [which] if isinstance(which, str) else which
-    is_numeric = (
-        isinstance(keys, torch.Tensor) or getattr(keys, "dtype", np.dtype("O")).kind in "biuf"
-    )
-    if not is_numeric and isinstance(keys, Iterable) and all(isinstance(key, str) for key in keys):
-        return Call(method, (KeyList(keys),))
-    return Call(method, obstacle="numbers or a mask")
 
 
 def _rows_of(name: str, value: Any, length: int) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """A build lasts as long as a reader holds it, and an unfinished shard waits its turn."""
 
+import copy
 import gc
 import os
 import pickle
@@ -10,6 +11,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from indexer.building import unfinished
+from indexer.database import draft
 from tdfs import (
     Index,
     IndexedShardDataset,
@@ -53,6 +55,22 @@ def test_a_build_that_nobody_holds_is_cleared_away(samples, folder):
     with pytest.raises(StaleIndexError, match=r"tdfs\.sqlite"):
         pickle.loads(pickled).read([0])
     assert len(kept_builds(folder)) == 1
+
+
+def test_a_copy_holds_its_build_before_it_reads(samples, folder):
+    copied = copy.deepcopy(build_index(folder))
+    gc.collect()
+    grow(folder, 3)
+    assert copied.read([0]) == samples[:1]
+
+
+def test_failed_builds_leave_one_draft_between_them(samples, folder, monkeypatch):
+    monkeypatch.setattr(draft, "_CHECKPOINT_SECONDS", 0)
+    (folder / "z.tar").write_bytes((folder / "s-0.tar").read_bytes()[:550])
+    for _ in range(3):
+        with pytest.raises(TdfsError, match=r"z\.tar"):
+            build_index(folder)
+    assert len(list((folder / ".tdfs").glob("*draft-*"))) == 1
 
 
 def test_a_killed_reader_holds_nothing(samples, folder):

@@ -5,7 +5,10 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
+from torch.utils.data import Subset
 
+from indexer import describe_build, latest_build, same_build
 from tdfs import IndexedShardDataset, QueryError, TdfsWarning, build_index, mix
 from tests.support.compare import plain
 from tests.support.shards import numbered_tar, write_samples
@@ -25,6 +28,7 @@ CHAINS = {
     "keys": lambda ds: ds.exclude(key for key in ["000001", "000004"]),
     "columns": lambda ds: ds.with_columns("n"),
     "join": lambda ds: ds.join(ds.where("n % 3 = 0"), prefix="right"),
+    "concatenation": lambda ds: mix([ds + ds]),
     "mix": lambda ds: mix([ds.where("n < 10"), ds.where("n >= 10")], seed=1),
 }
 
@@ -47,6 +51,7 @@ def test_the_chain_is_made_again_over_the_new_shards(samples, folder, chain):
     "chain",
     [
         lambda ds: ds.select([1, 2]),
+        lambda ds: mix([Subset(ds, [1, 2])]),
         lambda ds: ds.exclude(np.arange(30) < 5).where("size > 0"),
         lambda ds: ds.with_columns(score=np.zeros(30)),
     ],
@@ -64,6 +69,53 @@ def test_a_relative_source_is_found_from_any_folder(samples, folder, monkeypatch
     monkeypatch.chdir("/")
     numbered_tar(folder / "s-3.tar", [30])
     assert dataset.refreshed()[:]["cls"].tolist() == list(range(31))
+
+
+def test_the_working_directory_and_links_keep_their_meaning(tmp_path, monkeypatch):
+    top = tmp_path / "run[1]"
+    numbered_tar(top / "v1" / "a.tar", [1])
+    numbered_tar(top / "v2" / "a.tar", [1, 2, 3])
+    (top / "now").symlink_to("v1")
+    monkeypatch.chdir(top)
+    by_glob, by_link = IndexedShardDataset("v1/*.tar"), IndexedShardDataset("now")
+    numbered_tar(top / "v1" / "b.tar", [2])
+    (top / "now").unlink()
+    (top / "now").symlink_to("v2")
+    assert (len(by_glob.refreshed()), len(by_link.refreshed())) == (2, 3)
+
+
+def test_arguments_are_kept_as_they_were(samples, folder):
+    least, fields = torch.tensor(5), ["cls"]
+    view = IndexedShardDataset(folder).where("number >= ?", least).to_tuple(fields)
+    least += 10
+    fields[0] = "bin"
+    assert view.refreshed()[:][0].tolist() == list(range(5, 30))
+
+
+def test_a_wrapper_in_a_mix_stays(samples, folder):
+    class Wrapper:
+        inner = IndexedShardDataset(folder)
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return "wrapped"
+
+    assert mix([Wrapper()]).refreshed()[0] == "wrapped"
+
+
+def test_a_machine_with_an_index_of_its_own_takes_the_order_of_rank_zero(folder, tmp_path):
+    numbered_tar(folder / "a.tar", [0])
+    first, second = (build_index(folder, output=tmp_path / n, order="arrival") for n in "01")
+    numbered_tar(folder / "c.tar", [2])
+    latest_build(second)
+    numbered_tar(folder / "b.tar", [1])
+    build = describe_build(latest_build(first))._replace(path=tmp_path / "not here")
+    assert IndexedShardDataset(same_build(second, build))[:]["cls"].tolist() == [0, 1, 2]
 
 
 def test_a_new_class_that_moves_the_labels_warns(folder):
@@ -96,8 +148,13 @@ def test_every_rank_gets_the_build_of_rank_zero(samples, folder, tmp_path):
             tdfs.build_index("shards")
         seen = dataset.refreshed()[:]["cls"].tolist()
         pathlib.Path(f"{dist.get_rank()}.json").write_text(json.dumps(seen))
+        try:
+            tdfs.IndexedShardDataset(["early.tar", "late.tar"][dist.get_rank()]).refreshed()
+        except tdfs.SourceError as error:
+            pathlib.Path(f"{dist.get_rank()}.error").write_text(str(error))
         dist.barrier()
     """
     torchrun(2, code, tmp_path)
     for rank in range(2):
         assert json.loads((tmp_path / f"{rank}.json").read_text()) == list(range(31))
+        assert "same source" in (tmp_path / f"{rank}.error").read_text()
