@@ -117,6 +117,12 @@ def _field(sample: Any, name: str, position: int) -> Any:
 
 def _as_tensor(name: str, value: Any, position: int) -> torch.Tensor:
     """A list of numbers, such as token ids in JSON, will do too."""
+    if isinstance(value, bytes):
+        cause = (
+            f"its {name} is bytes that have not been decoded. Give the dataset a decoder for the "
+            "field, as in decode={'wav': 'audio'}"
+        )
+        raise MisfitError(cause, name, position)
     if isinstance(value, list):
         with suppress(ValueError):  # its own rows are uneven
             value = np.array(value) if value else np.zeros(0, np.int64)

@@ -161,3 +161,12 @@ def test_padding_needs_a_number(shard):
     for fills in ({}, {"npy": "0"}):
         with pytest.raises(TypeError, match="pad"):
             IndexedShardDataset(shard).padded(**fills)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+@pytest.mark.parametrize("which", [0, slice(None)])
+def test_padding_bytes_points_to_a_decoder(tmp_path, as_dict, which):
+    write_samples(tmp_path / "a.tar", [{"__key__": k, "wav": b"RIFF" + k.encode()} for k in "ab"])
+    with pytest.raises(QueryError, match=r"its wav is bytes.*decode=") as caught:
+        IndexedShardDataset(tmp_path / "a.tar", as_dict=as_dict).padded(wav=0.0)[which]
+    assert "RIFF" not in str(caught.value)
