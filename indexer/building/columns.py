@@ -6,12 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
-from itertools import chain, filterfalse, pairwise
+from itertools import chain, filterfalse, pairwise, product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer.codecs import codec_of, is_gzipped, plain_parser
+from indexer.codecs import FILE_CODECS, codec_of, is_gzipped, plain_parser
 from indexer.codecs.content import Content, InMemory, peek
 from indexer.codecs.lfs import real_failure
 from indexer.codecs.measures import Measure
@@ -57,7 +57,7 @@ def unknown_columns(columns: Mapping[str, str], fields: Collection[Field]) -> di
     return {
         name: spec
         for name, spec in columns.items()
-        if fields and all(_inner_path(field, spec) is None for field in fields)
+        if fields and all(_target(field, spec) is None for field in fields)
     }
 
 
@@ -81,16 +81,37 @@ def _names(fields: Collection[Field]) -> list[str]:
     return list(dict.fromkeys("/".join(field.name) for field in fields if not field.is_branch))
 
 
-def _inner_path(field: Field, spec: str) -> list[str] | None:
-    """What `spec` asks for inside the field, as in `json.width`; None if it means another."""
+class _Target(NamedTuple):
+    """What a column asks of one field."""
+
+    alternative: int  # which of those in `wav;flac.duration` names the field
+    path: list[str]  # inside the field
+    literal_path: list[str]  # the same to the end of the text, since a key may hold a `;`
+
+
+def _target(field: Field, spec: str) -> _Target | None:
+    """None if `spec` means another field. Alternatives with no path share that of the last."""
     if field.is_branch or field.path != field.name:
         return None
-    for name in ("/".join(field.name), ".".join(field.name)):
-        if spec == name:
-            return []
-        if spec.startswith(f"{name}."):
-            return spec[len(name) + 1 :].split(".")
+    alternatives = spec.split(";")
+    names = "/".join(field.name), ".".join(field.name)
+    for at, name in product(range(len(alternatives)), names):
+        rest = ";".join(alternatives[at:])
+        if rest == name or rest.startswith(f"{name}."):
+            inside = rest[len(name) :]
+            return _Target(at, inside.partition(";")[0].split(".")[1:], inside.split(".")[1:])
+        if rest.startswith(f"{name};"):
+            path = _path_after_field(alternatives[-1], field.encoding)
+            return _Target(at, path, path)
     return None
+
+
+def _path_after_field(text: str, encoding: Encoding) -> list[str]:
+    """A member's field ends with its extension, as `mask.png` does in `mask.png.width`."""
+    steps = text.split(".")
+    known = (at for at, step in enumerate(steps) if step in FILE_CODECS)
+    end = 1 + (next(known, 0) if encoding is Encoding.FILE else 0)
+    return steps[end + (steps[end : end + 1] == ["gz"]) :]
 
 
 def scanned_column(stream: Stream, contents: Contents, spec: str) -> StoredValues:
@@ -150,7 +171,9 @@ def _read_column(
     found: list[Any] = [None] * samples
     unreadable: dict[str, tuple[int, str]] = {}
     for field, spans in by_field.items():
-        if measure := codec_of(field).measures.get(".".join(_inner_path(field, spec) or [])):
+        target = _target(field, spec)
+        assert target
+        if measure := codec_of(field).measures.get(".".join(target.path)):
             for row, value in _measured(stream, field, spans, measure):
                 if isinstance(value, Exception):
                     example = f"row {row}: {reason(value)}"
@@ -158,7 +181,7 @@ def _read_column(
                 else:
                     found[row] = value
             continue
-        extract = _extractor(field, spec)
+        extract = _extractor(field, spec, target)
         for rows, offsets, sizes in _in_reads(spans):
             for row, offset, raw in zip(
                 rows, offsets, stream.read_many(offsets, sizes), strict=True
@@ -255,17 +278,17 @@ def _spans_by_field(contents: Contents, spec: str) -> dict[Field, list[_Span]]:
 
 
 def _choose(layout: Layout, spec: str) -> tuple[int, Field] | None:
-    """The field with the longest name that `spec` starts with."""
+    """Of the first alternative that is there, the field with the longest name that fits."""
     fits = [
-        (len(path), position, part.field)
+        ((target.alternative, len(target.path)), position, part.field)
         for position, part in enumerate(layout)
-        if part.field and part.field.path and (path := _inner_path(part.field, spec)) is not None
+        if part.field and part.field.path and (target := _target(part.field, spec))
     ]
     return min(fits)[1:] if fits else None
 
 
-def _extractor(field: Field, spec: str) -> Callable[[bytes], Any]:
-    parse, path = plain_parser(field), _inner_path(field, spec) or []
+def _extractor(field: Field, spec: str, target: _Target) -> Callable[[bytes], Any]:
+    parse = plain_parser(field)
     if parse is None:
         name = "/".join(field.name)
         offers = " or ".join(f"{name}.{measure}" for measure in codec_of(field).measures)
@@ -273,17 +296,24 @@ def _extractor(field: Field, spec: str) -> Callable[[bytes], Any]:
         raise QueryError(f"the column {spec}: {name} holds no number or text{hint}")
 
     def extract(raw: bytes) -> Any:
-        value = parse(raw)
-        for step in path:
-            if isinstance(value, dict):
-                value = value.get(step)
-            else:
-                is_list = isinstance(value, list) or np.ndim(value)
-                fits = is_list and step.isdecimal() and int(step) < len(value)
-                value = value[int(step)] if fits else None
+        whole = parse(raw)
+        value = _at(whole, target.literal_path)
+        if value is None and target.path != target.literal_path:
+            value = _at(whole, target.path)
         return _plain(value, spec)
 
     return extract
+
+
+def _at(value: Any, path: list[str]) -> Any:
+    for step in path:
+        if isinstance(value, dict):
+            value = value.get(step)
+        else:
+            is_list = isinstance(value, list) or np.ndim(value)
+            fits = is_list and step.isdecimal() and int(step) < len(value)
+            value = value[int(step)] if fits else None
+    return value
 
 
 def _plain(value: Any, name: str) -> Any:

@@ -131,3 +131,39 @@ def test_a_wrong_measure_is_answered_with_the_right_ones(tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"a.jpg": image("JPEG", 3, 2)})
     with pytest.raises(QueryError, match=r"try jpg\.width or jpg\.height"):
         build_index(tar, columns={"w": "jpg.widht"})
+
+
+@pytest.mark.parametrize(
+    ("spec", "values"),
+    [
+        ("wav;flac.duration", [0.25, 0.5, 1]),
+        ("flac;wav.duration", [0.25, 0.5, 2]),
+        ("ogg;wav.duration;flac.duration", [0.25, 0.5, 1]),
+        ("m.png;m.jpg.width", [3, 4, 5]),
+        ("cls;label.cls", [7, 8, 9]),
+        ("json;meta.json.gz.n", [1, 2, 3]),
+        ("json.n;meta.json.gz.other", [1, 20, 3]),
+        ("json.a;b;meta.json.gz.n", [10, 2, 30]),
+        ("json.x;y.z", [4, -1, 6]),
+    ],
+)
+def test_a_column_takes_the_first_alternative_that_a_sample_has(tmp_path, spec, values):
+    members = {
+        "0.wav": sound("WAV", 2000),
+        "0.m.png": image("PNG", 3, 9),
+        "0.cls": b"7",
+        "0.json": b'{"n": 1, "a": 10, "x;y": {"z": 4}}',
+        "1.flac": sound("FLAC", 4000),
+        "1.m.jpg": image("JPEG", 4, 9),
+        "1.label.cls": b"8",
+        "1.meta.json.gz": gzip.compress(b'{"n": 2, "other": 20}'),
+        "2.flac": sound("FLAC", 16000),
+        "2.wav": sound("WAV", 8000),
+        "2.m.png": image("PNG", 5, 9),
+        "2.cls": b"9",
+        "2.json": b'{"n": 3, "a": 30, "x;y": {"z": 6}}',
+    }
+    tar = write_tar(tmp_path / "a.tar", members)
+    scanned = build_index(tar, output=tmp_path / "scanned.sqlite", columns={"c": spec})
+    for index in (scanned, build_index(tar).attach(columns={"c": spec})):
+        assert np.nan_to_num(columns(index, "c")[0], nan=-1).tolist() == values

@@ -65,9 +65,7 @@ def write_speech(folder):
         soundfile.write(file, np.sin(np.arange(8000 * seconds) / 9) / 2, 8000, format=kind)
         name = f"utt-{number:03}.{kind}"
         members[name] = file.getvalue()
-        lines.append(
-            json.dumps({"audio_filepath": name, "duration": seconds, "text": f"no. {number}"})
-        )
+        lines.append(json.dumps({"audio_filepath": name, "text": f"no. {number}"}))
     write_tar(folder / "speech" / "audio_0.tar", members)
     (folder / "speech" / "manifest.jsonl").write_text("\n".join(lines))
 
