@@ -168,7 +168,7 @@ class _Search:
         """A split archive takes the place of the first of its parts."""
         paths = {one.path.location: one.path for _, inside in found for one in inside}
         parts: dict[str, list[_Candidate]] = {}
-        for whole, endings, files in split_archives(paths.values()):
+        for whole, endings, files in split_archives(paths):
             joined = [_Candidate(whole, True, is_chosen=True, endings=endings)]
             if whole.location in paths:
                 self.passed_over |= dict.fromkeys(files, strays.JOINED)

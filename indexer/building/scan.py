@@ -11,7 +11,7 @@ from indexer.building.columns import scanned_column, stored_values
 from indexer.building.discover import FoundShard
 from indexer.building.exclusion import Exclusion
 from indexer.building.key_field import give_keys
-from indexer.building.split_archives import require_last_part
+from indexer.building.split_archives import require_last_part, require_no_next_part
 from indexer.database.rows import Options, Scanned, ShardRow
 from indexer.errors import (
     DamagedShardError,
@@ -100,6 +100,7 @@ def _scan(
         shard_format, stream, contents = open_and_scan(origin, access, options.rules)
     except DamagedShardError:
         require_last_part(origin)
+        require_no_next_part(origin, access)
         raise
     if Oddity.NO_END_MARK in contents.oddities:
         require_last_part(origin)

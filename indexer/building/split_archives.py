@@ -1,19 +1,26 @@
 """Telling which files are the parts of one archive, as `split` and 7-Zip name them."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from string import ascii_lowercase, digits
 from typing import NamedTuple, TypeAlias
 
 from indexer.errors import ShardError, SourceError
 from indexer.formats import FORMATS, has_shard_content, promised_format
 from indexer.formats.base import HEAD_BYTES
+from indexer.storage import compression
 from indexer.storage.joined import JoinedFile
 from indexer.storage.listing import SourcePath, source_path
+from indexer.storage.locations import Access
 from indexer.storage.stream import Origin
 
 _PART = re.compile(r"(.+?)([._-]part[._-]?|[._-])([a-z]{2,6}|[0-9]{1,6})", re.DOTALL)
 _EARLY_COUNT = re.compile(r"a+[a-z]|0[0-9]+")  # unlike `.gz`, `.asc` or wget's `.1`
+# After any prefix, as in `xaa`, `photos_part_00` and `x.tar.gzaa`.
+_FIRST_PART = re.compile(r"(.*?)([._-]?)(a{2,6}|0{1,5}[01])", re.DOTALL)
+_LAST_COUNT = re.compile(r"(?:[a-z]{2,}|[0-9]+)\Z")
 
 # Files by their count, under the archive's location, what precedes the count, and if it is digits.
 _Series: TypeAlias = dict[tuple[str, str, bool], dict[str, SourcePath]]
@@ -27,10 +34,20 @@ class SplitArchive(NamedTuple):
     files: list[SourcePath]
 
 
-def split_archives(paths: Iterable[SourcePath]) -> Iterator[SplitArchive]:
-    """A part that is named alone brings the others of its folder."""
+def split_archives(paths: Mapping[str, SourcePath]) -> Iterator[SplitArchive]:
+    """Among paths by their locations. A part that is named alone brings those beside it."""
+    named = list(_named_as_parts(_series(paths.values())))
+    yield from named
+    taken = {file.location for archive in named for file in archive.files}
+    for location in sorted(at for at in paths if at.endswith(("aa", "00", "01"))):
+        if location not in taken and (found := _with_any_prefix(paths[location], paths)):
+            taken.update(file.location for file in found.files)
+            yield found
+
+
+def _named_as_parts(series: _Series) -> Iterator[SplitArchive]:
     by_folder: dict[str, _Series] = {}
-    for (location, mark, is_numeric), files in _series(paths).items():
+    for (location, mark, is_numeric), files in series.items():
         first = next(iter(files.values()))
         is_marked = is_numeric and "part" in mark
         if not is_marked and not any(map(_EARLY_COUNT.fullmatch, files)):
@@ -53,12 +70,71 @@ def split_archives(paths: Iterable[SourcePath]) -> Iterator[SplitArchive]:
         yield SplitArchive(source_path(location, first.access), endings, present)
 
 
+def _with_any_prefix(first: SourcePath, paths: Mapping[str, SourcePath]) -> SplitArchive | None:
+    """Such names may as well be those of separate shards, so the content must show a cut."""
+    match = _FIRST_PART.fullmatch(first.name)
+    if not match or not match[1] or not first.location.endswith(match[2] + match[3]):
+        return None
+    prefix = first.location.removesuffix(match[3])
+    whole = source_path(prefix.removesuffix(match[2]), first.access)
+
+    def part(count: str) -> SourcePath | None:
+        if first.is_remote:
+            return paths.get(prefix + count)
+        path = source_path(prefix + count, first.access)
+        return path if os.path.isfile(path.location) else None
+
+    def run(count: str | None) -> Iterator[tuple[str, SourcePath]]:
+        while count and (path := part(count)):
+            yield match[2] + count, path
+            count = next(filter(part, _successors(count)), None)
+
+    is_promised = promised_format(whole.name) is not None
+    if not is_promised and (whole.location in paths or whole.exists()):
+        return None
+    pair = [path for _, path in islice(run(match[3]), 2)]
+    if len(pair) < 2 or not _is_cut_between(*pair, is_promised=is_promised):
+        return None
+    parts = dict(run(match[3]))
+    return SplitArchive(whole, tuple(parts), list(parts.values()))
+
+
+def _is_cut_between(first: SourcePath, second: SourcePath, *, is_promised: bool) -> bool:
+    """A glance cannot tell if compressed data is whole, so the name or equal sizes must agree."""
+    if _starts_an_archive(second) or not _starts_an_archive(first):
+        return False
+    is_compressed = compression.sniff(first.head(HEAD_BYTES), first.name) is not None
+    if not any(second.head(HEAD_BYTES)) or (not is_compressed and _is_whole(first)):
+        return False
+    return is_promised or first.open().size == second.open().size
+
+
+def require_no_next_part(origin: Origin, access: Access) -> None:
+    """For a single file that seems damaged, but may be a part that its name did not give away."""
+    path = source_path(origin.name, access)
+    count = _LAST_COUNT.search(path.name)
+    if isinstance(origin, JoinedFile) or promised_format(path.name) or not count:
+        return
+    following = _successors(count[0])[0]
+    beside = source_path(origin.name.removesuffix(count[0]) + following, access)
+    # A store's folder is not listed here.
+    if path.name.endswith("aa") if path.is_remote else beside.exists() and not _is_whole(beside):
+        counts = ("00", "01") if following.isdigit() else ("aa", "ab")
+        raise SourceError(
+            f"it ends too soon; it and {beside.name} look like parts of an archive that was split",
+            shard=origin.name,
+            remedy="To read them as one shard, give them the archive's name, a dot and their "
+            "count, as in data.tar.gz.{} and data.tar.gz.{}.".format(*counts),
+        ) from None
+
+
 def require_last_part(origin: Origin) -> None:
     """For an archive that ends too soon. Only its last part would be smaller than the first."""
     if isinstance(origin, JoinedFile) and origin.files[-1].size == origin.files[0].size:
-        match = _PART.fullmatch("x" + origin.endings[-1])
-        assert match
-        missing = origin.name + match[2] + _successors(match[3])[0]
+        last = origin.endings[-1]
+        match = _PART.fullmatch("x" + last)
+        mark, count = match.group(2, 3) if match else ("", last)
+        missing = origin.name + mark + _successors(count)[0]
         cause = f"the archive is cut short or damaged; its part {missing} seems to be missing"
         raise SourceError(cause, shard=origin.name) from None
 

@@ -216,3 +216,66 @@ def test_parts_beside_their_whole_are_passed_over(folder):
     expected = cut_up(folder, "x.tar")
     shutil.copy(folder.parent / "x.tar", folder)
     assert everything(Index(folder)) == expected
+
+
+def cut_up_as(folder, name, prefix, *flags, size=7001):
+    samples = cut_up(folder, name, ".", *flags, size=size)
+    for part in list(folder.iterdir()):
+        part.rename(folder / (prefix + part.suffix[1:]))
+    return samples
+
+
+@pytest.mark.parametrize("name", ["x.tar", "x.tar.gz", "x.zip"])
+@pytest.mark.parametrize("flags", [(), ("-d",)])
+@pytest.mark.parametrize(
+    ("prefix", "shard"), [("x", "x"), ("p_part_", "p_part"), ("p.tar.gz", "p.tar.gz")]
+)
+def test_parts_with_any_prefix_are_one_shard(folder, scanned, name, flags, prefix, shard):
+    expected = cut_up_as(folder, name, prefix, *flags)
+    parts = sorted(folder.iterdir())
+    index = Index(folder)
+    assert (names(index), everything(Index(folder)), scanned) == ([shard], expected, [shard])
+    assert not problems(index)
+    assert everything(Index(parts[0])) == everything(Index(parts)) == expected
+    parts[3].unlink()
+    with pytest.raises(SourceError, match=f"{parts[3].name} seems to be missing"):
+        build_index(folder, output=folder.parent / "new.sqlite")
+
+
+def test_parts_with_any_prefix_on_a_server(folder):
+    expected = cut_up_as(folder, "x.tar.gz", "x")
+    with FileServer(folder) as server:
+        urls = [f"{server.url}/{part.name}" for part in sorted(folder.iterdir())]
+        assert everything(Index(urls)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "size"),
+    [("x.tar", "x", 120001), ("x.tar.gz", "x", 58001), ("x.zip", "x", 58001), ("x.tar", "", 7001)],
+)
+def test_parts_that_are_not_surely_parts_are_told_how_to_be_named(folder, name, prefix, size):
+    expected = cut_up_as(folder, name, prefix, size=size)
+    parts = sorted(folder.iterdir())
+    said = tdfs("index", folder, status=1).err
+    assert f"{prefix}ab look like parts" in said
+    assert "data.tar.gz.aa" in said
+    assert "Replace" not in said
+    for part in parts:
+        part.rename(folder / f"data.tar.gz.{part.name[-2:]}")
+    assert everything(Index(folder)) == expected
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_separate_shards_with_counted_names_stay_apart(folder, mode):
+    for name in ("xaa", "xab", "y00"):
+        write_tar(folder / name, {"a.txt": b"a"}, mode)
+    (folder / "y01").write_text("404 not found")
+    assert names(Index(folder)) == ["xaa", "xab", "y00"]
+    os.truncate(folder / "xaa", 600 if mode == "w" else (folder / "xaa").stat().st_size - 9)
+    assert "look like parts" not in tdfs("index", folder, status=1).err
+
+
+def test_tars_with_no_end_mark_and_counted_names_stay_apart(folder):
+    for name in ("xaa", "xab"):
+        os.truncate(write_tar(folder / name, {"a.txt": b"a"}), 1024)
+    assert names(Index(folder)) == ["xaa", "xab"]
