@@ -11,7 +11,7 @@ from indexer.database.rows import ShardRow
 from indexer.layout import Encoding, Field, FieldName, Layout
 from indexer.oddities import Oddity
 from indexer.reading.column_arrays import column_advice
-from indexer.reading.hints import layout_hints
+from indexer.reading.hints import join_hints, layout_hints, option_hints
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
@@ -139,7 +139,9 @@ def _users(catalog: Catalog, rows: list[ShardRow], layouts: dict[int, int]) -> I
 
 def advice(catalog: Catalog) -> list[str]:
     dotted = [] if catalog.options.key else _about_dotted_names(catalog)
-    return [*dotted, *layout_hints(catalog), *column_advice(catalog)]
+    # A suggested pattern ends keys at the last dot too, so it takes the place of `--split last`.
+    layout = layout_hints(catalog, has_dotted_names=bool(dotted)) or dotted
+    return [*option_hints(catalog), *layout, *join_hints(catalog), *column_advice(catalog)]
 
 
 def _about_dotted_names(catalog: Catalog) -> list[str]:
