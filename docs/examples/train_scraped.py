@@ -27,13 +27,14 @@ def train(
     dist.init_process_group("gloo")
 
     # Every rank may do this: one of them writes, and the others find it done.
-    index = tdfs.build_index(folder / "cc").attach(folder / "cc" / "*.parquet")
+    index = tdfs.Index(folder / "cc").attach(folder / "cc" / "*.parquet")
     index = index.attach(folder / "captions.csv", prefix="new_")
     dataset = tdfs.IndexedShardDataset(index).where("similarity > 0.3")
     dataset = dataset.exclude((folder / "takedowns.txt").read_text().split())
     dataset = dataset.with_columns("new_caption").join(folder / "latents")
     parts = dataset.on_error("replace", limit=0.1).split(train=0.9, val=0.1, by="sha256")
-    loader = tdfs.make_loader(parts["train"], batch_size=4, bucket_by="new_aspect", num_workers=1)
+    aspects = (parts["train"].column("width") / parts["train"].column("height")).round(1)
+    loader = tdfs.make_loader(parts["train"], batch_size=4, bucket_by=aspects, num_workers=1)
 
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     step, path = 0, folder / "checkpoint.pt"

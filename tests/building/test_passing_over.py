@@ -9,7 +9,8 @@ import fsspec
 import pytest
 import torch
 
-from indexer.building.discover import find_shards, items_of
+from indexer.building.discover import find_shards
+from indexer.building.spellings import items_of
 from indexer.storage.locations import Access
 from tdfs import Index, TdfsError, TdfsWarning, build_index
 from tests.support.servers import FileServer

@@ -16,7 +16,7 @@ SCRAPED = range(200)
 CORRUPT = (17, 118)
 TAKEN_DOWN = (5, 7)
 WITHOUT_LATENTS = (11, 150)
-SHAPES = {"square": (16, 16), "wide": (12, 24), "tall": (24, 12)}
+SHAPES = [(16, 16), (12, 24), (24, 12)]
 
 
 def similarity(number):
@@ -33,8 +33,8 @@ def write_scraped(folder):
     rows = []
     for number in SCRAPED:
         original = number // 2  # every image was downloaded twice
-        aspect = list(SHAPES)[original % 3]
-        jpeg = photo(original, SHAPES[aspect])
+        height, width = SHAPES[original % 3]
+        jpeg = photo(original, (height, width))
         rows.append(
             {
                 "key": f"{number:09}",
@@ -42,15 +42,16 @@ def write_scraped(folder):
                 "caption": f"IMG_{number}",
                 "similarity": similarity(number),
                 "sha256": hashlib.sha256(jpeg).hexdigest(),
-                "aspect": aspect,
+                "width": width,
+                "height": height,
             }
         )
     table = pd.DataFrame(rows)
     for shard, part in table.groupby(table.index // 100):
         samples = ({"__key__": r.key, "jpg": r.jpg, "txt": r.caption} for r in part.itertuples())
         write_samples(folder / "cc" / f"{shard:05}.tar", samples)
-        part.drop(columns=["jpg", "aspect"]).to_parquet(folder / "cc" / f"{shard:05}.parquet")
-    captions = table.assign(caption="picture, no. " + table.key)[["key", "caption", "aspect"]]
+        part.drop(columns=["jpg"]).to_parquet(folder / "cc" / f"{shard:05}.parquet")
+    captions = table.assign(caption="picture, no. " + table.key)[["key", "caption"]]
     captions.to_csv(folder / "captions.csv", index=False)
     (folder / "takedowns.txt").write_text("".join(f"{number:09}\n" for number in TAKEN_DOWN))
     encoded = (n for n in reversed(SCRAPED) if n not in WITHOUT_LATENTS)
