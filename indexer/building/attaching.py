@@ -4,20 +4,30 @@ import glob
 import os
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from indexer.building import tables
+from indexer.building.cell_types import TextSurvey
 from indexer.building.columns import RESERVED_NAMES, add_kinds, stored_values
+from indexer.building.table_rows import Chunk, spelling_of
 from indexer.database.attached import Attached, TableFile, TableWriter
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft
 from indexer.database.forking import fork_gate
-from indexer.database.rows import Options
-from indexer.errors import MissingShardError, QueryError, SourceError, TdfsError, TdfsWarning
+from indexer.database.rows import Options, ValueKind
+from indexer.errors import (
+    MissingShardError,
+    QueryError,
+    SourceError,
+    StaleShardError,
+    TdfsError,
+    TdfsWarning,
+)
 from indexer.limits import MAX_COLUMNS
 from indexer.names import without_dot_slash
 from indexer.storage.listing import absolute, is_pattern, matches, named_path
@@ -50,6 +60,17 @@ class TableStep(NamedTuple):
     def is_fresh(self) -> bool:
         return bool(self.files) or self.arrow is not None
 
+    @property
+    def changed_files(self) -> list[Origin]:
+        """Those to read that `table` has not, or has in another version."""
+        known = {(file.location, file.version) for file in self.table.files}
+        return [file for file in self.files if (file.name, _version(file)) not in known]
+
+    def without(self, files: Collection[Origin]) -> "TableStep":
+        """These files are not read, so their rows stay as the donor has them."""
+        rest = self._replace(files=[file for file in self.files if file not in files])
+        return rest if rest.changed_files else self._replace(files=())
+
 
 class Partners(NamedTuple):
     """How the rows of a table and the samples of an index found each other."""
@@ -64,6 +85,13 @@ class Partners(NamedTuple):
         rows, samples = counted(self.lone_rows, "row"), counted(self.lone_samples, "sample")
         attached = f"{counted(len(self.columns), 'column')} for {counted(self.samples, 'sample')}"
         return f"{self.table}: {attached}; {rows} and {samples} found no partner"
+
+
+class TablesWritten(NamedTuple):
+    """What there is to say once a build has its tables."""
+
+    partners: list[Partners]  # of each table that was read
+    concerns: list[str]  # each is a warning
 
 
 def inherited_tables(own: Catalog | None, named: Sequence[Catalog]) -> list[TableStep]:
@@ -90,7 +118,7 @@ def with_changed_files(steps: list[TableStep], access: Access) -> list[TableStep
     for step in steps:
         table, files = step.table, list[Origin]()
         if table.source:
-            with suppress(SourceError, MissingShardError):
+            with suppress(SourceError, StaleShardError):  # also if one changes as it is opened
                 files = _open(table.source, access)
         now = {file.name: _version(file) for file in files}
         then = {file.location: file.version for file in table.files if file.location}
@@ -132,17 +160,24 @@ def are_current(steps: list[TableStep], index: Catalog) -> bool:
     )
 
 
-def write_tables(draft: Draft, steps: list[TableStep], options: Options) -> list[Partners]:
-    """Once the draft has all its shards. Says what found no partner in each table that was read."""
+def write_tables(draft: Draft, steps: list[TableStep], options: Options) -> TablesWritten:
+    """Once the draft has all its shards."""
     written: list[tuple[TableStep, Attached, TableWriter]] = []
+    concerns: list[str] = []
     for step in steps:
         with fork_gate():
-            table, writer = _read(draft, step) if step.is_fresh else draft.keep_table(*step[:2])
+            table, writer = (
+                _read(draft, step, concerns) if step.is_fresh else draft.keep_table(*step[:2])
+            )
         written.append((step, table, writer))
     check_clashes([table for _, table, _ in written], options)
     draft.set_tables([(table, writer) for _, table, writer in written])
     with fork_gate():
-        return [_report(draft, *one) for one in written if one[0].is_fresh]
+        partners = [_report(draft, *one) for one in written if one[0].is_fresh]
+    for step, table, writer in written:
+        if not step.is_asked_for:  # else its partners are reported in full
+            concerns += [*_useless_files(step, table, writer), *_lone_samples(step, writer)]
+    return TablesWritten(partners, concerns)
 
 
 def check_clashes(attached: Sequence[Attached], options: Options) -> None:
@@ -207,7 +242,8 @@ def _whole(source: str) -> str:
 def _new_table(change: Attachment, access: Access) -> TableStep:
     if not isinstance(change.table, str | os.PathLike):
         arrow, digest = tables.in_memory(change.table)
-        columns = [c for c in arrow.column_names if c != change.on and not tables.is_unnamed(c)]
+        key = spelling_of(change.on, arrow.column_names)
+        columns = [c for c in arrow.column_names if c != key and not tables.is_unnamed(c)]
         table = Attached(None, change.on, change.prefix, [TableFile("", digest)], columns)
         return TableStep(table, arrow=arrow, is_asked_for=True)
     source = os.fspath(change.table)
@@ -242,9 +278,10 @@ def _version(file: Origin) -> str:
     return f"{size} {tag if file.is_remote else mtime_ns} {fingerprint.hex()}"
 
 
-def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
+def _read(draft: Draft, step: TableStep, concerns: list[str]) -> tuple[Attached, TableWriter]:
     table, writer = step.table, draft.new_table()
     files, kinds, has_paths = [], dict[str, Any](), False
+    surveys, spellings = defaultdict[str, TextSurvey](TextSurvey), dict[str, tuple[str, str]]()
     for file, chunks in _files_and_rows(step):
         rows = 0
         for chunk in chunks:
@@ -252,8 +289,11 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
             has_paths |= "." in "".join(filter(None, values))
             cells = {}
             for column in (column for column in chunk if not tables.is_unnamed(column)):
+                _check_spelling(column, file.location, spellings)
                 cells[column], found = stored_values(chunk[column], column)
                 add_kinds(kinds.setdefault(column, {}), found)
+                if ValueKind.TEXT in found or ValueKind.NUMERIC_TEXT in found:
+                    surveys[column].see(chunk[column])
             if len(kinds) > MAX_COLUMNS:
                 raise QueryError(f"{table.label}: over the limit of {MAX_COLUMNS} columns")
             writer.add(stored_values(values, table.on)[0], cells)
@@ -262,6 +302,7 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
     with draft.sorting_here():
         if repeated := writer.index_values():
             raise _repeated(table, files, *repeated)
+    concerns += _misleading_text(table, kinds, surveys)
     if step.donor:
         gone = list(_copy_missing_files(draft, step, writer, {file.location for file in files}))
         files, has_paths = files + gone, has_paths or (bool(gone) and table.has_paths)
@@ -274,7 +315,36 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
     ), writer
 
 
-def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[tables.Chunk]]]:
+def _check_spelling(column: str, file: str, spellings: dict[str, tuple[str, str]]) -> None:
+    """`spellings` has the first of each name in any capitals, with its file."""
+    first, first_file = spellings.setdefault(column.lower(), (column, file))
+    if first != column and first_file != file:
+        raise QueryError(
+            f"{file}: its column {column!r} is called {first!r} in {first_file}. "
+            "Spell it alike in every file"
+        )
+
+
+def _misleading_text(
+    table: Attached, kinds: Mapping[str, Any], surveys: Mapping[str, TextSurvey]
+) -> Iterator[str]:
+    for column, survey in surveys.items():
+        counts = Counter({kind: count for kind, (count, _) in kinds[column].items()})
+        # `column_advice` speaks of these, at every attach.
+        is_plain = (
+            counts[ValueKind.NUMBER] or counts[ValueKind.NUMERIC_TEXT] > counts[ValueKind.TEXT]
+        )
+        name, examples = table.prefix + column, survey.misleading_examples()
+        if examples and not is_plain and name not in table.dropped:
+            yield (
+                f"{table.label}: the column {name} is text, with values such as "
+                f"{' and '.join(map(repr, examples))}, so a filter that takes it for numbers keeps "
+                "the wrong samples. If it is meant to be numbers, write them as in 1234.5, and "
+                "leave missing ones out"
+            )
+
+
+def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[Chunk]]]:
     table = step.table
     if step.arrow is not None:
         return [(table.files[0], tables.read_arrow(step.arrow, table.label, table.on))]
@@ -309,14 +379,45 @@ def _repeated(table: Attached, files: list[TableFile], value: str, *rows: int) -
 
 
 def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter) -> Partners:
-    with draft.sorting_here():
-        samples, rows = writer.matched()
+    samples, rows = writer.matched()
+    total = sum(file.rows for file in table.files)
+    if step.is_asked_for and not total:
+        raise QueryError(f"{table.label}: it has a header, but no rows")
     if step.is_asked_for and not samples:
         value, key = writer.examples()
+        if value is None:
+            raise QueryError(f"{table.label}: its column {table.on!r} is empty in every row")
         raise QueryError(
             f"{table.label}: no row matches a sample. Its column {table.on!r} has values such as "
             f"{value!r}, and the samples have keys such as {key!r}. A value must equal a key or "
             "a member's path as text, with any leading zeros"
         )
-    total = sum(file.rows for file in table.files)
     return Partners(table.label, list(table.names), samples, total - rows, draft.samples - samples)
+
+
+def _useless_files(step: TableStep, table: Attached, writer: TableWriter) -> Iterator[str]:
+    """Those that are new or changed, and give no sample a row."""
+    changed = {file.name for file in step.changed_files}
+    useless = [
+        file
+        for file, end in zip(table.files, accumulate(f.rows for f in table.files), strict=True)
+        if file.location in changed and not writer.has_sample[end - file.rows : end].any()
+    ]
+    if useless:
+        cause = "none of its rows matches a sample" if useless[0].rows else "it has no rows"
+        more = f"; {counted(len(useless), 'file')} give no sample a row" if useless[1:] else ""
+        yield f"{useless[0].location}: {cause}{more}"
+
+
+def _lone_samples(step: TableStep, writer: TableWriter) -> Iterator[str]:
+    """Of a table that stays as it was, only those in new shards are news."""
+    lone = writer.lone_samples
+    if lone and step.donor and not step.is_fresh:
+        known = {(step.donor.location(row), row.fingerprint) for row in step.donor.shards()}
+        lone = [(row, count) for row, count in lone if (row.location, row.fingerprint) not in known]
+    if lone:
+        samples = counted(sum(n for _, n in lone), "sample" if step.is_fresh else "new sample")
+        yield (
+            f"{step.table.label}: {samples} found no row, such as in {lone[-1][0].name}. Its "
+            "columns are NULL there, so a filter on them leaves those samples out"
+        )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from indexer.building import parts
-from indexer.building.attaching import Attachment, Partners, TableStep, write_tables
+from indexer.building.attaching import Attachment, TableStep, TablesWritten, write_tables
 from indexer.building.columns import (
     check_names,
     indexed_column,
@@ -105,7 +105,7 @@ class Job(NamedTuple):
     scans: Mapping[str, Scanned] = {}  # those that have been made already, by location
 
 
-def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[Partners]]:
+def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, TablesWritten]:
     """With the lock held. Says how many shards were scanned, and how new tables fit."""
     if leftovers := workspace.claim_drafts():  # they may hold shards that need no second scan
         rehashes = bool(request.options.get("hashes"))
@@ -122,7 +122,7 @@ def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[P
             try:
                 _start(draft, job)
                 _fill(draft, job, request)
-                partners = write_tables(draft, job.tables, job.options)
+                tables = write_tables(draft, job.tables, job.options)
                 draft.finish()
             except BaseException as error:
                 if draft.has_checkpoint and not isinstance(error, WriteFailure) and _unknown(job):
@@ -138,7 +138,7 @@ def build(job: Job, request: Request, workspace: Workspace) -> tuple[int, list[P
         for draft_file in [path, *(leftover.path for leftover in leftovers)]:
             if draft_file != kept:
                 workspace.discard(draft_file)
-    return len(_unknown(job)), partners
+    return len(_unknown(job)), tables
 
 
 def _unknown(job: Job) -> list[FoundShard]:

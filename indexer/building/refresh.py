@@ -1,7 +1,7 @@
 """Bringing an index up to date with its source."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -35,13 +35,25 @@ from indexer.building.plan import (
     make_plan,
 )
 from indexer.building.spellings import Source, items_of
-from indexer.building.unfinished import sift_unfinished
+from indexer.building.unfinished import (
+    possible_cuts,
+    recent_files,
+    sift_unfinished,
+    sift_unfinished_tables,
+)
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.draft import WriteFailure
 from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
-from indexer.errors import IndexFileError, TdfsWarning, reason
+from indexer.errors import (
+    IndexFileError,
+    QueryError,
+    SourceError,
+    StaleShardError,
+    TdfsWarning,
+    reason,
+)
 from indexer.reading.shards import OpenShards
 from indexer.storage.locations import Access, is_local
 
@@ -230,26 +242,61 @@ def _remains_of(path: Path) -> Catalog | None:
 
 def _carry_out(job: Job, request: Request, workspace: Workspace) -> Outcome:
     if request.is_for_a_reader and job.previous and not job.current:
-        job = _without_unfinished(job, job.previous, request)
+        return _build_what_is_finished(job, job.previous, request, workspace)
+    return _build(job, request, workspace)
+
+
+def _build(job: Job, request: Request, workspace: Workspace) -> Outcome:
     if job.current:
         return Outcome(job.current, remarks=job.remarks)
     if job.damage:
-        warnings.warn(f"{workspace.index}: {job.damage}", TdfsWarning, stacklevel=1)
-    scanned, partners = build(job, request, workspace)
+        _warn([f"{workspace.index}: {job.damage}"])
+    scanned, tables = build(job, request, workspace)
+    _warn(tables.concerns)
     return Outcome(
-        Catalog(workspace.index), True, scanned, job.remarks, job.dropped_columns, partners
+        Catalog(workspace.index), True, scanned, job.remarks, job.dropped_columns, tables.partners
     )
 
 
-def _without_unfinished(job: Job, previous: Catalog, request: Request) -> Job:
+def _build_what_is_finished(
+    job: Job, previous: Catalog, request: Request, workspace: Workspace
+) -> Outcome:
     steps, scans, put_off = sift_unfinished(job.steps, previous, job.options, request.access)
-    for location, cause in put_off.items():
-        message = f"{location}: left for later, as it may still be being written ({cause})"
-        warnings.warn(message, TdfsWarning, stacklevel=1)
-    is_current = is_fulfilled(steps, previous, job.options) and are_current(job.tables, previous)
-    return job._replace(
-        steps=steps, scans=scans, current=previous if put_off and is_current else None
+    tables, put_off_files = sift_unfinished_tables(job.tables)
+    put_off |= put_off_files
+    _warn_of_waiting(put_off)
+
+    def build_with(tables: list[TableStep], *, may_be_current: bool) -> Outcome:
+        is_current = is_fulfilled(steps, previous, job.options) and are_current(tables, previous)
+        current = previous if may_be_current and is_current else None
+        sifted = job._replace(steps=steps, scans=scans, tables=tables, current=current)
+        return _build(sifted, request, workspace)
+
+    try:
+        outcome = build_with(tables, may_be_current=bool(put_off))
+    except (QueryError, SourceError, StaleShardError) as error:
+        # A table's file may change after it was tried, or be at odds with the other files.
+        recent = [recent_files(step) for step in tables]
+        if not any(recent):
+            raise
+        settled = [step.without(files) for step, files in zip(tables, recent, strict=True)]
+        outcome = build_with(settled, may_be_current=True)
+        labels = (step.table.label for step, files in zip(tables, recent, strict=True) if files)
+        _warn_of_waiting(dict.fromkeys(labels, str(error)))
+    _warn(possible_cuts(steps, outcome.catalog))
+    return outcome
+
+
+def _warn_of_waiting(causes: Mapping[str, str]) -> None:
+    _warn(
+        f"{location}: left for later, as it may still be being written ({cause})"
+        for location, cause in causes.items()
     )
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, TdfsWarning, stacklevel=1)
 
 
 def _rebuilding(*, has_options: bool) -> str:

@@ -8,9 +8,11 @@ come later find theirs without the file. `matches_N` says which row each sample 
 import json
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from indexer.database.connection import text_parameter
 from indexer.database.packed import pack, pack_integers
@@ -102,6 +104,13 @@ class TableWriter:
         self._rows, self._matches = f"attached_{table_id}", f"matches_{table_id}"
         self._packed, self._count = f"packed_{table_id}", 0
         self.columns: list[str] = []
+        self.lone_samples: list[tuple[ShardRow, int]] = []  # of the shards that it was matched with
+        self._matched_samples = 0
+
+    @cached_property
+    def has_sample(self) -> NDArray[np.bool_]:
+        """For each row that was added. Ask only after the last."""
+        return np.zeros(self._count, bool)
 
     def create(self, columns: Iterable[str] = ()) -> None:
         import sqlite_utils
@@ -165,7 +174,7 @@ class TableWriter:
             "shard": text_parameter(shard.name),
         }
         try:
-            self._db.execute(f"INSERT INTO main.{self._matches} {pairs}", named)
+            count = self._db.execute(f"INSERT INTO main.{self._matches} {pairs}", named).rowcount
         except sqlite3.IntegrityError:
             ((one, other),) = self._db.execute(
                 f"SELECT min(t.value), max(t.value) FROM ({pairs}) AS m "
@@ -175,6 +184,9 @@ class TableWriter:
             ).fetchall()
             cause = f"the rows for {one!r} and {other!r} both belong to one sample of {shard.name}"
             raise QueryError(f"{table.label}: {cause}") from None
+        self._matched_samples += count
+        if count < shard.samples:
+            self.lone_samples.append((shard, shard.samples - count))
         ((found,),) = self._db.execute(
             f"SELECT group_concat((id - :first) || ',' || row) FROM main.{self._matches} "
             "WHERE id BETWEEN :first AND :last",
@@ -184,6 +196,8 @@ class TableWriter:
             rows, matched = np.zeros(shard.samples, np.int64), numbers_in(found)
             rows[matched[::2]] = matched[1::2]
             self._add_packed(MATCHES, shard_id, pack_integers(rows))
+            if self._count:  # a table that stays as it is has no rows added to it
+                self.has_sample[matched[1::2] - 1] = True
 
     def unmatch(self, first: int, last: int) -> None:
         self._db.execute(
@@ -194,9 +208,7 @@ class TableWriter:
 
     def matched(self) -> tuple[int, int]:
         """How many samples have a row, and how many rows have a sample."""
-        query = f"SELECT count(*), count(DISTINCT row) FROM main.{self._matches}"
-        samples, rows = self._db.execute(query).fetchall()[0]
-        return samples, rows
+        return self._matched_samples, int(self.has_sample.sum())
 
     def examples(self) -> tuple[str | None, str | None]:
         """An `on` value, and a sample's key."""

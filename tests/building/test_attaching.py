@@ -140,6 +140,9 @@ CLEAN = "key,score,text\n000000,0.5,a b\n000001,2,\n"
         "\n,,\n" + CLEAN.replace("\n", "\n\n , ,\n"),
         CLEAN.replace("key,score,text", ' key , "score",text '),
         CLEAN.rstrip(),
+        "\ufeffsep=;\r\n" + CLEAN.replace(",", ";"),
+        "sep=:\n" + CLEAN.replace(",", ":"),
+        CLEAN.replace("key", "KEY"),
     ],
 )
 def test_spreadsheets_as_people_save_them(text, folder, tmp_path):
@@ -179,6 +182,13 @@ def test_a_tsv_that_quotes_nothing(folder, tmp_path):
         ("t.csv", b"key,a\n000000,1\nx,2\n000000,3\n", "'000000' is repeated.*row 1 and row 3"),
         ("t.csv", b"key,a\n1,1\n", "no row matches.*such as '1'.*such as '000000'"),
         ("t.csv", b"", "the file is empty"),
+        ("t.jsonl", b"", "the file is empty"),
+        ("t.jsonl", b"\n", "the file is empty"),
+        ("t.parquet", b"", "the file is empty"),
+        ("t.csv", b"key,a\n", "a header, but no rows"),
+        ("t.csv", b"key,a\n,1\n", "'key' is empty in every row"),
+        ("t.csv", b"key;a\n000000;0,1\n000001;#N/A\n", "'0,1'.*decimal comma"),
+        ("t.csv", b"key;a\n000000;0,1\n000001;5%\n", "'0,1'.*decimal comma"),
         ("t.csv.gz", CLEAN.encode(), "damaged gzip"),
         ("t.xlsx", b"PK\3\4", "save the sheet as CSV"),
         ("t.jsonl", b'{"key": "000000"}\n{"key": ', "line 2 is not a JSON object"),
@@ -202,7 +212,7 @@ def test_a_table_that_is_not_there(name, index, tmp_path):
 
 def test_text_among_numbers_is_warned_of(folder, tmp_path):
     numbered_tar(folder / "a.tar", range(3))
-    (tmp_path / "t.csv").write_text("key,score\n000000,1\n000001,n/a\n000002,0.5\n")
+    (tmp_path / "t.csv").write_text("key,score\n000000,1\n000001,soon\n000002,0.5\n")
     with pytest.warns(TdfsWarning, match="score holds numbers written as text"):
         build_index(folder).attach(tmp_path / "t.csv")
 

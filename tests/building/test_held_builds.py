@@ -146,3 +146,27 @@ def test_a_shard_that_is_being_written_over_keeps_its_numbers(samples, folder):
     assert index.read([0, 29]) == [samples[0], samples[29]]
     with pytest.raises(StaleShardError, match=r"s-1\.tar"):
         index.read([15])
+
+
+@pytest.mark.parametrize("late", ["aa", "ac"])
+def test_parts_that_arrive_out_of_order_wait(late, samples, folder, tmp_path):
+    build_index(folder)
+    numbered_tar(tmp_path / "z.tar", range(30, 40))
+    data = (tmp_path / "z.tar").read_bytes()
+    size = len(data) // 4 + 1
+    parts = {f"a{letter}": data[n * size : (n + 1) * size] for n, letter in enumerate("abcd")}
+    for ending in parts.keys() - {late}:
+        (folder / f"z.tar.{ending}").write_bytes(parts[ending])
+    with pytest.warns(TdfsWarning, match=rf"still be being written.*z\.tar\.{late} is missing"):
+        assert len(Index(folder)) == 30
+    (folder / f"z.tar.{late}").write_bytes(parts[late])
+    assert len(Index(folder)) == 40
+
+
+def test_a_tar_with_no_end_is_taken_in_with_a_warning(samples, folder, monkeypatch):
+    build_index(folder)
+    numbered_tar(folder / "z.tar", range(30, 40))
+    os.truncate(folder / "z.tar", 4096)
+    monkeypatch.setattr(unfinished, "_PATIENCE_FOR_AN_END_SECONDS", 0)
+    with pytest.warns(TdfsWarning, match=r"z\.tar: taken in, though it does not end"):
+        assert len(Index(folder)) > 30

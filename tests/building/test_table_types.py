@@ -1,0 +1,111 @@
+"""What the cells of a table are read as, and what is said where that is in doubt."""
+
+import json
+
+import pandas as pd
+import pytest
+
+from tdfs import IndexedShardDataset, QueryError, TdfsWarning, build_index
+from tests.support.shards import numbered_tar
+
+pytestmark = pytest.mark.filterwarnings("error::tdfs.TdfsWarning")
+
+KEYS = ["000000", "000001", "000002"]
+
+
+@pytest.fixture
+def attach(folder, tmp_path):
+    numbered_tar(folder / "a.tar", range(3))
+    return lambda name: IndexedShardDataset(build_index(folder).attach(tmp_path / name))
+
+
+def write(path, cells, keys=KEYS, name="x"):
+    rows = list(zip(keys, cells, strict=True))
+    if path.suffix == ".jsonl":
+        lines = [json.dumps({"key": key, name: cell}) for key, cell in rows]
+    else:
+        lines = map(("\t" if path.suffix == ".tsv" else ";").join, [("key", name), *rows])
+    path.write_text("\n".join(lines) + "\n")
+    return path.name
+
+
+def kept(dataset, condition):
+    return dataset.where(condition).column("number").tolist()
+
+
+@pytest.mark.parametrize(
+    "mark", ["#N/A", "NA", " N/A ", "null", "None", "#DIV/0!", "#NAME?", "<NA>", "NaN", r"\N"]
+)
+def test_a_mark_is_null_among_numbers_and_text_among_words(mark, attach, tmp_path):
+    dataset = attach(write(tmp_path / "t.csv", ["0.1", "0.9", mark]))
+    assert (kept(dataset, "x > 0.5"), kept(dataset, "x IS NULL")) == ([1], [2])
+    words = ["red", "true", mark]
+    assert attach(write(tmp_path / "t.csv", words)).column("x").tolist() == words
+
+
+@pytest.mark.parametrize(
+    "cells", [["TRUE", "FALSE", "NA"], ["True", "false", ""], ["1", "False", ""]]
+)
+def test_truth_values_are_numbers(cells, attach, tmp_path):
+    dataset = attach(write(tmp_path / "t.csv", cells))
+    assert (kept(dataset, "x"), kept(dataset, "NOT x"), kept(dataset, "x = FALSE")) == (
+        [0],
+        [1],
+        [1],
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("t.csv", ["5%", "50%", "#N/A"]),
+        ("t.csv", ["0,1", "0,9", "soon"]),
+        ("t.csv", ["$1", "$2", "3"]),
+        ("t.csv", ["TRUE", "FALSE", "maybe"]),
+        ("t.csv", ["NA", "NA", "NA"]),
+        ("t.jsonl", ["0.1", "0.9", "0.2"]),
+        ("t.jsonl", [0.1, 0.9, "n/a"]),
+        ("t.jsonl", ["0.1", "n/a", "n/a"]),
+        ("t.jsonl", ["0,1", "0,9", None]),
+        ("t.jsonl", ["true", "false", None]),
+    ],
+)
+def test_text_that_may_be_meant_as_numbers_is_warned_of_once(name, cells, attach, tmp_path):
+    with pytest.warns(TdfsWarning, match="the column x .*text") as said:
+        assert attach(write(tmp_path / name, cells)).column("x").tolist() == cells
+    assert len(said) == 1
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [(["TRUE", "0", "2"], [1, 0, 2]), (["TRUE", "red", "blue"], ["TRUE", "red", "blue"])],
+)
+def test_the_files_of_a_glob_agree(cells, values, attach, tmp_path):
+    write(tmp_path / "a.csv", cells[:1], KEYS[:1])
+    write(tmp_path / "b.csv", cells[1:], KEYS[1:])
+    assert attach("*.csv").column("x").tolist() == values
+
+
+def test_two_spellings_of_a_column_name_both_files(attach, tmp_path):
+    write(tmp_path / "a.csv", ["1"], KEYS[:1], "score")
+    write(tmp_path / "b.csv", ["2"], KEYS[1:2], "Score")
+    with pytest.raises(
+        QueryError, match=r"b\.csv: its column 'Score' is called 'score' in .*a\.csv"
+    ):
+        attach("*.csv")
+
+
+def test_stray_quotes_in_a_tsv_join_no_rows(attach, tmp_path):
+    cells = ['"big sale', "plain", 'screen 12"']
+    assert attach(write(tmp_path / "t.tsv", cells)).column("x").tolist() == cells
+    cells = ["two\nlines", "a\ttab\nand a line", 'screen 12"']
+    pd.DataFrame({"key": KEYS, "x": cells}).to_csv(tmp_path / "t.tsv", sep="\t", index=False)
+    assert attach("t.tsv").column("x").tolist() == cells
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.jsonl"])
+def test_the_key_column_may_have_capitals(name, attach, tmp_path):
+    frame = pd.DataFrame({"KEY": KEYS, "x": [4, 5, 6]})
+    frame.to_parquet(tmp_path / "t.parquet")
+    frame.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    assert attach(name).column("x").tolist() == [4, 5, 6]
