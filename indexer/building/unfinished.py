@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from indexer.building import tables
@@ -26,7 +27,7 @@ _PATIENCE_SECONDS = 600
 _PATIENCE_FOR_AN_END_SECONDS = 30
 _SIGNS_OF_A_CUT = (Oddity.NO_END_MARK, Oddity.ZERO_TAIL)
 _NO_END = "it does not end as a finished tar does"
-_MOST_LOOKED_AT = 32  # whose scans are held in memory together
+_MOST_HELD_SAMPLES = 1_000_000  # in scans that wait in memory; later ones are made again
 
 
 class Sifted(NamedTuple):
@@ -40,23 +41,23 @@ class Sifted(NamedTuple):
 def sift_unfinished(
     steps: list[Planned], previous: Catalog, options: Options, access: Access
 ) -> Sifted:
-    """Scans the shards that changed last. One that is unfinished stays as `previous` has it."""
+    """Scans the shards that changed lately. One that is unfinished stays as `previous` has it."""
     ages = {wanted: _seconds_since_change(wanted.files) for wanted, known in steps if not known}
-    recent = [
-        shard for shard in sorted(ages, key=ages.__getitem__) if ages[shard] < _PATIENCE_SECONDS
-    ]
-    del recent[_MOST_LOOKED_AT:]
-    scans, put_off = {}, {}
+    recent = [shard for shard, age in ages.items() if age < _PATIENCE_SECONDS]
+    scans, put_off, room = {}, {}, _MOST_HELD_SAMPLES
     lenient = replace(options, on_error="skip")
     with closing(scan_all(recent, lenient, access, jobs=None, executor=None)) as results:
         for shard, scan in zip(recent, results, strict=True):
-            signs = [sign.value for sign in _SIGNS_OF_A_CUT if sign in scan.row.oddity_counts()]
+            may_be_cut = any(sign in scan.row.oddity_counts() for sign in _SIGNS_OF_A_CUT)
             if scan.row.error is not None:
                 put_off[shard.location] = scan.row.error
-            elif signs and ages[shard] < _PATIENCE_FOR_AN_END_SECONDS:
+            elif may_be_cut and ages[shard] < _PATIENCE_FOR_AN_END_SECONDS:
                 put_off[shard.location] = _NO_END
-            elif not any(inner.row.error for inner in scan.inner):
+            elif _is_key_of_a_tensordict(shard.location):
+                put_off[shard.location] = "the TensorDict around it has no meta.json yet"
+            elif room > 0 and not any(inner.row.error for inner in scan.inner):
                 scans[shard.location] = scan
+                room -= sum(each.row.samples for each in (scan, *scan.inner))
     earlier = as_indexed(previous) if put_off else {}
     kept = [
         Planned(step.wanted, earlier[step.wanted.location])
@@ -96,6 +97,16 @@ def possible_cuts(steps: list[Planned], built: Catalog) -> Iterator[str]:
             f"{built.location(cut[0])}: taken in, though {_NO_END}{more}. If it was cut short, "
             "it lacks samples, and its last sample may lack fields"
         )
+
+
+def _is_key_of_a_tensordict(location: str) -> bool:
+    """A nested key's folder looks like a shard until the `meta.json` above it has been copied."""
+    above = Path(location).parent
+    return (
+        os.path.isdir(location)
+        and any(above.glob("*.memmap"))
+        and not (above / "meta.json").exists()
+    )
 
 
 def _why_unfinished(file: Origin, on: str) -> str | None:

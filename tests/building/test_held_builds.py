@@ -128,6 +128,25 @@ def test_a_shard_that_is_being_copied_is_taken_in_later(half_copied, samples, fo
     assert len(Index(folder)) == 41
 
 
+def test_a_stalled_copy_is_put_off_however_many_shards_follow(samples, folder, monkeypatch):
+    monkeypatch.setattr(unfinished, "_MOST_HELD_SAMPLES", 5)
+    build_index(folder)
+    (folder / "t.tar").write_bytes((folder / "s-0.tar").read_bytes()[:550])
+    more = [numbered_tar(folder / f"u-{n}.tar", [100 + n])[0] for n in range(40)]
+    with pytest.warns(TdfsWarning, match=r"t\.tar"):
+        assert Index(folder).read(range(70)) == samples + more
+
+
+def test_a_nested_key_that_is_copied_first_is_no_shard(samples, folder):
+    build_index(folder)
+    rollout(10).memmap(folder / "z")
+    (folder / "z" / "meta.json").rename(folder / "meta")
+    with pytest.warns(TdfsWarning, match="no meta.json yet"):
+        assert len(Index(folder)) == 30
+    (folder / "meta").rename(folder / "z" / "meta.json")
+    assert len(Index(folder)) == 40
+
+
 def test_a_bad_shard_is_an_error_once_it_has_stood_still(samples, folder, monkeypatch):
     build_index(folder)
     (folder / "z.tar").write_bytes((folder / "s-0.tar").read_bytes()[:550])
