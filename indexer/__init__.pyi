@@ -44,7 +44,14 @@ from .codecs.values import (
 )
 from .database.catalog import Catalog
 from .database.lookup import column_names, look_up
-from .database.members import Member, find_member, members_in, members_of, merged_members_in
+from .database.members import (
+    Member,
+    find_member,
+    find_merged_member,
+    members_in,
+    members_of,
+    merged_members_in,
+)
 from .database.query import KeyColumns, Parameters, column_chunks, query_dicts, run_query
 from .database.rows import ShardRow
 from .database.scratch import SortedFiles
@@ -66,6 +73,7 @@ from .errors import (
     describe_place,
     reason,
 )
+from .formats.key_pattern import KeyPattern
 from .index import (
     Index,
     build_index,
@@ -74,7 +82,7 @@ from .index import (
     skipped_warning,
     source_warnings,
 )
-from .layout import KEY_FIELD, Encoding, Field, FieldName, Integers
+from .layout import KEY_FIELD, Encoding, Field, FieldName, Integers, Record
 from .limits import (
     MAX_FIELD_BYTES,
     MAX_KEY_DEPTH,
@@ -178,6 +186,7 @@ __all__ = [
     "IndexFileError",
     "Integers",
     "KeyColumns",
+    "KeyPattern",
     "Labels",
     "Location",
     "Member",
@@ -195,6 +204,7 @@ __all__ = [
     "QueryError",
     "RawNestedTensor",
     "RawTensor",
+    "Record",
     "RemoteError",
     "Request",
     "SampleKeyError",
@@ -236,6 +246,7 @@ __all__ = [
     "extension_of",
     "fetch",
     "find_member",
+    "find_merged_member",
     "find_partners",
     "find_prospects",
     "find_shards",

@@ -1,7 +1,7 @@
 """Finding and listing archive members by path, in one shard or across all."""
 
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -61,6 +61,18 @@ def find_member(catalog: Catalog, shard: int | None, path: str) -> Member | None
     return by_path.get(path)
 
 
+def find_merged_member(
+    catalog: Catalog, path: str, competes: Callable[[Member], bool]
+) -> Member | None:
+    """The member that wins among those that compete, when all shards are laid over one another."""
+    winner = find_member(catalog, None, path)
+    if winner is None or competes(winner):
+        return winner
+    key, folder = split_path(path, catalog.options.split)[0], folder_hash(folder_of(path))
+    records = catalog.records_where(_WITH_KEY, folder, text_parameter(key), *_EVERY_ID)
+    return _winners(records, competes).get(path)
+
+
 def members_in(catalog: Catalog, shard: int, folder: str) -> Iterator[Member]:
     first, last = catalog.id_range(shard)
     # The top is left out of `records_by_folder`, since most shards have everything there.
@@ -73,16 +85,20 @@ def members_in(catalog: Catalog, shard: int, folder: str) -> Iterator[Member]:
         first = catalog.record_id(records[-1]) + 1
 
 
-def merged_members_in(catalog: Catalog, folder: str) -> Iterator[Member]:
+def merged_members_in(
+    catalog: Catalog, folder: str, competes: Callable[[Member], bool] | None = None
+) -> Iterator[Member]:
     for _, records in groupby(_in_key_order(catalog, folder), lambda record: record.key):
-        yield from _winners(records).values()
+        yield from _winners(records, competes).values()
 
 
-def _winners(records: Iterable[Record]) -> dict[str, Member]:
+def _winners(
+    records: Iterable[Record], competes: Callable[[Member], bool] | None = None
+) -> dict[str, Member]:
     """The last shard wins, and a directory beats a file."""
     winners: dict[str, Member] = {}
     for record in sorted(records, key=lambda record: (record.shard, record.row)):
-        for member in members_of(record):
+        for member in filter(competes, members_of(record)):
             rival = winners.get(member.path)
             if not rival or stat.S_ISDIR(member.mode) or not stat.S_ISDIR(rival.mode):
                 winners[member.path] = member

@@ -65,6 +65,10 @@ class KeyPattern:
             columns.append([_integer(t) if t and name in integers else t for t in texts])
         return columns
 
+    def key_and_field(self, path: str) -> tuple[str, str] | None:
+        found = self._match(0, path)
+        return (found.key, found.field) if found else None
+
     def _match(self, member: int, path: str) -> Matched | None:
         match = self._regex.search(path)
         if not match or not match["key"]:

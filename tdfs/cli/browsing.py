@@ -1,6 +1,7 @@
 """The commands that show the tree: `tdfs mount` and `unmount`, and `ls` and `cat` without FUSE."""
 
 import logging
+import os
 import stat
 import sys
 import time
@@ -19,22 +20,69 @@ if TYPE_CHECKING:
 _CHUNK = 1 << 20
 
 
-@click.command(cls=options.SourceCommand)
+class _MountCommand(options.SourceCommand):
+    """Lets `--watch` go without its number, where Click would take SOURCE for that."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from tdfs.fuse.job import WATCH_SECONDS
+
+        if "--watch" not in args:
+            return super().parse_args(ctx, args)
+        place = args.index("--watch") + 1
+        following = args[place] if place < len(args) else ""
+        if _is_number(following):
+            return super().parse_args(ctx, args)
+        extra = super().parse_args(ctx, [*args[:place], str(WATCH_SECONDS), *args[place:]])
+        if extra and following and not following.startswith("-") and not os.path.exists(following):
+            ctx.fail(f"--watch takes a number of seconds, not {following!r}.")
+        return extra
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+@click.command(cls=_MountCommand)
 @click.argument("mountpoint")
 @options.view
+@click.option(
+    "--watch",
+    type=float,
+    metavar="[SECONDS]",
+    help="Show new shards as they come, looking this often. Default: 5.",
+)
+@click.option("--where", metavar="SQL", help="Show only the files of these samples.")
+@click.option("--allow-other", is_flag=True, help="Let other users read it, as modes allow.")
 @click.option("-f", "--foreground", is_flag=True, help="Stay, and unmount on Ctrl-C.")
 @options.root
 def mount(
-    source: str, mountpoint: str, view: "TreeView", foreground: bool, root: str | None
+    source: str,
+    mountpoint: str,
+    view: "TreeView",
+    watch: float | None,
+    where: str | None,
+    allow_other: bool,
+    foreground: bool,
+    root: str | None,
 ) -> None:
     """Mount shards as a read-only folder, indexing them if need be."""
     from tdfs.fuse import bindings, daemon, mounting
+    from tdfs.fuse.job import Job, watch_seconds
 
+    try:
+        seconds = watch_seconds(watch)
+    except ValueError as error:
+        raise click.UsageError(f"--{error}") from None
     library = bindings.find_library()
+    if allow_other:
+        bindings.check_others_allowed()
     path = mounting.check_mountpoint(mountpoint, [source])
-    index = options.open_source(source, root)
-    mounting.make_mountpoint(path, index)
-    job = daemon.Job(index, view, path, library)
+    job = Job(options.open_source(source, root), view, path, library, where, seconds, allow_other)
+    mounting.make_mountpoint(path, job.source)
     if foreground:
         logging.getLogger().addHandler(_Say())
         ready = f"Mounted at {path}. Ctrl-C unmounts."

@@ -8,16 +8,18 @@ import ctypes
 import os
 import shutil
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from indexer import FILESYSTEM_TYPE, MountError
 from tdfs.fuse.operations import CALLBACKS, Operations, answer
-from tdfs.tree.nodes import Directory
+from tdfs.tree import Tree
 
 DEVICE = "/dev/fuse"
+CONFIGURATION = Path("/etc/fuse.conf")
 _FILE_NAMES = {3: ("libfuse3.so.4", "libfuse3.so.3"), 2: ("libfuse.so.2",)}
 _HELPERS = {3: "fusermount3", 2: "fusermount"}
 _INSTALL_COMMANDS = {
@@ -30,15 +32,15 @@ _INSTALL_COMMANDS = {
 }
 _WITHOUT_FUSE = "`tdfs ls`, `tdfs cat` and the Dataset work without FUSE."
 
-_FOREVER = 365 * 24 * 3600  # a mount shows one build, so the kernel may keep what it learns
+_FOREVER = 365 * 24 * 3600  # `run` shows one build, so the kernel may keep what it learns
 _MOST_IDLE_THREADS = 64
-_OPTIONS = {
+_MOUNT_OPTIONS = {"ro": True, "fsname": "tdfs", "subtype": FILESYSTEM_TYPE.removeprefix("fuse.")}
+# Without the second, the kernel would let every user read every file.
+_FOR_OTHERS = {"allow_other": True, "default_permissions": True}
+_PATH_OPTIONS = {
     "foreground": True,
     "encoding": "latin-1",  # lets any bytes of the mount point through
-    "ro": True,
     "kernel_cache": True,
-    "fsname": "tdfs",
-    "subtype": FILESYSTEM_TYPE.removeprefix("fuse."),
     "entry_timeout": _FOREVER,
     "attr_timeout": _FOREVER,
     "negative_timeout": _FOREVER,
@@ -101,24 +103,95 @@ def _check_device() -> None:
         )
 
 
-def run(library: Library, top: Directory, mountpoint: Path, on_ready: Callable[[], None]) -> None:
-    """Serves `top` until it is unmounted. The bindings raise `RuntimeError` if libfuse fails.
+def check_others_allowed() -> None:
+    """fusermount reads the file as root, so one that this user cannot read is left to it."""
+    if not os.geteuid():
+        return
+    try:
+        lines = CONFIGURATION.read_bytes().splitlines()
+    except FileNotFoundError:
+        lines = []
+    except OSError:
+        return
+    if not any(line.partition(b"#")[0].strip() == b"user_allow_other" for line in lines):
+        raise MountError(
+            f"only root may let other users in, unless {CONFIGURATION} has the line "
+            f"user_allow_other: run `echo user_allow_other | sudo tee -a {CONFIGURATION}`"
+        )
+
+
+def run(
+    library: Library,
+    tree: Tree,
+    mountpoint: Path,
+    on_ready: Callable[[], None],
+    *,
+    allow_other: bool = False,
+) -> None:
+    """Serves `tree` until it is unmounted. The bindings raise `RuntimeError` if libfuse fails.
 
     The operations take the place of the binding's own methods, and `answer` that of its wrapper.
     """
     os.environ["FUSE_LIBRARY_PATH"] = library.path  # read when a binding is imported
+    options = _mount_options(allow_other) | _PATH_OPTIONS
     if library.major_version == 3:
         import mfusepy as binding
 
         names = {n if hasattr(binding.FUSE, n) else f"{n}_fuse_3": n for n in CALLBACKS}
         # Left unset, this draws a complaint from libfuse 3.14.
-        options = _OPTIONS | {"max_idle_threads": _MOST_IDLE_THREADS}
+        options |= {"max_idle_threads": _MOST_IDLE_THREADS}
     else:
         import fuse as binding
 
         names = {name: name for name in (*CALLBACKS, "init")} | {"fgetattr": "getattr"}
-        options = _OPTIONS
-    operations = Operations(top, binding.c_stat, on_ready)
+    operations = Operations(tree, binding.c_stat, on_ready)
     methods = {theirs: getattr(operations, ours) for theirs, ours in names.items()}
     direct = type("Direct", (binding.FUSE,), {"_wrapper": staticmethod(answer), **methods})
     direct(operations, os.fsencode(mountpoint).decode("latin-1"), **options)
+
+
+class _Arguments(ctypes.Structure):
+    """libfuse's `fuse_args`."""
+
+    _fields_ = (
+        ("argc", ctypes.c_int),
+        ("argv", ctypes.POINTER(ctypes.c_char_p)),
+        ("allocated", ctypes.c_int),
+    )
+
+
+@contextmanager
+def mounted(library: Library, mountpoint: Path, *, allow_other: bool) -> Iterator[int]:
+    """Only mounts, and gives the descriptor that the kernel's requests come on.
+
+    Like the bindings, it raises `RuntimeError` if libfuse fails.
+    """
+    libfuse, path = ctypes.CDLL(library.path), os.fsencode(mountpoint)
+    options = _mount_options(allow_other).items()
+    text = ",".join(name if value is True else f"{name}={value}" for name, value in options)
+    words = (ctypes.c_char_p * 4)(b"tdfs", b"-o", text.encode(), None)
+    arguments = ctypes.byref(_Arguments(3, words, 0))
+    if library.major_version == 3:
+        libfuse.fuse_session_new.restype = ctypes.c_void_p
+        no_operations = ctypes.create_string_buffer(8)
+        made = libfuse.fuse_session_new(arguments, no_operations, ctypes.c_size_t(8), None)
+        session = ctypes.c_void_p(made)
+        if not session or libfuse.fuse_session_mount(session, path):
+            raise RuntimeError
+        device = libfuse.fuse_session_fd(session)
+        unmount = partial(libfuse.fuse_session_unmount, session)
+    else:
+        libfuse.fuse_mount.restype = ctypes.c_void_p
+        channel = ctypes.c_void_p(libfuse.fuse_mount(path, arguments))
+        if not channel:
+            raise RuntimeError
+        device = libfuse.fuse_chan_fd(channel)
+        unmount = partial(libfuse.fuse_unmount, path, channel)
+    try:
+        yield os.dup(device)  # unmounting closes libfuse's, which threads may be about to use
+    finally:
+        unmount()
+
+
+def _mount_options(allow_other: bool) -> dict[str, object]:
+    return {**_MOUNT_OPTIONS, **(_FOR_OTHERS if allow_other else {})}

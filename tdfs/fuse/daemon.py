@@ -11,29 +11,22 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
-from indexer import Index, MountError, TdfsError, cache_folder
-from tdfs.fuse.bindings import Library, run
-from tdfs.tree import Tree, TreeView
+from indexer import MountError, TdfsError, cache_folder
+from tdfs.fuse.bindings import mounted, run
+from tdfs.fuse.job import Job
+from tdfs.fuse.live import LiveTree
+from tdfs.fuse.watching import Watcher
 
 _READY = b"tdfs is ready\n"
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # listings make many nodes, and no cycles
-
-
-class Job(NamedTuple):
-    """All that a daemon needs to serve one mount."""
-
-    source: Index
-    view: TreeView
-    mountpoint: Path
-    library: Library
+_SWITCH_SECONDS = 0.0002  # the longest that a refresh keeps a read waiting for the interpreter
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def serve(job: Job, on_ready: Callable[[], None]) -> None:
-    """Returns once unmounted, which libfuse also does itself on SIGINT and SIGTERM."""
-    index, view, mountpoint, library = job
+    """Returns once unmounted, which SIGINT and SIGTERM also do."""
     has_started = threading.Event()
 
     def started() -> None:
@@ -41,13 +34,32 @@ def serve(job: Job, on_ready: Callable[[], None]) -> None:
         on_ready()
 
     try:
-        run(library, Tree(index, view).top, mountpoint, started)
+        if job.watch:
+            _serve_and_watch(job, job.watch, started)
+        else:
+            run(job.library, job.tree(), job.mountpoint, started, allow_other=job.allow_other)
     except RuntimeError:  # libfuse 3 counts a signal as a failure
         if not has_started.is_set():
             raise MountError(
-                f"{mountpoint}: libfuse could not mount. In a container, that needs `--device "
+                f"{job.mountpoint}: libfuse could not mount. In a container, that needs `--device "
                 "/dev/fuse --cap-add SYS_ADMIN --security-opt apparmor:unconfined`."
             ) from None
+
+
+def _serve_and_watch(job: Job, seconds: float, on_ready: Callable[[], None]) -> None:
+    live, stop = LiveTree(job.tree(), seconds), threading.Event()
+    watcher = Watcher(job, live.show)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    for ending in _ENDINGS:
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt),
+        mounted(job.library, job.mountpoint, allow_other=job.allow_other) as device,
+    ):
+        threading.Thread(target=watcher.run, args=(seconds, stop), daemon=True).start()
+        live.serve(device, on_ready)
+    stop.set()
 
 
 def _serve_in_background(job: Job) -> None:
@@ -81,7 +93,7 @@ def spawn(job: Job, log: IO[bytes]) -> "subprocess.Popen[bytes] | None":
     assert daemon.stdout is not None
     try:
         with suppress(BrokenPipeError), daemon.stdin:
-            pickle.dump(tuple(job), daemon.stdin)
+            pickle.dump(job, daemon.stdin)
         with daemon.stdout:
             if _says_ready(daemon.stdout):
                 return daemon
@@ -94,7 +106,8 @@ def spawn(job: Job, log: IO[bytes]) -> "subprocess.Popen[bytes] | None":
 
 def fork(job: Job, log: IO[bytes]) -> bool:
     """For a process that is about to exit: this spares importing everything a second time."""
-    if threading.active_count() > 1:  # one of them may hold a lock
+    # Another thread may hold a lock, and a forked child could never let go of its first build.
+    if threading.active_count() > 1 or job.watch:
         return spawn(job, log) is not None
     reader, writer = os.pipe()
     if not (child := os.fork()):
@@ -132,4 +145,4 @@ def _detach(stdout: int, stderr: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve_in_background(Job(*pickle.load(sys.stdin.buffer)))
+    _serve_in_background(pickle.load(sys.stdin.buffer))

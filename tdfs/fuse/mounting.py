@@ -22,8 +22,9 @@ from indexer import (
     open_shards,
     reason,
 )
-from tdfs.fuse.bindings import find_library
-from tdfs.fuse.daemon import Job, spawn
+from tdfs.fuse.bindings import check_others_allowed, find_library
+from tdfs.fuse.daemon import spawn
+from tdfs.fuse.job import Job, watch_seconds
 from tdfs.tree import TreeView, check_view
 
 _T = TypeVar("_T")
@@ -67,16 +68,27 @@ def mount(
     view: TreeView = "shards",
     root: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions | None = None,
+    watch: float | None = None,
+    where: str | None = None,
+    allow_other: bool = False,
 ) -> Mount:
-    """Mount shards or an index, read-only, and return once the mount answers."""
+    """Mount shards or an index, read-only, and return once the mount answers.
+
+    `watch` is the seconds between looks for new shards, or True for the usual interval.
+    `where` is an SQL condition on the samples whose files are to be shown.
+    `allow_other` lets other users read the mount, as far as modes allow.
+    """
     check_view(view)
-    library = find_library()
+    seconds, library = watch_seconds(watch), find_library()
+    if allow_other:
+        check_others_allowed()
     items = [] if isinstance(source, Index) else items_of(source)
     path = check_mountpoint(mountpoint, items)
     chosen = source if isinstance(source, Index) else items
     index = Index(chosen, root=root, storage_options=storage_options)
+    job = Job(index, view, path, library, where, seconds, allow_other)
     make_mountpoint(path, index)
-    return Mount(path, start_daemon(Job(index, view, path, library), spawn))
+    return Mount(path, start_daemon(job, spawn))
 
 
 def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> Path:

@@ -11,17 +11,18 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count, islice
 from typing import Any
 
 from indexer import TdfsError, to_bytes, to_text
+from tdfs.tree import Tree
 from tdfs.tree.nodes import Directory, File, Node, PathError, Symlink, as_directory, child_of
 
 CALLBACKS = ("getattr", "readlink", "open", "read", "statfs", "opendir", "readdir", "releasedir")
 
-_LONGEST_NAME = 1024  # one longer would fail the kernel's whole listing
-_BLOCK = 512
+LONGEST_NAME = 1024  # one longer would fail the kernel's whole listing
+BLOCK = 512
 _CACHED_STATUSES = 1024
 _MOST_REMEMBERED = 65_536
 _MOST_KEPT_THREADS = 1024
@@ -35,18 +36,45 @@ _kept_threads = count()
 
 
 def answer(callback: Callable[..., int | None], *arguments: Any) -> int:
-    """The one place where errors become errno. Left alone, the bindings would say EINVAL."""
+    """Left alone, the bindings would say EINVAL for every error."""
     if not hasattr(_thread, "is_kept"):
         _keep_thread_state()
     try:
         return callback(*arguments) or 0
-    except PathError as error:
-        return -(error.errno or errno.EIO)
-    except TdfsError as error:
+    except Exception as error:  # noqa: BLE001  (the daemon must live on)
+        return -errno_of(error, callback.__name__)
+
+
+def errno_of(error: Exception, operation: str) -> int:
+    """The one place where errors become errno. The cause of an EIO goes to the log."""
+    if isinstance(error, PathError):
+        return error.errno or errno.EIO
+    if isinstance(error, TdfsError):
         _log.error("%s", error)
-    except Exception:  # noqa: BLE001  (the daemon must live on)
-        _log.exception("unexpected error in %s", callback.__name__)
-    return -errno.EIO
+    else:
+        _log.error("unexpected error in %s", operation, exc_info=error)
+    return errno.EIO
+
+
+def as_file(node: Node) -> File:
+    if not isinstance(node, File):
+        raise PathError(errno.EACCES, "not a regular file")
+    return node
+
+
+def read_exactly(file: File, path: bytes, offset: int, size: int) -> bytes:
+    """As far as the file goes. The kernel would take anything shorter for its end."""
+    size = min(size, file.size - offset)
+    if size <= 0:
+        return b""
+    data = file.read(offset, size)
+    if len(data) != size:
+        raise TdfsError(f"{to_text(path)}: read {len(data)} bytes in place of {size}")
+    return data
+
+
+def blocks_in(size: int) -> int:
+    return -(-size // BLOCK)
 
 
 def _keep_thread_state() -> None:
@@ -67,11 +95,15 @@ class Operations:
 
     use_ns = True  # or the bindings warn
 
-    def __init__(self, top: Directory, stat_type: Any, on_ready: Callable[[], None]) -> None:
-        self._paths, self._stat_type, self._on_ready = Paths(top), stat_type, on_ready
+    def __init__(self, tree: Tree, stat_type: Any, on_ready: Callable[[], None]) -> None:
+        self._tree, self._stat_type, self._on_ready = tree, stat_type, on_ready
         self._shared_status = lru_cache(_CACHED_STATUSES)(self._new_status)
         self._handles = count(1)
-        self._cursors: dict[int, _ListingCursor] = {}
+        self._cursors: dict[int, ListingCursor] = {}
+
+    @cached_property
+    def _paths(self) -> "Paths":
+        return Paths(self._tree.top)
 
     def init(self, connection: Any) -> None:
         self._on_ready()
@@ -92,22 +124,17 @@ class Operations:
         ctypes.memmove(buffer, text + b"\0", len(text) + 1)
 
     def open(self, path: bytes, info: Any) -> None:
-        self._file(path).open()
+        as_file(self._paths[path]).open()
 
     def read(self, path: bytes, buffer: Any, size: int, offset: int, info: Any) -> int:
-        file = self._file(path)
-        size = min(size, file.size - offset)
-        if size <= 0:
-            return 0
-        data = file.read(offset, size)
-        if len(data) != size:
-            raise TdfsError(f"{to_text(path)}: read {len(data)} bytes in place of {size}")
+        data = read_exactly(as_file(self._paths[path]), path, offset, size)
         _Buffer.from_address(ctypes.addressof(buffer.contents)).raw = data
-        return size
+        return len(data)
 
     def statfs(self, path: bytes, status: Any) -> None:
         limits = status.contents
-        limits.f_bsize, limits.f_frsize, limits.f_namemax = _BLOCK, _BLOCK, _LONGEST_NAME
+        limits.f_bsize, limits.f_frsize, limits.f_namemax = BLOCK, BLOCK, LONGEST_NAME
+        limits.f_blocks = blocks_in(self._tree.size)
 
     def opendir(self, path: bytes, info: Any) -> None:
         info.contents.fh = next(self._handles)
@@ -118,20 +145,18 @@ class Operations:
     def readdir(
         self, path: bytes, buffer: Any, add: Any, offset: int, info: Any, *libfuse3_flags: int
     ) -> None:
-        """Gives `add` each entry from `offset`, with the offset of the next, until it is full."""
         cursor = self._cursors.pop(info.contents.fh, None)
         if cursor is None or cursor.position != offset:
-            cursor = _ListingCursor(self._entries(path), offset)
+            cursor = ListingCursor(self._paths.listing(path), offset)
         flags = [_FILL_ATTRIBUTES] if libfuse3_flags else []
-        entry = cursor.refused or next(cursor.entries, None)
-        while entry and not add(buffer, entry[0], self._status(entry[1]), offset + 1, *flags):
-            entry, offset = next(cursor.entries, None), offset + 1
-        cursor.position, cursor.refused = offset, entry
+        cursor.fill(
+            lambda name, node, after: not add(buffer, name, self._status(node), after, *flags)
+        )
         self._cursors[info.contents.fh] = cursor
 
     def _status(self, node: Node) -> Any:
         status = self._stat_type.from_buffer_copy(self._shared_status(node.mode, node.mtime))
-        status.st_size, status.st_blocks = node.size, -(-node.size // _BLOCK)
+        status.st_size, status.st_blocks = node.size, -(-node.size // BLOCK)
         return status
 
     def _new_status(self, mode: int, mtime: int) -> bytes:
@@ -140,26 +165,21 @@ class Operations:
         status.st_mtimespec.tv_sec = status.st_ctimespec.tv_sec = status.st_atimespec.tv_sec = mtime
         return bytes(status)
 
-    def _entries(self, path: bytes) -> Iterator[tuple[bytes, Node]]:
-        for entry in self._paths.entries(path):
-            if len(entry[0]) <= _LONGEST_NAME:
-                yield entry
-            else:
-                _log.warning("%s: a name is too long for FUSE; `tdfs ls` shows it", to_text(path))
 
-    def _file(self, path: bytes) -> File:
-        node = self._paths[path]
-        if not isinstance(node, File):
-            raise PathError(errno.EACCES, "not a regular file")
-        return node
-
-
-class _ListingCursor:
+class ListingCursor:
     """A listing that the kernel takes a page at a time."""
 
     def __init__(self, entries: Iterator[tuple[bytes, Node]], position: int) -> None:
-        self.entries, self.position = islice(entries, position, None), position
-        self.refused: tuple[bytes, Node] | None = None  # the entry that did not fit the last page
+        self._entries, self.position = islice(entries, position, None), position
+        self._refused: tuple[bytes, Node] | None = None  # the entry that did not fit the last page
+
+    def fill(self, add: Callable[[bytes, Node, int], bool]) -> None:
+        """Gives `add` each entry with the position of the next, until it says that it is full."""
+        position, self.position = self.position, -1  # after an error, it fits no offset
+        entry = self._refused or next(self._entries, None)
+        while entry and add(entry[0], entry[1], position + 1):
+            entry, position = next(self._entries, None), position + 1
+        self.position, self._refused = position, entry
 
 
 class Paths(dict[bytes, Node]):
@@ -189,6 +209,14 @@ class Paths(dict[bytes, Node]):
             self._make_room()
             self[prefix + name] = node
             yield name, node
+
+    def listing(self, path: bytes) -> Iterator[tuple[bytes, Node]]:
+        """The entries that the kernel can take."""
+        for entry in self.entries(path):
+            if len(entry[0]) <= LONGEST_NAME:
+                yield entry
+            else:
+                _log.warning("%s: a name is too long for FUSE; `tdfs ls` shows it", to_text(path))
 
     def _make_room(self) -> None:
         if len(self) >= _MOST_REMEMBERED:

@@ -4,10 +4,11 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from indexer import Index, Location, OpenShards, ShardRow, members_of, open_shards
+from indexer import Index, Location, OpenShards, ShardRow, Subset, members_of, open_shards
 from tdfs.tree.archives import ArchiveDirectory
 from tdfs.tree.nodes import Directory, Entries, FixedDirectory, Node, numbered, resolve
 from tdfs.tree.samples import BUCKET, Buckets, SampleRange
+from tdfs.tree.selection import Selection
 
 TreeView: TypeAlias = Literal["shards", "raw", "merged", "samples"]
 
@@ -15,13 +16,27 @@ TreeView: TypeAlias = Literal["shards", "raw", "merged", "samples"]
 class Tree:
     """An index as files and folders, in one view. It needs no FUSE, and reads only what is asked.
 
+    With `chosen`, it has only those samples' files.
+
     Attributes:
         top: The directory that a mount shows at its mountpoint.
+        size: The bytes that the shards behind it take where they are stored.
     """
 
-    def __init__(self, index: Index, view: TreeView = "shards") -> None:
+    def __init__(
+        self, index: Index, view: TreeView = "shards", chosen: Subset | None = None
+    ) -> None:
+        check_view(view)
         self.index, self.view = index, view
-        self.top = _top_of(open_shards(index), view)
+        shards = open_shards(index)
+        selection = None if chosen is None else Selection(shards, chosen)
+        rows = {
+            number: row
+            for number, row in enumerate(shards.catalog.shards())
+            if row.error is None and (not selection or selection.leads_to_shard(row.name))
+        }
+        self.top = _top_of(shards, rows, view, selection)
+        self.size = sum(row.size for row in rows.values() if not row.inside)
 
     def find(self, path: str, *, follow_last: bool = True) -> Node:
         """The node at a path as people type it. Raises `PathError` if there is none."""
@@ -33,15 +48,17 @@ def check_view(view: str) -> None:
         raise ValueError(f"view must be one of {get_args(TreeView)}, not {view!r}")
 
 
-def _top_of(shards: OpenShards, view: TreeView) -> Directory:
-    check_view(view)
-    rows = {n: row for n, row in enumerate(shards.catalog.shards()) if row.error is None}
+def _top_of(
+    shards: OpenShards, rows: dict[int, ShardRow], view: TreeView, selection: Selection | None
+) -> Directory:
     mtime = max((row.mtime_ns for row in rows.values()), default=0) // 10**9
     if view == "samples":
-        return Buckets(shards, mtime)
+        return Buckets(shards, mtime, selection)
     if view == "merged":
-        archives = ArchiveDirectory(shards, None, has_added_files=False, mtime=mtime)
-        tables = [_rows(shards, number, row) for number, row in rows.items() if _is_table(row)]
+        archives = ArchiveDirectory(shards, None, selection, has_added_files=False, mtime=mtime)
+        tables = [
+            _rows(shards, number, row, selection) for number, row in rows.items() if _is_table(row)
+        ]
         return _Overlay(archives, tables) if tables else archives
     top = FixedDirectory(mtime)
     for number, row in rows.items():
@@ -49,10 +66,14 @@ def _top_of(shards: OpenShards, view: TreeView) -> Directory:
             continue  # it is found in the shard that holds it
         directory: Directory
         if _is_table(row):
-            directory = _rows(shards, number, row)
+            directory = _rows(shards, number, row, selection)
         else:
             directory = ArchiveDirectory(
-                shards, number, has_added_files=view == "shards", mtime=row.mtime_ns // 10**9
+                shards,
+                number,
+                selection,
+                has_added_files=view == "shards",
+                mtime=row.mtime_ns // 10**9,
             )
         top.add(row.name.split("/"), directory)
     return top
@@ -78,9 +99,11 @@ def _is_table(row: ShardRow) -> bool:
     return bool(row.samples) and not row.members
 
 
-def _rows(shards: OpenShards, shard: int, row: ShardRow) -> SampleRange:
+def _rows(
+    shards: OpenShards, shard: int, row: ShardRow, selection: Selection | None
+) -> SampleRange:
     first = int(shards.catalog.starts[shard])
-    return SampleRange(shards, range(row.samples), first, row.mtime_ns // 10**9)
+    return SampleRange(shards, range(row.samples), first, row.mtime_ns // 10**9, selection)
 
 
 class _Overlay(Directory):
@@ -96,7 +119,7 @@ class _Overlay(Directory):
         row = numbered(name, self._rows)
         if row is None or isinstance(own, Directory):
             return own
-        return next(table for table in self._tables if row in table.names).child(name)
+        return next(filter(None, (table.child(name) for table in self._tables)), own)
 
     def children(self) -> Entries:
         for name, node in self._archives.children():

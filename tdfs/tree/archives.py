@@ -10,6 +10,7 @@ from indexer import (
     Member,
     OpenShards,
     find_member,
+    find_merged_member,
     members_in,
     merged_members_in,
     to_bytes,
@@ -24,6 +25,7 @@ from tdfs.tree.nodes import (
     StoredFile,
     Symlink,
 )
+from tdfs.tree.selection import Selection
 
 
 class ArchiveDirectory(Directory):
@@ -33,6 +35,7 @@ class ArchiveDirectory(Directory):
         self,
         shards: OpenShards,
         shard: int | None,
+        selection: Selection | None,
         *,
         has_added_files: bool,
         mtime: int,
@@ -42,6 +45,7 @@ class ArchiveDirectory(Directory):
         super().__init__(mtime, mode)
         self._shards, self._shard, self._has_added_files = shards, shard, has_added_files
         self._path, self._prefix = path, f"{path}/" if path else ""
+        self._selection = selection
 
     def child(self, name: str) -> Node | None:
         if member := self._find(name):
@@ -54,10 +58,11 @@ class ArchiveDirectory(Directory):
         return None
 
     def children(self) -> Entries:
+        shows = self._shows if self._selection else None
         if self._shard is None:
-            found = merged_members_in(self._shards.catalog, self._path)
+            found = merged_members_in(self._shards.catalog, self._path, shows)
         else:
-            found = members_in(self._shards.catalog, self._shard, self._path)
+            found = filter(shows, members_in(self._shards.catalog, self._shard, self._path))
         start = len(self._prefix)
         for member in found:
             name = member.path[start:]
@@ -72,7 +77,17 @@ class ArchiveDirectory(Directory):
                         yield added, self._added_file(member, tensor, extension)
 
     def _find(self, name: str) -> Member | None:
-        return find_member(self._shards.catalog, self._shard, self._prefix + name)
+        catalog, path = self._shards.catalog, self._prefix + name
+        if self._selection and self._shard is None:
+            return find_merged_member(catalog, path, self._shows)
+        member = find_member(catalog, self._shard, path)
+        return member if member and self._shows(member) else None
+
+    def _shows(self, member: Member) -> bool:
+        if not self._selection or self._selection.has_member(member):
+            return True
+        outer = self._shards[member.shard].row.name
+        return self._shard is not None and self._selection.leads_to_shard(f"{outer}/{member.path}")
 
     def _inner_shard(self, member: Member) -> int | None:
         """An archive that is a shard of its own is recorded as a folder that has bytes."""
@@ -88,23 +103,36 @@ class ArchiveDirectory(Directory):
     def _node(self, member: Member) -> Node:
         if stat.S_ISREG(member.mode):
             return self._file(member)
-        mtime = self._shards[member.shard].row.base_mtime + member.mtime
+        shard = self._shards[member.shard]
+        mtime = shard.row.base_mtime + member.mtime
         if (inner := self._inner_shard(member)) is not None:
             return ArchiveDirectory(
-                self._shards, inner, has_added_files=self._has_added_files, mtime=mtime
+                self._shards,
+                inner,
+                self._selection,
+                has_added_files=self._has_added_files,
+                mtime=mtime,
             )
         if stat.S_ISDIR(member.mode):
             return ArchiveDirectory(
                 self._shards,
                 self._shard,
+                self._selection,
                 has_added_files=self._has_added_files,
                 mtime=mtime,
                 path=member.path,
                 mode=member.mode,
             )
+        if stat.S_ISLNK(member.mode) and self._selection and shard.format.has_keys:
+            # What it leads to may belong to a sample that is left out.
+            return StoredFile(shard, member.row, member.offset, member.size, mtime)
         if stat.S_ISLNK(member.mode):
             top = ArchiveDirectory(
-                self._shards, member.shard, has_added_files=self._has_added_files, mtime=mtime
+                self._shards,
+                member.shard,
+                self._selection,
+                has_added_files=self._has_added_files,
+                mtime=mtime,
             )
             return Symlink(
                 member.link_text, len(to_bytes(member.link_text)), mtime, member.path, top

@@ -25,6 +25,10 @@ class Node:
     def __init__(self, mode: int, size: int, mtime: int) -> None:
         self.mode, self.size, self.mtime = mode, size, mtime
 
+    def version(self) -> int:
+        """The same for a path in two builds only if it holds the same in both."""
+        return hash((self.mode, self.size, self.mtime))
+
 
 class File(Node):
     """A node with bytes to read."""
@@ -45,6 +49,9 @@ class Directory(Node):
 
     def __init__(self, mtime: int, mode: int = DIRECTORY_MODE) -> None:
         super().__init__(mode, 0, mtime)
+
+    def version(self) -> int:
+        return 0  # it stays the same directory as its entries come and go
 
     @abstractmethod
     def child(self, name: str) -> Node | None: ...
@@ -82,6 +89,9 @@ class Symlink(Node):
     def __init__(self, text: str, size: int, mtime: int, path: str, shard_top: Directory) -> None:
         super().__init__(stat.S_IFLNK | 0o777, size, mtime)
         self.text, self.path, self.shard_top = text, path, shard_top
+
+    def version(self) -> int:
+        return hash((self.text, self.mtime))
 
 
 def numbered(name: str, allowed: range) -> int | None:
@@ -157,6 +167,9 @@ class StoredFile(File):
     def read(self, offset: int, size: int) -> bytes:
         return self._shard.read(self._row, self._offset + offset, size)
 
+    def version(self) -> int:
+        return hash((self._shard.row, self._offset, self.size, self.mode, self.mtime))
+
     def _check(self) -> None:
         stream = self._shard.stream_for((self._row,))
         stream.origin.check()
@@ -178,3 +191,6 @@ class DerivedFile(File):
 
     def read(self, offset: int, size: int) -> bytes:
         return self._content.read(offset, size)
+
+    def version(self) -> int:
+        return hash((self._source.version(), self.size))

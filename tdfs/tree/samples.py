@@ -16,6 +16,7 @@ from tdfs.tree.nodes import (
     StoredFile,
     numbered,
 )
+from tdfs.tree.selection import Selection
 
 BUCKET = 1000
 
@@ -23,9 +24,9 @@ BUCKET = 1000
 class Buckets(Directory):
     """The top of the `samples` view."""
 
-    def __init__(self, shards: OpenShards, mtime: int) -> None:
+    def __init__(self, shards: OpenShards, mtime: int, selection: Selection | None) -> None:
         super().__init__(mtime)
-        self._shards = shards
+        self._shards, self._selection = shards, selection
         self._firsts = range(0, len(shards.catalog), BUCKET)
 
     def child(self, name: str) -> Node | None:
@@ -33,26 +34,33 @@ class Buckets(Directory):
         return None if first is None else self._bucket(first)
 
     def children(self) -> Entries:
-        return ((str(first), self._bucket(first)) for first in self._firsts)
+        return ((str(first), bucket) for first in self._firsts if (bucket := self._bucket(first)))
 
-    def _bucket(self, first: int) -> Node:
+    def _bucket(self, first: int) -> Node | None:
         numbers = range(first, min(first + BUCKET, len(self._shards.catalog)))
-        return SampleRange(self._shards, numbers, 0, self.mtime)
+        if self._selection and not self._selection.has_any(numbers):
+            return None
+        return SampleRange(self._shards, numbers, 0, self.mtime, self._selection)
 
 
 class SampleRange(Directory):
     """Samples named by number. The one named n is sample `base + n`."""
 
-    def __init__(self, shards: OpenShards, names: range, base: int, mtime: int) -> None:
+    def __init__(
+        self, shards: OpenShards, names: range, base: int, mtime: int, selection: Selection | None
+    ) -> None:
         super().__init__(mtime)
-        self._shards, self.names, self._base = shards, names, base
+        self._shards, self.names, self._base, self._selection = shards, names, base, selection
 
     def child(self, name: str) -> Node | None:
         number = numbered(name, self.names)
-        return None if number is None else self._sample(number)
+        return self._sample(number) if number is not None and self._shows(number) else None
 
     def children(self) -> Entries:
-        return ((str(number), self._sample(number)) for number in self.names)
+        return ((str(number), self._sample(number)) for number in self.names if self._shows(number))
+
+    def _shows(self, number: int) -> bool:
+        return not self._selection or self._selection.has_sample(self._base + number)
 
     def _sample(self, number: int) -> Node:
         return _Sample(self._shards, self._base + number, self.mtime)
