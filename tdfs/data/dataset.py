@@ -68,7 +68,8 @@ class IndexedShardDataset(BatchedDataset):
             raise TypeError(f"transform must be callable, not {transform!r}")
         if not isinstance(labels, str | None):
             raise ValueError(f"labels must be 'folder', 'shard' or a column's name, not {labels!r}")
-        self._traits = Traits(as_dict=as_dict)
+        if as_dict:  # otherwise the class's own do, which keeps a pickle small
+            self._traits = Traits(as_dict=as_dict)
         self._decoder = Decoder(decode, allow_pickle)
         self._fields = fields if fields is None or isinstance(fields, str | tuple) else list(fields)
         self.transform = transform
