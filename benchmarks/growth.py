@@ -4,9 +4,13 @@ import os
 import shutil
 import tarfile
 
+import numpy as np
+
 import tdfs
 from benchmarks.harness import Measure, Peer, Row, Rows, require_equal, timed
 from benchmarks.workloads import Workloads
+
+_WARMED_BYTES = 2 << 30
 
 
 def grow(workloads: Workloads) -> Rows:
@@ -25,7 +29,7 @@ def grow(workloads: Workloads) -> Rows:
                     {},
                 )
                 new.addfile(member, data)
-        os.sync()  # or one side would wait for what the other left unwritten
+        _settle()
 
     for number in range(shards):
         (folder / f"{number:05}.tar").symlink_to(source)
@@ -41,7 +45,17 @@ def grow(workloads: Workloads) -> Rows:
             os.fsync(file.fileno())
 
     def copying() -> Measure:
-        return timed(copy_and_sync, lambda: (copy.unlink(missing_ok=True), os.sync()))
+        return timed(copy_and_sync, lambda: (copy.unlink(missing_ok=True), _settle()))
 
     peer = Peer("copying and syncing the index file", copying, "floors")
     yield Row("Adding one shard to 2 million samples", timed(refresh, add_a_shard), [peer])
+
+
+def _settle() -> None:
+    """Gives both sides an idle disk, and memory that has been in use.
+
+    A virtual machine hands idle memory back to its host, and takes ten times as long to write to
+    that. The copy would reuse the pages of the last one, while a refresh needs new ones.
+    """
+    os.sync()
+    np.ones(_WARMED_BYTES, np.uint8)

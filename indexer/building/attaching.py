@@ -285,7 +285,9 @@ def _read(draft: Draft, step: TableStep, concerns: list[str]) -> tuple[Attached,
     for file, chunks in _files_and_rows(step):
         rows = 0
         for chunk in chunks:
-            values = [value and without_dot_slash(value) for value in chunk.pop(table.on)]
+            values = chunk.pop(table.on)
+            if "/" in "".join(filter(None, values)):
+                values = [value and without_dot_slash(value) for value in values]
             has_paths |= "." in "".join(filter(None, values))
             cells = {}
             for column in (column for column in chunk if not tables.is_unnamed(column)):

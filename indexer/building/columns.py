@@ -139,11 +139,20 @@ def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
 
 def stored_values(values: Sequence[Any], name: str) -> StoredValues:
     """Numbers and text stay as they are, and most other values become JSON."""
-    if not set(map(type, values)) <= {int, float, str, type(None)}:
+    if not (types := set(map(type, values))) <= {int, float, str, type(None)}:
         values = [_plain(value, name) for value in values]
-    texts = [value for value in values if type(value) is str]
-    numbers = [value for value in values if isinstance(value, int | float)]
-    large = [number for number in numbers if type(number) is int and abs(number) >= 1 << 63]
+        types = set(map(type, values))
+
+    def those_of(*wanted: type) -> Sequence[Any]:
+        """Most columns have one type, and then need no loop."""
+        present = {kind for kind in types if issubclass(kind, wanted)}
+        if present == types:
+            return values
+        return [value for value in values if type(value) in present] if present else []
+
+    texts, numbers, integers = those_of(str), those_of(int, float), those_of(int)
+    has_large = max(map(abs, integers), default=0) >= 1 << 63
+    large = [number for number in integers if abs(number) >= 1 << 63] if has_large else []
     numeric = list(filter(_NUMBER.fullmatch, texts))
     counts = {
         ValueKind.NUMBER: (len(numbers) - len(large), iter(numbers)),
@@ -153,7 +162,7 @@ def stored_values(values: Sequence[Any], name: str) -> StoredValues:
     }
     if large:
         values = [stored_integer(value) if type(value) is int else value for value in values]
-    if any(_SURROGATE.search(text) for text in texts if not text.isascii()):  # JSON can hold those
+    if any(map(_SURROGATE.search, filterfalse(str.isascii, texts))):  # JSON can hold those
         values = [_SURROGATE.sub("?", value) if type(value) is str else value for value in values]
     kinds = {kind.value: (n, str(next(found))[:40]) for kind, (n, found) in counts.items() if n}
     return StoredValues(list(values), kinds)

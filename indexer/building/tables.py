@@ -116,7 +116,8 @@ def _arrow_chunks(
         chunk: Chunk = dict(
             zip(columns, (array.to_pylist() for array in batch.columns), strict=True)
         )
-        yield chunk | {on: list(map(_as_text, chunk[on]))}
+        is_text = set(map(type, chunk[on])) <= {str}
+        yield chunk if is_text else chunk | {on: list(map(_as_text, chunk[on]))}
 
 
 def _as_text(value: Any) -> str | None:
