@@ -30,6 +30,8 @@ from indexer.storage import locations
 from indexer.storage.extents import Extent
 
 _CACHED_LAYOUTS = 4096
+# Opening and mounting ask for every shard five times, but no reader should keep megabytes of them.
+_MOST_KEPT_SHARDS = 4096
 _RECORDS_PER_QUERY = 4096
 # One row of text crosses into Python, however large the batch.
 _SPANS = """
@@ -80,6 +82,7 @@ class Catalog:
         path = Path(path)
         self.database = Database(path, build_id)
         self.path, self.build_id, self._given_folder = path, self.database.build_id, folder
+        self._all_shards: list[ShardRow] = []
         self._layouts: dict[int, Layout] = {}
         self._grids: dict[int, _Grids] = {}
         self.crowded_keys: dict[tuple[int | None, str], Any] = {}  # for `find_member`
@@ -201,7 +204,10 @@ class Catalog:
 
     def shards(self) -> list[ShardRow]:
         """All of them in order, with those that were skipped."""
-        return list(self._shards_where("1").values())
+        shards = self._all_shards or list(self._shards_where("1").values())
+        if len(shards) <= _MOST_KEPT_SHARDS:
+            self._all_shards = shards
+        return list(shards)
 
     def shard(self, number: int) -> ShardRow:
         row = self._shards_where("id = ?", self.id_of(number)).get(number)
