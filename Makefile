@@ -16,7 +16,7 @@ test: lint $(NEWEST) $(OLDEST) $(STREAMING)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 	PYTHONPATH=$(NEWEST) $(BIN)/pytest tests/formats/test_tensordict.py
 	PYTHONPATH=$(OLDEST) $(BIN)/pytest -k 'libfuse3 or sftp or test_keys' \
-		tests/fuse/test_bindings.py tests/fuse/test_mount.py \
+		tests/mounting/test_bindings.py tests/mounting/test_mount.py \
 		tests/storage/test_connections.py tests/formats/test_keys.py
 
 quick: setup $(STREAMING)

@@ -10,44 +10,7 @@ from .building.refresh import Outcome, attach, existing_index, merge, refresh
 from .building.spellings import Source, items_of
 from .building.verify import unindexed, verify
 from .building.workers import ProcessPool
-from .codecs.content import Content, ContentFile, InMemory, peek
-from .codecs.dtypes import ITEM_SIZES, numpy_dtype
-from .codecs.extras import MissingExtraError, import_extra
-from .codecs.features import is_feature
-from .codecs.file_codecs import FILE_CODECS
-from .codecs.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS
-from .codecs.images import open_plain_jpeg, size_of, to_shown
-from .codecs.lfs import naming_pointers, real_failure
-from .codecs.mds_columns import ArrayHeader, mds_column_size, write_mds_numbers
-from .codecs.pictures import Orientation, Picture, picture_parser
-from .codecs.preview import render
-from .codecs.serial import to_json
-from .codecs.signatures import SIGNATURE_BYTES, extension_by_content
-from .codecs.sounds import Sound, duration
-from .codecs.table import (
-    EXTENSIONS_BY_DECODER,
-    NAMED_CODECS,
-    codec_of,
-    extension_for,
-    extension_of,
-    from_stored,
-    inflating,
-    is_gzipped,
-    plain_parser,
-)
-from .codecs.values import (
-    Branch,
-    FileBytes,
-    Opaque,
-    Parse,
-    PickleNeededError,
-    RawNestedTensor,
-    RawTensor,
-    Saver,
-    Stack,
-    Typed,
-    ValueMaker,
-)
+from .content import Content, ContentFile, InMemory, peek
 from .database.catalog import Catalog
 from .database.lookup import column_names, look_up
 from .database.members import (
@@ -63,6 +26,42 @@ from .database.rows import ShardRow
 from .database.scratch import SortedFiles
 from .database.sorting import sorted_by_name
 from .database.stopping import ReasonToStop
+from .decoders.dtypes import ITEM_SIZES, numpy_dtype
+from .decoders.features import is_feature
+from .decoders.file_codecs import FILE_CODECS
+from .decoders.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS
+from .decoders.images import open_plain_jpeg, size_of, to_shown
+from .decoders.lfs import naming_pointers, real_failure
+from .decoders.mds_columns import ArrayHeader, mds_column_size, write_mds_numbers
+from .decoders.pictures import Orientation, Picture, picture_parser
+from .decoders.preview import render
+from .decoders.serial import to_json
+from .decoders.signatures import SIGNATURE_BYTES, extension_by_content
+from .decoders.sounds import Sound, duration
+from .decoders.table import (
+    EXTENSIONS_BY_DECODER,
+    NAMED_CODECS,
+    codec_of,
+    extension_for,
+    extension_of,
+    from_stored,
+    inflating,
+    is_gzipped,
+    plain_parser,
+)
+from .decoders.values import (
+    Branch,
+    FileBytes,
+    Opaque,
+    Parse,
+    PickleNeededError,
+    RawNestedTensor,
+    RawTensor,
+    Saver,
+    Stack,
+    Typed,
+    ValueMaker,
+)
 from .errors import (
     CheckpointError,
     DamagedShardError,
@@ -81,7 +80,7 @@ from .errors import (
     describe_place,
     reason,
 )
-from .formats.key_pattern import KeyPattern
+from .extras import MissingExtraError, import_extra
 from .formats.mds import MAX_MDS_HEADER_BYTES, MDS_MANIFEST, parse_mds_manifest
 from .index import (
     Index,
@@ -92,7 +91,7 @@ from .index import (
     skipped_warning,
     source_warnings,
 )
-from .layout import KEY_FIELD, Encoding, Field, FieldName, Integers, Record
+from .key_pattern import KeyPattern
 from .limits import (
     MAX_FIELD_BYTES,
     MAX_KEY_DEPTH,
@@ -128,7 +127,7 @@ from .reading.keys import (
     to_numbers,
 )
 from .reading.labels import LABEL_FIELD, ColumnLabels, FolderLabels, Labels, stored_classes
-from .reading.locate import Fields, Located, Selection, locate, select_fields
+from .reading.locate import Located, locate
 from .reading.partners import NO_PARTNER, find_partners
 from .reading.searching import Search
 from .reading.shards import OpenShards, Shard
@@ -144,7 +143,18 @@ from .reading.subsets import (
 )
 from .reading.summary import FieldSummary, Summary, gives_text, summarise, total_oddities
 from .reading.timeline import USUAL_END, USUAL_IDS, Timeline, one_step_each
+from .records import Record
 from .renewal import describe_build, latest_build, same_build
+from .schema import (
+    KEY_FIELD,
+    Field,
+    FieldName,
+    Fields,
+    Integers,
+    Kind,
+    Selection,
+    select_fields,
+)
 from .storage.cache import Cache, cache_folder
 from .storage.checked import HeldFile
 from .storage.extents import INDIRECT
@@ -195,7 +205,6 @@ __all__ = [
     "DamagedShardError",
     "DecodeError",
     "Distribution",
-    "Encoding",
     "Fetched",
     "Field",
     "FieldName",
@@ -211,6 +220,7 @@ __all__ = [
     "Integers",
     "KeyColumns",
     "KeyPattern",
+    "Kind",
     "Labels",
     "Located",
     "Location",

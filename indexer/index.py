@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from functools import cached_property, lru_cache, partial
-from itertools import chain, compress, islice
+from itertools import chain, islice
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
@@ -22,16 +22,15 @@ from indexer.building.strays import SourceWarning
 from indexer.database.catalog import Catalog
 from indexer.database.query import query_dicts
 from indexer.errors import TdfsWarning
-from indexer.layout import Field
 from indexer.names import Split, escape_key
 from indexer.reading import keys
 from indexer.reading.column_arrays import column_advice
-from indexer.reading.fetch import fetch
 from indexer.reading.keys import to_number, to_numbers
-from indexer.reading.locate import Fields, Selection, locate, select_fields
 from indexer.reading.shards import OpenShards
 from indexer.reading.single import SingleFetcher
+from indexer.reading.snapshot import Snapshot
 from indexer.reading.summary import advice
+from indexer.schema import Field, Fields, Kind, Selection, select_fields
 from indexer.storage.listing import is_pattern
 from indexer.storage.locations import Access, StorageOptions, is_local
 from indexer.units import counted
@@ -84,7 +83,7 @@ class Index:
         return f"Index({str(self.path)!r}, samples={len(self)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_fetchers"}
+        return {name: value for name, value in vars(self).items() if name in ("_shards", "_source")}
 
     def read(self, indices: Any, *, fields: Fields | None = None) -> list[dict[str, bytes]]:
         """The stored bytes of each sample, by field. Nested keys are joined with `/`."""
@@ -96,14 +95,15 @@ class Index:
                 return [stored[1]]
         numbers = to_numbers(indices, len(self))
         samples: list[dict[str, bytes]] = [{} for _ in range(len(numbers))]
-        located = locate(shards.catalog, numbers, selection, with_keys=False)
-        for group in fetch(shards, located).groups:
-            members = list(map(samples.__getitem__, group.positions))
-            columns = compress(group.columns, (not field.is_branch for field in group.fields))
-            for name, column in zip(_flat_names(group.fields), columns, strict=True):
-                values = map(bytes, column) if isinstance(column, np.ndarray) else column
-                for sample, value in zip(members, values, strict=True):
-                    sample[name] = value
+        batch = self._snapshot.read(numbers, selection, keys=False)
+        columns = [column for column in batch.columns if not column.field.is_branch]
+        names = _flat_names(tuple(column.field for column in columns))
+        for name, (field, values, positions) in zip(names, columns, strict=True):
+            own = samples if positions is None else map(samples.__getitem__, positions.tolist())
+            if field.kind in (Kind.TENSOR, Kind.NUMBERS):
+                values = [value.tobytes() for value in values]
+            for sample, value in zip(own, values, strict=True):
+                sample[name] = value
         return samples
 
     def locate(self, index: SupportsIndex) -> keys.Location:
@@ -159,6 +159,10 @@ class Index:
         trace: TracebackType | None,
     ) -> None:
         self.close()
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._shards)
 
     @cached_property
     def _fetchers(self) -> Callable[[Selection], SingleFetcher]:
@@ -254,6 +258,11 @@ def open_shards(source: Source | Index) -> OpenShards:
     return (source if isinstance(source, Index) else Index(source))._shards
 
 
+def open_snapshot(source: Source | Index) -> Snapshot:
+    """What lies behind an `Index`, for the rest of tdfs."""
+    return (source if isinstance(source, Index) else Index(source))._snapshot
+
+
 def skipped_warning(catalog: Catalog) -> str | None:
     skipped = catalog.skipped_shards()
     if not skipped:
@@ -297,6 +306,6 @@ def _reopen(
 def _flat_names(fields: tuple[Field, ...]) -> list[str]:
     paths = [list(map(str, field.path)) for field in fields if not field.is_branch]
     names = ["/".join(path) for path in paths]
-    if len(set(names)) < len(names):  # as with the keys "a/b" and ("a", "b")
+    if len(set(names)) < len(set(map(tuple, paths))):  # as with the keys "a/b" and ("a", "b")
         return ["/".join(map(escape_key, path)) for path in paths]
     return names

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 Split: TypeAlias = Literal["first", "last"]
 
@@ -13,14 +13,6 @@ METADATA_FOLDER = re.compile(r"__[^/]*__/|(?:.*/)?__MACOSX/", re.DOTALL)  # hold
 
 _LEADING_DOT_SLASH = re.compile(r"\A(?:\./)+")
 _DIGITS = re.compile(r"([0-9]+)")
-
-
-class Rules(NamedTuple):
-    """How the members of an archive make samples."""
-
-    split: Split = "first"
-    key: str = ""  # a regular expression, which overrides `split`
-    recursive: bool = False  # whether a tar or zip among them is a shard, and so in no sample
 
 
 def to_text(raw: bytes) -> str:

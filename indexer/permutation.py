@@ -9,7 +9,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.layout import Integers
+from indexer.schema import Integers
 
 _ROUNDS = 8
 _LARGEST_SORTED = 1024  # a Feistel network mixes few bits poorly, and sorting so few is free

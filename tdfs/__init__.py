@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     )
     from tdfs.data.collation import collate
     from tdfs.data.dataset import IndexedShardDataset
-    from tdfs.data.image_decoder import ImageDecoder
     from tdfs.data.mixing import mix
-    from tdfs.fuse.mounting import mount
-    from tdfs.sampling.loader import make_loader
-    from tdfs.sampling.sampler import ShardSampler
+    from tdfs.decoding.image_decoder import ImageDecoder
+    from tdfs.loading.loader import make_loader
+    from tdfs.loading.sampler import ShardSampler
+    from tdfs.mounting.mount import mount
     from tdfs.writing.writer import ShardWriter
 
 __all__ = [
@@ -58,14 +58,14 @@ __all__ = [
 
 # Names are imported on first use, so that only training pays for torch.
 _MODULES = {
-    "ImageDecoder": "tdfs.data.image_decoder",
+    "ImageDecoder": "tdfs.decoding.image_decoder",
     "IndexedShardDataset": "tdfs.data.dataset",
-    "ShardSampler": "tdfs.sampling.sampler",
+    "ShardSampler": "tdfs.loading.sampler",
     "ShardWriter": "tdfs.writing.writer",
     "collate": "tdfs.data.collation",
-    "make_loader": "tdfs.sampling.loader",
+    "make_loader": "tdfs.loading.loader",
     "mix": "tdfs.data.mixing",
-    "mount": "tdfs.fuse.mounting",
+    "mount": "tdfs.mounting.mount",
 }
 
 if not TYPE_CHECKING:

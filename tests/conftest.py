@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, settings
 
 from indexer.errors import MountError
 from indexer.storage.mounts import mount_points
-from tdfs.fuse.bindings import find_library
-from tdfs.fuse.mounting import unmount
+from tdfs.mounting.fuse.bindings import find_library
+from tdfs.mounting.mount import unmount
 from tests.support import shards
 from tests.support.tools import run, unavailable
 

@@ -19,7 +19,7 @@ from indexer.database.attached import Attached, TableFile, TableWriter
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft
 from indexer.database.forking import fork_gate
-from indexer.database.rows import Options, ValueKind
+from indexer.database.rows import ValueKind
 from indexer.errors import (
     MissingShardError,
     QueryError,
@@ -30,6 +30,7 @@ from indexer.errors import (
 )
 from indexer.limits import MAX_COLUMNS
 from indexer.names import without_dot_slash
+from indexer.options import BuildOptions
 from indexer.storage.listing import absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
 from indexer.storage.stream import Origin, at_once, in_turn
@@ -160,7 +161,7 @@ def are_current(steps: list[TableStep], index: Catalog) -> bool:
     )
 
 
-def write_tables(draft: Draft, steps: list[TableStep], options: Options) -> TablesWritten:
+def write_tables(draft: Draft, steps: list[TableStep], options: BuildOptions) -> TablesWritten:
     """Once the draft has all its shards."""
     written: list[tuple[TableStep, Attached, TableWriter]] = []
     concerns: list[str] = []
@@ -180,7 +181,7 @@ def write_tables(draft: Draft, steps: list[TableStep], options: Options) -> Tabl
     return TablesWritten(partners, concerns)
 
 
-def check_clashes(attached: Sequence[Attached], options: Options) -> None:
+def check_clashes(attached: Sequence[Attached], options: BuildOptions) -> None:
     """Tables may share a name only if a merge has made them tables of different shards."""
     owners = dict.fromkeys(RESERVED_NAMES, "every index")
     owners |= {

@@ -11,18 +11,19 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer.codecs import FILE_CODECS, codec_of, is_gzipped, plain_parser
-from indexer.codecs.content import Content, InMemory, peek
-from indexer.codecs.features import is_feature
-from indexer.codecs.lfs import real_failure
-from indexer.codecs.measures import Measure
-from indexer.codecs.serial import gunzip
+from indexer.content import Content, InMemory, peek
 from indexer.database.rows import ValueKind, stored_integer
+from indexer.decoders import FILE_CODECS, codec_of, is_gzipped, plain_parser
+from indexer.decoders.features import is_feature
+from indexer.decoders.lfs import real_failure
+from indexer.decoders.measures import Measure
+from indexer.decoders.serial import gunzip
 from indexer.errors import DecodeError, QueryError, TdfsError, reason
-from indexer.formats.base import Contents
-from indexer.layout import Encoding, Field, Layout, Part
+from indexer.formats.offset_tables import OffsetScan
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
+from indexer.records import Layout, Part
+from indexer.schema import Field, Kind
 from indexer.storage.stream import Stream
 
 _ROWS_PER_READ, _BYTES_PER_READ = 4096, 8 << 20
@@ -102,20 +103,20 @@ def _target(field: Field, spec: str) -> _Target | None:
             inside = rest[len(name) :]
             return _Target(at, inside.partition(";")[0].split(".")[1:], inside.split(".")[1:])
         if rest.startswith(f"{name};"):
-            path = _path_after_field(alternatives[-1], field.encoding)
+            path = _path_after_field(alternatives[-1], field.kind)
             return _Target(at, path, path)
     return None
 
 
-def _path_after_field(text: str, encoding: Encoding) -> list[str]:
+def _path_after_field(text: str, encoding: str) -> list[str]:
     """A member's field ends with its extension, as `mask.png` does in `mask.png.width`."""
     steps = text.split(".")
     known = (at for at, step in enumerate(steps) if step in FILE_CODECS)
-    end = 1 + (next(known, 0) if encoding is Encoding.FILE else 0)
+    end = 1 + (next(known, 0) if encoding == Kind.FILE else 0)
     return steps[end + (steps[end : end + 1] == ["gz"]) :]
 
 
-def scanned_column(stream: Stream, contents: Contents, spec: str) -> StoredValues:
+def scanned_column(stream: Stream, contents: OffsetScan, spec: str) -> StoredValues:
     """Of a shard that is being scanned."""
     return _read_column(stream, contents.samples, _spans_by_field(contents, spec), spec)
 
@@ -231,7 +232,7 @@ def _measured(
 
 def _contents(stream: Stream, field: Field, spans: list[_Span]) -> Iterator[tuple[int, Content]]:
     """Each row's field, of which the start has been read."""
-    if field.encoding in (Encoding.TENSOR, Encoding.NESTED):  # whose shapes are in the index
+    if field.kind in (Kind.TENSOR, Kind.NESTED):  # whose shapes are in the index
         yield from ((row, _PartlyRead(stream, offset, size, b"")) for row, offset, size in spans)
         return
     sizes = {row: size for row, _, size in spans}
@@ -269,7 +270,7 @@ def _in_reads(spans: list[_Span]) -> Iterator[Iterator[tuple[int, ...]]]:
         yield zip(*spans[start:stop], strict=True)
 
 
-def _spans_by_field(contents: Contents, spec: str) -> dict[Field, list[_Span]]:
+def _spans_by_field(contents: OffsetScan, spec: str) -> dict[Field, list[_Span]]:
     choices = {key: _choose(layout, spec) for key, layout in contents.layouts.items()}
     spans = defaultdict(list)
     if (grid := contents.grid) and (choice := choices[grid.layout]):

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from indexer.codecs import META
-from indexer.codecs.lfs import is_lfs_pointer
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
 from indexer.database.holds import remove_unless_held
 from indexer.database.workspace import Workspace
+from indexer.decoders import META
+from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import IndexFileError, reason
 from indexer.formats import FORMATS, foreign, is_shard_folder, promised_format
 from indexer.formats.base import HEAD_BYTES

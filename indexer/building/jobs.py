@@ -34,11 +34,12 @@ from indexer.building.scan import require_present, scan_shard
 from indexer.building.workers import scan_all
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft, WriteFailure
-from indexer.database.rows import Options, Scanned
+from indexer.database.rows import Scanned
 from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, QueryError, TdfsWarning
-from indexer.layout import Field
+from indexer.options import BuildOptions
 from indexer.reading.shards import OpenShards
+from indexer.schema import Field
 from indexer.storage.locations import Access
 
 Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
@@ -71,7 +72,7 @@ class Request:
                 raise ValueError(f"{name} must be one of {allowed}, not {self.options[name]!r}")
         if self.jobs is not None and self.jobs < 1:
             raise ValueError(f"jobs must be at least 1, not {self.jobs}")
-        check_column_names(Options(**self.options))
+        check_column_names(BuildOptions(**self.options))
 
     def target(self) -> Path:
         assert self.output
@@ -82,7 +83,7 @@ class Request:
         return self.output.resolve()
 
 
-def check_column_names(options: Options) -> None:
+def check_column_names(options: BuildOptions) -> None:
     """Also compiles `--key`, whose groups are among them."""
     for name in options.columns.keys() & options.key_columns.keys():
         raise QueryError(f"{name!r} is both a column and a group of --key; rename one")
@@ -93,7 +94,7 @@ class Job(NamedTuple):
     """A plan, and what it was made from."""
 
     steps: list[Planned]
-    options: Options
+    options: BuildOptions
     tables: list[TableStep]
     part_label: str | None
     previous: Catalog | None  # the index that it would replace

@@ -5,12 +5,12 @@ import numpy as np
 from indexer.building.columns import scanned_column
 from indexer.database.rows import ValueKind
 from indexer.errors import QueryError
-from indexer.formats.base import Contents, Records
+from indexer.formats.offset_tables import OffsetScan, Records
 from indexer.names import stored_keys, to_text
 from indexer.storage.stream import Stream
 
 
-def give_keys(stream: Stream, contents: Contents, field: str) -> None:
+def give_keys(stream: Stream, contents: OffsetScan, field: str) -> None:
     """Rows that lie in a grid get records with no parts, to hold their keys."""
     values, kinds = scanned_column(stream, contents, field)
     if kinds.keys() - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}:
@@ -30,7 +30,7 @@ def give_keys(stream: Stream, contents: Contents, field: str) -> None:
     contents.records[0] = contents.records[0]._replace(keys=keys, aliases=aliases)
 
 
-def _fields(contents: Contents) -> str:
+def _fields(contents: OffsetScan) -> str:
     fields = (
         part.field for layout in +contents.samples_by_layout for part in contents.layouts[layout]
     )

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from indexer.building.discover import FoundShard
 from indexer.database.catalog import Catalog
-from indexer.database.rows import Options, Scanned, ShardRow
+from indexer.database.rows import Scanned, ShardRow
 from indexer.errors import RemoteError, TdfsError
 from indexer.oddities import Oddity
+from indexer.options import BuildOptions
 from indexer.reading.verdicts import verdict
 from indexer.storage.hub_paths import is_on_hub
 from indexer.storage.joined import JoinedFile, open_whole
@@ -80,7 +81,7 @@ def in_order_of_arrival(steps: list[Planned], index: Catalog) -> list[Planned]:
 def make_plan(
     shards: list[FoundShard],
     donors: Iterable[Catalog],
-    options: Options,
+    options: BuildOptions,
     access: Access,
     *,
     rehashes: bool,
@@ -164,7 +165,7 @@ def _was_copied(index: Catalog, alike: list[Planned]) -> bool:
     return not index.is_original() or (is_elsewhere and 1 < len(alike) == len(outer_shards(index)))
 
 
-def is_fulfilled(plan: list[Planned], index: Catalog, options: Options) -> bool:
+def is_fulfilled(plan: list[Planned], index: Catalog, options: BuildOptions) -> bool:
     """Whether `index` already is what the plan would build."""
     rows = [row for row in index.shards() if not row.inside]
     return (

@@ -17,7 +17,7 @@ import numpy as np
 
 from indexer.building.columns import RESERVED_NAMES
 from indexer.building.tables import TABLE_SUFFIXES
-from indexer.codecs.table import is_json, plain_parser
+from indexer.decoders.table import is_json, plain_parser
 from indexer.errors import TdfsError
 from indexer.oddities import Oddity
 from indexer.reading.locate import locate

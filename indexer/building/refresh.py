@@ -45,7 +45,6 @@ from indexer.building.unfinished import (
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.draft import WriteFailure
-from indexer.database.rows import Options
 from indexer.database.workspace import Workspace
 from indexer.errors import (
     IndexFileError,
@@ -55,6 +54,7 @@ from indexer.errors import (
     TdfsWarning,
     reason,
 )
+from indexer.options import BuildOptions
 from indexer.reading.shards import OpenShards
 from indexer.storage.locations import Access, is_local
 
@@ -182,7 +182,9 @@ def _plan(discover: _Discover, request: Request, paths: list[Path], damaged: set
     last = remains or next(iter(own), None)
     found = discover(request.options.get("exclude", last.options.exclude if last else ()))
     named = [index for index in found.indexes if usable(index)]
-    earlier = next((index.options for index in [remains, *own, *found.indexes] if index), Options())
+    earlier = next(
+        (index.options for index in [remains, *own, *found.indexes] if index), BuildOptions()
+    )
     options = replace(earlier, **request.options)
     check_column_names(options)
 
@@ -229,7 +231,7 @@ def _plan(discover: _Discover, request: Request, paths: list[Path], damaged: set
     )
 
 
-def _with_columns(options: Options, columns: dict[str, str], found: Found) -> Options:
+def _with_columns(options: BuildOptions, columns: dict[str, str], found: Found) -> BuildOptions:
     """The index knows every field, so a column that names none is refused before any is read."""
     check_column_names(replace(options, columns=columns))
     fields = found.indexes[0].fields

@@ -12,7 +12,7 @@ from indexer.building.discover import FoundShard
 from indexer.building.exclusion import Exclusion
 from indexer.building.key_field import give_keys
 from indexer.building.split_archives import require_last_part, require_no_next_part
-from indexer.database.rows import Options, Scanned, ShardRow
+from indexer.database.rows import Scanned, ShardRow
 from indexer.errors import (
     DamagedShardError,
     DecodeError,
@@ -22,9 +22,11 @@ from indexer.errors import (
     TouchedShardError,
 )
 from indexer.formats import open_and_scan
-from indexer.formats.base import InnerArchive, ScanStream
+from indexer.formats.base import ScanStream
+from indexer.formats.offset_tables import InnerArchive, OffsetScan
 from indexer.names import natural_key
 from indexer.oddities import Oddity
+from indexer.options import BuildOptions
 from indexer.storage.extents import FILE
 from indexer.storage.inner import InnerFile
 from indexer.storage.joined import JoinedFile, open_whole
@@ -37,7 +39,7 @@ _HASHED_BYTES = 4 << 20
 DIGEST_BYTES = 16
 
 
-def scan_shard(wanted: FoundShard, options: Options, access: Access) -> Scanned:
+def scan_shard(wanted: FoundShard, options: BuildOptions, access: Access) -> Scanned:
     row = ShardRow(wanted.name, wanted.location)
 
     def scan() -> Scanned:
@@ -94,10 +96,10 @@ def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
 
 
 def _scan(
-    origin: Origin, access: Access, row: ShardRow, options: Options, depth: int = 0
+    origin: Origin, access: Access, row: ShardRow, options: BuildOptions, depth: int = 0
 ) -> Scanned:
     try:
-        shard_format, stream, contents = open_and_scan(origin, access, options.rules)
+        shard_format, stream, contents = open_and_scan(origin, access, options)
     except DamagedShardError:
         require_last_part(origin)
         require_no_next_part(origin, access)
@@ -109,19 +111,21 @@ def _scan(
     is_inflated = any(extent.is_cached and not extent.is_column for extent in stream.extents)
     if is_inflated and shard_format.name != "zip":
         contents.oddities[Oddity.INFLATED_INTO_CACHE] += 1
-    if not contents.samples and not contents.inner:
+    members = contents.inner if isinstance(contents, OffsetScan) else []
+    if not contents.samples and not members:
         contents.oddities[Oddity.NO_SAMPLES] += 1
     row = row._replace(format=shard_format.name, inflated_size=stream.inflated_size)
     scanned = Scanned.of(row, contents, stream.extents)
     columns = [scanned_column(stream, contents, spec) for spec in options.columns.values()]
-    groups = contents.key_columns or [[None] * contents.samples for _ in options.key_columns]
+    groups = contents.key_columns if isinstance(contents, OffsetScan) else []
+    groups = groups or [[None] * contents.samples for _ in options.key_columns]
     columns += map(stored_values, groups, options.key_columns)
     scanned.column_values = [values for values, _ in columns]
     scanned.row = scanned.row._replace(value_kinds=json.dumps([kinds for _, kinds in columns]))
     if options.hashes and not depth:  # the outermost shard's hashes cover all that is in it
         scanned.digests = b"".join(digest for _, digest in digests(stream))
-    exclusion = Exclusion(options.exclude if contents.inner else ())
-    for member in sorted(contents.inner, key=lambda member: natural_key(member.path)):
+    exclusion = Exclusion(options.exclude if members else ())
+    for member in sorted(members, key=lambda member: natural_key(member.path)):
         if not exclusion.covers(f"{row.location}/{member.path}", row.location):
             inner = _scan_inner(stream, member, access, row, options, depth + 1)
             scanned.inner += [replace(inner, inner=[]), *inner.inner]
@@ -134,7 +138,7 @@ def _scan_inner(
     member: InnerArchive,
     access: Access,
     outer: ShardRow,
-    options: Options,
+    options: BuildOptions,
     depth: int,
 ) -> Scanned:
     """While the outer shard is open, so that it is listed once for all that are in it."""

@@ -6,7 +6,7 @@ from collections.abc import Container
 from itertools import chain, compress
 from typing import NamedTuple
 
-from indexer.codecs.lfs import is_lfs_pointer
+from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import RemoteError, SourceError, TdfsError
 from indexer.formats import foreign, format_by_content, is_numbered, promised_format
 from indexer.formats.base import HEAD_BYTES, Format

@@ -13,9 +13,10 @@ from indexer.building.attaching import TableStep
 from indexer.building.plan import Planned, as_indexed
 from indexer.building.workers import scan_all
 from indexer.database.catalog import Catalog
-from indexer.database.rows import Options, Scanned
+from indexer.database.rows import Scanned
 from indexer.errors import SourceError, StaleShardError
 from indexer.oddities import Oddity
+from indexer.options import BuildOptions
 from indexer.storage.locations import Access, is_local
 from indexer.storage.stream import Origin
 from indexer.units import counted
@@ -39,7 +40,7 @@ class Sifted(NamedTuple):
 
 
 def sift_unfinished(
-    steps: list[Planned], previous: Catalog, options: Options, access: Access
+    steps: list[Planned], previous: Catalog, options: BuildOptions, access: Access
 ) -> Sifted:
     """Scans the shards that changed lately. One that is unfinished stays as `previous` has it."""
     ages = {wanted: _seconds_since_change(wanted.files) for wanted, known in steps if not known}

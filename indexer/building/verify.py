@@ -80,7 +80,7 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
     if shard.row.inflated_size is not None and not deep:
         return  # its headers cannot be seen without reading every byte
     shard_format, stream, contents = open_and_scan(
-        origin, access, catalog.options.rules, scanner=shard.row.scanner
+        origin, access, catalog.options, scanner=shard.row.scanner
     )
     if not catalog.agrees_with(shard.number, Scanned.of(shard.row, contents, stream.extents)):
         shard.condemn(origin)

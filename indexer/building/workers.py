@@ -20,8 +20,9 @@ from typing import Any, TypeVar
 
 from indexer.building.discover import FoundShard
 from indexer.building.scan import scan_shard
-from indexer.database.rows import Options, Scanned
+from indexer.database.rows import Scanned
 from indexer.errors import TdfsError
+from indexer.options import BuildOptions
 from indexer.storage.locations import Access, is_local
 
 _WORTH_PROCESSES_BYTES = 8 << 20
@@ -33,7 +34,7 @@ _Result = TypeVar("_Result")
 
 def scan_all(
     shards: list[FoundShard],
-    options: Options,
+    options: BuildOptions,
     access: Access,
     *,
     jobs: int | None,

@@ -1,5 +1,6 @@
 """What one build of an index says. Nothing here touches a shard."""
 
+import io
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer.codecs.features import is_feature, widened
 from indexer.database.attached import Attached
 from indexer.database.connection import Database, text_parameter
 from indexer.database.records import RECORD_COLUMNS, Grids, Placed, parse_record, placed_spans
@@ -19,15 +19,18 @@ from indexer.database.rows import (
     ROW_BITS,
     ROW_MASK,
     SHARD_COLUMNS,
-    Options,
     Scanned,
     ShardRow,
     ValueKind,
     row_seal,
 )
+from indexer.decoders.features import is_feature, widened
 from indexer.formats import FORMATS
-from indexer.layout import Encoding, Field, Integers, Layout, Part, Record, layout_id
+from indexer.formats.base import Scan
 from indexer.names import folder_hash, folder_of, normalise
+from indexer.options import BuildOptions
+from indexer.records import Layout, Part, Record, layout_id
+from indexer.schema import Field, Integers, Kind
 from indexer.storage import locations
 from indexer.storage.extents import Extent
 
@@ -52,6 +55,8 @@ class ShardArrays(NamedTuple):
     starts: Integers  # one more than there are shards
     grid_layouts: Integers  # 0 for none
     has_records: Integers
+    has_reader: Integers
+    mean_sizes: Integers  # of a sample, as it is stored
 
 
 class Catalog:
@@ -88,9 +93,9 @@ class Catalog:
     # The build as a whole
 
     @cached_property
-    def options(self) -> Options:
+    def options(self) -> BuildOptions:
         try:
-            return Options(**json.loads(self.setting("options")))
+            return BuildOptions(**json.loads(self.setting("options")))
         except (ValueError, TypeError):
             raise self.database.damaged("its options are unreadable") from None
 
@@ -109,7 +114,10 @@ class Catalog:
     @cached_property
     def _widened(self) -> dict[Field, Field]:
         """A scan sees one shard, so it takes a list for a single value if it never has another."""
-        return widened(self._scanned_fields)
+        found = widened(self._scanned_fields)
+        for (name,) in self.database.rows("SELECT DISTINCT format FROM shard_files WHERE samples"):
+            found |= FORMATS[name].reconcile(self._scanned_fields)
+        return found
 
     def _in_common_shape(self, part: Part) -> Part:
         if part.field and is_feature(part.field):
@@ -139,7 +147,7 @@ class Catalog:
         """Each list of names that some shard gives to the numbers of a label."""
         rows = self.database.rows(
             "SELECT DISTINCT layout FROM parts WHERE json_extract(field, '$[1]') = ?",
-            Encoding.CLASSES.value,
+            Kind.CLASSES,
         )
         return [part.field for (at,) in rows for part in self.layout(at) if part.field]
 
@@ -259,6 +267,24 @@ class Catalog:
             raise self.database.damaged(f"an extent of {self.shard(shard).name} fails its checksum")
         return Extent(*found[0][:-1])
 
+    @cached_property
+    def has_readers(self) -> bool:
+        return bool(self.arrays.has_reader.any())
+
+    def scan(self, shard: int) -> Scan:
+        """Of a shard that has a reader, with its fields as the whole index gives them."""
+        arrays = dict(np.load(io.BytesIO(self.extent(shard, -1).detail)))
+        counts = json.loads(arrays.pop("").tobytes())
+        fields = {self._parse_field(text): count for text, count in counts}
+        fields = {self._widened.get(field, field): count for field, count in fields.items()}
+        return Scan(self.shard(shard).samples, fields, arrays=arrays)
+
+    def fields_of(self, shard: int) -> set[Field]:
+        if self.arrays.has_reader[shard]:
+            return set(self.scan(shard).fields)
+        layouts = self.sample_layouts(shard).values()
+        return {part.field for layout in layouts for part in layout if part.field}
+
     def hashes(self, shard: int) -> bytes | None:
         found = self.database.rows("SELECT digests FROM hashes WHERE shard = ?", self.id_of(shard))
         return found[0][0] if found else None
@@ -322,7 +348,7 @@ class Catalog:
 
     def sample_layouts(self, shard: int) -> dict[int, Layout]:
         """All the parts that a shard's samples have, by the layout of their records."""
-        *_, grids, has_records = self.arrays
+        grids, has_records = self.arrays.grid_layouts, self.arrays.has_records
         shared = self.layout(int(grids[shard])) if grids[shard] else ()
         if not has_records[shard]:
             return {0: shared}
@@ -383,23 +409,25 @@ class Catalog:
     @cached_property
     def arrays(self) -> ShardArrays:
         rows = self.database.rows(
-            "SELECT id, samples, coalesce(grid_layout, 0), has_sample_records "
+            "SELECT id, samples, coalesce(grid_layout, 0), has_sample_records, "
+            "EXISTS (SELECT 1 FROM extents WHERE shard = id AND start = -1), "
+            "size / max(samples, 1) "
             f"FROM shard_files ORDER BY {self._order}"
         )
         try:
-            ids, samples, grid_layouts, has_records = np.array(rows, np.int64).reshape(-1, 4).T
+            ids, samples, *others = np.array(rows, np.int64).reshape(-1, 6).T
         except (TypeError, ValueError, OverflowError):
             raise self.database.damaged("a shard's entry is unreadable") from None
         sealed = samples.tolist() + ([] if self._order == "id" else ids.tolist())
         if row_seal(sealed) != self.setting("counts_seal"):
             raise self.database.damaged("its sample counts fail their checksum")
         starts = np.concatenate([[0], np.cumsum(samples)])
-        return ShardArrays(ids.copy(), starts, grid_layouts, has_records)
+        return ShardArrays(ids.copy(), starts, *others)
 
     @cached_property
     def only_grid(self) -> int:
         """The layout of a grid that is all there is to every shard, or else 0."""
-        *_, grids, has_records = self.arrays
+        grids, has_records = self.arrays.grid_layouts, self.arrays.has_records
         return int(grids[0]) if len(set(grids.tolist())) == 1 and not has_records.any() else 0
 
     @cached_property

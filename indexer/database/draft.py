@@ -21,14 +21,14 @@ from indexer.database.rows import (
     FORMAT_VERSION,
     ROW_BITS,
     SHARD_COLUMNS,
-    Options,
     Scanned,
     ShardRow,
     row_seal,
 )
 from indexer.database.samples_view import samples_view
-from indexer.layout import Field
 from indexer.names import to_text
+from indexer.options import BuildOptions
+from indexer.schema import Field
 from indexer.storage.locations import as_local, is_local
 
 _P = ParamSpec("_P")
@@ -79,7 +79,9 @@ class Draft:
     It commits every second, so that the next build can take over from one that was killed.
     """
 
-    def __init__(self, path: Path, index_folder: Path, options: Options, build_id: str) -> None:
+    def __init__(
+        self, path: Path, index_folder: Path, options: BuildOptions, build_id: str
+    ) -> None:
         self._path, self._index_folder = path, index_folder
         self._options, self._build_id = options, build_id
         self._value_columns = [f"c{number}" for number in range(len(options.stored_columns))]

@@ -5,7 +5,7 @@ from typing import Any
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ROW_BITS, ROW_MASK
 from indexer.database.samples_view import value_sources
-from indexer.layout import Integers
+from indexer.schema import Integers
 
 _ID = "wanted.value"
 _OWN = {

@@ -7,8 +7,9 @@ from itertools import groupby
 
 from indexer.database.catalog import Catalog
 from indexer.database.connection import text_parameter
-from indexer.layout import Field, Record
 from indexer.names import folder_hash, folder_of, split_path
+from indexer.records import Record
+from indexer.schema import Field
 
 _PAGE = 512
 _WITH_KEY = "folder = ? AND key = CAST(? AS TEXT) AND id BETWEEN ? AND ?"

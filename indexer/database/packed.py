@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.layout import Integers
+from indexer.schema import Integers
 
 _MOST_TEXTS = 256
 _LONGEST_TEXT = 200

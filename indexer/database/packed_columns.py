@@ -7,7 +7,7 @@ import numpy as np
 from indexer.database.attached import MATCHES, Attached
 from indexer.database.catalog import Catalog
 from indexer.database.packed import Packed, Tag, unpack
-from indexer.layout import Integers
+from indexer.schema import Integers
 
 _CHUNK = 1 << 12  # samples at a time, so that one huge shard takes little memory
 

@@ -19,7 +19,7 @@ from indexer.database.rows import ValueKind, quoted, stored_integer
 from indexer.database.samples_view import samples_view
 from indexer.database.stopping import ReasonToStop, stoppable
 from indexer.errors import QueryError, TdfsWarning
-from indexer.layout import Integers
+from indexer.schema import Integers
 
 Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
 KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]  # each computed from a sample's key

@@ -8,7 +8,8 @@ import numpy as np
 
 from indexer.database import spans
 from indexer.database.rows import ROW_BITS
-from indexer.layout import Integers, Layout, Link, Record
+from indexer.records import Layout, Link, Record
+from indexer.schema import Integers
 
 if TYPE_CHECKING:
     from indexer.database.catalog import Catalog

@@ -1,21 +1,23 @@
 """The rows of an index as Python sees them. `schema.sql` says what each column holds."""
 
+import io
 import json
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from indexer.database import spans
-from indexer.formats.base import Contents, InnerArchive, Records, Ring
-from indexer.formats.key_pattern import KeyPattern
-from indexer.layout import Layout
-from indexer.names import Rules, Split, folder_hash
+from indexer.formats.base import Scan
+from indexer.formats.offset_tables import InnerArchive, OffsetScan, Records, Ring
+from indexer.names import folder_hash, stored_keys
 from indexer.oddities import Oddity
+from indexer.records import Layout, Part
+from indexer.schema import Field, Kind
 from indexer.storage.extents import Extent
 from indexer.storage.joined import PartStamps, stamps_from_json
 from indexer.storage.stream import Stamp
@@ -105,50 +107,6 @@ SHARD_COLUMNS = ", ".join(ShardRow._fields)
 FORMAT_1_SHARD_COLUMNS = ", ".join(ShardRow._fields[: ShardRow._fields.index("scanner")])
 
 
-@dataclass(frozen=True)
-class Options:
-    """How an index was built, which a refresh keeps."""
-
-    split: Split = "first"
-    hashes: bool = False
-    columns: dict[str, str] = field(default_factory=dict)
-    on_error: Literal["fail", "skip"] = "fail"
-    key: str = ""
-    key_field: str = ""
-    recursive: bool = False
-    exclude: list[str] = field(default_factory=list)
-    order: Literal["name", "arrival"] = "name"
-
-    @property
-    def rules(self) -> Rules:
-        return Rules(self.split, self.key, self.recursive)
-
-    @property
-    def key_columns(self) -> dict[str, str]:
-        names = KeyPattern(self.key).columns if self.key else []
-        return {name: f"the group {name} of --key" for name in names}
-
-    @property
-    def stored_columns(self) -> dict[str, str]:
-        """The columns of `column_values` in order, each with what it is taken from."""
-        return self.columns | self.key_columns
-
-    def scans_like(self, other: "Options") -> bool:
-        # Inner shards come from the scan of the outer one, so `exclude` then bears on that.
-        mine, theirs = (
-            (o.rules, o.key_field, o.hashes, list(o.columns.items()), o.recursive and o.exclude)
-            for o in (self, other)
-        )
-        return mine == theirs
-
-    def has_columns_of(self, other: "Options") -> bool:
-        """Whether `column_values` is the same under both, whatever its columns are called."""
-        return list(self.stored_columns.values()) == list(other.stored_columns.values())
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-
 class ValueKind(StrEnum):
     """What a column's values are counted by, since SQL compares the kinds in different ways."""
 
@@ -189,7 +147,10 @@ class Scanned:
     inner: list["Scanned"] = field(default_factory=list)  # the shards in it, at any depth
 
     @classmethod
-    def of(cls, row: ShardRow, contents: Contents, extents: list[Extent]) -> "Scanned":
+    def of(cls, row: ShardRow, contents: Scan, extents: list[Extent]) -> "Scanned":
+        if not isinstance(contents, OffsetScan):
+            extents = [_packed_scan(contents), *extents]
+            contents = _as_offset_scan(contents, row)
         grid = contents.grid
         row = row.with_oddities(contents.oddities)._replace(
             scanner=FORMAT_VERSION,
@@ -203,6 +164,29 @@ class Scanned:
         )
         records = [(run.first_row, _record_columns(run)) for run in contents.records]
         return cls(row, records, contents.layouts, contents.samples_by_layout, extents)
+
+
+def _packed_scan(scan: Scan) -> Extent:
+    counts = json.dumps([(json.dumps(field), count) for field, count in scan.fields.items()])
+    arrays: dict[str, Any] = {**scan.arrays, "": np.frombuffer(counts.encode(), np.uint8)}
+    np.savez(file := io.BytesIO(), **arrays)
+    return Extent(-1, 0, "scan", 0, 0, file.getvalue())
+
+
+def _as_offset_scan(scan: Scan, row: ShardRow) -> OffsetScan:
+    """Its fields count as layouts of one part, and its keys are records with no parts."""
+    tables = OffsetScan(scan.samples, oddities=scan.oddities, base_mtime=row.mtime_ns // 10**9)
+    for found, count in scan.fields.items():
+        layout = tables.add_layout((Part(found),))
+        tables.samples_by_layout[layout] = scan.samples if count is None else count
+    for name, classes in scan.classes.items():
+        tables.add_layout((Part(Field(name, Kind.CLASSES, "", (), classes)),))
+    if scan.keys:
+        layouts, counts = np.full(scan.samples, tables.add_layout(())), np.zeros(scan.samples, int)
+        tables.add_records(
+            Records(0, layouts, counts, np.zeros((0, 2), np.int64), *stored_keys(scan.keys))
+        )
+    return tables
 
 
 def _record_columns(records: Records) -> dict[str, Sequence[Any]]:

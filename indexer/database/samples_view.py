@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from indexer.database.attached import Attached, value_sql
-from indexer.database.rows import ROW_BITS, ROW_MASK, Options, quoted
+from indexer.database.rows import ROW_BITS, ROW_MASK, quoted
+from indexer.options import BuildOptions
 
 # Rows of a grid have no records, so the view counts them out.
 _SELECT = f"""
@@ -29,7 +30,7 @@ CROSS JOIN shard_files AS s ON s.id = g.shard
 
 
 def value_sources(
-    options: Options, tables: Sequence[Attached], record_id: str
+    options: BuildOptions, tables: Sequence[Attached], record_id: str
 ) -> dict[str, list[str]]:
     """SQL for each column's value. Merged indexes may each bring a table with the same column."""
     # Given a join, SQLite would index `label = 3` on the fly, and walk that for each shard.
@@ -43,7 +44,7 @@ def value_sources(
     return values
 
 
-def samples_view(options: Options, tables: Sequence[Attached] = ()) -> str:
+def samples_view(options: BuildOptions, tables: Sequence[Attached] = ()) -> str:
     def columns(record_id: str) -> str:
         values = value_sources(options, tables, record_id)
         return "".join(f",\n    {_first_of(sql)} AS {quoted(name)}" for name, sql in values.items())

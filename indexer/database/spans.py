@@ -9,8 +9,8 @@ from operator import mul
 
 import numpy as np
 
-from indexer.formats.base import Records, by_count
-from indexer.layout import Integers
+from indexer.formats.offset_tables import Records, by_count
+from indexer.schema import Integers
 
 _SEAL_MODULUS = 999_983
 

@@ -5,17 +5,17 @@ A new format is a module or package with a `Format`, and an entry in `FORMATS`.
 
 from typing import NamedTuple
 
-from indexer.codecs.lfs import is_lfs_pointer
+from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import ShardError, damaged
 from indexer.formats import foreign
-from indexer.formats.base import HEAD_BYTES, Contents, Format, ScanStream
+from indexer.formats.base import HEAD_BYTES, Format, Scan, ScanStream
 from indexer.formats.columnar import Arrow, Parquet
 from indexer.formats.mds import Mds
 from indexer.formats.tar import Tar
 from indexer.formats.tensordict import TensorDictFormat, is_consolidated
 from indexer.formats.tfrecord import NUMBERED, TfRecord, is_zlib_compressed
 from indexer.formats.zip import Zip, find_end
-from indexer.names import Rules
+from indexer.options import BuildOptions
 from indexer.storage import compression, extents
 from indexer.storage.extents import blocks, whole_stream
 from indexer.storage.listing import SourcePath, source_path
@@ -130,8 +130,8 @@ def _inflated_head(origin: Origin) -> tuple[bytes, str | None]:
 
 
 def open_and_scan(
-    origin: Origin, access: Access, rules: Rules, *, scanner: int | None = None
-) -> tuple[Format, ScanStream, Contents]:
+    origin: Origin, access: Access, options: BuildOptions, *, scanner: int | None = None
+) -> tuple[Format, ScanStream, Scan]:
     """`scanner` is the index format whose rules to scan by, where they are not today's."""
     candidates, codec = detect(origin)
     extents = []
@@ -141,6 +141,6 @@ def open_and_scan(
     for shard_format in candidates:
         stream = ScanStream(origin, extents, source_path(origin.name, access), shard_format.decode)
         stream.has_format_1_rules = scanner == 1
-        if contents := shard_format.scan(stream, rules):
+        if contents := shard_format.scan(stream, options):
             return shard_format, stream, contents
     raise ShardError("not a shard of any format that tdfs reads", shard=origin.name)

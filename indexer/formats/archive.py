@@ -10,10 +10,11 @@ import numpy as np
 from indexer.errors import ShardError
 from indexer.formats.base import ScanStream
 from indexer.formats.path_table import PathTable
-from indexer.layout import Integers, Link
 from indexer.limits import MAX_PATH_DEPTH
 from indexer.names import folder_of, normalise
 from indexer.oddities import Oddity
+from indexer.records import Link
+from indexer.schema import Integers
 
 _MOST_LINK_HOPS = 40
 _DIRECTORY = stat.S_IFDIR | 0o755

@@ -1,102 +1,26 @@
-"""What a format is given to scan a shard with, and what it gives back."""
+"""What a format is: it claims files, scans them, and reads their rows."""
 
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Protocol
 
-import numpy as np
+from numpy.typing import NDArray
 
+from indexer.batch import Column
 from indexer.errors import SourceError, unsupported
-from indexer.layout import Integers, Layout, Link, Record, layout_id
 from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
-from indexer.names import Rules
 from indexer.oddities import Oddity
+from indexer.options import BuildOptions
+from indexer.schema import Field, FieldName, Integers
 from indexer.storage.extents import INDIRECT, DecodeExtent, Extent, ShardStream, finder
 from indexer.storage.listing import SourcePath
 from indexer.storage.stream import Origin, Stream
 from indexer.units import format_size
 
 HEAD_BYTES = 1024
-
-
-class Grid(NamedTuple):
-    """Fields that every row of a shard has at evenly spaced offsets, so they need no records."""
-
-    layout: int
-    starts: list[int]
-    strides: list[int]
-    sizes: list[int]
-
-
-class Records(NamedTuple):
-    """Consecutive records of `counts` parts each. The last four are for members of archives."""
-
-    first_row: int
-    layouts: Integers
-    counts: Integers
-    spans: Integers  # an offset and a size for each part
-    keys: list[str] | None = None  # a key and a part's suffix make the part's path
-    aliases: list[str | None] | None = None  # a sample's key, where it is not that
-    mtimes: Integers | None = None  # of each part, less the shard's `base_mtime`
-    links: dict[int, dict[int, Link]] | None = None  # by record, then by position in its layout
-
-
-class InnerArchive(NamedTuple):
-    """A member that is a shard of its own."""
-
-    path: str
-    row: int  # of its record in the outer shard
-    offset: int
-    size: int
-
-
-class Ring(NamedTuple):
-    """How the rows of a replay buffer run in time."""
-
-    ndim: int  # above 1, a row is one moment of several environments
-    oldest: int  # the row at the write cursor, if the buffer has wrapped round
-
-
-@dataclass
-class Contents:
-    """What a scan found. Rows below `samples` are samples, and later rows are members in none."""
-
-    samples: int = 0
-    members: int = 0
-    records: list[Records] = field(default_factory=list)
-    grid: Grid | None = None
-    layouts: dict[int, Layout] = field(default_factory=dict)
-    samples_by_layout: Counter[int] = field(default_factory=Counter)
-    base_mtime: int = 0
-    oddities: Counter[Oddity] = field(default_factory=Counter)
-    key_columns: list[list[int | str | None]] = field(default_factory=list)  # `--key`'s groups
-    inner: list[InnerArchive] = field(default_factory=list)
-    ring: Ring | None = None
-
-    def add_layout(self, layout: Layout) -> int:
-        identifier = layout_id(layout)
-        self.layouts[identifier] = layout
-        return identifier
-
-    def add_records(self, records: Records) -> None:
-        sample_layouts = records.layouts[: max(0, self.samples - records.first_row)]
-        self.samples_by_layout.update(sample_layouts.tolist())
-        self.records.append(records)
-
-
-def by_count(counts: Integers) -> list[tuple[Integers, Integers]]:
-    """For each count: the records that have it, and a matrix of their parts' positions."""
-    if len(counts) and counts.min() == counts.max():
-        return [(np.arange(len(counts)), np.arange(counts.sum()).reshape(len(counts), -1))]
-    starts = np.cumsum(counts) - counts
-    groups = []
-    for count in np.unique(counts):
-        chosen = np.flatnonzero(counts == count)
-        groups.append((chosen, starts[chosen, None] + np.arange(count)))
-    return groups
 
 
 class NotAManifestError(SourceError):
@@ -139,8 +63,39 @@ class ScanStream(ShardStream):
         return ShardStream._open(weakref.proxy(self), extent)
 
 
+@dataclass
+class Scan:
+    """What a format found in one shard. The index keeps it, and gives it back to `Format.open`.
+
+    Attributes:
+        samples: How many rows the shard has.
+        fields: How many rows have each field; or None, where only reading them would tell.
+        keys: Each row's key. Without them a row is known as SHARD/ROW.
+        classes: For a label, what its numbers stand for.
+        arrays: What the format needs to find its rows again, such as their offsets.
+        oddities: Counts of what is unusual, but no reason to refuse the shard.
+    """
+
+    samples: int = 0
+    fields: dict[Field, int | None] = field(default_factory=dict)
+    keys: list[str] | None = None
+    classes: dict[FieldName, tuple[str, ...]] = field(default_factory=dict)
+    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+    oddities: Counter[Oddity] = field(default_factory=Counter)
+
+
+class Reader(Protocol):
+    """One open shard. Several threads may call it at once, and it never crosses a fork."""
+
+    def take(self, rows: Integers, fields: Sequence[Field]) -> Iterable[Column]:
+        """These fields of these rows, which come in any order and may repeat.
+
+        A column's positions count along `rows`. A field may come as several columns, or as none.
+        """
+
+
 class Format(ABC):
-    """Scans a shard into records. Reading them back is the same for every format."""
+    """A kind of shard."""
 
     name: str
     label = ""  # in messages, for a format that gives way
@@ -149,19 +104,25 @@ class Format(ABC):
     manifest: str | None = None  # the name of a file that says which shards of its folder count
     has_keys = False  # if not, a sample is SHARD/ROW, unless the index has a key field
     reads_in_blocks = False  # whether a compressed shard is entered midway where it can be
-    samples_have_headers = True  # if not, a copied shard has all its headers checked at once
 
     @abstractmethod
     def recognises(self, head: bytes) -> bool:
         """Whether a stream with these first `HEAD_BYTES` may be of this format."""
 
     @abstractmethod
-    def scan(self, stream: ScanStream, rules: Rules) -> Contents | None:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> Scan | None:
         """None if a closer look shows another format."""
 
     @abstractmethod
-    def headers_match(self, stream: ShardStream, record: Record) -> bool:
-        """Whether the shard's own headers still put the record's parts where the index does."""
+    def open(self, stream: ShardStream, scan: Scan) -> Reader:
+        """The file has the size and the sampled blocks of the one that was scanned.
+
+        The scan comes without its keys, classes and oddities.
+        """
+
+    def reconcile(self, fields: Collection[Field]) -> Mapping[Field, Field]:
+        """Given the fields of a whole index, those that its readers should give in another form."""
+        return {}
 
     def decode(self, stream: ShardStream, extent: Extent) -> Iterator[bytes]:
         """The bytes of an extent that its scan gave the method `DECODED`."""
@@ -181,16 +142,6 @@ class Format(ABC):
     def listed_shards(self, folder: SourcePath) -> list[SourcePath]:
         """What the folder's manifest lists. Raises `NotAManifestError` if it is some other file."""
         return []
-
-
-def stored_members(stream: ShardStream, record: Record) -> Iterator[tuple[str, int, int, int]]:
-    """Path, offset in the archive, size and header length of each member with a record's bytes."""
-    for position, part in enumerate(record.layout):
-        offset, size = record.spans[2 * position : 2 * position + 2]
-        link = record.links.get(position)
-        path = link.member if link else record.key + part.suffix
-        if path and part.header:
-            yield path, stream.stored_offset(offset), size, part.header
 
 
 def read_side_file(file: Origin, limit: int = MAX_METADATA_BYTES) -> bytes:

@@ -2,7 +2,7 @@
 
 import re
 
-from indexer.codecs.lfs import LFS_CAUSE
+from indexer.decoders.lfs import LFS_CAUSE
 from indexer.storage.locations import is_local
 
 _ARCHIVES = {

@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from indexer.formats import foreign
 from indexer.formats.archive import Listing, Unpacked
-from indexer.formats.base import HEAD_BYTES, Contents, InnerArchive, Records, ScanStream, by_count
-from indexer.formats.key_pattern import KeyPattern, Matched
+from indexer.formats.base import HEAD_BYTES, ScanStream
+from indexer.formats.offset_tables import InnerArchive, OffsetScan, Records, by_count
 from indexer.formats.path_table import Interned, distinct_codes, intern
-from indexer.layout import Encoding, Field, Integers, Link, Part
+from indexer.key_pattern import KeyPattern, Matched
 from indexer.names import (
     METADATA_FOLDER,
-    Rules,
     Split,
     folder_of,
     split_path,
@@ -23,20 +22,23 @@ from indexer.names import (
     without_dot_slash,
 )
 from indexer.oddities import Oddity
+from indexer.options import BuildOptions
+from indexer.records import Link, Part
+from indexer.schema import Field, Integers, Kind
 
 _INNER_ENDINGS = (".tar", ".zip", ".tdz")
 
 
-def group_samples(stream: ScanStream, listing: Listing, rules: Rules) -> Contents:
+def group_samples(stream: ScanStream, listing: Listing, options: BuildOptions) -> OffsetScan:
     """The contents of a tar or plain zip."""
-    members = _Members(Unpacked(listing), rules.split)
-    contents = Contents(oddities=listing.oddities)
-    is_field = members.find_fields(needs_dot=not rules.key)
+    members = _Members(Unpacked(listing), options.split)
+    contents = OffsetScan(oddities=listing.oddities)
+    is_field = members.find_fields(needs_dot=not options.key)
     if not stream.has_format_1_rules:
         members.leave_out_dot_folders(is_field)
-    inner = members.set_archives_apart(stream, is_field) if rules.recursive else []
-    if rules.key:
-        rows = _group_by_pattern(contents, members, is_field, KeyPattern(rules.key), stream.name)
+    inner = members.set_archives_apart(stream, is_field) if options.recursive else []
+    if options.key:
+        rows = _group_by_pattern(contents, members, is_field, KeyPattern(options.key), stream.name)
     else:
         rows = _group_by_dots(contents, members, is_field)
     contents.inner = [
@@ -47,7 +49,7 @@ def group_samples(stream: ScanStream, listing: Listing, rules: Rules) -> Content
 
 
 def _group_by_dots(
-    contents: Contents, members: "_Members", is_field: NDArray[np.bool_]
+    contents: OffsetScan, members: "_Members", is_field: NDArray[np.bool_]
 ) -> Integers:
     """Gives each member's row. A sample's record also stands for its members in the mount."""
     sample_keys = members.sample_keys()
@@ -59,14 +61,14 @@ def _group_by_dots(
     rows = contents.samples + np.cumsum(~is_field) - 1
     rows[is_field] = samples
     suffixes, suffix_numbers = members.suffixes
-    fields = [None, *(Field((suffix[1:].lower(),), Encoding.FILE) for suffix in suffixes)]
+    fields = [None, *(Field((suffix[1:].lower(),), Kind.FILE) for suffix in suffixes)]
     field_numbers = np.where(is_field, suffix_numbers + 1, 0)
     members.add_to(contents, rows, Interned(fields, field_numbers), sample_keys)
     return np.asarray(rows)
 
 
 def _group_by_pattern(
-    contents: Contents,
+    contents: OffsetScan,
     members: "_Members",
     is_field: NDArray[np.bool_],
     pattern: KeyPattern,
@@ -85,13 +87,13 @@ def _group_by_pattern(
 
 
 def _matched_records(
-    contents: Contents, unpacked: Unpacked, samples: list[list[Matched]]
+    contents: OffsetScan, unpacked: Unpacked, samples: list[list[Matched]]
 ) -> Records:
     """Their parts are not in the mount, and link to the members that have their bytes."""
     listing = unpacked.listing
     kinds = intern([tuple((m.field, listing.headers[m.member]) for m in s) for s in samples])
     layouts = [
-        contents.add_layout(tuple(Part(Field((n,), Encoding.FILE), header=h) for n, h in kind))
+        contents.add_layout(tuple(Part(Field((n,), Kind.FILE), header=h) for n, h in kind))
         for kind in kinds.values
     ]
     owners = {member: link.member for member, link in unpacked.links.items()}
@@ -107,7 +109,7 @@ def _matched_records(
 
 
 def add_files(
-    contents: Contents, unpacked: Unpacked, split: Split, described: Mapping[str, Field]
+    contents: OffsetScan, unpacked: Unpacked, split: Split, described: Mapping[str, Field]
 ) -> None:
     """Add an archive's members for the mount alone, after samples that were found otherwise."""
     members = _Members(unpacked, split)
@@ -187,7 +189,7 @@ class _Members:
 
     def add_to(
         self,
-        contents: Contents,
+        contents: OffsetScan,
         rows: Integers,
         fields: Interned[Field | None],
         sample_keys: Interned[str],

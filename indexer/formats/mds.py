@@ -12,20 +12,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from indexer.codecs.lfs import is_lfs_pointer
+from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import ShardError, SourceError, StaleShardError, damaged
 from indexer.formats import foreign
-from indexer.formats.base import (
-    Contents,
-    Format,
-    NotAManifestError,
-    Records,
-    ScanStream,
-    read_side_file,
-)
-from indexer.layout import Encoding, Field, Integers, Part, Record
+from indexer.formats.base import NotAManifestError, ScanStream, read_side_file
+from indexer.formats.offset_tables import OffsetFormat, OffsetScan, Records
 from indexer.limits import MAX_METADATA_BYTES
-from indexer.names import Rules
+from indexer.options import BuildOptions
+from indexer.records import Part, Record
+from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import ShardStream
 from indexer.storage.listing import SourcePath
 from indexer.storage.locations import PIPE
@@ -44,7 +39,7 @@ _Entry: TypeAlias = dict[str, Any]
 _last_manifest: dict[tuple[str, Stamp], dict[str, tuple[_Entry, _Entry]]] = {}
 
 
-class Mds(Format):
+class Mds(OffsetFormat):
     """A table of offsets, a description of the columns, and then the rows."""
 
     name = "mds"
@@ -62,14 +57,14 @@ class Mds(Format):
             and head[table_end : table_end + 1] in (b"{", b"")
         )
 
-    def scan(self, stream: ScanStream, rules: Rules) -> Contents:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
         samples, bounds = _sample_bounds(stream)
         names, encodings, sizes = _columns(stream, samples, int(bounds[0]))
-        contents = Contents(samples, base_mtime=stream.origin.stamp.mtime_ns // 10**9)
+        contents = OffsetScan(samples, base_mtime=stream.origin.stamp.mtime_ns // 10**9)
         # `header` marks the columns whose length is written before each row.
         layout = contents.add_layout(
             tuple(
-                Part(Field((name,), Encoding.MDS, encoding), header=4 if size is None else 0)
+                Part(Field((name,), Kind.MDS, encoding), header=4 if size is None else 0)
                 for name, encoding, size in zip(names, encodings, sizes, strict=True)
             )
         )

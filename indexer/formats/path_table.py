@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.layout import Integers
 from indexer.names import Split, to_bytes, to_text
+from indexer.schema import Integers
 
 _T = TypeVar("_T", bound=Hashable)
 

@@ -14,11 +14,13 @@ from typing import NamedTuple
 
 from indexer.errors import ShardError, damaged, unsupported
 from indexer.formats.archive import Listing
-from indexer.formats.base import Contents, Format, ScanStream, stored_members
+from indexer.formats.base import ScanStream
 from indexer.formats.grouping import group_samples
-from indexer.layout import Record
+from indexer.formats.offset_tables import OffsetFormat, OffsetScan, stored_members
 from indexer.limits import MAX_METADATA_BYTES, MAX_PATH_BYTES
-from indexer.names import Rules, normalise, to_text
+from indexer.names import normalise, to_text
+from indexer.options import BuildOptions
+from indexer.records import Record
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
 
@@ -164,7 +166,7 @@ def _local_time(date: int, clock: int) -> int:
     return int(time.mktime((*day, clock >> 11, clock >> 5 & 63, (clock & 31) * 2, 0, 0, -1)))
 
 
-class Zip(Format):
+class Zip(OffsetFormat):
     name = "zip"
     suffixes: tuple[str, ...] = (".zip",)
     has_keys = True
@@ -172,9 +174,9 @@ class Zip(Format):
     def recognises(self, head: bytes) -> bool:
         return head.startswith((LOCAL_MAGIC, END_MAGIC))
 
-    def scan(self, stream: ScanStream, rules: Rules) -> Contents | None:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan | None:
         archive = ZipArchive(stream, read_directory(stream))
-        return group_samples(stream, archive.listing, rules)
+        return group_samples(stream, archive.listing, options)
 
     def headers_match(self, stream: ShardStream, record: Record) -> bool:
         for path, offset, _, header in stored_members(stream, record):

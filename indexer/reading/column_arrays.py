@@ -12,8 +12,8 @@ from indexer.database.catalog import Catalog
 from indexer.database.packed import Packed, Tag
 from indexer.database.packed_columns import packed_column
 from indexer.database.rows import ValueKind, stored_integer
-from indexer.layout import Integers
 from indexer.reading.subsets import Subset
+from indexer.schema import Integers
 from indexer.units import counted
 
 _NULL, _INTEGER, _FLOAT, _OBJECT, _UNSIGNED = *map(int, Tag), len(Tag)

@@ -14,11 +14,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.batch import Batch, Spans
+from indexer.batch import Column as BatchColumn
+from indexer.content import Excerpt
+from indexer.decoders.dtypes import as_values
 from indexer.errors import ShardError, TouchedShardError
-from indexer.layout import Encoding, Field, Integers
 from indexer.limits import MAX_FIELD_BYTES
-from indexer.reading.locate import Located, Spans
-from indexer.reading.shards import OpenShards
+from indexer.reading.locate import Located, SpanGroup
+from indexer.reading.shards import OpenShards, StoredBytes
+from indexer.schema import ANY_LENGTH, KEY, Field, Integers, Kind
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.stream import at_once, in_turn
 
@@ -99,7 +103,65 @@ def fetch(source: OpenShards, located: Located) -> Fetched:
     return batch
 
 
-def _fetch_group(batch: Fetched, spans: Spans) -> Group:
+def read_batch(source: OpenShards, locate: Callable[[], Located]) -> Batch:
+    """Safe to call from several threads at once."""
+    located = locate()
+    parts = [
+        BatchColumn(field, _typed(field, values), spans.positions)
+        for spans, group in zip(located.groups, fetch(source, located).groups, strict=True)
+        for field, values in zip(group.fields, group.columns, strict=True)
+    ]
+    parts += (at_once if source.is_remote else in_turn)(_from_own_stream, located.taken)
+    keys = located.keys
+    if keyless := keys.count(None):
+        if keyless < len(keys):
+            having = [at for at, key in enumerate(keys) if key is not None]
+            parts.append(BatchColumn(KEY, [keys[at] for at in having], np.array(having)))
+    elif keys:
+        parts.append(BatchColumn(KEY, keys))
+    return Batch.gathered(len(keys), parts)
+
+
+def unread_batch(source: OpenShards, locate: Callable[[], Located]) -> Batch:
+    located, parts = locate(), []
+    for fields, positions, offsets, sizes in located.groups:
+        shards = list(map(source.__getitem__, located.shards[positions].tolist()))
+        rows = located.rows[positions].tolist()
+        for field, *spans in zip(fields, offsets.T.tolist(), sizes.T.tolist(), strict=True):
+            parts.append(
+                BatchColumn(field, list(map(StoredBytes, shards, rows, *spans)), positions)
+            )
+    for column in located.taken:
+        if isinstance(spans := column.values, Spans) and spans.stream:
+            places = zip(spans.offsets.tolist(), spans.sizes.tolist(), strict=True)
+            column = column._replace(values=[Excerpt(spans.stream, *place) for place in places])
+        parts.append(column)
+    return Batch.gathered(len(located.rows), parts)
+
+
+def _from_own_stream(column: BatchColumn) -> BatchColumn:
+    field, spans, positions = column
+    if not isinstance(spans, Spans):
+        return column
+    offsets, sizes = spans.offsets.tolist(), spans.sizes.tolist()
+    pieces = spans.stream.read_many(offsets, sizes) if spans.stream else []
+    return BatchColumn(field, _typed(field, pieces), positions)
+
+
+def _typed(field: Field, stored: Any) -> Any:
+    """Numbers as arrays. Any other value stays bytes."""
+    if isinstance(stored, np.ndarray):
+        return as_values(stored, field.dtype, (len(stored), *field.shape))
+    if field.kind != Kind.NUMBERS:
+        return stored
+    if ANY_LENGTH not in field.shape:
+        return _typed(
+            field, np.frombuffer(bytearray().join(stored), np.uint8).reshape(len(stored), -1)
+        )
+    return [as_values(np.frombuffer(raw, np.uint8), field.dtype, field.shape) for raw in stored]
+
+
+def _fetch_group(batch: Fetched, spans: SpanGroup) -> Group:
     tensors, shared, rest = _kinds_of_column(spans.fields)
     _refuse_unreadable(batch, spans, shared)
     shards, rows = batch.shards, batch.rows
@@ -117,9 +179,9 @@ def _fetch_group(batch: Fetched, spans: Spans) -> Group:
     return Group(spans.fields, spans.positions.tolist(), columns)
 
 
-def _refuse_unreadable(batch: Fetched, spans: Spans, shared: list[int]) -> None:
+def _refuse_unreadable(batch: Fetched, spans: SpanGroup, shared: list[int]) -> None:
     for field in map(spans.fields.__getitem__, shared):
-        if field.encoding is Encoding.LOST:
+        if field.kind == Kind.LOST:
             raise ShardError(
                 f"cannot be read: {field.dtype}",
                 remedy="Leave it out with fields=.",
@@ -144,7 +206,9 @@ def _kinds_of_column(fields: tuple[Field, ...]) -> tuple[list[int], list[int], l
     shared: list[int] = []
     rest: list[int] = []
     for position, field in enumerate(fields):
-        if field.encoding is Encoding.TENSOR:
+        if field.kind == Kind.TENSOR or (
+            field.kind == Kind.NUMBERS and ANY_LENGTH not in field.shape
+        ):
             tensors.append(position)
         elif not field.is_branch:
             (rest if field.is_flat else shared).append(position)
@@ -154,7 +218,9 @@ def _kinds_of_column(fields: tuple[Field, ...]) -> tuple[list[int], list[int], l
 class _GroupReader:
     """Reads the columns of one group, each by the quickest way that its shards allow."""
 
-    def __init__(self, source: OpenShards, shards: Integers, rows: Integers, spans: Spans) -> None:
+    def __init__(
+        self, source: OpenShards, shards: Integers, rows: Integers, spans: SpanGroup
+    ) -> None:
         self._source, self._shards, self._rows = source, shards, rows
         self._offsets, self._sizes = spans.offsets, spans.sizes
         self._files = source.files
@@ -223,7 +289,7 @@ class _GroupReader:
             if self._may_gather:  # one system call for all fields, where runs take one for each
                 return None
         lengths = np.diff(heads, append=count)
-        spans = Spans((), heads, self._offsets[heads][:, columns], lengths[:, None] * widths)
+        spans = SpanGroup((), heads, self._offsets[heads][:, columns], lengths[:, None] * widths)
         runs = _GroupReader(self._source, self._shards[heads], self._rows[heads], spans)
         runs.prepare()
         own = list(range(len(columns)))

@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from indexer.layout import Integers
 from indexer.reading.shards import Shard
+from indexer.schema import Integers
 from indexer.storage.cache import Cache
 
 

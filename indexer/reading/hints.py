@@ -19,11 +19,11 @@ from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.errors import TdfsError
 from indexer.formats import FORMATS
-from indexer.layout import Encoding, Field
 from indexer.reading.fetch import fetch
 from indexer.reading.labels import SPLIT_NAMES
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
+from indexer.schema import Field, Kind
 from indexer.storage.locations import public
 
 _PROBES = 64
@@ -63,12 +63,12 @@ def option_hints(catalog: Catalog) -> Iterator[str]:
     options = catalog.options
     if options.key and not len(catalog):
         yield f"--key {shlex.quote(options.key)} matches no member's path, so there are no samples"
-    if options.key_field and all(field.encoding is Encoding.FILE for field in catalog.fields):
+    if options.key_field and all(field.kind == Kind.FILE for field in catalog.fields):
         yield "--key-field is for shards of rows; for tars and zips there is --key"
 
 
 def layout_hints(catalog: Catalog, *, has_dotted_names: bool) -> list[str]:
-    files = {f.name[0]: n for f, n in catalog.fields.items() if f.encoding is Encoding.FILE}
+    files = {f.name[0]: n for f, n in catalog.fields.items() if f.kind == Kind.FILE}
     # Each of these layouts gives samples of one file, unless dots in the names lump some together.
     is_grouped = 2 * sum(files.values()) > 3 * len(catalog) and not has_dotted_names
     if catalog.options.key or not files or is_grouped:
@@ -300,5 +300,5 @@ def key_field_hint(shards: OpenShards) -> str | None:
 
 def _may_be_id(field: Field) -> bool:
     is_named = len(field.path) == 1 and str(field.path[0]).lower() in _ID_NAMES
-    is_plain = field.encoding is Encoding.JSON or _ID_DTYPES.fullmatch(field.dtype)
+    is_plain = field.kind == Kind.JSON or _ID_DTYPES.fullmatch(field.dtype)
     return bool(is_named and is_plain and not field.shape)

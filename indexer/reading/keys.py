@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from indexer.database.catalog import Catalog
 from indexer.errors import SampleKeyError
-from indexer.layout import KEY_FIELD, Integers
 from indexer.names import to_text
 from indexer.reading.shards import OpenShards, Shard
+from indexer.schema import KEY_FIELD, Field, Integers
 
 _LISTED_IN_ERRORS = 5
 
@@ -122,3 +122,14 @@ def _by_shard_and_row(shards: OpenShards, key: str) -> list[tuple[int, int]]:
     if number is None or not shards[number].row.samples or shards[number].has_keys:
         return []
     return [(number, int(row))]
+
+
+def error_place(shards: OpenShards, number: int, field: Field | None) -> dict[str, Any]:
+    _, _, row, key = location_of(shards, number)
+    shard = shards[int(shards.catalog.place(np.array([number]))[0][0])]
+    return {
+        "shard": shard.location,
+        "key": key,
+        "row": None if shard.has_keys else row,
+        "field": field and "/".join(field.name),
+    }

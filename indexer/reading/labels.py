@@ -14,9 +14,9 @@ from indexer.database.catalog import Catalog
 from indexer.database.lookup import column_names, look_up
 from indexer.errors import QueryError, TdfsWarning
 from indexer.formats import FORMATS
-from indexer.layout import FieldName
 from indexer.names import folder_of, natural_key, to_text
 from indexer.reading.column_arrays import read_column
+from indexer.schema import FieldName
 from indexer.units import counted
 
 LABEL_FIELD = "label"

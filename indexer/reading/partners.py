@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from indexer.database import query
 from indexer.database.catalog import Catalog
 from indexer.errors import QueryError, reason
-from indexer.layout import Integers
 from indexer.names import to_text
 from indexer.reading.subsets import Subset
+from indexer.schema import Integers
 
 NO_PARTNER = -1
 

@@ -7,8 +7,8 @@ import numpy as np
 from indexer.database.catalog import Catalog
 from indexer.database.query import matching_numbers
 from indexer.database.stopping import ReasonToStop
-from indexer.layout import Integers
 from indexer.reading.subsets import Subset
+from indexer.schema import Integers
 
 _MOST_EARLY_MATCHES = 1 << 16
 
@@ -31,7 +31,7 @@ class Search:
 
     def _matches(self, stop: ReasonToStop) -> Iterator[Integers]:
         # The view goes through the shards by id, and comes to rows without records last.
-        ids, starts, _, has_records = self._catalog.arrays
+        ids, starts, _, has_records, *_ = self._catalog.arrays
         is_in_order = (np.diff(ids) > 0).all() and has_records[np.diff(starts) > 0].all()
         for numbers in matching_numbers(self._catalog, self._condition, stop=stop):
             if is_in_order and self.found < _MOST_EARLY_MATCHES:

@@ -4,16 +4,19 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
+from indexer.batch import Column
 from indexer.database.catalog import Catalog
 from indexer.database.rows import FORMAT_VERSION, Scanned, ShardRow
 from indexer.errors import ShardError, StaleShardError, TouchedShardError, stale
 from indexer.formats import FORMATS, open_and_scan
-from indexer.formats.base import Format
-from indexer.layout import Record
+from indexer.formats.base import Format, Reader, Scan
+from indexer.formats.offset_tables import OffsetFormat
 from indexer.reading.verdicts import keep_verdict, verdict
+from indexer.records import Record
+from indexer.schema import Field, Integers, Selection, is_selected
 from indexer.storage import locations
 from indexer.storage.extents import INDIRECT, ShardStream
 from indexer.storage.gather import FileSet
@@ -26,6 +29,17 @@ from indexer.storage.stream import Origin
 _FEWEST_ROWS_WORTH_A_SCAN = 256
 _MOST_SCANNED_MEMBERS = 200_000
 _LARGEST_SCANNED_SAMPLE = 32 << 10
+
+
+class _OpenReader(NamedTuple):
+    reader: Reader
+    fields: tuple[Field, ...]
+    process: int
+
+
+@lru_cache(1024)
+def _selected(fields: tuple[Field, ...], selection: Selection) -> tuple[Field, ...]:
+    return tuple(field for field in fields if is_selected(field, selection))
 
 
 class OpenShards:
@@ -123,6 +137,7 @@ class Shard:
         self._stream: ShardStream | None = None
         self._checks_rows, self._rows_checked = False, 0
         self._last_checked: Sequence[int] = ()
+        self._opened: _OpenReader | None = None
 
     @property
     def format(self) -> Format:
@@ -154,6 +169,29 @@ class Shard:
             self.close()
             return self.stream_for((row,)).read(offset, size)
 
+    def scan(self) -> Scan:
+        """Of a shard that has a reader."""
+        return self._catalog.scan(self.number)
+
+    def take(self, rows: Integers, selection: Selection) -> list[Column]:
+        """What the shard's reader gives."""
+        try:
+            return self._take(rows, selection)
+        except TouchedShardError:
+            self.close()
+            return self._take(rows, selection)
+
+    def _take(self, rows: Integers, selection: Selection) -> list[Column]:
+        stream, opened = self.stream(), self._opened
+        if opened is None or opened.process != os.getpid():
+            scan = self.scan()
+            reader = self.format.open(stream, scan)
+            opened = self._opened = _OpenReader(reader, tuple(scan.fields), os.getpid())
+        fields = _selected(opened.fields, selection)
+        columns = list(opened.reader.take(rows, fields)) if fields else []
+        stream.origin.check()  # the reader may have answered from a cache
+        return columns
+
     def plain_file(self) -> LocalFile | None:
         """The file, if it has the offsets below `INDIRECT` as they are and no row needs a check."""
         origin = self.stream().origin
@@ -162,7 +200,7 @@ class Shard:
 
     def close(self) -> None:
         """The next read judges the shard afresh."""
-        self._stream = None
+        self._stream = self._opened = None
         if self._outer:
             self._outer.close()
 
@@ -194,12 +232,16 @@ class Shard:
             self.row.inflated_size,
             self.format.decode,
         )
-        is_trusted = (origin.stamp == indexed and not self.row.is_copy) or verdict(
-            self.location, indexed, origin.stamp
-        )
-        if not is_trusted and not self.format.samples_have_headers:
-            self._check_whole(stream)
-        self._checks_rows = not is_trusted and self.format.samples_have_headers
+        self._checks_rows = False
+        is_original = origin.stamp == indexed and not self.row.is_copy
+        # A reader goes by the file's own headers, so only the index's offsets can be out of date.
+        if isinstance(self.format, OffsetFormat) and not (
+            is_original or verdict(self.location, indexed, origin.stamp)
+        ):
+            if self.format.samples_have_headers:
+                self._checks_rows = True
+            else:
+                self._check_whole(stream)
         self._stream, self._last_checked = stream, ()
         return stream
 
@@ -211,6 +253,7 @@ class Shard:
             raise self._no_copy(stream, "its contents are no longer those that were indexed")
 
     def _check_headers(self, stream: ShardStream, records: list[Record]) -> None:
+        assert isinstance(self.format, OffsetFormat)
         if stream.origin.is_remote:
             headers = [
                 (offset - part.header, part.header)
@@ -240,7 +283,7 @@ class Shard:
     def _scans_as_indexed(self, stream: ShardStream) -> bool:
         try:
             _, scanned, contents = open_and_scan(
-                stream.origin, self._access, self._catalog.options.rules, scanner=self.row.scanner
+                stream.origin, self._access, self._catalog.options, scanner=self.row.scanner
             )
         except ShardError:
             return False
@@ -255,3 +298,15 @@ class Shard:
     def _no_copy(self, stream: ShardStream, cause: str) -> StaleShardError:
         self.condemn(stream.origin)
         return stale(self.location, cause)
+
+
+class StoredBytes:
+    """A span of a shard as `Content`, which is read only as far as it is asked for."""
+
+    __slots__ = ("offset", "row", "shard", "size")
+
+    def __init__(self, shard: Shard, row: int, offset: int, size: int) -> None:
+        self.shard, self.row, self.offset, self.size = shard, row, offset, size
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.shard.read(self.row, self.offset + offset, size)

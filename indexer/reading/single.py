@@ -12,11 +12,11 @@ import numpy as np
 
 from indexer.database.records import sample_record
 from indexer.errors import TouchedShardError
-from indexer.layout import Field
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.reading.fetch import Fetched, Group
-from indexer.reading.locate import Selection, chosen_parts
+from indexer.reading.locate import chosen_parts
 from indexer.reading.shards import OpenShards
+from indexer.schema import Field, Selection
 from indexer.storage.extents import INDIRECT
 from indexer.storage.stream import Stream
 

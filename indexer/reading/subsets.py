@@ -15,11 +15,15 @@ from numpy.typing import NDArray
 from indexer.database import query
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow, stored_integer
-from indexer.layout import FieldName, Integers, Layout
 from indexer.names import to_bytes, to_text
 from indexer.permutation import scramble
+from indexer.reading.findings import found_once
+from indexer.reading.shards import OpenShards, Shard
+from indexer.records import Layout
+from indexer.schema import FieldName, Integers
 
 _WORD_BITS = 64
+_BYTES_PER_TAKE = 4 << 20
 _ROWS_PER_QUERY = 65_536
 _BITS_SET = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 _SET_BITS = [[bit for bit in range(8) if byte >> bit & 1] for byte in range(256)]
@@ -170,6 +174,39 @@ def with_keys(catalog: Catalog, keys: Collection[str]) -> tuple[Subset, list[str
     return subset, [to_text(key) for key, found in is_found.items() if not found]
 
 
+def having(shards: OpenShards, choices: Sequence[frozenset[FieldName]]) -> Subset:
+    """The samples that have at least one field of each choice."""
+    catalog = shards.catalog
+
+    def chunks() -> Iterator[Integers]:
+        for number in np.flatnonzero(catalog.arrays.has_reader).tolist():
+            rows = np.arange(shards[number].row.samples)
+            for choice in choices:
+                rows = np.intersect1d(rows, _rows_having(shards[number], choice), True)
+            yield catalog.starts[number] + rows
+
+    return with_fields(catalog, choices) | Subset.of(len(catalog), chunks())
+
+
+def _rows_having(shard: Shard, names: frozenset[FieldName]) -> Integers:
+    """The shard is read only if some of its rows have a field and others may not."""
+    samples = shard.row.samples
+    counts = [count for field, count in shard.scan().fields.items() if field.name in names]
+    if samples in counts or not counts:
+        return np.arange(samples if counts else 0)
+
+    def find() -> Integers:
+        has_any = np.zeros(samples, bool)
+        step = max(1, samples * _BYTES_PER_TAKE // max(1, shard.row.size))
+        for first in range(0, samples, step):
+            rows = np.arange(first, min(first + step, samples))
+            for _, _, positions in shard.take(rows, names):
+                has_any[rows if positions is None else rows[positions]] = True
+        return np.flatnonzero(has_any)
+
+    return found_once(shard, f"rows with {sorted(names)}", find)
+
+
 def with_fields(catalog: Catalog, choices: Sequence[frozenset[FieldName]]) -> Subset:
     """The samples that have at least one field of each choice."""
 
@@ -180,7 +217,7 @@ def with_fields(catalog: Catalog, choices: Sequence[frozenset[FieldName]]) -> Su
 
     def chunks() -> Iterator[Integers]:
         for shard, samples in enumerate(np.diff(catalog.starts).tolist()):
-            used = catalog.sample_layouts(shard)
+            used = {} if catalog.arrays.has_reader[shard] else catalog.sample_layouts(shard)
             fitting = [number for number, layout in used.items() if fits(layout)]
             for rows in _in_steps(samples if fitting else 0):
                 if len(fitting) == len(used):

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from indexer.codecs import codec_of, serial
-from indexer.codecs.cells import ANY_LENGTH
-from indexer.codecs.values import Parse
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
-from indexer.layout import Encoding, Field, FieldName, Layout
+from indexer.decoders import codec_of, serial
+from indexer.decoders.cells import ANY_LENGTH
+from indexer.decoders.values import Parse
 from indexer.oddities import Oddity
 from indexer.reading.column_arrays import column_advice
 from indexer.reading.hints import join_hints, layout_hints, option_hints
+from indexer.records import Layout
+from indexer.schema import Field, FieldName, Kind
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
@@ -134,7 +135,7 @@ def _uncommon_layouts(catalog: Catalog) -> dict[int, int]:
     alike: dict[frozenset[Field], dict[int, int]] = {}
     for layout, samples in catalog.samples_by_layout().items():
         fields = frozenset(part.field for part in catalog.layout(layout) if part.field)
-        if all(field.encoding is Encoding.FILE for field in fields):
+        if all(field.kind == Kind.FILE for field in fields):
             alike.setdefault(fields, {})[layout] = samples
     rarer = sorted(alike.values(), key=lambda uses: -sum(uses.values()))[1:]
     return {layout: samples for uses in rarer for layout, samples in uses.items()}
@@ -158,7 +159,7 @@ def _about_dotted_names(catalog: Catalog) -> list[str]:
     dotted = {
         field.name[0]: samples
         for field, samples in catalog.fields.items()
-        if field.encoding is Encoding.FILE and "." in field.name[0]
+        if field.kind == Kind.FILE and "." in field.name[0]
     }
     most = min(max(1, _RARE_SHARE * len(catalog)), len(catalog) - 1)
     # `cat.1.jpg` and `dog.1.jpg` make few samples, which all have the same numbered fields.

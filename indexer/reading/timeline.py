@@ -11,10 +11,11 @@ import numpy as np
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.formats import open_and_scan
-from indexer.formats.base import Ring
-from indexer.layout import Encoding, Field, FieldName, Integers, Layout
-from indexer.reading.locate import Located, Spans, merged_groups
+from indexer.formats.offset_tables import Ring
+from indexer.reading.locate import Located, SpanGroup, merged_groups
 from indexer.reading.shards import OpenShards
+from indexer.records import Layout
+from indexer.schema import Field, FieldName, Integers, Kind
 
 Shape = tuple[int, ...]
 
@@ -23,7 +24,7 @@ USUAL_IDS: tuple[str | FieldName, ...] = (("collector", "traj_ids"), "episode", 
 USUAL_END: FieldName = ("next", "done")
 
 _DUMP_KEYS = ("storage_metadata", "storage/storage_metadata")  # of a file that only dumps have
-_LISTS = (Encoding.JSON, Encoding.PICKLE, Encoding.PICKLED_ROWS)
+_LISTS = (Kind.JSON, Kind.PICKLE, Kind.PICKLED_ROWS)
 
 
 class _Stretch(NamedTuple):
@@ -126,14 +127,14 @@ def _ring_of(shards: OpenShards, number: int, row: ShardRow, dumps: set[int]) ->
     if row.scanner > 1 or number not in dumps:
         return row.as_ring
     origin = shards[number].stream().origin
-    return open_and_scan(origin, shards.access, catalog.options.rules, scanner=1)[2].ring
+    return open_and_scan(origin, shards.access, catalog.options, scanner=1)[2].ring
 
 
 @lru_cache(1024)
 def _batch_size(layout: Layout, path: tuple[int, ...] = ()) -> Shape:
     branches = {part.field.path: part.field for part in layout if part.field}
     root = branches.get(path)
-    if root is None or root.encoding is not Encoding.STACK:
+    if root is None or root.kind != Kind.STACK:
         return root.shape if root and root.is_branch else ()
     count = sum(len(other) == len(path) + 1 and other[:-1] == path for other in branches)
     member, (dim,) = _batch_size(layout, (*path, 0)), root.shape
@@ -152,7 +153,7 @@ def one_step_each(located: Located, places: Integers) -> Located | None:
         step_fields, parts = cut
         step_sizes = sizes // parts
         starts = offsets + places[positions, None] * (step_sizes * (parts > 1))
-        groups.append(Spans(step_fields, positions, starts, step_sizes))
+        groups.append(SpanGroup(step_fields, positions, starts, step_sizes))
     return located._replace(groups=merged_groups(groups))
 
 
@@ -162,8 +163,8 @@ def _fields_of_a_step(fields: tuple[Field, ...]) -> tuple[tuple[Field, ...], Int
     batch = next((field.shape for field in fields if not field.path), ())
     dims, cut, parts = len(batch), [], []
     for field in fields:
-        is_cut = field.encoding in (Encoding.TENSOR, Encoding.NODE) and field.shape[:dims] == batch
-        is_kept = not field.shape or (field.encoding in _LISTS and field.shape == batch)
+        is_cut = field.kind in (Kind.TENSOR, Kind.NODE) and field.shape[:dims] == batch
+        is_kept = not field.shape or (field.kind in _LISTS and field.shape == batch)
         if dims and not is_cut and not is_kept:
             return None
         names = field.dim_names[dims:] if any(field.dim_names[dims:]) else ()

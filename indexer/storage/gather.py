@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.layout import Integers
+from indexer.schema import Integers
 from indexer.storage.local import LocalFile, State, state_of
 from indexer.storage.pool import PooledFile, borrow, capacity, most_borrowed, statuses
 

@@ -14,8 +14,8 @@ from tdfs.cli import completion, options
 from tdfs.cli.terminal import emit, say
 
 if TYPE_CHECKING:
-    from tdfs.tree import TreeView
-    from tdfs.tree.nodes import Directory, Node
+    from tdfs.mounting.tree import TreeView
+    from tdfs.mounting.tree.nodes import Directory, Node
 
 _CHUNK = 1 << 20
 
@@ -26,7 +26,7 @@ class _MountCommand(options.SourceCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if "--watch" not in args:
             return super().parse_args(ctx, args)
-        from tdfs.fuse.job import WATCH_SECONDS
+        from tdfs.mounting.fuse.job import WATCH_SECONDS
 
         place = args.index("--watch") + 1
         following = args[place] if place < len(args) else ""
@@ -74,8 +74,9 @@ def mount(
     root: str | None,
 ) -> None:
     """Mount shards as a read-only folder, indexing them if need be."""
-    from tdfs.fuse import daemon, mounting
-    from tdfs.fuse.job import Job, watch_seconds
+    from tdfs.mounting import mount as mounting
+    from tdfs.mounting.fuse import daemon
+    from tdfs.mounting.fuse.job import Job, watch_seconds
 
     try:
         seconds = watch_seconds(watch)
@@ -101,7 +102,7 @@ def mount(
 @click.option("--lazy", is_flag=True, help="Detach now, even if files are still open.")
 def unmount(mountpoint: str, lazy: bool) -> None:
     """Unmount, or clear a mount whose process has died."""
-    from tdfs.fuse import mounting
+    from tdfs.mounting import mount as mounting
 
     mounting.unmount(mountpoint, lazy=lazy)
 
@@ -121,7 +122,7 @@ def ls(
     source: str, path: str, long: bool, recursive: bool, view: "TreeView", root: str | None
 ) -> None:
     """List what the mount would show, with no FUSE needed."""
-    from tdfs.tree.nodes import Directory
+    from tdfs.mounting.tree.nodes import Directory
 
     node = _resolve(source, path, view, root, follow_last=False)
     pending = _entries(node, "") if isinstance(node, Directory) else [(path, node)]
@@ -138,7 +139,7 @@ def ls(
 @options.root
 def cat(source: str, path: str, view: "TreeView", root: str | None) -> None:
     """Print a file that the mount would show, with no FUSE needed."""
-    from tdfs.tree.nodes import Directory, File
+    from tdfs.mounting.tree.nodes import Directory, File
 
     file = _resolve(source, path, view, root, follow_last=True)
     if not isinstance(file, File):
@@ -153,7 +154,7 @@ def cat(source: str, path: str, view: "TreeView", root: str | None) -> None:
 def _resolve(
     source: str, path: str, view: "TreeView", root: str | None, follow_last: bool
 ) -> "Node":
-    from tdfs.tree import Tree
+    from tdfs.mounting.tree import Tree
 
     tree = Tree(options.open_source(source, root), view)
     try:
@@ -171,7 +172,7 @@ def _entries(directory: "Directory", prefix: str) -> list[tuple[str, "Node"]]:
 
 
 def _details(name: str, node: "Node") -> str:
-    from tdfs.tree.nodes import Symlink
+    from tdfs.mounting.tree.nodes import Symlink
 
     when = time.strftime("%Y-%m-%d %H:%M", time.localtime(node.mtime))
     target = f" -> {node.text}" if isinstance(node, Symlink) else ""

@@ -121,7 +121,7 @@ def _describe(field: "FieldSummary", total: int) -> tuple[str, str]:
 @options.root
 def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | None) -> None:
     """Show a sample's shard, row, key and paths in the mount."""
-    from tdfs.tree import paths_of, sample_path
+    from tdfs.mounting.tree import paths_of, sample_path
 
     shards = indexer.open_shards(options.open_source(source, root))
     found = options.named_samples(shards, source, sample, is_key=is_key)

@@ -65,7 +65,7 @@ def stats(source: str, names: Sequence[str], as_json: bool, root: str | None) ->
 def _dataset(index: "Index", names: Sequence[str]) -> "IndexedShardDataset":
     """A named field that would stay bytes gets the decoder for its extension, or for images."""
     from tdfs.data.dataset import IndexedShardDataset
-    from tdfs.data.image_decoder import ImageDecoder
+    from tdfs.decoding.image_decoder import ImageDecoder
 
     def is_named(field: indexer.Field) -> bool:
         own = "/".join([*field.name, ""]).replace(".", "/")
@@ -91,7 +91,7 @@ def _dataset(index: "Index", names: Sequence[str]) -> "IndexedShardDataset":
 def _holds_images(index: "Index", name: str) -> bool:
     """Nothing in a TFRecord says which bytes are images, so the first few are tried."""
     from tdfs.data.dataset import IndexedShardDataset
-    from tdfs.data.image_decoder import ImageDecoder
+    from tdfs.decoding.image_decoder import ImageDecoder
 
     def is_image(value: Any) -> bool:
         return any(map(is_image, value)) if isinstance(value, list) else hasattr(value, "shape")

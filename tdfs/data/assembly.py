@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
-from indexer import Encoding, Field
+from indexer import Field, Kind
 from tdfs.data.batches import NotByColumnError, Routes, Samples
 from tdfs.data.collation import collate_values, stack_entries
 from tdfs.data.compat import opaque_stack, unchecked_tensordict
@@ -18,7 +18,7 @@ KeyPath: TypeAlias = tuple[str | int, ...]  # a number stands for a member of a 
 DecodedColumn: TypeAlias = tuple[Field, KeyPath, Any]  # the values are a tensor or a list
 
 _BRANCH = object()
-_PLAIN = Field((), Encoding.NODE)
+_PLAIN = Field((), Kind.NODE)
 
 
 class Decoded(NamedTuple):
@@ -64,7 +64,7 @@ def _only_group(groups: list[Decoded]) -> Decoded:
 
 
 def _has_lazy_stack(group: Decoded) -> bool:
-    return Encoding.STACK in [field.encoding for field, _, _ in group.columns]
+    return Kind.STACK in [field.kind for field, _, _ in group.columns]
 
 
 def _by_column(groups: list[Decoded], keeps_ragged: bool) -> Any:
@@ -147,7 +147,7 @@ class _Nest:
             for key, value in self._children[path].items()
         }
         branch = self._branches.get(path) or _PLAIN
-        if branch.encoding is Encoding.STACK:
+        if branch.kind == Kind.STACK:
             return LazyStackedTensorDict(
                 *(children[number] for number in range(len(children))),
                 stack_dim=branch.shape[0],

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensordict import LazyStackedTensorDict, is_non_tensor
 
-from indexer import KEY_FIELD, DecodeError, Encoding, Field, codec_of, gives_text, is_feature
+from indexer import KEY_FIELD, DecodeError, Field, Kind, codec_of, gives_text, is_feature
 from tdfs.data.batched_dataset import BatchedDataset, Traits, read_from
 from tdfs.data.dataset import IndexedShardDataset
 from tdfs.data.dicts import below, is_node, parts_of
 from tdfs.data.episodes.views import Episodes, Slices, Steps
-from tdfs.data.image_decoder import FieldImages
 from tdfs.data.mixing import Mix
 from tdfs.data.views import Extended, Joined, Narrowed, View
+from tdfs.decoding.image_decoder import FieldImages
 
 _PASSING_FIELDS_ON = (View, Narrowed, Extended, Joined, Steps, Episodes, Slices)
 _MOST_TRIES = 64  # to find a sample that decodes
@@ -98,7 +98,7 @@ def _stored(dataset: IndexedShardDataset) -> Iterator[tuple[str, Field]]:
 
 def _describe(dataset: IndexedShardDataset, name: str, field: Field) -> ShownField:
     parse = dataset._decoder.for_field(field, tuple(name.split("/"))).parse
-    may_be_numeric = field.encoding is Encoding.TENSOR or not (parse is None or gives_text(parse))
+    may_be_numeric = field.kind == Kind.TENSOR or not (parse is None or gives_text(parse))
     stored_as, is_image = "/".join(field.name), codec_of(field).holds_images
     if is_feature(field):  # a TFRecord's bytes are images only if the user says so
         is_image = dataset._decoder.asks_for_images(field, tuple(name.split("/")))

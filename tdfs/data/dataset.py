@@ -27,12 +27,12 @@ from tdfs.data.added_columns import ArrayColumn
 from tdfs.data.arguments import NamedFunction
 from tdfs.data.batched_dataset import BatchedDataset, Traits
 from tdfs.data.batches import Samples
-from tdfs.data.decoding import Decode, Decoder
 from tdfs.data.history import Renewal
 from tdfs.data.pipeline import Recipe, make_recipe, read, read_in_runs, top_names
 from tdfs.data.scope import Scope
 from tdfs.data.single import SingleReader
 from tdfs.data.steps import TopNames, Transform
+from tdfs.decoding.fields import Decode, Decoder
 
 
 class IndexedShardDataset(BatchedDataset):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from indexer import Encoding, Field, FieldName, QueryError
+from indexer import Field, FieldName, Kind, QueryError
 
 
 def nested_names(fields: Iterable[Field]) -> dict[FieldName, FieldName]:
@@ -12,10 +12,10 @@ def nested_names(fields: Iterable[Field]) -> dict[FieldName, FieldName]:
     for field in fields:
         if field.is_flat:
             name = ".".join(field.name)
-            if field.encoding is Encoding.CELL:  # as TFRecord's `image/encoded`
+            if field.kind == Kind.CELL:  # as TFRecord's `image/encoded`
                 name = name.replace("/", ".")
             full[field.name] = short[field.name] = tuple(name.split("."))
-            if field.encoding is Encoding.FILE:
+            if field.kind == Kind.FILE:
                 stem = name.removesuffix(".gz").rpartition(".")[0]
                 short[field.name] = tuple(stem.split(".")) if stem else field.name
     clashing = _clashing(short)

@@ -18,7 +18,6 @@ from indexer import (
     LABEL_FIELD,
     Column,
     DecodeError,
-    Encoding,
     Fetched,
     Field,
     FieldName,
@@ -26,6 +25,7 @@ from indexer import (
     FolderLabels,
     Group,
     Integers,
+    Kind,
     Labels,
     OpenShards,
     PickleNeededError,
@@ -39,16 +39,16 @@ from indexer import (
 )
 from tdfs.data.assembly import Decoded, KeyPath, assemble
 from tdfs.data.batches import Routes, Samples
-from tdfs.data.decoding import Decoder, FieldDecoder
-from tdfs.data.image_decoder import FieldImages
 from tdfs.data.naming import check_distinct, nested_names
 from tdfs.data.places import pass_places, take_seeds
-from tdfs.data.rates import rate_names, with_rates
 from tdfs.data.tensors import flat_key, from_arrays, from_bytes
+from tdfs.decoding.fields import Decoder, FieldDecoder
+from tdfs.decoding.image_decoder import FieldImages
+from tdfs.decoding.rates import rate_names, with_rates
 
 _RUN_BYTES = 4 << 20  # as stored
-_KEY = Field((KEY_FIELD,), Encoding.FILE)
-_LABEL = Field((LABEL_FIELD,), Encoding.FILE)
+_KEY = Field((KEY_FIELD,), Kind.FILE)
+_LABEL = Field((LABEL_FIELD,), Kind.FILE)
 
 
 class Recipe(NamedTuple):
@@ -227,7 +227,7 @@ def _decode_column(
     if stored_as and set(map(len, column)) == {stored_as.size}:
         whole = np.frombuffer(bytearray().join(column), np.uint8)
         return from_bytes(whole, stored_as.dtype.name, (len(column), *stored_as.shape))
-    is_non_tensor = not makes_tensors and field.encoding is not Encoding.NESTED
+    is_non_tensor = not makes_tensors and field.kind != Kind.NESTED
     join: Callable[[list[Any]], Any] = from_arrays
     if isinstance(parse, FieldImages):
         parse, join = parse.column(len(column), seeds and [seeds[at] for at in positions])
@@ -246,7 +246,7 @@ def _decode_column(
 
 
 def _non_tensor(field: Field, value: Any, row: int) -> Any:
-    if field.encoding is Encoding.PICKLED_ROWS:
+    if field.kind == Kind.PICKLED_ROWS:
         value = copy.deepcopy(value[row])
     return _stack_along(value, field.shape) if field.shape else value
 

@@ -8,11 +8,11 @@ import numpy as np
 from indexer import KEY_FIELD, Field, SingleFetcher
 from tdfs.data.assembly import assemble
 from tdfs.data.compat import opaque_node
-from tdfs.data.decoding import FieldDecoder
 from tdfs.data.dicts import FieldKey
 from tdfs.data.pipeline import Recipe, decode, read
 from tdfs.data.places import pass_places
 from tdfs.data.tensors import as_sample
+from tdfs.decoding.fields import FieldDecoder
 
 
 class SingleReader:

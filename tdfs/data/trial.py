@@ -13,10 +13,10 @@ import numpy as np
 from indexer import (
     EXTENSIONS_BY_DECODER,
     Column,
-    Encoding,
     Field,
     FieldName,
     Integers,
+    Kind,
     MissingExtraError,
     OpenShards,
     Parse,
@@ -31,7 +31,7 @@ from indexer import (
     real_failure,
     reason,
 )
-from tdfs.data.decoding import Decoder
+from tdfs.decoding.fields import Decoder
 
 _MOST_IN_A_TASK, _FEWEST_IN_A_TASK = 2048, 32
 _TASKS_FOR_A_CORE = 8
@@ -102,7 +102,7 @@ class Trial:
         names = set()
         for field, samples in self._shards.catalog.fields.items():
             try:
-                if _parser(field) or field.encoding is Encoding.LOST:
+                if _parser(field) or field.kind == Kind.LOST:
                     names.add(field.name)
             except MissingExtraError as error:
                 self.untried["/".join(field.name), str(error)] += samples

@@ -5,8 +5,8 @@ from contextlib import suppress
 from indexer import (
     NAMED_CODECS,
     Content,
-    Encoding,
     Field,
+    Kind,
     MissingExtraError,
     ValueMaker,
     duration,
@@ -49,7 +49,7 @@ def media_panel(file: Content, extension: str, detail: Detail) -> Panel:
 def _add_waveform(panel: Panel, file: Content, detail: Detail) -> None:
     seconds = duration(file)
     panel.label += f", {seconds:.1f} s"
-    parse = NAMED_CODECS["audio"].parser(Field((), Encoding.FILE), ValueMaker())
+    parse = NAMED_CODECS["audio"].parser(Field((), Kind.FILE), ValueMaker())
     if parse and 0 < seconds <= _MOST_DRAWN_SECONDS:
         frames, rate = parse(file.read(0, file.size))
         panel.label += f", {rate:,} Hz"

@@ -14,9 +14,9 @@ import numpy as np
 from indexer import (
     Content,
     ContentFile,
-    Encoding,
     Field,
     InMemory,
+    Kind,
     Located,
     OpenShards,
     PickleNeededError,
@@ -33,10 +33,10 @@ from indexer import (
     naming_pointers,
     peek,
 )
+from tdfs.mounting.tree.nodes import StoredFile
 from tdfs.rendering.arrays import LazyArray, array_panel
 from tdfs.rendering.panels import MOST_READ_BYTES, Detail, Panel, Sheet, explained
 from tdfs.rendering.recognition import file_panel, value_panels
-from tdfs.tree.nodes import StoredFile
 
 _GZIP_ROOM = 16  # times the bytes that are parsed, for files such as images
 _GZIP_NOTE = "It is too large to decompress."
@@ -90,7 +90,7 @@ class StoredField(NamedTuple):
 
     def _panels(self, detail: Detail) -> Iterator[Panel]:
         field, codec, extension = self.field, codec_of(self.field), extension_of(self.field)
-        if field.encoding is Encoding.LOST:
+        if field.kind == Kind.LOST:
             raise ValueError(field.dtype)
         file: Content = self.file
         if is_gzipped(field):

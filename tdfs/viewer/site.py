@@ -23,12 +23,12 @@ from indexer import (
     samples_with_key,
     summarise,
 )
+from tdfs.mounting.tree import paths_of
+from tdfs.mounting.tree.nodes import numbered
 from tdfs.rendering.markup import html_of, stylesheet
 from tdfs.rendering.over_time import episode_sheet
 from tdfs.rendering.panels import CARD, PAGE, Detail, Panel, Sheet
 from tdfs.rendering.stored import StoredField, stored_fields, stored_sheet
-from tdfs.tree import paths_of
-from tdfs.tree.nodes import numbered
 from tdfs.viewer.background import Errand, Errands
 from tdfs.viewer.downloads import file_response
 from tdfs.viewer.episode_list import EpisodeList, has_episodes, list_episodes

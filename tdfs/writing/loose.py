@@ -9,9 +9,9 @@ from pathlib import Path
 from indexer import (
     MAX_FIELD_BYTES,
     MAX_PATH_DEPTH,
-    Encoding,
     Field,
     Integers,
+    Kind,
     SortedFiles,
     SourceError,
     Split,
@@ -46,7 +46,7 @@ class LooseFiles:
         for number in positions.tolist():
             key = self._listing.key(number)
             suffixes = self._listing.suffixes(key)
-            fields = tuple(Field((suffix[1:],), Encoding.FILE) for suffix in suffixes)
+            fields = tuple(Field((suffix[1:],), Kind.FILE) for suffix in suffixes)
             data = [_read(self._folder / f"{key}{suffix}") for suffix in suffixes]
             try:
                 yield self._stored.sample(fields, data, key=key, number=number)

@@ -17,9 +17,9 @@ from indexer import (
     MAX_MDS_HEADER_BYTES,
     MAX_TENSOR_DIMS,
     Branch,
-    Encoding,
     Field,
     FileBytes,
+    Kind,
     Opaque,
     RawNestedTensor,
     RawTensor,
@@ -154,7 +154,7 @@ class _Flattener:
 
     def _opened(self, file: FileBytes) -> Any:
         """A file stays its bytes if MDS has an encoding for them, and is decoded if not."""
-        field = Field((f".{file.extension.lower()}",), Encoding.FILE)
+        field = Field((f".{file.extension.lower()}",), Kind.FILE)
         codec = codec_of(field)
         if codec.holds_images:
             return _image(file.extension, from_stored(field, bytes)(file.data))
@@ -213,5 +213,5 @@ def image_list(extension: str, files: list[bytes]) -> MdsValue:
 
 def _image(extension: str, data: bytes) -> MdsValue:
     """Readers open an image by its content, so these two encodings serve for every format."""
-    codec = codec_of(Field((f".{extension.lower()}",), Encoding.FILE))
+    codec = codec_of(Field((f".{extension.lower()}",), Kind.FILE))
     return MdsValue("jpeg" if codec is FILE_CODECS["jpg"] else "png", data)

@@ -11,10 +11,10 @@ import numpy as np
 from indexer import (
     KEY_FIELD,
     Branch,
-    Encoding,
     Field,
     FieldName,
     Integers,
+    Kind,
     Opaque,
     OpenShards,
     Permutation,
@@ -174,7 +174,7 @@ class StoredSamples:
         return Sample(content, key, number, is_copy=True)
 
     def _value(self, field: Field, raw: bytes, row: int) -> Typed | MdsValue:
-        if self._keeps_mds and field.encoding is Encoding.MDS and field.path != (KEY_FIELD,):
+        if self._keeps_mds and field.kind == Kind.MDS and field.path != (KEY_FIELD,):
             return MdsValue(field.dtype, raw)
         with blaming(field.path):
             try:

@@ -15,7 +15,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, BinaryIO, TypeAlias
 
-from indexer import LEAF_SUFFIX, META, Encoding, Field, escape_key
+from indexer import LEAF_SUFFIX, META, Field, Kind, escape_key
 from tdfs.writing.scratch import CHUNK, Scratch
 from tdfs.writing.target import ClashError, FieldPath, Sample, Settings, Target
 from tdfs.writing.tdz_batch import DenseRows, dense_rows
@@ -32,7 +32,7 @@ _END_RECORDS = 56 + 20 + 22
 _LONGEST_ROW_FOLDER = "2147483647/"
 _GROWTH_BY_STACKING = 32  # of a field's metadata, when it gains the dimension of the rows
 _NEXT_TEXT = b"\n"  # between JSON values in the scratch file, none of which holds one
-_LAZY_ROOT = Field((), Encoding.STACK, "", (0,), (None,))
+_LAZY_ROOT = Field((), Kind.STACK, "", (0,), (None,))
 _STACKED_PICKLE = "pickle.pkl"
 _MODULES = {
     "TensorDict": "_td",
@@ -158,7 +158,7 @@ class TdzTarget(Target[Row]):
 
     def _values(self, cell: int, field: Field, rows: int) -> Iterator[Chunks]:
         """Each row's part of a cell."""
-        if field.encoding is Encoding.JSON:
+        if field.kind == Kind.JSON:
             return ([text] for text in b"".join(self._scratch.read(cell)).split(_NEXT_TEXT))
         return (self._scratch.read(cell, row, rows) for row in range(rows))
 
@@ -170,11 +170,11 @@ class TdzTarget(Target[Row]):
         cells = range(position, len(self._scratch), len(columns.fields))
         if position in columns.ragged:
             shapes = chain.from_iterable(row[position].shape for row in self._rows)
-            field = field._replace(encoding=Encoding.NESTED, shape=(len(field.shape), *shapes))
+            field = field._replace(kind=Kind.NESTED, shape=(len(field.shape), *shapes))
         else:
             names = (None, *field.dim_names) if field.dim_names else ()
             field = field._replace(shape=(len(self._rows), *field.shape), dim_names=names)
-        if field.encoding is Encoding.JSON:
+        if field.kind == Kind.JSON:
             texts = (bytes(c).replace(_NEXT_TEXT, b",") for c in self._joined(cells, _NEXT_TEXT))
             return field, chain([b"["], texts, [b"]"])
         return field, self._joined(cells, b"")
@@ -212,7 +212,7 @@ def _overhead(fields: tuple[Field, ...]) -> int:
 
 def _overhead_by_column(columns: ColumnLayout, rows: int) -> int:
     fields = columns.fields
-    commas = rows * sum(field.encoding is Encoding.JSON for field in fields)
+    commas = rows * sum(field.kind == Kind.JSON for field in fields)
     shape_tables = sum(
         _overhead((fields[0], fields[at]._replace(path=("/".join(fields[at].name),))))
         + 8 * rows * len(fields[at].shape)
@@ -236,7 +236,7 @@ def _saved_files(cells: Iterable[tuple[Field, Chunks]], top: str) -> Iterator[tu
             metas[field.path[:-1]][1][key] = _entry(field)
         if field.is_branch:
             metas[field.path] = f"{path}/" if field.path else top, _branch_meta(field)
-        elif field.encoding in (Encoding.TENSOR, Encoding.NESTED):
+        elif field.kind in (Kind.TENSOR, Kind.NESTED):
             yield from _tensor_files(path, field, chunks)
         else:
             yield from _non_tensor_files(f"{path}/", field, chunks)
@@ -246,7 +246,7 @@ def _saved_files(cells: Iterable[tuple[Field, Chunks]], top: str) -> Iterator[tu
 
 def _class_of(field: Field) -> str:
     if field.is_branch:
-        return "TensorDict" if field.encoding is Encoding.NODE else "LazyStackedTensorDict"
+        return "TensorDict" if field.kind == Kind.NODE else "LazyStackedTensorDict"
     return "NonTensorStack" if field.shape else "NonTensorData"
 
 
@@ -257,9 +257,9 @@ def _type_meta(field: Field) -> dict[str, Any]:
 
 def _entry(field: Field) -> dict[str, Any]:
     """What the parent's metadata says of the field."""
-    if field.encoding not in (Encoding.TENSOR, Encoding.NESTED):
+    if field.kind not in (Kind.TENSOR, Kind.NESTED):
         return {"type": _class_of(field)}
-    shape, is_nested = field.shape, field.encoding is Encoding.NESTED
+    shape, is_nested = field.shape, field.kind == Kind.NESTED
     if is_nested:
         shape = (len(shape) - 1) // shape[0], shape[0]
     dtype = f"torch.{field.dtype}"
@@ -268,17 +268,17 @@ def _entry(field: Field) -> dict[str, Any]:
 
 def _branch_meta(field: Field) -> dict[str, Any]:
     meta = _type_meta(field)
-    if field.encoding is Encoding.STACK:
+    if field.kind == Kind.STACK:
         return meta | {"stack_dim": field.shape[0], "stack_dim_name": field.dim_names[0]}
     names = {"_names": field.dim_names} if any(field.dim_names) else {}
     return meta | {"shape": field.shape, "device": "cpu", **names}
 
 
 def _tensor_files(path: str, field: Field, chunks: Chunks) -> Iterator[tuple[str, Chunks]]:
-    if field.encoding is Encoding.NESTED:
+    if field.kind == Kind.NESTED:
         table = field.shape[1:]
         yield f"{path}.shape{LEAF_SUFFIX}", [struct.pack(f"<{len(table)}q", *table)]
-    if field.encoding is Encoding.NESTED or 0 not in field.shape:
+    if field.kind == Kind.NESTED or 0 not in field.shape:
         yield path + LEAF_SUFFIX, chunks
 
 
@@ -288,7 +288,7 @@ def _non_tensor_files(folder: str, field: Field, chunks: Chunks) -> Iterator[tup
         meta |= {"stack_dim": 0, "device": None}
     else:
         meta |= {"_metadata": None, "_is_non_tensor": True}
-    if field.encoding is Encoding.JSON:
+    if field.kind == Kind.JSON:
         opening = json.dumps(meta).removesuffix("}") + ', "data": '
         yield folder + META, chain([opening.encode()], chunks, [b"}"])
         return

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import KEY_FIELD, Encoding, Field, Opaque, to_json
+from indexer import KEY_FIELD, Field, Kind, Opaque, to_json
 from tdfs.writing.target import FieldPath, RefusedSampleError
 from tdfs.writing.tdz_rows import MAX_JSON_BYTES, Row
 from tdfs.writing.typed import typed
@@ -66,11 +66,11 @@ def _cells(field: Field, value: Any, rows: int) -> Cells | None:
     import tensordict
     import torch
 
-    if field.encoding is Encoding.NODE and isinstance(value, tensordict.TensorDict):
+    if field.kind == Kind.NODE and isinstance(value, tensordict.TensorDict):
         return np.empty((rows, 0), np.uint8)
-    if field.encoding is Encoding.JSON and tensordict.utils.is_non_tensor(value):
+    if field.kind == Kind.JSON and tensordict.utils.is_non_tensor(value):
         return _texts(field, value, rows)
-    if field.encoding is not Encoding.TENSOR or not isinstance(value, torch.Tensor):
+    if field.kind != Kind.TENSOR or not isinstance(value, torch.Tensor):
         return None
     if value.is_nested or value.layout is not torch.strided or value.shape != (rows, *field.shape):
         return None

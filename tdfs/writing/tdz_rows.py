@@ -18,9 +18,9 @@ from indexer import (
     META,
     RESERVED_KEYS,
     Branch,
-    Encoding,
     Field,
     FileBytes,
+    Kind,
     Opaque,
     RawNestedTensor,
     RawTensor,
@@ -64,22 +64,22 @@ def _cells(path: FieldPath, value: Any, allow_pickle: bool) -> Iterator[tuple[Fi
         check_depth(path)
         match _without_files(typed(value), allow_pickle):
             case Branch() as node:
-                yield Field(path, Encoding.NODE, "", node.batch, node.dim_names), b""
+                yield Field(path, Kind.NODE, "", node.batch, node.dim_names), b""
                 for key in sorted(node.children):
                     cells = list(_cells((*path, key), node.children[key], allow_pickle))
                     with blaming((*path, key)):
                         _check_key(key, *cells[0], node)
                     yield from cells
             case Stack(members, dim, dim_name):
-                yield Field(path, Encoding.STACK, "", (dim,), (dim_name,)), b""
+                yield Field(path, Kind.STACK, "", (dim,), (dim_name,)), b""
                 for number, member in enumerate(members):
                     yield from _cells((*path, number), member, allow_pickle)
             case RawTensor(dtype, shape, data):
                 if len(shape) >= MAX_TENSOR_DIMS:
                     raise ValueError(f"it has {MAX_TENSOR_DIMS} dimensions or more")
-                yield Field(path, Encoding.TENSOR, dtype, shape), data
+                yield Field(path, Kind.TENSOR, dtype, shape), data
             case RawNestedTensor(dtype, table, data):
-                yield Field(path, Encoding.NESTED, dtype, table), data
+                yield Field(path, Kind.NESTED, dtype, table), data
             case Opaque() as opaque:
                 encoding, data = _non_tensor(opaque, allow_pickle)
                 yield Field(path, encoding, "", opaque.batch), data
@@ -91,15 +91,15 @@ def _without_files(value: Typed, allow_pickle: bool) -> Typed:
         return typed(pixels(value.value))
     if not isinstance(value, FileBytes):
         return value
-    field = Field((f".{value.extension.lower()}",), Encoding.FILE)
+    field = Field((f".{value.extension.lower()}",), Kind.FILE)
     if read_pixels := codec_of(field).pixels:
         return typed(from_stored(field, read_pixels)(value.data))
     return decoded(field, value.data, allow_pickle)
 
 
-def _non_tensor(opaque: Opaque, allow_pickle: bool) -> tuple[Encoding, bytes]:
+def _non_tensor(opaque: Opaque, allow_pickle: bool) -> tuple[str, bytes]:
     try:
-        return Encoding.JSON, to_json(opaque.value)
+        return Kind.JSON, to_json(opaque.value)
     except TypeError as error:
         if not allow_pickle:
             is_bytes = isinstance(opaque.value, bytes | bytearray | memoryview)
@@ -108,23 +108,23 @@ def _non_tensor(opaque: Opaque, allow_pickle: bool) -> tuple[Encoding, bytes]:
                 f"{error}, so a .tdz would have to pickle it. {remedy}, or pass {ALLOW_PICKLE}."
             ) from None
     if opaque.batch:
-        return Encoding.PICKLE, pickle.dumps(opaque.value)
-    return Encoding.PICKLED_DATA, pickle.dumps({"data": opaque.value})
+        return Kind.PICKLE, pickle.dumps(opaque.value)
+    return Kind.PICKLED_DATA, pickle.dumps({"data": opaque.value})
 
 
 def _check_key(key: str, field: Field, data: bytes, parent: Branch) -> None:
     if key in RESERVED_KEYS or (key == "_names" and parent.dim_names):
         raise ValueError("tensordict keeps this name for its own metadata; rename the field")
-    is_folder = field.encoding not in (Encoding.TENSOR, Encoding.NESTED)
+    is_folder = field.kind not in (Kind.TENSOR, Kind.NESTED)
     stem = key.removesuffix(LEAF_SUFFIX)
     if (is_folder and (key == META or (stem != key and stem in parent.children))) or (
-        field.encoding is Encoding.NESTED and f"{key}.shape" in parent.children
+        field.kind == Kind.NESTED and f"{key}.shape" in parent.children
     ):
         raise ValueError("a .tdz needs this name for another file; rename the field")
     path = "/".join(escape_key(str(step)) for step in field.path)
     if len(path.encode()) > MAX_PATH_BYTES // 2:
         raise ValueError(f"its name is over the limit of {MAX_PATH_BYTES // 2} bytes")
-    limit = MAX_JSON_BYTES if field.encoding is Encoding.JSON else MAX_FIELD_BYTES
+    limit = MAX_JSON_BYTES if field.kind == Kind.JSON else MAX_FIELD_BYTES
     if len(data) > limit:
         raise ValueError(f"it is over the limit of {limit} bytes")
 
@@ -145,7 +145,7 @@ class ColumnLayout:
         lengths = {
             position: length
             for position, field in enumerate(row.fields)
-            if field.encoding is Encoding.JSON and not field.shape
+            if field.kind == Kind.JSON and not field.shape
             if (length := _list_length(row.data[position])) is not None
         }
         return cls(row.fields, frozenset(), lengths, _json_bytes(row))
@@ -170,8 +170,8 @@ class ColumnLayout:
 def _can_stack(fields: tuple[Field, ...]) -> bool:
     batches = _batches(fields)
     return all(
-        field.encoding in (Encoding.NODE, Encoding.TENSOR)
-        or (field.encoding is Encoding.JSON and field.shape == batches.get(field.path[:-1]))
+        field.kind in (Kind.NODE, Kind.TENSOR)
+        or (field.kind == Kind.JSON and field.shape == batches.get(field.path[:-1]))
         for field in fields
     )
 
@@ -185,7 +185,7 @@ def _ragged(first: tuple[Field, ...], other: tuple[Field, ...]) -> frozenset[int
     differing = [at for at, field in enumerate(first) if field != other[at]]
     for one, another in ((first[at], other[at]) for at in differing):
         if (
-            one.encoding is not Encoding.TENSOR
+            one.kind != Kind.TENSOR
             or one._replace(shape=another.shape) != another
             or len(one.shape) != len(another.shape)
             or 0 in one.shape + another.shape
@@ -197,7 +197,7 @@ def _ragged(first: tuple[Field, ...], other: tuple[Field, ...]) -> frozenset[int
 
 
 def _batches(fields: tuple[Field, ...]) -> dict[FieldPath, tuple[int, ...]]:
-    return {field.path: field.shape for field in fields if field.encoding is Encoding.NODE}
+    return {field.path: field.shape for field in fields if field.kind == Kind.NODE}
 
 
 def _list_length(text: bytes) -> int | None:
@@ -206,4 +206,4 @@ def _list_length(text: bytes) -> int | None:
 
 def _json_bytes(row: Row) -> int:
     cells = zip(row.fields, row.data, strict=True)
-    return sum(len(data) + 1 for field, data in cells if field.encoding is Encoding.JSON)
+    return sum(len(data) + 1 for field, data in cells if field.kind == Kind.JSON)

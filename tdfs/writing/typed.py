@@ -68,7 +68,7 @@ def branch_of(entries: Mapping[Any, Any]) -> Branch:
 
 def decoded(field: Field, data: bytes, allow_pickle: bool) -> Typed:
     """What the Dataset would decode from a file."""
-    from tdfs.data.decoding import Decoder
+    from tdfs.decoding.fields import Decoder
 
     parse = Decoder(True, allow_pickle).for_field(field, field.name).parse
     try:

@@ -14,7 +14,7 @@ from indexer.errors import ShardError, SourceError, StaleShardError, TdfsWarning
 from indexer.index import open_shards
 from indexer.reading.summary import summarise
 from tdfs import Index, build_index
-from tdfs.tree import Tree
+from tdfs.mounting.tree import Tree
 from tests.support.servers import FileServer
 from tests.support.shards import numbered_tar, overwrite, write_tar, write_zip
 from tests.support.tools import run, tdfs

@@ -14,11 +14,11 @@ import tifffile
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from indexer.codecs import images
-from indexer.layout import Encoding, Field
+from indexer.decoders import images
+from indexer.schema import Field, Kind
 from tdfs import DecodeError, ImageDecoder, IndexedShardDataset, TdfsWarning
-from tdfs.data.crops import random_box
-from tdfs.data.decoding import Decoder
+from tdfs.decoding.crops import random_box
+from tdfs.decoding.fields import Decoder
 from tests.support.photos import distance, photo, ruler, saved
 from tests.support.shards import write_tar
 from tests.support.tools import FIXTURES
@@ -310,7 +310,7 @@ def test_mds_pixels_and_lists():
 
     def decoded(encoding, raw):
         decoder = Decoder({"x": ImageDecoder(8)}, allow_pickle=False)
-        return decoder.for_field(Field(("x",), Encoding.MDS, encoding), ("x",)).parse(raw)
+        return decoder.for_field(Field(("x",), Kind.MDS, encoding), ("x",)).parse(raw)
 
     results = [decoded("pil", pixels), decoded("png", png), *decoded("list[png]", listed)]
     assert [distance(result, image, (8, 8)) < 1 for result in results] == [True] * 4

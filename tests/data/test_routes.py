@@ -13,8 +13,8 @@ from indexer.reading.fetch import fetch
 from indexer.reading.locate import locate
 from tdfs import Index, IndexedShardDataset, collate, mix
 from tdfs.data.assembly import assemble
-from tdfs.data.decoding import Decoder
 from tdfs.data.pipeline import decode, make_recipe
+from tdfs.decoding.fields import Decoder
 from tests.support.shards import numbered_tar, rollout, write_samples
 
 

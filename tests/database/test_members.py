@@ -4,7 +4,7 @@ import pytest
 
 from indexer.database.catalog import Catalog
 from tdfs import build_index
-from tdfs.tree import Tree
+from tdfs.mounting.tree import Tree
 from tests.support.shards import write_tar
 
 

@@ -13,7 +13,7 @@ from indexer.building.verify import verify
 from indexer.errors import QueryError, ShardError, StaleShardError, TdfsWarning
 from indexer.index import open_shards
 from tdfs import Index, IndexedShardDataset, build_index
-from tdfs.tree import Tree, paths_of
+from tdfs.mounting.tree import Tree, paths_of
 from tests.support.shards import copy_case, overwrite, write_tar, write_zip
 from tests.support.tools import tdfs
 

@@ -10,11 +10,10 @@ import pytest
 
 from indexer.building.discover import FoundShard
 from indexer.building.scan import scan_shard
-from indexer.database.rows import Options
 from indexer.formats import open_and_scan
 from indexer.index import open_shards
-from indexer.names import Rules
 from indexer.oddities import Oddity
+from indexer.options import BuildOptions
 from indexer.reading.summary import summarise
 from indexer.storage import open_origin
 from indexer.storage.locations import Access
@@ -51,7 +50,10 @@ def test_dot_folders_below_the_shared_one_hold_no_samples(names, keys, folder):
 def test_a_shard_can_be_scanned_as_it_was_for_format_1(folder):
     tar = tar_of(folder, ["1.x", ".git/2.x", "a/" * 300 + "3.x"])
     assert (
-        open_and_scan(open_origin(str(tar), Access()), Access(), Rules(), scanner=1)[2].samples == 3
+        open_and_scan(open_origin(str(tar), Access()), Access(), BuildOptions(), scanner=1)[
+            2
+        ].samples
+        == 3
     )
 
 
@@ -146,7 +148,7 @@ def test_scanning_leaves_nothing_for_the_collector(folder):
         *FIXTURES.glob("format-1/*.t*"),
         *FIXTURES.glob("mds/*/shard.00000*"),
     ]
-    options = Options(hashes=True, columns={"label": "cls"}, on_error="skip")
+    options = BuildOptions(hashes=True, columns={"label": "cls"}, on_error="skip")
     for shard in shards:  # the first time imports things
         scan_shard(FoundShard("a", str(shard)), options, Access())
     gc.collect()

@@ -12,7 +12,7 @@ from indexer.formats import open_and_scan
 from indexer.formats import tar as tar_format
 from indexer.formats.tar import bulk
 from indexer.formats.tar.entry import EntryReader
-from indexer.names import Rules
+from indexer.options import BuildOptions
 from indexer.storage.local import LocalFile
 from indexer.storage.locations import Access
 from tdfs import Index, TdfsError
@@ -54,10 +54,10 @@ def scan(monkeypatch):
         entries, calls = [], Counter()
         group, read = tar_format.group_samples, EntryReader.read
 
-        def recording(stream, listing, rules):
+        def recording(stream, listing, options):
             numbers = listing.offsets, listing.sizes, listing.modes, listing.mtimes, listing.headers
             entries.extend(zip(listing.names, *numbers, strict=True))
-            return group(stream, listing, rules)
+            return group(stream, listing, options)
 
         with monkeypatch.context() as patch:
             patch.setattr(tar_format, "group_samples", recording)
@@ -65,7 +65,7 @@ def scan(monkeypatch):
             if not in_bulk:
                 patch.setattr(bulk.Walker, "walk", lambda *_: None)
             try:
-                open_and_scan(LocalFile(str(tar)), Access(), Rules())
+                open_and_scan(LocalFile(str(tar)), Access(), BuildOptions())
             except TdfsError as error:
                 return str(error), calls.total()
         return entries, calls.total()

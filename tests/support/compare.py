@@ -8,8 +8,8 @@ from tensordict import LazyStackedTensorDict, is_tensorclass
 from tensordict.utils import is_non_tensor
 
 from tdfs import Index
-from tdfs.tree import Tree
-from tdfs.tree.nodes import Directory, File, Symlink
+from tdfs.mounting.tree import Tree
+from tdfs.mounting.tree.nodes import Directory, File, Symlink
 
 _STEP = 1 << 22
 

@@ -8,11 +8,12 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from indexer.codecs.extras import import_extra
 from indexer.errors import unsupported
-from indexer.formats.base import Contents, Format, ScanStream
-from indexer.layout import Record
-from indexer.names import Rules
+from indexer.extras import import_extra
+from indexer.formats.base import ScanStream
+from indexer.formats.offset_tables import OffsetFormat, OffsetScan
+from indexer.options import BuildOptions
+from indexer.records import Record
 from indexer.storage.extents import Extent, ShardStream
 from indexer.storage.stream import Stream
 
@@ -23,7 +24,7 @@ _PARQUET, _ENCRYPTED_PARQUET = b"PAR1", b"PARE"
 _ARROW_FILE, _ARROW_MESSAGE = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
 
-class _Columnar(Format):
+class _Columnar(OffsetFormat):
     """Imports pyarrow only to scan a shard, or to decode a column that is not in the cache."""
 
     gives_way = True
@@ -31,7 +32,7 @@ class _Columnar(Format):
     @abstractmethod
     def _source(self, file: "LentFile") -> "RowSource": ...
 
-    def scan(self, stream: ScanStream, rules: Rules) -> Contents:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
         import_extra("pyarrow", "parquet")
         from indexer.formats.columnar.scan import scan_rows
         from indexer.formats.columnar.source import LentFile
@@ -69,10 +70,10 @@ class Parquet(_Columnar):
     def has_end(self, file: Stream) -> bool:
         return file.size >= 12 and self.recognises(file.read(file.size - 4, 4))
 
-    def scan(self, stream: ScanStream, rules: Rules) -> Contents:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
         if stream.read(0, 4) == _ENCRYPTED_PARQUET:
             raise unsupported(stream.name, 0, "the Parquet file is encrypted")
-        return super().scan(stream, rules)
+        return super().scan(stream, options)
 
     def _source(self, file: "LentFile") -> "RowSource":
         from indexer.formats.columnar.parquet import ParquetSource

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from indexer.codecs import cells
-from indexer.codecs.signatures import SIGNATURE_BYTES, extension_by_content
+from indexer.decoders import cells
+from indexer.decoders.signatures import SIGNATURE_BYTES, extension_by_content
 from indexer.formats.columnar.leaves import Leaf, stored, stored_type
 from indexer.formats.columnar.python_values import fixed_width_bytes, packed_values, scalar_kind_of
-from indexer.layout import Integers
+from indexer.schema import Integers
 
-Kind: TypeAlias = tuple[str, tuple[int, ...]]  # a field's dtype and shape
+CellKind: TypeAlias = tuple[str, tuple[int, ...]]  # a field's dtype and shape
 Bytes: TypeAlias = NDArray[np.uint8]
 
 MISSING = -1
@@ -29,7 +29,7 @@ _BINARY_TYPES = ("binary", "large_binary", "binary_view")
 class Cells(NamedTuple):
     """The cells of one leaf, for some rows."""
 
-    kinds: list[Kind]
+    kinds: list[CellKind]
     which: Integers  # each row's place in `kinds`, or MISSING
     sizes: Integers
     data: Bytes  # one cell after another; the array's own memory, where it has them so
@@ -96,11 +96,11 @@ def _is_present(array: Any) -> NDArray[np.bool_]:
     return fixed_width_bytes(array.is_valid()).view(bool)
 
 
-def _of_one_kind(array: Any, kind: Kind, sizes: Integers, data: Bytes) -> Cells:
+def _of_one_kind(array: Any, kind: CellKind, sizes: Integers, data: Bytes) -> Cells:
     return Cells([kind], np.where(_is_present(array), 0, MISSING), sizes, data)
 
 
-def _fixed_width(array: Any, kind: Kind) -> Cells:
+def _fixed_width(array: Any, kind: CellKind) -> Cells:
     array = stored(array)
     sizes = _is_present(array) * np.int64(max(1, array.type.bit_width // 8))
     present = array.drop_null() if array.null_count else array
@@ -125,7 +125,7 @@ def _files(array: Any, fallback: str) -> Cells:
     parts = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
     files = _strings(_expanded(parts["bytes"]), cells.BYTES)
     contents: list[Any] = files.each()
-    kinds: list[Kind | None] = [
+    kinds: list[CellKind | None] = [
         (f".{extension_by_content(data[:SIGNATURE_BYTES].tobytes()) or fallback}", ())
         for data in contents
     ]
@@ -140,7 +140,7 @@ def _files(array: Any, fallback: str) -> Cells:
 
 def _image_lists(array: Any) -> Cells:
     """A row that lacks the bytes of any of its images gives its Python value."""
-    kinds: list[Kind | None] = []
+    kinds: list[CellKind | None] = []
     contents = []
     for row in array.to_pylist():
         files = [item and item["bytes"] for item in row or ()]
@@ -169,7 +169,7 @@ def _lists(array: Any) -> Cells:
     if not pa.types.is_fixed_size_list(array.type):
         shapes[shapes[:, 1:].all(axis=1), 0] = cells.ANY_LENGTH
     distinct, which = _distinct_rows(shapes)
-    kinds: list[Kind] = [(str(_number_dtype(level.type)), tuple(dims)) for dims in distinct]
+    kinds: list[CellKind] = [(str(_number_dtype(level.type)), tuple(dims)) for dims in distinct]
     sizes = np.diff(bounds) * max(1, level.type.bit_width // 8)
     found = Cells(kinds, np.where(is_tensor, which, MISSING), sizes, fixed_width_bytes(level))
     others = np.flatnonzero(_is_present(array) & ~is_tensor)
@@ -198,16 +198,18 @@ def _with_values(found: Cells, rows: Integers, array: Any) -> Cells:
 
 def _values(array: Any) -> Cells:
     values = packed_values(array)
-    kinds: list[Kind | None] = [None if value is None else (cells.VALUE, ()) for value in values]
+    kinds: list[CellKind | None] = [
+        None if value is None else (cells.VALUE, ()) for value in values
+    ]
     return _from_rows(kinds, [value or b"" for value in values])
 
 
-def _from_rows(kinds: list[Kind | None], contents: list[Any]) -> Cells:
+def _from_rows(kinds: list[CellKind | None], contents: list[Any]) -> Cells:
     sizes = np.fromiter(map(len, contents), np.int64, len(contents))
     return Cells(*_numbered(kinds), sizes, np.frombuffer(b"".join(contents), np.uint8))
 
 
-def _numbered(kinds: list[Kind | None]) -> tuple[list[Kind], Integers]:
+def _numbered(kinds: list[CellKind | None]) -> tuple[list[CellKind], Integers]:
     distinct = list(filter(None, dict.fromkeys(kinds)))
     places = {None: MISSING} | {kind: place for place, kind in enumerate(distinct)}
     return distinct, np.fromiter(map(places.__getitem__, kinds), np.int64, len(kinds))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from indexer.layout import FieldName
 from indexer.limits import MAX_KEY_DEPTH
+from indexer.schema import FieldName
 
 # What a file of each feature is called if its first bytes do not tell.
 _MEDIA = {"Image": "img", "Audio": "bin", "Video": "bin", "Pdf": "pdf"}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from indexer.codecs import cells
+from indexer.decoders import cells
 from indexer.names import to_bytes
 from indexer.storage.locations import is_http
 

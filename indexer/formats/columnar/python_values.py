@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from indexer.codecs import cells
+from indexer.decoders import cells
 from indexer.formats.columnar.leaves import stored
 
 

@@ -19,7 +19,7 @@ from indexer.formats.base import ScanStream
 from indexer.formats.columnar.flatten import Cells, cells_of
 from indexer.formats.columnar.leaves import leaves_of
 from indexer.formats.columnar.source import InPlace, RowSource
-from indexer.layout import Integers
+from indexer.schema import Integers
 from indexer.storage import snappy
 from indexer.storage.extents import DECODED, INLINE, SNAPPY_SEGMENTS, Extent
 

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from indexer.codecs import cells
+from indexer.decoders import cells
 from indexer.errors import DamagedShardError, ShardError
-from indexer.formats.base import Contents, Grid, Records, ScanStream
-from indexer.formats.columnar.flatten import MISSING, Cells, Kind, cells_of
+from indexer.formats.base import ScanStream
+from indexer.formats.columnar.flatten import MISSING, CellKind, Cells, cells_of
 from indexer.formats.columnar.leaves import Leaf, leaves_of
 from indexer.formats.columnar.partitions import partitions_of
 from indexer.formats.columnar.runs import Runs
 from indexer.formats.columnar.source import RowGroup, RowSource
-from indexer.layout import Encoding, Field, Integers, Part
+from indexer.formats.offset_tables import Grid, OffsetScan, Records
 from indexer.limits import MAX_SHARD_ROWS
 from indexer.oddities import Oddity
+from indexer.records import Part
+from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import INLINE
 
 _MOST_INLINE = 4 << 20
@@ -48,7 +50,7 @@ class _Survey:
 
     def __init__(self, number: int, leaf: Leaf, most_inline: int) -> None:
         self.leaf, self._runs = leaf, Runs(number, most_inline)
-        self._variants: dict[tuple[Kind, int], int] = {}  # with the length of its header
+        self._variants: dict[tuple[CellKind, int], int] = {}  # with the length of its header
         self._which: list[Integers] = []
         self._sizes: list[Integers] = []
 
@@ -64,7 +66,7 @@ class _Survey:
     def column(self, stream: ScanStream) -> _Column:
         which, sizes = np.concatenate(self._which), np.concatenate(self._sizes)
         parts = [
-            Part(Field(self.leaf.name, Encoding.CELL, *kind), header=header)
+            Part(Field(self.leaf.name, Kind.CELL, *kind), header=header)
             for kind, header in self._variants
         ]
         parts, which = _with_empty_lists_shaped(parts, which)
@@ -81,11 +83,11 @@ class _Survey:
         return places[found.which]
 
 
-def scan_rows(stream: ScanStream, source: RowSource) -> Contents:
+def scan_rows(stream: ScanStream, source: RowSource) -> OffsetScan:
     leaves = leaves_of(source.schema)
     most_inline = min(_MOST_INLINE, int(_INLINE_SHARE * stream.size) // max(1, len(leaves)))
     surveys = [_Survey(number, leaf, most_inline) for number, leaf in enumerate(leaves)]
-    contents = Contents(base_mtime=stream.origin.stamp.mtime_ns // 10**9)
+    contents = OffsetScan(base_mtime=stream.origin.stamp.mtime_ns // 10**9)
     for number, group in enumerate(source.groups()):
         contents.samples += group.rows
         if not 0 <= group.rows <= contents.samples <= MAX_SHARD_ROWS:
@@ -117,7 +119,7 @@ def _partition_columns(stream: ScanStream, rows: int, taken: set[str]) -> Iterat
     for name, kind, data in partitions_of(stream.name):
         if name not in taken:
             offset = stream.add_extent(len(data), INLINE, 0, 0, data)
-            part = Part(Field((name,), Encoding.CELL, kind))
+            part = Part(Field((name,), Kind.CELL, kind))
             yield _Column([part], *(np.full(rows, value) for value in (0, offset, len(data))))
 
 
@@ -127,16 +129,16 @@ def _of_fixed_length(part: Part, size: int) -> Part:
     return part._replace(field=part.field._replace(shape=cells.shape_of(part.field, size)))
 
 
-def _add_notes(contents: Contents, columns: dict[Leaf, _Column]) -> None:
+def _add_notes(contents: OffsetScan, columns: dict[Leaf, _Column]) -> None:
     for leaf, column in columns.items():
         if leaf.classes:
-            contents.add_layout((Part(Field(leaf.name, Encoding.CLASSES, "", (), leaf.classes)),))
+            contents.add_layout((Part(Field(leaf.name, Kind.CLASSES, "", (), leaf.classes)),))
         for place, part in enumerate(column.parts if leaf.media else ()):
             if part.field and part.field.dtype == cells.TEXT:
                 contents.oddities[Oddity.FILES_ELSEWHERE] += int((column.which == place).sum())
 
 
-def _add_columns(contents: Contents, columns: list[_Column]) -> None:
+def _add_columns(contents: OffsetScan, columns: list[_Column]) -> None:
     even = [column for column in columns if column.is_evenly_spaced]
     others = [column for column in columns if not column.is_evenly_spaced]
     if even:
@@ -153,7 +155,7 @@ def _add_columns(contents: Contents, columns: list[_Column]) -> None:
         contents.add_records(_records(contents, others))
 
 
-def _records(contents: Contents, columns: list[_Column]) -> Records:
+def _records(contents: OffsetScan, columns: list[_Column]) -> Records:
     is_present = np.zeros((contents.samples, len(columns)), bool)
     spans = np.zeros((contents.samples, len(columns), 2), np.int64)
     for at, column in enumerate(columns):

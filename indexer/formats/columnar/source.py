@@ -11,8 +11,8 @@ import pyarrow as pa
 from indexer.errors import DamagedShardError, ShardError, TdfsError, reason
 from indexer.formats.columnar.flatten import Cells
 from indexer.formats.columnar.leaves import Leaf
-from indexer.layout import Integers
 from indexer.oddities import Oddity
+from indexer.schema import Integers
 from indexer.storage.snappy import Segment
 from indexer.storage.stream import Stream, StreamFile
 

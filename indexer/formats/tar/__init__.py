@@ -2,13 +2,15 @@
 
 from indexer.errors import ShardError, damaged
 from indexer.formats.archive import Listing
-from indexer.formats.base import Contents, Format, ScanStream, stored_members
+from indexer.formats.base import ScanStream
 from indexer.formats.grouping import group_samples
+from indexer.formats.offset_tables import OffsetFormat, OffsetScan, stored_members
 from indexer.formats.tar import bulk
 from indexer.formats.tar.entry import BLOCK, MAGIC, USTAR, Entry, EntryReader, is_header, padded
-from indexer.layout import Record
-from indexer.names import Rules, normalise
+from indexer.names import normalise
 from indexer.oddities import Oddity
+from indexer.options import BuildOptions
+from indexer.records import Record
 from indexer.storage.extents import RUN, SPARSE, ShardStream
 from indexer.storage.stream import Stream
 
@@ -18,7 +20,7 @@ _LONGEST_TRAILER = 1 << 20
 _LARGEST_RECORD = 1 << 20
 
 
-class Tar(Format):
+class Tar(OffsetFormat):
     name = "tar"
     suffixes = (".tar", ".tgz", ".tbz2", ".txz", ".tzst")
     has_keys = True
@@ -27,10 +29,10 @@ class Tar(Format):
     def recognises(self, head: bytes) -> bool:
         return is_header(head) or head[MAGIC].startswith(USTAR) or head == _END_MARK
 
-    def scan(self, stream: ScanStream, rules: Rules) -> Contents:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
         listing = _Scanner(stream).scan()
         listing.check_depth(stream)
-        return group_samples(stream, listing, rules)
+        return group_samples(stream, listing, options)
 
     def has_end(self, file: Stream) -> bool:
         start = file.size - len(_END_MARK)

@@ -27,8 +27,8 @@ from indexer.formats.tar.entry import (
     parse_number,
 )
 from indexer.formats.tar.extensions import NO_TIME, decode_extensions, rows_at
-from indexer.layout import Integers
 from indexer.names import to_text
+from indexer.schema import Integers
 from indexer.storage.stream import Stream
 
 _FEWEST_BYTES = 6 << 10  # a large member's header, and the small members before it

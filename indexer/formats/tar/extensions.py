@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.formats.tar.entry import BLOCK, LATEST_TIME
-from indexer.layout import Integers
+from indexer.schema import Integers
 
 UNUSUAL, NO_TIME = -1, -2  # in place of a time
 

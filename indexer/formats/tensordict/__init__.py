@@ -7,17 +7,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from indexer.codecs import LEAF_SUFFIX, META
+from indexer.decoders import LEAF_SUFFIX, META
 from indexer.errors import ShardError, SourceError
 from indexer.formats.archive import Listing, Unpacked
-from indexer.formats.base import Contents, Grid, Records, ScanStream, read_side_file
+from indexer.formats.base import ScanStream, read_side_file
 from indexer.formats.grouping import add_files
+from indexer.formats.offset_tables import Grid, OffsetScan, Records
 from indexer.formats.tensordict import replay
 from indexer.formats.tensordict.meta import MetaReader, is_tensordict_meta
 from indexer.formats.tensordict.saved import Cell, Cells
 from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
-from indexer.layout import Field, Part
-from indexer.names import Rules, to_bytes
+from indexer.names import to_bytes
+from indexer.options import BuildOptions
+from indexer.records import Part
+from indexer.schema import Field
 from indexer.storage.extents import FILE
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import LocalFolder
@@ -52,7 +55,7 @@ class TensorDictFormat(Zip):
             )
         return is_shard
 
-    def scan(self, stream: ScanStream, rules: Rules) -> Contents | None:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan | None:
         is_promised = stream.name.endswith(self.suffixes)
         if isinstance(stream.origin, LocalFolder):
             replay.refuse_unread_folder(stream)
@@ -78,7 +81,7 @@ class TensorDictFormat(Zip):
             cells = root.by_row(()) if root.batch else root.whole(())
             contents = _contents(list(cells), root.batch[0] if root.batch else 1)
         shown = root.leaf_files(None if stream.has_format_1_rules else rows)
-        add_files(contents, unpacked, rules.split, dict(shown))
+        add_files(contents, unpacked, options.split, dict(shown))
         return contents
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
@@ -123,8 +126,8 @@ def _describes_tensordict(reader: MetaReader, top: str) -> bool:
         return False
 
 
-def _contents(columns: list[Cells], samples: int) -> Contents:
-    contents = Contents(samples)
+def _contents(columns: list[Cells], samples: int) -> OffsetScan:
+    contents = OffsetScan(samples)
     if regular := [column for column in columns if isinstance(column, Cell)]:
         fields, starts, sizes, strides = map(list, zip(*regular, strict=True))
         layout = contents.add_layout(tuple(map(Part, fields)))
@@ -136,7 +139,7 @@ def _contents(columns: list[Cells], samples: int) -> Contents:
     return contents
 
 
-def _add_rows(contents: Contents, rows: list[list[Cell]]) -> None:
+def _add_rows(contents: OffsetScan, rows: list[list[Cell]]) -> None:
     known: dict[tuple[Field, ...], int] = {}
     layouts = []
     for cells in rows:

@@ -7,8 +7,8 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple, TypeAlias
 
-from indexer.codecs.dtypes import ITEM_SIZES
-from indexer.layout import Encoding, Field
+from indexer.decoders.dtypes import ITEM_SIZES
+from indexer.schema import Field, Kind
 
 Path: TypeAlias = tuple[str | int, ...]
 Shape: TypeAlias = tuple[int, ...]
@@ -61,7 +61,7 @@ class SavedTensor(Saved):
     def leaf_files(self, rows: int | None) -> LeafFiles:
         shape = self.shape if rows is None else (rows, *self.shape[1:])
         if prod(self.shape):  # an empty tensor has no file
-            yield self.file, Field((), Encoding.TENSOR, self.dtype, shape)
+            yield self.file, Field((), Kind.TENSOR, self.dtype, shape)
 
 
 @dataclass
@@ -75,7 +75,7 @@ class SavedNestedTensor(Saved):
     def whole(self, path: Path) -> Iterator[Cell]:
         table = (len(self.shapes[0]), *(dim for shape in self.shapes for dim in shape))
         size = sum(map(prod, self.shapes)) * ITEM_SIZES[self.dtype]
-        yield Cell(Field(path, Encoding.NESTED, self.dtype, table), self.offset, size)
+        yield Cell(Field(path, Kind.NESTED, self.dtype, table), self.offset, size)
 
     def by_row(self, path: Path) -> Iterator[Cells]:
         sizes = (prod(shape) * ITEM_SIZES[self.dtype] for shape in self.shapes)
@@ -96,7 +96,7 @@ class SavedNestedTensor(Saved):
 class SharedValue(Saved):
     """Non-tensor data that is the same for every row."""
 
-    encoding: Encoding
+    encoding: str
     offset: int
     size: int
 
@@ -114,15 +114,15 @@ class StackedValues(Saved):
     rows: list[tuple[int, int]] | None
 
     def whole(self, path: Path) -> Iterator[Cell]:
-        encoding = Encoding.PICKLE if self.rows is None else Encoding.JSON
+        encoding = Kind.PICKLE if self.rows is None else Kind.JSON
         yield Cell(Field(path, encoding, shape=self.batch), self.offset, self.size)
 
     def by_row(self, path: Path) -> Iterator[Cells]:
         if self.rows is None:
-            field = Field(path, Encoding.PICKLED_ROWS, shape=self.batch[1:])
+            field = Field(path, Kind.PICKLED_ROWS, shape=self.batch[1:])
             yield Cell(field, self.offset, self.size)
         else:
-            field = Field(path, Encoding.JSON, shape=self.batch[1:])
+            field = Field(path, Kind.JSON, shape=self.batch[1:])
             yield [[Cell(field, offset, size)] for offset, size in self.rows]
 
 
@@ -131,7 +131,7 @@ class Lost(Saved):
     cause: str
 
     def whole(self, path: Path) -> Iterator[Cell]:
-        yield Cell(Field(path, Encoding.LOST, self.cause))
+        yield Cell(Field(path, Kind.LOST, self.cause))
 
 
 @dataclass
@@ -141,13 +141,13 @@ class SavedNode(Saved):
     children: dict[str, Saved]
 
     def whole(self, path: Path) -> Iterator[Cell]:
-        yield Cell(Field(path, Encoding.NODE, "", self.batch, self.dim_names))
+        yield Cell(Field(path, Kind.NODE, "", self.batch, self.dim_names))
         for key, child in self.children.items():
             yield from child.whole((*path, key))
 
     def by_row(self, path: Path) -> Iterator[Cells]:
         names = self.dim_names[1:] if any(self.dim_names[1:]) else ()
-        yield Cell(Field(path, Encoding.NODE, "", self.batch[1:], names))
+        yield Cell(Field(path, Kind.NODE, "", self.batch[1:], names))
         for key, child in self.children.items():
             yield from child.by_row((*path, key))
 
@@ -170,7 +170,7 @@ class LazyStack(Saved):
         return (*shared[: self.dim], len(self.members), *shared[self.dim :])
 
     def whole(self, path: Path) -> Iterator[Cell]:
-        yield Cell(Field(path, Encoding.STACK, "", (self.dim,), (self.dim_name,)))
+        yield Cell(Field(path, Kind.STACK, "", (self.dim,), (self.dim_name,)))
         for number, member in enumerate(self.members):
             yield from member.whole((*path, number))
 
@@ -178,7 +178,7 @@ class LazyStack(Saved):
         if self.dim == 0:
             yield [list(member.whole(path)) for member in self.members]
             return
-        yield Cell(Field(path, Encoding.STACK, "", (self.dim - 1,), (self.dim_name,)))
+        yield Cell(Field(path, Kind.STACK, "", (self.dim - 1,), (self.dim_name,)))
         for number, member in enumerate(self.members):
             yield from member.by_row((*path, number))
 
@@ -191,4 +191,4 @@ Root: TypeAlias = SavedNode | LazyStack
 
 
 def _tensor_cell(path: Path, dtype: str, shape: Shape, offset: int) -> Cell:
-    return Cell(Field(path, Encoding.TENSOR, dtype, shape), offset, prod(shape) * ITEM_SIZES[dtype])
+    return Cell(Field(path, Kind.TENSOR, dtype, shape), offset, prod(shape) * ITEM_SIZES[dtype])

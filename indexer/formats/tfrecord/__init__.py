@@ -4,18 +4,19 @@ import re
 import zlib
 from collections.abc import Iterator
 
-from indexer.formats.base import Contents, Format, ScanStream
+from indexer.formats.base import ScanStream
+from indexer.formats.offset_tables import OffsetFormat, OffsetScan
 from indexer.formats.tfrecord.frames import HEADER, frames, stated_size
 from indexer.formats.tfrecord.places import is_in_place
 from indexer.formats.tfrecord.scan import WHOLE_RECORD, scan_records
-from indexer.layout import Part, Record
-from indexer.names import Rules
+from indexer.options import BuildOptions
+from indexer.records import Part, Record
 from indexer.storage.extents import ShardStream
 
 NUMBERED = re.compile(r"-[0-9]{3,}-of-[0-9]{3,}(?=(?:\.gz)?\Z)")  # as TensorFlow ends their names
 
 
-class TfRecord(Format):
+class TfRecord(OffsetFormat):
     """Records one after another, with no header before them and no mark after."""
 
     name, label = "tfrecord", "TFRecord"
@@ -26,7 +27,7 @@ class TfRecord(Format):
     def recognises(self, head: bytes) -> bool:
         return stated_size(head) is not None
 
-    def scan(self, stream: ScanStream, rules: Rules) -> Contents:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
         return scan_records(stream)
 
     def headers_match(self, stream: ShardStream, record: Record) -> bool:

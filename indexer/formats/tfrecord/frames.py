@@ -5,8 +5,8 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from indexer.codecs.extras import import_extra
 from indexer.errors import damaged, unsupported
+from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.storage.stream import Stream, StreamFile
 

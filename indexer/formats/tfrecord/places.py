@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from indexer.codecs import examples, features
-from indexer.codecs.examples import NotAnExampleError
-from indexer.codecs.values import Shape
-from indexer.layout import Field
+from indexer.decoders import examples, features
+from indexer.decoders.examples import NotAnExampleError
+from indexer.decoders.values import Shape
+from indexer.schema import Field
 from indexer.storage.stream import Stream
 
 # A part's `header` leads back to its entry's tag. The usual header is known from the part itself,

@@ -11,18 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from indexer.codecs import cells, examples, features
-from indexer.codecs.examples import BYTES, NotAnExampleError
-from indexer.codecs.features import FEATURE, STEPS, VALUES
-from indexer.codecs.values import Shape
+from indexer.decoders import cells, examples, features
+from indexer.decoders.examples import BYTES, NotAnExampleError
+from indexer.decoders.features import FEATURE, STEPS, VALUES
+from indexer.decoders.values import Shape
 from indexer.errors import ShardError, damaged
-from indexer.formats.base import Contents, Records, ScanStream
+from indexer.formats.base import ScanStream
+from indexer.formats.offset_tables import OffsetScan, Records
 from indexer.formats.tfrecord.frames import HEADER, Frame, frames
 from indexer.formats.tfrecord.places import USUAL, place_of
-from indexer.layout import Encoding, Field, Integers, Part
 from indexer.limits import MAX_SHARD_ROWS
+from indexer.records import Part
+from indexer.schema import Field, Integers, Kind
 
-WHOLE_RECORD = Part(Field(("record",), Encoding.CELL, cells.BYTES), header=HEADER.size)
+WHOLE_RECORD = Part(Field(("record",), Kind.CELL, cells.BYTES), header=HEADER.size)
 
 
 class _Variant(NamedTuple):
@@ -81,10 +83,10 @@ class _Survey:
         return tuple(kind)
 
 
-def scan_records(stream: ScanStream) -> Contents:
+def scan_records(stream: ScanStream) -> OffsetScan:
     survey = _survey(stream)
     rows = np.frombuffer(survey.rows, np.int64).reshape(-1, 3)
-    contents = Contents(len(rows), base_mtime=stream.origin.stamp.mtime_ns // 10**9)
+    contents = OffsetScan(len(rows), base_mtime=stream.origin.stamp.mtime_ns // 10**9)
     parts = [WHOLE_RECORD, *_parts(survey)]
     if _are_examples(survey, parts, rows[:, 0]):
         contents.add_records(_as_examples(contents, survey, parts, rows[:, 0]))
@@ -127,7 +129,7 @@ def _parts(survey: _Survey) -> list[Part | None]:
         form, header = STEPS if has_steps else FEATURE, variant.entry_header
         if variant.values_header and not (dtype == BYTES and shape):
             form, header = VALUES, variant.values_header
-        return Part(Field((name,), Encoding.CELL, features.kind(form, dtype), shape), header=header)
+        return Part(Field((name,), Kind.CELL, features.kind(form, dtype), shape), header=header)
 
     return list(map(part, variants))
 
@@ -142,7 +144,7 @@ def _are_examples(survey: _Survey, parts: list[Part | None], kinds: Integers) ->
 
 
 def _as_examples(
-    contents: Contents, survey: _Survey, parts: list[Part | None], kinds: Integers
+    contents: OffsetScan, survey: _Survey, parts: list[Part | None], kinds: Integers
 ) -> Records:
     layouts = [tuple(filter(None, map(parts.__getitem__, kind))) for kind in survey.kinds]
     ids = np.array(list(map(contents.add_layout, layouts)))

@@ -9,11 +9,11 @@ import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
 
 from indexer import (
-    Encoding,
     Fetched,
     Field,
     Group,
     Integers,
+    Kind,
     QueryError,
     Timeline,
     fetch,
@@ -55,7 +55,7 @@ def _decoded(recipe: Recipe, fetched: Fetched, group: Group, places: Integers) -
 
 
 def _is_list(field: Field) -> bool:
-    return bool(field.shape) and field.encoding not in (Encoding.TENSOR, Encoding.NODE)
+    return bool(field.shape) and field.kind not in (Kind.TENSOR, Kind.NODE)
 
 
 def steps_of_rows(

@@ -9,22 +9,22 @@ import torch
 from numpy.typing import NDArray
 
 from indexer import (
-    Encoding,
     FieldName,
     Integers,
+    Kind,
     QueryError,
     Timeline,
     location_of,
     select_fields,
 )
 from tdfs.data.collation import collate_inside
-from tdfs.data.decoding import Decoder
 from tdfs.data.episodes.reading import read_steps
 from tdfs.data.fields import Name, has, value_at
 from tdfs.data.naming import nested_names
 from tdfs.data.pipeline import make_recipe
 from tdfs.data.scope import Scope
 from tdfs.data.tensors import flat_key
+from tdfs.decoding.fields import Decoder
 
 _VALUES_PER_READ = 1 << 16
 
@@ -78,7 +78,7 @@ class StepField:
         """The numbers below `count`, as many at a time as it is wise to read."""
         fields = [f for f in self._recipe.shards.catalog.fields if f.name == self.name]
         size = 256  # nothing says how large an encoded value is
-        if all(field.encoding is Encoding.TENSOR for field in fields):
+        if all(field.kind == Kind.TENSOR for field in fields):
             skipped = int(self._timeline.has_wide_rows)
             size = max(prod(field.shape[skipped:]) for field in fields)
         return chunks_of(count, max(1, min(_VALUES_PER_READ, 64 * _VALUES_PER_READ // (size or 1))))

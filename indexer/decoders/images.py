@@ -1,0 +1,344 @@
+"""Image files as Pillow images or RGB arrays, and back. It is imported for the first image."""
+
+import io
+import re
+import struct
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import IO, Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from indexer.content import Content, ContentFile, peek
+from indexer.decoders.image_faults import PillowFault, find_fault
+from indexer.decoders.pillow_private import data_offset, decoder_arguments
+from indexer.decoders.values import Opaque, RawTensor, Saver
+
+Warn: TypeAlias = Callable[[str], None]  # is told what a result leaves out of its file
+_Result = TypeVar("_Result")
+
+# Pillow would also hand PostScript to Ghostscript, whatever the member is called.
+_COMMON_FORMATS = ("JPEG", "PNG")
+_OTHER_FORMATS = ("WEBP", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "AVIF")
+_JPEG_SIGNATURE = b"\xff\xd8\xff"
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+_STRETCHED_GREYS = {"L;2": 85, "L;4": 17}  # what Pillow multiplies them by, to fill 8 bits
+_HEADER_BUFFER = 1024
+_ALPHA_LEFT_OUT = "some images have an alpha channel or a fourth band, which is left out"
+
+# Pillow converts other modes without a word, or fails.
+_MODES = {
+    "PNG": ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"),
+    "JPEG": ("L", "RGB", "CMYK"),
+    "TIFF": ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16", "I", "F"),
+    "PPM": ("1", "L", "RGB", "I;16"),
+    "BMP": ("1", "L", "P", "RGB"),
+    "WEBP": ("RGB", "RGBA"),
+    "JPEG2000": ("L", "RGB", "RGBA"),
+    "GIF": ("L", "P"),
+}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "JPEG": {"quality": 100, "subsampling": 0},
+    "WEBP": {"lossless": True, "exact": True},
+    "GIF": {"optimize": False},
+}
+_MODES_THAT_RGB_HOLDS = ("1", "L", "RGB", "I;16", "I", "F")
+
+
+def to_pillow(raw: bytes, warn: Warn = lambda _: None) -> Image.Image:
+    return _despite_metadata(_to_pillow, raw, warn)
+
+
+def to_array(raw: bytes, warn: Warn) -> NDArray[Any]:
+    """Three channels first, with the numbers that are stored."""
+    return _despite_metadata(_to_array, raw, warn)
+
+
+def to_stored(raw: bytes, warn: Warn) -> NDArray[Any]:
+    """The image's own channels first, and a palette's numbers in place of its colours."""
+    return _despite_metadata(partial(_to_array, keeps_channels=True), raw, warn)
+
+
+def to_shown(raw: bytes, warn: Warn) -> tuple[Image.Image, NDArray[Any]]:
+    """The image, and pixels like those of `to_array`, but which fill the range of their dtype."""
+    return _despite_metadata(_to_shown, raw, warn)
+
+
+def open_plain_jpeg(raw: bytes, warn: Warn) -> Image.Image | None:
+    """An image that is not loaded yet, if it is a JPEG in colour or grey and not in inks."""
+    if not raw.startswith(_JPEG_SIGNATURE) or (image := _open(raw)).mode not in ("RGB", "L"):
+        return None
+    _warn_of_frames(image, warn)
+    return image
+
+
+def size_of(content: Content) -> tuple[int, int]:
+    """Width and height, from the header alone."""
+    head = peek(content, 0, 33)
+    # Pillow would read a PNG's metadata, which it may refuse, and all of a WebP.
+    if head.startswith(_PNG_SIGNATURE) and zlib.crc32(head[12:29]).to_bytes(4) == head[29:]:
+        return int.from_bytes(head[16:20]), int.from_bytes(head[20:24])
+    if head[8:12] == b"WEBP" and len(head) >= 30 and (size := _webp_size(head)):
+        return size
+    with ContentFile(content) as file:
+        return _open_file(io.BufferedReader(file, _HEADER_BUFFER), head).size
+
+
+def _webp_size(head: bytes) -> tuple[int, int] | None:
+    def bits(start: int, width: int) -> int:
+        return int.from_bytes(head, "little") >> start & (1 << width) - 1
+
+    if head[12:16] == b"VP8 " and head[23:26] == b"\x9d\x01\x2a":
+        return bits(208, 14), bits(224, 14)
+    if head[12:16] == b"VP8L" and head[20] == 0x2F:
+        return bits(168, 14) + 1, bits(182, 14) + 1
+    return (bits(192, 24) + 1, bits(216, 24) + 1) if head[12:16] == b"VP8X" else None
+
+
+def _to_pillow(raw: bytes, warn: Warn) -> Image.Image:
+    image = _open(raw)
+    fault = find_fault(image, raw)
+    if fault and not fault.is_rescaling:
+        raise ValueError(f"Pillow {fault.effect}")
+    left_out = _left_out_by_pillow(image, raw)
+    image.load()
+    if fault:
+        warn(f"Pillow {fault.effect}")
+    if left_out:
+        warn(left_out)
+    return image
+
+
+def _to_array(raw: bytes, warn: Warn, keeps_channels: bool = False) -> NDArray[Any]:
+    image = _open(raw)
+    return _exact_array(image, find_fault(image, raw), raw, warn, keeps_channels)
+
+
+def _to_shown(raw: bytes, warn: Warn) -> tuple[Image.Image, NDArray[Any]]:
+    image = _open(raw)
+    fault = find_fault(image, raw)
+    pixels = _exact_array(image, fault, raw, warn)  # in any case, for its errors and warnings
+    return image, _array_by_pillow(image, warn) if fault and fault.is_rescaling else pixels
+
+
+def _exact_array(
+    image: Image.Image,
+    fault: PillowFault | None,
+    raw: bytes,
+    warn: Warn,
+    keeps_channels: bool = False,
+) -> NDArray[Any]:
+    left_out = _left_out_by_pillow(image, raw)
+    if not fault:
+        pixels = _array_by_pillow(image, warn, keeps_channels)
+    elif fault.read:
+        stored = fault.read(partial(_open, raw))
+        pixels = _channels_first(stored) if keeps_channels else _three_channels(stored, warn)
+    else:
+        raise ValueError(f"Pillow {fault.effect}")
+    if left_out:
+        warn(left_out)
+    _warn_of_frames(image, warn)
+    return pixels
+
+
+def _array_by_pillow(image: Image.Image, warn: Warn, keeps_channels: bool = False) -> NDArray[Any]:
+    pixels = _own_channels(image) if keeps_channels else pixels_of(image, warn)
+    is_held_in_32_bits = image.mode == "I" and image.format != "TIFF"
+    return pixels.astype(np.uint16) if is_held_in_32_bits else pixels
+
+
+def _warn_of_frames(image: Image.Image, warn: Warn) -> None:
+    if getattr(image, "is_animated", False):
+        warn("some images have several pages or frames, of which only the first is read")
+
+
+def pixels_of(image: Image.Image, warn: Warn) -> NDArray[Any]:
+    if image.mode.startswith(("I", "F")):
+        return _three_channels(np.asarray(image), warn)
+    if image.mode in ("P", "PA"):
+        # Going straight to RGB warns if there is transparency.
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if image.mode in ("LA", "RGBA") and not _is_solid(image):
+        warn(_ALPHA_LEFT_OUT)
+    if image.mode not in ("RGB", "RGBA"):
+        image = image.convert("RGB")
+    colours = np.frombuffer(image.tobytes("raw", "RGB"), np.uint8)
+    return colours.reshape(image.height, image.width, 3).transpose(2, 0, 1)
+
+
+def _own_channels(image: Image.Image) -> NDArray[Any]:
+    """Of an image that is not loaded yet."""
+    raw_mode = str(decoder_arguments(image)[0]) if isinstance(image, ImageFile.ImageFile) else ""
+    pixels = _channels_first(np.asarray(image))
+    if image.mode == "1":
+        return pixels.view(np.uint8).clip(max=1)
+    stretch = _STRETCHED_GREYS.get(raw_mode[:3])
+    return pixels // stretch if stretch else pixels
+
+
+def _channels_first(pixels: NDArray[Any]) -> NDArray[Any]:
+    return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+
+def _is_solid(image: Image.Image) -> bool:
+    return bool(np.asarray(image.getchannel("A")).min() == 255)
+
+
+def _three_channels(pixels: NDArray[Any], warn: Warn) -> NDArray[Any]:
+    """From grey or colour, with or without alpha, channels last."""
+    channels = _channels_first(pixels)
+    if len(channels) in (2, 4):
+        if (channels[-1] != np.iinfo(channels.dtype).max).any():
+            warn(_ALPHA_LEFT_OUT)
+        channels = channels[:-1]
+    return channels if len(channels) == 3 else np.broadcast_to(channels, (3, *channels.shape[1:]))
+
+
+def _left_out_by_pillow(image: Any, raw: bytes) -> str | None:
+    """What of the file is not in the image, even if one seeks through its frames."""
+    if image.format == "TIFF":
+        if image.tag_v2.get(ExifTags.Base.SamplesPerPixel, 1) > (kept := len(image.getbands())):
+            return f"some images have more bands than the first {kept}, and those are left out"
+        description = str(image.tag_v2.get(ExifTags.Base.ImageDescription))
+        if re.match(r"(?s)ImageJ=.*\nimages=(?!1\n)", description) and not image.is_animated:
+            return "some images are ImageJ stacks, of which only the first page is read"
+    elif image.format == "PPM" and raw.startswith((b"P5", b"P6")):
+        values = image.width * image.height * len(image.getbands())
+        ends = (data_offset(image) + values * width for width in (1, 2))
+        if any(re.match(rb"\s*P[56]\s+\d+\s+\d+\s", raw[end : end + 32]) for end in ends):
+            return "some files hold several images, of which only the first is read"
+    elif ImageFile.LOAD_TRUNCATED_IMAGES and _lacks_its_end(image.format, raw):
+        return "some images are cut short, and are padded because LOAD_TRUNCATED_IMAGES is set"
+    return None
+
+
+def _lacks_its_end(image_format: str, raw: bytes) -> bool:
+    if image_format == "JPEG":
+        return raw.rfind(b"\xff\xd9") < raw.rfind(b"\xff\xda")  # the end mark; the last scan
+    return image_format == "PNG" and raw.rfind(b"IEND") < 0
+
+
+def _despite_metadata(read: Callable[[bytes, Warn], _Result], raw: bytes, warn: Warn) -> _Result:
+    """Pillow refuses a PNG whose colour profile or text is over 1 MiB. The pixels need neither."""
+    try:
+        return read(raw, warn)
+    except ValueError:
+        if not raw.startswith(_PNG_SIGNATURE):
+            raise
+    chunks, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
+    while start < len(raw):
+        end = start + 12 + int.from_bytes(raw[start : start + 4])
+        if raw[start + 4 : start + 8] not in _PNG_METADATA:
+            chunks.append(raw[start:end])
+        start = end
+    return read(b"".join(chunks), warn)
+
+
+def mds_array(raw: bytes, warn: Warn) -> NDArray[Any]:
+    image = from_mds_pixels(raw)
+    if image.mode == "P":
+        warn("MDS's `pil` encoding does not save palettes, so colour numbers are given as grey")
+        return _three_channels(np.asarray(image), warn)
+    return pixels_of(image, warn)
+
+
+def mds_stored(raw: bytes) -> NDArray[Any]:
+    return _own_channels(from_mds_pixels(raw))
+
+
+def from_mds_pixels(raw: bytes) -> Image.Image:
+    width, height, mode_length = struct.unpack_from("<III", raw)
+    mode, pixels = raw[12 : 12 + mode_length].decode(), raw[12 + mode_length :]
+    if width * height > 8 * len(pixels):
+        raise ValueError(f"{len(pixels)} bytes are too few for {width} x {height} pixels")
+    return Image.frombytes(mode, (width, height), pixels)
+
+
+def _open(raw: bytes) -> ImageFile.ImageFile:
+    return _open_file(io.BytesIO(raw), raw)
+
+
+def _open_file(file: IO[bytes], head: bytes) -> ImageFile.ImageFile:
+    with suppress(UnidentifiedImageError):
+        return Image.open(file, formats=_COMMON_FORMATS)
+    # This imports every plugin, which takes a new worker as long as 20 photos do.
+    known = Image.registered_extensions().values()
+    try:
+        return Image.open(file, formats=[f for f in _OTHER_FORMATS if f in known])
+    except UnidentifiedImageError:
+        cause = (
+            f"not an image, or of a kind that Pillow does not read (it starts with {head[:12]!r})"
+        )
+        raise ValueError(cause) from None
+
+
+def lossless_extension(image: Image.Image) -> str:
+    return "png" if image.mode in _MODES["PNG"] else "tiff"
+
+
+def write(image_format: str, value: Any, saver: Saver) -> bytes:
+    """NumPy arrays have their channels last, and tensors first."""
+    image = value.value if isinstance(value, Opaque) else value
+    if not isinstance(image, Image.Image):
+        image = Image.fromarray(_channels_last(image, saver))
+    _require_one_frame(image)
+    if image.mode not in _MODES.get(image_format, ()):
+        raise TypeError(f"an image of mode {image.mode} is not written as {image_format}")
+    file = io.BytesIO()
+    image.save(file, image_format, **_OPTIONS.get(image_format, {}))
+    return file.getvalue()
+
+
+def exact_pixels(image: Image.Image | bytes) -> NDArray[Any]:
+    """What the Dataset would decode, if that is all there is to the image."""
+    opened = _despite_metadata(_load, image, _refuse) if isinstance(image, bytes) else image
+    _require_one_frame(opened)
+    is_solid = opened.mode in ("LA", "RGBA") and _is_solid(opened)
+    if not (is_solid or opened.mode in _MODES_THAT_RGB_HOLDS) or "transparency" in opened.info:
+        raise TypeError(
+            f"as RGB pixels, this image of mode {opened.mode} would lose its palette, inks or "
+            "transparency; write it as an array, or to a tar"
+        )
+    return to_array(image, _refuse) if isinstance(image, bytes) else pixels_of(image, _refuse)
+
+
+def _load(raw: bytes, _: Warn) -> Image.Image:
+    image = _open(raw)
+    image.load()
+    return image
+
+
+def _refuse(left_out: str) -> None:
+    raise TypeError(f"{left_out}; write them to a tar")
+
+
+def _require_one_frame(image: Image.Image) -> None:
+    if getattr(image, "n_frames", 1) > 1:
+        raise TypeError("the image would lose all its frames but one; write its bytes to a tar")
+
+
+def _channels_last(value: Any, saver: Saver) -> NDArray[Any]:
+    tensor = saver.typed(value)
+    if not isinstance(tensor, RawTensor) or tensor.dtype not in ("uint8", "uint16"):
+        raise TypeError("an image is a Pillow image, or an array or tensor of uint8 or uint16")
+    array = tensor.array()
+    if isinstance(value, RawTensor) and (array.ndim != 3 or len(array) != 3):
+        raise TypeError("it would not be read back in its own shape")
+    if array.ndim == 3 and not isinstance(value, np.ndarray):
+        array = array.transpose(1, 2, 0)
+    if array.ndim == 2:
+        array = array[..., None]
+    if array.ndim != 3 or not array.size or array.shape[2] > 4:
+        raise TypeError(
+            f"{list(tensor.shape)} is not the shape of an image: an array has its channels last, "
+            "and a tensor first"
+        )
+    # The Dataset gives 16-bit grey as three equal channels.
+    is_deep_grey = tensor.dtype == "uint16" and (array == array[..., :1]).all()
+    return array[..., 0] if array.shape[2] == 1 or is_deep_grey else array

@@ -1,0 +1,207 @@
+"""`Snapshot`: all that can be read through one build of an index."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from indexer.batch import Batch
+from indexer.database.rows import ShardRow
+from indexer.options import BuildOptions
+from indexer.reading import keys, subsets
+from indexer.reading.columns import Columns
+from indexer.reading.fetch import read_batch, unread_batch
+from indexer.reading.findings import found_once
+from indexer.reading.locate import Located, locate
+from indexer.reading.members import Members
+from indexer.reading.shards import OpenShards
+from indexer.reading.single import SingleFetcher
+from indexer.reading.subsets import Subset
+from indexer.reading.summary import Summary, summarise
+from indexer.reading.timeline import Timeline, one_step_each
+from indexer.schema import Field, FieldName, Integers, Schema, Selection
+
+_ROWS_PER_PIECE, _BYTES_PER_PIECE = 4096, 4 << 20
+
+
+class Snapshot:
+    """One build of an index, with its shards. Safe to share between threads, to fork and to pickle.
+
+    Samples and shards are known by their numbers, which are their places in the dataset's order.
+
+    Attributes:
+        columns: The values that SQL sees.
+        members: The files of archives, by path.
+    """
+
+    def __init__(self, shards: OpenShards) -> None:
+        self._shards, self._catalog = shards, shards.catalog
+        self.columns, self.members = Columns(shards), Members(shards)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self._shards,)
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def __bool__(self) -> bool:
+        return True  # an index with no samples is still an index
+
+    @property
+    def path(self) -> Path:
+        return self._catalog.path
+
+    @property
+    def build_id(self) -> str:
+        return self._catalog.build_id
+
+    @property
+    def options(self) -> BuildOptions:
+        return self._catalog.options
+
+    @cached_property
+    def schema(self) -> Schema:
+        classes: dict[FieldName, list[tuple[str, ...]]] = {}
+        for field in self._catalog.class_names:
+            classes.setdefault(field.name, []).append(tuple(map(str, field.dim_names)))
+        return Schema(self._catalog.fields, classes)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self._shards)
+
+    def summary(self) -> Summary:
+        return summarise(self._catalog)
+
+    # Shards
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any shard is behind a URL."""
+        return self._shards.is_remote
+
+    @property
+    def starts(self) -> Integers:
+        """The number of each shard's first sample, and then the number of samples."""
+        return self._catalog.starts
+
+    def shards(self) -> list[ShardRow]:
+        """All of them in order, with those that were skipped."""
+        return self._catalog.shards()
+
+    def shard(self, number: int) -> ShardRow:
+        return self._shards[number].row
+
+    def location(self, shard: ShardRow) -> str:
+        """Its path or URL, as it is now."""
+        return self._shards.location(shard)
+
+    def has_keys(self, shard: ShardRow) -> bool:
+        """Whether its samples have keys of their own, rather than SHARD/ROW."""
+        return self._catalog.has_keys(shard)
+
+    def fields_of(self, shard: int) -> set[Field]:
+        """Those that any of a shard's samples has."""
+        return self._catalog.fields_of(shard)
+
+    def found_once(self, shard: int, question: str, find: Callable[[], Integers]) -> Integers:
+        """What `find` gives for this version of a shard, which the disk cache keeps."""
+        return found_once(self._shards[shard], question, find)
+
+    # Finding samples
+
+    def place(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """The shard and row of each sample."""
+        return self._catalog.place(numbers)
+
+    def locate(self, number: SupportsIndex) -> keys.Location:
+        return keys.location_of(self._shards, number)
+
+    def find(self, key: str, shard: str | None = None) -> keys.Location:
+        """The one sample with a key. Raises `SampleKeyError` if there is none, or several."""
+        return keys.sample_with_key(self._shards, key, shard)
+
+    def find_all(self, key: str, shard: str | None = None) -> list[keys.Location]:
+        return keys.samples_with_key(self._shards, key, shard)
+
+    def error_place(self, number: int, field: Field | None = None) -> dict[str, Any]:
+        """The keywords that tell a `TdfsError` which shard, sample and field it is about."""
+        return keys.error_place(self._shards, number, field)
+
+    def having(self, choices: Sequence[frozenset[FieldName]]) -> Subset:
+        """The samples that have at least one field of each choice."""
+        return subsets.having(self._shards, choices)
+
+    def partition(
+        self,
+        fractions: Sequence[float],
+        *seed: int,
+        by: Iterable[tuple[Integers, Sequence[Any]]] | None = None,
+    ) -> list[Subset]:
+        """Deals samples into parts by a hash: of their names, or of the values in `by`."""
+        if by is None:
+            return subsets.partition(self._catalog, fractions, *seed)
+        return subsets.partition_by(self._catalog, by, fractions, *seed)
+
+    # Reading
+
+    def read(self, numbers: Integers, selection: Selection = None, *, keys: bool = True) -> Batch:
+        """The samples as they are stored: bytes, arrays, or values that need no decoding.
+
+        With `keys`, the last column has the key of each sample that has one of its own.
+        """
+        return read_batch(self._shards, partial(self._locate, numbers, selection, keys))
+
+    def read_lazily(self, numbers: Integers, selection: Selection = None) -> Batch:
+        """Like `read` without keys, but a value that lies in a shard is unread `Content`."""
+        return unread_batch(self._shards, partial(self._locate, numbers, selection, False))
+
+    def read_steps(
+        self, numbers: Integers, places: Integers, selection: Selection = None
+    ) -> Batch | None:
+        """Like `read`, with each sample's tensors cut down to one of its steps, if they can be.
+
+        A list with a value for each step is left whole, and keeps its shape.
+        """
+        located = one_step_each(self._locate(numbers, selection, True), places)
+        return located and read_batch(self._shards, lambda: located)
+
+    def single_reader(
+        self, selection: Selection, names: Callable[[tuple[Field, ...]], Sequence[str] | None]
+    ) -> SingleFetcher:
+        """For one sample at a time, where NumPy's fixed costs would be most of a `read`."""
+        return SingleFetcher(self._shards, selection, names)
+
+    def sizes(self, numbers: Integers, selection: Selection = None) -> Integers:
+        """The stored bytes of each sample."""
+        pieces = self.in_pieces(numbers, selection)
+        sizes = [self._locate(piece, selection, False).sizes() for piece in pieces]
+        return np.concatenate([numbers[:0], *sizes])
+
+    def scan(
+        self, numbers: Integers, selection: Selection = None
+    ) -> Iterator[tuple[Integers, Batch]]:
+        """`read` for any number of samples, a few megabytes at a time, with their numbers."""
+        return ((some, self.read(some, selection)) for some in self.in_pieces(numbers, selection))
+
+    def in_pieces(self, numbers: Integers, selection: Selection = None) -> Iterator[Integers]:
+        """The numbers in runs whose samples take a few megabytes. It opens no shard."""
+        for first in range(0, len(numbers), _ROWS_PER_PIECE):
+            some = numbers[first : first + _ROWS_PER_PIECE]
+            ends = self._likely_sizes(some, selection).cumsum()
+            cuts = np.flatnonzero(np.diff(ends // _BYTES_PER_PIECE)) + 1
+            yield from (some[a:b] for a, b in pairwise([0, *cuts.tolist(), len(some)]))
+
+    def _locate(self, numbers: Integers, selection: Selection, with_keys: bool) -> Located:
+        return locate(self._catalog, numbers, selection, with_keys=with_keys, source=self._shards)
+
+    def _likely_sizes(self, numbers: Integers, selection: Selection) -> Integers:
+        """Only its reader knows the size of a table's row, so the shard's mean stands in."""
+        shards, _ = self.place(numbers)
+        sizes = self._catalog.arrays.mean_sizes[shards]
+        (placed,) = np.nonzero(self._catalog.arrays.has_reader[shards] == 0)
+        sizes[placed] = self._locate(numbers[placed], selection, False).sizes()
+        return sizes

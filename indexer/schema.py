@@ -1,0 +1,152 @@
+"""The fields that samples have, and how users name them."""
+
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from indexer.errors import QueryError
+
+Integers: TypeAlias = NDArray[np.int64]
+FieldName: TypeAlias = tuple[str, ...]
+Fields: TypeAlias = str | Iterable[str | tuple[str, ...]]  # as users name them
+Selection: TypeAlias = frozenset[FieldName] | None  # None for all
+
+KEY_FIELD = "__key__"  # holds a sample's key beside its fields
+ANY_LENGTH = -1  # in a shape
+
+_LISTED_IN_ERRORS = 20
+
+
+class Kind:
+    """The kinds of field that any format may have. A format adds one by giving it a `Decoder`."""
+
+    FILE = "file"  # bytes, understood by the extension in the field's name
+    MEDIA = "media"  # the bytes of a file with no name; `dtype` is image, audio, video or pdf
+    TEXT = "text"  # UTF-8 bytes
+    BYTES = "bytes"
+    NUMBERS = "numbers"  # of `dtype` and `shape`, in which a length may be `ANY_LENGTH`
+    TENSOR = "tensor"  # the same, as a leaf of a TensorDict
+    VALUE = "value"  # Python values that need no decoding, such as dates
+    KEY = "key"  # a sample's key, as `str`
+    NODE = "node"  # no value: a TensorDict whose batch size is `shape`
+    STACK = "stack"  # no value: a lazy stack along dimension `shape[0]`
+
+    MDS = "mds"  # an MDS column; `dtype` holds its MDS encoding
+    CELL = "cell"  # a value in a row of Parquet, Arrow or TFRecord; `dtype` holds its kind
+    NESTED = "nested"  # a nested tensor; `shape` is the rank, then each component's shape
+    JSON = "json"  # a non-tensor value; `shape` is the batch dimensions it is stacked along
+    PICKLE = "pickle"  # the same, pickled
+    PICKLED_DATA = "pickled-data"  # a pickled dict with the value under "data"
+    PICKLED_ROWS = "pickled-rows"  # a pickled list with one value per row of the shard
+    LOST = "lost"  # a value that cannot be recovered; `dtype` says why
+    CLASSES = "classes"  # no bytes, and in no sample: `dim_names` are what a label's numbers mean
+
+
+_IN_TENSORDICTS = frozenset(
+    {Kind.TENSOR, Kind.NODE, Kind.STACK, Kind.NESTED, Kind.JSON, Kind.LOST}
+    | {Kind.PICKLE, Kind.PICKLED_DATA, Kind.PICKLED_ROWS}
+)
+
+
+class Field(NamedTuple):
+    """One value of a sample. An integer in `path` picks a member of a lazy stack."""
+
+    path: tuple[str | int, ...]
+    kind: str
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    dim_names: tuple[str | None, ...] = ()
+
+    @property
+    def name(self) -> FieldName:
+        """The nested key that users know the field by."""
+        return tuple(step for step in self.path if isinstance(step, str))
+
+    @property
+    def is_branch(self) -> bool:
+        return self.kind in (Kind.NODE, Kind.STACK)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it is no TensorDict's: its bytes are its own, and dots may stand for nesting."""
+        return self.kind not in _IN_TENSORDICTS
+
+    @classmethod
+    def from_json(cls, text: str) -> "Field":
+        path, kind, dtype, shape, dim_names = json.loads(text)
+        return cls(tuple(path), kind, dtype, tuple(shape), tuple(dim_names))
+
+
+KEY = Field((KEY_FIELD,), Kind.KEY)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The fields of an index. One name has several if shards disagree about its type or shape.
+
+    Attributes:
+        fields: How many samples have each.
+        classes: For a label, each list of names that some shard gives to its numbers.
+    """
+
+    fields: Mapping[Field, int]
+    classes: Mapping[FieldName, list[tuple[str, ...]]]
+
+    def select(
+        self, fields: Fields | None, renamed: Mapping[FieldName, FieldName] = {}
+    ) -> Selection:
+        """A name picks a field or a whole subtree, by its stored name or the one in `renamed`."""
+        return select_fields(self.fields, fields, renamed)
+
+
+def select_fields(
+    known: Iterable[Field], fields: Fields | None, renamed: Mapping[FieldName, FieldName] = {}
+) -> Selection:
+    """A name picks a field or a whole subtree, by its stored name or the one in `renamed`."""
+    if fields is None:
+        return None
+    names = {field.name for field in known if field.name}
+    if isinstance(fields, tuple):  # a list of fields if it can be, and otherwise one nested key
+        try:
+            return select_fields(known, list(fields), renamed)
+        except QueryError:
+            if any(fields == name[: len(fields)] for name in {*names, *renamed.values()}):
+                return select_fields(known, [fields], renamed)
+            raise
+    chosen: set[FieldName] = set()
+    for wanted in [fields] if isinstance(fields, str) else fields:
+        forms = (
+            [(wanted,), tuple(wanted.split("/"))] if isinstance(wanted, str) else [tuple(wanted)]
+        )
+        for form in forms:
+            if found := {
+                n for n in names if form in (n[: len(form)], renamed.get(n, n)[: len(form)])
+            }:
+                chosen |= found
+                break
+        else:
+            if wanted != KEY_FIELD:
+                raise _unknown("/".join(forms[0]), {renamed.get(name, name) for name in names})
+    return frozenset(chosen)
+
+
+def _unknown(wanted: str, names: set[FieldName]) -> QueryError:
+    known = sorted(map("/".join, names))
+    close = difflib.get_close_matches(wanted.lower(), known[:1000], n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    more = ", ..." if len(known) > _LISTED_IN_ERRORS else ""
+    listed = ", ".join(known[:_LISTED_IN_ERRORS])
+    return QueryError(f"no sample has a field {wanted!r}.{hint} The fields are: {listed}{more}")
+
+
+def is_selected(field: Field, selection: Selection) -> bool:
+    """A branch is selected with anything below it."""
+    name = field.name
+    if selection is None or not field.is_branch:
+        return selection is None or name in selection
+    return not name or any(chosen[: len(name)] == name for chosen in selection)

@@ -1,0 +1,1 @@
+"""From stored values to tensors: `decode=`, and the decoders that users construct."""

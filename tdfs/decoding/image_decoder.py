@@ -1,0 +1,183 @@
+"""`ImageDecoder`: decoding, cropping and resizing in one step, straight into the batch."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from random import Random
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import interpolate
+
+from indexer import (
+    Field,
+    Kind,
+    Orientation,
+    Picture,
+    TdfsWarning,
+    ValueMaker,
+    codec_of,
+    inflating,
+    picture_parser,
+)
+from tdfs.data.arguments import plain, positive, proportion
+from tdfs.data.places import take_seeds
+from tdfs.decoding.crops import Bounds, Box, Size, Stretch, centred_box, random_box, reduction
+
+_SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+_ANY_FILE = Field(("",), Kind.FILE)
+_Side = TypeVar("_Side")
+
+
+@dataclass(frozen=True)
+class ImageDecoder:
+    """For `decode=`: decodes, crops and resizes an image to uint8 RGB, channels first.
+
+    Args:
+        size: A side, or `(height, width)`. By default an image keeps its size.
+        crop: None resizes the whole image, "center" takes the largest centred box of the shape of
+            `size`, and "random" is torchvision's RandomResizedCrop.
+        scale: The least and the most of an image's area that a random box covers.
+        ratio: The least and the most that a random box's width is of its height.
+        flip: Mirror half of the images from left to right, at random.
+        exif: Turn an image upright first, as its EXIF orientation says.
+    """
+
+    size: int | Sequence[int] | None = None
+    _: KW_ONLY
+    crop: Literal["center", "random"] | None = None
+    scale: Bounds = _SCALE
+    ratio: Bounds = _RATIO
+    flip: bool = False
+    exif: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", _sides(self.size))
+        object.__setattr__(self, "scale", _bounds("scale", self.scale))
+        object.__setattr__(self, "ratio", _bounds("ratio", self.ratio))
+        if self.crop not in (None, "center", "random"):
+            raise ValueError(f"crop must be None, 'center' or 'random', not {self.crop!r}")
+        if self.crop and self.size is None:
+            raise ValueError(f"crop={self.crop!r} needs a size")
+        if self.crop != "random" and (self.scale, self.ratio) != (_SCALE, _RATIO):
+            raise ValueError("scale and ratio are only for crop='random'")
+        if self.scale[0] > 1 or not self.ratio[0]:
+            raise ValueError("scale must start at 1 or below, and ratio above 0")
+        for name in ("flip", "exif"):
+            if plain(getattr(self, name)) not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+
+    def __call__(self, raw: bytes) -> Any:
+        """One image file, for use in a function of your own."""
+        return FieldImages(self, _ANY_FILE, _warn)(raw)
+
+
+def is_random(decoder: object) -> bool:
+    return isinstance(decoder, ImageDecoder) and (decoder.crop == "random" or bool(decoder.flip))
+
+
+class FieldImages:
+    """An `ImageDecoder` at work on one field."""
+
+    def __init__(self, options: ImageDecoder, field: Field, warn: Callable[[str], None]) -> None:
+        self._options, self._size = options, _sides(options.size)
+        parse = inflating(field, picture_parser(field, warn, options.exif))
+        self._parse = codec_of(field).for_each_file(field, parse, ValueMaker())
+
+    def __call__(self, raw: bytes) -> Any:
+        seeds = take_seeds(1) if is_random(self._options) else None
+        parse, values = self.column(1, seeds)
+        return values([parse(raw)])[0]
+
+    def column(
+        self, count: int, seeds: Sequence[str] | None
+    ) -> tuple[Callable[[bytes], Any], Callable[[list[Any]], torch.Tensor | list[Any]]]:
+        """A function to call on each of `count` values in turn, and one to join its results."""
+        batch = np.empty((count, 3, *(self._size or (0, 0))), np.uint8)
+        rows = iter(range(count))
+
+        def parse(raw: bytes) -> Any:
+            row, parsed = next(rows), self._parse(raw)
+            seed = seeds[row] if seeds else None
+            if isinstance(parsed, list) or self._size is None:
+                return self._tensors(parsed, seed)
+            batch[row] = self._result(parsed, seed)
+            return None
+
+        def join(values: list[Any]) -> Any:
+            return torch.from_numpy(batch) if values[0] is None else values
+
+        return parse, join
+
+    def _tensors(self, parsed: Picture | list[Any] | None, seed: str | None) -> Any:
+        if isinstance(parsed, list):
+            return [self._tensors(item, seed) for item in parsed]
+        return None if parsed is None else torch.from_numpy(self._result(parsed, seed).copy())
+
+    def _result(self, picture: Picture, seed: str | None) -> NDArray[np.uint8]:
+        """A view with its channels first. All turning is left to the copy that is made of it."""
+        options, turn, chance = self._options, picture.orientation, Random(seed or 0)
+        upright = _swapped((picture.height, picture.width), turn)
+        size = self._size or upright
+        is_flipped = chance.random() < 0.5 and options.flip
+        box = _as_stored(self._box(upright, size, chance), picture)
+        pixels = _resized(picture, box, _swapped(size, turn))
+        pixels = pixels[:, :: -1 if turn.mirrors_rows else 1, :: -1 if turn.mirrors_columns else 1]
+        pixels = pixels.swapaxes(1, 2) if turn.transposes else pixels
+        return pixels[..., ::-1] if is_flipped else pixels
+
+    def _box(self, image: Size, size: Size, chance: Random) -> Box:
+        if self._options.crop == "random":
+            return random_box(image, size, self._options.scale, self._options.ratio, chance)
+        if self._options.crop == "center":
+            return centred_box(image, size[1] / size[0], size[1] / size[0])
+        return Stretch(0, image[0]), Stretch(0, image[1])
+
+
+def _resized(picture: Picture, box: Box, size: Size) -> NDArray[np.uint8]:
+    pixels, factor = picture.decode(reduction(box, size, picture.is_grainy), box[0].stop)
+    part = pixels[slice(*box[0].reduced(factor)), slice(*box[1].reduced(factor))]
+    if part.shape[:2] == size:
+        return part.transpose(2, 0, 1)
+    # Torch resizes bytes fastest with the channels last, and then on one thread. Its own copy
+    # into that form would start a team of threads.
+    dense = torch.from_numpy(np.require(part, requirements=("C", "W"))[None]).permute(0, 3, 1, 2)
+    resized: NDArray[np.uint8] = interpolate(dense, size, mode="bilinear", antialias=True).numpy()[
+        0
+    ]
+    return resized
+
+
+def _as_stored(box: Box, picture: Picture) -> Box:
+    turn = picture.orientation
+    rows, columns = _swapped(box, turn)
+    return (
+        rows.mirrored(picture.height) if turn.mirrors_rows else rows,
+        columns.mirrored(picture.width) if turn.mirrors_columns else columns,
+    )
+
+
+def _swapped(pair: tuple[_Side, _Side], turn: Orientation) -> tuple[_Side, _Side]:
+    return (pair[1], pair[0]) if turn.transposes else pair
+
+
+def _sides(size: Any) -> Size | None:
+    if size is None:
+        return None
+    sides = list(size) if np.ndim(size) == 1 else [size, size]
+    if len(sides) != 2:
+        raise ValueError(f"size must be a side or (height, width), not {size!r}")
+    return positive("size", sides[0]), positive("size", sides[1])
+
+
+def _bounds(name: str, pair: Any) -> Bounds:
+    bounds = [proportion(name, bound) for bound in pair] if np.ndim(pair) == 1 else []
+    if len(bounds) != 2 or bounds[0] > bounds[1] or not bounds[1]:
+        raise ValueError(f"{name} must be (least, most), not {pair!r}")
+    return bounds[0], bounds[1]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TdfsWarning, stacklevel=1)

@@ -1,0 +1,140 @@
+"""Reading the image: its metadata from the cache, and its files' bytes from the tree."""
+
+import hashlib
+import os
+import threading
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from functools import partial
+from importlib.metadata import version
+from itertools import groupby
+from operator import add, itemgetter
+
+from indexer import Cache, HeldFile, MountError, format_size, open_shards, reason
+from tdfs.mounting.fuse.operations import Paths, as_file, blocks_in, read_exactly
+from tdfs.mounting.kernel import metadata
+from tdfs.mounting.kernel.erofs import BLOCK
+from tdfs.mounting.kernel.linux import reports_short_reads
+from tdfs.mounting.kernel.metadata import CONTENTS, ROWS_IN_GROUP, TABLE_ROW, Contents, Plan, Table
+from tdfs.mounting.tree import Tree
+
+MOST_PAGES = 256  # in one part of a read of `main`; EROFS usually asks for 32 or 64
+_LARGEST_PACKED = 256 << 10  # beyond that, one more copy costs more than reading ahead saves
+_WORD = array("I").itemsize
+
+
+class Image:
+    """One tree as EROFS's two devices, which `metadata` describes.
+
+    Older kernels fill in zeros, and report no error, when a read of a device ends early. It does
+    so if it is answered in parts and a later one fails. There, no read may have parts.
+    """
+
+    def __init__(self, tree: Tree, *, is_private: bool) -> None:
+        self._allows_parts = reports_short_reads()
+        largest_packed = _LARGEST_PACKED if self._allows_parts else metadata.PAGE  # each is a part
+        kept = _KeptMetadata(tree, Plan((os.getuid(), os.getgid()), is_private, largest_packed))
+        self.main = Device(tree, kept, kept.contents.main, kept.contents.files_offset)
+        self.packed = Device(tree, kept, kept.contents.packed, 0)
+
+    def read_main(self, offset: int, size: int) -> bytes:
+        if size >= MOST_PAGES * metadata.PAGE and not self._allows_parts:
+            cause = f"this kernel cannot safely be given {format_size(size)} or more in one read"
+            raise MountError(cause, remedy="Use neither MADV_HUGEPAGE nor a larger read-ahead.")
+        return self.main.read(offset, size)
+
+
+class _KeptMetadata:
+    """Written once for a build. Each part is checked as it is read, and damage is made good."""
+
+    def __init__(self, tree: Tree, plan: Plan) -> None:
+        self._key, self._lock = _cache_key(tree, plan), threading.Lock()
+        self._write = partial(metadata.write_metadata, tree, plan)
+        self._file = self._hold()
+        self.contents = Contents.unpack(self.read(self._file.size - CONTENTS.size, CONTENTS.size))
+
+    def read(self, offset: int, size: int) -> bytes:
+        file = self._file
+        try:
+            return file.read_many((offset,), (size,))[0]
+        except OSError:
+            with self._lock:
+                if self._file is file:
+                    self._file = self._hold()
+        return self._file.read_many((offset,), (size,))[0]
+
+    def _hold(self) -> HeldFile:
+        try:
+            return Cache().hold(self._key, self._write)
+        except OSError as error:
+            cause = f"cannot keep the image in the cache or in TMPDIR: {reason(error)}"
+            raise MountError(cause) from None
+
+
+def _cache_key(tree: Tree, plan: Plan) -> str:
+    """All that the metadata follows from."""
+    shards = open_shards(tree.index)
+    chosen = "all" if tree.chosen is None else hashlib.sha256(tree.chosen.words.data).hexdigest()
+    shown = shards.catalog.build_id, shards.is_remote, tree.view, chosen
+    return f"erofs {version('tdfs')} {metadata.VERSION} {metadata.PAGE} {shown} {plan}"
+
+
+class Device:
+    """The first `start` bytes of the metadata, and then the files of one table."""
+
+    def __init__(self, tree: Tree, kept: _KeptMetadata, table: Table, start: int) -> None:
+        self._tree, self._kept, self._table, self._start = tree, kept, table, start
+        self._paths = Paths(tree.top)
+        self.size = start + table.blocks * BLOCK
+        rows_end, groups = (
+            table.offset + table.rows * TABLE_ROW.size,
+            -(-table.rows // ROWS_IN_GROUP),
+        )
+        self._group_starts = array("I", kept.read(rows_end, groups * _WORD))
+
+    def read(self, offset: int, size: int) -> bytes:
+        """All of the range, or an error. Between files and after the last there are zeros."""
+        head = b""
+        if offset < self._start:
+            head = self._kept.read(offset, min(size, self._start - offset))
+            if len(head) == size:
+                return head
+        return head + self._files(offset + len(head) - self._start, size - len(head))
+
+    def _files(self, offset: int, size: int) -> bytearray:
+        data = bytearray(size)
+        view = memoryview(data)  # which, unlike `data`, refuses a piece of the wrong size
+        for shard, overlaps in groupby(self._overlaps(offset, offset + size), itemgetter(0)):
+            _, rows, places, skips, sizes, targets = zip(*overlaps, strict=True)
+            if shard >= 0:
+                pieces = self._tree.read(shard, rows, list(map(add, places, skips)), sizes)
+            else:
+                pieces = list(map(partial(self._made_up, shard), rows, places, skips, sizes))
+            for target, length, piece in zip(targets, sizes, pieces, strict=True):
+                view[target : target + length] = piece
+        return data
+
+    def _overlaps(self, start: int, end: int) -> Iterator[tuple[int, ...]]:
+        """Each file's place, then the offset and size of its part, and where in the range it is."""
+        for block, shard, row, offset, size in self._rows(start // BLOCK, blocks_in(end)):
+            low, high = max(block * BLOCK, start), min(block * BLOCK + size, end)
+            if low < high:
+                yield shard, row, offset, low - block * BLOCK, high - low, low - start
+
+    def _rows(self, first_block: int, end_block: int) -> Iterator[tuple[int, ...]]:
+        first = max(bisect_right(self._group_starts, first_block) - 1, 0) * ROWS_IN_GROUP
+        end = min(bisect_left(self._group_starts, end_block) * ROWS_IN_GROUP, self._table.rows)
+        width = TABLE_ROW.size
+        rows = self._kept.read(self._table.offset + first * width, (end - first) * width)
+        blocks = memoryview(rows).cast("I")[:: width // _WORD]
+        first, end = max(bisect_right(blocks, first_block) - 1, 0), bisect_left(blocks, end_block)
+        return TABLE_ROW.iter_unpack(rows[first * width : end * width])
+
+    def _made_up(self, kind: int, length: int, text_offset: int, offset: int, size: int) -> bytes:
+        text = self._kept.read(self._kept.contents.texts_offset + text_offset, length)
+        if kind == metadata.LINK:
+            return text[offset : offset + size]
+        file = as_file(self._paths[text])
+        file.open()
+        return read_exactly(file, text, offset, size)
