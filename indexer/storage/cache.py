@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,7 +20,13 @@ import xxhash
 
 from indexer.errors import TdfsError, TdfsWarning
 from indexer.names import to_bytes
-from indexer.storage.checked import CHECKSUM_BYTES, CheckedFile, HeldFile, with_checksums
+from indexer.storage.checked import (
+    CHECKSUM_BYTES,
+    CheckedFile,
+    HeldFile,
+    stored_size,
+    with_checksums,
+)
 from indexer.storage.locks import create, locked
 from indexer.units import format_size, parse_size
 
@@ -29,6 +35,7 @@ _PARTIAL = ".partial"
 _ABANDONED_AFTER_SECONDS = 600
 _FORMAT = b"2 "  # so that versions with other formats can share the folder
 _REMEMBERED_ENTRIES = 16384
+_CHUNK_BYTES = 8 << 20
 
 
 def cache_folder() -> Path:
@@ -89,6 +96,21 @@ class Cache:
                 return self.open(key)
             self.add(_showing_progress(chunks, lock), lambda: key)
         return self.open(key)
+
+    def mapped(self, key: str, make: Callable[[], bytes | memoryview]) -> memoryview:
+        """A whole entry, read-only and holding no descriptor. If the cache fails, from memory."""
+        made = cache(lambda: memoryview(make()).cast("B").toreadonly())
+
+        def chunks() -> Iterator[bytes]:
+            for start in range(0, len(made()), _CHUNK_BYTES):
+                yield bytes(made()[start : start + _CHUNK_BYTES])
+
+        for _attempt in range(2 if self.limit else 0):  # a damaged entry is gone after the first
+            with suppress(OSError):
+                return self.ensure(key, chunks()).mapped()
+        if stored_size(len(made())) > self.limit:
+            self.warn_too_small(f"an entry needs {format_size(len(made()))}")
+        return made()
 
     def hold(self, key: str, chunks: Callable[[], Iterable[bytes]]) -> HeldFile:
         """Like `ensure`, but it cannot vanish. If the cache fails, it is a temporary file."""

@@ -5,6 +5,7 @@ It holds the data, then a checksum for each page of the data, then a footer that
 
 import os
 import struct
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from xxhash import xxh3_64_digest
@@ -73,6 +74,15 @@ class CheckedFile:
         except EOFError:
             raise self._discard() from None
 
+    def mapped(self) -> memoryview:
+        """All of the data, checked now. The mapping lasts as long as any view of it."""
+        stored = _map(self._file.descriptor().fd, stored_size(self.size))
+        data, checksums = stored[: self.size], stored[self.size : -_FOOTER.size]
+        pages = (data[start : start + _PAGE] for start in range(0, self.size, _PAGE))
+        if b"".join(map(xxh3_64_digest, pages)) != checksums:
+            raise self._discard()
+        return data
+
     def _start_over(self, status: os.stat_result) -> None:
         unchecked = bytearray(b"\1") * -(-self.size // _PAGE)
         self._pages = (status.st_ino, status.st_ctime_ns), unchecked
@@ -105,3 +115,19 @@ class HeldFile(CheckedFile):
     def __init__(self, path: str, key: str) -> None:
         super().__init__(path, key)
         self._held = self._file.descriptor()
+
+
+def _map(fd: int, size: int) -> memoryview:
+    """Through libc, since Python's own `mmap` would keep a descriptor open for each file."""
+    import ctypes  # slow to import, and seldom needed
+    import mmap
+
+    libc, pointer, length = ctypes.pythonapi, ctypes.c_void_p, ctypes.c_size_t
+    map_file = ctypes.CFUNCTYPE(pointer, pointer, length, *[ctypes.c_int] * 3, ctypes.c_int64)
+    unmap = ctypes.CFUNCTYPE(ctypes.c_int, pointer, length)
+    address = map_file(("mmap", libc))(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+    if address == pointer(-1).value:
+        raise OSError("the entry cannot be mapped")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, unmap(("munmap", libc)), address, size).atexit = False
+    return memoryview(memory).cast("B").toreadonly()
