@@ -114,7 +114,6 @@ from .names import (
 from .permutation import Permutation, scramble
 from .reading.column_arrays import column_advice, holds_text, read_column, with_large_integers
 from .reading.distributions import Distribution, estimated_distribution, exact_distribution
-from .reading.fetch import Column, Fetched, Group, fetch
 from .reading.findings import found_once
 from .reading.hints import key_field_hint
 from .reading.keys import (
@@ -127,6 +126,7 @@ from .reading.keys import (
     to_numbers,
 )
 from .reading.labels import LABEL_FIELD, ColumnLabels, FolderLabels, Labels, stored_classes
+from .reading.legacy_fetch import Column, Fetched, Group, fetch
 from .reading.locate import Located, locate
 from .reading.partners import NO_PARTNER, find_partners
 from .reading.searching import Search

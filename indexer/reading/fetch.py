@@ -1,33 +1,27 @@
-"""The second stage of a batch: from spans to bytes, in as few system calls as will do.
+"""The second stage of a batch: from spans to values, in as few system calls as will do.
 
-Plain local files are read all together, and any other shard through its own stream. The logger
-`tdfs.read` says at debug level which way each read went.
+Plain local files are read all together, and any other shard through its own stream.
 """
 
-import logging
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from itertools import chain, compress, pairwise
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.batch import Batch, Spans
-from indexer.batch import Column as BatchColumn
+from indexer.batch import Batch, Column, Spans, positions_by_value
 from indexer.content import Excerpt
 from indexer.decoders.dtypes import as_values
 from indexer.errors import ShardError, TouchedShardError
 from indexer.limits import MAX_FIELD_BYTES
+from indexer.reading.keys import error_place
 from indexer.reading.locate import Located, SpanGroup
 from indexer.reading.shards import OpenShards, StoredBytes
 from indexer.schema import ANY_LENGTH, KEY, Field, Integers, Kind
 from indexer.storage.extents import INDIRECT, ShardStream
-from indexer.storage.stream import at_once, in_turn
 
-# One field of some samples. A tensor field is a matrix with a row of bytes for each.
-Column: TypeAlias = Sequence[bytes] | NDArray[np.uint8]
 _Read: TypeAlias = Callable[[ShardStream, list[int], list[int]], Iterable[bytes]]
 
 _LARGEST_GATHERED = 8 << 10
@@ -38,181 +32,118 @@ _WIDEST_GAP = 2048  # a PAX header and padding
 _TRIES = 8
 _COLD_BATCHES = 16  # after one cold sample, the data is likely cold in part
 
-_log = logging.getLogger("tdfs.read")
 
-
-class Group(NamedTuple):
-    """The samples of a batch that have the same fields."""
-
-    fields: tuple[Field, ...]
-    positions: list[int]  # in the batch, ascending
-    columns: list[Column]
-
-
-class Fetched(NamedTuple):
-    """The stored bytes of a batch, by column."""
-
-    source: OpenShards
-    shards: Integers
-    rows: Integers
-    keys: list[str | None]  # None for a sample that is known by shard and row
-    groups: list[Group]
-
-    def sizes(self) -> Integers:
-        """The bytes of each sample that are tar, zip or MDS fields."""
-        sizes = np.zeros(len(self.rows), np.int64)
-        for fields, positions, columns in self.groups:
-            for column in compress(columns, (field.is_flat for field in fields)):
-                sizes[positions] += list(map(len, column))
-        return sizes
-
-    def part(self, start: int, stop: int) -> "Fetched":
-        groups, chosen = [], slice(start, stop)
-        for fields, positions, columns in self.groups:
-            own = slice(bisect_left(positions, start), bisect_left(positions, stop))
-            if shifted := [position - start for position in positions[own]]:
-                groups.append(Group(fields, shifted, [column[own] for column in columns]))
-        return Fetched(
-            self.source, self.shards[chosen], self.rows[chosen], self.keys[chosen], groups
-        )
-
-    def place(self, position: int, field: Field | None = None) -> dict[str, Any]:
-        """The keywords that tell a `TdfsError` which shard, sample and field it is about."""
-        shard, key = self.source[int(self.shards[position])], self.keys[position]
-        row = int(self.rows[position]) if key is None else None
-        return {
-            "shard": shard.location,
-            "key": f"{shard.row.name}/{row}" if key is None and not shard.has_keys else key,
-            "row": row,
-            "field": field and "/".join(field.name),
-        }
-
-
-def fetch(source: OpenShards, located: Located) -> Fetched:
+def fetch(source: OpenShards, located: Located) -> Batch:
     """Safe to call from several threads at once."""
-    batch = Fetched(source, located.shards, located.rows, located.keys, [])
-    each = at_once if source.is_remote else in_turn
     for tries_left in reversed(range(_TRIES)):
         try:
-            batch.groups.extend(each(partial(_fetch_group, batch), located.groups))
+            groups = source.each(partial(_fetch_group, source, located), located.groups)
+            taken = source.each(_from_own_stream, located.taken)
             break
         except TouchedShardError:  # as by `chmod -R`
             source.reopen(set(located.shards.tolist()))
             if not tries_left:
                 raise
-    return batch
+    length, keys = len(located.rows), _key_columns(located.keys)
+    if len(groups) == 1 and not taken:
+        return Batch(length, groups[0] + keys)
+    return Batch.gathered(length, chain(*groups, taken, keys))
 
 
-def read_batch(source: OpenShards, locate: Callable[[], Located]) -> Batch:
-    """Safe to call from several threads at once."""
-    located = locate()
-    parts = [
-        BatchColumn(field, _typed(field, values), spans.positions)
-        for spans, group in zip(located.groups, fetch(source, located).groups, strict=True)
-        for field, values in zip(group.fields, group.columns, strict=True)
-    ]
-    parts += (at_once if source.is_remote else in_turn)(_from_own_stream, located.taken)
-    keys = located.keys
-    if keyless := keys.count(None):
-        if keyless < len(keys):
-            having = [at for at, key in enumerate(keys) if key is not None]
-            parts.append(BatchColumn(KEY, [keys[at] for at in having], np.array(having)))
-    elif keys:
-        parts.append(BatchColumn(KEY, keys))
-    return Batch.gathered(len(keys), parts)
-
-
-def unread_batch(source: OpenShards, locate: Callable[[], Located]) -> Batch:
-    located, parts = locate(), []
+def leave_unread(source: OpenShards, located: Located) -> Batch:
+    """With `Content` in place of each span."""
+    parts = []
     for fields, positions, offsets, sizes in located.groups:
         shards = list(map(source.__getitem__, located.shards[positions].tolist()))
         rows = located.rows[positions].tolist()
         for field, *spans in zip(fields, offsets.T.tolist(), sizes.T.tolist(), strict=True):
-            parts.append(
-                BatchColumn(field, list(map(StoredBytes, shards, rows, *spans)), positions)
-            )
+            parts.append(Column(field, list(map(StoredBytes, shards, rows, *spans)), positions))
     for column in located.taken:
-        if isinstance(spans := column.values, Spans) and spans.stream:
-            places = zip(spans.offsets.tolist(), spans.sizes.tolist(), strict=True)
-            column = column._replace(values=[Excerpt(spans.stream, *place) for place in places])
+        if isinstance(own := column.values, Spans) and own.stream:
+            places = zip(own.offsets.tolist(), own.sizes.tolist(), strict=True)
+            column = column._replace(values=[Excerpt(own.stream, *place) for place in places])
         parts.append(column)
     return Batch.gathered(len(located.rows), parts)
 
 
-def _from_own_stream(column: BatchColumn) -> BatchColumn:
+def _key_columns(keys: list[str | None]) -> list[Column]:
+    if (keyless := keys.count(None)) in (0, len(keys)):
+        return [Column(KEY, keys)] if keys and not keyless else []
+    having = [position for position, key in enumerate(keys) if key is not None]
+    return [Column(KEY, [keys[at] for at in having], np.array(having))]
+
+
+def _from_own_stream(column: Column) -> Column:
     field, spans, positions = column
     if not isinstance(spans, Spans):
         return column
-    offsets, sizes = spans.offsets.tolist(), spans.sizes.tolist()
-    pieces = spans.stream.read_many(offsets, sizes) if spans.stream else []
-    return BatchColumn(field, _typed(field, pieces), positions)
+    assert spans.stream
+    pieces = spans.stream.read_many(spans.offsets.tolist(), spans.sizes.tolist())
+    return Column(field, _values_of(field, pieces), positions)
 
 
-def _typed(field: Field, stored: Any) -> Any:
-    """Numbers as arrays. Any other value stays bytes."""
-    if isinstance(stored, np.ndarray):
-        return as_values(stored, field.dtype, (len(stored), *field.shape))
+def _values_of(field: Field, pieces: list[bytes]) -> Any:
+    """Numbers become arrays, and any other value stays bytes."""
     if field.kind != Kind.NUMBERS:
-        return stored
-    if ANY_LENGTH not in field.shape:
-        return _typed(
-            field, np.frombuffer(bytearray().join(stored), np.uint8).reshape(len(stored), -1)
-        )
-    return [as_values(np.frombuffer(raw, np.uint8), field.dtype, field.shape) for raw in stored]
+        return pieces
+    if ANY_LENGTH in field.shape:
+        return [as_values(_own_copy([raw]), field.dtype, field.shape) for raw in pieces]
+    return as_values(_own_copy(pieces), field.dtype, (len(pieces), *field.shape))
 
 
-def _fetch_group(batch: Fetched, spans: SpanGroup) -> Group:
-    tensors, shared, rest = _kinds_of_column(spans.fields)
-    _refuse_unreadable(batch, spans, shared)
-    shards, rows = batch.shards, batch.rows
-    if len(spans.positions) < len(rows):
-        shards, rows = shards[spans.positions], rows[spans.positions]
-    reader = _GroupReader(batch.source, shards, rows, spans)
-    matrices = reader.matrices_by_runs(tensors)
-    if matrices is None or shared or rest:
-        reader.prepare()
-    matrices = reader.matrices(tensors) if matrices is None else matrices
-    read = [*matrices, *map(reader.shared, shared), *reader.pieces(rest)]
-    columns: list[Any] = [()] * len(spans.fields)
-    for position, column in zip(tensors + shared + rest, read, strict=True):
-        columns[position] = column
-    return Group(spans.fields, spans.positions.tolist(), columns)
+def _own_copy(pieces: Iterable[bytes]) -> NDArray[np.uint8]:
+    return np.frombuffer(bytearray().join(pieces), np.uint8)
 
 
-def _refuse_unreadable(batch: Fetched, spans: SpanGroup, shared: list[int]) -> None:
-    for field in map(spans.fields.__getitem__, shared):
-        if field.kind == Kind.LOST:
-            raise ShardError(
-                f"cannot be read: {field.dtype}",
-                remedy="Leave it out with fields=.",
-                **batch.place(spans.positions[0], field),
-            )
-    if _largest(spans.sizes) > MAX_FIELD_BYTES:
-        sample, column = np.argwhere(spans.sizes > MAX_FIELD_BYTES)[0]
-        name = "/".join(spans.fields[column].name)
-        error = ShardError(
-            f"field {name!r} is over the limit of {MAX_FIELD_BYTES} bytes",
-            remedy="Read it through the mount or `tdfs cat`.",
-            **batch.place(spans.positions[sample]),
-        )
-        error.field = name
-        raise error
+class _Routes(NamedTuple):
+    """The places of a group's fields, by how they are read. Branches have no bytes."""
+
+    arrays: list[int]  # all of one size
+    shared: list[int]  # which many rows may have in common
+    others: list[int]
 
 
 @lru_cache(1024)
-def _kinds_of_column(fields: tuple[Field, ...]) -> tuple[list[int], list[int], list[int]]:
-    """Positions of tensors, of values that rows may share, and of the rest. Branches have none."""
-    tensors: list[int] = []
-    shared: list[int] = []
-    rest: list[int] = []
-    for position, field in enumerate(fields):
-        if field.kind == Kind.TENSOR or (
-            field.kind == Kind.NUMBERS and ANY_LENGTH not in field.shape
-        ):
-            tensors.append(position)
+def _routes(fields: tuple[Field, ...]) -> _Routes:
+    routes = _Routes([], [], [])
+    for place, field in enumerate(fields):
+        if field.kind in (Kind.TENSOR, Kind.NUMBERS) and ANY_LENGTH not in field.shape:
+            routes.arrays.append(place)
         elif not field.is_branch:
-            (rest if field.is_flat else shared).append(position)
-    return tensors, shared, rest
+            (routes.others if field.is_flat else routes.shared).append(place)
+    return routes
+
+
+def _fetch_group(source: OpenShards, located: Located, group: SpanGroup) -> list[Column]:
+    fields, (arrays, shared, others) = group.fields, _routes(group.fields)
+    shards, rows, positions = located.shards, located.rows, None
+    if len(group.positions) < len(rows):
+        positions = group.positions
+        shards, rows = shards[positions], rows[positions]
+    if _largest(group.sizes) > MAX_FIELD_BYTES:
+        raise _too_large(source, group, source.catalog.starts[shards] + rows)
+    reader = _GroupReader(source, shards, rows, group)
+    matrices = reader.matrices_by_runs(arrays)
+    if matrices is None or shared or others:
+        reader.prepare()
+    values: list[Any] = [()] * len(fields)
+    for place, raw in zip(arrays, matrices or reader.matrices(arrays), strict=True):
+        field = fields[place]
+        values[place] = as_values(raw, field.dtype, (len(rows), *field.shape))
+    for place in shared:
+        values[place] = reader.shared(place)
+    for place, pieces in zip(others, reader.pieces(others), strict=True):
+        values[place] = _values_of(fields[place], pieces)
+    return [Column(field, own, positions) for field, own in zip(fields, values, strict=True)]
+
+
+def _too_large(source: OpenShards, group: SpanGroup, numbers: Integers) -> ShardError:
+    sample, place = np.argwhere(group.sizes > MAX_FIELD_BYTES)[0]
+    return ShardError(
+        f"it is over the limit of {MAX_FIELD_BYTES} bytes",
+        remedy="Read it through the mount or `tdfs cat`.",
+        **error_place(source, int(numbers[sample]), group.fields[place]),
+    )
 
 
 class _GroupReader:
@@ -232,7 +163,6 @@ class _GroupReader:
         self._open()
         if len(self._shards) > 1 and self._sizes.size and self._is_cold():
             offsets, sizes = _joined(self._offsets, self._sizes) or (self._offsets, self._sizes)
-            _log.debug("prefetching %d samples", len(sizes))
             self._each_shard(ShardStream.prefetch, offsets, sizes)
 
     def pieces(self, columns: list[int]) -> list[list[bytes]]:
@@ -242,7 +172,6 @@ class _GroupReader:
         pieces = None
         if self._may_gather and self._files.is_crowded and sizes.max() <= _LARGEST_GATHERED:
             pieces = self._files.gather_pieces(self._shards, offsets, sizes)
-            _log_gather(pieces is not None, sizes.size)
         if not pieces and (joined := _joined(offsets, sizes)):
             return _cut(self._read(*joined), offsets - joined[0], sizes)
         pieces = pieces or self._read(offsets, sizes)
@@ -268,13 +197,12 @@ class _GroupReader:
         if small and self._may_gather:
             offsets, widths = self._offsets.T.take(small, 0), tuple(map(sizes.__getitem__, small))
             gathered = self._files.gather_rows(self._shards, offsets, widths)
-            _log_gather(bool(gathered), offsets.size)
             if gathered and len(small) == len(columns):
                 return gathered
             found.update(zip(small, gathered or (), strict=False))
         rest = [column for column in columns if column not in found]
         for column, pieces in zip(rest, self.pieces(rest), strict=True):
-            joined = np.frombuffer(bytearray().join(pieces), np.uint8)
+            joined = _own_copy(pieces)
             found[column] = joined.reshape(count, sizes[column])
         return [found[column] for column in columns]
 
@@ -305,10 +233,9 @@ class _GroupReader:
             offsets, sizes = self._offsets[:, small], self._sizes[:, small]
             if gathered := self._files.gather_pieces(self._shards, offsets, sizes):
                 found = {column: gathered[at :: len(small)] for at, column in enumerate(small)}
-            _log_gather(bool(found), sizes.size)
         rest = [column for column in columns if column not in found]
         found.update(zip(rest, self.pieces(rest), strict=True))
-        return [np.frombuffer(bytearray().join(found[column]), np.uint8) for column in columns]
+        return [_own_copy(found[column]) for column in columns]
 
     def _open(self) -> None:
         is_open = self._files.has_all(self._shards)
@@ -335,12 +262,10 @@ class _GroupReader:
     def _read(self, offsets: Integers, sizes: Integers) -> list[bytes]:
         """Row by row, in the order of the batch."""
         if self._is_plain and (pieces := self._files.read(self._shards, offsets, sizes)):
-            _log.debug("read %d spans of plain files together", len(pieces))
             return pieces
         return self._read_by_shard(ShardStream.read_many, offsets, sizes)
 
     def _read_by_shard(self, read: _Read, offsets: Integers, sizes: Integers) -> list[bytes]:
-        _log.debug("reading %d spans shard by shard", sizes.size)
         pieces = list(chain.from_iterable(self._each_shard(read, offsets, sizes)))
         order = np.concatenate([samples for _, samples in self._runs])
         places = np.arange(sizes.size).reshape(sizes.shape)[order.argsort()]
@@ -355,7 +280,7 @@ class _GroupReader:
             stream, samples = run
             return call(stream, offsets[samples].ravel().tolist(), sizes[samples].ravel().tolist())
 
-        return (at_once if self._source.is_remote else in_turn)(call_for, self._streams())
+        return self._source.each(call_for, self._streams())
 
     def _streams(self) -> list[tuple[ShardStream, Integers]]:
         """Each shard's stream, with the samples that are in it."""
@@ -368,11 +293,8 @@ class _GroupReader:
             return stream, samples
 
         if not self._runs:
-            order = self._shards.argsort(kind="stable")
-            shards = self._shards[order]
-            cuts = [0, *((shards[1:] != shards[:-1]).nonzero()[0] + 1).tolist(), len(order)]
-            each = at_once if self._source.is_remote else in_turn
-            self._runs = each(open_stream, [order[a:b] for a, b in pairwise(cuts)])
+            by_shard = [samples for _, samples in positions_by_value(self._shards)]
+            self._runs = self._source.each(open_stream, by_shard)
         return self._runs
 
     def _is_cold(self) -> bool:
@@ -386,12 +308,6 @@ class _GroupReader:
 def _largest(numbers: Integers) -> int:
     """Of numbers from 0. For a batch, `max` spends longer getting ready than `argmax` takes."""
     return numbers.item(numbers.argmax()) if numbers.size else 0
-
-
-def _log_gather(has_worked: bool, spans: int) -> None:
-    _log.debug(
-        "%s %d spans from mapped files", "gathered" if has_worked else "cannot gather", spans
-    )
 
 
 def _joined(offsets: Integers, sizes: Integers) -> tuple[Integers, Integers] | None:

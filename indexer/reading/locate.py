@@ -1,14 +1,17 @@
-"""The first stage of a batch: from sample numbers to the spans of their chosen fields."""
+"""The first stage of a batch: from sample numbers to the spans of their chosen fields.
 
-from collections.abc import Sequence
+The index has those of archives. Any other shard's reader is asked, and may give values instead.
+"""
+
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer.batch import Column, Spans
+from indexer.batch import Column, Spans, positions_by_value
 from indexer.database.catalog import Catalog
-from indexer.reading.readers import stored_sizes, take_rows
 from indexer.reading.shards import OpenShards
 from indexer.records import Layout
 from indexer.schema import Field, Integers, Kind, Selection, is_selected
@@ -28,7 +31,7 @@ class Located(NamedTuple):
 
     shards: Integers
     rows: Integers
-    keys: list[str | None]  # None for a sample that is known by shard and row
+    keys: list[str | None]  # None for a sample that is known by shard and row; empty if all are
     groups: list[SpanGroup]
     taken: Sequence[Column] = ()  # from readers: values, or spans in streams of their own
 
@@ -38,7 +41,7 @@ class Located(NamedTuple):
         for group in self.groups:
             sizes[group.positions] = group.sizes.sum(axis=1)
         for column in self.taken:
-            sizes[column.positions] += stored_sizes(column)
+            sizes[column.positions] += _stored_sizes(column)
         return sizes
 
 
@@ -58,18 +61,19 @@ def locate(
         return Located(shards, rows, *_from_index(catalog, shards, rows, selection, with_keys))
     assert source
     has_reader = catalog.arrays.has_reader[shards]
-    keys: list[str | None] = [None] * len(rows)
+    keys: list[str | None] = []
     groups, taken = [], []
     # The index also has the keys of rows that a reader gives.
     (indexed,) = np.nonzero(catalog.arrays.has_records[shards] | (has_reader == 0))
     if len(indexed):
         own, found = _from_index(catalog, shards[indexed], rows[indexed], selection, with_keys)
         groups += [group._replace(positions=indexed[group.positions]) for group in found]
+        keys = [None] * len(rows)
         for position, key in zip(indexed.tolist(), own, strict=True):
             keys[position] = key
-    for column in take_rows(source, shards, rows, has_reader.nonzero()[0], selection):
+    for column in _from_readers(source, shards, rows, has_reader.nonzero()[0], selection):
         field, spans, positions = column
-        if isinstance(spans, Spans) and spans.stream is None and len(spans.sizes):
+        if isinstance(spans, Spans) and spans.stream is None:
             assert positions is not None
             groups.append(
                 SpanGroup((field,), positions, spans.offsets[:, None], spans.sizes[:, None])
@@ -77,6 +81,22 @@ def locate(
         else:
             taken.append(column)
     return Located(shards, rows, keys, merged_groups(groups), taken)
+
+
+def _from_readers(
+    source: OpenShards, shards: Integers, rows: Integers, positions: Integers, selection: Selection
+) -> Iterator[Column]:
+    """For the samples at some positions of a batch. Each column comes from one shard."""
+
+    def take(run: tuple[int, Integers]) -> list[Column]:
+        own = positions[run[1]]
+        return [
+            Column(field, values, own if having is None else own[having])
+            for field, values, having in source[run[0]].take(rows[own], selection)
+            if having is None or len(having)
+        ]
+
+    return chain.from_iterable(source.each(take, list(positions_by_value(shards[positions]))))
 
 
 def _from_index(
@@ -119,3 +139,17 @@ def chosen_parts(layout: Layout, selection: Selection) -> tuple[tuple[Field, ...
         chosen.sort()  # so that the order of members in an archive does not split a batch
     fields, picks = tuple(field for field, _ in chosen), [at for _, at in chosen]
     return fields, None if picks == list(range(len(layout))) else np.array(picks, np.int64)
+
+
+def _stored_sizes(column: Column) -> Integers:
+    if isinstance(column.values, Spans):
+        return column.values.sizes
+    return np.fromiter(map(_size_of, column.values), np.int64, len(column.values))
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.nbytes
+    if isinstance(value, list):
+        return sum(map(_size_of, value))
+    return len(value if isinstance(value, bytes) else str(value).encode(errors="replace"))

@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 from indexer.batch import Column
 from indexer.database.catalog import Catalog
@@ -24,7 +24,10 @@ from indexer.storage.inner import InnerFile
 from indexer.storage.joined import open_whole
 from indexer.storage.local import LocalFile
 from indexer.storage.locations import Access
-from indexer.storage.stream import Origin
+from indexer.storage.stream import Origin, at_once
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 _FEWEST_ROWS_WORTH_A_SCAN = 256
 _MOST_SCANNED_MEMBERS = 200_000
@@ -33,13 +36,8 @@ _LARGEST_SCANNED_SAMPLE = 32 << 10
 
 class _OpenReader(NamedTuple):
     reader: Reader
-    fields: tuple[Field, ...]
     process: int
-
-
-@lru_cache(1024)
-def _selected(fields: tuple[Field, ...], selection: Selection) -> tuple[Field, ...]:
-    return tuple(field for field in fields if is_selected(field, selection))
+    selected: dict[Selection, tuple[Field, ...]]
 
 
 class OpenShards:
@@ -88,6 +86,10 @@ class OpenShards:
     def is_remote(self) -> bool:
         """Whether any shard is behind a URL."""
         return locations.is_url(self.root) if self.root else self.catalog.has_remote_shards
+
+    def each(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+        """For calls that read shards. Remote ones wait together."""
+        return at_once(function, items) if self.is_remote else list(map(function, items))
 
     def location(self, row: ShardRow) -> str:
         if self.root:
@@ -186,8 +188,10 @@ class Shard:
         if opened is None or opened.process != os.getpid():
             scan = self.scan()
             reader = self.format.open(stream, scan)
-            opened = self._opened = _OpenReader(reader, tuple(scan.fields), os.getpid())
-        fields = _selected(opened.fields, selection)
+            opened = self._opened = _OpenReader(reader, os.getpid(), {None: tuple(scan.fields)})
+        if (fields := opened.selected.get(selection)) is None:
+            fields = tuple(f for f in opened.selected[None] if is_selected(f, selection))
+            opened.selected[selection] = fields
         columns = list(opened.reader.take(rows, fields)) if fields else []
         stream.origin.check()  # the reader may have answered from a cache
         return columns

@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from indexer.batch import Batch, Column
 from indexer.database.records import sample_record
 from indexer.errors import TouchedShardError
 from indexer.limits import MAX_FIELD_BYTES
-from indexer.reading.fetch import Fetched, Group
+from indexer.reading.legacy_fetch import Fetched, Group
 from indexer.reading.locate import chosen_parts
 from indexer.reading.shards import OpenShards
-from indexer.schema import Field, Selection
+from indexer.schema import KEY, Field, Selection
 from indexer.storage.extents import INDIRECT
 from indexer.storage.stream import Stream
 
@@ -81,6 +82,14 @@ class SingleFetcher:
         except TouchedShardError:
             return None
         return chosen, values, key, shard, row
+
+    def batch(self, number: int, with_key: bool) -> Batch | None:
+        """What `fetch` gives, as a batch of one."""
+        if (stored := self.fetch(number)) is None:
+            return None
+        chosen, values, key, _, _ = stored
+        columns = [Column(f, [raw]) for f, raw in zip(chosen.fields, values.values(), strict=True)]
+        return Batch(1, [*columns, Column(KEY, [key])] if with_key and key is not None else columns)
 
     def as_batch(self, sample: StoredSample) -> Fetched:
         """What the batch path's `fetch` gives for this sample alone."""

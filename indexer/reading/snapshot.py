@@ -1,7 +1,7 @@
 """`Snapshot`: all that can be read through one build of an index."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -13,7 +13,7 @@ from indexer.database.rows import ShardRow
 from indexer.options import BuildOptions
 from indexer.reading import keys, subsets
 from indexer.reading.columns import Columns
-from indexer.reading.fetch import read_batch, unread_batch
+from indexer.reading.fetch import fetch, leave_unread
 from indexer.reading.findings import found_once
 from indexer.reading.locate import Located, locate
 from indexer.reading.members import Members
@@ -153,11 +153,13 @@ class Snapshot:
 
         With `keys`, the last column has the key of each sample that has one of its own.
         """
-        return read_batch(self._shards, partial(self._locate, numbers, selection, keys))
+        if len(numbers) == 1 and (batch := self._singles(selection).batch(numbers.item(), keys)):
+            return batch
+        return fetch(self._shards, self._locate(numbers, selection, keys))
 
     def read_lazily(self, numbers: Integers, selection: Selection = None) -> Batch:
         """Like `read` without keys, but a value that lies in a shard is unread `Content`."""
-        return unread_batch(self._shards, partial(self._locate, numbers, selection, False))
+        return leave_unread(self._shards, self._locate(numbers, selection, False))
 
     def read_steps(
         self, numbers: Integers, places: Integers, selection: Selection = None
@@ -167,7 +169,7 @@ class Snapshot:
         A list with a value for each step is left whole, and keeps its shape.
         """
         located = one_step_each(self._locate(numbers, selection, True), places)
-        return located and read_batch(self._shards, lambda: located)
+        return located and fetch(self._shards, located)
 
     def single_reader(
         self, selection: Selection, names: Callable[[tuple[Field, ...]], Sequence[str] | None]
@@ -194,6 +196,10 @@ class Snapshot:
             ends = self._likely_sizes(some, selection).cumsum()
             cuts = np.flatnonzero(np.diff(ends // _BYTES_PER_PIECE)) + 1
             yield from (some[a:b] for a, b in pairwise([0, *cuts.tolist(), len(some)]))
+
+    @cached_property
+    def _singles(self) -> Callable[[Selection], SingleFetcher]:
+        return lru_cache(64)(partial(SingleFetcher, self._shards, names=lambda _: None))
 
     def _locate(self, numbers: Integers, selection: Selection, with_keys: bool) -> Located:
         return locate(self._catalog, numbers, selection, with_keys=with_keys, source=self._shards)

@@ -24,7 +24,6 @@ USUAL_IDS: tuple[str | FieldName, ...] = (("collector", "traj_ids"), "episode", 
 USUAL_END: FieldName = ("next", "done")
 
 _DUMP_KEYS = ("storage_metadata", "storage/storage_metadata")  # of a file that only dumps have
-_LISTS = (Kind.JSON, Kind.PICKLE, Kind.PICKLED_ROWS)
 
 
 class _Stretch(NamedTuple):
@@ -164,7 +163,7 @@ def _fields_of_a_step(fields: tuple[Field, ...]) -> tuple[tuple[Field, ...], Int
     dims, cut, parts = len(batch), [], []
     for field in fields:
         is_cut = field.kind in (Kind.TENSOR, Kind.NODE) and field.shape[:dims] == batch
-        is_kept = not field.shape or (field.kind in _LISTS and field.shape == batch)
+        is_kept = not field.shape or (field.shape == batch and field.kind != Kind.STACK)
         if dims and not is_cut and not is_kept:
             return None
         names = field.dim_names[dims:] if any(field.dim_names[dims:]) else ()
