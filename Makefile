@@ -1,26 +1,27 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The lock holds the version of everything that is installed here, so CI changes only by a commit.
+LOCK ?= constraints.txt
 # Compiling only what gets imported saves a minute, as long as Python may keep the result.
-INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
-STREAMING := .venv/installed-streaming
-NEWEST := .venv/newest-tensordict
-OLDEST := .venv/oldest
+# As a variable, the lock also holds for the environment in which pip builds the package.
+INSTALL := PIP_CONSTRAINT=$(abspath $(LOCK)) $(BIN)/pip install --quiet --no-compile
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
+TEST_TOOLS := $(VENV)/installed-test-tools
+NEWEST := $(MAKE) VENV=.venv/newest LOCK=.venv/newest.txt
+OLDEST := $(VENV)/oldest
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint bench bench-scale peers setup
+.PHONY: demo test quick lint newest oldest lock bench bench-scale peers setup
 
 demo: setup
 	$(BIN)/tdfs demo
 
-test: lint $(NEWEST) $(OLDEST) $(STREAMING)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
-	PYTHONPATH=$(NEWEST) $(BIN)/pytest tests/formats/test_tensordict.py
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -k 'libfuse3 or sftp or test_keys' \
-		tests/mounting/test_bindings.py tests/mounting/test_mount.py \
-		tests/storage/test_connections.py tests/formats/test_keys.py
+test: lint $(TEST_TOOLS)
+	$(PYTEST)
 
-quick: setup $(STREAMING)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m 'not slow'
+quick: setup $(TEST_TOOLS)
+	$(PYTEST) -m 'not slow'
 
 lint: setup
 	$(BIN)/ruff check .
@@ -28,37 +29,43 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The tests on the newest release of everything but torch, in an environment of their own.
+newest:
+	rm -rf .venv/newest && mkdir -p .venv
+	grep '^torch==' constraints.txt > .venv/newest.txt
+	$(NEWEST) peers test
+
+# Moves the lock to those releases, if the tests pass on them.
+lock: newest
+	{ echo '# Every development dependency. `make lock` writes this file.'; \
+		.venv/newest/bin/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
+
+# Some tests on the oldest accepted releases of libraries whose behaviour differs across their range.
+oldest: setup $(TEST_TOOLS)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST) \
+		fsspec==2025.3.2 'numpy==1.26.0; python_version < "3.13"'
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -k 'sftp or test_keys' tests/storage tests/formats
+
 bench: peers
 	$(BIN)/python -m benchmarks $(ONLY)
 
 bench-scale: peers
 	$(BIN)/python -m benchmarks scale viewer attach columns
 
-peers: setup $(STREAMING)
+peers: setup $(TEST_TOOLS)
 	$(INSTALL) --editable '.[bench]'
 
-setup: .venv/installed
+setup: $(VENV)/installed
 	@sh scripts/install-system-packages
 
-# Users write shards with releases newer than the pinned one. Delete the folder to get a later one.
-$(NEWEST): .venv/installed
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ tensordict
+# The example plug-in, and the reference for MDS with only what it needs to read local shards.
+$(TEST_TOOLS): $(VENV)/installed
+	$(INSTALL) --no-deps mosaicml-streaming==0.13.0 --editable docs/examples/tdfs-lmdb
+	$(INSTALL) catalogue lmdb python-snappy tqdm zstd
 	@touch $@
 
-# The oldest accepted releases of the libraries whose behaviour differs across their range.
-$(OLDEST): .venv/installed
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ \
-		mfusepy==3.1.0 fsspec==2025.3.2 'numpy==1.26.0; python_version < "3.13"'
-	@touch $@
-
-# The reference for MDS, with only what it needs to read local shards: no cloud clients or models.
-$(STREAMING): .venv/installed
-	$(INSTALL) --no-deps mosaicml-streaming==0.13.0
-	$(INSTALL) catalogue python-snappy tqdm zstd
-	@touch $@
-
-.venv/installed: pyproject.toml constraints.txt
+$(VENV)/installed: pyproject.toml $(LOCK)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tdfs needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable '.[dev]'
 	@touch $@
