@@ -1,5 +1,6 @@
 # The door: every name that `tdfs` may import from `indexer`, and where it is defined.
 
+from .batch import Batch, Column, Spans
 from .building.attaching import Attachment
 from .building.discover import find_shards
 from .building.index_files import FOLDER_INDEX
@@ -88,6 +89,7 @@ from .index import (
     index_at_hand,
     open_index_for_command,
     open_shards,
+    open_snapshot,
     skipped_warning,
     source_warnings,
 )
@@ -111,6 +113,7 @@ from .names import (
     to_text,
     without_dot_slash,
 )
+from .options import BuildOptions
 from .permutation import Permutation, scramble
 from .reading.column_arrays import column_advice, holds_text, read_column, with_large_integers
 from .reading.distributions import Distribution, estimated_distribution, exact_distribution
@@ -126,12 +129,13 @@ from .reading.keys import (
     to_numbers,
 )
 from .reading.labels import LABEL_FIELD, ColumnLabels, FolderLabels, Labels, stored_classes
-from .reading.legacy_fetch import Column, Fetched, Group, fetch
+from .reading.legacy_fetch import Fetched, Group, fetch
 from .reading.locate import Located, locate
 from .reading.partners import NO_PARTNER, find_partners
 from .reading.searching import Search
 from .reading.shards import OpenShards, Shard
 from .reading.single import SingleFetcher
+from .reading.snapshot import Snapshot
 from .reading.subsets import (
     Subset,
     in_pieces,
@@ -146,12 +150,15 @@ from .reading.timeline import USUAL_END, USUAL_IDS, Timeline, one_step_each
 from .records import Record
 from .renewal import describe_build, latest_build, same_build
 from .schema import (
+    ANY_LENGTH,
+    KEY,
     KEY_FIELD,
     Field,
     FieldName,
     Fields,
     Integers,
     Kind,
+    Schema,
     Selection,
     select_fields,
 )
@@ -165,6 +172,7 @@ from .units import counted, format_size, parse_size
 
 __all__ = [
     "ADDED_FILES",
+    "ANY_LENGTH",
     "EXTENSIONS_BY_DECODER",
     "FILESYSTEM_TYPE",
     "FILE_CODECS",
@@ -172,6 +180,7 @@ __all__ = [
     "IMAGE_NAME",
     "INDIRECT",
     "ITEM_SIZES",
+    "KEY",
     "KEY_FIELD",
     "LABEL_FIELD",
     "LEAF_SUFFIX",
@@ -194,7 +203,9 @@ __all__ = [
     "Access",
     "ArrayHeader",
     "Attachment",
+    "Batch",
     "Branch",
+    "BuildOptions",
     "Cache",
     "Catalog",
     "CheckpointError",
@@ -247,17 +258,20 @@ __all__ = [
     "Request",
     "SampleKeyError",
     "Saver",
+    "Schema",
     "Search",
     "Selection",
     "Shard",
     "ShardError",
     "ShardRow",
     "SingleFetcher",
+    "Snapshot",
     "SortedFiles",
     "Sound",
     "Source",
     "SourceError",
     "SourcePart",
+    "Spans",
     "Split",
     "Stack",
     "StaleIndexError",
@@ -331,6 +345,7 @@ __all__ = [
     "open_index_for_command",
     "open_plain_jpeg",
     "open_shards",
+    "open_snapshot",
     "parse_mds_manifest",
     "parse_size",
     "partition",
