@@ -12,7 +12,14 @@ import numpy as np
 
 from indexer.database.attached import Attached
 from indexer.database.connection import Database, text_parameter
-from indexer.database.records import RECORD_COLUMNS, Grids, Placed, parse_record, placed_spans
+from indexer.database.records import (
+    RECORD_COLUMNS,
+    Grids,
+    Placed,
+    parse_record,
+    placed_spans,
+    sample_record,
+)
 from indexer.database.rows import (
     FORMAT_1_SHARD_COLUMNS,
     FORMAT_VERSION,
@@ -150,6 +157,14 @@ class Catalog:
             Kind.CLASSES,
         )
         return [part.field for (at,) in rows for part in self.layout(at) if part.field]
+
+    @cached_property
+    def classes(self) -> dict[tuple[str, ...], list[tuple[str, ...]]]:
+        """For a label, each list of names that some shard gives to its numbers."""
+        classes: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+        for field in self.class_names:
+            classes.setdefault(field.name, []).append(tuple(map(str, field.dim_names)))
+        return classes
 
     def empty_columns(self) -> list[str]:
         """The columns that are NULL for every sample."""
@@ -322,6 +337,9 @@ class Catalog:
     ) -> tuple[list[Placed], list[str | None]]:
         """Where every part of these samples lies, and their keys where they have their own."""
         return placed_spans(self, shards, rows, with_keys=with_keys)
+
+    def sample_record(self, number: int) -> tuple[int, int, int, list[int], str | None] | None:
+        return sample_record(self, number)
 
     def keys(self, shard: int, rows: range) -> list[bytes]:
         """For a shard whose samples have keys of their own."""

@@ -5,7 +5,7 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -78,6 +78,10 @@ class ShardRow(NamedTuple):
     ring: str | None = None
 
     @property
+    def is_reproducible(self) -> bool:
+        return self.scanner > 1
+
+    @property
     def as_ring(self) -> Ring | None:
         """How its rows run in time, if it is a replay buffer."""
         return Ring(*json.loads(self.ring)) if self.ring else None
@@ -146,11 +150,19 @@ class Scanned:
     digests: bytes | None = None
     inner: list["Scanned"] = field(default_factory=list)  # the shards in it, at any depth
 
+    @property
+    def fields(self) -> list[Field]:
+        """Those that any of its own samples has."""
+        layouts = (self.layouts[layout] for layout in +self.samples_by_layout)
+        return [part.field for layout in layouts for part in layout if part.field]
+
     @classmethod
     def of(cls, row: ShardRow, contents: Scan, extents: list[Extent]) -> "Scanned":
         if not isinstance(contents, OffsetScan):
             extents = [_packed_scan(contents), *extents]
             contents = _as_offset_scan(contents, row)
+        elif contents.keys:
+            contents = _with_keys(contents, contents.keys)
         grid = contents.grid
         row = row.with_oddities(contents.oddities)._replace(
             scanner=FORMAT_VERSION,
@@ -164,6 +176,19 @@ class Scanned:
         )
         records = [(run.first_row, _record_columns(run)) for run in contents.records]
         return cls(row, records, contents.layouts, contents.samples_by_layout, extents)
+
+
+def _with_keys(scan: OffsetScan, keys: list[str]) -> OffsetScan:
+    """Samples that have no records get some with no parts, to hold their keys."""
+    scan = replace(scan, records=list(scan.records), layouts=dict(scan.layouts))
+    if not scan.records or scan.records[0].first_row:
+        bare = scan.add_layout(())
+        layouts, counts = np.full(scan.samples, bare), np.zeros(scan.samples, np.int64)
+        scan.records.insert(0, Records(0, layouts, counts, np.zeros((0, 2), np.int64)))
+        scan.samples_by_layout = scan.samples_by_layout + Counter({bare: scan.samples})
+    paths, aliases = stored_keys(keys)
+    scan.records[0] = scan.records[0]._replace(keys=paths, aliases=aliases)
+    return scan
 
 
 def _packed_scan(scan: Scan) -> Extent:

@@ -1,11 +1,15 @@
 """The columns of an index, and SQL over them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from indexer.database import lookup, query
+from indexer.database import lookup
+from indexer.database import query as queries
+from indexer.database.stopping import ReasonToStop
 from indexer.reading import column_arrays, partners, subsets
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
@@ -15,8 +19,10 @@ from indexer.schema import Integers
 class Columns:
     """`extra` are more columns, each computed from a sample's key."""
 
-    def __init__(self, shards: OpenShards) -> None:
-        self._catalog = shards.catalog
+    def __init__(
+        self, shards: OpenShards, sizes: Callable[[Integers], Integers] | None = None
+    ) -> None:
+        self._catalog, self._sizes = shards.catalog, sizes
 
     @property
     def names(self) -> list[str]:
@@ -29,7 +35,10 @@ class Columns:
         return self._catalog.columns
 
     def array(
-        self, name: str, subset: Subset | None = None, extra: query.KeyColumns = query.NO_COLUMNS
+        self,
+        name: str,
+        subset: Subset | None = None,
+        extra: queries.KeyColumns = queries.NO_COLUMNS,
     ) -> NDArray[Any]:
         """int64 or uint64 for integers; float64, with NaN for NULL, for others; or objects."""
         return column_arrays.read_column(self._catalog, name, subset, extra)
@@ -39,12 +48,12 @@ class Columns:
         return lookup.look_up(self._catalog, name, numbers)
 
     def chunks(
-        self, name: str, extra: query.KeyColumns = query.NO_COLUMNS
+        self, name: str, extra: queries.KeyColumns = queries.NO_COLUMNS
     ) -> Iterator[tuple[Integers, Sequence[Any]]]:
         """Sample numbers, and their values exactly as they are stored."""
-        return query.column_chunks(self._catalog, name, extra)
+        return queries.column_chunks(self._catalog, name, extra)
 
-    def holds_text(self, name: str, extra: query.KeyColumns = query.NO_COLUMNS) -> bool:
+    def holds_text(self, name: str, extra: queries.KeyColumns = queries.NO_COLUMNS) -> bool:
         return column_arrays.holds_text(self._catalog, name, extra)
 
     def with_large_integers(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
@@ -53,15 +62,39 @@ class Columns:
 
     def one_key_of_each_folder(self) -> Iterator[tuple[str, str]]:
         """With its shard's name."""
-        return query.one_key_of_each_folder(self._catalog)
+        return queries.one_key_of_each_folder(self._catalog)
+
+    def advice(self) -> list[str]:
+        """Warnings of values that SQL would compare in a way that nobody means."""
+        return column_arrays.column_advice(self._catalog)
+
+    def query(
+        self, sql: str, parameters: queries.Parameters = (), *, stop: ReasonToStop | None = None
+    ) -> AbstractContextManager[queries.Result]:
+        """A SELECT over the public views. It ends with an error once `stop` gives a reason."""
+        return queries.run_query(self._catalog, sql, parameters, stop=stop)
+
+    def query_dicts(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[dict[str, Any]]:
+        """Each row by the names of its columns. A second column called `a` is `a_2`."""
+        return queries.query_dicts(self._catalog, sql, parameters)
+
+    def matches(self, condition: str, *, stop: ReasonToStop | None = None) -> Iterator[Integers]:
+        """The numbers of the samples that meet a condition, as they are found."""
+        return queries.matching_numbers(self._catalog, condition, stop=stop)
+
+    @property
+    def matches_are_in_order(self) -> bool:
+        """The view goes through the shards by id, and comes to rows without records last."""
+        ids, starts, _, has_records, *_ = self._catalog.arrays
+        return bool((np.diff(ids) > 0).all() and has_records[np.diff(starts) > 0].all())
 
     def where(
         self,
         condition: str,
-        parameters: query.Parameters = (),
+        parameters: queries.Parameters = (),
         *,
-        extra: query.KeyColumns = query.NO_COLUMNS,
-        added: Mapping[str, NDArray[Any]] = query.NO_COLUMNS,
+        extra: queries.KeyColumns = queries.NO_COLUMNS,
+        added: Mapping[str, NDArray[Any]] = queries.NO_COLUMNS,
     ) -> Subset:
         """`added` are more columns, each with a value for every sample of the index."""
         return subsets.matching(self._catalog, condition, parameters, extra=extra, added=added)
