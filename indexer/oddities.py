@@ -1,9 +1,9 @@
 """What indexing remarks on. An index stores each oddity's name, and people are shown its words."""
 
-from enum import Enum
+from enum import StrEnum
 
 
-class Oddity(Enum):
+class Oddity(StrEnum):
     """Something unusual that does not stop a shard from being read. Each is counted."""
 
     NO_SAMPLES = "shards with no samples"

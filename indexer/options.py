@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from indexer.key_pattern import KeyPattern
 from indexer.names import Split
@@ -21,6 +21,8 @@ class BuildOptions:
     recursive: bool = False  # whether a tar or zip in an archive is a shard, and so in no sample
     exclude: list[str] = field(default_factory=list)
     order: Literal["name", "arrival"] = "name"
+    format: str = ""  # the only one whose files are shards
+    format_options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def key_columns(self) -> dict[str, str]:
@@ -46,4 +48,5 @@ class BuildOptions:
     def _scan_options(self) -> tuple[object, ...]:
         # Inner shards come from the scan of the outer one, so `exclude` then bears on that.
         inner = self.recursive and (self.exclude,)
-        return self.split, self.key, self.key_field, self.hashes, list(self.columns.items()), inner
+        keys, columns = (self.split, self.key, self.key_field), list(self.columns.items())
+        return keys, self.hashes, columns, inner, self.format_options

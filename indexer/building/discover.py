@@ -17,9 +17,11 @@ from indexer.building.shard_lists import HUB_FOLDERS, hub_snapshots, wids_shards
 from indexer.building.split_archives import split_archives
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
-from indexer.formats import FORMATS, is_shard_folder, promised_format
+from indexer.formats import is_shard_folder, promised_format
 from indexer.formats.base import Format, NotAManifestError
+from indexer.formats.registry import format_named
 from indexer.names import folder_of, natural_key
+from indexer.options import BuildOptions
 from indexer.storage.cache import cache_folder
 from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
@@ -28,7 +30,7 @@ from indexer.storage.stream import at_once, in_turn
 
 _LOOKED_FOR = "tar, zip, .tdz, memmap, MDS, Parquet, Arrow and TFRecord"
 _MOST_EXPANSIONS = 1_000_000
-_BY_MANIFEST = {found.manifest: found for found in FORMATS.values() if found.manifest}
+_BY_MANIFEST = {"index.json": format_named("mds")}
 
 
 class FoundShard(NamedTuple):
@@ -290,7 +292,7 @@ class _Search:
 
     @staticmethod
     def _from_manifest(shard_format: Format, folder: SourcePath) -> list[_Candidate]:
-        listed = shard_format.listed_shards(folder)
+        listed = shard_format.claim(folder, BuildOptions()) or []
         return [_Candidate(path, True, is_chosen=True) for path in listed]
 
 

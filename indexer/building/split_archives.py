@@ -8,8 +8,10 @@ from string import ascii_lowercase, digits
 from typing import NamedTuple, TypeAlias
 
 from indexer.errors import ShardError, SourceError
-from indexer.formats import FORMATS, format_by_content, promised_format
+from indexer.formats import promised_format
 from indexer.formats.base import HEAD_BYTES
+from indexer.formats.detect import formats_by_content
+from indexer.formats.registry import known_formats
 from indexer.storage import compression
 from indexer.storage.joined import JoinedFile
 from indexer.storage.listing import SourcePath, source_path
@@ -186,7 +188,7 @@ def _successors(count: str) -> list[str]:
 def _starts_an_archive(path: SourcePath) -> bool:
     try:
         file = path.open()
-        return format_by_content(path, file.read(0, min(HEAD_BYTES, file.size))) is not None
+        return bool(formats_by_content(path, file.read(0, min(HEAD_BYTES, file.size))))
     except ShardError:
         return False
 
@@ -197,4 +199,4 @@ def _is_whole(path: SourcePath) -> bool:
         return False
     file = path.open()
     head = file.read(0, min(HEAD_BYTES, file.size))
-    return all(found.has_end(file) for found in FORMATS.values() if found.recognises(head))
+    return all(found.has_end(file) for found in known_formats() if found.recognises(head))

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import RemoteError, SourceError, TdfsError
-from indexer.formats import foreign, format_by_content, is_numbered, promised_format
+from indexer.formats import foreign, promised_format
 from indexer.formats.base import HEAD_BYTES, Format
+from indexer.formats.detect import formats_by_content
 from indexer.storage.listing import SourcePath
 from indexer.storage.stream import at_once, in_turn
 
@@ -109,7 +110,7 @@ def look_inside(path: SourcePath) -> Stray | None:
     is_promised = promised_format(path.name) is not None
     no_shard = (
         NUMBERED
-        if is_numbered(path.name) and "." not in path.name.removesuffix(".gz")
+        if re.search("-[0-9]+-of-[0-9]+", path.name) and "." not in path.name.removesuffix(".gz")
         else NO_SHARD
     )
     is_document = path.name.lower().endswith(_DOCUMENT_ENDINGS)
@@ -122,7 +123,7 @@ def look_inside(path: SourcePath) -> Stray | None:
             return Stray("Git LFS pointers, whose files have not been fetched", not is_known)
         if is_document or foreign.is_torch_checkpoint(head):
             return NO_SHARD
-        if found := format_by_content(path, head):
+        for found in formats_by_content(path, head):
             return giving_way(path, found) if found.gives_way else None
     except (RemoteError, SourceError):
         raise

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -12,11 +13,11 @@ from numpy.typing import NDArray
 from indexer.batch import Column
 from indexer.errors import SourceError, unsupported
 from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
-from indexer.oddities import Oddity
 from indexer.options import BuildOptions
 from indexer.schema import Field, FieldName, Integers
 from indexer.storage.extents import INDIRECT, DecodeExtent, Extent, ShardStream, finder
 from indexer.storage.listing import SourcePath
+from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.stream import Origin, Stream
 from indexer.units import format_size
 
@@ -73,7 +74,9 @@ class Scan:
         keys: Each row's key. Without them a row is known as SHARD/ROW.
         classes: For a label, what its numbers stand for.
         arrays: What the format needs to find its rows again, such as their offsets.
-        oddities: Counts of what is unusual, but no reason to refuse the shard.
+        oddities: Counts of what is unusual, but no reason to refuse the shard, each under words
+            such as "records with no key, left out". If the words end in "may have been cut
+            short", a reader waits a little for a file that is still growing.
     """
 
     samples: int = 0
@@ -81,7 +84,7 @@ class Scan:
     keys: list[str] | None = None
     classes: dict[FieldName, tuple[str, ...]] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
-    oddities: Counter[Oddity] = field(default_factory=Counter)
+    oddities: Counter[str] = field(default_factory=Counter)
 
 
 class Reader(Protocol):
@@ -94,24 +97,82 @@ class Reader(Protocol):
         """
 
 
+class Priority(IntEnum):
+    """Of the files that a source has, only those of the highest priority are shards."""
+
+    TABLE = 1  # a format that is as often a table of labels beside the shards
+    SHARD = 2
+
+
 class Format(ABC):
-    """A kind of shard."""
+    """A kind of shard. It needs a `name`, `scan` and `open`, and a way to know its files.
+
+    Attributes:
+        name: What the index and `--format` call it.
+        suffixes: In lower case. A file named so must be a shard, which may be compressed.
+        manifest: The name of a file that says which shards of its folder count. `claim` is then
+            asked only about folders that have it, and a source may name it in place of the folder.
+        options: The keys that it takes from `format_options`.
+        has_keys: Whether its scans give keys. If not, a sample is SHARD/ROW, or has a key field.
+    """
 
     name: str
-    label = ""  # in messages, for a format that gives way
-    gives_way = False  # whether its files are no shards beside those of a format that does not
-    suffixes: tuple[str, ...]  # a file named so must be a shard
-    manifest: str | None = None  # the name of a file that says which shards of its folder count
-    has_keys = False  # if not, a sample is SHARD/ROW, unless the index has a key field
+    suffixes: tuple[str, ...] = ()
+    manifest: str | None = None
+    options: tuple[str, ...] = ()
+    has_keys = False
     reads_in_blocks = False  # whether a compressed shard is entered midway where it can be
+    gives_way = False
 
-    @abstractmethod
+    @property
+    def priority(self) -> Priority:
+        return Priority.TABLE if self.gives_way else Priority.SHARD
+
+    label: str  # what messages call it, if not by its name
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls) and "label" not in vars(cls):
+            cls.label = cls.name
+
+    # Finding shards
+
+    def is_named(self, name: str) -> bool:
+        """Whether a file's name, in lower case and without `.gz` or the like, promises it."""
+        return name.endswith(self.suffixes)
+
     def recognises(self, head: bytes) -> bool:
-        """Whether a stream with these first `HEAD_BYTES` may be of this format."""
+        """Whether a file with these first 1,024 bytes is of this format, whatever its name."""
+        return False
+
+    @property
+    def has_signature(self) -> bool:
+        return type(self).recognises is not Format.recognises
+
+    def claim(self, folder: SourcePath, options: BuildOptions) -> list[SourcePath] | None:
+        """The shards that a folder declares: what its manifest lists, or `[folder]` if it is one.
+
+        With None, its files are taken one by one, by name and by content. Raises
+        `NotAManifestError` if the file with the manifest's name is something else.
+        """
+        if self.manifest:
+            return self.listed_shards(folder)
+        return [folder] if self.folder_is_shard(folder) else None
+
+    def folder_is_shard(self, folder: SourcePath) -> bool:
+        return False
+
+    def listed_shards(self, folder: SourcePath) -> list[SourcePath]:
+        return []
+
+    def has_end(self, file: Stream) -> bool:
+        """Whether a file also ends as this format does, and so is no part of a split archive."""
+        return True
+
+    # Reading them
 
     @abstractmethod
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan | None:
-        """None if a closer look shows another format."""
+        """Raises `DamagedShardError` for a bad file, and gives None for one of another format."""
 
     @abstractmethod
     def open(self, stream: ShardStream, scan: Scan) -> Reader:
@@ -120,28 +181,28 @@ class Format(ABC):
         The scan comes without its keys, classes and oddities.
         """
 
+    def local_path(self, stream: ShardStream) -> str:
+        """The shard's file or folder, for a library that cannot read from a stream."""
+        origin = stream.origin
+        if isinstance(origin, LocalFile | LocalFolder) and stream.inflated_size is None:
+            return origin.name
+        raise SourceError(
+            f"the {self.label} format is read only from a local file system, and not compressed",
+            shard=stream.name,
+            remedy="Download or unpack the shard first.",
+        )
+
     def reconcile(self, fields: Collection[Field]) -> Mapping[Field, Field]:
         """Given the fields of a whole index, those that its readers should give in another form."""
         return {}
 
+    def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
+        """For `tdfs verify --deep`: what fails the checksums that the format keeps, if any."""
+        return iter(())
+
     def decode(self, stream: ShardStream, extent: Extent) -> Iterator[bytes]:
         """The bytes of an extent that its scan gave the method `DECODED`."""
         raise NotImplementedError
-
-    def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
-        """What fails the checksums that the format keeps of its payload, if it keeps any."""
-        return iter(())
-
-    def has_end(self, file: Stream) -> bool:
-        """Whether a file that starts as this format also ends as it, as far as a glance tells."""
-        return True
-
-    def folder_is_shard(self, folder: SourcePath) -> bool:
-        return False
-
-    def listed_shards(self, folder: SourcePath) -> list[SourcePath]:
-        """What the folder's manifest lists. Raises `NotAManifestError` if it is some other file."""
-        return []
 
 
 def read_side_file(file: Origin, limit: int = MAX_METADATA_BYTES) -> bytes:

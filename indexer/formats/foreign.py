@@ -2,8 +2,10 @@
 
 import re
 
-from indexer.decoders.lfs import LFS_CAUSE
+from indexer.decoders.lfs import LFS_CAUSE, is_lfs_pointer
+from indexer.errors import ShardError
 from indexer.storage.locations import is_local
+from indexer.storage.stream import Stream
 
 _ARCHIVES = {
     b"7z\xbc\xaf\x27\x1c": "7z",
@@ -27,6 +29,25 @@ _TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/]+/[\w./]+FB..Z*", re.DOTALL)
 _TORCH_PICKLE = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
 
+def refuse_known(file: Stream, head: bytes, name: str, *, is_compressed: bool) -> None:
+    """For a file that no `Format` recognises. Raises if it is known to be something else."""
+    if is_lfs_pointer(head):
+        cause = about_lfs_pointer(file.name)
+    elif kind := unread_format(head, name):
+        advice = "; unpack it, or make a tar of it" if is_unread_archive(head) else ""
+        cause = f"its format is {kind}, which tdfs does not read{advice}"
+    elif is_torch_checkpoint(head):
+        cause = "a torch checkpoint, not a shard"
+    elif not is_compressed and _is_consolidated(file):
+        cause = (
+            "a consolidated TensorDict, which is not read; load it with "
+            "TensorDict.from_consolidated and save it as a .tdz"
+        )
+    else:
+        return
+    raise ShardError(cause, shard=file.name)
+
+
 def unread_format(head: bytes, name: str) -> str | None:
     """The name of the format, for a file that no `Format` recognises."""
     by_magic = (kind for magic, kind in (_ARCHIVES | _TABLES).items() if head.startswith(magic))
@@ -43,6 +64,14 @@ def is_torch_checkpoint(head: bytes) -> bool:
         return _TORCH_PICKLE in head[:32]
     name_end = 30 + int.from_bytes(head[26:28], "little")
     return head.startswith(b"FB", name_end) and _TORCH_ZIP.match(head) is not None
+
+
+def _is_consolidated(file: Stream) -> bool:
+    """Whether this is what `TensorDict.consolidate(filename=...)` writes."""
+    length = int.from_bytes(file.read(file.size - 8, 8), "little") if file.size > 8 else 0
+    if not 0 < length <= file.size - 8:
+        return False
+    return b'"cls' in file.read(file.size - 8 - length, min(length, 4096))
 
 
 def about_lfs_pointer(location: str) -> str:

@@ -27,9 +27,12 @@ class Tar(OffsetFormat):
     reads_in_blocks = True
 
     def recognises(self, head: bytes) -> bool:
-        return is_header(head) or head[MAGIC].startswith(USTAR) or head == _END_MARK
+        return is_header(head) or head[MAGIC].startswith(USTAR)
 
-    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan | None:
+        head = stream.read(0, min(len(_END_MARK), stream.size))
+        if head != _END_MARK and not (any(head) and self.recognises(head)):
+            return None
         listing = _Scanner(stream).scan()
         listing.check_depth(stream)
         return group_samples(stream, listing, options)

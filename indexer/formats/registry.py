@@ -1,0 +1,64 @@
+"""The formats that this process knows: those built in, those installed, and those registered."""
+
+from functools import cache
+
+from indexer.entry_points import load_entry_points
+from indexer.errors import TdfsError
+from indexer.formats.base import Format
+from indexer.formats.columnar import Arrow, Parquet
+from indexer.formats.mds import Mds
+from indexer.formats.tar import Tar
+from indexer.formats.tensordict import TensorDictFormat
+from indexer.formats.tfrecord import TfRecord
+from indexer.formats.zip import Zip
+
+# Tried in order: a .tdz is also a zip, and a tar or a TFRecord may hold one near its start.
+_BUILT_IN = (Tar(), TfRecord(), TensorDictFormat(), Zip(), Mds(), Parquet(), Arrow())
+_formats: dict[str, Format] = {found.name: found for found in _BUILT_IN}
+
+
+class UnknownFormatError(TdfsError, ValueError):
+    """No format has this name here, so its plug-in is not installed or the name is mistyped."""
+
+
+def register_format(shard_format: Format | type[Format]) -> None:
+    """Teach this process a format. It replaces any plug-in of the same name.
+
+    A package does the same for every process with an entry point in the group `tdfs.formats`.
+    """
+    instance = _checked(shard_format)
+    _formats[instance.name] = instance
+
+
+def format_named(name: str) -> Format:
+    if name not in _formats:
+        _load_plugins()
+    if name not in _formats:
+        raise UnknownFormatError(
+            f"the format {name!r} is not installed; there are {', '.join(sorted(_formats))}",
+            remedy="Install the package that provides it, or call tdfs.plugins.register_format.",
+        )
+    return _formats[name]
+
+
+def known_formats(only: str = "") -> list[Format]:
+    """In the order that they are tried in; or just the one that is named."""
+    if only:
+        return [format_named(only)]
+    _load_plugins()
+    return list(_formats.values())
+
+
+@cache
+def _load_plugins() -> None:
+    for instance in map(_checked, load_entry_points("tdfs.formats")):
+        _formats.setdefault(instance.name, instance)
+
+
+def _checked(shard_format: Format | type[Format]) -> Format:
+    instance = shard_format() if isinstance(shard_format, type) else shard_format
+    if not isinstance(instance, Format) or not getattr(instance, "name", ""):
+        raise TypeError(f"a format is a tdfs.plugins.Format with a name, not {shard_format!r}")
+    if any(instance.name == own.name for own in _BUILT_IN):
+        raise ValueError(f"{instance.name!r} is the name of a format that is built in")
+    return instance
