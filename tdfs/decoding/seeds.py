@@ -1,0 +1,1 @@
+from tdfs.data.places import take_seeds as take_seeds
