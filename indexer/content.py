@@ -1,7 +1,7 @@
 """A field's bytes, for code that needs only some of them."""
 
 import io
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 
 class Content(Protocol):
@@ -31,6 +31,15 @@ class Excerpt:
 
     def read(self, offset: int, size: int) -> bytes:
         return self._whole.read(self._start + offset, size)
+
+
+def is_content(value: Any) -> TypeGuard[Content]:
+    return hasattr(value, "read")
+
+
+def read_all(value: Any) -> Any:
+    """The bytes of `Content`. Any other value has been read already."""
+    return value.read(0, value.size) if is_content(value) else value
 
 
 def peek(content: Content, offset: int, size: int) -> bytes:

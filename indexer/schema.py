@@ -18,6 +18,7 @@ Selection: TypeAlias = frozenset[FieldName] | None  # None for all
 
 KEY_FIELD = "__key__"  # holds a sample's key beside its fields
 ANY_LENGTH = -1  # in a shape
+ANY_BYTES = "any"  # the dtype of bytes that may be text or a file, since their format does not say
 
 _LISTED_IN_ERRORS = 20
 
@@ -72,9 +73,25 @@ class Field(NamedTuple):
         return self.kind in (Kind.NODE, Kind.STACK)
 
     @property
+    def extension(self) -> str:
+        """What says how a file is decoded: its last dotted part, before any `.gz`."""
+        if self.kind != Kind.FILE:
+            return ""
+        return self.name[-1].removesuffix(".gz").rpartition(".")[2]
+
+    @property
+    def is_gzipped(self) -> bool:
+        return self.kind == Kind.FILE and self.name[-1].endswith(".gz")
+
+    @property
     def is_flat(self) -> bool:
         """Whether it is no TensorDict's: its bytes are its own, and dots may stand for nesting."""
         return self.kind not in _IN_TENSORDICTS
+
+    @property
+    def slashes_nest(self) -> bool:
+        """Whether a name such as `image/encoded` is meant as a path, as it is in a table."""
+        return self.is_flat and self.kind not in (Kind.FILE, Kind.MDS)
 
     @classmethod
     def from_json(cls, text: str) -> "Field":

@@ -7,16 +7,18 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import IO, Any, TypeAlias, TypeVar
+from typing import IO, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from indexer.content import Content, ContentFile, peek
+from indexer.decoders.base import DecodeOptions
 from indexer.decoders.image_faults import PillowFault, find_fault
 from indexer.decoders.pillow_private import data_offset, decoder_arguments
 from indexer.decoders.values import Opaque, RawTensor, Saver
+from indexer.schema import Field
 
 Warn: TypeAlias = Callable[[str], None]  # is told what a result leaves out of its file
 _Result = TypeVar("_Result")
@@ -48,6 +50,74 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "GIF": {"optimize": False},
 }
 _MODES_THAT_RGB_HOLDS = ("1", "L", "RGB", "I;16", "I", "F")
+
+
+class OpenImage:
+    """An image of which only the header has been read. Its pixels can be asked for once.
+
+    Attributes:
+        image: Pillow's, which is not loaded yet.
+        raw: Its file, or nothing if it was made from pixels.
+    """
+
+    def __init__(self, source: bytes | Image.Image, field: Field, options: DecodeOptions) -> None:
+        self.warn: Warn = partial(options.warn, field)
+        self._form = options.images
+        self.raw = source if isinstance(source, bytes) else b""
+        self.image: Any = source
+        if isinstance(source, bytes):
+            self.image = self._despite_metadata(lambda: _open(self.raw))
+
+    def as_wanted(self) -> Any:
+        """In the form that the options ask for."""
+        if self._form == "open":
+            return self
+        return self._despite_metadata(self._pillow if self._form == "pil" else self._pixels)
+
+    @property
+    def is_plain_jpeg(self) -> bool:
+        """Whether it is a JPEG in colour or grey, and not in inks."""
+        return self.raw.startswith(_JPEG_SIGNATURE) and self.image.mode in ("RGB", "L")
+
+    def warn_of_frames(self) -> None:
+        _warn_of_frames(self.image, self.warn)
+
+    def shown(self) -> NDArray[Any]:
+        """Three channels first, with values that fill the range of their dtype."""
+        return self._despite_metadata(self._shown)
+
+    def _pillow(self) -> Image.Image:
+        fault = find_fault(self.image, self.raw)
+        if fault and not fault.is_rescaling:
+            raise ValueError(f"Pillow {fault.effect}")
+        left_out = _left_out_by_pillow(self.image, self.raw)
+        self.image.load()
+        if fault:
+            self.warn(f"Pillow {fault.effect}")
+        if left_out:
+            self.warn(left_out)
+        return cast(Image.Image, self.image)
+
+    def _pixels(self) -> NDArray[Any]:
+        fault = find_fault(self.image, self.raw)
+        return _exact_array(self.image, fault, self.raw, self.warn, self._form == "stored")
+
+    def _shown(self) -> NDArray[Any]:
+        fault = find_fault(self.image, self.raw)
+        # In any case, for its errors and warnings.
+        pixels = _exact_array(self.image, fault, self.raw, self.warn)
+        return _array_by_pillow(self.image, self.warn) if fault and fault.is_rescaling else pixels
+
+    def _despite_metadata(self, read: Callable[[], _Result]) -> _Result:
+        """Pillow refuses a PNG whose colour profile or text is over 1 MiB. Pixels need neither."""
+        try:
+            return read()
+        except ValueError:
+            if not self.raw.startswith(_PNG_SIGNATURE):
+                raise
+        self.raw = _without_metadata(self.raw)
+        self.image = _open(self.raw)
+        return read()
 
 
 def to_pillow(raw: bytes, warn: Warn = lambda _: None) -> Image.Image:
@@ -149,7 +219,7 @@ def _exact_array(
 
 def _array_by_pillow(image: Image.Image, warn: Warn, keeps_channels: bool = False) -> NDArray[Any]:
     pixels = _own_channels(image) if keeps_channels else pixels_of(image, warn)
-    is_held_in_32_bits = image.mode == "I" and image.format != "TIFF"
+    is_held_in_32_bits = image.mode == "I" and image.format not in ("TIFF", None)
     return pixels.astype(np.uint16) if is_held_in_32_bits else pixels
 
 
@@ -231,13 +301,17 @@ def _despite_metadata(read: Callable[[bytes, Warn], _Result], raw: bytes, warn: 
     except ValueError:
         if not raw.startswith(_PNG_SIGNATURE):
             raise
+    return read(_without_metadata(raw), warn)
+
+
+def _without_metadata(raw: bytes) -> bytes:
     chunks, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
     while start < len(raw):
         end = start + 12 + int.from_bytes(raw[start : start + 4])
         if raw[start + 4 : start + 8] not in _PNG_METADATA:
             chunks.append(raw[start:end])
         start = end
-    return read(b"".join(chunks), warn)
+    return b"".join(chunks)
 
 
 def mds_array(raw: bytes, warn: Warn) -> NDArray[Any]:

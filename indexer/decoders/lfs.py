@@ -1,6 +1,9 @@
 """Git LFS pointers: the short texts that a clone holds in place of files that it has not pulled."""
 
-from indexer.decoders.values import Parse
+from collections.abc import Callable
+from typing import Any
+
+Parse = Callable[[bytes], Any]
 
 LFS_CAUSE = "a Git LFS pointer, not the data"
 LARGEST_POINTER = 1024
@@ -11,12 +14,12 @@ def is_lfs_pointer(raw: bytes) -> bool:
     return len(raw) <= LARGEST_POINTER and raw.startswith(b"version https://git-lfs")
 
 
-def refuse_pointer(raw: bytes) -> None:
-    if is_lfs_pointer(raw):
+def refuse_pointer(value: object) -> None:
+    if isinstance(value, bytes) and is_lfs_pointer(value):
         raise ValueError(f"it is {LFS_CAUSE}; run `git lfs pull` and make the shard again")
 
 
-def real_failure(error: Exception, raw: bytes) -> Exception:
+def real_failure(error: Exception, raw: object) -> Exception:
     """What to report of a parse that failed: `error`, unless the bytes are a pointer."""
     try:
         refuse_pointer(raw)

@@ -27,6 +27,10 @@ def parser() -> Callable[[bytes], Sound]:
     return partial(_read, import_extra("soundfile", "audio"))
 
 
+def read_audio(raw: bytes) -> Sound:
+    return parser()(raw)
+
+
 def duration(content: Content) -> float:
     """In seconds."""
     soundfile = import_extra("soundfile", "audio")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.decoders.base import PickleNeededError as PickleNeededError
 from indexer.decoders.dtypes import numpy_dtype
 from indexer.schema import Field
 
@@ -82,13 +83,6 @@ class Stack:
 
 
 Typed: TypeAlias = RawTensor | RawNestedTensor | Opaque | FileBytes | Branch | Stack
-
-
-class PickleNeededError(ValueError):
-    """A value can only be had by unpickling, which was not allowed. Callers add the remedy."""
-
-    def __init__(self, message: str = "it holds a pickle, which can run any code") -> None:
-        super().__init__(message)
 
 
 @dataclass(frozen=True)

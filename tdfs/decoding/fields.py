@@ -1,181 +1,267 @@
-"""Choosing how a field's bytes become a value: by the user's function, or by its codec."""
+"""`Decoding`: what a dataset's `fields=`, `decode=` and `nested=` make of a stored batch."""
 
-import io
-import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from dataclasses import field as dataclass_field
-from functools import partial
-from math import prod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import PIL.Image  # noqa: F401  (so that forked workers do not each import it)
-import torch
-from numpy.typing import NDArray
+from tensordict import unravel_key
 
 from indexer import (
-    NAMED_CODECS,
-    ArrayHeader,
+    KEY_FIELD,
+    Batch,
+    Column,
     Field,
     FieldName,
+    Fields,
+    Integers,
     Kind,
-    Parse,
-    RawNestedTensor,
-    RawTensor,
-    TdfsWarning,
-    ValueMaker,
-    codec_of,
-    extension_of,
-    inflating,
-    is_gzipped,
+    Snapshot,
 )
-from tdfs.data.arguments import NamedFunction
-from tdfs.data.tensors import from_bytes, node_of, to_tensor
-from tdfs.decoding.image_decoder import FieldImages, ImageDecoder, is_random
+from indexer.decoders import StoredValue, decoder_for
+from indexer.decoders.base import PickleNeededError
+from indexer.decoders.lfs import real_failure
+from indexer.errors import DecodeError, QueryError, ShardError, TdfsError, reason
+from tdfs.decoding.image_decoder import ImageBatch, is_random
+from tdfs.decoding.nesting import check_distinct, nested_names
+from tdfs.decoding.old import Decoder as Decoder
+from tdfs.decoding.old import FieldDecoder as FieldDecoder
+from tdfs.decoding.plans import Choice, Plan, check_choice, plan_for, split_audio
+from tdfs.decoding.tensors import TorchOptions, from_column
 
-Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], str | Parse]
+Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Choice]
+OnFailure: TypeAlias = Callable[[int, Field, Exception], None]  # is given the sample's number
 
-_ANY_FIELD = Field(("",), Kind.FILE)
-
-
-class FieldDecoder(NamedTuple):
-    """How to decode one field."""
-
-    parse: Parse | None  # None leaves the bytes as they are
-    makes_tensors: bool = False  # whether NumPy values that it gives are to be tensors
-    stored_as: ArrayHeader | None = None  # if the bytes are nothing but the values of this array
-
-
-class _UnknownDecoderError(ValueError, TypeError):
-    """Also a TypeError, as for anything else that is no function."""
+_KEY_MEMBER = Field((KEY_FIELD,), Kind.FILE)
+_RATE = "_rate"
 
 
-class Decoder:
-    """A dataset's `decode=` and `allow_pickle=`, which choose a decoder for each field."""
+class _Route(NamedTuple):
+    """What becomes of one stored field."""
 
-    def __init__(self, decode: Decode, allow_pickle: bool) -> None:
+    shown: Field
+    plan: Plan
+    depends_on_content: bool  # whether `decode=` may name the extensions of its values
+
+
+class Decoding:
+    """Raises if a field or a decoder is unknown, or if two fields would have the same key.
+
+    Attributes:
+        selection: The stored names of the fields to read; None for all.
+        renamed: The keys that `nested=True` gives, by stored name.
+        is_random: Whether `apply` needs a seed for each sample.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        *,
+        fields: Fields | None = None,
+        decode: Decode = True,
+        nested: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
         if not isinstance(decode, bool | Mapping) and decode != "pil":
             raise ValueError(f"decode must be True, False, 'pil' or a mapping, not {decode!r}")
-        self._decode = decode
-        self._maker = _TensorMaker(allow_pickle, keeps_images=decode == "pil")
-        self._overrides = dict(decode) if isinstance(decode, Mapping) else {}
-        for name, choice in self._overrides.items():
-            if isinstance(choice, str) and choice in NAMED_CODECS:
-                NAMED_CODECS[choice].parser(_ANY_FIELD, self._maker)  # names a missing extra now
-            elif not callable(choice):
-                raise (_UnknownDecoderError if isinstance(choice, str) else TypeError)(
-                    f"decode[{name!r}] must be a function of bytes or one of "
-                    f"{', '.join(map(repr, NAMED_CODECS))}, not {choice!r}"
-                )
+        self._choices = dict(decode) if isinstance(decode, Mapping) else {}
+        for name, choice in self._choices.items():
+            check_choice(name, choice)
+        if fields is not None and not isinstance(fields, str):
+            keys = [unravel_key(key) or key if isinstance(key, tuple) else key for key in fields]
+            fields = tuple(keys) if isinstance(fields, tuple) else keys  # type: ignore[arg-type]
+        self._snapshot = snapshot
+        self._arguments = {
+            "fields": fields,
+            "decode": self._choices or decode,
+            "nested": nested,
+            "allow_pickle": allow_pickle,
+        }
+        self._keeps_bytes = decode is False
+        self._options = TorchOptions(allow_pickle, "pil" if decode == "pil" else "rgb")
+        self._routes: dict[tuple[Field, str] | Field, _Route] = {}
 
-    def functions(self) -> list[NamedFunction]:
-        return [(f"decode[{name!r}]", f) for name, f in self._overrides.items() if callable(f)]
+        renamed = nested_names(snapshot.schema.fields) if nested else {}
+        self.selection = snapshot.schema.select(fields, renamed)
+        self.renamed = {name: key for name, key in renamed.items() if self._selects(name)}
+        check_distinct(self.renamed)
+        self.is_random = any(map(is_random, self._choices.values()))
+        self._rates = self._rate_names()
 
-    @property
-    def is_random(self) -> bool:
-        """Whether decoding needs a seed for each sample."""
-        return any(map(is_random, self._overrides.values()))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Decoding, **self._arguments), (self._snapshot,)  # type: ignore[arg-type]
 
-    def unused_names(self, fields: Iterable[tuple[Field, FieldName]]) -> list[str]:
-        """Those of the mapping, if not one is for any of the fields, each with its shown name."""
-        names = (name for pair in fields for name in (*_own_names(*pair), *_kind_names(pair[0])))
-        is_used = not self._overrides or any(name in self._overrides for name in names)
-        return [] if is_used else list(map(repr, self._overrides))
+    @cached_property
+    def fields(self) -> dict[Field, FieldName]:
+        """The stored fields that are read, each with the name that samples have it under."""
+        known = (field for field in self._snapshot.schema.fields if field.name)
+        return {field: self._shown(field).name for field in known if self._selects(field.name)}
 
-    def for_field(self, field: Field, shown_as: FieldName) -> FieldDecoder:
-        """A function given for the field by name gets its bytes as stored, even if gzipped."""
-        own = self._override(_own_names(field, shown_as))
-        override = own or self._override(_kind_names(field))
-        if isinstance(override, ImageDecoder):
-            images = FieldImages(override, field, partial(self._maker.warn, field))
-            return FieldDecoder(images, makes_tensors=True)
-        codec = codec_of(field)
-        if callable(own):
-            return FieldDecoder(codec.applying(field, own, self._maker), makes_tensors=True)
-        if field.is_flat and self._decode is False and not codec.is_always_parsed:
-            return FieldDecoder(partial(codec.strings, field) if codec.strings else None)
-        if isinstance(override, str):
-            one_file = field._replace(dtype="bytes", shape=()) if codec.strings else field
-            parse = NAMED_CODECS[override].parser(one_file, self._maker)
-            override = parse and codec.for_each_file(field, parse, self._maker)
-        elif override:
-            override = codec.applying(field, override, self._maker)
-        decoder = FieldDecoder(override, makes_tensors=True) if override else self._by_codec(field)
-        if decoder.parse or is_gzipped(field):
-            return decoder._replace(parse=inflating(field, decoder.parse or bytes))
-        return decoder
+    @cached_property
+    def names(self) -> frozenset[FieldName]:
+        """Of all the fields that samples may have."""
+        return self._rates.union(self.fields.values())
 
-    def sounds(self, fields: Iterable[tuple[Field, FieldName]]) -> set[FieldName]:
-        """The shown names of those that decode to a `Sound`."""
-        found = set()
-        for field, shown_as in fields if self._overrides else ():
-            choice = self._override([*_own_names(field, shown_as), *_kind_names(field)])
-            if isinstance(choice, str) and NAMED_CODECS[choice].gives_sound and not field.is_branch:
-                found.add(shown_as)
-        return found
+    def functions(self) -> list[tuple[str, Any]]:
+        """The user's own, each with where it was given."""
+        return [(f"decode[{name!r}]", f) for name, f in self._choices.items() if callable(f)]
 
-    def asks_for_images(self, field: Field, shown_as: FieldName) -> bool:
-        choice = self._override(_own_names(field, shown_as))
-        return isinstance(choice, ImageDecoder) or choice in ("pil", "stored")
+    def unused_names(self) -> list[str]:
+        """The keys of `decode=`, if not one is for any field of the index."""
+        fields = self._snapshot.schema.fields if self._choices else ()
+        is_used = any(self._choose(field)[0] is not None for field in fields)
+        return [] if is_used else list(map(repr, self._choices))
 
-    def _override(self, names: list[str | FieldName]) -> str | Parse | None:
-        return next((self._overrides[name] for name in names if name in self._overrides), None)
+    def gives(self, field: Field) -> str:
+        """What a stored field's values become, in the words of `Decoder.gives`."""
+        return self._route(field).plan.gives
 
-    def _by_codec(self, field: Field) -> FieldDecoder:
-        if field.kind == Kind.TENSOR:  # whose bytes are a tensor's already
-            return FieldDecoder(None)
-        codec = codec_of(field)
-        return FieldDecoder(
-            codec.parser(field, self._maker), codec.gives_arrays, codec.header(field)
-        )
+    def is_raw(self, field: Field) -> bool:
+        """Whether a stored field stays bytes, under its own name, which is not nested."""
+        shown, plan, depends_on_content = self._route(field)
+        is_as_named = shown is field and len(field.path) == 1 and field != _KEY_MEMBER
+        return is_as_named and plan.gives == "unchanged" and not depends_on_content
 
+    def apply(
+        self,
+        batch: Batch,
+        numbers: Integers,
+        seeds: Sequence[str] | None = None,
+        on_failure: OnFailure | None = None,
+    ) -> Batch:
+        """Decodes what `Snapshot.read` gave for `numbers`. Each column is a tensor or a list.
 
-@dataclass(frozen=True)
-class _TensorMaker(ValueMaker):
-    """Makes a dataset's values, and gives each warning about them once."""
+        With `on_failure`, each value that fails goes there, and its column is left out.
+        """
+        columns: list[Column] = []
+        for column in batch.columns:
+            field, values, positions = column
+            route = self._routes.get(field) or self._route(field)
+            if route.plan.is_direct and type(values) is np.ndarray:
+                columns.append(Column(route.shown, from_column(values, field.dtype), positions))
+            elif field == _KEY_MEMBER:
+                place = self._snapshot.error_place(numbers[batch.positions(column)[0]], field)
+                cause = "this member would hide its sample's key; leave it out with fields="
+                raise QueryError(cause, **place)
+            else:
+                parts = self._by_content(batch, column) if route.depends_on_content else None
+                for own_route, part in parts or [(route, column)]:
+                    columns += self._decode(own_route, part, numbers, seeds, on_failure)
+        return Batch(batch.length, columns)
 
-    _warned: set[tuple[FieldName, str]] = dataclass_field(default_factory=set, compare=False)
+    def _decode(
+        self,
+        route: _Route,
+        column: Column,
+        numbers: Integers,
+        seeds: Sequence[str] | None,
+        on_failure: OnFailure | None,
+    ) -> list[Column]:
+        (field, values, positions), (shown, plan, _) = column, route
+        decode, finish = plan.decode, plan.finish
+        if decode is None:
+            return [Column(shown, values, positions)]
+        if plan.decode_all and (whole := plan.decode_all(values, field)) is not None:
+            is_array = type(whole) is np.ndarray
+            return [
+                Column(shown, from_column(whole, field.dtype) if is_array else whole, positions)
+            ]
+        if positions is not None:
+            numbers = numbers[positions]
+            seeds = seeds and [seeds[at] for at in positions.tolist()]
+        if plan.needs_row:
+            values = list(zip(values, self._snapshot.place(numbers)[1].tolist(), strict=True))
+        if plan.image_decoder:
+            images = ImageBatch(plan.image_decoder, decode, len(values), seeds)
+            decode, finish = images.add, images.finish
 
-    def warn(self, about: Field, message: str) -> None:
-        if (about.name, message) not in self._warned:
-            self._warned.add((about.name, message))
-            warnings.warn(
-                f"field {'/'.join(about.name)!r}: {message}. To decode it another way, pass a "
-                "function in decode=",
-                TdfsWarning,
-                stacklevel=2,
+        results = []
+        for at, value in enumerate(values):
+            try:
+                results.append(decode(value))
+            except Exception as error:
+                failure = real_failure(error, value)
+                if on_failure is None:
+                    raise self._error(int(numbers[at]), field, failure) from error
+                on_failure(int(numbers[at]), field, failure)
+        if len(results) < len(values):
+            return []
+        if plan.gives == "audio":
+            frames, rates = split_audio(results)
+            rate = Field((*shown.path[:-1], f"{shown.path[-1]}{_RATE}"), Kind.NUMBERS, "int64")
+            return [Column(shown, frames, positions), Column(rate, rates, positions)]
+        return [Column(shown, finish(results), positions)]
+
+    def _error(self, number: int, field: Field, error: Exception) -> TdfsError:
+        place = self._snapshot.error_place(number, field)
+        if isinstance(error, ShardError) and not error.shard:
+            return ShardError(error.cause, remedy=error.remedy, **place)
+        if isinstance(error, PickleNeededError):
+            return DecodeError(
+                f"{error}. Pass allow_pickle=True if you trust the shard, or leave the field out "
+                "with fields=",
+                **place,
             )
+        name = field.name[0] if len(field.name) == 1 else field.name
+        has_bytes = not (field.is_flat and decoder_for(field).is_required)
+        advice = f". To get its bytes, pass decode={{{name!r}: bytes}}" if has_bytes else ""
+        return DecodeError(f"cannot decode: {reason(error)}{advice}", **place)
 
-    def item(self, value: Any) -> Any:
-        return to_tensor(value)
+    def _by_content(self, batch: Batch, column: Column) -> Iterator[tuple[_Route, Column]]:
+        """A column of files with no names, in a part for each decoder that their bytes choose."""
+        field, values, _ = column
+        parts: dict[int, tuple[_Route, list[int]]] = {}
+        for at, value in enumerate(values):
+            extension = StoredValue(field, value).extension() or ""
+            route = self._route(field, extension)
+            parts.setdefault(id(route.plan.choice), (route, []))[1].append(at)
+        for route, places in parts.values():
+            part = Column(field, [values[at] for at in places], batch.positions(column)[places])
+            yield route, column if len(parts) == 1 else part
 
-    def group(self, arrays: dict[str, NDArray[Any]]) -> Any:
-        return node_of({name: to_tensor(array) for name, array in arrays.items()})
+    def _route(self, field: Field, extension: str | None = None) -> _Route:
+        key = field if extension is None else (field, extension)
+        if key not in self._routes:
+            choice, is_by_name = self._choose(field, extension)
+            plan = plan_for(field, choice, is_by_name, self._options, self._keeps_bytes)
+            is_open = field.kind == Kind.MEDIA and choice is not None and not is_by_name
+            self._routes[key] = _Route(self._shown(field), plan, is_open)
+        return self._routes[key]
 
-    def tensor(self, value: RawTensor) -> torch.Tensor:
-        return from_bytes(np.frombuffer(bytearray(value.data), np.uint8), value.dtype, value.shape)
+    def _choose(self, field: Field, extension: str | None = None) -> tuple[Choice | None, bool]:
+        """What `decode=` has for a field, and whether that is by its name rather than its type.
 
-    def nested_tensor(self, value: RawNestedTensor) -> torch.Tensor:
-        rank, *dims = value.table
-        shapes = [dims[start : start + rank] for start in range(0, len(dims), rank)]
-        sizes = list(map(prod, shapes))
-        flat = from_bytes(
-            np.frombuffer(bytearray(value.data), np.uint8), value.dtype, (sum(sizes),)
-        )
-        parts = zip(torch.split(flat, sizes), shapes, strict=True)
-        return torch.nested.nested_tensor([part.reshape(shape) for part, shape in parts])
+        For media with no `extension`, any that its values may have counts.
+        """
+        if not self._choices or field.is_branch or field.kind == Kind.KEY:
+            return None, False
+        shown = self._shown(field).name
+        for name in (field.name, shown, "/".join(field.name), "/".join(shown)):
+            if name in self._choices:
+                return self._choices[name], True
+        extensions: Sequence[str] = [field.extension] if field.kind == Kind.FILE else []
+        if field.kind == Kind.MEDIA:
+            extensions = decoder_for(field).extensions if extension is None else [extension]
+        types = [dot + one for one in extensions for dot in ("", ".")]
+        types += [field.dtype] if field.is_flat and field.dtype else []
+        return next((self._choices[name] for name in types if name in self._choices), None), False
 
-    def torch_load(self, raw: bytes, *, weights_only: bool) -> Any:
-        return torch.load(io.BytesIO(raw), "cpu", weights_only=weights_only)
+    def _shown(self, field: Field) -> Field:
+        key = self.renamed.get(field.name) if field.is_flat and field.kind != Kind.KEY else None
+        return field._replace(path=key) if key and key != field.path else field
 
+    def _selects(self, name: FieldName) -> bool:
+        return self.selection is None or name in self.selection
 
-def _own_names(field: Field, shown_as: FieldName) -> list[str | FieldName]:
-    return [field.name, shown_as, "/".join(field.name), "/".join(shown_as)]
-
-
-def _kind_names(field: Field) -> list[str | FieldName]:
-    """A file's extension, an MDS column's encoding or a cell's kind."""
-    if field.kind == Kind.FILE or extension_of(field):
-        return [extension_of(field), f".{extension_of(field)}"]
-    return [field.dtype] if field.is_flat else []
+    def _rate_names(self) -> frozenset[FieldName]:
+        """Decoded audio is two fields. Raises if the second would hide one that is read."""
+        named = any(isinstance(choice, str) for choice in self._choices.values())
+        audio = [n for f, n in self.fields.items() if self.gives(f) == "audio"] if named else []
+        rates = frozenset((*name[:-1], name[-1] + _RATE) for name in audio)
+        if rates and (taken := rates.intersection(self.fields.values())):
+            name = "/".join(min(taken))
+            raise QueryError(
+                f"a sound's rate would hide the field {name!r}; leave it out with fields="
+            )
+        return rates

@@ -14,17 +14,18 @@ from torch.nn.functional import interpolate
 from indexer import (
     Field,
     Kind,
-    Orientation,
-    Picture,
     TdfsWarning,
     ValueMaker,
     codec_of,
     inflating,
     picture_parser,
 )
+from indexer.decoders import DecodeOptions
+from indexer.decoders.images import OpenImage
 from tdfs.data.arguments import plain, positive, proportion
 from tdfs.data.places import take_seeds
 from tdfs.decoding.crops import Bounds, Box, Size, Stretch, centred_box, random_box, reduction
+from tdfs.decoding.pictures import Orientation, Picture, picture_of
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ANY_FILE = Field(("",), Kind.FILE)
@@ -71,50 +72,52 @@ class ImageDecoder:
 
     def __call__(self, raw: bytes) -> Any:
         """One image file, for use in a function of your own."""
-        return FieldImages(self, _ANY_FILE, _warn)(raw)
+        seeds = take_seeds(1) if is_random(self) else None
+        images = ImageBatch(self, lambda raw: OpenImage(raw, _ANY_FILE, _WarnEachTime()), 1, seeds)
+        return images.finish([images.add(raw)])[0]
 
 
 def is_random(decoder: object) -> bool:
     return isinstance(decoder, ImageDecoder) and (decoder.crop == "random" or bool(decoder.flip))
 
 
-class FieldImages:
-    """An `ImageDecoder` at work on one field."""
+class ImageBatch:
+    """An `ImageDecoder` at work on one column, which it decodes straight into one tensor."""
 
-    def __init__(self, options: ImageDecoder, field: Field, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        options: ImageDecoder,
+        open_images: Callable[[Any], Any],
+        count: int,
+        seeds: Sequence[str] | None,
+    ) -> None:
         self._options, self._size = options, _sides(options.size)
-        parse = inflating(field, picture_parser(field, warn, options.exif))
-        self._parse = codec_of(field).for_each_file(field, parse, ValueMaker())
+        self._open, self._seeds = open_images, seeds
+        self._batch = np.empty((count, 3, *(self._size or (0, 0))), np.uint8)
+        self._rows, self._filled = iter(range(count)), 0
 
-    def __call__(self, raw: bytes) -> Any:
-        seeds = take_seeds(1) if is_random(self._options) else None
-        parse, values = self.column(1, seeds)
-        return values([parse(raw)])[0]
+    def add(self, value: Any) -> Any:
+        """For each stored value in turn."""
+        row, opened = next(self._rows), self._open(value)
+        seed = self._seeds[row] if self._seeds else None
+        if self._size is None or not isinstance(opened, OpenImage):
+            return self._tensors(opened, seed)
+        self._batch[row] = self._result(picture_of(opened, self._options.exif), seed)
+        self._filled += 1
+        return self._batch[row]
 
-    def column(
-        self, count: int, seeds: Sequence[str] | None
-    ) -> tuple[Callable[[bytes], Any], Callable[[list[Any]], torch.Tensor | list[Any]]]:
-        """A function to call on each of `count` values in turn, and one to join its results."""
-        batch = np.empty((count, 3, *(self._size or (0, 0))), np.uint8)
-        rows = iter(range(count))
+    def finish(self, values: list[Any]) -> torch.Tensor | list[Any]:
+        """From what `add` gave to the column."""
+        if self._filled == len(values):
+            return torch.from_numpy(self._batch)
+        return [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
 
-        def parse(raw: bytes) -> Any:
-            row, parsed = next(rows), self._parse(raw)
-            seed = seeds[row] if seeds else None
-            if isinstance(parsed, list) or self._size is None:
-                return self._tensors(parsed, seed)
-            batch[row] = self._result(parsed, seed)
-            return None
-
-        def join(values: list[Any]) -> Any:
-            return torch.from_numpy(batch) if values[0] is None else values
-
-        return parse, join
-
-    def _tensors(self, parsed: Picture | list[Any] | None, seed: str | None) -> Any:
-        if isinstance(parsed, list):
-            return [self._tensors(item, seed) for item in parsed]
-        return None if parsed is None else torch.from_numpy(self._result(parsed, seed).copy())
+    def _tensors(self, opened: Any, seed: str | None) -> Any:
+        if isinstance(opened, list):
+            return [self._tensors(item, seed) for item in opened]
+        if not isinstance(opened, OpenImage):  # a null, or the path of a file that lies elsewhere
+            return opened
+        return torch.from_numpy(self._result(picture_of(opened, self._options.exif), seed).copy())
 
     def _result(self, picture: Picture, seed: str | None) -> NDArray[np.uint8]:
         """A view with its channels first. All turning is left to the copy that is made of it."""
@@ -179,5 +182,45 @@ def _bounds(name: str, pair: Any) -> Bounds:
     return bounds[0], bounds[1]
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, TdfsWarning, stacklevel=1)
+class _WarnEachTime(DecodeOptions):
+    def warn(self, field: Field, message: str) -> None:
+        warnings.warn(message, TdfsWarning, stacklevel=1)
+
+
+class FieldImages(ImageBatch):
+    """Only for `tdfs.decoding.old`."""
+
+    def __init__(self, options: ImageDecoder, field: Field, warn: Callable[[str], None]) -> None:
+        self._options, self._size = options, _sides(options.size)
+        parse = inflating(field, picture_parser(field, warn, options.exif))
+        self._parse = codec_of(field).for_each_file(field, parse, ValueMaker())
+
+    def __call__(self, raw: bytes) -> Any:
+        seeds = take_seeds(1) if is_random(self._options) else None
+        parse, values = self.column(1, seeds)
+        return values([parse(raw)])[0]
+
+    def column(
+        self, count: int, seeds: Sequence[str] | None
+    ) -> tuple[Callable[[bytes], Any], Callable[[list[Any]], torch.Tensor | list[Any]]]:
+        """A function to call on each of `count` values in turn, and one to join its results."""
+        batch = np.empty((count, 3, *(self._size or (0, 0))), np.uint8)
+        rows = iter(range(count))
+
+        def parse(raw: bytes) -> Any:
+            row, parsed = next(rows), self._parse(raw)
+            seed = seeds[row] if seeds else None
+            if isinstance(parsed, list) or self._size is None:
+                return self._old(parsed, seed)
+            batch[row] = self._result(parsed, seed)
+            return None
+
+        def join(values: list[Any]) -> Any:
+            return torch.from_numpy(batch) if values[0] is None else values
+
+        return parse, join
+
+    def _old(self, parsed: Any, seed: str | None) -> Any:
+        if isinstance(parsed, list):
+            return [self._old(item, seed) for item in parsed]
+        return None if parsed is None else torch.from_numpy(self._result(parsed, seed).copy())

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from indexer.decoders import LEAF_SUFFIX, META
+from indexer.decoders import register_decoder
 from indexer.errors import ShardError, SourceError
 from indexer.formats.archive import Listing, Unpacked
 from indexer.formats.base import ScanStream, read_side_file
 from indexer.formats.grouping import add_files
 from indexer.formats.offset_tables import Grid, OffsetScan, Records
 from indexer.formats.tensordict import replay
+from indexer.formats.tensordict.decoders import DECODERS, LEAF_SUFFIX, META
 from indexer.formats.tensordict.meta import MetaReader, is_tensordict_meta
 from indexer.formats.tensordict.saved import Cell, Cells
 from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
@@ -27,6 +28,9 @@ from indexer.storage.local import LocalFolder
 from indexer.storage.stream import Stream
 
 _LARGEST_SNIFFED_META = 16 << 20
+
+for _decoder in DECODERS:
+    register_decoder(_decoder)
 
 
 class TensorDictFormat(Zip):

@@ -11,11 +11,11 @@ from itertools import takewhile
 from math import prod
 from typing import Any
 
-from indexer.decoders import LEAF_SUFFIX, META
 from indexer.errors import ShardError, SourceError, StaleShardError
 from indexer.formats.base import ScanStream, read_side_file
 from indexer.formats.offset_tables import Ring
 from indexer.formats.tensordict import saved
+from indexer.formats.tensordict.decoders import LEAF_SUFFIX, META
 from indexer.formats.tensordict.meta import MetaReader
 from indexer.limits import MAX_KEY_DEPTH, MAX_SHARD_ROWS
 from indexer.storage.listing import SourcePath

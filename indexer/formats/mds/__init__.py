@@ -12,15 +12,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from indexer.decoders import register_decoder
 from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import ShardError, SourceError, StaleShardError, damaged
 from indexer.formats import foreign
 from indexer.formats.base import NotAManifestError, ScanStream, read_side_file
+from indexer.formats.mds.decoders import MDS, MdsColumns
 from indexer.formats.offset_tables import OffsetFormat, OffsetScan, Records
 from indexer.limits import MAX_METADATA_BYTES
 from indexer.options import BuildOptions
 from indexer.records import Part, Record
-from indexer.schema import Field, Integers, Kind
+from indexer.schema import Field, Integers
 from indexer.storage.extents import ShardStream
 from indexer.storage.listing import SourcePath
 from indexer.storage.locations import PIPE
@@ -37,6 +39,8 @@ _DEEPEST_MERGE = 8
 _Entry: TypeAlias = dict[str, Any]
 # Every shard's scan asks the same manifest, which may list a million.
 _last_manifest: dict[tuple[str, Stamp], dict[str, tuple[_Entry, _Entry]]] = {}
+
+register_decoder(MdsColumns)
 
 
 class Mds(OffsetFormat):
@@ -64,7 +68,7 @@ class Mds(OffsetFormat):
         # `header` marks the columns whose length is written before each row.
         layout = contents.add_layout(
             tuple(
-                Part(Field((name,), Kind.MDS, encoding), header=4 if size is None else 0)
+                Part(Field((name,), MDS, encoding), header=4 if size is None else 0)
                 for name, encoding, size in zip(names, encodings, sizes, strict=True)
             )
         )

@@ -1,0 +1,135 @@
+"""What the entries of a saved TensorDict mean, and the files that show them."""
+
+import copy
+import json
+import pickle
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any, NoReturn
+
+from indexer.content import Content, InMemory, is_content, read_all
+from indexer.decoders.arrays import NpyFile, Numbers
+from indexer.decoders.base import DecodeOptions, Decoder, Files, Shape, text_file
+from indexer.decoders.dtypes import ITEM_SIZES
+from indexer.errors import ShardError
+from indexer.formats.tensordict.preview import Preview
+from indexer.schema import Field, Kind
+
+# tensordict's own names, which the scanner, the writer and the mount agree on.
+LEAF_SUFFIX = ".memmap"
+META = "meta.json"
+RESERVED_KEYS = ("shape", "device", "_type")  # which its metadata uses for itself
+
+# The kinds of field, besides tensors and branches.
+NESTED = "nested"  # a nested tensor; `shape` is the rank, then each component's shape
+JSON = "json"  # a non-tensor value; `shape` is the batch dimensions it is stacked along
+PICKLE = "pickle"  # the same, pickled
+PICKLED_DATA = "pickled-data"  # a pickled dict with the value under "data"
+PICKLED_ROWS = "pickled-rows"  # a pickled list with one value per row of the shard
+LOST = "lost"  # a value that cannot be recovered; `dtype` says why
+
+# Every row of a shard is in the one pickle, so it is not loaded again for each.
+_load_once = lru_cache(8)(pickle.loads)
+
+
+class _Tensor(Numbers):
+    name = Kind.TENSOR
+    kinds = (Kind.TENSOR,)
+
+    def files(self, stored: Any, field: Field) -> Files:
+        raw = stored if is_content(stored) else InMemory(stored.tobytes())
+        return _tensor_files(raw, field.dtype, field.shape)
+
+
+class _NestedTensor(Decoder):
+    name = NESTED
+    kinds = (NESTED,)
+    gives = "object"
+    measures = ("length",)
+    is_required = True
+
+    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
+        rank, *dims = field.shape
+        shapes = [tuple(dims[start : start + rank]) for start in range(0, len(dims), rank)]
+        bounds = accumulate((prod(shape) * ITEM_SIZES[field.dtype] for shape in shapes), initial=0)
+        parts = zip(pairwise(bounds), shapes, strict=True)
+        return options.nested([options.tensor(value[a:b], field.dtype, s) for (a, b), s in parts])
+
+    def measure(self, name: str, stored: Content, field: Field) -> int:
+        return len(field.shape[1:]) // field.shape[0]
+
+    def files(self, stored: Content, field: Field) -> Files:
+        return _tensor_files(stored, field.dtype, (stored.size // ITEM_SIZES[field.dtype],))
+
+
+class _Json(Decoder):
+    name = "tensordict-json"
+    kinds = (JSON,)
+    is_required = True
+
+    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
+        data = json.loads(value)
+        return options.stack(data, field.shape) if field.shape else data
+
+    def files(self, stored: Content, field: Field) -> Files:
+        value = json.loads(read_all(stored))
+        if isinstance(value, str):
+            return {".txt": text_file(value)}
+        return {".json": text_file(json.dumps(value, ensure_ascii=False))}
+
+
+class _Pickled(Decoder):
+    name = "tensordict-pickle"
+    kinds = (PICKLE, PICKLED_DATA, PICKLED_ROWS)
+    gives = "object"
+    is_required = needs_row = True
+
+    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
+        options.check_pickle()
+        if field.kind == PICKLED_ROWS:
+            data = copy.deepcopy(_load_once(value)[options.row])
+        else:
+            data = (
+                pickle.loads(value)["data"] if field.kind == PICKLED_DATA else pickle.loads(value)
+            )
+        return options.stack(data, field.shape) if field.shape else data
+
+    def describe(self, field: Field) -> tuple[str, None]:
+        return PICKLE, None
+
+    def files(self, stored: Content, field: Field) -> Files:
+        return {".pkl": stored}
+
+
+class _Lost(Decoder):
+    name = LOST
+    kinds = (LOST,)
+    is_required = True
+
+    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> NoReturn:
+        self.to_bytes(value, field)
+
+    def to_bytes(self, value: bytes, field: Field) -> NoReturn:
+        raise ShardError(
+            f"cannot be read: {field.dtype}",
+            field="/".join(field.name),
+            remedy="Leave it out with fields=.",
+        )
+
+    def describe(self, field: Field) -> tuple[str, None]:
+        return LOST, None
+
+    def files(self, stored: Content, field: Field) -> Files:
+        return {}
+
+
+DECODERS = _Tensor(), _NestedTensor(), _Json(), _Pickled(), _Lost()
+
+
+def _tensor_files(raw: Content, dtype: str, shape: Shape) -> Files:
+    return {
+        LEAF_SUFFIX: raw,
+        ".npy": NpyFile(raw, dtype, shape),
+        ".txt": Preview(raw, dtype, shape),
+    }

@@ -1,0 +1,170 @@
+"""How one field is decoded: by its own decoder, by one that a user names, or by a function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from indexer import Field, Kind
+from indexer.decoders import Decoder, decoder_for, named_decoders
+from indexer.decoders.stored import for_stored
+from tdfs.decoding.image_decoder import ImageDecoder
+from tdfs.decoding.tensors import TorchOptions, from_arrays, to_tensor, to_tensors
+
+Function: TypeAlias = Callable[[Any], Any]
+Choice: TypeAlias = str | Function  # what `decode=` gives for a field
+
+_IMAGE_FORMS = ("pil", "stored")
+
+
+class _UnknownDecoderError(ValueError, TypeError):
+    """Also a TypeError, as for anything else that is no function."""
+
+
+class Plan(NamedTuple):
+    """All that a batch needs to know to decode a field.
+
+    Attributes:
+        gives: What its values become, in the words of `Decoder.gives`.
+        decode: Of one stored value, or of that and its row. None leaves the column as it is.
+        finish: From the list of those results to the column.
+        decode_all: A quicker way for the whole column, which may decline with None.
+        is_direct: Whether a column that is an array is a tensor as it stands.
+        image_decoder: Crops and resizes the open images that `decode` gives.
+    """
+
+    gives: str
+    decode: Function | None = None
+    finish: Callable[[list[Any]], Any] = from_arrays
+    decode_all: Callable[[Sequence[Any], Field], Any] | None = None
+    is_direct: bool = False
+    needs_row: bool = False
+    image_decoder: ImageDecoder | None = None
+    choice: Choice | None = None
+
+
+def check_choice(name: object, choice: object) -> None:
+    """Raises for an unknown decoder or a missing extra, which is better now than in a worker."""
+    if callable(choice) or choice in _IMAGE_FORMS:
+        return None
+    decoders = named_decoders()
+    if isinstance(choice, str) and choice in decoders:
+        return decoders[choice].check_installed()
+    names = [*_IMAGE_FORMS, *sorted(decoders, key=lambda name: decoders[name].is_default)]
+    raise (_UnknownDecoderError if isinstance(choice, str) else TypeError)(
+        f"decode[{name!r}] must be a function of bytes or one of "
+        f"{', '.join(map(repr, names))}, not {choice!r}"
+    )
+
+
+def plan_for(
+    field: Field, choice: Choice | None, is_by_name: bool, options: TorchOptions, keeps_bytes: bool
+) -> Plan:
+    """`is_by_name` says that `choice` is for this field, rather than for all of its type."""
+    if field.is_branch or field.kind == Kind.KEY:
+        return Plan("value")
+    if keeps_bytes and field.kind == Kind.FILE:
+        return Plan("unchanged")
+    own = decoder_for(field)
+    if choice is None:
+        if keeps_bytes and not own.is_required:
+            return Plan("unchanged")
+        return _by_own_decoder(field, own, options)
+    if isinstance(choice, ImageDecoder) or choice in _IMAGE_FORMS:
+        images: Any = choice if isinstance(choice, str) else "open"
+        decoder = own if own.gives == "image" else named_decoders()["image"]
+        plan = _by_decoder(field, own, decoder, replace(options, images=images))
+        plan = plan._replace(image_decoder=choice if isinstance(choice, ImageDecoder) else None)
+    elif isinstance(choice, str):
+        plan = _by_decoder(field, own, named_decoders()[choice], options)
+    else:
+        plan = Plan("value", _by_function(field, own, choice, is_by_name, options))
+    return plan._replace(choice=choice)
+
+
+def split_audio(values: list[Any]) -> tuple[Any, Any]:
+    """A column of frames and one of rates. A value may be a list of recordings."""
+    if all(isinstance(value, tuple) for value in values):
+        frames, rates = zip(*values, strict=True)
+        return from_arrays(list(frames)), torch.tensor(rates)
+
+    def part(value: Any, at: int) -> Any:
+        if isinstance(value, list):
+            return [part(item, at) for item in value]
+        if isinstance(value, tuple):
+            return torch.as_tensor(value[at])
+        return None if at else value  # a null, or the path of a file that lies elsewhere
+
+    return part(values, 0), part(values, 1)
+
+
+def _by_own_decoder(field: Field, own: Decoder, options: TorchOptions) -> Plan:
+    if own.gives == "unchanged" and options.images != "pil" and not field.is_gzipped:
+        return Plan("unchanged")
+    plan = _by_decoder(field, own, own, options)
+    if own.needs_row:
+
+        def decode(pair: tuple[Any, int]) -> Any:
+            return own.decode(pair[0], field, replace(options, row=pair[1]))
+
+        return plan._replace(decode=decode, needs_row=True)
+    return plan._replace(
+        gives="value" if own.gives == "unchanged" else own.gives,
+        decode_all=None if field.is_gzipped else own.decode_all,
+        is_direct=own.is_required and own.gives == "array",
+    )
+
+
+def _by_decoder(field: Field, own: Decoder, decoder: Decoder, options: TorchOptions) -> Plan:
+    decode_value = decoder.decode
+
+    def decode(value: Any) -> Any:
+        return decode_value(value, field, options)
+
+    finish = _FINISHES.get(decoder.gives, from_arrays)
+    if decoder is own or not own.is_required:
+        return Plan(decoder.gives, for_stored(field, decode), finish)
+    if field.is_flat:
+        return Plan(decoder.gives, partial(_for_each_string, decode), finish)
+    return Plan(decoder.gives, lambda value: decode(own.to_bytes(value, field)), finish)
+
+
+def _by_function(
+    field: Field, own: Decoder, function: Function, is_by_name: bool, options: TorchOptions
+) -> Function:
+    """A function that is given for a file by its name gets it as stored, even if it is gzipped."""
+    if not field.is_flat:
+        return lambda value: function(own.to_bytes(value, field))
+    if own.is_required:  # numbers and Python values, which have no bytes
+        return lambda value: function(to_tensors(own.decode(value, field, options)))
+    if field.kind == Kind.FILE:
+        return function if is_by_name else for_stored(field, function)
+    for_one, for_list = (
+        for_stored(field, function),
+        for_stored(field, lambda v: to_tensor(function(v))),
+    )
+    return lambda value: (for_list if isinstance(value, list) else for_one)(value)
+
+
+def _for_each_string(decode: Function, value: Any) -> Any:
+    """For Python values, which a decoder of files can read only if they are lists of bytes."""
+    if isinstance(value, list):
+        return [_for_each_string(decode, item) for item in value]
+    if not isinstance(value, bytes | None):
+        raise TypeError("it holds other values than bytes")
+    return None if value is None else decode(value)
+
+
+def _arrays_in_lists(values: list[Any]) -> Any:
+    has_lists = list in set(map(type, values))
+    return to_tensors(values) if has_lists else from_arrays(values)
+
+
+_FINISHES: dict[str, Callable[[list[Any]], Any]] = {
+    "array": _arrays_in_lists,
+    "image": _arrays_in_lists,
+    "object": list,
+    "text": list,
+}
