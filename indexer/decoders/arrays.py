@@ -3,6 +3,7 @@
 import io
 import struct
 import zipfile
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -52,6 +53,9 @@ class Numbers(Decoder):
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "V":
             return options.tensor(value.tobytes(), field.dtype, value.shape)
         return value
+
+    def decode_all(self, values: Sequence[Any], field: Field) -> Any:
+        return values if isinstance(values, np.ndarray) else None
 
     def describe(self, field: Field) -> tuple[str, Shape]:
         return field.dtype, field.shape

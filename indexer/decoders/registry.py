@@ -1,11 +1,11 @@
 """Every decoder, by name, by extension and by kind of field."""
 
-import warnings
 from functools import cache
 
 from indexer.decoders import arrays, media, pickles, text
 from indexer.decoders.base import Decoder
-from indexer.errors import TdfsError, TdfsWarning, reason
+from indexer.entry_points import load_entry_points
+from indexer.errors import TdfsError, reason
 from indexer.schema import Field, Kind
 
 _ENTRY_POINTS = "tdfs.decoders"
@@ -61,18 +61,17 @@ def named_decoders() -> dict[str, Decoder]:
 
 @cache
 def _load_plugins() -> None:
-    """Only what tdfs does not know itself leads here, since finding plug-ins is slow."""
-    from importlib.metadata import entry_points
-
-    for entry in entry_points(group=_ENTRY_POINTS):
+    """They add to the built-in ones, so a field that tdfs knows itself never leads here."""
+    for decoder in load_entry_points(_ENTRY_POINTS):
         try:
-            decoder = entry.load()
             if type(_by_name.get(decoder.name)).__module__.startswith("indexer."):
                 raise ValueError(f"the name {decoder.name!r} is taken")
             register_decoder(decoder)
-        except Exception as error:  # noqa: BLE001  (a broken plug-in must not stop all reading)
-            message = f"the decoder plug-in {entry.value} is left out: {reason(error)}"
-            warnings.warn(message, TdfsWarning, stacklevel=1)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise TdfsError(
+                f"the decoder plug-in {decoder!r} cannot be used: {reason(error)}",
+                remedy="Repair or uninstall its package.",
+            ) from error
 
 
 for _decoder in (*text.DECODERS, *arrays.DECODERS, *media.DECODERS, *pickles.DECODERS):

@@ -70,7 +70,7 @@ class Decoding:
             check_choice(name, choice)
         if fields is not None and not isinstance(fields, str):
             keys = [unravel_key(key) or key if isinstance(key, tuple) else key for key in fields]
-            fields = tuple(keys) if isinstance(fields, tuple) else keys  # type: ignore[arg-type]
+            fields = tuple(keys) if isinstance(fields, tuple) else keys
         self._snapshot = snapshot
         self._arguments = {
             "fields": fields,
@@ -136,18 +136,15 @@ class Decoding:
         """
         columns: list[Column] = []
         for column in batch.columns:
-            field, values, positions = column
-            route = self._routes.get(field) or self._route(field)
-            if route.plan.is_direct and type(values) is np.ndarray:
-                columns.append(Column(route.shown, from_column(values, field.dtype), positions))
-            elif field == _KEY_MEMBER:
+            field = column.field
+            if field == _KEY_MEMBER:
                 place = self._snapshot.error_place(numbers[batch.positions(column)[0]], field)
                 cause = "this member would hide its sample's key; leave it out with fields="
                 raise QueryError(cause, **place)
-            else:
-                parts = self._by_content(batch, column) if route.depends_on_content else None
-                for own_route, part in parts or [(route, column)]:
-                    columns += self._decode(own_route, part, numbers, seeds, on_failure)
+            route = self._routes.get(field) or self._route(field)
+            parts = self._by_content(batch, column) if route.depends_on_content else None
+            for own_route, part in parts or [(route, column)]:
+                columns += self._decode(own_route, part, numbers, seeds, on_failure)
         return Batch(batch.length, columns)
 
     def _decode(

@@ -22,10 +22,10 @@ from indexer import (
 )
 from indexer.decoders import DecodeOptions
 from indexer.decoders.images import OpenImage
-from tdfs.data.arguments import plain, positive, proportion
-from tdfs.data.places import take_seeds
+from tdfs.arguments import plain, positive, proportion
 from tdfs.decoding.crops import Bounds, Box, Size, Stretch, centred_box, random_box, reduction
 from tdfs.decoding.pictures import Orientation, Picture, picture_of
+from tdfs.decoding.seeds import take_seeds
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ANY_FILE = Field(("",), Kind.FILE)

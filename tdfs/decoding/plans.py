@@ -31,7 +31,6 @@ class Plan(NamedTuple):
         decode: Of one stored value, or of that and its row. None leaves the column as it is.
         finish: From the list of those results to the column.
         decode_all: A quicker way for the whole column, which may decline with None.
-        is_direct: Whether a column that is an array is a tensor as it stands.
         image_decoder: Crops and resizes the open images that `decode` gives.
     """
 
@@ -39,7 +38,6 @@ class Plan(NamedTuple):
     decode: Function | None = None
     finish: Callable[[list[Any]], Any] = from_arrays
     decode_all: Callable[[Sequence[Any], Field], Any] | None = None
-    is_direct: bool = False
     needs_row: bool = False
     image_decoder: ImageDecoder | None = None
     choice: Choice | None = None
@@ -113,7 +111,6 @@ def _by_own_decoder(field: Field, own: Decoder, options: TorchOptions) -> Plan:
     return plan._replace(
         gives="value" if own.gives == "unchanged" else own.gives,
         decode_all=None if field.is_gzipped else own.decode_all,
-        is_direct=own.is_required and own.gives == "array",
     )
 
 
