@@ -6,7 +6,7 @@ The index has those of archives. Any other shard's reader is asked, and may give
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,8 +40,6 @@ class Located(NamedTuple):
         sizes = np.zeros(len(self.rows), np.int64)
         for group in self.groups:
             sizes[group.positions] = group.sizes.sum(axis=1)
-        for column in self.taken:
-            sizes[column.positions] += _stored_sizes(column)
         return sizes
 
 
@@ -139,17 +137,3 @@ def chosen_parts(layout: Layout, selection: Selection) -> tuple[tuple[Field, ...
         chosen.sort()  # so that the order of members in an archive does not split a batch
     fields, picks = tuple(field for field, _ in chosen), [at for _, at in chosen]
     return fields, None if picks == list(range(len(layout))) else np.array(picks, np.int64)
-
-
-def _stored_sizes(column: Column) -> Integers:
-    if isinstance(column.values, Spans):
-        return column.values.sizes
-    return np.fromiter(map(_size_of, column.values), np.int64, len(column.values))
-
-
-def _size_of(value: Any) -> int:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.nbytes
-    if isinstance(value, list):
-        return sum(map(_size_of, value))
-    return len(value if isinstance(value, bytes) else str(value).encode(errors="replace"))

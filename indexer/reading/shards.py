@@ -7,13 +7,14 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
-from indexer.batch import Column
+from indexer.batch import Column, Spans
 from indexer.database.catalog import Catalog
-from indexer.database.rows import FORMAT_VERSION, Scanned, ShardRow
-from indexer.errors import ShardError, StaleShardError, TouchedShardError, stale
-from indexer.formats import FORMATS, open_and_scan
+from indexer.database.rows import Scanned, ShardRow
+from indexer.errors import ShardError, StaleShardError, TdfsError, TouchedShardError, reason, stale
 from indexer.formats.base import Format, Reader, Scan
+from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import OffsetFormat
+from indexer.formats.registry import format_named
 from indexer.reading.verdicts import keep_verdict, verdict
 from indexer.records import Record
 from indexer.schema import Field, Integers, Selection, is_selected
@@ -143,7 +144,7 @@ class Shard:
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.row.format]
+        return format_named(self.row.format)
 
     @property
     def has_keys(self) -> bool:
@@ -184,17 +185,44 @@ class Shard:
             return self._take(rows, selection)
 
     def _take(self, rows: Integers, selection: Selection) -> list[Column]:
-        stream, opened = self.stream(), self._opened
-        if opened is None or opened.process != os.getpid():
+        stream = self.stream()
+        try:
+            reader, fields = self._reader_for(stream, selection)
+            columns = list(reader.take(rows, fields)) if fields else []
+            for field, values, positions in columns:
+                count = len(values.sizes if isinstance(values, Spans) else values)
+                if count != len(rows if positions is None else positions):
+                    raise ValueError(f"its reader gave {count} values of {'/'.join(field.name)!r}")
+        except TdfsError as error:
+            if type(error) is StaleShardError:
+                self.condemn(stream.origin)
+            raise
+        except Exception as error:  # a format's library has errors of its own
+            stream.origin.check()
+            cause = f"cannot be read as {self.format.label}: {reason(error)}"
+            raise ShardError(cause, shard=self.location) from error
+        stream.origin.check()  # the reader may have answered from a cache
+        return columns
+
+    def _reader_for(
+        self, stream: ShardStream, selection: Selection
+    ) -> tuple[Reader, tuple[Field, ...]]:
+        if self._opened and self._opened.process != os.getpid():
+            self._opened = None  # before it opens again, since a library may allow only one
+        if (opened := self._opened) is None:
             scan = self.scan()
             reader = self.format.open(stream, scan)
             opened = self._opened = _OpenReader(reader, os.getpid(), {None: tuple(scan.fields)})
         if (fields := opened.selected.get(selection)) is None:
             fields = tuple(f for f in opened.selected[None] if is_selected(f, selection))
             opened.selected[selection] = fields
-        columns = list(opened.reader.take(rows, fields)) if fields else []
-        stream.origin.check()  # the reader may have answered from a cache
-        return columns
+        return opened.reader, fields
+
+    def check_headers(self) -> None:
+        """Raises unless the shard's own headers put every record where the index does."""
+        assert isinstance(self.format, OffsetFormat)
+        first_row = 0 if self.format.samples_have_headers else self.row.samples
+        self._check_headers_from(self.stream(), first_row)
 
     def plain_file(self) -> LocalFile | None:
         """The file, if it has the offsets below `INDIRECT` as they are and no row needs a check."""
@@ -250,11 +278,14 @@ class Shard:
         return stream
 
     def _check_whole(self, stream: ShardStream) -> None:
-        if self.row.scanner != FORMAT_VERSION:  # a scan by today's rules may rightly differ
-            for records in self._catalog.records_from(self.number, self.row.samples):
-                self._check_headers(stream, records)
+        if not self.row.is_reproducible:
+            self._check_headers_from(stream, self.row.samples)
         elif not self._scans_as_indexed(stream):
             raise self._no_copy(stream, "its contents are no longer those that were indexed")
+
+    def _check_headers_from(self, stream: ShardStream, first_row: int) -> None:
+        for records in self._catalog.records_from(self.number, first_row):
+            self._check_headers(stream, records)
 
     def _check_headers(self, stream: ShardStream, records: list[Record]) -> None:
         assert isinstance(self.format, OffsetFormat)
@@ -278,6 +309,7 @@ class Shard:
         row = self.row
         is_cheap = (
             locations.is_local(self.location)
+            and row.is_reproducible
             and row.inflated_size is None
             and row.members <= _MOST_SCANNED_MEMBERS
             and row.size <= row.samples * _LARGEST_SCANNED_SAMPLE
@@ -286,9 +318,7 @@ class Shard:
 
     def _scans_as_indexed(self, stream: ShardStream) -> bool:
         try:
-            _, scanned, contents = open_and_scan(
-                stream.origin, self._access, self._catalog.options, scanner=self.row.scanner
-            )
+            _, scanned, contents = open_and_scan(stream.origin, self._access, self._catalog.options)
         except ShardError:
             return False
         stream.origin.check()

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, SupportsIndex
-
-import numpy as np
 
 from indexer.batch import Batch
 from indexer.database.rows import ShardRow
 from indexer.options import BuildOptions
-from indexer.reading import keys, subsets
+from indexer.reading import keys, sizes, subsets
 from indexer.reading.columns import Columns
 from indexer.reading.fetch import fetch, leave_unread
 from indexer.reading.findings import found_once
@@ -23,8 +20,6 @@ from indexer.reading.subsets import Subset
 from indexer.reading.summary import Summary, summarise
 from indexer.reading.timeline import Timeline, one_step_each
 from indexer.schema import Field, FieldName, Integers, Schema, Selection
-
-_ROWS_PER_PIECE, _BYTES_PER_PIECE = 4096, 4 << 20
 
 
 class Snapshot:
@@ -39,7 +34,8 @@ class Snapshot:
 
     def __init__(self, shards: OpenShards) -> None:
         self._shards, self._catalog = shards, shards.catalog
-        self.columns, self.members = Columns(shards), Members(shards)
+        self.columns = Columns(shards, partial(sizes.exact_sizes, shards))
+        self.members = Members(shards)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self._shards,)
@@ -64,10 +60,7 @@ class Snapshot:
 
     @cached_property
     def schema(self) -> Schema:
-        classes: dict[FieldName, list[tuple[str, ...]]] = {}
-        for field in self._catalog.class_names:
-            classes.setdefault(field.name, []).append(tuple(map(str, field.dim_names)))
-        return Schema(self._catalog.fields, classes)
+        return Schema(self._catalog.fields, self._catalog.classes)
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -179,9 +172,11 @@ class Snapshot:
 
     def sizes(self, numbers: Integers, selection: Selection = None) -> Integers:
         """The stored bytes of each sample."""
-        pieces = self.in_pieces(numbers, selection)
-        sizes = [self._locate(piece, selection, False).sizes() for piece in pieces]
-        return np.concatenate([numbers[:0], *sizes])
+        return sizes.exact_sizes(self._shards, numbers, selection)
+
+    def likely_sizes(self, numbers: Integers, selection: Selection = None) -> Integers:
+        """`sizes` without opening a shard: for a row that has a reader, the mean of its shard."""
+        return sizes.likely_sizes(self._shards, numbers, selection)
 
     def scan(
         self, numbers: Integers, selection: Selection = None
@@ -191,11 +186,7 @@ class Snapshot:
 
     def in_pieces(self, numbers: Integers, selection: Selection = None) -> Iterator[Integers]:
         """The numbers in runs whose samples take a few megabytes. It opens no shard."""
-        for first in range(0, len(numbers), _ROWS_PER_PIECE):
-            some = numbers[first : first + _ROWS_PER_PIECE]
-            ends = self._likely_sizes(some, selection).cumsum()
-            cuts = np.flatnonzero(np.diff(ends // _BYTES_PER_PIECE)) + 1
-            yield from (some[a:b] for a, b in pairwise([0, *cuts.tolist(), len(some)]))
+        return sizes.in_pieces(self._shards, numbers, selection)
 
     @cached_property
     def _singles(self) -> Callable[[Selection], SingleFetcher]:
@@ -203,11 +194,3 @@ class Snapshot:
 
     def _locate(self, numbers: Integers, selection: Selection, with_keys: bool) -> Located:
         return locate(self._catalog, numbers, selection, with_keys=with_keys, source=self._shards)
-
-    def _likely_sizes(self, numbers: Integers, selection: Selection) -> Integers:
-        """Only its reader knows the size of a table's row, so the shard's mean stands in."""
-        shards, _ = self.place(numbers)
-        sizes = self._catalog.arrays.mean_sizes[shards]
-        (placed,) = np.nonzero(self._catalog.arrays.has_reader[shards] == 0)
-        sizes[placed] = self._locate(numbers[placed], selection, False).sizes()
-        return sizes

@@ -10,7 +10,6 @@ import numpy as np
 
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
-from indexer.formats import open_and_scan
 from indexer.formats.offset_tables import Ring
 from indexer.reading.locate import Located, SpanGroup, merged_groups
 from indexer.reading.shards import OpenShards
@@ -22,8 +21,6 @@ Shape = tuple[int, ...]
 # The fields or columns that usually mark episodes.
 USUAL_IDS: tuple[str | FieldName, ...] = (("collector", "traj_ids"), "episode", "episode_index")
 USUAL_END: FieldName = ("next", "done")
-
-_DUMP_KEYS = ("storage_metadata", "storage/storage_metadata")  # of a file that only dumps have
 
 
 class _Stretch(NamedTuple):
@@ -50,12 +47,11 @@ class Timeline:
 
     def __init__(self, shards: OpenShards) -> None:
         catalog = shards.catalog
-        dumps = {shard for key in _DUMP_KEYS for shard, _ in catalog.with_key(key)}
         self._stretches = [
             stretch
             for number, row in enumerate(catalog.shards())
             if row.samples
-            for stretch in _stretches_of(catalog, number, row, _ring_of(shards, number, row, dumps))
+            for stretch in _stretches_of(catalog, number, row, row.as_ring)
         ]
         table = [
             (s.first, s.rows, prod(s.shape), bool(s.ring), s.ring.oldest if s.ring else 0)
@@ -118,15 +114,6 @@ def _uneven_stretches(
     edges = np.flatnonzero(np.diff(kinds, prepend=-1, append=-1)).tolist()
     for start, stop in pairwise(edges):
         yield _Stretch(int(catalog.starts[number]) + start, stop - start, distinct[kinds[start]])
-
-
-def _ring_of(shards: OpenShards, number: int, row: ShardRow, dumps: set[int]) -> Ring | None:
-    """Format 1 did not record it, so a dump that was indexed then is scanned again."""
-    catalog = shards.catalog
-    if row.scanner > 1 or number not in dumps:
-        return row.as_ring
-    origin = shards[number].stream().origin
-    return open_and_scan(origin, shards.access, catalog.options, scanner=1)[2].ring
 
 
 @lru_cache(1024)
