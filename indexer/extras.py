@@ -1,4 +1,4 @@
-"""The libraries that only some codecs need."""
+"""The libraries that only some formats, stores and commands need."""
 
 from importlib import import_module
 from types import ModuleType
@@ -10,11 +10,12 @@ class MissingExtraError(TdfsError):
     """A library is not installed. It is no `DecodeError`, since the data is not at fault."""
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str, *, shard: str | None = None) -> ModuleType:
     try:
         return import_module(module)
     except (ImportError, OSError) as error:  # the latter if its C library is missing
         raise MissingExtraError(
             f"{module} is needed, and cannot be imported ({reason(error)})",
-            remedy=f"Run: pip install 'tdfs[{extra}]'",
+            shard=shard,
+            remedy=f"Install the `{extra}` extra: pip install 'tdfs[{extra}]'",
         ) from None

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
-from indexer.database.holds import remove_unless_held
 from indexer.database.workspace import Workspace
 from indexer.decoders import META
 from indexer.decoders.lfs import is_lfs_pointer
@@ -19,6 +18,7 @@ from indexer.names import INDEX_SUFFIXES, folder_of
 from indexer.storage.cache import cache_folder
 from indexer.storage.listing import DiskPath, absolute
 from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
+from indexer.storage.locks import remove_unless_held
 
 FOLDER_INDEX = "tdfs.sqlite"
 # pyarrow, pandas and Spark take every file in a folder for Parquet, unless its name starts so.

@@ -5,10 +5,7 @@ Correctness rests on unique names, fsync and rename alone. The lock only saves d
 
 import os
 import shutil
-import socket
 import sqlite3
-import threading
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,13 +14,10 @@ from pathlib import Path
 from indexer.database.catalog import Catalog
 from indexer.database.connection import pinned_path, uri
 from indexer.database.forking import fork_gate
-from indexer.database.holds import remove_unless_held
 from indexer.errors import TdfsError
 from indexer.names import SIDE_FOLDER
+from indexer.storage.locks import locked, remove_unless_held
 
-_HEARTBEAT_SECONDS = 2.0
-_ABANDONED_SECONDS = 60.0
-_POLL_SECONDS = 0.05
 _DRAFT_FILE = "index"
 
 
@@ -33,21 +27,13 @@ class Workspace:
     def __init__(self, index: Path) -> None:
         self.index = index
         self._folder = index.parent / SIDE_FOLDER
-        self._lock = self._folder / f"{index.name}.lock"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        owner = self._acquire()
-        done = threading.Event()
-        heartbeat = threading.Thread(target=self._beat, args=(done,), daemon=True)
-        heartbeat.start()
         try:
-            yield
+            with locked(self._folder / f"{self.index.name}.lease"):
+                yield
         finally:
-            done.set()
-            heartbeat.join()
-            self._release(owner.name)
             with suppress(OSError):
                 self._folder.rmdir()  # succeeds only if a first build failed
 
@@ -105,53 +91,6 @@ class Workspace:
     def _siblings(self, kind: str) -> list[Path]:
         prefix = f"{self.index.name}.{kind}"
         return [path for path in self._folder.iterdir() if path.name.startswith(prefix)]
-
-    def _acquire(self) -> Path:
-        owner = self._lock / f"{os.getpid()}@{_machine()}"
-        last_beat, heard_at = None, time.monotonic()
-        while True:
-            with suppress(FileExistsError, FileNotFoundError):
-                self._lock.mkdir(parents=True)
-                owner.touch()
-                return owner
-            with suppress(FileNotFoundError):
-                # Beats are compared with each other, because clocks differ between machines.
-                beat, holders = self._lock.stat().st_mtime_ns, os.listdir(self._lock)
-                if beat != last_beat:
-                    last_beat, heard_at = beat, time.monotonic()
-                patience = _ABANDONED_SECONDS if holders else _HEARTBEAT_SECONDS
-                if time.monotonic() - heard_at > patience or any(map(_has_died, holders)):
-                    self._release(*holders)
-            time.sleep(_POLL_SECONDS)
-
-    def _release(self, *holders: str) -> None:
-        with suppress(FileNotFoundError):  # if the holder's file is gone, the lock is another's
-            for holder in holders:
-                (self._lock / holder).unlink()
-            self._lock.rmdir()
-
-    def _beat(self, done: threading.Event) -> None:
-        while not done.wait(_HEARTBEAT_SECONDS):
-            with suppress(OSError):
-                os.utime(self._lock)
-
-
-def _machine() -> str:
-    """Process ids mean something only within one host and, in containers, one namespace."""
-    with suppress(OSError):
-        return f"{socket.gethostname()}-{os.stat('/proc/self/ns/pid').st_ino}"
-    return socket.gethostname()
-
-
-def _has_died(holder: str) -> bool:
-    pid, _, machine = holder.partition("@")
-    if machine != _machine() or not pid.isdigit():
-        return False
-    try:
-        os.kill(int(pid), 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
 
 
 def _sync(path: Path) -> None:

@@ -16,7 +16,7 @@ def open_origin(location: str, access: Access, known: Stamp | None = None) -> Or
     if is_local(location):
         from indexer.storage.local import LocalFile, LocalFolder
 
-        return (LocalFolder if os.path.isdir(location) else LocalFile)(location, known)
+        return LocalFolder(location) if os.path.isdir(location) else LocalFile(location, known)
     if is_url(location):
         from indexer.storage.remote.file import RemoteFile
 

@@ -10,32 +10,25 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import xxhash
-
 from indexer.errors import TdfsError, TdfsWarning
 from indexer.names import to_bytes
-from indexer.storage.checked import (
-    CHECKSUM_BYTES,
-    CheckedFile,
-    HeldFile,
-    stored_size,
-    with_checksums,
-)
-from indexer.storage.locks import create, locked
+from indexer.storage.checked import CheckedFile, HeldFile, checked_data, stored_size, with_checksums
+from indexer.storage.locks import locked
 from indexer.units import format_size, parse_size
 
 _DEFAULT_LIMIT = "32GB"
 _PARTIAL = ".partial"
 _ABANDONED_AFTER_SECONDS = 600
-_FORMAT = b"2 "  # so that versions with other formats can share the folder
+_FORMAT = b"3 "  # so that versions with other formats can share the folder
 _REMEMBERED_ENTRIES = 16384
 _CHUNK_BYTES = 8 << 20
+_TALLY_UNIT = 4096
 
 
 def cache_folder() -> Path:
@@ -65,52 +58,88 @@ _histories: dict[Path, _History] = {}
 
 
 class Cache:
-    """Files by key. The least recently used make room for new ones."""
+    """Entries by key. The least recently used make room for new ones.
 
-    def __init__(self) -> None:
-        self.folder = cache_folder() / "data"
+    Of the processes that miss an entry together, one makes it and the others wait. A `section`
+    with a `limit` of its own keeps small entries that the data must not evict.
+    """
+
+    def __init__(self, section: str = "data", limit: int | None = None) -> None:
+        self.folder = cache_folder() / section
         self._locks = cache_folder() / "locks"
         self._history = _histories.setdefault(self.folder, _History())
-        try:
-            self.limit = parse_size(os.environ.get("TDFS_CACHE_SIZE") or _DEFAULT_LIMIT)
-        except ValueError as error:
-            raise TdfsError(f"TDFS_CACHE_SIZE: {error}") from None
+        self.limit = _limit_from_environment() if limit is None else limit
 
     def path(self, key: str) -> Path:
         return self.folder / hashlib.sha256(_FORMAT + to_bytes(key)).hexdigest()[:40]
 
-    def open(self, key: str) -> CheckedFile:
-        """What `ensure` or `add` stored."""
-        os.utime(path := self.path(key))
-        return CheckedFile(str(path), key)
+    # Entries that are read whole
 
-    def ensure(self, key: str, chunks: Iterable[bytes]) -> CheckedFile:
-        """A large entry. Of the processes that miss together, one consumes its `chunks`.
+    def get(self, key: str) -> bytes | None:
+        """None if it is gone or damaged."""
+        try:
+            with open(self.path(key), "rb", buffering=0) as file:
+                os.utime(file.fileno())
+                return checked_data(file.readall(), key)
+        except OSError:
+            return None
 
-        A key's first word is its kind. `chunks` may itself read entries of other kinds.
-        """
+    def put(self, entries: Mapping[str, bytes]) -> None:
+        """Store them if there is room. A checksum stands in for the cost of an fsync."""
+        size = sum(stored_size(len(data)) for data in entries.values())
+        if not 0 < size <= self.limit:
+            return
         with suppress(OSError):
-            return self.open(key)
-        with locked(f"{self._locks}/{key.split()[0]}-{self.path(key).name[:2]}") as lock:
+            self._reserve(size)
+            for key, data in entries.items():
+                with self._new_entry(partial(str, key)) as file:
+                    file.writelines(with_checksums([data], partial(str, key)))
+
+    def get_or_make(
+        self,
+        key: str,
+        make: Callable[[], bytes],
+        is_usable: Callable[[bytes], bool] = lambda _: True,
+    ) -> bytes:
+        if (data := self.get(key)) is not None and is_usable(data):
+            return data
+        with ExitStack() as stack:
             with suppress(OSError):
-                return self.open(key)
-            self.add(_showing_progress(chunks, lock), lambda: key)
-        return self.open(key)
+                stack.enter_context(self._making(key))
+            if (data := self.get(key)) is None or not is_usable(data):
+                self.put({key: (data := make())})
+            return data
 
     def mapped(self, key: str, make: Callable[[], bytes | memoryview]) -> memoryview:
-        """A whole entry, read-only and holding no descriptor. If the cache fails, from memory."""
+        """Read-only, and holding no descriptor. If the cache fails, it is in memory."""
         made = cache(lambda: memoryview(make()).cast("B").toreadonly())
 
         def chunks() -> Iterator[bytes]:
             for start in range(0, len(made()), _CHUNK_BYTES):
                 yield bytes(made()[start : start + _CHUNK_BYTES])
 
-        for _attempt in range(2 if self.limit else 0):  # a damaged entry is gone after the first
+        for _attempt in range(2):  # a damaged entry is gone after the first
             with suppress(OSError):
                 return self.ensure(key, chunks()).mapped()
         if stored_size(len(made())) > self.limit:
             self.warn_too_small(f"an entry needs {format_size(len(made()))}")
         return made()
+
+    # Entries that are read in part
+
+    def open(self, key: str) -> CheckedFile:
+        os.utime(path := self.path(key))
+        return CheckedFile(str(path), key)
+
+    def ensure(self, key: str, chunks: Iterable[bytes]) -> CheckedFile:
+        """Open it, after making it of `chunks` if it is missing."""
+        with suppress(OSError):
+            return self.open(key)
+        with self._making(key):
+            with suppress(OSError):
+                return self.open(key)
+            self.add(chunks, lambda: key)
+        return self.open(key)
 
     def hold(self, key: str, chunks: Callable[[], Iterable[bytes]]) -> HeldFile:
         """Like `ensure`, but it cannot vanish. If the cache fails, it is a temporary file."""
@@ -124,7 +153,7 @@ class Cache:
             return HeldFile(file.name, key)
 
     def add(self, chunks: Iterable[bytes], key: Callable[[], str]) -> None:
-        """Store a large entry, whose key may depend on its contents."""
+        """Store an entry whose key may depend on its contents."""
         with self._new_entry(key) as file:
             for chunk in with_checksums(chunks, key):
                 if file.tell() + len(chunk) > self.limit:
@@ -133,26 +162,7 @@ class Cache:
                 file.write(chunk)
                 file.flush()
 
-    def get(self, key: str) -> bytes | None:
-        """What `put` stored, if it is still there and whole."""
-        try:
-            with open(self.path(key), "rb", buffering=0) as file:
-                checksum, data = file.read(CHECKSUM_BYTES), file.readall()
-                os.utime(file.fileno())
-        except OSError:
-            return None
-        return data if checksum == _checksum(key, data) else None
-
-    def put(self, entries: Mapping[str, bytes]) -> None:
-        """Store small entries if there is room. A checksum stands in for the cost of an fsync."""
-        size = sum(map(len, entries.values())) + CHECKSUM_BYTES * len(entries)
-        if not 0 < size <= self.limit:
-            return
-        with suppress(OSError):
-            self._reserve(size)
-            for key, data in entries.items():
-                with self._new_entry(partial(str, key)) as file:
-                    file.write(_checksum(key, data) + data)
+    # Upkeep
 
     def entries(self) -> list[CacheEntry]:
         found = []
@@ -175,10 +185,15 @@ class Cache:
             message = f"the cache of {size} is too small: {cause}. Raise TDFS_CACHE_SIZE"
             warnings.warn(message, TdfsWarning, stacklevel=1)
 
+    def _making(self, key: str) -> AbstractContextManager[None]:
+        if not self.limit:
+            raise OSError(errno.EFBIG, "the cache is turned off")
+        return locked(self._locks / f"{self.path(key).name}.lease")
+
     @contextmanager
     def _new_entry(self, key: Callable[[], str]) -> Iterator[BinaryIO]:
         draft = f"{self.folder}/{os.urandom(16).hex()}{_PARTIAL}"
-        fd = create(draft, os.O_WRONLY | os.O_EXCL)
+        fd = _create(draft, os.O_WRONLY | os.O_EXCL)
         try:
             with open(fd, "wb") as file:
                 yield file
@@ -196,13 +211,23 @@ class Cache:
             written.add(hash(key))
 
     def _reserve(self, size: int) -> None:
-        """Count `size` more bytes. The running total may be too high, which costs a recount."""
-        with locked(f"{self._locks}/usage") as fd:
-            recorded = os.pread(fd, 20, 0)
-            used = int(recorded) if recorded.isdigit() else self.limit
-            if used + size > self.limit:
-                used = self._evict(size)
-            os.pwrite(fd, b"%020d" % (used + size), 0)
+        """Count `size` more bytes. The running total may be too high, which costs a recount.
+
+        The total is the length of a file, since appending to that needs no lock.
+        """
+        units = -(-size // _TALLY_UNIT)
+        tally = self._locks / f"{self.folder.name}.tally"
+        with open(_create(str(tally), os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
+
+            def needs_recount() -> bool:
+                counted = os.fstat(file.fileno()).st_size
+                return not counted or (counted + units) * _TALLY_UNIT > self.limit
+
+            if needs_recount():
+                with locked(tally.with_suffix(".lease")):
+                    if needs_recount():
+                        file.truncate(self._evict(size) // _TALLY_UNIT + 1)
+            file.write(bytes(units))
 
     def _evict(self, wanted: int) -> int:
         entries = sorted(self.entries())
@@ -222,11 +247,17 @@ class Cache:
         return used
 
 
-def _checksum(key: str, data: bytes) -> bytes:
-    return xxhash.xxh3_64_digest(data, seed=xxhash.xxh3_64_intdigest(to_bytes(key)))
+def _limit_from_environment() -> int:
+    try:
+        return parse_size(os.environ.get("TDFS_CACHE_SIZE") or _DEFAULT_LIMIT)
+    except ValueError as error:
+        raise TdfsError(f"TDFS_CACHE_SIZE: {error}") from None
 
 
-def _showing_progress(chunks: Iterable[bytes], lock: int) -> Iterator[bytes]:
-    for chunk in chunks:
-        os.utime(lock)
-        yield chunk
+def _create(path: str, flags: int) -> int:
+    """Opens a private file, making it and its folder if need be."""
+    try:
+        return os.open(path, flags | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        return os.open(path, flags | os.O_CREAT, 0o600)

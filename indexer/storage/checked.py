@@ -1,4 +1,4 @@
-"""The file of a large cache entry, which can be checked in part because it is read in part.
+"""The file of a cache entry, which can be checked in part because it may be read in part.
 
 It holds the data, then a checksum for each page of the data, then a footer that ties it to its key.
 """
@@ -7,15 +7,18 @@ import os
 import struct
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from xxhash import xxh3_64_digest
 
 from indexer.names import to_bytes
 from indexer.storage.pool import Descriptor, PooledFile
 
-CHECKSUM_BYTES = 8
+_CHECKSUM_BYTES = 8
 _PAGE = 16 << 10
 _FOOTER = struct.Struct("<Q8s")
+
+_Buffer = TypeVar("_Buffer", bytes, memoryview)
 
 
 class DamagedEntryError(OSError):
@@ -23,7 +26,7 @@ class DamagedEntryError(OSError):
 
 
 def stored_size(size: int) -> int:
-    return size + CHECKSUM_BYTES * -(-size // _PAGE) + _FOOTER.size
+    return size + _CHECKSUM_BYTES * -(-size // _PAGE) + _FOOTER.size
 
 
 def with_checksums(chunks: Iterable[bytes], key: Callable[[], str]) -> Iterator[bytes]:
@@ -40,6 +43,16 @@ def with_checksums(chunks: Iterable[bytes], key: Callable[[], str]) -> Iterator[
     yield bytes(checksums) + (xxh3_64_digest(rest) if rest else b"") + _footer(key(), size)
 
 
+def checked_data(stored: _Buffer, key: str) -> _Buffer | None:
+    """The data in all of a file's contents, unless anything is wrong with them."""
+    size = int.from_bytes(stored[-_FOOTER.size :][:8], "little")
+    if len(stored) != stored_size(size):
+        return None
+    data = memoryview(stored)[:size]
+    checksums = (xxh3_64_digest(data[start : start + _PAGE]) for start in range(0, size, _PAGE))
+    return stored[:size] if stored[size:] == b"".join([*checksums, _footer(key, size)]) else None
+
+
 def _footer(key: str, size: int) -> bytes:
     return _FOOTER.pack(size, xxh3_64_digest(to_bytes(f"{key} {size}")))
 
@@ -48,7 +61,7 @@ class CheckedFile:
     """A page is checked when it is first read, and again once anything has touched the file."""
 
     def __init__(self, path: str, key: str) -> None:
-        self.path, self._file = path, PooledFile(path)
+        self.path, self._key, self._file = path, key, PooledFile(path)
         fd = self._file.descriptor().fd
         status = os.fstat(fd)
         footer = os.pread(fd, _FOOTER.size, max(0, status.st_size - _FOOTER.size))
@@ -77,9 +90,7 @@ class CheckedFile:
     def mapped(self) -> memoryview:
         """All of the data, checked now. The mapping lasts as long as any view of it."""
         stored = _map(self._file.descriptor().fd, stored_size(self.size))
-        data, checksums = stored[: self.size], stored[self.size : -_FOOTER.size]
-        pages = (data[start : start + _PAGE] for start in range(0, self.size, _PAGE))
-        if b"".join(map(xxh3_64_digest, pages)) != checksums:
+        if (data := checked_data(stored, self._key)) is None:
             raise self._discard()
         return data
 
@@ -96,8 +107,8 @@ class CheckedFile:
             end = -(-(offset + size) // _PAGE)
             while (page := unchecked.find(1, offset // _PAGE, end)) >= 0:
                 data, checksum = file.read_many(
-                    (page * _PAGE, self.size + page * CHECKSUM_BYTES),
-                    (min(_PAGE, self.size - page * _PAGE), CHECKSUM_BYTES),
+                    (page * _PAGE, self.size + page * _CHECKSUM_BYTES),
+                    (min(_PAGE, self.size - page * _PAGE), _CHECKSUM_BYTES),
                 )
                 if xxh3_64_digest(data) != checksum:
                     raise self._discard()

@@ -6,7 +6,6 @@ its size) before it uses one.
 """
 
 import bz2
-import importlib
 import io
 import lzma
 import struct
@@ -16,6 +15,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from indexer.errors import ShardError, TdfsError, damaged
+from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.storage.stream import Stream, StreamFile
 
@@ -46,9 +46,11 @@ def inflate(stream: Stream, codec: str, offset: int, length: int) -> Iterator[by
     if codec == "snappy":
         yield from _inflate_snappy(stream, offset, length)
     elif codec == "brotli":
-        yield from feed.inflate(_Brotli(library(stream, "brotli", "brotli")))
+        yield from feed.inflate(_Brotli(import_extra("brotli", "brotli", shard=stream.name)))
     elif codec == "deflate64":
-        yield from feed.inflate(_Deflate64(library(stream, "inflate64", "deflate64")))
+        yield from feed.inflate(
+            _Deflate64(import_extra("inflate64", "deflate64", shard=stream.name))
+        )
     elif codec == "zip-lzma":
         # Zip's prefix holds the same properties as a .lzma file's, which then states a size.
         yield from feed.inflate(_STANDARD["xz"](), feed.take(9)[4:] + b"\xff" * 8)
@@ -224,7 +226,7 @@ def _is_skippable_frame(head: bytes) -> bool:
 
 
 def _inflate_snappy(stream: Stream, offset: int, length: int) -> Iterator[bytes]:
-    cramjam = library(stream, "cramjam", "snappy")
+    cramjam = import_extra("cramjam", "snappy", shard=stream.name)
     if length > MAX_FIELD_BYTES:
         raise ShardError("snappy data of over 4 GiB is not read", shard=stream.name)
     compressed = stream.read(offset, length)
@@ -239,11 +241,7 @@ def _inflate_snappy(stream: Stream, offset: int, length: int) -> Iterator[bytes]
 
 
 def library(stream: Stream, module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        cause = f"reading {extra} needs the `{extra}` extra of tdfs: pip install {module}"
-        raise TdfsError(cause, shard=stream.name) from None
+    return import_extra(module, extra, shard=stream.name)
 
 
 # Entering a gzip stream midway.

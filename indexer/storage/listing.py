@@ -14,8 +14,7 @@ from dataclasses import dataclass, field
 from indexer.errors import SourceError, reason
 from indexer.names import folder_of, natural_key
 from indexer.storage import locations, open_origin
-from indexer.storage.hub_paths import is_on_hub
-from indexer.storage.locations import Access, Url
+from indexer.storage.locations import Access, Url, is_on_hub
 from indexer.storage.stream import Origin
 
 _WILDCARD = re.compile(r"/[^/]*[*?\[]")

@@ -40,14 +40,10 @@ def unreadable(path: str, error: OSError) -> TdfsError:
 def differs_in_attributes(then: str, now: str) -> bool:
     """Whether two versions are of one file, and a chmod, a chown or a new link lies between them.
 
-    Those move a file's change time just as writing does. Format 1 kept no attributes, so there any
-    change to the same file may be one of them.
+    Those move a file's change time just as writing does. A version that is not known is empty.
     """
-    *before, attributes = then.split(":")
-    inode, _, attributes_now = now.split(":")
-    if len(before) < 2:
-        return before in ([], [inode])
-    return before[0] == inode and attributes != attributes_now
+    before, after = then.split(":"), now.split(":")
+    return before[0] == after[0] and before[-1] != after[-1]
 
 
 def _attributes(files: Iterable[os.stat_result]) -> str:
@@ -138,12 +134,7 @@ class LocalFile(Origin):
             status = os.fstat(descriptor.fd)
             state = size, mtime_ns, ctime_ns, inode = state_of(status)
             version = f"{inode}:{ctime_ns}:{_attributes([status])}"
-            without_attributes = f"{inode}:{ctime_ns}"  # as format 1 has it
-            if (
-                known
-                and known[:2] == (size, mtime_ns)
-                and known.version in (version, without_attributes)
-            ):
+            if known and known[:3] == (size, mtime_ns, version):
                 return known, state
             return Stamp(size, mtime_ns, version, fingerprint(descriptor.read_many, size)), state
         except EOFError:
@@ -164,17 +155,17 @@ class LocalFolder(Origin):
 
     size = 0
 
-    def __init__(self, path: str, known: Stamp | None = None) -> None:
+    def __init__(self, path: str) -> None:
         self.name = path
         files = self.files()
-        changed = str(max((file.status.st_ctime_ns for file in files), default=0))
+        changed = max((file.status.st_ctime_ns for file in files), default=0)
         inode = min((file.status.st_ino for file in files), default=0)
         version = f"{inode}:{changed}:{_attributes(file.status for file in files)}"
         self._identities = np.sort([_identity(file.path, state_of(file.status)) for file in files])
         self.stamp = Stamp(
             size=sum(file.status.st_size for file in files),
             mtime_ns=max((file.status.st_mtime_ns for file in files), default=0),
-            version=changed if known and known.version == changed else version,
+            version=version,
             fingerprint=self._fingerprint(files),
         )
 

@@ -1,54 +1,90 @@
-"""File locks that save duplicate work, and that a stopped process cannot keep."""
+"""Taking turns with other processes, and marking a file as in use.
+
+A turn is a lease on a file, which needs nothing of the file system and so also works between
+machines on NFS and Lustre. A mark is an `flock`, which nobody waits for.
+"""
 
 import fcntl
 import os
-import time
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-_PATIENCE_SECONDS = 10.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0002, 0.05
+if TYPE_CHECKING:
+    from filelock import SoftFileLease
+
+_LEASE_SECONDS = 30.0  # every process must agree on it, so another length needs other file names
+_POLL_SECONDS = 0.02
+
+_held: set[tuple[int, int, Path]] = set()  # by process and thread
 
 
 @contextmanager
-def locked(path: str) -> Iterator[int]:
-    """The lock file's descriptor. A holder with long work shows progress by `os.utime` on it.
+def locked(path: Path) -> Iterator[None]:
+    """Wait for the lock, unless this thread has it. A forked child does not inherit it.
 
-    Whoever sees no progress for a while replaces the file, and the holder is left with the old one.
+    It is taken from a holder that has died, or has been stopped for half a minute. Such a holder
+    may go on afterwards, so the lock can save duplicate work but cannot prevent it.
     """
-    while True:
-        fd = create(path, os.O_RDWR)
-        try:
-            if _acquire(path, fd):
-                yield fd
-                return
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
-            os.close(fd)
-
-
-def _acquire(path: str, fd: int) -> bool:
-    """False if the file is no longer the lock."""
-    progress, deadline, pause = None, 0.0, _FIRST_PAUSE_SECONDS
-    while (status := os.fstat(fd)).st_nlink:
-        with suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        if status.st_mtime_ns != progress:
-            progress, deadline = status.st_mtime_ns, time.monotonic() + _PATIENCE_SECONDS
-        elif time.monotonic() > deadline:
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-            break
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-    return False
-
-
-def create(path: str, flags: int) -> int:
-    """Opens a private file, making it and its folder if need be."""
+    holder = os.getpid(), threading.get_ident(), path
+    if holder in _held:
+        yield
+        return
+    lease = _acquire(path)
+    _held.add(holder)
     try:
-        return os.open(path, flags | os.O_CREAT, 0o600)
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        return os.open(path, flags | os.O_CREAT, 0o600)
+        yield
+    finally:
+        _held.discard(holder)
+        lease.release()
+
+
+def _acquire(path: Path) -> "SoftFileLease":
+    from filelock import SoftFileLease, Timeout  # as slow to import as all of `tdfs ls` is to run
+
+    lease = SoftFileLease(path, lease_duration=_LEASE_SECONDS, poll_interval=_POLL_SECONDS)
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        renewed = _last_renewal(path)
+        try:
+            lease.acquire(timeout=2 * _LEASE_SECONDS)
+        except FileNotFoundError:  # the last holder has removed the folder
+            continue
+        except Timeout:
+            # filelock waits for ever on a file that a crash left empty, or that it may not read.
+            if _last_renewal(path) == renewed:
+                path.unlink(missing_ok=True)
+        else:
+            return lease
+
+
+def _last_renewal(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.lstat().st_mtime_ns
+    return None
+
+
+def hold(fd: int) -> None:
+    """Mark a file as in use until `fd` is closed, here and in forked workers. It writes nothing."""
+    with suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def hold_alone(fd: int) -> bool:
+    """Raises `BlockingIOError` if the file is in use. False if the file system cannot tell."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
+def remove_unless_held(path: Path) -> None:
+    # NFS grants an exclusive lock only to a descriptor that may write.
+    with suppress(OSError), open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
+        hold_alone(file.fileno())
+        path.unlink()

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec.asyn
@@ -91,17 +92,12 @@ def test_damaged_downloads_and_piped_output_are_fetched_again(samples, folder, s
         assert Index(source).read(slice(None)) == samples[:10]
 
 
-@pytest.mark.parametrize("held", ["entry", "usage"])
-def test_a_suspended_job_keeps_no_lock(held, cache, monkeypatch):
-    monkeypatch.setattr(locks, "_PATIENCE_SECONDS", 0.05)
+def test_a_suspended_job_keeps_no_lock(monkeypatch):
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.1)
 
     def stopping():
         yield DATA[:5]
-        if held == "entry":
-            os.kill(os.getpid(), signal.SIGSTOP)
-        else:
-            with locks.locked(f"{cache}/locks/usage"):
-                os.kill(os.getpid(), signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
         yield DATA[5:]
 
     job = FORK.Process(target=lambda: Cache().ensure("shard a", stopping()))
@@ -118,7 +114,7 @@ def test_a_suspended_job_keeps_no_lock(held, cache, monkeypatch):
 
 @pytest.mark.slow
 def test_a_slow_job_keeps_its_lock(monkeypatch):
-    monkeypatch.setattr(locks, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.5)
     started = threading.Event()
 
     def slowly():
@@ -131,6 +127,48 @@ def test_a_slow_job_keeps_its_lock(monkeypatch):
     started.wait()
     waiter = Counted()
     assert (waiter.read(0, 9), waiter.inflations) == (DATA[:9], 0)
+
+
+def test_a_lock_that_a_crash_left_empty_is_taken(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.05)
+    (path := tmp_path / "lock").touch()
+    with locks.locked(path), locks.locked(path):
+        assert path.stat().st_size
+    assert not path.exists()
+
+
+def test_a_forked_child_waits_for_its_parents_lock(tmp_path):
+    def take_turn():
+        with locks.locked(tmp_path / "lock"):
+            sys.exit(not (tmp_path / "done").exists())
+
+    with locks.locked(tmp_path / "lock"):
+        (child := FORK.Process(target=take_turn)).start()
+        child.join(0.2)
+        (tmp_path / "done").touch()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("limit", ["0", "1GB"])
+def test_a_mapping_holds_no_descriptor_and_no_damage(limit, monkeypatch):
+    monkeypatch.setenv("TDFS_CACHE_SIZE", limit)
+    first = Cache().mapped("rows", lambda: DATA)
+    assert (first == DATA, first.readonly) == (True, True)
+    for entry in Cache().entries():
+        overwrite(Path(entry.path), 100_000, b"damage")
+    descriptors = len(os.listdir("/proc/self/fd"))
+    second = Cache().mapped("rows", lambda: DATA)
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    Cache().clear()
+    assert second == DATA
+
+
+def test_writers_at_once_keep_to_the_limit(monkeypatch):
+    monkeypatch.setenv("TDFS_CACHE_SIZE", "2MB")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: Cache().put({f"block {n}": DATA[:20_000]}), range(400)))
+    assert 1_500_000 < sum(entry.size for entry in Cache().entries()) <= 2_000_000 + 8 * 21_000
 
 
 def test_a_child_inherits_no_held_lock(samples, server, monkeypatch):

@@ -290,7 +290,7 @@ def test_the_mount_and_cat(large, folder, server, mountpoint, tmp_path):
 def test_a_missing_extra_is_named(server):
     code = "import sys, tdfs; sys.modules['aiohttp'] = None; tdfs.Index(sys.argv[1])"
     done = run(sys.executable, "-c", code, f"{server.url}/a.tar", check=False)
-    assert b"the `http` extra" in done.stderr
+    assert b"tdfs[http]" in done.stderr
 
 
 def test_an_index_is_not_written_to_a_url(samples, folder, server):

@@ -12,7 +12,6 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from indexer.errors import RemoteError, SourceError
-from indexer.storage import open_origin
 from indexer.storage.listing import matches
 from indexer.storage.locations import Access
 from tdfs import Index, StaleShardError, build_index
@@ -106,16 +105,6 @@ def test_a_range_of_gcs_is_one_request_and_the_generation_is_checked(bucket, ser
     for reader in (index, Index(index.path, storage_options=bucket.options)):
         with pytest.raises(StaleShardError):
             reader.read([150])
-
-
-def test_an_older_index_knows_an_object_of_gcs_by_its_etag(bucket):
-    location, access = "gs://bucket/x/a.tar", Access(bucket.options)
-    stamp = open_origin(location, access).stamp
-    older = stamp._replace(version=stamp.version.removesuffix("7") + bucket.etag)
-    assert open_origin(location, access, older).stamp == older
-    bucket.generation, bucket.etag = "8", "CAgQAQ=="
-    with pytest.raises(StaleShardError):
-        open_origin(location, access, older)
 
 
 def test_web_folders_are_retried_one_by_one_and_only_where_they_can_match(nested, server):

@@ -114,7 +114,7 @@ class RemoteFile(Origin):
             if known.size != self.size:
                 raise stale(self.name, "the object was replaced since it was indexed (new size)")
             tag, _, server = known.version.removeprefix(place).partition("\n")
-            if tag and tag in (self._tag, identity.former_tag):
+            if tag and tag == self._tag:
                 return known._replace(version=version) if repins and identity.commit else known
             if identity.commit:
                 raise stale(self.name, "a commit has changed the file since it was indexed")

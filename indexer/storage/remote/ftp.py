@@ -7,9 +7,8 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
 
-from indexer.storage.remote.connections import ConnectionStore
 from indexer.storage.remote.retries import StatusError
-from indexer.storage.remote.store import Identity, Response
+from indexer.storage.remote.store import ConnectionStore, Identity, Response
 
 _STATUSES = {"530": HTTPStatus.UNAUTHORIZED, "550": HTTPStatus.NOT_FOUND}
 _UNKNOWN_COMMAND = ("500", "502")

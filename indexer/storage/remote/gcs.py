@@ -15,10 +15,16 @@ from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from indexer.storage.locations import Url
-from indexer.storage.remote.buckets import BucketStore, Page, bucket_and_key
 from indexer.storage.remote.http import HttpStore
 from indexer.storage.remote.retries import GarbledError
-from indexer.storage.remote.store import Identity, Range, Response
+from indexer.storage.remote.store import (
+    BucketStore,
+    Identity,
+    Page,
+    Range,
+    Response,
+    bucket_and_key,
+)
 
 
 class GcsStore(BucketStore, HttpStore):
@@ -34,8 +40,7 @@ class GcsStore(BucketStore, HttpStore):
 
     def _identify(self, url: str) -> Identity:
         found = self._json(self._object(url), "size")
-        etag = found.get("etag", "")
-        return Identity(int(found["size"]), str(found.get("generation", etag)), former_tag=etag)
+        return Identity(int(found["size"]), str(found.get("generation", found.get("etag", ""))))
 
     def _fetch(self, url: str, start: int, end: int, size: int) -> Response:
         data, found = super()._fetch(url, start, end, size)

@@ -11,14 +11,12 @@ from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from indexer.errors import MissingShardError, SourceError, stale
-from indexer.storage.hub_paths import HubPath
-from indexer.storage.locations import Access
+from indexer.storage.locations import Access, HubPath
 from indexer.storage.remote.http import HttpStore
 from indexer.storage.remote.hub_api import WITHOUT_NETRC, HubApi, NoSuchRevisionError
-from indexer.storage.remote.hub_listings import HubListings
+from indexer.storage.remote.hub_listings import HubListings, SharedReplies
 from indexer.storage.remote.redirects import is_same_origin
 from indexer.storage.remote.retries import DoubtfulError, StatusError
-from indexer.storage.remote.shared_replies import SharedReplies
 from indexer.storage.remote.store import (
     FolderFilter,
     Identity,

@@ -23,7 +23,7 @@ from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined
 from yarl import URL
 
 from indexer.errors import MissingShardError, RemoteError, SourceError
-from indexer.storage.hub_paths import HubPath
+from indexer.storage.locations import HubPath
 from indexer.storage.remote.http import HttpStore, check_status
 from indexer.storage.remote.redirects import MOST_HOPS, is_same_origin, target_of
 from indexer.storage.remote.retries import GarbledError, StatusError

@@ -1,17 +1,60 @@
 """The commits and files of repositories on the Hub, learnt in as few API calls as may be."""
 
 import json
+import os
+import struct
 import threading
+import time
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from indexer.storage.hub_paths import HubPath
+from indexer.storage.cache import Cache
+from indexer.storage.locations import HubPath
 from indexer.storage.remote.hub_api import COMMIT, HubApi, HubFile
-from indexer.storage.remote.shared_replies import SharedReplies
 
 _MOST_FOLDERS = 8  # of one commit, after which one listing of all of it is likely to cost less
+_KEPT_SECONDS = 24 * 3600
+_KEPT_BYTES = 256 << 20
+_TIME = struct.Struct("<d")
+
+
+class SharedReplies:
+    """Replies that count against a quota, kept so that one process asks for all of a user's.
+
+    They have a section of the cache to themselves, since that of data may be turned off.
+    """
+
+    def __init__(self) -> None:
+        self._cache = Cache("hub", _KEPT_BYTES)
+        self._is_private = False
+        with suppress(OSError):
+            self._cache.folder.mkdir(0o700, parents=True, exist_ok=True)
+            status = self._cache.folder.stat()
+            self._is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+    def has(self, key: str) -> bool:
+        return self._is_private and self._cache.path(key).exists()
+
+    def get(
+        self, key: str, ask: Callable[[], bytes], max_age: float = _KEPT_SECONDS, bad: bytes = b""
+    ) -> bytes:
+        """The reply that is kept, unless it is too old or is `bad`."""
+        if not self._is_private:  # others could read the signed addresses, or plant their own
+            return ask()
+
+        def is_usable(stored: bytes) -> bool:
+            age = time.time() - _TIME.unpack_from(stored)[0]
+            return bool(0 <= age < max_age and stored[_TIME.size :] != bad)
+
+        def ask_and_date() -> bytes:
+            reply = ask()
+            return _TIME.pack(time.time()) + reply
+
+        return self._cache.get_or_make(key, ask_and_date, is_usable)[_TIME.size :]
 
 
 class _Question(NamedTuple):
@@ -78,11 +121,9 @@ class HubListings:
             files: dict[str, HubFile] = {}
             for page in self._api.pages(location, *question):
                 files |= page
-                self._replies.show_progress(key)
             return json.dumps(files).encode()
 
-        key = self._key(question)
-        stored = json.loads(self._replies.get(key, ask))
+        stored = json.loads(self._replies.get(self._key(question), ask))
         return Listing({path: HubFile(*file) for path, file in stored.items()})
 
     def _key(self, question: _Question) -> str:

@@ -11,9 +11,8 @@ from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
 from indexer.storage.locations import Url
-from indexer.storage.remote.buckets import BucketStore, Page
 from indexer.storage.remote.retries import GarbledError, StatusError, asked_wait
-from indexer.storage.remote.store import Identity, Response, content_range
+from indexer.storage.remote.store import BucketStore, Identity, Page, Response, content_range
 from indexer.storage.stream import MOST_AT_ONCE
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import paramiko
 
-from indexer.storage.remote.connections import ConnectionStore
 from indexer.storage.remote.retries import StatusError
-from indexer.storage.remote.store import Response
+from indexer.storage.remote.store import ConnectionStore, Response
 
 
 class SftpStore(ConnectionStore):

@@ -6,8 +6,9 @@ The one private name of fsspec that tdfs uses is here, in `store_for`.
 import os
 import re
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from http import HTTPStatus
 from importlib import import_module
@@ -19,9 +20,9 @@ from fsspec.config import apply_config
 from fsspec.core import strip_protocol
 
 from indexer.errors import SourceError, StaleShardError, TdfsError, stale
+from indexer.extras import import_extra
 from indexer.limits import MAX_KEY_DEPTH
-from indexer.storage.hub_paths import is_on_hub
-from indexer.storage.locations import Access, StorageOptions, Url, public
+from indexer.storage.locations import Access, StorageOptions, Url, is_on_hub, public
 from indexer.storage.remote.retries import DoubtfulError, Retries, StatusError, setting
 from indexer.storage.stream import MOST_AT_ONCE, at_once, in_turn
 
@@ -36,17 +37,14 @@ class _Kind(NamedTuple):
 
     module: str
     name: str
-    advice: str = ""
+    extra: str = ""
+    libraries: tuple[str, ...] = ()
 
 
-_S3 = _Kind("s3", "S3Store", "reading S3 needs the `s3` extra of tdfs: pip install s3fs")
-_HTTP = _Kind(
-    "http", "HttpStore", "reading HTTP needs the `http` extra of tdfs: pip install aiohttp"
-)
+_S3 = _Kind("s3", "S3Store", "s3", ("s3fs",))
+_HTTP = _Kind("http", "HttpStore", "http", ("aiohttp",))
+_HUB = _Kind("hub", "HubStore", "hub", ("aiohttp", "huggingface_hub"))
 _GCS, _SFTP = _Kind("gcs", "GcsStore"), _Kind("sftp", "SftpStore")
-_HUB = _Kind(
-    "hub", "HubStore", "reading the Hub needs the `hub` extra of tdfs: pip install 'tdfs[hub]'"
-)
 _ANY = _Kind("store", "Store")
 _KINDS = {
     "ftp": _Kind("ftp", "FtpStore"),
@@ -69,7 +67,6 @@ class Identity(NamedTuple):
     mtime: int = 0
     tag_is_time: bool = False  # so that another tag need not mean other bytes
     server: str = ""  # the one that answered, after any redirects
-    former_tag: str = ""  # what an older index holds in place of `tag`
     commit: str = ""  # at which a repository has this version, whatever is pushed to it later
 
 
@@ -228,6 +225,83 @@ class Store:
         return _redact(str(error), self._options) or type(error).__name__
 
 
+class ConnectionStore(Store):
+    """Each request has a connection to itself, and one that fails is not used again."""
+
+    most_at_once = 4  # servers limit a user's connections, and each worker has its own
+
+    def __init__(self, filesystem: type, options: dict[str, Any]) -> None:
+        self._idle: list[Any] = []
+        super().__init__(filesystem, options)
+
+    def _connect(self) -> None:
+        """Connecting is part of a request, so that it is retried with it."""
+
+    def _open(self) -> Any:
+        return super()._connect()
+
+    def _close(self, client: Any) -> None:
+        client.ftp.close()
+
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
+        try:
+            client = self._idle.pop()
+        except IndexError:
+            client = self._open()
+        try:
+            yield client
+        except BaseException:
+            self._close(client)
+            raise
+        self._idle.append(client)
+
+    def _path(self, url: str) -> str:
+        """fsspec would end it at a `#`."""
+        return "/" + Url.parse(url).rest.partition("/")[2]
+
+
+class Page(NamedTuple):
+    """Part of a listing. The names of folders end in `/`."""
+
+    keys: list[str]
+    next_token: str
+
+
+class BucketStore(Store):
+    """A page that fails is asked for again by itself."""
+
+    def is_folder(self, url: str) -> bool:
+        if not bucket_and_key(url)[1]:
+            return True
+        with suppress(SourceError):  # who may not list may still read
+            return not Url.parse(url).version and any(self._names(url, "", "/"))
+        return False
+
+    def files_below(self, url: str, enters: FolderFilter | None) -> list[str]:
+        return super().files_below(url, enters) if enters else list(self._names(url, "", ""))
+
+    def _entries(self, url: str, folder: str) -> list[str]:
+        return list(filter(None, self._names(url, folder, "/")))
+
+    def _names(self, url: str, folder: str, delimiter: str) -> Iterator[str]:
+        bucket, key = bucket_and_key(url)
+        prefix, token = (f"{key.rstrip('/')}/" if key else "") + folder, ""
+        while True:
+            keys, token = self._attempt(url, partial(self._page, bucket, prefix, delimiter, token))
+            yield from (key.removeprefix(prefix) for key in keys)
+            if not token:
+                return
+
+    @abstractmethod
+    def _page(self, bucket: str, prefix: str, delimiter: str, token: str) -> Page: ...
+
+
+def bucket_and_key(url: str) -> tuple[str, str]:
+    bucket, _, key = Url.parse(url).rest.partition("/")
+    return bucket, key
+
+
 class Part(NamedTuple):
     """What a reply's `Content-Range` says."""
 
@@ -269,6 +343,8 @@ def store_for(url: str, options: StorageOptions) -> Store:
     if parsed.scheme == "hf" and kind is _ANY and not parsed.rest.startswith("buckets/"):
         cause = "a repository on the Hub is named in full, as in hf://datasets/ORG/NAME"
         raise SourceError(cause, shard=parsed.public)
+    for library in kind.libraries:
+        import_extra(library, kind.extra, shard=parsed.public)
     try:
         filesystem = fsspec.get_filesystem_class(parsed.scheme)
         # The public `url_to_fs` would connect, even where there is a store already.
@@ -287,8 +363,8 @@ def store_for(url: str, options: StorageOptions) -> Store:
         return store
     except TdfsError:
         raise
-    except ImportError as error:
-        cause = kind.advice or str(error)
+    except ImportError as error:  # fsspec names the package
+        cause = str(error)
     except Exception as error:  # noqa: BLE001  (each file system has errors of its own)
         cause = _redact(str(error), options)
     raise SourceError(cause, shard=parsed.public)
