@@ -3,38 +3,41 @@
 import difflib
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from itertools import chain, filterfalse, pairwise, product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer.content import Content, InMemory, peek
+from indexer.batch import Column, Spans
+from indexer.content import peek
 from indexer.database.rows import ValueKind, stored_integer
-from indexer.decoders import FILE_CODECS, codec_of, is_gzipped, plain_parser
-from indexer.decoders.features import is_feature
+from indexer.decoders import DecodeOptions, StoredValue, decoder_for
+from indexer.decoders.base import as_json
 from indexer.decoders.lfs import real_failure
-from indexer.decoders.measures import Measure
-from indexer.decoders.serial import gunzip
+from indexer.decoders.media import as_text
+from indexer.decoders.stored import for_stored
 from indexer.errors import DecodeError, QueryError, TdfsError, reason
-from indexer.formats.offset_tables import OffsetScan
+from indexer.formats.base import Format, Scan, ScanStream
+from indexer.formats.offset_tables import OffsetScan, _OffsetReader
+from indexer.names import to_text
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
-from indexer.records import Layout, Part
-from indexer.schema import Field, Kind
+from indexer.schema import ANY_BYTES, Field, Integers, Kind
 from indexer.storage.stream import Stream
 
-_ROWS_PER_READ, _BYTES_PER_READ = 4096, 8 << 20
+_ROWS_PER_READ, _BYTES_PER_READ = 2048, 8 << 20
 _HEADER_BYTES = 8 << 10  # read at first, and again wherever a header leads further
-_MOST_COMPARED_NAMES = 1000
+_MOST_COMPARED_NAMES, _LISTED_NAMES = 1000, 20
 # An id such as 000123 is text, and meant to be.
 _NUMBER = re.compile(r"\s*[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\s*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 RESERVED_NAMES = ("number", "shard", "row", "key", "size")
 
-_Span: TypeAlias = tuple[int, int, int]  # row, offset and size
+# As `Reader.take`, but all spans have their stream.
+_Take: TypeAlias = Callable[[Integers, Sequence[Field]], Iterable[Column]]
 
 
 class StoredValues(NamedTuple):
@@ -73,7 +76,7 @@ def near_miss(spec: str, fields: Collection[Field]) -> str | None:
 
 def no_such_field(name: str, spec: str, fields: Collection[Field], where: str = "") -> QueryError:
     hint = f" Did you mean {close!r}?" if (close := near_miss(spec, fields)) else ""
-    known = ", ".join(_names(fields)[:20])
+    known = ", ".join(_names(fields)[:_LISTED_NAMES])
     return QueryError(
         f"the column {name}={spec} names no field{where}; the fields are {known}.{hint}"
     )
@@ -93,7 +96,7 @@ class _Target(NamedTuple):
 
 def _target(field: Field, spec: str) -> _Target | None:
     """None if `spec` means another field. Alternatives with no path share that of the last."""
-    if field.is_branch or field.path != field.name:
+    if field.is_branch or not field.path or field.path != field.name:
         return None
     alternatives = spec.split(";")
     names = "/".join(field.name), ".".join(field.name)
@@ -108,17 +111,49 @@ def _target(field: Field, spec: str) -> _Target | None:
     return None
 
 
-def _path_after_field(text: str, encoding: str) -> list[str]:
+def _path_after_field(text: str, kind: str) -> list[str]:
     """A member's field ends with its extension, as `mask.png` does in `mask.png.width`."""
     steps = text.split(".")
-    known = (at for at, step in enumerate(steps) if step in FILE_CODECS)
-    end = 1 + (next(known, 0) if encoding == Kind.FILE else 0)
+    decoders = (decoder_for(Field((step,), Kind.FILE)) for step in steps)
+    known = (at for at, decoder in enumerate(decoders) if decoder.gives != "unchanged")
+    end = 1 + (next(known, 0) if kind == Kind.FILE else 0)
     return steps[end + (steps[end : end + 1] == ["gz"]) :]
 
 
-def scanned_column(stream: Stream, contents: OffsetScan, spec: str) -> StoredValues:
+def column_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, spec: str) -> StoredValues:
     """Of a shard that is being scanned."""
-    return _read_column(stream, contents.samples, _spans_by_field(contents, spec), spec)
+
+    def take(rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
+        for field, values, positions in reader.take(rows, fields):
+            is_own = isinstance(values, Spans) and not values.stream
+            yield Column(field, values._replace(stream=stream) if is_own else values, positions)
+
+    reader = shard_format.open(stream, scan)
+    return _read_column(take, _fields_of(scan), scan.samples, spec, stream.name)
+
+
+def scanned_column(stream: Any, contents: Any, spec: str) -> StoredValues:
+    class Old:
+        def open(self, stream: Any, scan: Any) -> Any:
+            return _OffsetReader(scan)
+
+    return column_of_scan(Old(), stream, contents, spec)  # type: ignore[arg-type]
+
+
+def keys_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, field: str) -> list[str]:
+    """For `--key-field`: rows that are known by one of their fields, and not by SHARD/ROW."""
+    values, kinds = column_of_scan(shard_format, stream, scan, field)
+    if kinds.keys() - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}:
+        values = [int(value) if isinstance(value, str) else value for value in values]
+    for row, value in enumerate(values):
+        if not isinstance(value, int | str | bytes) or value in ("", b""):
+            what = f"it is {value!r}, not text or an integer"
+            if value is None:
+                names = ", ".join(_names(_fields_of(scan))[:_LISTED_NAMES])
+                what = f"it has no such value. The fields are {names}"
+            cause = f"--key-field {field} gives no key: {what}"
+            raise QueryError(cause, shard=stream.name, row=row)
+    return [to_text(value) if isinstance(value, bytes) else str(value) for value in values]
 
 
 def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
@@ -128,15 +163,18 @@ def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
     if spec in specs:
         kinds = dict(enumerate(json.loads(shard.row.value_kinds))).get(specs.index(spec), {})
         return StoredValues(catalog.column_values(number, specs.index(spec)), kinds)
-    by_field: dict[Field, list[_Span]] = defaultdict(list)
-    numbers = np.arange(*catalog.starts[number : number + 2])
-    for fields, rows, offsets, sizes in locate(catalog, numbers, with_keys=False).groups:
-        if choice := _choose(tuple(map(Part, fields)), spec):
-            columns = rows, offsets[:, choice[0]], sizes[:, choice[0]]
-            by_field[choice[1]] += zip(*(column.tolist() for column in columns), strict=True)
-    if not by_field:
-        return StoredValues([None] * len(numbers), {})
-    return _read_column(shard.stream_for(range(len(numbers))), len(numbers), by_field, spec)
+
+    # Spans, and not `Snapshot.read_lazily`, so that the headers of many rows take one request.
+    def take(rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
+        numbers, names = catalog.starts[number] + rows, frozenset(field.name for field in fields)
+        located = locate(catalog, numbers, names, with_keys=False, source=shards)
+        for own, positions, offsets, sizes in located.groups:
+            stream = shard.stream_for(rows[positions].tolist())
+            for field, *spans in zip(own, offsets.T, sizes.T, strict=True):
+                yield Column(field, Spans(spans[0], spans[1], stream), positions)
+        yield from located.taken
+
+    return _read_column(take, catalog.fields_of(number), shard.row.samples, spec, shard.location)
 
 
 def stored_values(values: Sequence[Any], name: str) -> StoredValues:
@@ -176,73 +214,95 @@ def add_kinds(total: dict[str, tuple[int, str]], more: Mapping[str, tuple[int, s
         total[kind] = before + count, example
 
 
+def _fields_of(scan: Scan) -> list[Field]:
+    if not isinstance(scan, OffsetScan):
+        return list(scan.fields)
+    layouts = (scan.layouts[layout] for layout in +scan.samples_by_layout)
+    return list(dict.fromkeys(part.field for layout in layouts for part in layout if part.field))
+
+
 def _read_column(
-    stream: Stream, samples: int, by_field: Mapping[Field, list[_Span]], spec: str
+    take: _Take, fields: Iterable[Field], samples: int, spec: str, shard: str
 ) -> StoredValues:
+    targets = {field: target for field in fields if (target := _target(field, spec))}
     found: list[Any] = [None] * samples
     unreadable: dict[str, tuple[int, str]] = {}
-    for field, spans in by_field.items():
-        target = _target(field, spec)
-        assert target
-        if measure := codec_of(field).measures.get(".".join(target.path)):
-            for row, value in _measured(stream, field, spans, measure):
-                if isinstance(value, Exception):
-                    example = f"row {row}: {reason(value)}"
-                    add_kinds(unreadable, {ValueKind.UNREADABLE.value: (1, example)})
-                else:
-                    found[row] = value
-            continue
-        extract = _extractor(field, spec, target)
-        for rows, offsets, sizes in _in_reads(spans):
-            for row, offset, raw in zip(
-                rows, offsets, stream.read_many(offsets, sizes), strict=True
-            ):
-                try:
-                    found[row] = extract(raw)
-                except TdfsError:
-                    raise
-                except Exception as error:  # noqa: BLE001  (each parser has errors of its own)
-                    cause = reason(real_failure(error, raw))
-                    at = f"at offset {offset}: " if offset < stream.size else ""
+    for field, values, rows in _chosen_values(take, targets, samples):
+        decoder, measure = decoder_for(field), ".".join(targets[field].path)
+        is_measure = measure in decoder.measures
+        extract = (
+            _measurer(field, measure) if is_measure else _extractor(field, spec, targets[field])
+        )
+        stored = values
+        if isinstance(values, Spans):
+            # The shape of an array is in its field, and any other header is at the start.
+            head = 0 if decoder.is_required else _HEADER_BYTES
+            stored = _read(values, head if is_measure and not field.is_gzipped else None)
+        for at, (row, value) in enumerate(zip(rows, stored, strict=True)):
+            try:
+                found[row] = extract(value)
+            except TdfsError:
+                raise
+            except Exception as error:  # noqa: BLE001  (each decoder has errors of its own)
+                start = peek(value, 0, _HEADER_BYTES) if isinstance(value, _PartlyRead) else value
+                cause = reason(real_failure(error, start))
+                if not is_measure:
                     raise DecodeError(
-                        f"{at}cannot take the column {spec} from row {row}: {cause}",
-                        shard=stream.name,
+                        f"{_offset(values, at)}cannot take the column {spec} from row {row}: "
+                        f"{cause}",
+                        shard=shard,
                         remedy="Leave the column out, or such shards with --on-error skip.",
                     ) from None
+                add_kinds(unreadable, {ValueKind.UNREADABLE.value: (1, f"row {row}: {cause}")})
     values, kinds = stored_values(found, spec)
     return StoredValues(values, kinds | unreadable)
 
 
-def _measured(
-    stream: Stream, field: Field, spans: list[_Span], measure: Measure
-) -> Iterator[tuple[int, float | Exception]]:
-    """Each row with what its header says, or with why that is unreadable."""
-    for row, content in _contents(stream, field, spans):
-        value: float | Exception
-        try:
-            if is_gzipped(field):
-                content = InMemory(gunzip(content.read(0, content.size)))
-            value = measure(field, content)
-        except TdfsError:
-            raise
-        except Exception as error:  # noqa: BLE001  (each parser has errors of its own)
-            value = real_failure(error, peek(content, 0, _HEADER_BYTES))
-        yield row, value
+def _chosen_values(
+    take: _Take, targets: Mapping[Field, _Target], samples: int
+) -> Iterator[tuple[Field, Any, list[int]]]:
+    """For each row: of the first alternative that it has, the field with the longest name."""
+
+    def rank(column: Column) -> tuple[int, int]:
+        return targets[column.field].alternative, len(targets[column.field].path)
+
+    for first in range(0, samples if targets else 0, _ROWS_PER_READ):
+        rows = np.arange(first, min(first + _ROWS_PER_READ, samples))
+        is_open = np.ones(len(rows), bool)
+        columns = (column for column in take(rows, list(targets)) if column.field in targets)
+        for field, values, positions in sorted(columns, key=rank):
+            positions = np.arange(len(rows)) if positions is None else positions
+            (kept,) = is_open[positions].nonzero()
+            is_open[positions] = False
+            if isinstance(values, Spans):
+                values = Spans(values.offsets[kept], values.sizes[kept], values.stream)
+            elif len(kept) < len(positions):
+                values = [values[at] for at in kept.tolist()]
+            if len(kept):
+                yield field, values, rows[positions[kept]].tolist()
 
 
-def _contents(stream: Stream, field: Field, spans: list[_Span]) -> Iterator[tuple[int, Content]]:
-    """Each row's field, of which the start has been read."""
-    if field.kind in (Kind.TENSOR, Kind.NESTED):  # whose shapes are in the index
-        yield from ((row, _PartlyRead(stream, offset, size, b"")) for row, offset, size in spans)
-        return
-    sizes = {row: size for row, _, size in spans}
-    if not is_gzipped(field):
-        spans = [(row, offset, min(size, _HEADER_BYTES)) for row, offset, size in spans]
-    for rows, offsets, lengths in _in_reads(spans):
-        for row, offset, head in zip(
-            rows, offsets, stream.read_many(offsets, lengths), strict=True
-        ):
-            yield row, _PartlyRead(stream, offset, sizes[row], head)
+def _read(spans: Spans, head: int | None) -> Iterator[Any]:
+    """Their bytes, a few megabytes at a time; or `Content`, of which `head` bytes are read."""
+    offsets, sizes, stream = spans
+    assert stream
+    lengths = sizes if head is None else sizes.clip(max=head)
+    cuts = np.flatnonzero(np.diff(lengths.cumsum() // _BYTES_PER_READ)) + 1
+    for part in (slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(sizes)])):
+        starts = offsets[part].tolist()
+        read = (
+            [b""] * len(starts) if head == 0 else stream.read_many(starts, lengths[part].tolist())
+        )
+        if head is None:
+            yield from read
+        else:
+            yield from map(partial(_PartlyRead, stream), starts, sizes[part].tolist(), read)
+
+
+def _offset(values: Any, at: int) -> str:
+    """Words for where a value lies, if that is a place in the shard's own bytes."""
+    is_in_place = isinstance(values, Spans) and values.offsets[at] < values.stream.size
+    return f"at offset {values.offsets[at]}: " if is_in_place else ""
 
 
 class _PartlyRead:
@@ -262,55 +322,26 @@ class _PartlyRead:
         return block[:size]
 
 
-def _in_reads(spans: list[_Span]) -> Iterator[Iterator[tuple[int, ...]]]:
-    """Rows, offsets and sizes, a few megabytes or a few thousand rows at a time."""
-    ends = np.cumsum([max(size, _BYTES_PER_READ // _ROWS_PER_READ) for *_, size in spans])
-    cuts = np.flatnonzero(np.diff(ends // _BYTES_PER_READ)) + 1
-    for start, stop in pairwise([0, *cuts.tolist(), len(spans)] if spans else []):
-        yield zip(*spans[start:stop], strict=True)
+def _measurer(field: Field, name: str) -> Callable[[Any], Any]:
+    return lambda value: StoredValue(field, value).measure(name)
 
 
-def _spans_by_field(contents: OffsetScan, spec: str) -> dict[Field, list[_Span]]:
-    choices = {key: _choose(layout, spec) for key, layout in contents.layouts.items()}
-    spans = defaultdict(list)
-    if (grid := contents.grid) and (choice := choices[grid.layout]):
-        start, stride, size = (column[choice[0]] for column in grid[1:])
-        spans[choice[1]] = [(row, start + row * stride, size) for row in range(contents.samples)]
-    for records in contents.records:
-        firsts = records.counts.cumsum() - records.counts
-        rows = range(records.first_row, contents.samples)
-        for row, layout, first in zip(
-            rows, records.layouts.tolist(), firsts.tolist(), strict=False
-        ):
-            if choice := choices[layout]:
-                offset, size = records.spans[first + choice[0]].tolist()
-                spans[choice[1]].append((row, offset, size))
-    return spans
-
-
-def _choose(layout: Layout, spec: str) -> tuple[int, Field] | None:
-    """Of the first alternative that is there, the field with the longest name that fits."""
-    fits = [
-        ((target.alternative, len(target.path)), position, part.field)
-        for position, part in enumerate(layout)
-        if part.field and part.field.path and (target := _target(part.field, spec))
-    ]
-    return min(fits)[1:] if fits else None
-
-
-def _extractor(field: Field, spec: str, target: _Target) -> Callable[[bytes], Any]:
-    parse = plain_parser(field)
-    if parse is None:
+def _extractor(field: Field, spec: str, target: _Target) -> Callable[[Any], Any]:
+    decoder, options = decoder_for(field), DecodeOptions()
+    is_any = field.dtype == ANY_BYTES
+    if not is_any and decoder.gives not in ("value", "text", "array"):
         name = "/".join(field.name)
-        offers = " or ".join(f"{name}.{measure}" for measure in codec_of(field).measures)
+        offers = " or ".join(f"{name}.{measure}" for measure in decoder.measures)
         hint = f"; try {offers}" if offers else ""
         raise QueryError(f"the column {spec}: {name} holds no number or text{hint}")
+    decode = as_text if is_any else for_stored(field, lambda v: decoder.decode(v, field, options))
 
-    # A feature that has one value throughout this shard may have more in another.
-    is_first_of_one = is_feature(field) and not field.shape and target.path == ["0"]
+    # A field that has one value throughout this shard may have lists in another.
+    may_be_list = is_any or (decoder.is_required and decoder.gives == "array")
+    is_first_of_one = may_be_list and not field.shape and target.path == ["0"]
 
-    def extract(raw: bytes) -> Any:
-        whole = [parse(raw)] if is_first_of_one else parse(raw)
+    def extract(stored: Any) -> Any:
+        whole = [decode(stored)] if is_first_of_one else decode(stored)
         value = _at(whole, target.literal_path)
         if value is None and target.path != target.literal_path:
             value = _at(whole, target.path)
@@ -341,5 +372,5 @@ def _plain(value: Any, name: str) -> Any:
     if isinstance(value, int | float | str | bytes | None):
         return value
     if isinstance(value, dict | list | tuple):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return as_json(value)
     return str(value)  # a date or a time, as SQLite's functions read it

@@ -156,8 +156,13 @@ def files_by_type(value: Any) -> Files:
     if isinstance(value, np.ndarray) and value.ndim:
         return {".npy": InMemory(npy_header(value.dtype, value.shape) + value.tobytes())}
     if isinstance(value, dict | list | tuple):
-        return {".json": text_file(json.dumps(value, ensure_ascii=False, default=_for_json))}
+        return {".json": text_file(as_json(value))}
     return {".txt": text_file(value if isinstance(value, str) else f"{value!s}\n")}
+
+
+def as_json(value: Any) -> str:
+    """To be looked at: what JSON lacks, such as a date, is given as text."""
+    return json.dumps(value, ensure_ascii=False, default=_for_json)
 
 
 def text_file(text: str) -> Content:

@@ -47,6 +47,7 @@ class Mds(OffsetFormat):
     """A table of offsets, a description of the columns, and then the rows."""
 
     name = "mds"
+    label = "MDS"
     suffixes = (".mds",)
     manifest = MDS_MANIFEST
 
@@ -97,7 +98,7 @@ class Mds(OffsetFormat):
                     yield f"fails the {algorithm} hash in {MDS_MANIFEST}"
                 return
 
-    def listed_shards(self, folder: SourcePath) -> list[SourcePath]:
+    def claim(self, folder: SourcePath, options: BuildOptions) -> list[SourcePath]:
         manifest = folder / MDS_MANIFEST
         try:
             entries = _manifest_entries(manifest.open())

@@ -25,7 +25,6 @@ from indexer.schema import Field
 from indexer.storage.extents import FILE
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import LocalFolder
-from indexer.storage.stream import Stream
 
 _LARGEST_SNIFFED_META = 16 << 20
 
@@ -37,11 +36,15 @@ class TensorDictFormat(Zip):
     """A sample is one element of the first batch dimension."""
 
     name = "tensordict"
+    label = "TensorDict"
     suffixes = (".tdz",)
     has_keys = False
     samples_have_headers = False
 
-    def folder_is_shard(self, folder: SourcePath) -> bool:
+    def claim(self, folder: SourcePath, options: BuildOptions) -> list[SourcePath] | None:
+        return [folder] if self._is_shard(folder) else None
+
+    def _is_shard(self, folder: SourcePath) -> bool:
         if not (folder / META).exists():
             return not folder.is_remote and replay.is_storage_without_meta(folder)
         try:
@@ -84,7 +87,7 @@ class TensorDictFormat(Zip):
             root, rows = reader.read_root(top), None
             cells = root.by_row(()) if root.batch else root.whole(())
             contents = _contents(list(cells), root.batch[0] if root.batch else 1)
-        shown = root.leaf_files(None if stream.has_format_1_rules else rows)
+        shown = root.leaf_files(rows)
         add_files(contents, unpacked, options.split, dict(shown))
         return contents
 
@@ -98,14 +101,6 @@ class TensorDictFormat(Zip):
         for start in range(0, entry.size, len(zeros)):
             checksum = zlib.crc32(zeros[: entry.size - start], checksum)
         return entry.name.endswith(LEAF_SUFFIX) and checksum == entry.crc
-
-
-def is_consolidated(stream: Stream) -> bool:
-    """Whether this is what `TensorDict.consolidate(filename=...)` writes."""
-    length = int.from_bytes(stream.read(stream.size - 8, 8), "little") if stream.size > 8 else 0
-    if not 0 < length <= stream.size - 8:
-        return False
-    return b'"cls' in stream.read(stream.size - 8 - length, min(length, 4096))
 
 
 def _list_folder(stream: ScanStream, folder: LocalFolder) -> Listing:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from indexer.content import Content, InMemory, is_content, read_all
 from indexer.decoders.arrays import NpyFile, Numbers
-from indexer.decoders.base import DecodeOptions, Decoder, Files, Shape, text_file
+from indexer.decoders.base import DecodeOptions, Decoder, Files, Shape, as_json, text_file
 from indexer.decoders.dtypes import ITEM_SIZES
 from indexer.errors import ShardError
 from indexer.formats.tensordict.preview import Preview
@@ -76,7 +76,7 @@ class _Json(Decoder):
         value = json.loads(read_all(stored))
         if isinstance(value, str):
             return {".txt": text_file(value)}
-        return {".json": text_file(json.dumps(value, ensure_ascii=False))}
+        return {".json": text_file(as_json(value))}
 
 
 class _Pickled(Decoder):
@@ -105,6 +105,7 @@ class _Pickled(Decoder):
 class _Lost(Decoder):
     name = LOST
     kinds = (LOST,)
+    gives = "object"
     is_required = True
 
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> NoReturn:

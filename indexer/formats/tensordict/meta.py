@@ -19,7 +19,6 @@ from indexer.formats.tensordict.decoders import JSON, LEAF_SUFFIX, META, PICKLED
 from indexer.formats.tensordict.saved import Saved, Shape
 from indexer.limits import MAX_KEY_DEPTH, MAX_METADATA_BYTES, MAX_SHARD_ROWS, MAX_TENSOR_DIMS
 from indexer.names import escape_key
-from indexer.oddities import Oddity
 from indexer.storage.extents import ShardStream
 
 _NEWEST_VERSION = 1
@@ -250,7 +249,7 @@ class MetaReader:
         return saved.StackedValues(batch, base + start, end - start, rows)
 
     def _lost(self, cause: str) -> Saved:
-        self._listing.oddities[Oddity.LOST_KEYS] += 1
+        self._listing.oddities["keys that tensordict saved without their dtype and shape"] += 1
         return saved.Lost(cause)
 
     def _shape(self, path: str, value: Any, batch: Shape) -> Shape:

@@ -75,8 +75,6 @@ def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[save
     writer = _writer_state(stream.path)
     if len(choices) > 1:
         choices = _fitting_the_writer(choices, length, shape[0], writer)
-    if len(choices) > 1 and stream.has_format_1_rules:  # which took ndim to be 1
-        choices = {max(choices)}
     if len(choices) != 1:
         raise reader.decline(
             path,
