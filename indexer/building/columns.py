@@ -226,7 +226,7 @@ def _read_column(
 ) -> StoredValues:
     targets = {field: target for field in fields if (target := _target(field, spec))}
     found: list[Any] = [None] * samples
-    unreadable: dict[str, tuple[int, str]] = {}
+    unreadable: dict[int, str] = {}  # headers, by row
     for field, values, rows in _chosen_values(take, targets, samples):
         decoder, measure = decoder_for(field), ".".join(targets[field].path)
         is_measure = measure in decoder.measures
@@ -253,9 +253,12 @@ def _read_column(
                         shard=shard,
                         remedy="Leave the column out, or such shards with --on-error skip.",
                     ) from None
-                add_kinds(unreadable, {ValueKind.UNREADABLE.value: (1, f"row {row}: {cause}")})
+                unreadable[row] = cause
     values, kinds = stored_values(found, spec)
-    return StoredValues(values, kinds | unreadable)
+    if unreadable:
+        row = min(unreadable)
+        kinds[ValueKind.UNREADABLE.value] = len(unreadable), f"row {row}: {unreadable[row]}"
+    return StoredValues(values, kinds)
 
 
 def _chosen_values(
