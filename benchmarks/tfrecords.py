@@ -1,5 +1,7 @@
-"""Shuffled batches of 64 images from TFRecord, as bytes."""
+"""Shuffled batches of 64 records from TFRecord: images as bytes, and small Examples."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,32 +12,46 @@ from benchmarks.reading import epoch
 from benchmarks.rows import BATCH, jpegs
 from benchmarks.workloads import Workloads, shuffled_batches
 
-_SHARDS = 4
+_FEW_SHARDS, _MANY_SHARDS = 4, 256
+_FEATURES, _SPARSE_NAMES = 20, 200
 
 
-def _write_tfrecords(folder: Path, images: list[bytes]) -> None:
+def _write_tfrecords(folder: Path, workloads: Workloads, shards: int) -> None:
     from tests.support.tfrecords import example, write_records
 
-    for shard, rows in enumerate(np.array_split(np.arange(len(images)), _SHARDS)):
+    images = jpegs(workloads)
+    for shard, rows in enumerate(np.array_split(np.arange(len(images)), min(shards, len(images)))):
         features = ({"image": [images[row]], "label": [row % 1000]} for row in rows.tolist())
-        write_records(folder / f"shard-{shard}.tfrecord", map(example, features))
+        write_records(folder / f"shard-{shard:03}.tfrecord", map(example, features))
 
 
-def _write_tars(folder: Path, images: list[bytes]) -> None:
-    for shard, rows in enumerate(np.array_split(np.arange(len(images)), _SHARDS)):
-        with tdfs.ShardWriter(folder / f"shard-{shard}.tar") as writer:
+def _write_tars(folder: Path, workloads: Workloads, shards: int) -> None:
+    images = jpegs(workloads)
+    for shard, rows in enumerate(np.array_split(np.arange(len(images)), min(shards, len(images)))):
+        with tdfs.ShardWriter(folder / f"shard-{shard:03}.tar") as writer:
             for row in rows.tolist():
                 writer.write({"__key__": f"{row:09}", "jpg": images[row], "cls": row % 1000})
 
 
-def tfrecord(workloads: Workloads) -> Rows:
-    shards = workloads.made("jpegs-tfrecord", lambda to: _write_tfrecords(to, jpegs(workloads)))
-    index = tdfs.build_index(shards)
+def _write_examples(folder: Path, count: int, names: int) -> None:
+    """Each has `_FEATURES` integers, under some of the names."""
+    from tests.support.tfrecords import example, write_records
+
+    choose = partial(np.random.default_rng(0).choice, names, _FEATURES, replace=False)
+    features = ({f"f{name}": [row] for name in choose()} for row in range(count))
+    write_records(folder / "shard.tfrecord", map(example, features))
+
+
+def _images(workloads: Workloads, shards: int, work: str) -> Row:
+    def index_of(kind: str, write: Callable[[Path, Workloads, int], None]) -> tdfs.Index:
+        name = f"jpegs-{kind}-{shards}"
+        return tdfs.build_index(workloads.made(name, lambda to: write(to, workloads, shards)))
+
+    index = index_of("tfrecord", _write_tfrecords)
     batches = shuffled_batches(len(index), BATCH)
 
     def in_tars() -> Measure:
-        tars = workloads.made("jpegs-tar", lambda to: _write_tars(to, jpegs(workloads)))
-        theirs = tdfs.build_index(tars)
+        theirs = index_of("tar", _write_tars)
         require_equal(
             [sample["image"] for sample in index.read(batches[0])],
             [sample["jpg"] for sample in theirs.read(batches[0])],
@@ -43,5 +59,28 @@ def tfrecord(workloads: Workloads) -> Rows:
         )
         return epoch(theirs.read, batches)
 
-    peers = [Peer("tdfs on tars", in_tars)]
-    yield Row("80 KB JPEGs in TFRecord, samples", epoch(index.read, batches), peers, len(index))
+    return Row(work, epoch(index.read, batches), [Peer("tdfs on tars", in_tars)], len(index))
+
+
+def _sparse_examples(workloads: Workloads) -> Row:
+    count = workloads.sized(6400)
+
+    def with_names(names: int) -> Measure:
+        write = partial(_write_examples, count=count, names=names)
+        shards = workloads.made(f"examples-{count}-{names}", write)
+        dataset = tdfs.IndexedShardDataset(shards, as_dict=True)
+        require_equal(list(map(int, dataset[count - 1].values())), [count - 1] * _FEATURES, "a row")
+        return epoch(
+            lambda batch: list(dataset.__getitems__(batch)), shuffled_batches(count, BATCH)
+        )
+
+    peer = Peer("tdfs on dense Examples", partial(with_names, _FEATURES))
+    return Row(
+        "Sparse Examples, 20 of 200 features, samples", with_names(_SPARSE_NAMES), [peer], count
+    )
+
+
+def tfrecord(workloads: Workloads) -> Rows:
+    yield _images(workloads, _FEW_SHARDS, "80 KB JPEGs in TFRecord, samples")
+    yield _images(workloads, _MANY_SHARDS, "80 KB JPEGs in 256 TFRecord shards, samples")
+    yield _sparse_examples(workloads)
