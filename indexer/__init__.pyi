@@ -27,6 +27,7 @@ from .database.rows import ShardRow
 from .database.scratch import SortedFiles
 from .database.sorting import sorted_by_name
 from .database.stopping import ReasonToStop
+from .decoders.base import DecodeOptions, Decoder
 from .decoders.dtypes import ITEM_SIZES, numpy_dtype
 from .decoders.features import is_feature
 from .decoders.file_codecs import FILE_CODECS
@@ -36,6 +37,7 @@ from .decoders.lfs import naming_pointers, real_failure
 from .decoders.mds_columns import ArrayHeader, mds_column_size, write_mds_numbers
 from .decoders.pictures import Orientation, Picture, picture_parser
 from .decoders.preview import render
+from .decoders.registry import register_decoder
 from .decoders.serial import to_json
 from .decoders.signatures import SIGNATURE_BYTES, extension_by_content
 from .decoders.sounds import Sound, duration
@@ -82,7 +84,9 @@ from .errors import (
     reason,
 )
 from .extras import MissingExtraError, import_extra
+from .formats.base import Format, Priority, Reader, Scan
 from .formats.mds import MAX_MDS_HEADER_BYTES, MDS_MANIFEST, parse_mds_manifest
+from .formats.registry import register_format
 from .index import (
     Index,
     build_index,
@@ -164,7 +168,8 @@ from .schema import (
 )
 from .storage.cache import Cache, cache_folder
 from .storage.checked import HeldFile
-from .storage.extents import INDIRECT
+from .storage.extents import INDIRECT, ShardStream
+from .storage.listing import SourcePath
 from .storage.locations import Access, StorageOptions, is_local, public
 from .storage.mounts import FILESYSTEM_TYPE, IMAGE_NAME, kernel_mounts, mount_points
 from .storage.stream import at_once, in_turn
@@ -215,6 +220,8 @@ __all__ = [
     "ContentFile",
     "DamagedShardError",
     "DecodeError",
+    "DecodeOptions",
+    "Decoder",
     "Distribution",
     "Fetched",
     "Field",
@@ -223,6 +230,7 @@ __all__ = [
     "Fields",
     "FileBytes",
     "FolderLabels",
+    "Format",
     "Group",
     "HeldFile",
     "InMemory",
@@ -247,23 +255,27 @@ __all__ = [
     "Permutation",
     "PickleNeededError",
     "Picture",
+    "Priority",
     "ProcessPool",
     "Prospects",
     "QueryError",
     "RawNestedTensor",
     "RawTensor",
+    "Reader",
     "ReasonToStop",
     "Record",
     "RemoteError",
     "Request",
     "SampleKeyError",
     "Saver",
+    "Scan",
     "Schema",
     "Search",
     "Selection",
     "Shard",
     "ShardError",
     "ShardRow",
+    "ShardStream",
     "SingleFetcher",
     "Snapshot",
     "SortedFiles",
@@ -271,6 +283,7 @@ __all__ = [
     "Source",
     "SourceError",
     "SourcePart",
+    "SourcePath",
     "Spans",
     "Split",
     "Stack",
@@ -359,6 +372,8 @@ __all__ = [
     "real_failure",
     "reason",
     "refresh",
+    "register_decoder",
+    "register_format",
     "render",
     "run_query",
     "same_build",

@@ -17,7 +17,6 @@ from indexer.options import BuildOptions
 from indexer.schema import Field, FieldName, Integers
 from indexer.storage.extents import INDIRECT, DecodeExtent, Extent, ShardStream, finder
 from indexer.storage.listing import SourcePath
-from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.stream import Origin, Stream
 from indexer.units import format_size
 
@@ -180,17 +179,6 @@ class Format(ABC):
 
         The scan comes without its keys, classes and oddities.
         """
-
-    def local_path(self, stream: ShardStream) -> str:
-        """The shard's file or folder, for a library that cannot read from a stream."""
-        origin = stream.origin
-        if isinstance(origin, LocalFile | LocalFolder) and stream.inflated_size is None:
-            return origin.name
-        raise SourceError(
-            f"the {self.label} format is read only from a local file system, and not compressed",
-            shard=stream.name,
-            remedy="Download or unpack the shard first.",
-        )
 
     def reconcile(self, fields: Collection[Field]) -> Mapping[Field, Field]:
         """Given the fields of a whole index, those that its readers should give in another form."""

@@ -8,7 +8,6 @@ keeps the features that are one value in every record, if they are a small share
 number itself, and a string as its span. Reading only those parses nothing.
 """
 
-import io
 import re
 import struct
 from array import array
@@ -34,7 +33,7 @@ from indexer.limits import MAX_FIELD_BYTES, MAX_SHARD_ROWS
 from indexer.options import BuildOptions
 from indexer.schema import ANY_BYTES, ANY_LENGTH, Field, Integers, Kind
 from indexer.storage.extents import ShardStream
-from indexer.storage.stream import Stream, StreamFile
+from indexer.storage.stream import Stream
 
 Message: TypeAlias = Any
 _Typed: TypeAlias = tuple[str, Sequence[Any]]  # a feature's dtype, if it has one, and its values
@@ -47,7 +46,6 @@ _NUMBERED = re.compile(r"(?:^[^.]*|\.tfrec(?:ords?)?)-[0-9]{3,}-of-[0-9]{3,}\Z")
 _HEADER, _TRAILER = struct.Struct("<QI"), struct.Struct("<I")
 _FRAMING_BYTES = _HEADER.size + _TRAILER.size
 _CASTAGNOLI = 0x82F63B78
-_BUFFER_BYTES = 1 << 20
 _KEPT_SHARE = 0.01
 
 _FEATURE, _FEATURE_LIST = "feature", "feature-list"  # the kinds of field
@@ -118,7 +116,7 @@ class TfRecord(Format):
 def _frames(stream: Stream) -> Iterator[tuple[int, bytes, int]]:
     """Each record's offset, data and checksum, in one pass, so that remote ranges are large."""
     crc, offset, row = _crc32c().value, 0, 0
-    file = io.BufferedReader(StreamFile(stream), _BUFFER_BYTES)
+    file = stream.as_file()
     while offset < stream.size:
         header = file.read(_HEADER.size)
         if len(header) < _HEADER.size:

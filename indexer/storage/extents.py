@@ -22,7 +22,7 @@ from indexer.names import to_text
 from indexer.storage import compression, snappy
 from indexer.storage.cache import Cache
 from indexer.storage.inflated import InflatedInMemory, InflatedOnDisk
-from indexer.storage.local import LocalFolder
+from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.stream import Origin, Stream
 from indexer.units import format_size
 
@@ -162,6 +162,14 @@ class ShardStream(Stream):
         self.size = origin.size if inflated_size is None else inflated_size
         self._first_extent = INDIRECT if inflated_size is None else 0
         self._opened: list[tuple[int, Stream]] = []
+
+    def local_path(self) -> str:
+        """For a library that cannot read from a stream. Raises if the file has changed."""
+        if not isinstance(self.origin, LocalFile | LocalFolder) or self.inflated_size is not None:
+            cause = "its format is read only from a local file system, and not compressed"
+            raise ShardError(cause, shard=self.name, remedy="Download or unpack the shard first.")
+        self.origin.check()
+        return self.origin.name
 
     def stored_offset(self, offset: int) -> int:
         """Where the member that starts at `offset` lies in the archive."""

@@ -55,6 +55,10 @@ class Stream(ABC):
         for start in range(offset, end, step):
             yield self.read(start, min(step, end - start))
 
+    def as_file(self, buffer_size: int = 1 << 20) -> io.BufferedReader:
+        """A new seekable file, for one thread. Call `Origin.check` afterwards."""
+        return io.BufferedReader(StreamFile(self), buffer_size)
+
     def is_warm(self, offset: int) -> bool:
         """Whether reading here is so quick that `prefetch` would be a waste."""
         return True
