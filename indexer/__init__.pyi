@@ -7,7 +7,7 @@ from .building.index_files import FOLDER_INDEX
 from .building.jobs import Request
 from .building.parts import SourcePart
 from .building.prospects import Prospects, find_prospects
-from .building.refresh import Outcome, attach, existing_index, merge, refresh
+from .building.refresh import Outcome, attach, existing_index, merge, refresh, shards_of
 from .building.spellings import Source, items_of
 from .building.verify import unindexed, verify
 from .building.workers import ProcessPool
@@ -22,11 +22,18 @@ from .database.members import (
     members_of,
     merged_members_in,
 )
-from .database.query import KeyColumns, Parameters, column_chunks, query_dicts, run_query
+from .database.query import (
+    KeyColumns,
+    Parameters,
+    ReasonToStop,
+    column_chunks,
+    query_dicts,
+    run_query,
+)
 from .database.rows import ShardRow
 from .database.scratch import SortedFiles
 from .database.sorting import sorted_by_name
-from .database.stopping import ReasonToStop
+from .database.upgrade import open_catalog
 from .decoders.base import DecodeOptions, Decoder
 from .decoders.dtypes import ITEM_SIZES, numpy_dtype
 from .decoders.features import is_feature
@@ -355,6 +362,7 @@ __all__ = [
     "normalise",
     "numpy_dtype",
     "one_step_each",
+    "open_catalog",
     "open_index_for_command",
     "open_plain_jpeg",
     "open_shards",
@@ -381,6 +389,7 @@ __all__ = [
     "samples_with_key",
     "scramble",
     "select_fields",
+    "shards_of",
     "size_of",
     "skipped_warning",
     "sorted_by_name",

@@ -16,11 +16,12 @@ from indexer.building.attaching import Attachment
 from indexer.building.discover import sole_index
 from indexer.building.index_files import FOLDER_INDEXES, index_paths
 from indexer.building.jobs import Progress, Request
-from indexer.building.refresh import Outcome, attach, refresh
+from indexer.building.refresh import Outcome, attach, refresh, shards_of
 from indexer.building.spellings import Source, from_any_folder, items_of
 from indexer.building.strays import SourceWarning
 from indexer.database.catalog import Catalog
 from indexer.database.query import query_dicts
+from indexer.database.upgrade import open_catalog
 from indexer.errors import TdfsWarning
 from indexer.names import Split, escape_key
 from indexer.reading import keys
@@ -229,7 +230,7 @@ def open_index_for_command(
     """As `Index(source)`, but with progress, and leaving it to the caller what to say."""
     items, request = items_of(source), Request(progress=progress, is_for_a_reader=True)
     outcome = refresh(items, request)
-    shards = OpenShards(outcome.catalog, root, request.access)
+    shards = shards_of(outcome.catalog, root, request.access)
     return index_of(shards, _made_from(items, None, outcome.catalog.path)), outcome
 
 
@@ -238,7 +239,7 @@ def index_at_hand(source: str, root: str | None) -> Index | None:
     items, access = items_of(source), Access()
     if not all(map(is_local, items)):
         return None
-    found = (Catalog(path) for path in reversed(index_paths(items)) if path.exists())
+    found = (open_catalog(path) for path in reversed(index_paths(items)) if path.exists())
     catalog = sole_index(items, access)
     catalog = next(found, None) if catalog is None else catalog
     return None if catalog is None else index_of(OpenShards(catalog, root, access), None)
@@ -286,7 +287,7 @@ def refreshed_shards(
     remarks = [f"{catalog.path}: {text}" for text in advice(catalog)] if outcome.is_new else []
     for warning in filter(None, [skipped_warning(catalog), *source_warnings(outcome), *remarks]):
         warnings.warn(warning, TdfsWarning, stacklevel=3)
-    return OpenShards(catalog, root, request.access)
+    return shards_of(catalog, root, request.access)
 
 
 def _specs(columns: ColumnSpecs) -> dict[str, str]:

@@ -6,7 +6,7 @@ Its layout says what each span is. Most records share a handful of layouts.
 
 import hashlib
 import json
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from indexer.schema import Field
 
@@ -42,7 +42,12 @@ class Record(NamedTuple):
     links: dict[int, Link]  # by position in the layout
 
 
+def seal(value: Any) -> int:
+    """A hash of some bytes or of a row, which SQLite can hold. It never changes once released."""
+    data = value if isinstance(value, bytes) else json.dumps(value, default=bytes.hex).encode()
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "big") >> 1
+
+
 def layout_id(layout: Layout) -> int:
-    """A hash of the layout, so that scans on different machines agree without talking."""
-    digest = hashlib.sha256(json.dumps(layout).encode()).digest()
-    return int.from_bytes(digest[:8], "big") >> 1
+    """A layout is known by its seal, so that scans on different machines agree without talking."""
+    return seal(layout)

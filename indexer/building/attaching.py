@@ -15,11 +15,11 @@ from indexer.building import tables
 from indexer.building.cell_types import TextSurvey
 from indexer.building.columns import RESERVED_NAMES, add_kinds, stored_values
 from indexer.building.table_rows import Chunk, spelling_of
-from indexer.database.attached import Attached, TableFile, TableWriter
+from indexer.database.attached import TableWriter
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft
 from indexer.database.forking import fork_gate
-from indexer.database.rows import ValueKind
+from indexer.database.rows import Attached, TableFile, ValueKind
 from indexer.errors import (
     MissingShardError,
     QueryError,
@@ -167,9 +167,10 @@ def write_tables(draft: Draft, steps: list[TableStep], options: BuildOptions) ->
     concerns: list[str] = []
     for step in steps:
         with fork_gate():
-            table, writer = (
-                _read(draft, step, concerns) if step.is_fresh else draft.keep_table(*step[:2])
-            )
+            if step.donor and not step.is_fresh:
+                table, writer = draft.keep_table(step.table, step.donor)
+            else:
+                table, writer = _read(draft, step, concerns)
         written.append((step, table, writer))
     check_clashes([table for _, table, _ in written], options)
     draft.set_tables([(table, writer) for _, table, writer in written])
@@ -287,9 +288,11 @@ def _read(draft: Draft, step: TableStep, concerns: list[str]) -> tuple[Attached,
         rows = 0
         for chunk in chunks:
             values = chunk.pop(table.on)
-            if "/" in "".join(filter(None, values)):
+            joined = "".join(filter(None, values))
+            if "./" in joined:
                 values = [value and without_dot_slash(value) for value in values]
-            has_paths |= "." in "".join(filter(None, values))
+                joined = "".join(filter(None, values))
+            has_paths |= "." in joined
             cells = {}
             for column in (column for column in chunk if not tables.is_unnamed(column)):
                 _check_spelling(column, file.location, spellings)
@@ -299,15 +302,14 @@ def _read(draft: Draft, step: TableStep, concerns: list[str]) -> tuple[Attached,
                     surveys[column].see(chunk[column])
             if len(kinds) > MAX_COLUMNS:
                 raise QueryError(f"{table.label}: over the limit of {MAX_COLUMNS} columns")
-            writer.add(stored_values(values, table.on)[0], cells)
+            writer.add(values if joined.isascii() else stored_values(values, table.on)[0], cells)
             rows += len(values)
         files.append(file._replace(rows=rows))
-    with draft.sorting_here():
-        if repeated := writer.index_values():
-            raise _repeated(table, files, *repeated)
+    if repeated := writer.index_values():
+        raise _repeated(table, files, *repeated)
     concerns += _misleading_text(table, kinds, surveys)
     if step.donor:
-        gone = list(_copy_missing_files(draft, step, writer, {file.location for file in files}))
+        gone = list(_copy_missing_files(step, writer, {file.location for file in files}))
         files, has_paths = files + gone, has_paths or (bool(gone) and table.has_paths)
     return table._replace(
         id=writer.id,
@@ -356,14 +358,14 @@ def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[Chunk
 
 
 def _copy_missing_files(
-    draft: Draft, step: TableStep, writer: TableWriter, present: set[str]
+    step: TableStep, writer: TableWriter, present: set[str]
 ) -> Iterator[TableFile]:
     assert step.donor
     files = step.table.files
     for file, first in zip(files, accumulate((f.rows for f in files), initial=1), strict=False):
         if file.location not in present:
-            draft.attach(step.donor)
-            if rows := writer.copy(step.table, first, file.rows):  # none if it was only renamed
+            rows = writer.copy(step.donor.database, step.table, first, file.rows)
+            if rows:  # none if it was only renamed
                 yield file._replace(rows=rows)
 
 
@@ -382,8 +384,7 @@ def _repeated(table: Attached, files: list[TableFile], value: str, *rows: int) -
 
 
 def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter) -> Partners:
-    samples, rows = writer.matched()
-    total = sum(file.rows for file in table.files)
+    samples, rows, total = writer.matched_samples, int(writer.has_sample.sum()), table.rows
     if step.is_asked_for and not total:
         raise QueryError(f"{table.label}: it has a header, but no rows")
     if step.is_asked_for and not samples:

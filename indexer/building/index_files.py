@@ -8,6 +8,7 @@ from pathlib import Path
 
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
+from indexer.database.upgrade import open_catalog
 from indexer.database.workspace import Workspace
 from indexer.decoders import META
 from indexer.decoders.lfs import is_lfs_pointer
@@ -87,7 +88,7 @@ def sound_index_at(path: Path) -> Catalog | None:
 
 def _open(path: Path, folder: str | None = None) -> Catalog:
     try:
-        return Catalog(path, folder=folder)
+        return open_catalog(path, folder)
     except IndexFileError:
         if is_lfs_pointer(_head(str(path))):
             cause = foreign.about_lfs_pointer(folder or str(path))

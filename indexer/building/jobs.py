@@ -151,7 +151,7 @@ def _start(draft: Draft, job: Job) -> None:
     previous = job.previous
     used = [one for wanted, known in job.steps if known for _, one in known.with_inner(wanted)]
     kept = {known.shard: known.row.samples for known in used if known.catalog is previous}
-    is_extended = previous and previous.can_be_extended and 2 * sum(kept.values()) > len(previous)
+    is_extended = previous and 2 * sum(kept.values()) > len(previous)
     givers = {known.catalog for known in used} | {step.donor for step in job.tables}
     for donor in givers.intersection(job.donors):
         if donor and not (is_extended and donor is previous):  # which is checked as it is copied

@@ -1,5 +1,6 @@
 """Bringing an index up to date with its source."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -45,6 +46,7 @@ from indexer.building.unfinished import (
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.draft import WriteFailure
+from indexer.database.upgrade import open_catalog, with_scans
 from indexer.database.workspace import Workspace
 from indexer.errors import (
     IndexFileError,
@@ -112,7 +114,7 @@ def attach(shards: OpenShards, change: Attachment, progress: Progress | None = N
         )
 
     def discover(_exclude: Sequence[str]) -> Found:
-        index = Catalog(path)
+        index = open_catalog(path)
         return Found(shards_in(index, is_believed=True), [index])
 
     request = Request(progress=progress, access=shards.access, attachment=change, root=shards.root)
@@ -137,8 +139,14 @@ def existing_index(source: Source, access: Access) -> Catalog:
         return given
     for path in reversed(index_paths(items)):
         if path.exists():
-            return Catalog(path)
+            return open_catalog(path)
     return refresh(items, Request(access=access)).catalog
+
+
+def shards_of(catalog: Catalog, root: str | os.PathLike[str] | None, access: Access) -> OpenShards:
+    """The shards are reached now if the upgrade of an older index still needs them."""
+    catalog = with_scans(catalog, OpenShards(catalog, root, access).location, access)
+    return OpenShards(catalog, root, access)
 
 
 def _fulfil(discover: _Discover, request: Request, paths: list[Path]) -> Outcome:
@@ -243,7 +251,7 @@ def _with_columns(options: BuildOptions, columns: dict[str, str], found: Found) 
 def _remains_of(path: Path) -> Catalog | None:
     """A damaged index, if its options and the names of its tables can still be read."""
     with suppress(IndexFileError):
-        remains = Catalog(path)
+        remains = open_catalog(path)
         _ = remains.options, remains.tables
         return remains
     return None

@@ -79,10 +79,11 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
     catalog, access, origin = shards.catalog, shards.access, shard.stream().origin
     if shard.row.inflated_size is not None and not deep:
         return  # its headers cannot be seen without reading every byte
-    shard_format, stream, contents = open_and_scan(
-        origin, access, catalog.options, scanner=shard.row.scanner
-    )
-    if not catalog.agrees_with(shard.number, Scanned.of(shard.row, contents, stream.extents)):
+    shard_format, stream, contents = open_and_scan(origin, access, catalog.options)
+    agrees = catalog.agrees_with(shard.number, Scanned.of(shard.row, contents, stream.extents))
+    if not agrees and not shard.row.is_reproducible:
+        shard.check_headers()
+    if not agrees and shard.row.is_reproducible:
         shard.condemn(origin)
         yield "changed", "its members are not those that were indexed"
     elif any(catalog.extent(shard.number, e.start) != e for e in stream.extents if e.is_column):

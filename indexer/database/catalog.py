@@ -1,50 +1,26 @@
 """What one build of an index says. Nothing here touches a shard."""
 
-import io
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from indexer.database.attached import Attached
-from indexer.database.connection import Database, text_parameter
-from indexer.database.records import (
-    RECORD_COLUMNS,
-    Grids,
-    Placed,
-    parse_record,
-    placed_spans,
-    sample_record,
-)
-from indexer.database.rows import (
-    FORMAT_1_SHARD_COLUMNS,
-    FORMAT_VERSION,
-    ROW_BITS,
-    ROW_MASK,
-    SHARD_COLUMNS,
-    Scanned,
-    ShardRow,
-    ValueKind,
-    row_seal,
-)
-from indexer.decoders.features import is_feature, widened
-from indexer.formats import FORMATS
+from indexer.database import scans
+from indexer.database.column_sql import ColumnTable, column_tables
+from indexer.database.connection import Database
+from indexer.database.records import OffsetTables
+from indexer.database.rows import Attached, Scanned, ShardRow, ValueKind
+from indexer.errors import ShardError
 from indexer.formats.base import Scan
-from indexer.names import folder_hash, folder_of, normalise
+from indexer.formats.registry import format_named
 from indexer.options import BuildOptions
-from indexer.records import Layout, Part, Record, layout_id
-from indexer.schema import Field, Integers, Kind
+from indexer.records import layout_id
+from indexer.schema import Field, FieldName
 from indexer.storage import locations
-from indexer.storage.extents import Extent
 
-_CACHED_LAYOUTS = 4096
-# Opening and mounting ask for every shard five times, but no reader should keep megabytes of them.
-_MOST_KEPT_SHARDS = 4096
-_RECORDS_PER_QUERY = 4096
+_CACHED_FIELD_LISTS = 64
 
 
 class KindCount(NamedTuple):
@@ -55,49 +31,28 @@ class KindCount(NamedTuple):
     shard: str
 
 
-class ShardArrays(NamedTuple):
-    """All that a reader keeps of the shards it has not read from."""
+class Catalog(OffsetTables):
+    """One build of an index: its shards and their records, and its options, fields and columns.
 
-    ids: Integers
-    starts: Integers  # one more than there are shards
-    grid_layouts: Integers  # 0 for none
-    has_records: Integers
-    has_reader: Integers
-    mean_sizes: Integers  # of a sample, as it is stored
-
-
-class Catalog:
-    """One build of an index, as typed questions and checked answers.
-
-    Shards are known by their number, which is their place in the dataset's order; their ids stay
-    inside this package. It reads formats 1 and 2 alike. `folder` is what the shards'
-    locations start from, where that is not the index's own folder.
+    `upgrade.open_catalog` opens an index of any format, and gives it a `copy` if it needs one.
     """
 
     def __init__(
-        self, path: str | Path, build_id: str | None = None, folder: str | None = None
+        self,
+        path: str | Path,
+        build_id: str | None = None,
+        folder: str | None = None,
+        copy: Path | None = None,
     ) -> None:
-        path = Path(path)
-        self.database = Database(path, build_id)
-        self.path, self.build_id, self._given_folder = path, self.database.build_id, folder
-        self._all_shards: list[ShardRow] = []
-        self._layouts: dict[int, Layout] = {}
-        self.grids: dict[int, Grids] = {}  # by layout, for `placed_spans`
+        super().__init__(Database(Path(path), build_id, copy), folder)
+        self._field_lists: dict[int, list[Field]] = {}  # by blob
         self.crowded_keys: dict[tuple[int | None, str], Any] = {}  # for `find_member`
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Catalog, (str(self.path), self.build_id, self._given_folder)
-
-    def __len__(self) -> int:
-        return self.plain_arrays[1][-1]
-
-    def __bool__(self) -> bool:
-        return True  # an index with no samples is still an index
+        return Catalog, (str(self.path), self.build_id, self.given_folder, self.database.copy)
 
     def close(self) -> None:
         self.database.close()
-
-    # The build as a whole
 
     @cached_property
     def options(self) -> BuildOptions:
@@ -106,65 +61,129 @@ class Catalog:
         except (ValueError, TypeError):
             raise self.database.damaged("its options are unreadable") from None
 
-    def setting(self, name: str) -> Any:
-        found = self.database.rows("SELECT value FROM settings WHERE name = ?", name)
-        return found[0][0] if found else None
+    def is_original(self) -> bool:
+        """Whether this is the very file that was written, and not a copy."""
+        return self.database.is_original()
+
+    def has_keys(self, row: ShardRow) -> bool:
+        """Whether a shard's samples have keys of their own, rather than SHARD/ROW."""
+        return bool(row.has_keys or self.options.key_field)
+
+    # Fields and scans
 
     @cached_property
     def fields(self) -> dict[Field, int]:
         """How many samples have each field."""
         totals: Counter[Field] = Counter()
         for field, samples in self._scanned_fields.items():
-            totals[self._widened.get(field, field)] += samples
+            totals[self._reconciled.get(field, field)] += samples
         return dict(totals)
 
     @cached_property
-    def _widened(self) -> dict[Field, Field]:
-        """A scan sees one shard, so it takes a list for a single value if it never has another."""
-        found = widened(self._scanned_fields)
-        for (name,) in self.database.rows("SELECT DISTINCT format FROM shard_files WHERE samples"):
-            found |= FORMATS[name].reconcile(self._scanned_fields)
-        return found
+    def classes(self) -> dict[FieldName, list[tuple[str, ...]]]:
+        """For a label, each list of names that some shard gives to its numbers."""
+        query = "SELECT DISTINCT blob FROM shard_blobs WHERE name = ?"
+        found: dict[FieldName, set[tuple[str, ...]]] = {}
+        for (identifier,) in self.database.rows(query, scans.CLASSES):
+            for name, classes in scans.parse_classes(self.blob(identifier)).items():
+                found.setdefault(name, set()).add(classes)
+        return {name: sorted(lists) for name, lists in sorted(found.items())}
 
-    def _in_common_shape(self, part: Part) -> Part:
-        if part.field and is_feature(part.field):
-            return part._replace(field=self._widened.get(part.field, part.field))
-        return part
+    @property
+    def class_names(self) -> list[Field]:
+        return [Field(n, "classes", "", (), c) for n, lists in self.classes.items() for c in lists]
+
+    def scan(self, shard: int) -> Scan:
+        """Of a shard that has a reader, with its fields as the whole index gives them."""
+        row, ids = self.shard(shard), self.blob_ids(shard)
+        if row.awaits_scan:
+            raise ShardError(
+                "an older tdfs indexed it, and it could not be scanned again when the index opened",
+                shard=self.location(row),
+                remedy="Open the index again where the shard can be read; if it moved, give root=.",
+            )
+        if scans.seal_of(ids) != row.scan:
+            raise self.database.damaged(f"the scan of {row.name} fails its checksum")
+        own = ids.keys() - {scans.FIELDS, scans.CLASSES, scans.HASHES}
+        blobs = {name: self.blob(ids[name]) for name in sorted(own)}
+        return scans.from_blobs(row.samples, self._field_list(ids[scans.FIELDS]), blobs)
+
+    def fields_of(self, shard: int) -> set[Field]:
+        if self.arrays.has_reader[shard]:
+            return set(scans.fields_in_use(self.scan(shard)))
+        layouts = self.sample_layouts(shard).values()
+        return {part.field for layout in layouts for part in layout if part.field}
+
+    def agrees_with(self, shard: int, scanned: Scanned) -> bool:
+        """Whether a new scan of a shard puts every sample and member where the index does."""
+        rows = self.shard(shard), scanned.row
+        then, now = ((row.samples, row.grid_layout, row.grid, row.scan) for row in rows)
+        query = "SELECT layout, spans, key FROM records WHERE id BETWEEN ? AND ? ORDER BY id"
+        records = [
+            record
+            for _, columns in scanned.records
+            for record in zip(
+                columns["layout"],
+                columns["spans"],
+                columns.get("key") or [None] * len(columns["spans"]),
+                strict=True,
+            )
+        ]
+        stored = self.database.rows(query, *self.id_range(shard))
+        if self.options.key_field and not scanned.row.has_keys:
+            # Such keys are values, which a scan does not read, and may have records to themselves.
+            samples, bare = stored[: scanned.row.samples], layout_id(())
+            stored[: len(samples)] = [(*found[:2], None) for found in samples if found[0] != bare]
+        return then == now and records == stored
 
     @cached_property
     def _scanned_fields(self) -> dict[Field, int]:
         rows = self.database.rows("SELECT field, samples FROM field_totals")
-        return {self._parse_field(text): samples for text, samples in rows}
-
-    def layout(self, identifier: int) -> Layout:
-        layout = self._layouts.get(identifier)
-        if layout is None:
-            if len(self._layouts) >= _CACHED_LAYOUTS:
-                self._layouts.clear()
-            layout = tuple(map(self._in_common_shape, self._load_layout(identifier)))
-            self._layouts[identifier] = layout
-        return layout
-
-    def samples_by_layout(self) -> dict[int, int]:
-        query = "SELECT layout, sum(samples) FROM layout_uses WHERE samples GROUP BY layout"
-        return dict(self.database.rows(query))
+        return {self.parse_field(text): samples for text, samples in rows}
 
     @cached_property
-    def class_names(self) -> list[Field]:
-        """Each list of names that some shard gives to the numbers of a label."""
-        rows = self.database.rows(
-            "SELECT DISTINCT layout FROM parts WHERE json_extract(field, '$[1]') = ?",
-            Kind.CLASSES,
-        )
-        return [part.field for (at,) in rows for part in self.layout(at) if part.field]
+    def _reconciled(self) -> Mapping[Field, Field]:
+        found: dict[Field, Field] = {}
+        query = "SELECT DISTINCT format FROM shard_files WHERE samples AND has_reader"
+        for (name,) in self.database.rows(query):
+            found |= format_named(name).reconcile(self._scanned_fields)
+        return found
+
+    def _field_list(self, blob: int) -> list[Field]:
+        fields = self._field_lists.get(blob)
+        if fields is None:
+            if len(self._field_lists) >= _CACHED_FIELD_LISTS:
+                self._field_lists.clear()
+            scanned = scans.parse_fields(self.blob(blob))
+            fields = self._field_lists[blob] = [self._reconciled.get(f, f) for f in scanned]
+        return fields
+
+    # Columns
 
     @cached_property
-    def classes(self) -> dict[tuple[str, ...], list[tuple[str, ...]]]:
-        """For a label, each list of names that some shard gives to its numbers."""
-        classes: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-        for field in self.class_names:
-            classes.setdefault(field.name, []).append(tuple(map(str, field.dim_names)))
-        return classes
+    def tables(self) -> list[Attached]:
+        """The attached ones, with whole locations."""
+        rows = self.database.rows("SELECT description FROM attached_tables ORDER BY position")
+        try:
+            whole = partial(locations.join, self.folder)
+            return [Attached.from_json(text).relocated(whole) for (text,) in rows]
+        except (ValueError, TypeError):
+            raise self.database.damaged("a table's description is unreadable") from None
+
+    @cached_property
+    def column_tables(self) -> list[ColumnTable]:
+        return column_tables(self.options, self.tables)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """Those that the `samples` view has besides its own, each with where it comes from."""
+        attached = {name: table.label for table in self.tables for name in table.names}
+        return self.options.stored_columns | attached
+
+    def column_values(self, shard: int, column: int) -> list[Any]:
+        """Of one of `options.stored_columns`, as they are stored."""
+        query = f"SELECT c{column} FROM column_values WHERE id BETWEEN ? AND ? ORDER BY id"
+        return [value for (value,) in self.database.rows(query, *self.id_range(shard))]
 
     def empty_columns(self) -> list[str]:
         """The columns that are NULL for every sample."""
@@ -174,7 +193,7 @@ class Catalog:
 
     @cached_property
     def value_kinds(self) -> dict[str, dict[ValueKind, KindCount]]:
-        """What each column holds. Shards that were scanned for format 1 do not say."""
+        """What each column holds, as far as the shards' entries say."""
         names = self.options.stored_columns
         counts = [
             (name, kinds, row.name)
@@ -190,322 +209,3 @@ class Catalog:
                 known = totals[name].get(kind, KindCount(0, example, place))
                 totals[name][ValueKind(kind)] = known._replace(samples=known.samples + samples)
         return totals
-
-    @cached_property
-    def tables(self) -> list[Attached]:
-        """The attached ones, with whole locations."""
-        if self.database.version == 1:
-            return []
-        rows = self.database.rows("SELECT description FROM attached_tables ORDER BY position")
-        try:
-            whole = partial(locations.join, self._folder)
-            return [Attached.from_json(text).relocated(whole) for (text,) in rows]
-        except (ValueError, TypeError):
-            raise self.database.damaged("a table's description is unreadable") from None
-
-    @property
-    def columns(self) -> dict[str, str]:
-        """Those that the `samples` view has besides its own, each with where it comes from."""
-        attached = {name: table.label for table in self.tables for name in table.names}
-        return self.options.stored_columns | attached
-
-    @property
-    def is_downloaded(self) -> bool:
-        return locations.is_url(self._folder)
-
-    @property
-    def can_be_extended(self) -> bool:
-        """Whether the next build can start as a copy of this file."""
-        return self.database.version == FORMAT_VERSION
-
-    def is_original(self) -> bool:
-        """Whether this is the very file that was written, and not a copy. Format 1 cannot tell."""
-        return bool(self.setting("home") == str(self.database.status().st_ino))
-
-    # Shards
-
-    @cached_property
-    def starts(self) -> Integers:
-        """The number of each shard's first sample, and then the number of samples."""
-        return self.arrays.starts
-
-    @property
-    def shard_count(self) -> int:
-        return len(self.starts) - 1
-
-    def place(self, numbers: Integers) -> tuple[Integers, Integers]:
-        """The shard and row of each sample."""
-        shards = self.starts.searchsorted(numbers, "right") - 1
-        return shards, numbers - self.starts[shards]
-
-    def shards(self) -> list[ShardRow]:
-        """All of them in order, with those that were skipped."""
-        shards = self._all_shards or list(self._shards_where("1").values())
-        if len(shards) <= _MOST_KEPT_SHARDS:
-            self._all_shards = shards
-        return list(shards)
-
-    def shard(self, number: int) -> ShardRow:
-        row = self._shards_where("id = ?", self.id_of(number)).get(number)
-        if row is None:
-            raise self.database.damaged(f"shard {number} has no entry")
-        return row
-
-    def shard_named(self, name: str) -> int | None:
-        return next(iter(self._shards_where("name = CAST(? AS TEXT)", text_parameter(name))), None)
-
-    def has_keys(self, row: ShardRow) -> bool:
-        """Whether a shard's samples have keys of their own, rather than SHARD/ROW."""
-        return FORMATS[row.format].has_keys or bool(self.options.key_field)
-
-    def skipped_shards(self) -> list[ShardRow]:
-        return list(self._shards_where("error IS NOT NULL").values())
-
-    def location(self, row: ShardRow) -> str:
-        """A shard's whole location, which its row holds relative to the index."""
-        return locations.join(self._folder, row.location)
-
-    @cached_property
-    def has_remote_shards(self) -> bool:
-        query = "SELECT 1 FROM shard_files WHERE location LIKE '%://%' LIMIT 1"
-        return locations.is_url(self._folder) or bool(self.database.rows(query))
-
-    def extent(self, shard: int, offset: int) -> Extent:
-        """The extent that holds an offset of a shard."""
-        found = self.database.rows(
-            "SELECT start, size, method, offset, length, detail, seal FROM extents "
-            "WHERE shard = ? AND start <= ? ORDER BY start DESC LIMIT 1",
-            self.id_of(shard),
-            offset,
-        )
-        if not found or row_seal(found[0][:-1]) != found[0][-1]:
-            raise self.database.damaged(f"an extent of {self.shard(shard).name} fails its checksum")
-        return Extent(*found[0][:-1])
-
-    @cached_property
-    def has_readers(self) -> bool:
-        return bool(self.arrays.has_reader.any())
-
-    def scan(self, shard: int) -> Scan:
-        """Of a shard that has a reader, with its fields as the whole index gives them."""
-        arrays = dict(np.load(io.BytesIO(self.extent(shard, -1).detail)))
-        counts = json.loads(arrays.pop("").tobytes())
-        fields = {self._parse_field(text): count for text, count in counts}
-        fields = {self._widened.get(field, field): count for field, count in fields.items()}
-        return Scan(self.shard(shard).samples, fields, arrays=arrays)
-
-    def fields_of(self, shard: int) -> set[Field]:
-        if self.arrays.has_reader[shard]:
-            return set(self.scan(shard).fields)
-        layouts = self.sample_layouts(shard).values()
-        return {part.field for layout in layouts for part in layout if part.field}
-
-    def hashes(self, shard: int) -> bytes | None:
-        found = self.database.rows("SELECT digests FROM hashes WHERE shard = ?", self.id_of(shard))
-        return found[0][0] if found else None
-
-    def column_values(self, shard: int, column: int) -> list[Any]:
-        """Of one of `options.stored_columns`, as they are stored."""
-        query = f"SELECT c{column} FROM column_values WHERE id BETWEEN ? AND ? ORDER BY id"
-        return [value for (value,) in self.database.rows(query, *self.id_range(shard))]
-
-    def agrees_with(self, shard: int, scanned: Scanned) -> bool:
-        """Whether a new scan of a shard puts every sample and member where the index does."""
-        then, now = ((r.samples, r.grid_layout, r.grid) for r in (self.shard(shard), scanned.row))
-        query = "SELECT layout, spans, key FROM records WHERE id BETWEEN ? AND ? ORDER BY id"
-        records = [
-            record
-            for _, columns in scanned.records
-            for record in zip(
-                columns["layout"],
-                columns["spans"],
-                columns.get("key") or [None] * len(columns["spans"]),
-                strict=True,
-            )
-        ]
-        stored = self.database.rows(query, *self.id_range(shard))
-        if self.options.key_field and not FORMATS[scanned.row.format].has_keys:
-            # Such keys are values, which a scan does not read, and may have records to themselves.
-            samples, bare = stored[: scanned.row.samples], layout_id(())
-            stored[: len(samples)] = [(*found[:2], None) for found in samples if found[0] != bare]
-        return then == now and records == stored
-
-    # Samples
-
-    def spans(
-        self, shards: Integers, rows: Integers, *, with_keys: bool
-    ) -> tuple[list[Placed], list[str | None]]:
-        """Where every part of these samples lies, and their keys where they have their own."""
-        return placed_spans(self, shards, rows, with_keys=with_keys)
-
-    def sample_record(self, number: int) -> tuple[int, int, int, list[int], str | None] | None:
-        return sample_record(self, number)
-
-    def keys(self, shard: int, rows: range) -> list[bytes]:
-        """For a shard whose samples have keys of their own."""
-        keys = self.database.rows(
-            "SELECT CAST(coalesce(alias, key) AS BLOB) FROM records "
-            "WHERE id BETWEEN ? AND ? ORDER BY id",
-            *self.id_range(shard, rows),
-        )
-        if len(keys) != len(rows):
-            raise self.database.damaged("records are missing")
-        return [key for (key,) in keys]
-
-    def with_key(self, key: str) -> list[tuple[int, int]]:
-        """Shard and row of every record with this key, whether or not it is a sample."""
-        path = normalise(key)
-        found = self.database.rows(
-            "SELECT id, coalesce(alias, key) FROM records "
-            "WHERE folder = ? AND key = CAST(? AS TEXT)",
-            folder_hash(folder_of(path)),
-            text_parameter(path),
-        )
-        written = key.removeprefix("./")
-        return [self.shard_and_row(at) for at, stored in found if stored in (key, written)]
-
-    def sample_layouts(self, shard: int) -> dict[int, Layout]:
-        """All the parts that a shard's samples have, by the layout of their records."""
-        grids, has_records = self.arrays.grid_layouts, self.arrays.has_records
-        shared = self.layout(int(grids[shard])) if grids[shard] else ()
-        if not has_records[shard]:
-            return {0: shared}
-        used = self.database.rows(
-            "SELECT layout FROM layout_uses WHERE shard = ? AND samples AND layout <> ?",
-            self.id_of(shard),
-            int(grids[shard]),
-        )
-        return {layout: shared + self.layout(layout) for (layout,) in used}
-
-    def rows_with_layouts(self, shard: int, rows: range, layouts: list[int]) -> Integers:
-        found = self.database.rows(
-            "SELECT id FROM records "
-            "WHERE id BETWEEN ? AND ? AND layout IN (SELECT value FROM json_each(?))",
-            *self.id_range(shard, rows),
-            json.dumps(layouts),
-        )
-        return np.array(found, np.int64).reshape(-1) & ROW_MASK
-
-    # Records
-
-    def records(self, shard: int, rows: Sequence[int]) -> list[Record]:
-        ids = json.dumps([self.id_of(shard) << ROW_BITS | row for row in rows])
-        return self.records_where("id IN (SELECT value FROM json_each(?))", ids)
-
-    def records_from(self, shard: int, row: int) -> Iterator[list[Record]]:
-        """The rest of a shard's records, a few thousand at a time."""
-        first, last = self.id_range(shard)
-        condition = f"id BETWEEN ? AND ? ORDER BY id LIMIT {_RECORDS_PER_QUERY}"
-        while records := self.records_where(condition, first + row, last):
-            yield records
-            row = records[-1].row + 1
-
-    # For the other modules of this package
-
-    @property
-    def ids(self) -> Integers:
-        return self.arrays.ids
-
-    def id_of(self, shard: int) -> int:
-        return int(self.arrays.ids[shard])
-
-    def id_range(self, shard: int, rows: range = range(ROW_MASK + 1)) -> tuple[int, int]:
-        """The first and last record id of some rows of a shard."""
-        base = self.id_of(shard) << ROW_BITS
-        return base | rows[0], base | rows[-1]
-
-    def record_id(self, record: Record) -> int:
-        return self.id_of(record.shard) << ROW_BITS | record.row
-
-    def shard_and_row(self, record: int) -> tuple[int, int]:
-        return self._number_of(record >> ROW_BITS), record & ROW_MASK
-
-    def records_where(self, condition: str, *parameters: Any) -> list[Record]:
-        query = f"SELECT {RECORD_COLUMNS} FROM records WHERE {condition}"
-        return [parse_record(self, *row) for row in self.database.rows(query, *parameters)]
-
-    @cached_property
-    def arrays(self) -> ShardArrays:
-        rows = self.database.rows(
-            "SELECT id, samples, coalesce(grid_layout, 0), has_sample_records, "
-            "EXISTS (SELECT 1 FROM extents WHERE shard = id AND start = -1), "
-            "size / max(samples, 1) "
-            f"FROM shard_files ORDER BY {self._order}"
-        )
-        try:
-            ids, samples, *others = np.array(rows, np.int64).reshape(-1, 6).T
-        except (TypeError, ValueError, OverflowError):
-            raise self.database.damaged("a shard's entry is unreadable") from None
-        sealed = samples.tolist() + ([] if self._order == "id" else ids.tolist())
-        if row_seal(sealed) != self.setting("counts_seal"):
-            raise self.database.damaged("its sample counts fail their checksum")
-        starts = np.concatenate([[0], np.cumsum(samples)])
-        return ShardArrays(ids.copy(), starts, *others)
-
-    @cached_property
-    def only_grid(self) -> int:
-        """The layout of a grid that is all there is to every shard, or else 0."""
-        grids, has_records = self.arrays.grid_layouts, self.arrays.has_records
-        return int(grids[0]) if len(set(grids.tolist())) == 1 and not has_records.any() else 0
-
-    @cached_property
-    def plain_arrays(self) -> tuple[memoryview, memoryview, memoryview]:
-        """Ids, starts and grid layouts, as Python's integers: the quickest way to a single one."""
-        return self.arrays.ids.data, self.arrays.starts.data, self.arrays.grid_layouts.data
-
-    @cached_property
-    def _order(self) -> str:
-        return "id" if self.database.version == 1 else "position"
-
-    @cached_property
-    def _numbers_by_id(self) -> dict[int, int]:
-        return {shard: number for number, shard in enumerate(self.ids.tolist())}
-
-    def _number_of(self, shard: int) -> int:
-        if 0 <= shard < len(self.ids) and self.ids[shard] == shard:  # as after a first build
-            return shard
-        if shard not in self._numbers_by_id:
-            raise self.database.damaged("a record belongs to no shard")
-        return self._numbers_by_id[shard]
-
-    @cached_property
-    def _folder(self) -> str:
-        if self._given_folder:
-            return self._given_folder
-        real, beside_link = self.path.resolve().parent, self.path.parent.resolve()
-        if real != beside_link:  # in a Hugging Face cache, the shards are beside the link
-            first = self.database.rows("SELECT location FROM shard_files LIMIT 1")
-            if first and (beside_link / first[0][0]).exists():
-                return str(beside_link)
-        return str(real)
-
-    def _shards_where(self, condition: str, *parameters: Any) -> dict[int, ShardRow]:
-        columns = FORMAT_1_SHARD_COLUMNS if self._order == "id" else SHARD_COLUMNS
-        query = (
-            f"SELECT id, seal, {columns} FROM shard_files WHERE {condition} ORDER BY {self._order}"
-        )
-        found = {}
-        for shard, seal, *values in self.database.rows(query, *parameters):
-            if row_seal(values) != seal:
-                raise self.database.damaged(f"the entry of shard {shard} fails its checksum")
-            found[self._number_of(shard)] = ShardRow(*values)
-        return found
-
-    def _load_layout(self, identifier: int) -> Layout:
-        rows = self.database.rows(
-            "SELECT field, suffix, mode, header FROM parts WHERE layout = ? ORDER BY position",
-            identifier,
-        )
-        layout = tuple(Part(text and self._parse_field(text), *rest) for text, *rest in rows)
-        try:
-            if layout_id(layout) == identifier:
-                return layout
-        except TypeError:
-            pass
-        raise self.database.damaged(f"layout {identifier} fails its checksum")
-
-    def _parse_field(self, text: str) -> Field:
-        try:
-            return Field.from_json(text)
-        except (ValueError, TypeError):
-            raise self.database.damaged("a field's description is unreadable") from None

@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from indexer.database.catalog import Catalog
-from indexer.database.query import run_query
+from indexer.database.query import ReasonToStop, run_query
 from indexer.database.rows import quoted
-from indexer.database.stopping import ReasonToStop
 from indexer.errors import QueryError
 from indexer.names import to_bytes
 

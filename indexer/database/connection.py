@@ -14,11 +14,11 @@ from urllib.parse import quote
 import xxhash
 
 from indexer.database.forking import fork_gate
-from indexer.database.holds import hold
 from indexer.database.rows import APPLICATION_ID, FORMAT_VERSION
 from indexer.errors import IndexFileError, StaleIndexError, reason
 from indexer.names import SIDE_FOLDER, to_bytes, to_text
 from indexer.storage.local import State, state_of
+from indexer.storage.locks import hold
 from indexer.storage.pool import Descriptor
 
 SQLITE_MAGIC = b"SQLite format 3\0"
@@ -50,6 +50,10 @@ def text_parameter(text: str) -> str | bytes:
 
 class NewerIndexError(IndexFileError):
     """The index is sound, but from a later tdfs."""
+
+
+class OlderIndexError(IndexFileError):
+    """The index has to be opened through `upgrade.open_catalog`."""
 
 
 class DamagedIndexError(IndexFileError):
@@ -101,9 +105,9 @@ class Connection:
     _state: State
     _first: bytes
 
-    def __init__(self, path: Path, shown: Path) -> None:
+    def __init__(self, path: Path, shown: Path, oldest: int) -> None:
         try:
-            while not self._open(path, shown):
+            while not self._open(path, shown, oldest):
                 self.close()
         except (OSError, sqlite3.Error) as error:
             raise IndexFileError(f"cannot open the index: {reason(error)}", index=shown) from None
@@ -133,12 +137,12 @@ class Connection:
     def close(self) -> None:
         self.sqlite.close()
 
-    def _open(self, path: Path, shown: Path) -> bool:
+    def _open(self, path: Path, shown: Path, oldest: int) -> bool:
         """False if a refresh replaced the file between the two openings."""
         self.file = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         status = os.fstat(self.file.fd)
         self._state, self._first = state_of(status), self._head()
-        self.version = _format_version(self._first, shown)
+        _check_format(self._first, shown, oldest)
         self.sqlite = sqlite3.connect(uri(path), uri=True, check_same_thread=False)
         return os.path.samestat(status, os.stat(path))
 
@@ -146,7 +150,7 @@ class Connection:
         return os.pread(self.file.fd, _FIRST_PAGES_BYTES, 0)
 
 
-def _format_version(head: bytes, shown: Path) -> int:
+def _check_format(head: bytes, shown: Path, oldest: int) -> None:
     if not is_index(head):
         what = "another program's database" if head.startswith(SQLITE_MAGIC) else "not SQLite"
         raise IndexFileError(f"not a tdfs index (it is {what})", index=shown)
@@ -158,28 +162,32 @@ def _format_version(head: bytes, shown: Path) -> int:
             index=shown,
             remedy="Upgrade tdfs, or index to another file with -o.",
         )
-    return version
+    if version < oldest:
+        raise OlderIndexError(f"the index is in the older format {version}", index=shown)
 
 
 class Database:
     """The SQLite file of one build: the one that `path` holds now, or the one with `build_id`.
 
-    No refresh removes the build while this object lives.
+    No refresh removes the build while this object lives. `copy` is the file that stands in for an
+    index that could not be upgraded where it is.
     """
 
-    def __init__(self, path: Path, build_id: str | None = None) -> None:
-        self.path = path
+    oldest_format = FORMAT_VERSION
+
+    def __init__(self, path: Path, build_id: str | None = None, copy: Path | None = None) -> None:
+        self.path, self.copy, self._file = path, copy, copy or path
         self._lock = threading.Lock()
         self._connection: Connection | None = None
         self._held: Descriptor | None = None  # outlasts `close`, since a later read opens it again
         _live.add(self)
         if build_id is None:
             with fork_gate():
-                build_id = self._share(Connection(path, path)).build_id
+                build_id = self._share(Connection(self._file, path, self.oldest_format)).build_id
         else:  # as when it is unpickled, which may be long before its first read
             with suppress(OSError):
-                self._held = Descriptor(os.open(pinned_path(path, build_id), os.O_RDONLY))
-                hold(self._held)
+                self._held = Descriptor(os.open(pinned_path(self._file, build_id), os.O_RDONLY))
+                hold(self._held.fd)
         self.build_id = build_id
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -187,15 +195,14 @@ class Database:
             with fork_gate():
                 self._connection.close()
 
-    @property
-    def version(self) -> int:
-        """Of the index format."""
-        with fork_gate(), self._lock:
-            return self._shared().version
-
     def status(self) -> os.stat_result:
         with fork_gate(), self._lock:
             return os.fstat(self._shared().file.fd)
+
+    def is_original(self) -> bool:
+        """Whether this is the very file that was written, and not a copy."""
+        home = self.rows("SELECT value FROM settings WHERE name = 'home'")
+        return home == [(str(self.status().st_ino),)]
 
     def rows(self, sql: str, *parameters: Any) -> list[Any]:
         with fork_gate(), self._lock:
@@ -217,7 +224,9 @@ class Database:
         failure: Exception | None = None
         for path in filter(Path.exists, self.paths()):
             try:
-                connection = Connection(path, self.path)
+                connection = Connection(path, self.path, self.oldest_format)
+            except OlderIndexError:
+                continue
             except IndexFileError as error:
                 failure = failure or error
                 continue
@@ -227,8 +236,8 @@ class Database:
         raise failure or self.gone()
 
     def paths(self) -> Iterator[Path]:
-        yield self.path
-        yield pinned_path(self.path.resolve(), self.build_id)
+        yield self._file
+        yield pinned_path(self._file.resolve(), self.build_id)
 
     def close(self) -> None:
         with fork_gate(), self._lock:
@@ -244,9 +253,6 @@ class Database:
 
     def check_whole(self, copy: Callable[[bytes], object] = len) -> None:
         """Raises unless the file is as it was written. `copy` is given all of it on the way."""
-        if self.version == 1:  # which has no checksum
-            self.check_pages(deep=False)
-            return
         stored = self.rows("SELECT digest, commits FROM checksum")
         with fork_gate(), closing(self.connect()) as connection:
             digest = file_checksum(connection.sqlite, connection.file.fd, copy)
@@ -271,7 +277,7 @@ class Database:
         return self._connection or self._share(self.connect())
 
     def _share(self, connection: Connection) -> Connection:
-        hold(connection.file)
+        hold(connection.file.fd)
         connection.cursor.execute("BEGIN")  # takes no lock, and spares each query its own
         self._connection, self._held = connection, connection.file
         return connection

@@ -7,6 +7,8 @@ first query. So each thread holds a gate of its own around its calls, and a fork
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 STEPS_BETWEEN_PAUSES = 100_000  # of SQLite's virtual machine: a few milliseconds
 
@@ -34,6 +36,17 @@ def pause_for_forks() -> int:
         with _forking:
             gate.acquire()
     return 0
+
+
+@contextmanager
+def outside_the_gate() -> Iterator[None]:
+    """For a function that SQLite calls, while it waits for threads that have gates of their own."""
+    gate = fork_gate()
+    gate.release()
+    try:
+        yield
+    finally:
+        gate.acquire()
 
 
 def _take_gates() -> None:

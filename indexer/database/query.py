@@ -1,30 +1,28 @@
-"""Users' own SQL, which can only read."""
+"""Users' own SQL, which can only read.
+
+It runs on a connection of its own, so that a slow query holds up no reader. There a view of just
+the columns that it names stands in for `samples`.
+"""
 
 import sqlite3
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain, islice
-from types import MappingProxyType
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from indexer.database.catalog import Catalog
+from indexer.database.column_sql import BUILT_IN_COLUMNS, samples_view
 from indexer.database.connection import Connection
 from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
-from indexer.database.quoting import quoted_strings, with_large_integers_as_text
-from indexer.database.rows import ValueKind, quoted, stored_integer
-from indexer.database.samples_view import samples_view
-from indexer.database.stopping import ReasonToStop, stoppable
+from indexer.database.quoting import columns_named, quoted_strings, with_large_integers_as_text
+from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import QueryError, TdfsWarning
-from indexer.schema import Integers
 
 Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
-KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]  # each computed from a sample's key
-NumberColumns: TypeAlias = Mapping[str, Callable[[int], Any]]  # and these from its number
-NO_COLUMNS: Mapping[str, Any] = MappingProxyType({})
+ReasonToStop: TypeAlias = Callable[[], str | None]  # None while the query may go on
 
 _ALLOWED = {
     sqlite3.SQLITE_SELECT,
@@ -36,6 +34,28 @@ _ALLOWED_PRAGMAS = ("table_info", "table_xinfo", "table_list", "user_version", "
 _ROWS_PER_FETCH = 4096
 _ROWS_OF_EARLY_FETCHES = (64, 64, 128, 256, 512, 1024, 2048)
 _LARGE_INTEGER_DIGITS = 19
+_SECONDS_BETWEEN_CHECKS = 0.05
+_LONGEST_VALUE = 64 << 20  # SQLite cannot be interrupted while it makes one
+
+
+class Computed(NamedTuple):
+    """A column that Python gives. In `sql`, `{function}` stands for it, and `{key}` for the key."""
+
+    function: Callable[[Any], Any]
+    sql: str
+
+    @classmethod
+    def from_key(cls, function: Callable[[bytes], Any]) -> "Computed":
+        return cls(function, "{function}(CAST({key} AS BLOB))")
+
+    @classmethod
+    def from_number(cls, function: Callable[[int], Any]) -> "Computed":
+        return cls(function, "{function}({number})")
+
+    @classmethod
+    def size(cls, function: Callable[[int], int]) -> "Computed":
+        """The function is asked, by number, about the samples whose size the index lacks."""
+        return cls(function, "coalesce({size}, {function}({number}))")
 
 
 class Result(NamedTuple):
@@ -51,31 +71,32 @@ def run_query(
     sql: str,
     parameters: Parameters = (),
     *,
-    functions: Mapping[str, Callable[[Any], Any]] = NO_COLUMNS,
+    computed: Mapping[str, Computed] = {},
     must_compile: str | None = None,
     stop: ReasonToStop | None = None,
 ) -> Iterator[Result]:
-    """On a connection of its own, so that a slow query holds up no reader.
-
-    `stop` is for a query that someone is watching, who also gets the first rows sooner.
-    """
+    """`stop` is for a query that someone is watching, who also gets the first rows sooner."""
     sql, parameters = _with_stored_integers(catalog, sql, parameters)
-    options = catalog.options
-    with fork_gate():
-        connection = catalog.database.connect()
-    database, sizes = connection.sqlite, iter(_ROWS_OF_EARLY_FETCHES if stop else ())
+    named = columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
+    computed = {name: column for name, column in computed.items() if name in named}
+    calls = {
+        name: column.sql.replace("{function}", f"computed_{at}")
+        for at, (name, column) in enumerate(computed.items())
+    }
+    view = samples_view(catalog.column_tables, {"number", *named}, calls)
+    failures: list[BaseException] = []
     with ExitStack() as stack:
-        stack.callback(_close, connection)
+        connection = stack.enter_context(own_connection(catalog))
+        database, sizes = connection.sqlite, iter(_ROWS_OF_EARLY_FETCHES if stop else ())
+        guard = partial(explaining, catalog, connection, failures)
         if stop:
-            with fork_gate():
-                stack.enter_context(stoppable(database, catalog.path, stop))
-        with _explaining(catalog, connection):
-            if connection.version == 1:  # whose own view can take minutes over `label = 3`
-                database.execute(f"CREATE TEMP VIEW samples AS {samples_view(options)}")
-            for name, function in functions.items():
-                database.create_function(name, 1, function, deterministic=True)
+            stack.enter_context(_stoppable(database, catalog.path, stop))
+        with guard():
+            for at, column in enumerate(computed.values()):
+                function = _keeping(failures, column.function)
+                database.create_function(f"computed_{at}", 1, function, deterministic=True)
+            database.execute(f"CREATE TEMP VIEW samples AS {view}")
             database.set_authorizer(_authorise)
-            database.set_progress_handler(pause_for_forks, STEPS_BETWEEN_PAUSES)
             if must_compile:
                 database.execute(f"EXPLAIN {must_compile}", parameters).close()
             _check_quotes(catalog, sql, partial(_compiles, database, parameters))
@@ -83,10 +104,50 @@ def run_query(
         stack.callback(_close, cursor)
 
         def next_rows() -> list[Any]:
-            with _explaining(catalog, connection):
+            with guard():
                 return cursor.fetchmany(next(sizes, _ROWS_PER_FETCH))
 
         yield Result([column[0] for column in cursor.description or ()], iter(next_rows, []))
+
+
+@contextmanager
+def own_connection(catalog: Catalog) -> Iterator[Connection]:
+    with fork_gate():
+        connection = catalog.database.connect()
+        connection.sqlite.set_progress_handler(pause_for_forks, STEPS_BETWEEN_PAUSES)
+    try:
+        yield connection
+    finally:
+        _close(connection)
+
+
+@contextmanager
+def explaining(
+    catalog: Catalog, connection: Connection, failures: Sequence[BaseException] = ()
+) -> Iterator[None]:
+    """Around calls into SQLite. `failures` are those of functions that it called."""
+    try:
+        with fork_gate():
+            yield
+    except (sqlite3.Error, UnicodeEncodeError, OverflowError) as error:
+        code = getattr(error, "sqlite_errorcode", None)
+        if failures:
+            raise failures[0] from None
+        if code == sqlite3.SQLITE_INTERRUPT:
+            raise KeyboardInterrupt from None
+        if code == sqlite3.SQLITE_FULL:
+            cause = "the query needs more room than the temporary folder has; set TMPDIR to another"
+            raise QueryError(f"{catalog.path}: {cause}") from None
+        if code != sqlite3.SQLITE_CORRUPT:
+            raise QueryError(f"{catalog.path}: {_explain(error, catalog)}") from None
+        if connection.is_unchanged():
+            raise catalog.database.damaged(error) from None
+    if not connection.is_unchanged():
+        raise catalog.database.gone()
+
+
+def no_such_column(catalog: Catalog, name: str, hint: str = "") -> QueryError:
+    return QueryError(f"{catalog.path}: no such column: {name}. {_columns(catalog)}{hint}")
 
 
 def _close(opened: Connection | sqlite3.Cursor) -> None:
@@ -94,72 +155,44 @@ def _close(opened: Connection | sqlite3.Cursor) -> None:
         opened.close()
 
 
-def query_dicts(
-    catalog: Catalog, sql: str, parameters: Parameters = ()
-) -> Iterator[dict[str, Any]]:
-    """Each row by the names of its columns. A second column called `a` is `a_2`."""
-    from sqlite_utils.utils import dedupe_keys
+def _keeping(failures: list[BaseException], function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """sqlite3 says only that a function failed, and not how."""
 
-    with run_query(catalog, sql, parameters) as result:
-        names = dedupe_keys(result.names)
-        yield from (
-            dict(zip(names, row, strict=True)) for row in chain.from_iterable(result.chunks)
-        )
+    def call(argument: Any) -> Any:
+        try:
+            return function(argument)
+        except BaseException as error:
+            failures.append(error)
+            raise
 
-
-def matching_numbers(
-    catalog: Catalog,
-    condition: str,
-    parameters: Parameters = (),
-    extra: KeyColumns = NO_COLUMNS,
-    added: NumberColumns = NO_COLUMNS,
-    stop: ReasonToStop | None = None,
-) -> Iterator[Integers]:
-    """The samples for which a condition on the `samples` view holds, in chunks and in no order."""
-    query = f"SELECT number FROM {_samples_with(extra, added)} WHERE"
-    functions: dict[str, Any] = {f"added_{at}": read for at, read in enumerate(added.values())}
-    functions |= extra
-    # Only one whole condition makes sense both with brackets and without.
-    bare, bracketed = f"{query} {condition}", f"{query} ({condition}\n)"  # it may end in a comment
-    with run_query(
-        catalog, bracketed, parameters, functions=functions, must_compile=bare, stop=stop
-    ) as result:
-        for rows in result.chunks:
-            yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
+    return call
 
 
-def column_chunks(
-    catalog: Catalog, name: str, extra: KeyColumns = NO_COLUMNS
-) -> Iterator[tuple[Integers, Sequence[Any]]]:
-    """Sample numbers, and their values in a column of the `samples` view."""
-    query = f"SELECT number, samples.{quoted(name)} FROM {_samples_with(extra)}"
-    with run_query(catalog, query, functions=extra) as result:
-        for rows in result.chunks:
-            numbers, values = zip(*rows, strict=True)
-            yield np.array(numbers), values
+@contextmanager
+def _stoppable(database: sqlite3.Connection, index: Path, why: ReasonToStop) -> Iterator[None]:
+    """A statement within ends in a `QueryError` as soon as `why` gives a reason."""
+    is_over, reason = threading.Event(), None
 
+    def watch() -> None:
+        nonlocal reason
+        # Again and again, since an interrupt that comes between two statements is lost.
+        while not is_over.wait(_SECONDS_BETWEEN_CHECKS):
+            if reason := reason or why():
+                database.interrupt()
 
-def key_chunks(catalog: Catalog, size: int) -> Iterator[tuple[Integers, Sequence[bytes]]]:
-    """Sample numbers and their keys, `size` at a time."""
-    with run_query(catalog, "SELECT number, CAST(key AS BLOB) FROM samples") as result:
-        everything = chain.from_iterable(result.chunks)
-        while rows := list(islice(everything, size)):
-            yield np.array([number for number, _ in rows]), [key for _, key in rows]
-
-
-def one_key_of_each_folder(catalog: Catalog) -> Iterator[tuple[str, str]]:
-    """With its shard's name."""
-    # `rtrim` takes off every character but `/`, which leaves the key's folder.
-    query = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
-    with run_query(catalog, query) as result:
-        yield from chain.from_iterable(result.chunks)
-
-
-def _samples_with(extra: KeyColumns, added: NumberColumns = NO_COLUMNS) -> str:
-    """The `samples` view. `extra` hides its columns."""
-    computed = "".join(f"{name}(CAST(key AS BLOB)) AS {name}, " for name in map(quoted, extra))
-    computed += "".join(f"added_{at}(number) AS {quoted(name)}, " for at, name in enumerate(added))
-    return f"(SELECT {computed}* FROM samples) AS samples" if computed else "samples"
+    with fork_gate():
+        database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _LONGEST_VALUE)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    except KeyboardInterrupt:  # which is what an interrupted query raises
+        if reason is None:
+            raise
+        raise QueryError(f"{index}: the query was stopped, because {reason}") from None
+    finally:
+        is_over.set()
+        watcher.join()
 
 
 def _with_stored_integers(
@@ -184,10 +217,7 @@ def _check_quotes(catalog: Catalog, sql: str, compiles: Callable[[str], bool]) -
     strings = list(quoted_strings(sql, compiles)) if '"' in sql and compiles(sql) else []
     for text, is_matched in strings:
         if not is_matched:
-            raise QueryError(
-                f"{catalog.path}: no such column: {text}. {_columns(catalog)} "
-                "Text goes in single quotes."
-            )
+            raise no_such_column(catalog, text, " Text goes in single quotes.")
     if strings:
         warnings.warn(
             f'{catalog.path}: "{strings[0].text}" is no column, so it is taken as text. '
@@ -205,29 +235,8 @@ def _compiles(database: sqlite3.Connection, parameters: Parameters, sql: str) ->
     return True
 
 
-@contextmanager
-def _explaining(catalog: Catalog, connection: Connection) -> Iterator[None]:
-    """Around calls into SQLite."""
-    try:
-        with fork_gate():
-            yield
-    except (sqlite3.Error, UnicodeEncodeError, OverflowError) as error:
-        code = getattr(error, "sqlite_errorcode", None)
-        if code == sqlite3.SQLITE_INTERRUPT:
-            raise KeyboardInterrupt from None
-        if code == sqlite3.SQLITE_FULL:
-            cause = "the query needs more room than the temporary folder has; set TMPDIR to another"
-            raise QueryError(f"{catalog.path}: {cause}") from None
-        if code != sqlite3.SQLITE_CORRUPT:
-            raise QueryError(f"{catalog.path}: {_explain(error, catalog)}") from None
-        if connection.is_unchanged():
-            raise catalog.database.damaged(error) from None
-    if not connection.is_unchanged():
-        raise catalog.database.gone()
-
-
 def _columns(catalog: Catalog) -> str:
-    columns = ", ".join(["number", "shard", "row", "key", "size", *catalog.columns])
+    columns = ", ".join([*BUILT_IN_COLUMNS, *catalog.columns])
     return f"Samples have {columns}; `tdfs attach SOURCE --column NAME=FIELD` makes a field one."
 
 
@@ -252,3 +261,31 @@ def _explain(error: Exception, catalog: Catalog) -> str:
     if text.startswith("no such column"):
         return f"{text}. {_columns(catalog)}"
     return f"bad SQL: {text}"
+
+
+# Until their last users have moved to `Snapshot.columns`.
+
+KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]
+NO_COLUMNS: Mapping[str, Any] = {}
+
+
+def columns_of(catalog: Any) -> Any:
+    from indexer.reading import column_arrays
+
+    return column_arrays.columns_of(catalog)
+
+
+def query_dicts(catalog: Any, *arguments: Any) -> Any:
+    return columns_of(catalog).query_dicts(*arguments)
+
+
+def column_chunks(catalog: Any, *arguments: Any) -> Any:
+    return columns_of(catalog).chunks(*arguments)
+
+
+def matching_numbers(catalog: Any, condition: str, stop: Any) -> Any:
+    return columns_of(catalog).matches(condition, stop=stop)
+
+
+def one_key_of_each_folder(catalog: Any) -> Any:
+    return columns_of(catalog).one_key_of_each_folder()

@@ -5,7 +5,8 @@ sample. A name in `backticks` has no such second meaning, which is how the two a
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from indexer.database.rows import stored_integer
@@ -22,6 +23,8 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _MATCHES = {"=", "==", "!=", "<>", "is", "like", "glob", "regexp", "match"}
+_BEFORE_A_STAR = {"select", "distinct", "all", ",", "."}  # that is no multiplication
+_QUOTES = re.compile("[\"'`]")  # which a quoted name has doubled
 _NOT_COLUMNS = {"null", "true", "false", "end", "not"}
 
 
@@ -62,6 +65,16 @@ def quoted_strings(sql: str, compiles: Callable[[str], bool]) -> Iterator[Quoted
     lists = _list_openings(tokens)
     for at in strings:
         yield QuotedString(tokens[at].unquoted, _is_matched(tokens, at, lists.get(at)))
+
+
+def columns_named(sql: str, names: Iterable[str]) -> set[str]:
+    """Those that a statement may use. One too many costs only time."""
+    words = ["", *(token.text.lower() for token in _tokens(sql))]
+    is_every_column = (word == "*" and last in _BEFORE_A_STAR for last, word in pairwise(words))
+    if any(is_every_column) or any(word.startswith(("natural", "pragma")) for word in words):
+        return set(names)
+    text = _QUOTES.sub("", sql.lower())
+    return {name for name in names if _QUOTES.sub("", name.lower()) in text}
 
 
 def with_large_integers_as_text(sql: str) -> str:

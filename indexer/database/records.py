@@ -1,20 +1,23 @@
-"""From the index's records and grids to spans, each checked against its seal and its layout."""
+"""The offset tables: from records and grids to spans, each checked against its seal and layout."""
 
 import json
 from bisect import bisect_right
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from indexer.database import spans
-from indexer.database.rows import ROW_BITS
-from indexer.records import Layout, Link, Record
+from indexer.database.connection import Database, text_parameter
+from indexer.database.entries import ShardEntries
+from indexer.database.rows import ROW_BITS, ROW_MASK
+from indexer.names import folder_hash, folder_of, normalise
+from indexer.records import Layout, Link, Part, Record, layout_id
 from indexer.schema import Integers
 
-if TYPE_CHECKING:
-    from indexer.database.catalog import Catalog
-
-RECORD_COLUMNS = "id, key, layout, CAST(spans AS BLOB), mtimes, links"  # for `parse_record`
+_CACHED_LAYOUTS = 4096
+_RECORDS_PER_QUERY = 4096
 # One row of text crosses into Python, however large the batch.
 _SPANS = """
 SELECT group_concat(layout), group_concat(spans), {keys}
@@ -35,7 +38,7 @@ class Placed(NamedTuple):
     sizes: Integers
 
 
-class Grids(NamedTuple):
+class _Grids(NamedTuple):
     """The starts, strides and sizes of the shards that use one layout, loaded as they are read."""
 
     shards: Integers
@@ -43,150 +46,253 @@ class Grids(NamedTuple):
     missing: set[int]
 
 
-def placed_spans(
-    catalog: "Catalog", shards: Integers, rows: Integers, *, with_keys: bool
-) -> tuple[list[Placed], list[str | None]]:
-    """For a batch: one query, and NumPy for the rest."""
-    if grid := catalog.only_grid:
-        places = _grid_spans(catalog, grid, shards, rows)
-        return [Placed(catalog.layout(grid), np.arange(len(rows)), *places)], [None] * len(rows)
-    layouts, numbers, keys = _stored_spans(catalog, shards, rows, with_keys)
-    grids = catalog.arrays.grid_layouts[shards]
-    if _is_constant(grids) and _is_constant(layouts):
-        _require_length(catalog, numbers, len(rows) * _width(catalog, int(layouts[0])))
-        stored, everyone = numbers.reshape(len(rows), -1), np.arange(len(rows))
-        return [_placed(catalog, int(grids[0]), layouts, shards, rows, everyone, stored)], keys
-    alike: dict[tuple[int, int], list[int]] = {}
-    for position, kind in enumerate(zip(grids.tolist(), layouts.tolist(), strict=True)):
-        alike.setdefault(kind, []).append(position)
-    widths = {layout: _width(catalog, layout) for _, layout in alike}
-    ends = np.cumsum(list(map(widths.__getitem__, layouts.tolist())))
-    _require_length(catalog, numbers, ends[-1])
-    placed = []
-    for (grid, layout), positions in alike.items():
-        own = np.array(positions)
-        stored = numbers[ends[own, None] + np.arange(-widths[layout], 0)]
-        placed.append(_placed(catalog, grid, layouts[own], shards[own], rows[own], own, stored))
-    return placed, keys
+class OffsetTables(ShardEntries):
+    """The shards of one build, with the records of their samples and members."""
 
+    def __init__(self, database: Database, folder: str | None) -> None:
+        super().__init__(database, folder)
+        self._layouts: dict[int, Layout] = {}
+        self._grids: dict[int, _Grids] = {}  # by layout
 
-def sample_record(
-    catalog: "Catalog", number: int
-) -> tuple[int, int, int, list[int], str | None] | None:
-    """The shard, row, layout, spans and key of one sample, without NumPy.
+    # Layouts
 
-    None if it has a grid, or a record that is damaged: `placed_spans` deals with both.
-    """
-    ids, starts, grid_layouts = catalog.plain_arrays
-    shard = bisect_right(starts, number) - 1
-    if grid_layouts[shard]:
-        return None
-    row = number - starts[shard]
-    found = catalog.database.rows(_ONE, ids[shard] << ROW_BITS | row)
-    try:
-        ((layout, text, key),) = found
-        return shard, row, layout, spans.unsealed(text, row, layout), key
-    except (ValueError, TypeError, AttributeError):
-        return None
+    def layout(self, identifier: int) -> Layout:
+        layout = self._layouts.get(identifier)
+        if layout is None:
+            if len(self._layouts) >= _CACHED_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[identifier] = self._load_layout(identifier)
+        return layout
 
+    def samples_by_layout(self) -> dict[int, int]:
+        query = "SELECT layout, sum(samples) FROM layout_uses WHERE samples GROUP BY layout"
+        return dict(self.database.rows(query))
 
-def parse_record(
-    catalog: "Catalog",
-    identifier: int,
-    key: str | None,
-    layout: int,
-    text: bytes,
-    mtimes: int | str | None,
-    links: str | None,
-) -> Record:
-    shard, row = catalog.shard_and_row(identifier)
-    try:
-        numbers = spans.unsealed(text, row, layout)
-        times = spans.unpacked_run(mtimes, len(numbers) // 2)
-        linked = {int(at): Link(*to) for at, to in json.loads(links).items()} if links else {}
-    except (ValueError, TypeError, AttributeError):
-        raise catalog.database.damaged(f"record {identifier} fails its checksum") from None
-    return Record(shard, row, key or "", catalog.layout(layout), numbers, times, linked)
+    def sample_layouts(self, shard: int) -> dict[int, Layout]:
+        """All the parts that a shard's samples have, by the layout of their records."""
+        grids, has_records = self.arrays.grid_layouts, self.arrays.has_records
+        shared = self.layout(int(grids[shard])) if grids[shard] else ()
+        if not has_records[shard]:
+            return {0: shared}
+        used = self.database.rows(
+            "SELECT layout FROM layout_uses WHERE shard = ? AND samples AND layout <> ?",
+            self.id_of(shard),
+            int(grids[shard]),
+        )
+        return {layout: shared + self.layout(layout) for (layout,) in used}
 
+    def rows_with_layouts(self, shard: int, rows: range, layouts: list[int]) -> Integers:
+        found = self.database.rows(
+            "SELECT id FROM records "
+            "WHERE id BETWEEN ? AND ? AND layout IN (SELECT value FROM json_each(?))",
+            *self.id_range(shard, rows),
+            json.dumps(layouts),
+        )
+        return np.array(found, np.int64).reshape(-1) & ROW_MASK
 
-def _stored_spans(
-    catalog: "Catalog", shards: Integers, rows: Integers, with_keys: bool
-) -> tuple[Integers, Integers, list[str | None]]:
-    """Each sample's layout, or 0 if it has no record; all their numbers; and their keys."""
-    layouts = np.zeros(len(rows), np.int64)
-    keys: list[str | None] = [None] * len(rows)
-    (recorded,) = catalog.arrays.has_records[shards].nonzero()
-    if not len(recorded):
-        return layouts, layouts[:0], keys
-    ids = catalog.arrays.ids[shards[recorded]] << ROW_BITS | rows[recorded]
-    query = _SPANS_AND_KEYS if with_keys else _SPANS_ALONE
-    ((layout_text, span_text, key_text),) = catalog.database.rows(query, str(ids.tolist()))
-    try:
-        layouts[recorded] = spans.numbers_in(layout_text).reshape(len(ids))
-        if with_keys and len(recorded) == len(rows):
-            keys = json.loads(key_text)
-        elif with_keys:
-            for position, key in zip(recorded.tolist(), json.loads(key_text), strict=True):
-                keys[position] = key
-        return layouts, spans.numbers_in(span_text), keys
-    except (ValueError, TypeError):
-        raise catalog.database.damaged("records are missing or unreadable") from None
+    # Keys
 
+    def keys(self, shard: int, rows: range) -> list[bytes]:
+        """For a shard whose samples have keys of their own."""
+        keys = self.database.rows(
+            "SELECT CAST(coalesce(alias, key) AS BLOB) FROM records "
+            "WHERE id BETWEEN ? AND ? ORDER BY id",
+            *self.id_range(shard, rows),
+        )
+        if len(keys) != len(rows):
+            raise self.database.damaged("records are missing")
+        return [key for (key,) in keys]
 
-def _placed(
-    catalog: "Catalog",
-    grid: int,
-    layouts: Integers,
-    shards: Integers,
-    rows: Integers,
-    positions: Integers,
-    stored: Integers,
-) -> Placed:
-    """For samples with one grid and one layout. `stored` has a row of numbers for each."""
-    parts: Layout = ()
-    blocks = []
-    if grid:
-        parts += catalog.layout(grid)
-        blocks.append(_grid_spans(catalog, grid, shards, rows))
-    if layout := int(layouts[0]):
-        parts += catalog.layout(layout)
-        if (spans.seals(rows, layouts, stored[:, :-1]) != stored[:, -1]).any():
-            raise catalog.database.damaged("a record fails its checksum")
-        blocks.append((stored[:, :-1:2], stored[:, 1::2]))
-    if not blocks:
-        raise catalog.database.damaged("a shard's samples have no fields")
-    if len(blocks) == 1:
-        return Placed(parts, positions, *blocks[0])
-    return Placed(parts, positions, *map(np.hstack, zip(*blocks, strict=True)))
+    def with_key(self, key: str) -> list[tuple[int, int]]:
+        """Shard and row of every record with this key, whether or not it is a sample."""
+        path = normalise(key)
+        found = self.database.rows(
+            "SELECT id, coalesce(alias, key) FROM records "
+            "WHERE folder = ? AND key = CAST(? AS TEXT)",
+            folder_hash(folder_of(path)),
+            text_parameter(path),
+        )
+        written = key.removeprefix("./")
+        return [self.shard_and_row(at) for at, stored in found if stored in (key, written)]
 
+    # Whole records
 
-def _grid_spans(
-    catalog: "Catalog", layout: int, shards: Integers, rows: Integers
-) -> tuple[Integers, Integers]:
-    grids = catalog.grids.get(layout)
-    if grids is None:
-        users = np.flatnonzero(catalog.arrays.grid_layouts == layout)
-        table = np.zeros((3, len(users), len(catalog.layout(layout))), np.int64)
-        grids = catalog.grids.setdefault(layout, Grids(users, table, set(users.tolist())))
-    for shard in grids.missing.intersection(shards.tolist()) if grids.missing else ():
-        row = catalog.shard(shard)
-        if row.grid_layout != layout or not row.grid:
-            raise catalog.database.damaged("a shard's grid does not fit its layout")
-        grids.table[:, grids.shards.searchsorted(shard)] = json.loads(row.grid)
-        grids.missing.discard(shard)
-    places = shards if catalog.only_grid else grids.shards.searchsorted(shards)
-    starts, strides, sizes = grids.table.take(places, axis=1)
-    return starts + strides * rows[:, None], sizes
+    def records(self, shard: int, rows: Sequence[int]) -> list[Record]:
+        ids = json.dumps([self.id_of(shard) << ROW_BITS | row for row in rows])
+        return self.records_where("id IN (SELECT value FROM json_each(?))", ids)
 
+    def records_from(self, shard: int, row: int) -> Iterator[list[Record]]:
+        """The rest of a shard's records, a few thousand at a time."""
+        first, last = self.id_range(shard)
+        condition = f"id BETWEEN ? AND ? ORDER BY id LIMIT {_RECORDS_PER_QUERY}"
+        while records := self.records_where(condition, first + row, last):
+            yield records
+            row = records[-1].row + 1
 
-def _width(catalog: "Catalog", layout: int) -> int:
-    """Of a record: an offset and a size for each part, and a seal."""
-    return 2 * len(catalog.layout(layout)) + 1 if layout else 0
+    def records_where(self, condition: str, *parameters: Any) -> list[Record]:
+        columns = "id, key, layout, CAST(spans AS BLOB), mtimes, links"
+        query = f"SELECT {columns} FROM records WHERE {condition}"
+        return [self._parse_record(*row) for row in self.database.rows(query, *parameters)]
 
+    def record_id(self, record: Record) -> int:
+        return self.id_of(record.shard) << ROW_BITS | record.row
 
-def _require_length(catalog: "Catalog", numbers: Integers, expected: int) -> None:
-    if len(numbers) != expected:
-        raise catalog.database.damaged("a record does not fit its layout")
+    # Spans
+
+    def spans(
+        self, shards: Integers, rows: Integers, *, with_keys: bool
+    ) -> tuple[list[Placed], list[str | None]]:
+        """Where every part of these samples lies, and their keys where they have their own.
+
+        It is one query, and NumPy for the rest.
+        """
+        if grid := self.only_grid:
+            places = self._grid_spans(grid, shards, rows)
+            return [Placed(self.layout(grid), np.arange(len(rows)), *places)], [None] * len(rows)
+        layouts, numbers, keys = self._stored_spans(shards, rows, with_keys)
+        grids = self.arrays.grid_layouts[shards]
+        if _is_constant(grids) and _is_constant(layouts):
+            self._require_length(numbers, len(rows) * self._width(int(layouts[0])))
+            stored, everyone = numbers.reshape(len(rows), -1), np.arange(len(rows))
+            return [self._placed(int(grids[0]), layouts, shards, rows, everyone, stored)], keys
+        alike: dict[tuple[int, int], list[int]] = {}
+        for position, kind in enumerate(zip(grids.tolist(), layouts.tolist(), strict=True)):
+            alike.setdefault(kind, []).append(position)
+        widths = {layout: self._width(layout) for _, layout in alike}
+        ends = np.cumsum(list(map(widths.__getitem__, layouts.tolist())))
+        self._require_length(numbers, ends[-1])
+        placed = []
+        for (grid, layout), positions in alike.items():
+            own = np.array(positions)
+            stored = numbers[ends[own, None] + np.arange(-widths[layout], 0)]
+            placed.append(self._placed(grid, layouts[own], shards[own], rows[own], own, stored))
+        return placed, keys
+
+    def sample_record(self, number: int) -> tuple[int, int, int, list[int], str | None] | None:
+        """The shard, row, layout, spans and key of one sample, without NumPy.
+
+        None if it has a grid, or a record that is damaged: `spans` deals with both.
+        """
+        ids, starts, grid_layouts = self.plain_arrays
+        shard = bisect_right(starts, number) - 1
+        if grid_layouts[shard]:
+            return None
+        row = number - starts[shard]
+        found = self.database.rows(_ONE, ids[shard] << ROW_BITS | row)
+        try:
+            ((layout, text, key),) = found
+            return shard, row, layout, spans.unsealed(text, row, layout), key
+        except (ValueError, TypeError, AttributeError):
+            return None
+
+    @cached_property
+    def only_grid(self) -> int:
+        """The layout of a grid that is all there is to every shard, or else 0."""
+        grids, has_records = self.arrays.grid_layouts, self.arrays.has_records
+        return int(grids[0]) if len(set(grids.tolist())) == 1 and not has_records.any() else 0
+
+    def _stored_spans(
+        self, shards: Integers, rows: Integers, with_keys: bool
+    ) -> tuple[Integers, Integers, list[str | None]]:
+        """Each sample's layout, or 0 if it has no record; all their numbers; and their keys."""
+        layouts = np.zeros(len(rows), np.int64)
+        keys: list[str | None] = [None] * len(rows)
+        (recorded,) = self.arrays.has_records[shards].nonzero()
+        if not len(recorded):
+            return layouts, layouts[:0], keys
+        ids = self.arrays.ids[shards[recorded]] << ROW_BITS | rows[recorded]
+        query = _SPANS_AND_KEYS if with_keys else _SPANS_ALONE
+        ((layout_text, span_text, key_text),) = self.database.rows(query, str(ids.tolist()))
+        try:
+            layouts[recorded] = spans.numbers_in(layout_text).reshape(len(ids))
+            if with_keys and len(recorded) == len(rows):
+                keys = json.loads(key_text)
+            elif with_keys:
+                for position, key in zip(recorded.tolist(), json.loads(key_text), strict=True):
+                    keys[position] = key
+            return layouts, spans.numbers_in(span_text), keys
+        except (ValueError, TypeError):
+            raise self.database.damaged("records are missing or unreadable") from None
+
+    def _placed(
+        self,
+        grid: int,
+        layouts: Integers,
+        shards: Integers,
+        rows: Integers,
+        positions: Integers,
+        stored: Integers,
+    ) -> Placed:
+        """For samples with one grid and one layout. `stored` has a row of numbers for each."""
+        parts: Layout = ()
+        blocks = []
+        if grid:
+            parts += self.layout(grid)
+            blocks.append(self._grid_spans(grid, shards, rows))
+        if layout := int(layouts[0]):
+            parts += self.layout(layout)
+            if (spans.seals(rows, layouts, stored[:, :-1]) != stored[:, -1]).any():
+                raise self.database.damaged("a record fails its checksum")
+            blocks.append((stored[:, :-1:2], stored[:, 1::2]))
+        if not blocks:
+            raise self.database.damaged("a shard's samples have no fields")
+        if len(blocks) == 1:
+            return Placed(parts, positions, *blocks[0])
+        return Placed(parts, positions, *map(np.hstack, zip(*blocks, strict=True)))
+
+    def _grid_spans(
+        self, layout: int, shards: Integers, rows: Integers
+    ) -> tuple[Integers, Integers]:
+        grids = self._grids.get(layout)
+        if grids is None:
+            users = np.flatnonzero(self.arrays.grid_layouts == layout)
+            table = np.zeros((3, len(users), len(self.layout(layout))), np.int64)
+            grids = self._grids.setdefault(layout, _Grids(users, table, set(users.tolist())))
+        for shard in grids.missing.intersection(shards.tolist()) if grids.missing else ():
+            row = self.shard(shard)
+            if row.grid_layout != layout or not row.grid:
+                raise self.database.damaged("a shard's grid does not fit its layout")
+            grids.table[:, grids.shards.searchsorted(shard)] = json.loads(row.grid)
+            grids.missing.discard(shard)
+        places = shards if self.only_grid else grids.shards.searchsorted(shards)
+        starts, strides, sizes = grids.table.take(places, axis=1)
+        return starts + strides * rows[:, None], sizes
+
+    def _width(self, layout: int) -> int:
+        """Of a record: an offset and a size for each part, and a seal."""
+        return 2 * len(self.layout(layout)) + 1 if layout else 0
+
+    def _require_length(self, numbers: Integers, expected: int) -> None:
+        if len(numbers) != expected:
+            raise self.database.damaged("a record does not fit its layout")
+
+    def _parse_record(
+        self,
+        identifier: int,
+        key: str | None,
+        layout: int,
+        text: bytes,
+        mtimes: int | str | None,
+        links: str | None,
+    ) -> Record:
+        shard, row = self.shard_and_row(identifier)
+        try:
+            numbers = spans.unsealed(text, row, layout)
+            times = spans.unpacked_run(mtimes, len(numbers) // 2)
+            linked = {int(at): Link(*to) for at, to in json.loads(links).items()} if links else {}
+        except (ValueError, TypeError, AttributeError):
+            raise self.database.damaged(f"record {identifier} fails its checksum") from None
+        return Record(shard, row, key or "", self.layout(layout), numbers, times, linked)
+
+    def _load_layout(self, identifier: int) -> Layout:
+        rows = self.database.rows(
+            "SELECT field, suffix, mode, header FROM parts WHERE layout = ? ORDER BY position",
+            identifier,
+        )
+        layout = tuple(Part(text and self.parse_field(text), *rest) for text, *rest in rows)
+        if layout_id(layout) != identifier:
+            raise self.database.damaged(f"layout {identifier} fails its checksum")
+        return layout
 
 
 def _is_constant(values: Integers) -> bool:

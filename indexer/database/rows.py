@@ -1,53 +1,30 @@
 """The rows of an index as Python sees them. `schema.sql` says what each column holds."""
 
-import io
 import json
-import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer.database import spans
+from indexer.database import scans, spans
 from indexer.formats.base import Scan
 from indexer.formats.offset_tables import InnerArchive, OffsetScan, Records, Ring
+from indexer.formats.registry import format_named
 from indexer.names import folder_hash, stored_keys
 from indexer.oddities import Oddity
-from indexer.records import Layout, Part
-from indexer.schema import Field, Kind
+from indexer.records import Layout, seal
+from indexer.schema import Field
 from indexer.storage.extents import Extent
 from indexer.storage.joined import PartStamps, stamps_from_json
 from indexer.storage.stream import Stamp
 
 APPLICATION_ID = int.from_bytes(b"tdfs", "big")
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ROW_BITS = 32
 ROW_MASK = (1 << ROW_BITS) - 1
-
-# Format 1 stored the sentences themselves.
-_FORMAT_1_ODDITIES = {
-    "shards with no samples": Oddity.NO_SAMPLES,
-    "shards that are inflated into the disk cache when read (see `tdfs cache`)": (
-        Oddity.INFLATED_INTO_CACHE
-    ),
-    "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)": (
-        Oddity.HASHES_IN_DOUBT
-    ),
-    "tars with no end mark, which may have been cut short": Oddity.NO_END_MARK,
-    "tars joined onto another with cat, read as well": Oddity.JOINED_TARS,
-    "tars with other data after their end, ignored": Oddity.DATA_AFTER_END,
-    "hard links to a missing member, left out": Oddity.BROKEN_HARD_LINKS,
-    "symbolic links to no file of their shard, in no sample": Oddity.BROKEN_SYMLINKS,
-    "files under __MACOSX/ or __meta__/, in no sample": Oddity.METADATA_FILES,
-    "dot files, in no sample": Oddity.DOT_FILES,
-    "files with no dot in their name, in no sample": Oddity.DOTLESS_FILES,
-    "samples whose members are not adjacent": Oddity.SCATTERED_SAMPLES,
-    "samples that repeat a key of their shard": Oddity.REPEATED_KEYS,
-    "keys that tensordict saved without their dtype and shape": Oddity.LOST_KEYS,
-}
 
 
 class ShardRow(NamedTuple):
@@ -69,17 +46,17 @@ class ShardRow(NamedTuple):
     grid: str | None = None
     oddities: str = "{}"
     error: str | None = None
-    # Format 1 has none of the rest.
-    scanner: int = 1
     is_copy: int = 0
     value_kinds: str = "[]"
     split_parts: str = "{}"
     inside: str | None = None
     ring: str | None = None
-
-    @property
-    def is_reproducible(self) -> bool:
-        return self.scanner > 1
+    declared_split: str | None = None
+    has_keys: int = 0
+    has_reader: int = 0
+    scan: int | None = None
+    is_reproducible: int = 1
+    awaits_scan: int = 0
 
     @property
     def as_ring(self) -> Ring | None:
@@ -99,16 +76,67 @@ class ShardRow(NamedTuple):
     def stamp(self) -> Stamp:
         return Stamp(self.size, self.mtime_ns, self.version, self.fingerprint)
 
-    def oddity_counts(self) -> Counter[Oddity]:
-        stored = json.loads(self.oddities).items()
-        return Counter({_FORMAT_1_ODDITIES.get(name) or Oddity[name]: n for name, n in stored})
+    def oddity_counts(self) -> Counter[str]:
+        known = {str(kind): kind for kind in Oddity}
+        return Counter({known.get(k, k): n for k, n in json.loads(self.oddities).items()})
 
-    def with_oddities(self, counts: Counter[Oddity]) -> "ShardRow":
-        return self._replace(oddities=json.dumps({kind.name: n for kind, n in counts.items()}))
+    def with_oddities(self, counts: Counter[str]) -> "ShardRow":
+        return self._replace(oddities=json.dumps(counts))
 
 
 SHARD_COLUMNS = ", ".join(ShardRow._fields)
-FORMAT_1_SHARD_COLUMNS = ", ".join(ShardRow._fields[: ShardRow._fields.index("scanner")])
+
+
+class TableFile(NamedTuple):
+    """One file of a table. A table from memory has one with no location."""
+
+    location: str
+    version: str
+    rows: int = 0
+
+
+class Attached(NamedTuple):
+    """What an index knows of a table besides its rows."""
+
+    source: str | None  # a path, a URL or a glob; None for a table from memory
+    on: str
+    prefix: str
+    files: Sequence[TableFile]
+    columns: Sequence[str] = ()  # stored as c0, c1 and so on
+    dropped: Sequence[str] = ()
+    kinds: Sequence[Mapping[str, Any]] = ()  # of each column's values
+    has_paths: bool = False  # whether any `on` value has a dot, and so may be a member's path
+    shards: Sequence[str] | None = None  # after a merge, the locations of those that it is for
+    id: int = -1
+
+    @property
+    def label(self) -> str:
+        return self.source or "the table in memory"
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @property
+    def names(self) -> dict[str, int]:
+        """The place of each column, by its name in the `samples` view."""
+        named = {self.prefix + column: at for at, column in enumerate(self.columns)}
+        return {name: at for name, at in named.items() if name not in self.dropped}
+
+    def relocated(self, move: Callable[[str], str]) -> "Attached":
+        return self._replace(
+            source=self.source and move(self.source),
+            files=[f._replace(location=f.location and move(f.location)) for f in self.files],
+            shards=None if self.shards is None else list(map(move, self.shards)),
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def from_json(cls, text: str) -> "Attached":
+        table = cls(**json.loads(text))
+        return table._replace(files=[TableFile(*file) for file in table.files])
 
 
 class ValueKind(StrEnum):
@@ -128,9 +156,8 @@ def stored_integer(number: int) -> int | float | str:
     return number if number >= -(1 << 63) else float(number)
 
 
-def row_seal(values: Sequence[Any]) -> int:
-    """A checksum of a row whose damage could lead to the wrong bytes."""
-    return zlib.crc32(json.dumps(values, default=bytes.hex).encode())
+def extent_seal(extent: Sequence[Any]) -> int:
+    return seal([*extent[:-1], seal(extent[-1])])
 
 
 def quoted(identifier: str) -> str:
@@ -142,40 +169,42 @@ class Scanned:
     """A shard's rows, ready to insert. They are made where the shard is scanned, in parallel."""
 
     row: ShardRow
+    fields: list[Field] = field(default_factory=list)  # that any of its own samples has
     records: list[tuple[int, dict[str, Sequence[Any]]]] = field(default_factory=list)
     layouts: dict[int, Layout] = field(default_factory=dict)
     samples_by_layout: Counter[int] = field(default_factory=Counter)
     extents: list[Extent] = field(default_factory=list)
+    blobs: dict[str, bytes] = field(default_factory=dict)
     column_values: list[list[Any]] = field(default_factory=list)
     digests: bytes | None = None
     inner: list["Scanned"] = field(default_factory=list)  # the shards in it, at any depth
 
-    @property
-    def fields(self) -> list[Field]:
-        """Those that any of its own samples has."""
-        layouts = (self.layouts[layout] for layout in +self.samples_by_layout)
-        return [part.field for layout in layouts for part in layout if part.field]
-
     @classmethod
-    def of(cls, row: ShardRow, contents: Scan, extents: list[Extent]) -> "Scanned":
-        if not isinstance(contents, OffsetScan):
-            extents = [_packed_scan(contents), *extents]
-            contents = _as_offset_scan(contents, row)
-        elif contents.keys:
-            contents = _with_keys(contents, contents.keys)
-        grid = contents.grid
-        row = row.with_oddities(contents.oddities)._replace(
-            scanner=FORMAT_VERSION,
-            samples=contents.samples,
-            members=contents.members,
-            base_mtime=contents.base_mtime,
-            has_sample_records=int(any(r.first_row < contents.samples for r in contents.records)),
+    def of(cls, row: ShardRow, scan: Scan, extents: list[Extent]) -> "Scanned":
+        blobs = scans.to_blobs(scan)
+        if isinstance(scan, OffsetScan):
+            offsets, used = scan, (scan.layouts[layout] for layout in +scan.samples_by_layout)
+            fields = list({part.field: 0 for layout in used for part in layout if part.field})
+        else:
+            offsets = OffsetScan(scan.samples, base_mtime=row.mtime_ns // 10**9)
+            fields = scans.fields_in_use(scan)
+        if scan.keys:
+            offsets = _with_keys(offsets, scan.keys)
+        grid = offsets.grid
+        row = row.with_oddities(scan.oddities)._replace(
+            samples=scan.samples,
+            members=offsets.members,
+            base_mtime=offsets.base_mtime,
+            has_sample_records=int(any(r.first_row < scan.samples for r in offsets.records)),
             grid_layout=grid.layout if grid else None,
             grid=json.dumps([grid.starts, grid.strides, grid.sizes]) if grid else None,
-            ring=json.dumps(contents.ring) if contents.ring else None,
+            ring=json.dumps(offsets.ring) if offsets.ring else None,
+            has_keys=int(bool(scan.keys) or format_named(row.format).has_keys),
+            has_reader=int(not isinstance(scan, OffsetScan)),
+            scan=scans.seal_of({name: seal(blob) for name, blob in blobs.items()}),
         )
-        records = [(run.first_row, _record_columns(run)) for run in contents.records]
-        return cls(row, records, contents.layouts, contents.samples_by_layout, extents)
+        records = [(run.first_row, _record_columns(run)) for run in offsets.records]
+        return cls(row, fields, records, offsets.layouts, offsets.samples_by_layout, extents, blobs)
 
 
 def _with_keys(scan: OffsetScan, keys: list[str]) -> OffsetScan:
@@ -189,29 +218,6 @@ def _with_keys(scan: OffsetScan, keys: list[str]) -> OffsetScan:
     paths, aliases = stored_keys(keys)
     scan.records[0] = scan.records[0]._replace(keys=paths, aliases=aliases)
     return scan
-
-
-def _packed_scan(scan: Scan) -> Extent:
-    counts = json.dumps([(json.dumps(field), count) for field, count in scan.fields.items()])
-    arrays: dict[str, Any] = {**scan.arrays, "": np.frombuffer(counts.encode(), np.uint8)}
-    np.savez(file := io.BytesIO(), **arrays)
-    return Extent(-1, 0, "scan", 0, 0, file.getvalue())
-
-
-def _as_offset_scan(scan: Scan, row: ShardRow) -> OffsetScan:
-    """Its fields count as layouts of one part, and its keys are records with no parts."""
-    tables = OffsetScan(scan.samples, oddities=scan.oddities, base_mtime=row.mtime_ns // 10**9)
-    for found, count in scan.fields.items():
-        layout = tables.add_layout((Part(found),))
-        tables.samples_by_layout[layout] = scan.samples if count is None else count
-    for name, classes in scan.classes.items():
-        tables.add_layout((Part(Field(name, Kind.CLASSES, "", (), classes)),))
-    if scan.keys:
-        layouts, counts = np.full(scan.samples, tables.add_layout(())), np.zeros(scan.samples, int)
-        tables.add_records(
-            Records(0, layouts, counts, np.zeros((0, 2), np.int64), *stored_keys(scan.keys))
-        )
-    return tables
 
 
 def _record_columns(records: Records) -> dict[str, Sequence[Any]]:

@@ -1,5 +1,6 @@
--- Format version 2. The tables are private; docs/index-format.md explains them and the views.
+-- Format version 3. The tables are private; docs/index-format.md explains them and the views.
 
+-- `build` is an id, `options` is JSON, `samples` counts them, and `home` is the file's inode.
 CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 
 -- A hash of the rest of the file, and how many times SQLite had written to it then.
@@ -23,15 +24,20 @@ CREATE TABLE shard_files (
     has_sample_records INTEGER NOT NULL,
     grid_layout INTEGER,     -- fields at evenly spaced offsets, which need no records
     grid TEXT,               -- JSON: their starts, strides and sizes
-    grid_size INTEGER NOT NULL,
-    oddities TEXT NOT NULL,  -- JSON: counts by name
+    grid_size INTEGER,       -- NULL if the shard has a reader, which alone knows a sample's size
+    oddities TEXT NOT NULL,  -- JSON: counts by description
     error TEXT,              -- why the shard was skipped
-    scanner INTEGER NOT NULL,  -- the index format under whose rules it was scanned
     is_copy INTEGER NOT NULL,  -- `version` is that of a copy of the file that was scanned
     value_kinds TEXT NOT NULL, -- JSON: for each column, a count and an example of each kind of value
     split_parts TEXT NOT NULL, -- JSON: of a split archive, each file's stamp by what it adds to `location`
     inside TEXT,             -- JSON: path, row, offset and size in the shard that holds it, which comes earlier
     ring TEXT,               -- JSON: a replay buffer's ndim and oldest row
+    declared_split TEXT,     -- such as train or test
+    has_keys INTEGER NOT NULL,         -- its records hold them; if not, a sample is SHARD/ROW
+    has_reader INTEGER NOT NULL,       -- its format finds its values, and its records have no parts
+    scan INTEGER,                      -- the seal of the blobs that its scan gave
+    is_reproducible INTEGER NOT NULL,  -- 0 if a new scan may rightly give other rows
+    awaits_scan INTEGER NOT NULL,      -- an upgrade has yet to reach the shard
     seal INTEGER NOT NULL
 );
 
@@ -79,13 +85,23 @@ CREATE TABLE extents (
     PRIMARY KEY (shard, start)
 );
 
--- A shard's part of each column of column_values again, as an array; see packed.py.
-CREATE TABLE packed_values (shard INTEGER, column INTEGER, data BLOB, PRIMARY KEY (shard, column));
+-- Each is stored once, however many shards have it. Its id is its seal.
+CREATE TABLE blobs (id INTEGER PRIMARY KEY, data BLOB NOT NULL);
 
--- Each also has the tables attached_ID, matches_ID and packed_ID; see attached.py.
+-- What else is known of a shard: `hashes`, and the parts of its scan (see scans.py).
+CREATE TABLE shard_blobs (
+    shard INTEGER,
+    name TEXT,
+    blob INTEGER NOT NULL,
+    PRIMARY KEY (shard, name)
+) WITHOUT ROWID;
+
+-- Each also has the tables attached_ID and matches_ID; see attached.py. The columns that come from
+-- fields are in column_values, which has a record's id and then c0, c1 and so on.
 CREATE TABLE attached_tables (id INTEGER PRIMARY KEY, position INTEGER NOT NULL, description TEXT NOT NULL);
 
-CREATE TABLE hashes (shard INTEGER PRIMARY KEY, digests BLOB NOT NULL);
+-- A cache of the columns, which every build derives from the tables above; see column_arrays.py.
+CREATE TABLE column_arrays (origin TEXT, first_id INTEGER, data BLOB NOT NULL, PRIMARY KEY (origin, first_id));
 
 CREATE VIEW shards AS
 SELECT name, location AS path, format, first_sample, samples, size, error

@@ -12,7 +12,7 @@ import numpy as np
 from indexer.formats.offset_tables import Records, by_count
 from indexer.schema import Integers
 
-_SEAL_MODULUS = 999_983
+SEAL_MODULUS = 999_983
 
 
 def sealed_texts(records: Records) -> list[str]:
@@ -31,14 +31,14 @@ def numbers_in(text: str) -> Integers:
 
 def seals(rows: Integers, layouts: Integers, spans: Integers) -> Integers:
     """One for each row of the matrix `spans`."""
-    weighted = (spans % _SEAL_MODULUS) @ np.arange(2, 2 + spans.shape[1])
-    return (rows + layouts % _SEAL_MODULUS + weighted) % _SEAL_MODULUS
+    weighted = (spans % SEAL_MODULUS) @ np.arange(2, 2 + spans.shape[1])
+    return (rows + layouts % SEAL_MODULUS + weighted) % SEAL_MODULUS
 
 
 def unsealed(text: bytes, row: int, layout: int) -> list[int]:
     """The spans of one record, for which NumPy is too slow. Raises `ValueError` if damaged."""
     numbers = [*map(int, text.split(b","))]
-    if numbers.pop() != (row + layout + sum(map(mul, numbers, count(2)))) % _SEAL_MODULUS:
+    if numbers.pop() != (row + layout + sum(map(mul, numbers, count(2)))) % SEAL_MODULUS:
         raise ValueError
     return numbers
 

@@ -55,7 +55,7 @@ class Listing:
             column.frombytes(values.tobytes())
 
     def check_depth(self, stream: ScanStream) -> None:
-        if stream.has_format_1_rules or max(map(len, self.names), default=0) <= 2 * MAX_PATH_DEPTH:
+        if max(map(len, self.names), default=0) <= 2 * MAX_PATH_DEPTH:
             return
         for name in self.names:
             if name.count("/") >= MAX_PATH_DEPTH and normalise(name).count("/") >= MAX_PATH_DEPTH:

@@ -33,8 +33,6 @@ class ScanStream(ShardStream):
     `path` leads to the files beside it.
     """
 
-    has_format_1_rules = False  # under which dot folders held samples, and paths had any depth
-
     def __init__(
         self, origin: Origin, compressed: list[Extent], path: SourcePath, decode: DecodeExtent
     ) -> None:

@@ -57,9 +57,8 @@ def format_of_folder(folder: SourcePath, options: BuildOptions) -> Format | None
 
 
 def open_and_scan(
-    origin: Origin, access: Access, options: BuildOptions, *, scanner: int | None = None
+    origin: Origin, access: Access, options: BuildOptions
 ) -> tuple[Format, ScanStream, Scan]:
-    """`scanner` is the index format whose rules to scan by, where they are not today's."""
     path = source_path(origin.name, access)
 
     def scan_as(formats: list[Format], codec: str | None) -> tuple[Format, ScanStream, Scan] | None:
@@ -67,7 +66,6 @@ def open_and_scan(
         compressed = cut(origin, codec) if codec else []
         for shard_format in formats:
             stream = ScanStream(origin, compressed, path, shard_format.decode)
-            stream.has_format_1_rules = scanner == 1
             if scan := _scan(shard_format, stream, options):
                 return shard_format, stream, scan
         return None

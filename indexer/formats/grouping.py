@@ -34,8 +34,7 @@ def group_samples(stream: ScanStream, listing: Listing, options: BuildOptions) -
     members = _Members(Unpacked(listing), options.split)
     contents = OffsetScan(oddities=listing.oddities)
     is_field = members.find_fields(needs_dot=not options.key)
-    if not stream.has_format_1_rules:
-        members.leave_out_dot_folders(is_field)
+    members.leave_out_dot_folders(is_field)
     inner = members.set_archives_apart(stream, is_field) if options.recursive else []
     if options.key:
         rows = _group_by_pattern(contents, members, is_field, KeyPattern(options.key), stream.name)

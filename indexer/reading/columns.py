@@ -1,86 +1,153 @@
 """The columns of an index, and SQL over them."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import lru_cache, partial
+from itertools import chain, compress
+from types import MappingProxyType
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.database import lookup
-from indexer.database import query as queries
-from indexer.database.stopping import ReasonToStop
-from indexer.reading import column_arrays, partners, subsets
+from indexer.database.catalog import Catalog
+from indexer.database.column_arrays import SAMPLES_PER_RUN, Values, cached_runs, one_array
+from indexer.database.column_sql import (
+    BUILT_IN_COLUMNS,
+    built_in_values,
+    declared_values,
+    origin_of,
+)
+from indexer.database.forking import outside_the_gate
+from indexer.database.key_join import Repeat, RepeatedKeyError, samples_with_keys
+from indexer.database.query import (
+    Computed,
+    Parameters,
+    ReasonToStop,
+    Result,
+    no_such_column,
+    run_query,
+)
+from indexer.database.rows import ROW_BITS, ValueKind, stored_integer
+from indexer.errors import QueryError
+from indexer.names import to_bytes
+from indexer.reading.findings import found_once
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
 from indexer.schema import Integers
+from indexer.units import counted
+
+_T = TypeVar("_T")
+KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]
+
+_NONE: KeyColumns = MappingProxyType({})
+_REMEMBERED_SIZES = 4  # of shards
 
 
 class Columns:
-    """`extra` are more columns, each computed from a sample's key."""
+    """Names are matched as SQL does, in any capitals.
 
-    def __init__(
-        self, shards: OpenShards, sizes: Callable[[Integers], Integers] | None = None
-    ) -> None:
-        self._catalog, self._sizes = shards.catalog, sizes
+    `extra` are more columns, each computed from a sample's key. `sizes` reads the sizes of samples
+    that have a reader, which the index does not know.
+    """
+
+    def __init__(self, shards: OpenShards, sizes: Callable[[Integers], Integers]) -> None:
+        self._shards, self._catalog, self._sizes = shards, shards.catalog, sizes
 
     @property
     def names(self) -> list[str]:
         """Every column of the `samples` view."""
-        return lookup.column_names(self._catalog)
+        return [*BUILT_IN_COLUMNS, *self._catalog.columns]
 
     @property
     def declared(self) -> dict[str, str]:
         """Those that are not built in, each with where it comes from."""
         return self._catalog.columns
 
-    def array(
-        self,
-        name: str,
-        subset: Subset | None = None,
-        extra: queries.KeyColumns = queries.NO_COLUMNS,
-    ) -> NDArray[Any]:
-        """int64 or uint64 for integers; float64, with NaN for NULL, for others; or objects."""
-        return column_arrays.read_column(self._catalog, name, subset, extra)
+    # Values
 
     def at(self, name: str, numbers: Integers) -> list[Any]:
-        """For one batch. A sample with no value has None."""
-        return lookup.look_up(self._catalog, name, numbers)
+        """For one batch, exactly as they are stored. A sample with no value has None."""
+        name = self._spelling(name)
+        values = self._stored(name, numbers)
+        if name == "size" and None in values:
+            unknown = np.flatnonzero([size is None for size in values])
+            for position, size in zip(unknown, self._sizes(numbers[unknown]).tolist(), strict=True):
+                values[position] = size
+        return values
 
     def chunks(
-        self, name: str, extra: queries.KeyColumns = queries.NO_COLUMNS
+        self, name: str, extra: KeyColumns = _NONE, subset: Subset | None = None
     ) -> Iterator[tuple[Integers, Sequence[Any]]]:
-        """Sample numbers, and their values exactly as they are stored."""
-        return queries.column_chunks(self._catalog, name, extra)
+        """Sample numbers in order, and their values exactly as they are stored."""
+        from_key = _named(name, extra)
+        name = "key" if from_key else self._spelling(name)
+        size_of = self._size_reader()
+        for numbers in _in_runs(len(self._catalog), subset):
+            values = self._stored(name, numbers)
+            if from_key:
+                values = list(map(from_key, map(to_bytes, values)))
+            elif name == "size" and None in values:
+                pairs = zip(numbers.tolist(), values, strict=True)
+                values = [size_of(number) if size is None else size for number, size in pairs]
+            yield numbers, values
 
-    def holds_text(self, name: str, extra: queries.KeyColumns = queries.NO_COLUMNS) -> bool:
-        return column_arrays.holds_text(self._catalog, name, extra)
+    def array(
+        self, name: str, subset: Subset | None = None, extra: KeyColumns = _NONE
+    ) -> NDArray[Any]:
+        """int64 or uint64 for integers; float64, with NaN for NULL, for others; or objects."""
+        length = len(self._catalog if subset is None else subset)
+        return one_array(length, self._runs(name, subset, extra))
+
+    def holds_text(self, name: str, extra: KeyColumns = _NONE) -> bool:
+        """Whether `array` would make Python objects of it. It stops at the first."""
+        is_integer = self._text_is_integer(name, extra)
+        return not is_integer and any(run.objects for run in self._runs(name, None, extra))
 
     def with_large_integers(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
         """Some stored values of a column, with the integers that are stored as text restored."""
-        return column_arrays.with_large_integers(self._catalog, name, values)
-
-    def one_key_of_each_folder(self) -> Iterator[tuple[str, str]]:
-        """With its shard's name."""
-        return queries.one_key_of_each_folder(self._catalog)
+        if ValueKind.LARGE_INTEGER not in (_named(name, self._catalog.value_kinds) or ()):
+            return values
+        return np.array(list(map(_restored, values.tolist())), object)
 
     def advice(self) -> list[str]:
-        """Warnings of values that SQL would compare in a way that nobody means."""
-        return column_arrays.column_advice(self._catalog)
+        """Warnings of values that are missing, or that SQL compares in a way that nobody means."""
+        return column_advice(self._catalog)
+
+    # SQL
 
     def query(
-        self, sql: str, parameters: queries.Parameters = (), *, stop: ReasonToStop | None = None
-    ) -> AbstractContextManager[queries.Result]:
+        self, sql: str, parameters: Parameters = (), *, stop: ReasonToStop | None = None
+    ) -> AbstractContextManager[Result]:
         """A SELECT over the public views. It ends with an error once `stop` gives a reason."""
-        return queries.run_query(self._catalog, sql, parameters, stop=stop)
+        return run_query(self._catalog, sql, parameters, computed=self._computed(), stop=stop)
 
-    def query_dicts(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[dict[str, Any]]:
+    def query_dicts(self, sql: str, parameters: Parameters = ()) -> Iterator[dict[str, Any]]:
         """Each row by the names of its columns. A second column called `a` is `a_2`."""
-        return queries.query_dicts(self._catalog, sql, parameters)
+        from sqlite_utils.utils import dedupe_keys
+
+        with self.query(sql, parameters) as result:
+            names = dedupe_keys(result.names)
+            for row in chain.from_iterable(result.chunks):
+                yield dict(zip(names, row, strict=True))
+
+    def where(
+        self,
+        condition: str,
+        parameters: Parameters = (),
+        *,
+        extra: KeyColumns = _NONE,
+        added: Mapping[str, NDArray[Any]] = {},
+    ) -> Subset:
+        """`added` are more columns, each with a value for every sample of the index."""
+        computed = {name: Computed.from_number(partial(_as_stored, v)) for name, v in added.items()}
+        computed |= {name: Computed.from_key(function) for name, function in extra.items()}
+        return Subset.of(len(self._catalog), self._matches(condition, parameters, computed, None))
 
     def matches(self, condition: str, *, stop: ReasonToStop | None = None) -> Iterator[Integers]:
         """The numbers of the samples that meet a condition, as they are found."""
-        return queries.matching_numbers(self._catalog, condition, stop=stop)
+        return self._matches(condition, (), {}, stop)
 
     @property
     def matches_are_in_order(self) -> bool:
@@ -88,23 +155,176 @@ class Columns:
         ids, starts, _, has_records, *_ = self._catalog.arrays
         return bool((np.diff(ids) > 0).all() and has_records[np.diff(starts) > 0].all())
 
-    def where(
-        self,
-        condition: str,
-        parameters: queries.Parameters = (),
-        *,
-        extra: queries.KeyColumns = queries.NO_COLUMNS,
-        added: Mapping[str, NDArray[Any]] = queries.NO_COLUMNS,
-    ) -> Subset:
-        """`added` are more columns, each with a value for every sample of the index."""
-        return subsets.matching(self._catalog, condition, parameters, extra=extra, added=added)
+    # Keys
+
+    def one_key_of_each_folder(self) -> Iterator[tuple[str, str]]:
+        """With its shard's name."""
+        # `rtrim` takes off every character but `/`, which leaves the key's folder.
+        query = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
+        with self.query(query) as result:
+            yield from chain.from_iterable(result.chunks)
 
     def with_keys(self, keys: Sequence[str]) -> tuple[Subset, list[str]]:
         """The samples that have any of the keys, and the keys that no sample has."""
-        return subsets.with_keys(self._catalog, keys)
+        distinct = list(dict.fromkeys(keys))
+        is_unknown = np.ones(len(distinct), bool)
+
+        def found() -> Iterator[Integers]:
+            for numbers, places in samples_with_keys(self._catalog, [distinct]):
+                is_unknown[places] = False
+                yield numbers
+
+        return Subset.of(len(self._catalog), found()), list(compress(distinct, is_unknown))
 
     def partners(
         self, subset: Subset | None, right: "Columns", right_subset: Subset | None
     ) -> NDArray[Any]:
         """For each sample of this whole index, the place of its key in the right subset, or -1."""
-        return partners.find_partners(self._catalog, subset, right._catalog, right_subset)
+        dtype = np.int32 if len(right._catalog) < 1 << 31 else np.int64
+        partners = np.full(len(self._catalog), -1, dtype)
+        keys = (keys for _, keys in right.chunks("key", subset=right_subset))
+        try:
+            for numbers, places in samples_with_keys(self._catalog, keys):
+                partners[numbers] = (
+                    places if subset is None else np.where(subset.holds(numbers), places, -1)
+                )
+        except RepeatedKeyError as error:
+            raise right._repeated(error.args[0], right_subset) from None
+        return partners
+
+    def _repeated(self, repeat: Repeat, subset: Subset | None) -> QueryError:
+        twins = np.array([repeat.first_row, repeat.last_row]) - 1
+        shards, rows = self._catalog.place(twins if subset is None else subset[twins])
+        names = (self._catalog.shard(shard).name for shard in shards.tolist())
+        listed = " and ".join(f"row {row} of {name}" for row, name in zip(rows, names, strict=True))
+        error = QueryError(
+            f"{self._catalog.path}: the key {repeat.value!r} is repeated on the right of a join, "
+            f"in {listed}. Leave one out with `where` or `exclude`"
+        )
+        error.key = repeat.value
+        return error
+
+    def _spelling(self, name: str) -> str:
+        if name in BUILT_IN_COLUMNS or any(name in t.places for t in self._catalog.column_tables):
+            return name
+        if (own := _named(name, dict(zip(self.names, self.names, strict=True)))) is None:
+            raise no_such_column(self._catalog, name)
+        return own
+
+    def _stored(self, name: str, numbers: Integers) -> list[Any]:
+        catalog = self._catalog
+        shards, rows = catalog.place(numbers)
+        ids = (catalog.arrays.ids[shards] << ROW_BITS | rows).tolist()
+        if name in BUILT_IN_COLUMNS or not ids:
+            return built_in_values(catalog.database.rows, name, ids) if ids else []
+        return declared_values(catalog.database.rows, catalog.column_tables, [name], ids)[name]
+
+    def _runs(self, name: str, subset: Subset | None, extra: KeyColumns) -> Iterator[Values]:
+        """From the index's cache if it has the column, and else through SQL."""
+        catalog, cached = self._catalog, None
+        if not _named(name, extra):
+            cached = cached_runs(catalog, origin_of(self._spelling(name), catalog.column_tables))
+        if cached is None:
+            runs = (Values.of(values) for _, values in self.chunks(name, extra, subset))
+        elif subset is None:
+            runs = (run for _, run in cached)
+        else:
+            runs = (run.at(subset.holds(first + np.arange(len(run.tags)))) for first, run in cached)
+        is_integer = self._text_is_integer(name, extra)
+        return map(Values.with_text_as_integers, runs) if is_integer else runs
+
+    def _text_is_integer(self, name: str, extra: KeyColumns) -> bool:
+        kinds = None if _named(name, extra) else _named(name, self._catalog.value_kinds)
+        return set(kinds or ()) - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}
+
+    def _matches(
+        self,
+        condition: str,
+        parameters: Parameters,
+        computed: Mapping[str, Computed],
+        stop: ReasonToStop | None,
+    ) -> Iterator[Integers]:
+        # Only one whole condition makes sense both with brackets and without.
+        select = "SELECT number FROM samples WHERE"
+        with run_query(
+            self._catalog,
+            f"{select} ({condition}\n)",  # it may end in a comment
+            parameters,
+            computed={**self._computed(), **computed},
+            must_compile=f"{select} {condition}",
+            stop=stop,
+        ) as result:
+            for rows in result.chunks:
+                yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
+
+    def _computed(self) -> dict[str, Computed]:
+        if not self._catalog.has_readers:
+            return {}
+        return {"size": Computed.size(self._size_reader(outside_the_gate))}
+
+    def _size_reader(
+        self, while_reading: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> Callable[[int], int]:
+        """For a pass over many samples. Each shard is read once, and its sizes are cached."""
+        starts = self._catalog.plain_arrays[1]
+
+        @lru_cache(_REMEMBERED_SIZES)
+        def sizes_in(shard: int) -> Integers:
+            numbers = np.arange(starts[shard], starts[shard + 1])
+            with while_reading():
+                return found_once(self._shards[shard], "sizes", partial(self._sizes, numbers))
+
+        def size_of(number: int) -> int:
+            shard = bisect_right(starts, number) - 1
+            return sizes_in(shard).item(number - starts[shard])
+
+        return size_of
+
+
+def column_advice(catalog: Catalog) -> list[str]:
+    specs, empty = catalog.options.stored_columns, catalog.empty_columns() if len(catalog) else []
+    advice = [f"no sample has a value for the column {name}={specs[name]}" for name in empty]
+    for name, kinds in catalog.value_kinds.items():
+        if bad := kinds.get(ValueKind.UNREADABLE):
+            advice.append(
+                f"the column {name} is NULL for {counted(bad.samples, 'sample')} whose header "
+                f"cannot be read, such as in {bad.shard}, {bad.example}"
+            )
+        text, numeric = kinds.get(ValueKind.TEXT), kinds.get(ValueKind.NUMERIC_TEXT)
+        if text and ValueKind.NUMBER in kinds:
+            advice.append(
+                f"the column {name} holds text among its numbers, in "
+                f"{counted(text.samples, 'sample')}, such as {text.example!r} in {text.shard}. SQL "
+                f"puts text above every number; add typeof({name}) <> 'text' to a filter"
+            )
+        elif numeric and (not text or text.samples < numeric.samples):
+            advice.append(
+                f"the column {name} holds numbers written as text, in "
+                f"{counted(numeric.samples, 'sample')}, such as {numeric.example!r} in "
+                f"{numeric.shard}. To compare them as numbers, write CAST({name} AS REAL)"
+            )
+    return advice
+
+
+def _named(name: str, by_name: Mapping[str, _T]) -> _T | None:
+    alike = (value for own, value in by_name.items() if own.lower() == name.lower())
+    return by_name[name] if name in by_name else next(alike, None)
+
+
+def _in_runs(total: int, subset: Subset | None) -> Iterator[Integers]:
+    length = total if subset is None else len(subset)
+    for first in range(0, length, SAMPLES_PER_RUN):
+        positions = np.arange(first, min(first + SAMPLES_PER_RUN, length))
+        yield positions if subset is None else subset[positions]
+
+
+def _as_stored(values: NDArray[Any], number: int) -> Any:
+    value = values.item(number)
+    return stored_integer(value) if isinstance(value, int) else value
+
+
+def _restored(value: Any) -> Any:
+    with suppress(ValueError):
+        if isinstance(value, str) and stored_integer(int(value)) == value:
+            return int(value)
+    return value

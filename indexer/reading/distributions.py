@@ -12,7 +12,7 @@ import numpy as np
 from indexer.database.catalog import Catalog
 from indexer.database.conditions import LONGEST_COMPARED, Conditions
 from indexer.database.lookup import look_up
-from indexer.database.stopping import ReasonToStop
+from indexer.database.query import ReasonToStop
 from indexer.permutation import Permutation
 
 _SAMPLED = 10_000

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from indexer.database.catalog import Catalog
-from indexer.database.query import matching_numbers
-from indexer.database.stopping import ReasonToStop
+from indexer.database.query import ReasonToStop, matching_numbers
 from indexer.reading.subsets import Subset
 from indexer.schema import Integers
 

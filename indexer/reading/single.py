@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from indexer.batch import Batch, Column
-from indexer.database.records import sample_record
 from indexer.errors import TouchedShardError
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.reading.legacy_fetch import Fetched, Group
@@ -56,7 +55,7 @@ class SingleFetcher:
         self._by_layout: dict[int, ChosenFields] = {}
 
     def fetch(self, number: int) -> StoredSample | None:
-        record = None if self._is_remote else sample_record(self._catalog, number)
+        record = None if self._is_remote else self._catalog.sample_record(number)
         if record is None:
             return None
         shard, row, layout, numbers, key = record

@@ -3,9 +3,8 @@
 import math
 import zlib
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from itertools import compress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from indexer.database import query
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow, stored_integer
-from indexer.names import to_bytes, to_text
+from indexer.names import to_bytes
 from indexer.permutation import scramble
 from indexer.reading.findings import found_once
 from indexer.reading.shards import OpenShards, Shard
@@ -138,40 +137,12 @@ def in_pieces(numbers: Integers) -> Iterator[Integers]:
     return (numbers[rows.start : rows.stop] for rows in _in_steps(len(numbers)))
 
 
-def matching(
-    catalog: Catalog,
-    condition: str,
-    parameters: query.Parameters = (),
-    *,
-    extra: query.KeyColumns = query.NO_COLUMNS,
-    added: Mapping[str, NDArray[Any]] = query.NO_COLUMNS,
-) -> Subset:
-    """The samples for which an SQL condition on the `samples` view holds.
-
-    `added` are more columns, each with a value for every sample of the index.
-    """
-    readers = {name: partial(_as_stored, values) for name, values in added.items()}
-    numbers = query.matching_numbers(catalog, condition, parameters, extra, readers)
-    return Subset.of(len(catalog), numbers)
+def matching(catalog: Catalog, *arguments: Any, **keywords: Any) -> Any:
+    return query.columns_of(catalog).where(*arguments, **keywords)
 
 
-def _as_stored(values: NDArray[Any], number: int) -> Any:
-    value = values.item(number)
-    return stored_integer(value) if isinstance(value, int) else value
-
-
-def with_keys(catalog: Catalog, keys: Collection[str]) -> tuple[Subset, list[str]]:
-    """The samples that have any of the keys, and the keys that no sample has."""
-    is_found = dict.fromkeys(map(to_bytes, keys), False)
-
-    def chunks() -> Iterator[Integers]:
-        for numbers, stored in query.key_chunks(catalog, _ROWS_PER_QUERY):
-            wanted = list(map(is_found.__contains__, stored))
-            is_found.update(dict.fromkeys(compress(stored, wanted), True))
-            yield numbers[np.array(wanted)]
-
-    subset = Subset.of(len(catalog), chunks())
-    return subset, [to_text(key) for key, found in is_found.items() if not found]
+def with_keys(catalog: Catalog, keys: Collection[str]) -> Any:
+    return query.columns_of(catalog).with_keys(keys)
 
 
 def having(shards: OpenShards, choices: Sequence[frozenset[FieldName]]) -> Subset:

@@ -41,7 +41,7 @@ def attach(
     change = indexer.Attachment(table, "key" if on is None else on, prefix or "", columns, drop)
     if drop:  # a refresh would fail on the very table that is to go
         access = indexer.Access()
-        shards = indexer.OpenShards(indexer.existing_index(source, access), root, access)
+        shards = indexer.shards_of(indexer.existing_index(source, access), root, access)
     else:
         shards = indexer.open_shards(options.open_source(source, root))
     with progress_bar("Attaching") as progress:

@@ -24,10 +24,10 @@ _NOT_WORTH_DECODING = ("missing", "changed", "unreachable")
 @options.root
 def verify(source: str, deep: bool, decode: bool, as_json: bool, root: str | None) -> None:
     """List the shards that are missing, changed or damaged. Changes nothing."""
-    from indexer import Access, OpenShards, existing_index, unindexed, verify
+    from indexer import Access, existing_index, shards_of, unindexed, verify
 
     access = Access()
-    shards = OpenShards(existing_index(source, access), root, access)
+    shards = shards_of(existing_index(source, access), root, access)
     new = list(unindexed(shards, source))  # first, since it learns the source's credentials
     bad, left_out = set(), set()
     with progress_bar("Verifying") as progress:

@@ -9,7 +9,6 @@ from typing import Any, BinaryIO, NamedTuple
 from indexer import (
     FOLDER_INDEX,
     Access,
-    Catalog,
     Index,
     IndexFileError,
     ShardError,
@@ -19,6 +18,7 @@ from indexer import (
     build_index,
     counted,
     find_shards,
+    open_catalog,
     open_shards,
     reason,
 )
@@ -296,7 +296,7 @@ def holds_only(index: Index, series: ShardSeries) -> bool:
 
 def _split_of(folder: Path) -> Split:
     try:
-        return Catalog(folder / FOLDER_INDEX).options.split
+        return open_catalog(folder / FOLDER_INDEX).options.split
     except IndexFileError:
         return "first"
 

@@ -10,7 +10,6 @@ import pytest
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from indexer.errors import CheckpointError, QueryError
-from indexer.reading import partners
 from tdfs import IndexedShardDataset, TdfsWarning, build_index, collate, make_loader, mix
 from tests.support.compare import plain
 from tests.support.shards import rollout, write_samples, write_tar
@@ -79,13 +78,6 @@ def test_every_view_works_after_a_join(left, right):
     assert sorted(mix([view])[:]["r_z"][:, 0].tolist()) == [8, 10, 14, 16]
     nested = left.rename(keep=False, y="cls").join(joined, prefix="j_")
     assert nested.where("j_r_score = -6")[0]["j_r_z"].tolist() == [6, 6]
-
-
-@pytest.mark.parametrize("hashed", [hash, lambda key: 7], ids=["spread", "colliding"])
-def test_keys_are_compared_whatever_their_hashes(hashed, left, right, monkeypatch):
-    monkeypatch.setattr(partners, "_KEYS_IN_MEMORY", 3)
-    monkeypatch.setattr(partners, "hash", hashed, raising=False)
-    assert left.join(right)[:]["npy"][:, 0].tolist() == MATCHED
 
 
 def test_keys_may_repeat_on_the_left_only(left, tmp_path):

@@ -140,14 +140,6 @@ def wrapped(folder, **options):
     return folder
 
 
-def test_a_wrapped_buffer_in_an_index_that_did_not_record_its_cursor(folder, monkeypatch):
-    dataset = IndexedShardDataset(wrapped(folder))
-    catalog = dataset._scope.catalog
-    as_in_format_1 = [row._replace(scanner=1, ring=None) for row in catalog.shards()]
-    monkeypatch.setattr(catalog, "shards", lambda: as_in_format_1)
-    assert [e["t"].tolist() for e in dataset.episodes()] == [list(range(3, 11))]
-
-
 def test_a_writer_that_ranks_rows_has_no_oldest_one(folder):
     state = wrapped(folder) / "buffer/writer/metadata.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"rank_key": "t"}))

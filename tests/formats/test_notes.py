@@ -10,12 +10,10 @@ import pytest
 
 from indexer.building.discover import FoundShard
 from indexer.building.scan import scan_shard
-from indexer.formats import open_and_scan
 from indexer.index import open_shards
 from indexer.oddities import Oddity
 from indexer.options import BuildOptions
 from indexer.reading.summary import summarise
-from indexer.storage import open_origin
 from indexer.storage.locations import Access
 from tdfs import Index, IndexedShardDataset, TdfsError, TdfsWarning
 from tests.support.shards import numbered_tar, rollout, write_tar, write_zip
@@ -45,16 +43,6 @@ def tar_of(folder, names):
 def test_dot_folders_below_the_shared_one_hold_no_samples(names, keys, folder):
     index = Index(tar_of(folder, names))
     assert [index.locate(n).key for n in range(len(index))] == keys
-
-
-def test_a_shard_can_be_scanned_as_it_was_for_format_1(folder):
-    tar = tar_of(folder, ["1.x", ".git/2.x", "a/" * 300 + "3.x"])
-    assert (
-        open_and_scan(open_origin(str(tar), Access()), Access(), BuildOptions(), scanner=1)[
-            2
-        ].samples
-        == 3
-    )
 
 
 @pytest.mark.parametrize("write", [write_tar, write_zip])

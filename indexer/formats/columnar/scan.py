@@ -132,7 +132,7 @@ def _of_fixed_length(part: Part, size: int) -> Part:
 def _add_notes(contents: OffsetScan, columns: dict[Leaf, _Column]) -> None:
     for leaf, column in columns.items():
         if leaf.classes:
-            contents.add_layout((Part(Field(leaf.name, Kind.CLASSES, "", (), leaf.classes)),))
+            contents.classes[leaf.name] = leaf.classes
         for place, part in enumerate(column.parts if leaf.media else ()):
             if part.field and part.field.dtype == cells.TEXT:
                 contents.oddities[Oddity.FILES_ELSEWHERE] += int((column.which == place).sum())

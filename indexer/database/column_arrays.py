@@ -1,0 +1,178 @@
+"""Columns as arrays, and the cache of them that every build derives from its tables.
+
+SQLite gives a value in about a microsecond, which is most of a minute before a loader can bucket
+ten million samples by a few columns. So numbers, and text with few distinct values, are also kept
+as arrays, each for a run of one shard's samples. A column that has none is read through SQL.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from indexer.database.column_sql import ColumnTable, Rows, declared_values, origin_of
+from indexer.database.entries import ShardEntries
+from indexer.database.rows import ROW_BITS
+from indexer.schema import Integers
+
+SAMPLES_PER_RUN = 1 << 14
+
+# What the 64 bits of a value are. An object's are its place in a list.
+_NULL, _INTEGER, _FLOAT, _OBJECT, _UNSIGNED = range(5)
+_TAGS = {type(None): _NULL, int: _INTEGER, float: _FLOAT, str: _OBJECT, bytes: _OBJECT}
+_INSERT = "INSERT INTO column_arrays VALUES (?, ?, ?)"
+_COLUMNS_PER_QUERY = 32
+_MOST_TEXTS, _LONGEST_TEXT = 2048, 200
+
+
+class Values(NamedTuple):
+    """Some values of a column, of any types. A number takes 9 bytes, and not an object."""
+
+    tags: NDArray[np.uint8]
+    bits: Integers
+    objects: list[Any]
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> "Values":
+        """From what SQLite gives."""
+        types = set(map(type, values))
+        if types in ({int}, {float}):
+            (only,) = types
+            bits = np.fromiter(values, only, len(values)).view(np.int64)
+            return cls(np.full(len(values), _TAGS[only], np.uint8), bits, [])
+        if types == {str}:
+            return cls(np.full(len(values), _OBJECT, np.uint8), *_numbered(values))
+        tags = np.fromiter(map(_TAGS.__getitem__, map(type, values)), np.uint8, len(values))
+        cells, bits = np.array(values, object), np.zeros(len(values), np.int64)
+        bits[tags == _INTEGER] = cells[tags == _INTEGER]
+        bits.view(np.float64)[tags == _FLOAT] = cells[tags == _FLOAT]
+        bits[tags == _OBJECT], objects = _numbered(cells[tags == _OBJECT].tolist())
+        return cls(tags, bits, objects)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Values":
+        end = data.index(b"\n")
+        (count, width, tag, texts), body = json.loads(data[:end]), memoryview(data)[end + 1 :]
+        bits = np.frombuffer(body, f"<i{width}", count).astype(np.int64)
+        if tag is None:
+            return cls(np.frombuffer(body, np.uint8, count, count * width), bits, texts)
+        return cls(np.full(count, tag, np.uint8), bits, texts)
+
+    def to_bytes(self) -> bytes | None:
+        """A line of JSON, the bits in as few bytes as they need, and the tags if they differ.
+
+        None if they are not worth keeping, as captions are not.
+        """
+        tags, bits, texts = self
+        is_short = (isinstance(text, str) and len(text) <= _LONGEST_TEXT for text in texts)
+        if len(texts) > min(_MOST_TEXTS, max(256, len(tags) // 4)) or not all(is_short):
+            return None
+        largest = max(int(bits.max()), ~int(bits.min()))
+        width = next(width for width in (1, 2, 4, 8) if largest < 1 << 8 * width - 1)
+        tag = int(tags[0]) if (tags == tags[0]).all() else None
+        header = json.dumps([len(tags), width, tag, texts]).encode()
+        body = bits.astype(f"<i{width}").tobytes() + (tags.tobytes() if tag is None else b"")
+        return header + b"\n" + body
+
+    def at(self, chosen: NDArray[Any]) -> "Values":
+        return Values(self.tags[chosen], self.bits[chosen], self.objects)
+
+    def with_text_as_integers(self) -> "Values":
+        """For a column whose only text is integers that are too large for SQLite."""
+        tags, bits, integers = self.tags.copy(), self.bits.copy(), list(map(int, self.objects))
+        (texts,) = np.nonzero(tags == _OBJECT)
+        large = np.array(integers, object)[bits[texts]]
+        fits = large < 1 << 64
+        tags[texts[fits]], bits.view(np.uint64)[texts[fits]] = _UNSIGNED, large[fits]
+        return Values(tags, bits, integers)
+
+
+def one_array(length: int, runs: Iterable[Values]) -> NDArray[Any]:
+    """int64 or uint64 for integers; float64 for other numbers, with NaN for NULL; else objects."""
+    tags, bits = np.empty(length, np.uint8), np.empty(length, np.int64)
+    objects: NDArray[Any] | None = None
+    end = 0
+    for run in runs:
+        own = slice(end, end := end + len(run.tags))
+        tags[own], bits[own] = run.tags, run.bits
+        if run.objects:
+            objects = np.empty(length, object) if objects is None else objects
+            is_object = run.tags == _OBJECT
+            objects[own][is_object] = np.array(run.objects, object)[run.bits[is_object]]
+    present = {tag for tag in range(_UNSIGNED + 1) if (tags == tag).any()}
+    if present <= {_INTEGER}:
+        return bits
+    if present <= {_INTEGER, _UNSIGNED} and not ((bits < 0) & (tags == _INTEGER)).any():
+        return bits.view(np.uint64)
+    if present <= {_INTEGER, _FLOAT, _NULL}:
+        floats = bits.view(np.float64)
+        floats[tags == _INTEGER] = bits[tags == _INTEGER]
+        floats[tags == _NULL] = np.nan
+        return floats
+    objects = np.empty(length, object) if objects is None else objects
+    for tag, dtype in {_INTEGER: np.int64, _FLOAT: np.float64, _UNSIGNED: np.uint64}.items():
+        objects[tags == tag] = bits.view(dtype)[tags == tag]
+    return objects
+
+
+def cached_runs(index: ShardEntries, origin: str) -> Iterator[tuple[int, Values]] | None:
+    """In order, each with the number of its first sample. None unless every sample is in one."""
+    counts = np.diff(index.starts)
+    ((cached,),) = index.database.rows(
+        "SELECT count(*) FROM column_arrays WHERE origin = ?", origin
+    )
+    if cached != (-(-counts // SAMPLES_PER_RUN)).sum():
+        return None
+
+    def runs() -> Iterator[tuple[int, Values]]:
+        query = "SELECT data FROM column_arrays WHERE origin = ? AND first_id = ?"
+        number = 0
+        for ids in _runs(zip(index.arrays.ids.tolist(), counts.tolist(), strict=True)):
+            try:
+                values = Values.from_bytes(index.database.rows(query, origin, ids[0])[0][0])
+            except (ValueError, TypeError, IndexError):
+                raise index.database.damaged("a column's array is unreadable") from None
+            if len(values.tags) != len(ids):
+                raise index.database.damaged("a column's array does not fit its shard")
+            yield number, values
+            number += len(ids)
+
+    return runs()
+
+
+def update_cache(rows: Rows, tables: Sequence[ColumnTable]) -> None:
+    """In a draft that has all its shards and tables: drops what is stale, and adds what is new."""
+    origins = {name: origin_of(name, tables) for table in tables for name in table.places}
+    rows(
+        "DELETE FROM column_arrays WHERE origin NOT IN (SELECT value FROM json_each(?)) "
+        f"OR first_id >> {ROW_BITS} NOT IN (SELECT id FROM shard_files)",
+        json.dumps(list(origins.values())),
+    )
+    names = list({origin: name for name, origin in origins.items()}.values())
+    shards = rows("SELECT id, samples FROM shard_files ORDER BY id") if names else []
+    for first in range(0, len(names), _COLUMNS_PER_QUERY):
+        some = names[first : first + _COLUMNS_PER_QUERY]
+        query = "SELECT first_id FROM column_arrays WHERE origin = ?"
+        cached = {name: {at for (at,) in rows(query, origins[name])} for name in some}
+        for ids in _runs(shards):
+            if new := [name for name, firsts in cached.items() if ids[0] not in firsts]:
+                for name, values in declared_values(rows, tables, new, list(ids)).items():
+                    if data := Values.of(values).to_bytes():
+                        rows(_INSERT, origins[name], ids[0], data)
+                    else:
+                        del cached[name]
+
+
+def _runs(shards: Iterable[tuple[int, int]]) -> Iterator[range]:
+    """The ids of the samples of each run, given each shard's id and count."""
+    for shard, samples in shards:
+        ids = range(shard << ROW_BITS, (shard << ROW_BITS) + samples)
+        yield from (ids[at : at + SAMPLES_PER_RUN] for at in range(0, samples, SAMPLES_PER_RUN))
+
+
+def _numbered(objects: Sequence[Any]) -> tuple[Integers, list[Any]]:
+    """Each one's place among the distinct ones, so that a million labels are a few strings."""
+    places = {value: place for place, value in enumerate(dict.fromkeys(objects))}
+    return np.fromiter(map(places.__getitem__, objects), np.int64, len(objects)), list(places)
