@@ -11,8 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from torch.utils.data import DataLoader
 
-from indexer.formats.columnar import runs
-from indexer.storage import snappy
+from indexer.formats.columnar import snappy, reader
 from tdfs import Index, IndexedShardDataset, ShardError, StaleShardError, TdfsError, build_index
 from tests.support.servers import FileServer
 from tests.support.shards import overwrite
@@ -116,7 +115,7 @@ def test_a_small_column_does_not_cost_a_whole_arrow_stream(folder):
 def test_a_stream_with_dictionaries_is_entered_midway_if_it_can_be(
     folder, monkeypatch, is_replaced
 ):
-    monkeypatch.setattr(runs, "_FULL", dict.fromkeys(runs._FULL, 1))
+    monkeypatch.setattr(reader, "_PIECE_BYTES", 1)
     words = [
         pa.array(["x", f"y{n if is_replaced else 0}"] * 9000).dictionary_encode() for n in range(40)
     ]

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from indexer.formats.columnar import parquet, runs
+from indexer.formats.columnar import parquet, reader
 from tdfs import IndexedShardDataset, build_index
 from tests.support.compare import in_tree
 from tests.support.tables import read, rows_in, rows_of, write_arrow
@@ -74,7 +74,7 @@ WRITERS = {
 
 @pytest.fixture(params=[1 << 20, 1], ids=["one run", "many runs"])
 def any_runs(request, monkeypatch):
-    monkeypatch.setattr(runs, "_FULL", dict.fromkeys(runs._FULL, request.param))
+    monkeypatch.setattr(reader, "_PIECE_BYTES", request.param)
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -1,61 +1,67 @@
-"""Parquet and Arrow shards, whose samples are rows. pyarrow does the decoding.
+"""Parquet and Arrow shards, whose samples are rows.
 
-Large values are read where they lie. Any other column is an extent, which is decoded into the
-disk cache when it is first read, as the bytes of one cell after another.
+A scan reads only the file's description of itself. A reader finds large values where they lie, and
+has pyarrow decode the other columns into the disk cache, when they are first read.
+
+    leaves      the fields that a schema gives
+    source      what the two kinds of file have in common; then `parquet` and `arrow`
+    scan        what the index keeps
+    reader      which rows are cached together, and which of them a process keeps open
+    arrays      a column's form in the cache, and its values
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
-from indexer.errors import unsupported
+from indexer.errors import ShardError
 from indexer.extras import import_extra
-from indexer.formats.base import ScanStream
-from indexer.formats.offset_tables import OffsetFormat, OffsetScan
+from indexer.formats.base import Format, Reader, Scan, ScanStream
 from indexer.options import BuildOptions
-from indexer.records import Record
-from indexer.storage.extents import Extent, ShardStream
+from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
 
 if TYPE_CHECKING:
-    from indexer.formats.columnar.source import LentFile, RowSource
+    from indexer.formats.columnar.source import Source
 
-_PARQUET, _ENCRYPTED_PARQUET = b"PAR1", b"PARE"
+_PARQUET_MARKS = b"PAR1", b"PARE"  # plain and encrypted
 _ARROW_FILE, _ARROW_MESSAGE = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
 
-class _Columnar(OffsetFormat):
-    """Imports pyarrow only to scan a shard, or to decode a column that is not in the cache."""
+class _Columnar(Format):
+    """Its modules are imported late, since they import pyarrow."""
 
     gives_way = True
 
     @abstractmethod
-    def _source(self, file: "LentFile") -> "RowSource": ...
+    def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source": ...
 
-    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
+    def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
         import_extra("pyarrow", "parquet")
-        from indexer.formats.columnar.scan import scan_rows
-        from indexer.formats.columnar.source import LentFile
+        from indexer.formats.columnar.scan import scan_source
+        from indexer.formats.columnar.source import named_errors
 
-        with LentFile(stream, self.label, is_scan=True) as file:
-            return scan_rows(stream, self._source(file))
+        with named_errors(stream, self.label):
+            return scan_source(self._source(stream))
 
-    def decode(self, stream: ShardStream, extent: Extent) -> Iterator[bytes]:
+    def open(self, stream: ShardStream, scan: Scan) -> Reader:
         import_extra("pyarrow", "parquet")
-        from indexer.formats.columnar.runs import decoded_run
-        from indexer.formats.columnar.source import LentFile
+        from indexer.formats.columnar.reader import ColumnarReader
 
-        with LentFile(stream, self.label, is_scan=False) as file:
-            yield from decoded_run(stream.name, self._source(file), extent)
+        return ColumnarReader(stream, scan, partial(self._source, stream, scan), self.label)
 
-    def headers_match(self, stream: ShardStream, record: Record) -> bool:
-        """A value in a Parquet page comes after its length. Decoded columns have checksums."""
-        spans = zip(record.layout, record.spans[::2], record.spans[1::2], strict=True)
-        return all(
-            stream.read(offset - part.header, part.header) == size.to_bytes(part.header, "little")
-            for part, offset, size in spans
-            if part.header
-        )
+    def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
+        """Decodes everything, which also checks the pages that have checksums."""
+        import_extra("pyarrow", "parquet")
+        from indexer.formats.columnar.source import named_errors
+
+        try:
+            with named_errors(stream, self.label):
+                self._source(stream).decode_all()
+        except ShardError as error:
+            yield error.cause
 
 
 class Parquet(_Columnar):
@@ -63,22 +69,19 @@ class Parquet(_Columnar):
 
     name, label = "parquet", "Parquet"
     suffixes = (".parquet", ".parq", ".pq")
+    bookkeeping = re.compile(r"/(?:tmp[a-z0-9_]{8}|_(?:common_)?metadata|_delta_log/[^/]*)\Z")
+    index_name = "_tdfs.sqlite"  # pandas, pyarrow and Spark take any other name for data
 
     def recognises(self, head: bytes) -> bool:
-        return head.startswith((_PARQUET, _ENCRYPTED_PARQUET))
+        return head.startswith(_PARQUET_MARKS)
 
     def has_end(self, file: Stream) -> bool:
         return file.size >= 12 and self.recognises(file.read(file.size - 4, 4))
 
-    def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
-        if stream.read(0, 4) == _ENCRYPTED_PARQUET:
-            raise unsupported(stream.name, 0, "the Parquet file is encrypted")
-        return super().scan(stream, options)
-
-    def _source(self, file: "LentFile") -> "RowSource":
+    def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source":
         from indexer.formats.columnar.parquet import ParquetSource
 
-        return ParquetSource(file)
+        return ParquetSource(stream)
 
 
 class Arrow(_Columnar):
@@ -86,15 +89,16 @@ class Arrow(_Columnar):
 
     name, label = "arrow", "Arrow"
     suffixes = (".arrow", ".arrows", ".feather")
-    samples_have_headers = False
+    bookkeeping = re.compile(r"/(?:cache-[^/]*\.arrow|tmp[a-z0-9_]{8})\Z")  # of `datasets`
 
     def recognises(self, head: bytes) -> bool:
         length, root = (int.from_bytes(head[at : at + 4], "little") for at in (4, 8))
         is_stream = head.startswith(_ARROW_MESSAGE) and 0 < root < length < 1 << 31
         return is_stream or head.startswith(_ARROW_FILE)
 
-    def _source(self, file: "LentFile") -> "RowSource":
+    def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source":
         from indexer.formats.columnar.arrow import ArrowFileSource, ArrowStreamSource
 
-        is_file = file.stream.read(0, len(_ARROW_FILE)) == _ARROW_FILE
-        return ArrowFileSource(file) if is_file else ArrowStreamSource(file)
+        if stream.read_within(0, len(_ARROW_FILE), "the first message") == _ARROW_FILE:
+            return ArrowFileSource(stream)
+        return ArrowStreamSource(stream, scan)

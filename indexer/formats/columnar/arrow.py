@@ -1,95 +1,301 @@
-"""Arrow IPC files and streams, whose values lie in the shard as they do in memory."""
+"""Arrow IPC files and streams, whose values lie in the shard as they do in memory.
 
-from collections.abc import Iterator
-from itertools import islice
+pyarrow reads a record batch only whole. So it is given a body in which just the buffers that are
+wanted have been filled in, and large values are left where they lie.
+"""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from indexer.formats.columnar.flatten import Cells
-from indexer.formats.columnar.leaves import Leaf
-from indexer.formats.columnar.source import InPlace, LentFile, RowGroup, RowSource
+from indexer.formats.base import Scan
+from indexer.formats.columnar import arrays, messages
+from indexer.formats.columnar.leaves import Leaf, array_at, nodes_of, pruned_places
+from indexer.formats.columnar.messages import Message, RecordBatch
+from indexer.formats.columnar.source import (
+    DECODED_ITEM_BYTES,
+    LeafSummary,
+    ShardFile,
+    Source,
+    Summary,
+    not_as_indexed,
+)
 from indexer.oddities import Oddity
+from indexer.schema import ANY_LENGTH, Integers, Kind
+from indexer.storage.extents import ShardStream
 
-_END_OF_STREAM = bytes(4)  # after a mark that old writers leave out
-
-
-class _Batch(RowGroup):
-    def __init__(self, file: LentFile, batch: Any, offset: int = 0) -> None:
-        batch.validate(full=True)  # the reader trusts every offset
-        self._file, self._batch = file, batch
-        self.rows, self.offset = batch.num_rows, offset
-
-    def arrays(self, leaf: Leaf) -> list[Any]:
-        return [leaf.within(self._batch.column(leaf.places[0]))]
-
-    def locate(self, leaf: Leaf, cells: list[Cells]) -> InPlace | None:
-        ((_, _, sizes, data),) = cells
-        start = self._file.offset_of(data) if len(data) else 0
-        return None if start is None else InPlace(start + np.cumsum(sizes) - sizes)
+_LARGE_VALUE = 128  # bytes on average; the cache has 16 for each in any case
+_LIKELY_COMPRESSION = 4
+_MEMORY_PER_NODE = 2 << 10
+_STRINGS = ("string", "large_string", "binary", "large_binary")
 
 
-class ArrowFileSource(RowSource):
+class _SparseFile(ShardFile):
+    """Within the body of `batch`, all but the `wanted` buffers read as zeros."""
+
+    batch: RecordBatch | None = None
+    wanted: Integers  # an offset and a size for each
+
+    def __init__(self, stream: ShardStream) -> None:
+        super().__init__(stream)
+        self.skips: dict[int, int] = {}  # a read at one of these offsets goes on to the other
+
+    def read(self, size: int | None = -1) -> Any:
+        while self._position in self.skips:
+            self._position = self.skips.pop(self._position)
+        return super().read(size)
+
+    def _read(self, offset: int, size: int) -> Any:
+        if not (self.batch and self.batch.body <= offset < self.batch.end):
+            return super()._read(offset, size)
+        starts = self.wanted[:, 0].clip(min=offset)
+        sizes = self.wanted.sum(axis=1).clip(max=offset + size) - starts
+        starts, sizes = starts[sizes > 0].tolist(), sizes[sizes > 0].tolist()
+        data = np.zeros(size, np.uint8).data  # which takes memory only where it is filled
+        for start, piece in zip(starts, self._stream.read_many(starts, sizes), strict=True):
+            data[start - offset : start - offset + len(piece)] = piece
+        return data
+
+
+class _ArrowSource(Source):
+    """Its groups are the record batches at `_offsets`."""
+
+    locates_by_group = False
+    _offsets: list[int]
+
+    def __init__(self, stream: ShardStream) -> None:
+        with ShardFile(stream) as file:
+            schema = self._reader(file, ensure_native_endian=False).schema
+        super().__init__(stream, schema)
+        self._is_native = schema.equals(pa.schema(list(schema)))  # in its order of bytes
+        self._nodes = nodes_of(schema)
+        self._buffer_counts = np.array([_buffer_count(kind) for kind in self._nodes], np.int64)
+        self._views = [at for at, kind in enumerate(self._nodes) if _is_view(kind)]
+        self._column_starts = np.cumsum([0, *(len(nodes_of([field])) for field in schema)])
+        self.held_bytes = _MEMORY_PER_NODE * len(self._nodes)
+
+    @abstractmethod
+    def _reader(self, file: ShardFile, **options: Any) -> Any: ...
+
+    @abstractmethod
+    def _record_batch(self, reader: Any, file: _SparseFile, group: int) -> Any:
+        """Groups are asked for in ascending order."""
+
+    def summary(self) -> Summary:
+        nulls, sizes = np.zeros((2, len(self._nodes)), np.int64)
+        group_rows, is_plain = [], self._is_native
+        for batch in self._batches(self._offsets):
+            group_rows.append(batch.rows)
+            ends = np.append(0, batch.buffers[:, 1].cumsum())[self._first_buffers(batch)]
+            stored = np.diff(ends) * (_LIKELY_COMPRESSION if batch.is_compressed else 1)
+            sizes += np.maximum(stored, DECODED_ITEM_BYTES * batch.nodes[:, 0])
+            nulls += batch.nodes[:, 1]
+            is_plain &= not batch.is_compressed
+        leaves, elsewhere, rows = [], 0, sum(group_rows)
+        for leaf in self.leaves:
+            size, count = int(sizes[leaf.nodes].sum()), _count(leaf, nulls, rows)
+            is_large = size >= _LARGE_VALUE * (rows - nulls[leaf.nodes.start]) > 0
+            is_in_place = is_plain and is_large and self._lies_flat(leaf, nulls)
+            leaves.append(LeafSummary(count, size, bool(is_in_place)))
+            if leaf.is_file:
+                elsewhere += max(0, nulls[leaf.file_node("bytes")] - nulls[leaf.file_node("path")])
+        return Summary(group_rows, leaves, int(elsewhere), Counter(), {})
+
+    def read(
+        self, leaves: Sequence[Leaf], in_place: Sequence[bool], group_rows: dict[int, int]
+    ) -> Iterator[list[Any]]:
+        if max(group_rows, default=-1) >= len(self._offsets):
+            raise not_as_indexed(self.stream, "record batches")
+        batches = list(self._batches([self._offsets[group] for group in group_rows]))
+        located = [leaf for leaf, flag in zip(leaves, in_place, strict=True) if flag]
+        for batch, rows in zip(batches, group_rows.values(), strict=True):
+            is_flat = all(self._lies_flat(leaf, batch.nodes[:, 1]) for leaf in located)
+            if batch.rows != rows or not is_flat or (located and batch.is_compressed):
+                raise not_as_indexed(self.stream, "record batches")
+        # Choosing columns makes pyarrow copy them, and is needed only to spare decompressing zeros.
+        is_pruned = any(batch.is_compressed for batch in batches) or not self._is_native
+        columns = sorted({leaf.places[0] for leaf in leaves}) if is_pruned else None
+        wanted = [self._wanted(batch, leaves, located, columns) for batch in batches]
+        if self.stream.origin.is_remote and wanted:
+            self.stream.prefetch(*np.concatenate(wanted).T.tolist())
+        places = [
+            (pruned[0], *leaf.places[1:]) if is_pruned else leaf.places
+            for leaf, pruned in zip(leaves, pruned_places(leaves), strict=True)
+        ]
+        with _SparseFile(self.stream) as file:
+            reader = self._reader(file, included_fields=columns)
+            for group, file.batch, file.wanted in zip(group_rows, batches, wanted, strict=True):
+                found = self._record_batch(reader, file, group)
+                found.validate()
+                yield [
+                    self._locate(leaf, array_at(found, own), file.batch)
+                    if flag
+                    else _checked_copy(leaf, array_at(found, own))
+                    for leaf, own, flag in zip(leaves, places, in_place, strict=True)
+                ]
+
+    def _batches(self, offsets: list[int]) -> Iterator[RecordBatch]:
+        for message in messages.read_all(self.stream, offsets):
+            batch = message.as_record_batch()
+            if len(batch.nodes) != len(self._nodes):
+                raise ValueError(f"the record batch at {message.offset} does not fit the schema")
+            yield batch
+
+    def _first_buffers(self, batch: RecordBatch) -> Integers:
+        """The number of each node's first buffer, and then the number of buffers."""
+        counts = self._buffer_counts.copy()
+        counts[self._views] += batch.extra_buffers
+        if counts.sum() != len(batch.buffers):
+            raise ValueError(f"the record batch at {batch.body} does not fit the schema")
+        return np.append(0, counts.cumsum())
+
+    def _wanted(
+        self,
+        batch: RecordBatch,
+        leaves: Sequence[Leaf],
+        located: list[Leaf],
+        columns: list[int] | None,
+    ) -> Integers:
+        """The buffers that pyarrow is to see."""
+        first, starts = self._first_buffers(batch), self._column_starts
+        is_wanted = np.zeros(len(batch.buffers), bool)
+        if columns is None:
+            nodes = [leaf.nodes for leaf in leaves]
+            nodes += [range(parent, parent + 1) for leaf in leaves for parent in leaf.parents]
+        else:
+            nodes = [range(starts[column], starts[column + 1]) for column in columns]
+        for own in nodes:
+            is_wanted[first[own.start] : first[own.stop]] = True
+        for leaf in located:
+            is_wanted[first[_data_node(leaf) + 1] - 1] = False
+        return batch.buffers[is_wanted]
+
+    def _lies_flat(self, leaf: Leaf, nulls: Integers) -> bool:
+        """Whether each value is one run of bytes in the last buffer of its `_data_node`."""
+        if leaf.field.kind == Kind.NUMBERS:
+            return (
+                (pa.types.is_fixed_size_list(leaf.type) or _has_offsets(leaf.type))
+                and ANY_LENGTH not in leaf.field.shape[1:]
+                and leaf.field.dtype != "bool"
+                and not nulls[leaf.nodes[1:]].any()
+            )
+        kind = self._nodes[leaf.content_node]
+        is_string = str(kind) in _STRINGS or pa.types.is_fixed_size_binary(kind)
+        return is_string and leaf.field.kind != Kind.VALUE
+
+    def _locate(self, leaf: Leaf, array: Any, batch: RecordBatch) -> Any:
+        content, paths = arrays.parts_of_files(array) if leaf.is_file else (array, None)
+        kind, field = self._nodes[leaf.content_node], leaf.field
+        step = np.dtype(field.dtype).itemsize if field.kind == Kind.NUMBERS else 1
+        if _has_offsets(kind):
+            dtype = np.int64 if str(kind).startswith("large") else np.int32
+            count = len(content) + 1 if len(content) else 0
+            bounds = np.frombuffer(content.buffers()[1] or b"", dtype, count).astype(np.int64)
+            bounds *= step * prod(field.shape[1:])
+        else:
+            step *= prod(field.shape) if field.shape else kind.byte_width
+            bounds = np.arange(len(content) + 1) * step
+        start, size = batch.buffers[self._first_buffers(batch)[_data_node(leaf) + 1] - 1]
+        if (np.diff(bounds, prepend=0, append=size) < 0).any():
+            raise ValueError(f"the offsets of {'/'.join(field.name)!r} are out of order")
+        spans = arrays.spans_array(start + bounds[:-1], np.diff(bounds), arrays.is_valid(content))
+        if paths is None:
+            return spans
+        paths.validate(full=True)
+        return arrays.files_array(spans, pa.concat_arrays([paths]))
+
+
+class ArrowFileSource(_ArrowSource):
     """Its footer leads to any batch."""
 
-    def __init__(self, file: LentFile) -> None:
-        self._file = file
-        self._reader = pa.ipc.open_file(file, options=_options())
-        self.schema = self._reader.schema
+    def __init__(self, stream: ShardStream) -> None:
+        super().__init__(stream)
+        self._offsets = messages.offsets_in_footer(stream)
 
-    def groups(self) -> Iterator[RowGroup]:
-        for number in range(self._reader.num_record_batches):
-            self._file.forget()
-            yield _Batch(self._file, self._reader.get_batch(number))
+    def _reader(self, file: ShardFile, **options: Any) -> Any:
+        return pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False, **options))
 
-    def arrays(self, leaf: Leaf, groups: range, offset: int) -> Iterator[Any]:
-        reader = pa.ipc.open_file(self._file, options=_options(leaf))
-        return (_only_leaf(reader.get_batch(number), leaf) for number in groups)
+    def _record_batch(self, reader: Any, file: _SparseFile, group: int) -> Any:
+        return reader.get_batch(group)
 
 
-class ArrowStreamSource(RowSource):
-    """Its batches come one after another, each after any dictionaries that it needs."""
+class ArrowStreamSource(_ArrowSource):
+    """Its batches come one after another, each after any dictionaries that it needs.
 
-    def __init__(self, file: LentFile) -> None:
-        self._file = file
-        self._reader = pa.ipc.open_stream(file, options=_options())
-        self.schema = self._reader.schema
-        self._end_of_batches = 0
+    Finding them takes a read for each, so the scan keeps their offsets.
+    """
 
-    def groups(self) -> Iterator[RowGroup]:
-        """A batch has an offset if the first one's dictionaries are all that come before it."""
-        offset, at_first = self._file.tell(), None
-        can_be_entered = False
-        for batch in self._reader:
-            yield _Batch(self._file, batch, offset if can_be_entered else 0)
-            self._file.forget()
-            offset, dictionaries = self._file.tell(), self._reader.stats.num_dictionary_batches
-            at_first = dictionaries if at_first is None else at_first
-            can_be_entered = dictionaries == at_first
-        self._end_of_batches = offset
+    def __init__(self, stream: ShardStream, scan: Scan | None) -> None:
+        super().__init__(stream)
+        self._oddities = Counter[str]()
+        if scan is None:
+            found = [(m.offset, m.end) for m in self._walk() if m.is_record_batch]
+            self._ranges = np.array(found, np.int64).reshape(-1, 2)
+        else:
+            self._ranges = scan.arrays["batches"]
+        self._offsets = self._ranges[:, 0].tolist()
 
-    def arrays(self, leaf: Leaf, groups: range, offset: int) -> Iterator[Any]:
-        self._file.seek(0)
-        reader = pa.ipc.open_stream(self._file, options=_options(leaf))
-        if offset:
-            reader.read_next_batch()
-            self._file.seek(offset)
-            groups = range(len(groups))
-        return (_only_leaf(batch, leaf) for batch in islice(reader, groups.start, groups.stop))
+    def summary(self) -> Summary:
+        return super().summary()._replace(oddities=self._oddities, arrays={"batches": self._ranges})
 
-    def oddities(self) -> list[Oddity]:
-        stream, end = self._file.stream, self._file.tell()
-        if end == self._end_of_batches or stream.read(end - 4, 4) != _END_OF_STREAM:
-            return [Oddity.NO_END_OF_STREAM]
-        return [Oddity.DATA_AFTER_STREAM] if end < stream.size else []
+    def _reader(self, file: ShardFile, **options: Any) -> Any:
+        return pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False, **options))
+
+    def _record_batch(self, reader: Any, file: _SparseFile, group: int) -> Any:
+        """The reader meets all that lies between earlier batches, which is their dictionaries."""
+        first = self._ranges[:, 0].searchsorted(file.tell())
+        file.skips = dict(self._ranges[first:group].tolist())
+        batch = reader.read_next_batch()
+        if file.tell() != self._ranges[group, 1]:
+            raise not_as_indexed(self.stream, "record batches")
+        return batch
+
+    def _walk(self) -> Iterator[Message]:
+        offset, size = 0, self.stream.size
+        while offset < size:
+            message = messages.read(self.stream, offset)
+            offset = message.end
+            if message.is_end_of_stream:
+                if offset < size:
+                    self._oddities[Oddity.DATA_AFTER_STREAM] = 1
+                return
+            yield message
+        self._oddities[Oddity.NO_END_OF_STREAM] = 1
 
 
-def _options(leaf: Leaf | None = None) -> Any:
-    columns = list(leaf.places[:1]) if leaf else None
-    return pa.ipc.IpcReadOptions(use_threads=False, included_fields=columns)
+def _checked_copy(leaf: Leaf, array: Any) -> Any:
+    """pyarrow trusts every offset. A copy lets go of the batch's body."""
+    array.validate(full=True)
+    return pa.concat_arrays([arrays.cached_form(leaf, array)])
 
 
-def _only_leaf(batch: Any, leaf: Leaf) -> Any:
-    batch.validate(full=True)
-    return leaf.within(batch.column(0))
+def _count(leaf: Leaf, nulls: Integers, rows: int) -> int | None:
+    """A null in a struct may or may not be one in its children too. Some types hide theirs."""
+    hides_nulls = pa.types.is_union(leaf.type) or pa.types.is_run_end_encoded(leaf.type)
+    others = [*leaf.parents, leaf.content_node] if leaf.is_file else list(leaf.parents)
+    return None if hides_nulls or nulls[others].any() else rows - int(nulls[leaf.nodes.start])
+
+
+def _data_node(leaf: Leaf) -> int:
+    return leaf.content_node if leaf.is_file else leaf.nodes[-1]
+
+
+def _has_offsets(kind: Any) -> bool:
+    return str(kind) in _STRINGS or pa.types.is_list(kind) or pa.types.is_large_list(kind)
+
+
+def _is_view(kind: Any) -> bool:
+    return str(kind) in ("string_view", "binary_view")
+
+
+def _buffer_count(kind: Any) -> int:
+    """In memory every type has a place for a bitmap of nulls, but these store none."""
+    has_none = (
+        pa.types.is_null(kind) or pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
+    )
+    return int(kind.num_buffers) - has_none

@@ -1,38 +1,27 @@
 """Finding large values in the pages of a Parquet column chunk.
 
-A plain or dictionary page holds each value after its length. A place counts only if the bytes
-there, read as a reader will read them, equal the value that pyarrow gave. If any value has no such
-place, the chunk is left to pyarrow.
+A plain or dictionary page holds each value after its length. Each such value is read as a reader
+will read it, and its place is filed under its hash. So the place that is found for one of pyarrow's
+values has that value's bytes, whatever the page was meant to hold.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from xxhash import xxh3_128_intdigest
 
 from indexer.errors import DamagedShardError
-from indexer.formats.columnar.flatten import MISSING, Cells
-from indexer.formats.columnar.source import InPlace, LentFile
-from indexer.formats.columnar.thrift import Thrift
-from indexer.storage import snappy
-from indexer.storage.snappy import Segment, Segments
+from indexer.formats.columnar import snappy
+from indexer.formats.columnar.snappy import Segment, Segments
+from indexer.formats.columnar.thrift import Struct, Thrift
 from indexer.storage.stream import Stream
 
 _LENGTH_BYTES = 4
+_USUAL_HEADER_BYTES = 1 << 10
 _PLAIN, _PLAIN_DICTIONARY = 0, 2
 # The fields of a PageHeader.
 _STORED_SIZE, _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 3, 5, 7, 8
-
-
-class Chunk(NamedTuple):
-    """One column of one row group."""
-
-    offset: int
-    size: int
-    compression: str
-    has_levels: bool  # which say what is null, and come before a data page's values
 
 
 class _Page(NamedTuple):
@@ -41,78 +30,76 @@ class _Page(NamedTuple):
     offset: int
     size: int
     is_compressed: bool
-    starts_with_levels: bool = False
 
 
-class _HeldChunk(Stream):
-    """A chunk in memory, at its own offsets."""
+class _HeldPage(Stream):
+    """A page in memory, at its own offsets."""
 
-    def __init__(self, name: str, offset: int, data: memoryview) -> None:
-        self.name, self.size, self._offset, self._data = name, offset + len(data), offset, data
+    def __init__(self, stream: Stream, page: _Page) -> None:
+        self.name, self.size, self._offset = stream.name, page.offset + page.size, page.offset
+        self.data = stream.read_within(page.offset, page.size, "a page")
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         starts = (offset - self._offset for offset in offsets)
-        return [bytes(self._data[at : at + size]) for at, size in zip(starts, sizes, strict=True)]
+        return [self.data[at : at + size] for at, size in zip(starts, sizes, strict=True)]
 
 
-def locate_values(file: LentFile, chunk: Chunk, cells: list[Cells]) -> InPlace | None:
-    data = file.kept(chunk.offset, chunk.size)
-    if data is None or chunk.compression not in ("UNCOMPRESSED", "SNAPPY"):
-        return None
-    # Snappy does not promise that blocks stand alone, nor Parquet that writers agree on pages.
-    with suppress(DamagedShardError, ValueError, LookupError, TypeError, RecursionError):
-        return _locate(_HeldChunk(file.stream.name, chunk.offset, data), chunk, data, cells)
-    return None
+class Places:
+    """Where the values of a chunk lie, as far as they can be found."""
+
+    def __init__(self, stream: Stream, offset: int, size: int, *, is_snappy: bool) -> None:
+        self._by_hash: dict[int, list[Segment]] = {}
+        # Snappy does not promise that blocks stand alone, nor Parquet that writers agree on pages.
+        with suppress(DamagedShardError, ValueError, LookupError, TypeError, RecursionError):
+            for page in _plain_pages(stream, offset, offset + size):
+                self._add(_HeldPage(stream, page), page, is_snappy and page.is_compressed)
+
+    def of(self, value: memoryview) -> list[Segment] | None:
+        return self._by_hash.get(xxh3_128_intdigest(value))
+
+    def _add(self, held: _HeldPage, page: _Page, is_snappy: bool) -> None:
+        """A data page may start with levels, which have their length before them as a value has."""
+        whole = [snappy.literal(page.offset, page.size)]
+        content = Segments(
+            held, list(snappy.blocks(held.data, page.offset)) if is_snappy else whole
+        )
+        data, end = memoryview(content.read(0, content.size)), 0
+        while (start := end + _LENGTH_BYTES) <= len(data):
+            end = start + int.from_bytes(data[end:start], "little")
+            if end <= len(data):
+                digest = xxh3_128_intdigest(data[start:end])
+                self._by_hash.setdefault(digest, content.segments_of(start, end - start))
 
 
-def _locate(held: Stream, chunk: Chunk, data: memoryview, cells: list[Cells]) -> InPlace | None:
-    values = [value for some in cells for value in some.each()]
-    unplaced: dict[int, list[int]] = {}
-    for row in np.flatnonzero(np.concatenate([some.which for some in cells]) != MISSING).tolist():
-        unplaced.setdefault(xxh3_128_intdigest(values[row].data), []).append(row)
-    offsets, is_snappy = np.zeros(len(values), np.int64), chunk.compression == "SNAPPY"
-    segments: list[Segment] = []
-    start = 0
-    for page in _plain_pages(data, chunk):
-        own = [Segment(page.size, page.offset, page.size, True)]
-        if is_snappy and page.is_compressed:
-            own = list(snappy.segments(held.read(page.offset, page.size), page.offset))
-        content = Segments(held, own)
-        for at, value in _values_in(content, page.starts_with_levels):
-            rows = unplaced.get(digest := xxh3_128_intdigest(value), ())
-            if rows and all(values[row].tobytes() == value for row in rows):
-                offsets[unplaced.pop(digest)] = at + (start if is_snappy else page.offset)
-        segments += own
-        start += content.size
-    return None if unplaced else InPlace(offsets, _LENGTH_BYTES, segments if is_snappy else ())
-
-
-def _plain_pages(data: memoryview, chunk: Chunk) -> Iterator[_Page]:
-    reader = Thrift(data)
-    while reader.position < len(data):
-        header = reader.struct()
-        offset, size = chunk.offset + reader.position, header[_STORED_SIZE]
-        reader.skip(size)
-        if page := _plain_page(header, offset, size, chunk.has_levels):
+def _plain_pages(stream: Stream, offset: int, end: int) -> Iterator[_Page]:
+    while offset < end:
+        header, offset = _header(stream, offset, end)
+        if (size := header[_STORED_SIZE]) < 0:
+            raise ValueError("a page has a negative size")
+        if page := _plain_page(header, offset, size):
             yield page
+        offset += size
 
 
-def _plain_page(header: dict[int, Any], offset: int, size: int, has_levels: bool) -> _Page | None:
+def _header(stream: Stream, offset: int, end: int) -> tuple[Struct, int]:
+    """With the offset after it. One that quotes a page's least and greatest value may be long."""
+    size = _USUAL_HEADER_BYTES
+    while True:
+        reader = Thrift(stream.read_within(offset, min(size, end - offset), "a page header"))
+        try:
+            return reader.struct(), offset + reader.position
+        except IndexError:
+            if size >= end - offset:
+                raise
+            size *= 16
+
+
+def _plain_page(header: Struct, offset: int, size: int) -> _Page | None:
     if about := header.get(_DICTIONARY_PAGE):
         return _Page(offset, size, True) if about[2] in (_PLAIN, _PLAIN_DICTIONARY) else None
     if about := header.get(_DATA_PAGE):
-        return _Page(offset, size, True, has_levels) if about[2] == _PLAIN else None
+        return _Page(offset, size, True) if about[2] == _PLAIN else None
     if (about := header.get(_DATA_PAGE_V2)) and about[4] == _PLAIN:
         levels = about[5] + about[6]  # which are never compressed
         return _Page(offset + levels, size - levels, about.get(7, True))
     return None
-
-
-def _values_in(page: Stream, starts_with_levels: bool) -> Iterator[tuple[int, bytes]]:
-    """Each with its offset. The levels have their length before them, just as a value has."""
-    data, at = page.read(0, page.size), 0
-    while at + _LENGTH_BYTES <= len(data):
-        start = at + _LENGTH_BYTES
-        at = start + int.from_bytes(data[at:start], "little")
-        if at <= len(data) and (start > _LENGTH_BYTES or not starts_with_levels):
-            yield start, data[start:at]

@@ -1,75 +1,198 @@
-"""Parquet files, read one column chunk at a time."""
+"""Parquet files: what the footer says, and decoding or locating the values of row groups."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from indexer.formats.columnar.flatten import MISSING, Cells
-from indexer.formats.columnar.leaves import Leaf
-from indexer.formats.columnar.pages import Chunk, locate_values
-from indexer.formats.columnar.source import InPlace, LentFile, RowGroup, RowSource
+from indexer.errors import damaged, unsupported
+from indexer.formats.columnar import arrays
+from indexer.formats.columnar.leaves import Leaf, array_at, nodes_of, pruned_places
+from indexer.formats.columnar.pages import Places
+from indexer.formats.columnar.snappy import Segment
+from indexer.formats.columnar.source import (
+    DECODED_ITEM_BYTES,
+    LeafSummary,
+    ShardFile,
+    Source,
+    Summary,
+    not_as_indexed,
+)
+from indexer.formats.columnar.thrift import Struct, Thrift
+from indexer.schema import Kind
+from indexer.storage.extents import ShardStream
 
 _LARGE_VALUE = 4 << 10  # on average; smaller ones would each cost a whole block of snappy
-_BYTES_PER_ARRAY = 32 << 20
-_MOST_ROWS_PER_ARRAY = 1 << 16
+_BYTES_PER_ARRAY, _MOST_ROWS_PER_ARRAY = 8 << 20, 1 << 14
+_READ_BYTES = 1 << 20  # at a time from a chunk, unless a page is larger
+_MEMORY_PER_FOOTER_BYTE = 10
+
+_MARK, _ENCRYPTED_MARK = b"PAR1", b"PARE"
+_UNCOMPRESSED, _SNAPPY = 0, 1
+_DELTA_ENCODINGS = {6, 7}  # of byte arrays
+_ROW_GROUPS, _ENCRYPTION = 4, 8  # fields of the FileMetaData
+_COLUMNS, _ROWS = 1, 3  # of a RowGroup
 
 
-class ParquetSource(RowSource):
+class _Chunk(NamedTuple):
+    """One column of one row group."""
+
+    offset: int
+    size: int
+    decoded_bytes: int
+    nulls: int | None  # in a list, empty ones and null items count too
+    codec: int
+    is_plain: bool  # whether each value is in one piece, once a page is decompressed
+
+    @classmethod
+    def of(cls, column_chunk: Struct) -> "_Chunk":
+        about = column_chunk[3]  # a ColumnMetaData
+        encodings, codec, values, uncompressed, size = (about[field] for field in (2, 4, 5, 6, 7))
+        offset = min(filter(None, [about[9], about.get(11)]), default=0)
+        statistics, sizes = about.get(12, {}), about.get(16, {})
+        decoded = max(uncompressed, sizes.get(1, 0), DECODED_ITEM_BYTES * values)
+        is_plain = codec in (_UNCOMPRESSED, _SNAPPY) and _DELTA_ENCODINGS.isdisjoint(encodings)
+        return cls(offset, size, decoded, statistics.get(3), codec, is_plain)
+
+
+class ParquetSource(Source):
     """Checks the pages that have checksums."""
 
-    def __init__(self, file: LentFile) -> None:
-        self.file = file
-        self._parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-        self.schema, self.metadata = self._parquet.schema_arrow, self._parquet.metadata
+    locates_by_group = True
 
-    def groups(self) -> Iterator[RowGroup]:
-        return (_Group(self, number) for number in range(self.metadata.num_row_groups))
+    def __init__(self, stream: ShardStream) -> None:
+        self._footer = _footer(stream)
+        self.held_bytes = _MEMORY_PER_FOOTER_BYTE * len(self._footer)
+        whole = b"".join([_MARK, self._footer, len(self._footer).to_bytes(4, "little"), _MARK])
+        described = pq.ParquetFile(pa.BufferReader(whole))
+        self._metadata, schema = described.metadata, described.schema_arrow
+        super().__init__(stream, schema)
+        # Only a node with none inside it is stored, as a column.
+        self._first_columns = [0, *accumulate(not kind.num_fields for kind in nodes_of(schema))]
 
-    def arrays(self, leaf: Leaf, groups: range, offset: int) -> Iterator[Any]:
-        chunks = [self.chunk(group, column) for group in groups for column in leaf.columns]
-        self.file.stream.prefetch([c.offset for c in chunks], [c.size for c in chunks])
-        for group in groups:
-            yield from self.read(leaf, group)
+    def summary(self) -> Summary:
+        group_rows = [rows for rows, _ in self._groups]
+        leaves = [self._summary_of(leaf, sum(group_rows)) for leaf in self.leaves]
+        elsewhere = 0
+        for leaf in filter(lambda leaf: leaf.is_file, self.leaves):
+            no_bytes, no_path = (self._nulls(leaf.file_node(part)) for part in ("bytes", "path"))
+            elsewhere += max(0, no_bytes - no_path) if no_bytes and no_path is not None else 0
+        return Summary(group_rows, leaves, elsewhere, Counter(), {})
 
-    def read(self, leaf: Leaf, number: int) -> Iterator[Any]:
-        group = self.metadata.row_group(number)
-        if not group.num_rows:
-            return
-        fitting = group.num_rows * _BYTES_PER_ARRAY // max(1, group.total_byte_size)
-        # By number, since `a.b` may be a column's name as well as a part of a struct.
-        batches = self._parquet.reader.iter_batches(
-            max(1, min(fitting, _MOST_ROWS_PER_ARRAY)), [number], list(leaf.columns), False
+    def read(
+        self, leaves: Sequence[Leaf], in_place: Sequence[bool], group_rows: dict[int, int]
+    ) -> Iterator[list[Any]]:
+        """A leaf that is in place comes by itself, and one group at a time."""
+        for group, rows in group_rows.items():
+            if group >= len(self._groups) or self._groups[group][0] != rows:
+                raise not_as_indexed(self.stream, "row groups")
+        if self.stream.origin.is_remote:
+            columns = self._columns(leaves)
+            chunks = [self._groups[group][1][column] for group in group_rows for column in columns]
+            self.stream.prefetch([c.offset for c in chunks], [c.size for c in chunks])
+        if any(in_place) and (located := self._locate(*leaves, *group_rows)):
+            yield located
+        else:
+            yield from self._decode(leaves, list(group_rows))
+
+    @cached_property
+    def _groups(self) -> list[tuple[int, list[_Chunk]]]:
+        """Each one's number of rows, and its chunks."""
+        footer, size = Thrift(self._footer).struct(), self.stream.size
+        if _ENCRYPTION in footer:
+            raise unsupported(self.stream.name, 0, "the Parquet file is encrypted")
+        groups = [(g[_ROWS], list(map(_Chunk.of, g[_COLUMNS]))) for g in footer[_ROW_GROUPS]]
+        for number, (_, chunks) in enumerate(groups):
+            is_inside = all(0 <= c.offset <= c.offset + c.size <= size for c in chunks)
+            if len(chunks) != self._first_columns[-1] or not is_inside:
+                raise ValueError(f"the columns of row group {number} are not all in the file")
+        return groups
+
+    def _columns(self, leaves: Sequence[Leaf]) -> list[int]:
+        first = self._first_columns
+        ranges = (range(first[leaf.nodes.start], first[leaf.nodes.stop]) for leaf in leaves)
+        return sorted(column for own in ranges for column in own)
+
+    def _chunks(self, column: int) -> list[_Chunk]:
+        return [chunks[column] for rows, chunks in self._groups if rows]
+
+    def _nulls(self, node: int) -> int | None:
+        """Of the first column at or inside a node, if the footer tells."""
+        column = self._first_columns[node]
+        if not self._metadata.schema.column(column).max_definition_level:
+            return 0
+        counts = [chunk.nulls for chunk in self._chunks(column)]
+        return None if None in counts else sum(filter(None, counts))
+
+    def _summary_of(self, leaf: Leaf, rows: int) -> LeafSummary:
+        nulls, content = self._nulls(leaf.content_node), self._first_columns[leaf.content_node]
+        is_exact = nulls == 0 or len(leaf.nodes) == 1
+        count = rows - nulls if nulls is not None and is_exact else None
+        size = sum(c.decoded_bytes for at in self._columns([leaf]) for c in self._chunks(at))
+        is_in_place = (
+            (leaf.is_file or leaf.field.kind in (Kind.TEXT, Kind.BYTES))
+            and self._metadata.schema.column(content).physical_type == "BYTE_ARRAY"
+            and all(chunk.is_plain for chunk in self._chunks(content))
+            and size >= _LARGE_VALUE * (rows - (nulls or 0)) > 0
         )
-        yield from (leaf.within(batch.column(0), is_pruned=True) for batch in batches)
+        return LeafSummary(count, size, is_in_place)
 
-    def chunk(self, group: int, column: int) -> Chunk:
-        """Only for one that pyarrow has read: asking about an encrypted one ends the process."""
-        stored = self.metadata.row_group(group).column(column)
-        start = min(
-            filter(None, [stored.dictionary_page_offset, stored.data_page_offset]), default=0
-        )
-        has_levels = self.metadata.schema.column(column).max_definition_level > 0
-        return Chunk(start, stored.total_compressed_size, stored.compression, has_levels)
+    def _decode(self, leaves: Sequence[Leaf], groups: list[int]) -> Iterator[list[Any]]:
+        # Columns go by number, since `a.b` may be a column's name as well as a part of a struct.
+        columns, places = self._columns(leaves), pruned_places(leaves)
+        with ShardFile(self.stream) as file:
+            reader = pq.ParquetFile(
+                file,
+                metadata=self._metadata,
+                buffer_size=_READ_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            ).reader
+            for group in groups:
+                rows, chunks = self._groups[group]
+                size = sum(chunks[column].decoded_bytes for column in columns)
+                step = min(rows * _BYTES_PER_ARRAY // max(1, size) + 1, _MOST_ROWS_PER_ARRAY)
+                for batch in reader.iter_batches(step, [group], columns, False) if rows else ():
+                    rows -= batch.num_rows
+                    found = (array_at(batch, own) for own in places)
+                    yield list(map(arrays.cached_form, leaves, found))
+                if rows and columns:
+                    raise ValueError(f"row group {group} has other rows than the footer says")
+
+    def _locate(self, leaf: Leaf, group: int) -> list[Any] | None:
+        """None unless every value has a place."""
+        chunk = self._groups[group][1][self._first_columns[leaf.content_node]]
+        is_snappy = chunk.codec == _SNAPPY
+        places = Places(self.stream, chunk.offset, chunk.size, is_snappy=is_snappy)
+        found: list[list[Segment] | None] = []
+        paths = []
+        for (array,) in self._decode([leaf], [group]):
+            paths += [array.field("path")] if leaf.is_file else []
+            for value in arrays.strings_in(array.field("bytes") if leaf.is_file else array):
+                found.append(None if value is None else places.of(value))
+                if value is not None and found[-1] is None:
+                    return None
+        located = arrays.segments_array(found) if is_snappy else _spans_array(found)
+        return [arrays.files_array(located, pa.concat_arrays(paths)) if paths else located]
 
 
-class _Group(RowGroup):
-    def __init__(self, source: ParquetSource, number: int) -> None:
-        self._source, self._number = source, number
-        self.rows = source.metadata.row_group(number).num_rows
+def _spans_array(found: list[list[Segment] | None]) -> Any:
+    """An uncompressed value is one literal, or none if it is empty."""
+    spans = np.array([own[0][:2] if own else (0, 0) for own in found], np.int64)
+    return arrays.spans_array(*spans.T, np.array([own is not None for own in found]))
 
-    def arrays(self, leaf: Leaf) -> Iterator[Any]:
-        self._source.file.forget()
-        return self._source.read(leaf, self._number)
 
-    def locate(self, leaf: Leaf, cells: list[Cells]) -> InPlace | None:
-        values = sum(int((some.which != MISSING).sum()) for some in cells)
-        if not values or sum(len(some.data) for some in cells) < _LARGE_VALUE * values:
-            return None
-        described = map(self._source.metadata.schema.column, leaf.columns)
-        for column, about in zip(leaf.columns, described, strict=True):
-            is_flat_bytes = about.physical_type == "BYTE_ARRAY" and not about.max_repetition_level
-            if is_flat_bytes and (not leaf.media or about.name == "bytes"):
-                chunk = self._source.chunk(self._number, column)
-                return locate_values(self._source.file, chunk, cells)
-        return None
+def _footer(stream: ShardStream) -> bytes:
+    end = stream.size - 8
+    tail = stream.read_within(end, 8, "the footer")
+    if tail[4:] == _ENCRYPTED_MARK:
+        raise unsupported(stream.name, 0, "the Parquet file is encrypted")
+    size = int.from_bytes(tail[:4], "little")
+    if tail[4:] != _MARK or size > end - len(_MARK):
+        raise damaged(stream.name, end, "the Parquet file has no footer, so it may be cut short")
+    return stream.read(end - size, size)

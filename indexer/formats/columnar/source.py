@@ -1,124 +1,110 @@
-"""What Parquet and Arrow have in common: groups of rows, read by pyarrow from a shard's stream."""
+"""What Parquet and Arrow files have in common: groups of rows, which pyarrow decodes.
+
+A group is a row group of Parquet, or a record batch of Arrow.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from types import TracebackType
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from indexer.errors import DamagedShardError, ShardError, TdfsError, reason
-from indexer.formats.columnar.flatten import Cells
-from indexer.formats.columnar.leaves import Leaf
-from indexer.oddities import Oddity
+from indexer.errors import DamagedShardError, ShardError, TdfsError, reason, stale
+from indexer.formats.columnar.leaves import Leaf, leaves_of
 from indexer.schema import Integers
-from indexer.storage.snappy import Segment
+from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream, StreamFile
 
-
-class InPlace(NamedTuple):
-    """Where the cells of one leaf of a group lie, so that they need no decoding."""
-
-    offsets: Integers  # of each row, in the shard or else in what `segments` give
-    header: int = 0  # bytes before each cell that hold its length
-    segments: Sequence[Segment] = ()
+# Numbers and offsets are taken to be this large when decoded, however few bytes store them.
+DECODED_ITEM_BYTES = 8
 
 
-class RowGroup(ABC):
-    """A Parquet row group, or an Arrow record batch."""
+class LeafSummary(NamedTuple):
+    """What a file says of a leaf in all its groups."""
 
-    rows: int
-    offset: int = 0  # where to go on reading a stream to get this group next, if that will do
+    count: int | None  # of the rows that are not null, if that is certain
+    decoded_bytes: int  # an estimate
+    is_in_place: bool  # whether its values are read where they lie
+
+
+class Summary(NamedTuple):
+    """What a file says of itself."""
+
+    group_rows: list[int]
+    leaves: list[LeafSummary]
+    files_elsewhere: int  # at least so many have a path and no bytes
+    oddities: Counter[str]
+    arrays: dict[str, Integers]  # that it wants back when it is opened again
+
+
+class Source(ABC):
+    """An open Parquet or Arrow file. Several threads may read from it at once."""
+
+    locates_by_group: bool  # whether finding a group's large values means reading them all
+    held_bytes: int  # about how much memory it takes
+
+    def __init__(self, stream: ShardStream, schema: Any) -> None:
+        self.stream, self.leaves = stream, leaves_of(schema)
 
     @abstractmethod
-    def arrays(self, leaf: Leaf) -> Iterable[Any]:
-        """The leaf's values, in one Arrow array or several."""
+    def summary(self) -> Summary:
+        """From metadata alone."""
 
     @abstractmethod
-    def locate(self, leaf: Leaf, cells: list[Cells]) -> InPlace | None:
-        """For the cells of the arrays that were asked for last."""
+    def read(
+        self, leaves: Sequence[Leaf], in_place: Sequence[bool], group_rows: dict[int, int]
+    ) -> Iterator[list[Any]]:
+        """Some rows at a time, an array for each leaf in the form that `arrays.py` describes.
+
+        `group_rows` has the numbers of the groups, and the rows that the index says each has.
+        """
+
+    def decode_all(self) -> None:
+        group_rows = dict(enumerate(self.summary().group_rows))
+        for _arrays in self.read(self.leaves, [False] * len(self.leaves), group_rows):
+            pass
 
 
-class RowSource(ABC):
-    """An open Parquet or Arrow file."""
+class ShardFile(StreamFile):
+    """A stream as pyarrow wants it. As a context, it raises the stream's error for pyarrow's."""
 
-    schema: Any
-
-    @abstractmethod
-    def groups(self) -> Iterator[RowGroup]: ...
-
-    @abstractmethod
-    def arrays(self, leaf: Leaf, groups: range, offset: int) -> Iterator[Any]:
-        """One leaf of some groups, the first of which has this `offset`."""
-
-    def oddities(self) -> list[Oddity]:
-        """Known once all the groups have been read."""
-        return []
-
-
-class LentFile(StreamFile):
-    """A stream as pyarrow wants it. As a context, it makes pyarrow's errors name the shard.
-
-    It keeps what pyarrow has read since `forget`, so that values can be found there.
-    """
-
-    def __init__(self, stream: Stream, label: str, *, is_scan: bool) -> None:
+    def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
-        self.stream, self._label, self._is_scan = stream, label, is_scan
-        self._kept: list[tuple[int, bytes | bytearray]] = []
         self._failure: TdfsError | None = None
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.forget()
-        if not isinstance(error, Exception) or isinstance(error, TdfsError):
-            return
-        if self._failure:  # which pyarrow has wrapped in an error of its own
+    def __exit__(self, *_: object) -> None:
+        if self._failure:
             raise self._failure from None
-        is_sound = isinstance(error, pa.ArrowNotImplementedError | MemoryError)
-        cause = f"cannot be read as {self._label}: {' '.join(reason(error).split())}"
-        raise (ShardError if is_sound else DamagedShardError)(cause, shard=self.stream.name)
 
     def read(self, size: int | None = -1) -> Any:
-        left = max(0, self.stream.size - self._position) if self._position >= 0 else 0
+        left = max(0, self._stream.size - self._position) if self._position >= 0 else 0
         size = left if size is None or size < 0 else min(size, left)
         try:
-            data = self._read(self._position, size)
+            data = self._read(self._position, size) if size else b""
         except TdfsError as error:
             self._failure = error
             raise
         self._position += size
         return data
 
-    def forget(self) -> None:
-        self._kept.clear()
+    def _read(self, offset: int, size: int) -> Any:
+        return self._stream.read(offset, size)
 
-    def kept(self, offset: int, size: int) -> memoryview | None:
-        """These bytes of the shard, if pyarrow has read them in one piece."""
-        for start, data in self._kept:
-            if start <= offset and offset + size <= start + len(data):
-                return memoryview(data)[offset - start : offset - start + size]
-        return None
 
-    def offset_of(self, values: np.ndarray[Any, Any]) -> int | None:
-        """Where these bytes are in the shard, if pyarrow gave them without copying them."""
-        for start, data in self._kept:
-            distance = values.ctypes.data - np.frombuffer(data, np.uint8).ctypes.data
-            if 0 <= distance <= len(data) - values.nbytes:
-                return start + distance
-        return None
+@contextmanager
+def named_errors(stream: Stream, label: str) -> Iterator[None]:
+    """Makes any error of pyarrow, or of a parser that met nonsense, name the shard."""
+    try:
+        yield
+    except (TdfsError, Warning):
+        raise
+    except Exception as error:  # noqa: BLE001
+        is_sound = isinstance(error, pa.ArrowNotImplementedError | MemoryError)
+        cause = f"cannot be read as {label}: {' '.join(reason(error).split())}"
+        raise (ShardError if is_sound else DamagedShardError)(cause, shard=stream.name) from None
 
-    def _read(self, offset: int, size: int) -> bytes | bytearray:
-        if not size:
-            return b""
-        if not self._is_scan:
-            return self.stream.read(offset, size)
-        data = bytearray(size)
-        del data[self.stream.quick_reader()(memoryview(data), offset) :]
-        self._kept.append((offset, data))
-        return data
+
+def not_as_indexed(stream: Stream, what: str) -> TdfsError:
+    return stale(stream.name, f"its {what} are no longer those that were indexed")
