@@ -108,7 +108,7 @@ def _scan(
         require_last_part(origin)
     if options.key_field and contents.samples and not shard_format.has_keys:
         give_keys(stream, contents, options.key_field)
-    is_inflated = any(extent.is_cached and not extent.is_column for extent in stream.extents)
+    is_inflated = any(extent.is_cached for extent in stream.extents)
     if is_inflated and shard_format.name != "zip":
         contents.oddities[Oddity.INFLATED_INTO_CACHE] += 1
     members = contents.inner if isinstance(contents, OffsetScan) else []

@@ -86,8 +86,6 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
     if not agrees and shard.row.is_reproducible:
         shard.condemn(origin)
         yield "changed", "its members are not those that were indexed"
-    elif any(catalog.extent(shard.number, e.start) != e for e in stream.extents if e.is_column):
-        yield "damaged", "its values are not those that were indexed"
     elif deep:
         stored = catalog.hashes(shard.number)
         failures = _hash_failures(stream, stored) if stored is not None else _read_all(stream)

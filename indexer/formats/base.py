@@ -15,7 +15,7 @@ from indexer.errors import SourceError, unsupported
 from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
 from indexer.options import BuildOptions
 from indexer.schema import Field, FieldName, Integers
-from indexer.storage.extents import INDIRECT, DecodeExtent, Extent, ShardStream, finder
+from indexer.storage.extents import INDIRECT, Extent, ShardStream, finder
 from indexer.storage.listing import SourcePath
 from indexer.storage.stream import Origin, Stream
 from indexer.units import format_size
@@ -33,12 +33,10 @@ class ScanStream(ShardStream):
     `path` leads to the files beside it.
     """
 
-    def __init__(
-        self, origin: Origin, compressed: list[Extent], path: SourcePath, decode: DecodeExtent
-    ) -> None:
+    def __init__(self, origin: Origin, compressed: list[Extent], path: SourcePath) -> None:
         self.extents, self.path = list(compressed), path
         inflated_size = compressed[-1].start + compressed[-1].size if compressed else None
-        super().__init__(origin, finder(self.extents), inflated_size, decode)
+        super().__init__(origin, finder(self.extents), inflated_size)
         self._next_start = INDIRECT
 
     def add_extent(
@@ -185,10 +183,6 @@ class Format(ABC):
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
         """For `tdfs verify --deep`: what fails the checksums that the format keeps, if any."""
         return iter(())
-
-    def decode(self, stream: ShardStream, extent: Extent) -> Iterator[bytes]:
-        """The bytes of an extent that its scan gave the method `DECODED`."""
-        raise NotImplementedError
 
 
 def read_side_file(file: Origin, limit: int = MAX_METADATA_BYTES) -> bytes:

@@ -65,7 +65,7 @@ def open_and_scan(
         cut = extents.blocks if formats[0].reads_in_blocks else extents.whole_stream
         compressed = cut(origin, codec) if codec else []
         for shard_format in formats:
-            stream = ScanStream(origin, compressed, path, shard_format.decode)
+            stream = ScanStream(origin, compressed, path)
             if scan := _scan(shard_format, stream, options):
                 return shard_format, stream, scan
         return None

@@ -259,10 +259,7 @@ class Shard:
                 self.condemn(origin)
             raise stale(self.location, "the shard's content has changed since it was indexed")
         stream = ShardStream(
-            origin,
-            partial(self._catalog.extent, self.number),
-            self.row.inflated_size,
-            self.format.decode,
+            origin, partial(self._catalog.extent, self.number), self.row.inflated_size
         )
         self._checks_rows = False
         is_original = origin.stamp == indexed and not self.row.is_copy

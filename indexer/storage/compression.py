@@ -240,10 +240,6 @@ def _inflate_snappy(stream: Stream, offset: int, length: int) -> Iterator[bytes]
         yield bytes(inflated[start : start + CHUNK])
 
 
-def library(stream: Stream, module: str, extra: str) -> ModuleType:
-    return import_extra(module, extra, shard=stream.name)
-
-
 # Entering a gzip stream midway.
 
 _SPACING = 1 << 20

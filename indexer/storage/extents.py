@@ -2,8 +2,7 @@
 
 Formats and the index speak only of offsets. Where an offset is not simply a place in the file,
 an extent says how to get the bytes. A compressed shard is covered by extents from 0. A member
-that is sparse, compressed, or a file of a directory shard gets an extent above `INDIRECT`, and so
-does a column that is compressed or encoded.
+that is sparse, compressed, or a file of a directory shard gets an extent above `INDIRECT`.
 """
 
 import struct
@@ -14,12 +13,10 @@ from itertools import compress
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
-from xxhash import xxh3_128_hexdigest
-
 from indexer.errors import ShardError, damaged, reason, stale
 from indexer.limits import MAX_INFLATED_BYTES
 from indexer.names import to_text
-from indexer.storage import compression, snappy
+from indexer.storage import compression
 from indexer.storage.cache import Cache
 from indexer.storage.inflated import InflatedInMemory, InflatedOnDisk
 from indexer.storage.local import LocalFile, LocalFolder
@@ -32,15 +29,11 @@ FILE = "file"  # `detail` is its path in the directory shard
 SPARSE = "sparse"  # `detail` packs the start and size of each stored run
 GZIP_BLOCK = "gzip-block"  # `detail` is the seek point's state
 ZSTD_FRAME = "zstd-frame"
-SNAPPY_SEGMENTS = "snappy-segments"  # `detail` packs them
-INLINE = "inline"  # `detail` is the bytes themselves
-DECODED = "decoded"  # by the shard's format, which alone knows what `detail` means
 
 RUN = struct.Struct("<qq")
 _LARGEST_BLOCK_IN_MEMORY = 16 << 20
 _LARGEST_MEMBER_IN_MEMORY = 64 << 10
-_LARGEST_CONSTANT = 256
-_OPEN_EXTENTS, _OPEN_COLUMNS = 64, 4096
+_OPEN_EXTENTS = 64
 
 
 class Extent(NamedTuple):
@@ -56,21 +49,14 @@ class Extent(NamedTuple):
     @property
     def is_cached(self) -> bool:
         """Whether reading a part of it inflates all of it into the cache on disk."""
-        if self.method in (FILE, SPARSE, SNAPPY_SEGMENTS):
+        if self.method in (FILE, SPARSE):
             return False
-        if self.method in (DECODED, INLINE):
-            return self.method == DECODED or self.size > _LARGEST_CONSTANT
         if self.method in (GZIP_BLOCK, ZSTD_FRAME):
             return self.size > _LARGEST_BLOCK_IN_MEMORY
         return self.start < INDIRECT or self.size > _LARGEST_MEMBER_IN_MEMORY
 
-    @property
-    def is_column(self) -> bool:
-        return self.method in (DECODED, INLINE, SNAPPY_SEGMENTS)
-
 
 FindExtent: TypeAlias = Callable[[int], Extent]
-DecodeExtent: TypeAlias = Callable[["ShardStream", Extent], Iterator[bytes]]
 
 
 def finder(extents: Sequence[Extent]) -> FindExtent:
@@ -154,10 +140,8 @@ def _bounded(origin: Origin, chunks: Iterable[bytes], total: int = 0) -> Iterato
 class ShardStream(Stream):
     """A shard's address space. `size` counts only what lies below `INDIRECT`."""
 
-    def __init__(
-        self, origin: Origin, find: FindExtent, inflated_size: int | None, decode: DecodeExtent
-    ) -> None:
-        self.origin, self.find, self._decode = origin, find, decode
+    def __init__(self, origin: Origin, find: FindExtent, inflated_size: int | None) -> None:
+        self.origin, self.find = origin, find
         self.name, self.inflated_size = origin.name, inflated_size
         self.size = origin.size if inflated_size is None else inflated_size
         self._first_extent = INDIRECT if inflated_size is None else 0
@@ -238,7 +222,7 @@ class ShardStream(Stream):
             if (opened := self._opened_at(offset)) and not isinstance(opened[1], InflatedInMemory):
                 return
             extent = self.find(offset)
-            if not (extent.is_cached or extent.is_column or extent.method == SPARSE):
+            if not (extent.is_cached or extent.method == SPARSE):
                 yield extent.offset, extent.length
 
     def _locate(self, offset: int, size: int) -> tuple[int, Stream]:
@@ -251,11 +235,11 @@ class ShardStream(Stream):
         extent = self.find(offset)
         self._require_before(offset, extent.start + extent.size)
         is_whole = INDIRECT <= offset == extent.start and size == extent.size
-        if is_whole and extent.is_cached and not extent.is_column:
+        if is_whole and extent.is_cached:
             return offset, _InflatedOnce(self.name, size, lambda: self._inflate(extent))
         item, opened = (extent.start, self._open(extent)), self._opened
         # Replaced rather than changed, so other threads need no lock.
-        is_full = len(opened) >= (_OPEN_COLUMNS if extent.is_column else _OPEN_EXTENTS)
+        is_full = len(opened) >= _OPEN_EXTENTS
         self._opened = [item] if is_full else sorted([*opened, item], key=itemgetter(0))
         return item
 
@@ -276,26 +260,10 @@ class ShardStream(Stream):
             if not isinstance(self.origin, LocalFolder):
                 raise stale(self.name, "the shard was a directory and is now a file")
             return self.origin.open_file(to_text(extent.detail), extent.size)
-        if extent.is_column:
-            return self._open_column(extent)
         if extent.is_cached:
             key = _cache_key(self.origin, extent.start)
             return InflatedOnDisk(self.name, extent.size, lambda: self._inflate(extent), key)
         return InflatedInMemory(self.name, extent.size, lambda: self._inflate(extent))
-
-    def _open_column(self, extent: Extent) -> Stream:
-        if extent.method == SNAPPY_SEGMENTS:
-            return snappy.Segments(self, snappy.unpacked(extent.detail))
-        if not extent.is_cached:
-            return InflatedInMemory(self.name, extent.size, lambda: iter([extent.detail]))
-        start, method = extent.start, extent.method
-
-        def chunks() -> Iterator[bytes]:
-            again = self.find(start)  # so that an open shard does not hold its inline columns
-            yield from self._decode(self, again) if method == DECODED else [again.detail]
-
-        key = f"column {self.origin.name!r} {xxh3_128_hexdigest(extent.detail)}"
-        return InflatedOnDisk(self.name, extent.size, chunks, key)
 
     def _inflate(self, extent: Extent) -> Iterator[bytes]:
         source = self.origin if extent.start < INDIRECT else self

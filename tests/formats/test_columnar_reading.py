@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from torch.utils.data import DataLoader
 
-from indexer.formats.columnar import snappy, reader
+from indexer.formats.columnar import reader, snappy
 from tdfs import Index, IndexedShardDataset, ShardError, StaleShardError, TdfsError, build_index
 from tests.support.servers import FileServer
 from tests.support.shards import overwrite

@@ -25,7 +25,6 @@ from indexer.formats.columnar.source import (
     Summary,
     not_as_indexed,
 )
-from indexer.oddities import Oddity
 from indexer.schema import ANY_LENGTH, Integers, Kind
 from indexer.storage.extents import ShardStream
 
@@ -262,10 +261,10 @@ class ArrowStreamSource(_ArrowSource):
             offset = message.end
             if message.is_end_of_stream:
                 if offset < size:
-                    self._oddities[Oddity.DATA_AFTER_STREAM] = 1
+                    self._oddities["Arrow streams with other data after their end, ignored"] = 1
                 return
             yield message
-        self._oddities[Oddity.NO_END_OF_STREAM] = 1
+        self._oddities["Arrow streams with no end mark, which may have been cut short"] = 1
 
 
 def _checked_copy(leaf: Leaf, array: Any) -> Any:

@@ -15,10 +15,10 @@ from indexer.formats.base import Scan
 from indexer.formats.columnar.source import Source
 from indexer.limits import MAX_SHARD_ROWS
 from indexer.names import to_bytes
-from indexer.oddities import Oddity
 from indexer.schema import Field, FieldName, Kind
 from indexer.storage.locations import is_http
 
+_FILES_ELSEWHERE = "images or sounds that are not in their shard, and are given as paths"
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -64,7 +64,7 @@ def scan_source(source: Source) -> Scan:
         raise ShardError(f"more rows than the limit of {MAX_SHARD_ROWS:,}", shard=shard)
     scan = Scan(rows, oddities=summary.oddities)
     if summary.files_elsewhere:
-        scan.oddities[Oddity.FILES_ELSEWHERE] = summary.files_elsewhere
+        scan.oddities[_FILES_ELSEWHERE] = summary.files_elsewhere
     by_name = {}
     for leaf, found in zip(source.leaves, summary.leaves, strict=True) if rows else ():
         # A dictionary may itself hold nulls, and older writers did not count those of its rows.
