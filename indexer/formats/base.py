@@ -83,7 +83,12 @@ class Scan:
 
 
 class Reader(Protocol):
-    """One open shard. Several threads may call it at once, and it never crosses a fork."""
+    """One open shard. Several threads may call it at once, and it never crosses a fork.
+
+    A shuffled batch has few rows in any one shard. To be asked once for all its plain local files,
+    a reader adds `take_together(readers, rows, fields, read)`, for a row of each reader. `fields`
+    are then the whole index's, and `read(offsets, sizes)` gives a range of each reader's file.
+    """
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> Iterable[Column]:
         """These fields of these rows, which come in any order and may repeat.

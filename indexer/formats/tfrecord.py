@@ -332,18 +332,18 @@ class _Reader:
         def read(offsets: Integers, sizes: Integers) -> list[bytes]:
             return self._stream.read_many(offsets.tolist(), sizes.tolist())
 
-        return self.take_together([self] * len(rows), rows.tolist(), fields, read)
+        return self.take_together([self] * len(rows), rows, fields, read)
 
     @classmethod
     def take_together(
-        cls, readers: Sequence[Self], rows: list[int], fields: Sequence[Field], read: _Read
+        cls, readers: Sequence[Self], rows: Integers, fields: Sequence[Field], read: _Read
     ) -> Iterable[Column]:
         """`take` for a row of each reader, since a shuffled batch has few rows in any one shard."""
-        places, distinct = list(zip(readers, rows, strict=True)), set(readers)
+        places, distinct = list(zip(readers, rows.tolist(), strict=True)), set(readers)
         kept = {_kept_name(field.path[0], field.dtype) for field in fields}
         are_single = all(field.kind == _FEATURE and not field.shape for field in fields)
         if are_single and all(kept <= reader._arrays.keys() for reader in distinct):
-            if any(getattr(reader._stream, "is_copy", True) for reader in distinct):
+            if any(reader._stream.is_copy for reader in distinct):
                 ends = np.array([reader._offsets.item(row + 1) for reader, row in places])
                 trailers = read(ends - _FRAMING_BYTES, np.full(len(rows), _TRAILER.size))
                 cls._check(places, [int.from_bytes(trailer, "little") for trailer in trailers])

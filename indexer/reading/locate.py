@@ -84,7 +84,15 @@ def locate(
 def _from_readers(
     source: OpenShards, shards: Integers, rows: Integers, positions: Integers, selection: Selection
 ) -> Iterator[Column]:
-    """For the samples at some positions of a batch. Each column comes from one shard."""
+    """For the samples at some positions of a batch. A field may come as several columns."""
+    if not len(positions):
+        return iter(())
+    together = source.take_together(shards[positions], rows[positions], selection)
+    if together is not None:
+        return (
+            Column(field, values, positions if having is None else positions[having])
+            for field, values, having in together
+        )
 
     def take(run: tuple[int, Integers]) -> list[Column]:
         own = positions[run[1]]

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from indexer.batch import Column, Spans
@@ -92,6 +92,33 @@ class OpenShards:
         """For calls that read shards. Remote ones wait together."""
         return at_once(function, items) if self.is_remote else list(map(function, items))
 
+    def take_together(
+        self, numbers: Integers, rows: Integers, selection: Selection
+    ) -> list[Column] | None:
+        """A row of each of these shards, if they are plain files whose readers can do that.
+
+        For whatever is unusual or amiss it gives None, and `Shard.take` reads them or says why not.
+        """
+
+        def read(offsets: Integers, sizes: Integers) -> list[bytes]:
+            pieces = self.files.read(numbers, offsets[:, None], sizes[:, None])
+            if pieces is None:
+                raise OSError("a file has changed")
+            return pieces
+
+        if self.is_remote:
+            return None
+        try:
+            if not hasattr(first := self[numbers.item(0)].opened().reader, "take_together"):
+                return None
+            readers = [self[number].opened().reader for number in numbers.tolist()]
+            if len(set(map(type, readers))) == 1 and self._are_plain(numbers):
+                return list(first.take_together(readers, rows, self._selected(selection), read))
+        except Exception:  # noqa: BLE001
+            for number in numbers.tolist():
+                self.files.dismiss(number)
+        return None
+
     def location(self, row: ShardRow) -> str:
         if self.root:
             return locations.join(self.root, f"./{row.name}")
@@ -109,6 +136,19 @@ class OpenShards:
         self._shards.clear()
         vars(self).pop("files", None)
         self.catalog.close()
+
+    @cached_property
+    def _selected(self) -> Callable[[Selection], list[Field]]:
+        fields = self.catalog.fields
+        return lru_cache(64)(lambda selection: [f for f in fields if is_selected(f, selection)])
+
+    def _are_plain(self, numbers: Integers) -> bool:
+        if not self.files.has_all(numbers):
+            for number in set(numbers.tolist()):
+                if not (file := self[number].plain_file()):
+                    return False
+                self.files.admit(number, file)
+        return True
 
     def _outer(self, row: ShardRow) -> "Shard | None":
         if not (member := row.as_member):
@@ -187,7 +227,7 @@ class Shard:
     def _take(self, rows: Integers, selection: Selection) -> list[Column]:
         stream = self.stream()
         try:
-            reader, fields = self._reader_for(stream, selection)
+            reader, fields = self._reader_for(selection)
             columns = list(reader.take(rows, fields)) if fields else []
             for field, values, positions in columns:
                 count = len(values.sizes if isinstance(values, Spans) else values)
@@ -204,15 +244,17 @@ class Shard:
         stream.origin.check()  # the reader may have answered from a cache
         return columns
 
-    def _reader_for(
-        self, stream: ShardStream, selection: Selection
-    ) -> tuple[Reader, tuple[Field, ...]]:
+    def opened(self) -> _OpenReader:
         if self._opened and self._opened.process != os.getpid():
             self._opened = None  # before it opens again, since a library may allow only one
         if (opened := self._opened) is None:
             scan = self.scan()
-            reader = self.format.open(stream, scan)
+            reader = self.format.open(self.stream(), scan)
             opened = self._opened = _OpenReader(reader, os.getpid(), {None: tuple(scan.fields)})
+        return opened
+
+    def _reader_for(self, selection: Selection) -> tuple[Reader, tuple[Field, ...]]:
+        opened = self.opened()
         if (fields := opened.selected.get(selection)) is None:
             fields = tuple(f for f in opened.selected[None] if is_selected(f, selection))
             opened.selected[selection] = fields
@@ -262,12 +304,11 @@ class Shard:
             origin, partial(self._catalog.extent, self.number), self.row.inflated_size
         )
         self._checks_rows = False
-        is_original = origin.stamp == indexed and not self.row.is_copy
+        stream.is_copy = origin.stamp != indexed or bool(self.row.is_copy)
         # A reader goes by the file's own headers, so only the index's offsets can be out of date.
-        if isinstance(self.format, OffsetFormat) and not (
-            is_original or verdict(self.location, indexed, origin.stamp)
-        ):
-            if self.format.samples_have_headers:
+        own = self.format if stream.is_copy else None
+        if isinstance(own, OffsetFormat) and not verdict(self.location, indexed, origin.stamp):
+            if own.samples_have_headers:
                 self._checks_rows = True
             else:
                 self._check_whole(stream)

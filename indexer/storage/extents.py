@@ -140,6 +140,8 @@ def _bounded(origin: Origin, chunks: Iterable[bytes], total: int = 0) -> Iterato
 class ShardStream(Stream):
     """A shard's address space. `size` counts only what lies below `INDIRECT`."""
 
+    is_copy = False  # not the very file that was scanned, though its size and sampled blocks agree
+
     def __init__(self, origin: Origin, find: FindExtent, inflated_size: int | None) -> None:
         self.origin, self.find = origin, find
         self.name, self.inflated_size = origin.name, inflated_size
