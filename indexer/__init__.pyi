@@ -31,28 +31,27 @@ from .database.query import (
     run_query,
 )
 from .database.rows import ShardRow
-from .database.scratch import SortedFiles
 from .database.sorting import sorted_by_name
+from .database.spill import SortedEntries
 from .database.upgrade import open_catalog
-from .decoders.base import DecodeOptions, Decoder
+from .decoders.base import DecodeOptions, Decoder, PickleNeededError
 from .decoders.dtypes import ITEM_SIZES, numpy_dtype
 from .decoders.features import is_feature
 from .decoders.file_codecs import FILE_CODECS
-from .decoders.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS
+from .decoders.files import ADDED_FILES, LEAF_SUFFIX
 from .decoders.images import open_plain_jpeg, size_of, to_shown
 from .decoders.lfs import naming_pointers, real_failure
-from .decoders.mds_columns import ArrayHeader, mds_column_size, write_mds_numbers
+from .decoders.mds_columns import ArrayHeader
 from .decoders.pictures import Orientation, Picture, picture_parser
 from .decoders.preview import render
 from .decoders.registry import register_decoder
-from .decoders.serial import to_json
 from .decoders.signatures import SIGNATURE_BYTES, extension_by_content
 from .decoders.sounds import Sound, duration
+from .decoders.stored import StoredValue
 from .decoders.table import (
     EXTENSIONS_BY_DECODER,
     NAMED_CODECS,
     codec_of,
-    extension_for,
     extension_of,
     from_stored,
     inflating,
@@ -64,12 +63,8 @@ from .decoders.values import (
     FileBytes,
     Opaque,
     Parse,
-    PickleNeededError,
     RawNestedTensor,
     RawTensor,
-    Saver,
-    Stack,
-    Typed,
     ValueMaker,
 )
 from .errors import (
@@ -92,7 +87,7 @@ from .errors import (
 )
 from .extras import MissingExtraError, import_extra
 from .formats.base import Format, Priority, Reader, Scan
-from .formats.mds import MAX_MDS_HEADER_BYTES, MDS_MANIFEST, parse_mds_manifest
+from .formats.mds import MAX_MDS_HEADER_BYTES, parse_mds_manifest
 from .formats.registry import register_format
 from .index import (
     Index,
@@ -105,16 +100,8 @@ from .index import (
     source_warnings,
 )
 from .key_pattern import KeyPattern
-from .limits import (
-    MAX_FIELD_BYTES,
-    MAX_KEY_DEPTH,
-    MAX_METADATA_BYTES,
-    MAX_PATH_BYTES,
-    MAX_PATH_DEPTH,
-    MAX_TENSOR_DIMS,
-)
+from .limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
 from .names import (
-    METADATA_FOLDER,
     Split,
     escape_key,
     natural_key,
@@ -161,6 +148,7 @@ from .reading.timeline import USUAL_END, USUAL_IDS, Timeline, one_step_each
 from .records import Record
 from .renewal import describe_build, latest_build, same_build
 from .schema import (
+    ANY_BYTES,
     ANY_LENGTH,
     KEY,
     KEY_FIELD,
@@ -178,12 +166,14 @@ from .storage.checked import HeldFile
 from .storage.extents import INDIRECT, ShardStream
 from .storage.listing import SourcePath
 from .storage.locations import Access, StorageOptions, is_local, public
+from .storage.locks import hold_alone, locked
 from .storage.mounts import FILESYSTEM_TYPE, IMAGE_NAME, kernel_mounts, mount_points
 from .storage.stream import at_once, in_turn
 from .units import counted, format_size, parse_size
 
 __all__ = [
     "ADDED_FILES",
+    "ANY_BYTES",
     "ANY_LENGTH",
     "EXTENSIONS_BY_DECODER",
     "FILESYSTEM_TYPE",
@@ -197,18 +187,10 @@ __all__ = [
     "LABEL_FIELD",
     "LEAF_SUFFIX",
     "MAX_FIELD_BYTES",
-    "MAX_KEY_DEPTH",
     "MAX_MDS_HEADER_BYTES",
-    "MAX_METADATA_BYTES",
-    "MAX_PATH_BYTES",
     "MAX_PATH_DEPTH",
-    "MAX_TENSOR_DIMS",
-    "MDS_MANIFEST",
-    "META",
-    "METADATA_FOLDER",
     "NAMED_CODECS",
     "NO_PARTNER",
-    "RESERVED_KEYS",
     "SIGNATURE_BYTES",
     "USUAL_END",
     "USUAL_IDS",
@@ -274,7 +256,6 @@ __all__ = [
     "RemoteError",
     "Request",
     "SampleKeyError",
-    "Saver",
     "Scan",
     "Schema",
     "Search",
@@ -285,7 +266,7 @@ __all__ = [
     "ShardStream",
     "SingleFetcher",
     "Snapshot",
-    "SortedFiles",
+    "SortedEntries",
     "Sound",
     "Source",
     "SourceError",
@@ -293,16 +274,15 @@ __all__ = [
     "SourcePath",
     "Spans",
     "Split",
-    "Stack",
     "StaleIndexError",
     "StaleShardError",
     "StorageOptions",
+    "StoredValue",
     "Subset",
     "Summary",
     "TdfsError",
     "TdfsWarning",
     "Timeline",
-    "Typed",
     "ValueMaker",
     "at_once",
     "attach",
@@ -321,7 +301,6 @@ __all__ = [
     "exact_distribution",
     "existing_index",
     "extension_by_content",
-    "extension_for",
     "extension_of",
     "fetch",
     "find_member",
@@ -333,6 +312,7 @@ __all__ = [
     "found_once",
     "from_stored",
     "gives_text",
+    "hold_alone",
     "holds_text",
     "import_extra",
     "in_pieces",
@@ -349,9 +329,9 @@ __all__ = [
     "latest_build",
     "locate",
     "location_of",
+    "locked",
     "look_up",
     "matching",
-    "mds_column_size",
     "members_in",
     "members_of",
     "merge",
@@ -398,7 +378,6 @@ __all__ = [
     "stored_classes",
     "summarise",
     "to_bytes",
-    "to_json",
     "to_number",
     "to_numbers",
     "to_shown",
@@ -410,5 +389,4 @@ __all__ = [
     "with_keys",
     "with_large_integers",
     "without_dot_slash",
-    "write_mds_numbers",
 ]

@@ -8,11 +8,9 @@ from indexer.decoders.files import ADDED_FILES, LEAF_SUFFIX, META, RESERVED_KEYS
 from indexer.decoders.lfs import naming_pointers
 from indexer.decoders.mds_columns import ArrayHeader
 from indexer.decoders.registry import decoder_for, named_decoders, register_decoder
-from indexer.decoders.serial import to_json
 from indexer.decoders.stored import StoredValue, describe, stored_bytes
 from indexer.decoders.table import (
     codec_of,
-    extension_for,
     extension_of,
     from_stored,
     is_gzipped,
@@ -26,7 +24,6 @@ from indexer.decoders.values import (
     PickleNeededError,
     RawNestedTensor,
     RawTensor,
-    Saver,
     Stack,
     Typed,
     ValueMaker,
@@ -50,7 +47,6 @@ __all__ = [
     "PickleNeededError",
     "RawNestedTensor",
     "RawTensor",
-    "Saver",
     "Stack",
     "StoredValue",
     "Typed",
@@ -58,7 +54,6 @@ __all__ = [
     "codec_of",
     "decoder_for",
     "describe",
-    "extension_for",
     "extension_of",
     "from_stored",
     "is_gzipped",
@@ -68,5 +63,4 @@ __all__ = [
     "plain_parser",
     "register_decoder",
     "stored_bytes",
-    "to_json",
 ]

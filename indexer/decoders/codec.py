@@ -18,7 +18,6 @@ from indexer.decoders.values import (
     Opaque,
     Parse,
     RawTensor,
-    Saver,
     Shape,
     Typed,
     ValueMaker,
@@ -26,15 +25,10 @@ from indexer.decoders.values import (
 from indexer.schema import Field
 
 Parser: TypeAlias = Callable[[Field, ValueMaker], Parse | None]
-Encode: TypeAlias = Callable[[Any, Saver], bytes]
 
 
 def nothing(*_: object) -> None:
     return None
-
-
-def no_encoder(*_: object) -> bytes:
-    raise TypeError("only bytes can be written as such a file")
 
 
 class Codec(NamedTuple):
@@ -48,10 +42,6 @@ class Codec(NamedTuple):
         is_plain: Whether parsing gives numbers, text or containers, from which columns can be made.
         gives_arrays: Whether NumPy values that come of parsing are to be tensors in a batch.
         header: The dtype and shape, if the bytes are nothing but the values of one array.
-        encode: A value as a file of this kind. Raises `TypeError` if it would not come back.
-        caveat: What to warn of when this value is encoded.
-        is_lossy: Whether encoding changes values, so that a copy must avoid it.
-        pixels: For images: the pixels of one, or of its file. Raises `TypeError` if it holds more.
         holds_images: Whether its parser gives images, in the form that the `ValueMaker` asks for.
         gives_sound: Whether its parser gives a `Sound`.
         is_always_parsed: Whether its bytes are tdfs's own making, and of no use to a user.
@@ -67,10 +57,6 @@ class Codec(NamedTuple):
     is_plain: bool = True
     gives_arrays: bool = True
     header: Callable[[Field], ArrayHeader | None] = nothing
-    encode: Encode = no_encoder
-    caveat: Callable[[Any], str | None] = nothing
-    is_lossy: bool = False
-    pixels: Callable[[Any], Any] | None = None
     holds_images: bool = False
     gives_sound: bool = False
     is_always_parsed: bool = False

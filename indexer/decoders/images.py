@@ -1,4 +1,4 @@
-"""Image files as Pillow images or RGB arrays, and back. It is imported for the first image."""
+"""Image files as Pillow images or RGB arrays. It is imported for the first image."""
 
 import io
 import re
@@ -17,7 +17,6 @@ from indexer.content import Content, ContentFile, peek
 from indexer.decoders.base import DecodeOptions
 from indexer.decoders.image_faults import PillowFault, find_fault
 from indexer.decoders.pillow_private import data_offset, decoder_arguments
-from indexer.decoders.values import Opaque, RawTensor, Saver
 from indexer.schema import Field
 
 Warn: TypeAlias = Callable[[str], None]  # is told what a result leaves out of its file
@@ -32,24 +31,6 @@ _PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 _STRETCHED_GREYS = {"L;2": 85, "L;4": 17}  # what Pillow multiplies them by, to fill 8 bits
 _HEADER_BUFFER = 1024
 _ALPHA_LEFT_OUT = "some images have an alpha channel or a fourth band, which is left out"
-
-# Pillow converts other modes without a word, or fails.
-_MODES = {
-    "PNG": ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"),
-    "JPEG": ("L", "RGB", "CMYK"),
-    "TIFF": ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16", "I", "F"),
-    "PPM": ("1", "L", "RGB", "I;16"),
-    "BMP": ("1", "L", "P", "RGB"),
-    "WEBP": ("RGB", "RGBA"),
-    "JPEG2000": ("L", "RGB", "RGBA"),
-    "GIF": ("L", "P"),
-}
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "JPEG": {"quality": 100, "subsampling": 0},
-    "WEBP": {"lossless": True, "exact": True},
-    "GIF": {"optimize": False},
-}
-_MODES_THAT_RGB_HOLDS = ("1", "L", "RGB", "I;16", "I", "F")
 
 
 class OpenImage:
@@ -350,69 +331,3 @@ def _open_file(file: IO[bytes], head: bytes) -> ImageFile.ImageFile:
             f"not an image, or of a kind that Pillow does not read (it starts with {head[:12]!r})"
         )
         raise ValueError(cause) from None
-
-
-def lossless_extension(image: Image.Image) -> str:
-    return "png" if image.mode in _MODES["PNG"] else "tiff"
-
-
-def write(image_format: str, value: Any, saver: Saver) -> bytes:
-    """NumPy arrays have their channels last, and tensors first."""
-    image = value.value if isinstance(value, Opaque) else value
-    if not isinstance(image, Image.Image):
-        image = Image.fromarray(_channels_last(image, saver))
-    _require_one_frame(image)
-    if image.mode not in _MODES.get(image_format, ()):
-        raise TypeError(f"an image of mode {image.mode} is not written as {image_format}")
-    file = io.BytesIO()
-    image.save(file, image_format, **_OPTIONS.get(image_format, {}))
-    return file.getvalue()
-
-
-def exact_pixels(image: Image.Image | bytes) -> NDArray[Any]:
-    """What the Dataset would decode, if that is all there is to the image."""
-    opened = _despite_metadata(_load, image, _refuse) if isinstance(image, bytes) else image
-    _require_one_frame(opened)
-    is_solid = opened.mode in ("LA", "RGBA") and _is_solid(opened)
-    if not (is_solid or opened.mode in _MODES_THAT_RGB_HOLDS) or "transparency" in opened.info:
-        raise TypeError(
-            f"as RGB pixels, this image of mode {opened.mode} would lose its palette, inks or "
-            "transparency; write it as an array, or to a tar"
-        )
-    return to_array(image, _refuse) if isinstance(image, bytes) else pixels_of(image, _refuse)
-
-
-def _load(raw: bytes, _: Warn) -> Image.Image:
-    image = _open(raw)
-    image.load()
-    return image
-
-
-def _refuse(left_out: str) -> None:
-    raise TypeError(f"{left_out}; write them to a tar")
-
-
-def _require_one_frame(image: Image.Image) -> None:
-    if getattr(image, "n_frames", 1) > 1:
-        raise TypeError("the image would lose all its frames but one; write its bytes to a tar")
-
-
-def _channels_last(value: Any, saver: Saver) -> NDArray[Any]:
-    tensor = saver.typed(value)
-    if not isinstance(tensor, RawTensor) or tensor.dtype not in ("uint8", "uint16"):
-        raise TypeError("an image is a Pillow image, or an array or tensor of uint8 or uint16")
-    array = tensor.array()
-    if isinstance(value, RawTensor) and (array.ndim != 3 or len(array) != 3):
-        raise TypeError("it would not be read back in its own shape")
-    if array.ndim == 3 and not isinstance(value, np.ndarray):
-        array = array.transpose(1, 2, 0)
-    if array.ndim == 2:
-        array = array[..., None]
-    if array.ndim != 3 or not array.size or array.shape[2] > 4:
-        raise TypeError(
-            f"{list(tensor.shape)} is not the shape of an image: an array has its channels last, "
-            "and a tensor first"
-        )
-    # The Dataset gives 16-bit grey as three equal channels.
-    is_deep_grey = tensor.dtype == "uint16" and (array == array[..., :1]).all()
-    return array[..., 0] if array.shape[2] == 1 or is_deep_grey else array

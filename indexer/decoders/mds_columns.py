@@ -36,27 +36,6 @@ def read_array(encoding: str, raw: bytes) -> NDArray[Any]:
     return np.frombuffer(raw, header.dtype, offset=header.length).reshape(header.shape)
 
 
-def write_mds_numbers(dtype: str, shape: tuple[int, ...], data: bytes) -> tuple[str, bytes] | None:
-    """The encoding and the bytes of a number or an array. None if MDS lacks the dtype."""
-    if dtype not in SCALARS:
-        return None
-    if not shape:
-        return "int" if dtype == "int64" else dtype, data
-    bits = 8 * np.dtype(dtype).itemsize
-    dim_type = np.min_scalar_type(max(shape))
-    codes = (
-        bits + _KINDS.index(dtype.removesuffix(str(bits))),
-        4 * len(shape) + dim_type.itemsize.bit_length() - 1,
-    )
-    return "ndarray", b"".join([bytes(codes), np.array(shape, dim_type).tobytes(), data])
-
-
-def mds_column_size(encoding: str) -> int | None:
-    """The size of every value, or None if each row says how long its own is."""
-    header = fixed_header(encoding) if encoding in SCALARS or "ndarray:" in encoding else None
-    return header and header.size
-
-
 def read_whole_number(raw: bytes) -> np.int64 | int:
     number = int(raw)
     return np.int64(number) if -(1 << 63) <= number < 1 << 63 else number

@@ -1,7 +1,4 @@
-"""Text, JSON, arrays and other serialised values: how each is read, and beside it, written.
-
-A writer raises `TypeError` for a value that its reader would not give back.
-"""
+"""Text, JSON, arrays and other serialised values: how each is read."""
 
 import gzip
 import io
@@ -9,8 +6,6 @@ import json
 import pickle
 import struct
 import zipfile
-from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -20,7 +15,7 @@ from numpy.typing import NDArray
 
 from indexer.content import Content, peek
 from indexer.decoders.lfs import refuse_pointer
-from indexer.decoders.values import Branch, Opaque, Parse, RawTensor, Saver, ValueMaker, untyped
+from indexer.decoders.values import Parse, RawTensor, ValueMaker
 from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 
@@ -78,41 +73,11 @@ def read_text(raw: bytes) -> str:
     return read_utf8(raw).removeprefix("\ufeff").replace("\r\n", "\n")
 
 
-def write_text(value: Any, _: Saver) -> bytes:
-    text = untyped(value)
-    if not isinstance(text, str):
-        raise TypeError(f"it is of type {type(text).__name__}, not text")
-    return text.encode()
-
-
-def text_caveat(value: Any) -> str | None:
-    text = value.value if isinstance(value, Opaque) else value
-    if isinstance(text, str) and ("\r\n" in text or text.startswith("\ufeff")):
-        return (
-            "some text has \\r\\n or a byte order mark. It is stored as it is, but the Dataset "
-            "decodes it with \\n and no mark; a .json field would keep them"
-        )
-    return None
-
-
 def read_integer(raw: bytes) -> np.int64:
     try:
         return np.int64(int(raw))
     except ValueError:  # there may be a byte order mark
         return np.int64(int(read_text(raw)))
-
-
-def write_integer(value: Any, saver: Saver) -> bytes:
-    if isinstance(value, str):
-        with suppress(ValueError):
-            if str(int(value)) == value:
-                value = int(value)
-    number = saver.typed(value)
-    if not isinstance(number, RawTensor) or number.shape or "int" not in number.dtype:
-        raise TypeError("it is not a whole number of 64 bits")
-    if (number is value and number.dtype != "int64") or int(number.array()) >= 1 << 63:
-        raise TypeError("it would be read back as int64")
-    return b"%d" % int(number.array())
 
 
 def read_json(raw: bytes) -> Any:
@@ -129,38 +94,6 @@ def read_json_lines(raw: bytes) -> list[Any]:
         except json.JSONDecodeError as error:
             raise ValueError(f"line {number}, column {error.colno}: {error.msg}") from None
     return values
-
-
-def write_json(value: Any, _: Saver) -> bytes:
-    if isinstance(value, str):  # WebDataset takes a string for JSON that is already encoded
-        with suppress(ValueError):
-            json.loads(value)
-            return value.encode()
-    return to_json(untyped(value))
-
-
-def to_json(value: Any) -> bytes:
-    """Raises `TypeError` for what would come back as something else, tuples aside."""
-    text = json.dumps(value, separators=(",", ":"), default=_json_scalar)
-    _check_json_keys(value)
-    return text.encode()
-
-
-def _json_scalar(value: Any) -> Any:
-    if isinstance(value, np.generic) and isinstance(value.item(), int | float):
-        return value.item()
-    raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}")
-
-
-def _check_json_keys(value: Any) -> None:
-    if isinstance(value, dict):
-        if strange := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(f"JSON would turn the key {strange[0]!r} into a string")
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            if isinstance(item, dict | list | tuple):
-                _check_json_keys(item)
 
 
 def read_npy(maker: ValueMaker, raw: bytes) -> NDArray[Any]:
@@ -198,42 +131,12 @@ def _npy_header(head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return np.lib.format.read_array_header_2_0(file)
 
 
-def write_npy(value: Any, saver: Saver) -> bytes:
-    file = io.BytesIO()
-    np.save(file, _array(value, saver), allow_pickle=False)
-    return file.getvalue()
-
-
-def _array(value: Any, saver: Saver) -> NDArray[Any]:
-    typed = saver.typed(value)
-    if isinstance(typed, RawTensor):
-        return typed.array()
-    if not isinstance(typed, Opaque) or not isinstance(typed.value, np.ndarray | np.generic):
-        raise TypeError("it is not an array, a tensor or a number")
-    if typed.value.dtype.hasobject:
-        raise TypeError("an array of Python objects would be pickled")
-    return np.asarray(typed.value)
-
-
 def read_npz(maker: ValueMaker, raw: bytes) -> Any:
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_FIELD_BYTES:
             raise ValueError(f"inflates past the limit of {MAX_FIELD_BYTES} bytes")
         files = ((name.removesuffix(".npy"), archive.read(name)) for name in archive.namelist())
         return maker.group({name: read_npy(maker, data) for name, data in files})
-
-
-def write_npz(value: Any, saver: Saver) -> bytes:
-    node = value if isinstance(value, Mapping) else saver.typed(value)
-    arrays = node.children if isinstance(node, Branch) and not node.batch else node
-    if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
-        raise TypeError("it is not a dict of arrays")
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:  # `np.savez` takes some names for its own options
-        for name, array in arrays.items():
-            data = write_npy(array, saver)
-            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), data, zipfile.ZIP_DEFLATED)
-    return file.getvalue()
 
 
 def safetensors_parser(maker: ValueMaker) -> Parse:
@@ -267,32 +170,10 @@ def read_ten(maker: ValueMaker, raw: bytes) -> list[Any]:
     return list(map(maker.item, arrays))
 
 
-def write_ten(value: Any, saver: Saver) -> bytes:
-    plain = untyped(value)
-    chunks = []
-    for item in plain if isinstance(plain, list) else [plain]:
-        array = _array(item, saver)
-        code = array.dtype.str[1:]
-        if array.dtype.kind not in "iuf" or code == "u4":
-            raise TypeError(f"the format has no {array.dtype}")
-        header = struct.pack(f"<8s8xq{array.ndim}q", code.encode(), array.ndim, *array.shape)
-        chunks += [header, array.tobytes()]
-    return b"".join(
-        struct.pack("<8sq", _TEN_MAGIC, len(chunk)) + chunk + bytes(-len(chunk) % _TEN_ALIGNMENT)
-        for chunk in chunks
-    )
-
-
 def read_msgpack(raw: bytes) -> Any:
     import msgpack
 
     return msgpack.unpackb(raw, strict_map_key=False)
-
-
-def write_msgpack(value: Any, _: Saver) -> bytes:
-    import msgpack
-
-    return bytes(msgpack.packb(untyped(value)))
 
 
 def read_cbor(raw: bytes) -> Any:
@@ -300,12 +181,6 @@ def read_cbor(raw: bytes) -> Any:
 
     refuse_pointer(raw)  # whose first bytes are valid CBOR
     return cbor2.loads(raw)
-
-
-def write_cbor(value: Any, _: Saver) -> bytes:
-    import cbor2
-
-    return cbor2.dumps(untyped(value))
 
 
 def read_pickle(maker: ValueMaker, raw: bytes) -> Any:
@@ -321,17 +196,9 @@ def read_pickled_rows(maker: ValueMaker, raw: bytes) -> Any:
     return _loads_once(raw)
 
 
-def write_pickle(value: Any, _: Saver) -> bytes:
-    return pickle.dumps(untyped(value))
-
-
 def read_torch(maker: ValueMaker, raw: bytes) -> Any:
     try:
         return maker.torch_load(raw, weights_only=not maker.allow_pickle)
     except pickle.UnpicklingError:
         maker.check_pickle()
         raise
-
-
-def write_torch(value: Any, saver: Saver) -> bytes:
-    return saver.torch_save(value if isinstance(value, RawTensor) else untyped(value))

@@ -6,7 +6,6 @@ The entries for files are in `file_codecs.py`, and those for cells in `cell_code
 """
 
 import json
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
@@ -222,17 +221,3 @@ def plain_parser(field: Field) -> Parse | None:
     codec = codec_of(field)
     parse = codec.parser(field, ValueMaker()) if codec.is_plain else None
     return parse and inflating(field, parse)
-
-
-def extension_for(value: RawTensor | Opaque) -> str:
-    """The extension whose codec gives the value back."""
-    if isinstance(value, RawTensor):
-        return "npy" if value.is_numpy else "pth"
-    if isinstance(value.value, str):
-        return "txt"
-    pillow = sys.modules.get("PIL.Image")  # nothing is an image before that is imported
-    if pillow and isinstance(value.value, pillow.Image):
-        from indexer.decoders.images import lossless_extension
-
-        return lossless_extension(value.value)
-    return "npy" if isinstance(value.value, np.ndarray) else "json"

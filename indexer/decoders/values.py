@@ -1,13 +1,13 @@
 """The values that codecs give and take, in terms that need no torch.
 
 The `Typed` classes are values whose type is known, because they come from a TensorDict or a shard.
-What only torch can do is handed in: by a `ValueMaker` for reading, and a `Saver` for writing.
+What only torch can do is handed in: by a `ValueMaker`.
 """
 
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -126,19 +126,3 @@ class ValueMaker:
 
     def torch_load(self, raw: bytes, *, weights_only: bool) -> Any:
         return raw
-
-
-class Saver(NamedTuple):
-    """The functions that an encoder needs for values that may be torch's."""
-
-    typed: Callable[[Any], Typed]
-    torch_save: Callable[[Any], bytes]
-
-
-def untyped(value: Any) -> Any:
-    """The Python value itself. Raises `TypeError` for tensors and what holds them."""
-    if isinstance(value, Opaque):
-        return value.value
-    if isinstance(value, Typed):
-        raise TypeError("it holds tensors")
-    return value

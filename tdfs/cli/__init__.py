@@ -17,7 +17,7 @@ from tdfs.cli import (
     indexing,
     inspecting,
     looking,
-    packing,
+    pack,
     statistics,
 )
 from tdfs.cli.terminal import say
@@ -80,7 +80,7 @@ for _command in (
     statistics.stats,
     inspecting.locate,
     inspecting.sql,
-    packing.pack,
+    pack.pack,
     checking.verify,
     indexing.merge,
     checking.cache,

@@ -1,7 +1,6 @@
 """Naming shards and making them appear: whole, on disk, and never over a file that is to stay."""
 
 import errno
-import fcntl
 import hashlib
 import os
 import re
@@ -13,10 +12,11 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from indexer import counted
+from indexer import hold_alone
+from indexer.units import counted
 from tdfs.writing.target import ShardExistsError, WriteError
 
-DRAFTS_PREFIX = ".tdfs-writing-"
+_DRAFTS_PREFIX = ".tdfs-writing-"
 
 _SUFFIXES = (".tar", ".tar.zst", ".tdz", ".mds", ".mds.zst")
 # streaming inflates a shard beside its compressed file, so all these are one shard.
@@ -106,8 +106,8 @@ def _fault(text: str, name: str, numbers: int) -> str | None:
 class OutputFolder:
     """Shards are drafted in a dot-folder, which indexing passes over.
 
-    Correctness rests on unique names, fsync and hard links. The lock only tells a live writer's
-    drafts from a killed one's.
+    Correctness rests on unique names, fsync and hard links. A writer holds that folder only to
+    tell its drafts from a killed one's.
 
     Attributes:
         key_prefix: Keeps the default keys apart from those of every other writer of the pattern.
@@ -120,7 +120,7 @@ class OutputFolder:
             raise ValueError(f"{pattern.text}: appending needs a number in the name, such as %05d")
         self._pattern, self._overwrite, self._append = pattern, overwrite, append
         digest = hashlib.sha256(os.fsencode(plain_name(pattern.path(0).name))).hexdigest()[:16]
-        self._drafts = pattern.folder / f"{DRAFTS_PREFIX}{digest}"
+        self._drafts = pattern.folder / f"{_DRAFTS_PREFIX}{digest}"
         self.published: list[Path] = []
         self._held_back: list[Path] = []
         self._lock: weakref.finalize[[int], OutputFolder] | None = None
@@ -209,7 +209,7 @@ class OutputFolder:
                 descriptor = os.open(drafts, os.O_RDONLY | os.O_DIRECTORY)
                 unless_claimed.callback(os.close, descriptor)
                 # Without locks, nothing says that the writer of other drafts is dead.
-                abandoned = list(drafts.iterdir()) if _lock(descriptor) else []
+                abandoned = list(drafts.iterdir()) if hold_alone(descriptor) else []
                 if not os.path.samestat(os.fstat(descriptor), drafts.stat()):
                     return False
             except (BlockingIOError, FileNotFoundError):  # its writer is busy, or just closing
@@ -252,17 +252,6 @@ class OutputFolder:
 
 def appeared(path: Path) -> ShardExistsError:
     return ShardExistsError("appeared while it was being written", shard=str(path), remedy=_REMEDY)
-
-
-def _lock(descriptor: int) -> bool:
-    """False where the file system has no locks. Raises `BlockingIOError` if this one is held."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise
-    except OSError:
-        return False
-    return True
 
 
 def _move_if_free(draft: Path, path: Path) -> bool:

@@ -21,7 +21,6 @@ from tdfs.writing.mds_rows import (
     header_bytes,
     mds_row,
 )
-from tdfs.writing.scratch import CHUNK
 from tdfs.writing.seekable import SeekableWriter, cut
 from tdfs.writing.target import RefusedSampleError, Sample, Settings, Target
 
@@ -51,9 +50,8 @@ class MdsTarget(Target[MdsRow]):
         return mds_row(sample, settings)
 
     def fits(self, sample: MdsRow, max_bytes: int) -> bool:
-        self._require_columns(
-            sample.columns, self._columns
-        )  # so that no shard ends for a refused sample
+        # Checked here too, so that no shard ends for a refused sample.
+        self._require_columns(sample.columns, self._columns)
         size = self._size_with(sample.columns, 1, sample.size)
         return size <= self.most_bytes and self._file_fits(sample, size, max_bytes)
 
@@ -89,7 +87,7 @@ class MdsTarget(Target[MdsRow]):
     def finish(self) -> None:
         self._file.write(self._header())
         self._scratch.seek(0)
-        shutil.copyfileobj(self._scratch, self._file, CHUNK)
+        shutil.copyfileobj(self._scratch, self._file, 1 << 20)
 
     def close(self) -> None:
         self._scratch.close()

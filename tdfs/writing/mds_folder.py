@@ -1,22 +1,22 @@
 """A folder of MDS shards, whose one `index.json` lists those of every writer."""
 
-import fcntl
 import json
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from indexer import MDS_MANIFEST, natural_key, parse_mds_manifest
-from tdfs.writing.folder import DRAFTS_PREFIX, OutputFolder, Pattern, appeared, plain_name
+from indexer import locked, parse_mds_manifest
+from indexer.names import natural_key
+from tdfs.writing.folder import OutputFolder, Pattern, appeared, plain_name
 from tdfs.writing.mds_rows import Columns
 from tdfs.writing.target import WriteError
 
 _Json: TypeAlias = dict[str, Any]
 
-_LOCK = ".tdfs-manifest-lock"  # a file, since a lock on a folder does not reach across NFS
+_MANIFEST = "index.json"
+_LOCK = ".tdfs-manifest.lease"
 _ELSEWHERE = "Write to another folder."
 
 
@@ -27,7 +27,7 @@ class MdsFolder(OutputFolder):
     """
 
     def __init__(self, pattern: Pattern, *, overwrite: bool, append: bool) -> None:
-        self._manifest = pattern.folder / MDS_MANIFEST
+        self._manifest = pattern.folder / _MANIFEST
         super().__init__(pattern, overwrite=overwrite, append=append)
         try:
             entries = self._read()["shards"]
@@ -43,7 +43,7 @@ class MdsFolder(OutputFolder):
             )
 
     def _publish(self, draft: Path) -> None:
-        with self._turn():
+        with locked(self._pattern.folder / _LOCK):
             manifest = self._read()
             if not self._manifest.exists():  # or a crash could leave a shard with no manifest
                 self._write(manifest)
@@ -62,7 +62,7 @@ class MdsFolder(OutputFolder):
                 raise
 
     def _replace(self) -> None:
-        with self._turn():
+        with locked(self._pattern.folder / _LOCK):
             manifest = self._read()
             manifest["shards"] = [e for e in manifest["shards"] if not self._is_own(_name_in(e))]
             self._write(manifest)
@@ -78,7 +78,7 @@ class MdsFolder(OutputFolder):
 
     def _read(self) -> _Json:
         """The manifest, without those shards of this pattern that someone has deleted."""
-        folder = self._pattern.folder
+        folder, self._seen = self._pattern.folder, self._version()
         # Listed first, since another writer makes the manifest before it names a shard.
         present = {plain_name(name) for name in os.listdir(folder)} if folder.exists() else set()
         try:
@@ -103,43 +103,29 @@ class MdsFolder(OutputFolder):
         for name in sorted(name for name in present if name.endswith(".mds")):
             if not name.startswith(".") and not (self._overwrite and self._is_own(name)):
                 raise WriteError(
-                    f"it has MDS shards such as {name} but no {MDS_MANIFEST}, and one that "
+                    f"it has MDS shards such as {name} but no {_MANIFEST}, and one that "
                     "lists only the new shards would hide them",
                     shard=str(self._pattern.folder),
                     remedy=_ELSEWHERE,
                 )
 
     def _write(self, manifest: _Json) -> None:
-        draft = self._drafts / MDS_MANIFEST
+        draft = self._drafts / _MANIFEST
         with open(draft, "w") as file:
             file.write(json.dumps(manifest, sort_keys=True))
             file.flush()
             os.fsync(file.fileno())
+        if self._version() != self._seen:  # a writer that is stopped for long loses its turn
+            raise OSError(f"another writer changed {_MANIFEST} meanwhile")
         draft.replace(self._manifest)
+        self._seen = self._version()
         self._sync()
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with open(self._pattern.folder / _LOCK, "ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            except OSError:
-                self._require_alone()
-                yield
-            else:
-                try:
-                    yield
-                finally:
-                    fcntl.flock(lock, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock
-
-    def _require_alone(self) -> None:
-        for drafts in set(self._pattern.folder.glob(f"{DRAFTS_PREFIX}*")) - {self._drafts}:
-            raise WriteError(
-                f"the file system has no locks, so {MDS_MANIFEST} cannot be shared with the "
-                f"writer of {drafts.name}",
-                shard=str(self._pattern.folder),
-                remedy="Give each writer its own folder, or delete those drafts if it is gone.",
-            )
+    def _version(self) -> tuple[int, int] | None:
+        with suppress(FileNotFoundError):
+            status = self._manifest.stat()
+            return status.st_ino, status.st_mtime_ns
+        return None
 
 
 def _name_in(entry: _Json) -> str:

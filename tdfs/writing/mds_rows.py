@@ -1,51 +1,41 @@
 """A sample as a row of MDS: a flat list of named values, each in one of streaming's encodings."""
 
-import codecs
 import json
 import pickle
 import struct
-from collections.abc import Iterator
 from decimal import Decimal
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer import (
-    FILE_CODECS,
-    KEY_FIELD,
-    MAX_MDS_HEADER_BYTES,
-    MAX_TENSOR_DIMS,
-    Branch,
-    Field,
-    FileBytes,
-    Kind,
-    Opaque,
-    RawNestedTensor,
-    RawTensor,
-    Stack,
-    codec_of,
-    extension_for,
-    from_stored,
-    mds_column_size,
-    to_json,
-    write_mds_numbers,
+from indexer import KEY_FIELD, MAX_MDS_HEADER_BYTES, Field, Kind
+from indexer.limits import MAX_TENSOR_DIMS
+from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, extension_for
+from tdfs.writing.flatten import is_pillow, to_json, to_tensor
+from tdfs.writing.target import (
+    ALLOW_PICKLE,
+    BYTES,
+    MDS,
+    RefusedSampleError,
+    Sample,
+    Settings,
+    blaming,
+    leaves,
 )
-from tdfs.writing.target import ALLOW_PICKLE, RefusedSampleError, Sample, Settings, blaming
-from tdfs.writing.typed import SAVER, as_tensor, check_depth, decoded, typed
 
 Columns: TypeAlias = tuple[tuple[str, str], ...]  # names and encodings, in the order of the names
 
 MAX_SHARD_BYTES = (1 << 32) - 1  # offsets have 32 bits
 
 _IMAGE_WORDS = ("img", "image")  # extensions that are as likely to be meant as plain words
-
-
-class MdsValue(NamedTuple):
-    """One value as a column stores it."""
-
-    encoding: str
-    data: bytes
+_DTYPE_CODES = {
+    f"{kind}{bits}": bits + number
+    for number, kind in enumerate(["uint", "int", "float"])
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("float", 8)
+}
 
 
 class MdsRow(NamedTuple):
@@ -57,20 +47,26 @@ class MdsRow(NamedTuple):
 
 
 def mds_row(sample: Sample, settings: Settings) -> MdsRow:
-    values = {} if sample.key is None else {KEY_FIELD: _key(sample.key)}
-    for path, value in _Flattener(settings, sample.is_copy).values((), sample.content):
-        if (name := ".".join(path)) in values:
-            cause = f"two fields would be the column {name!r}; rename one, or write a .tdz"
-            raise RefusedSampleError(cause, field="/".join(path))
-        values[name] = value
-    names = sorted(values)
-    columns = tuple((name, values[name].encoding) for name in names)
-    data = [values[name].data for name in names]
+    values = leaves(sample.values, "MDS", settings.warn)
+    if sample.key is not None:
+        values.insert(0, (Field((KEY_FIELD,), Kind.VALUE), sample.key))
+    encoded: dict[str, tuple[str, bytes]] = {}
+    for field, value in values:
+        with blaming(field.path):
+            if (name := ".".join(field.name)) in encoded:
+                raise ValueError(
+                    f"two fields would be the column {name!r}; rename one, or write a .tdz"
+                )
+            encode = _numbers if field.kind in (Kind.TENSOR, Kind.NUMBERS) else _other
+            encoded[name] = encode(field, value, sample.is_copy, settings)
+    names = sorted(encoded)
+    columns = tuple((name, encoded[name][0]) for name in names)
+    data = [encoded[name][1] for name in names]
     sizes = zip(_sizes(columns), data, strict=True)
     lengths = [len(part) for size, part in sizes if size is None]
     size = 4 * len(lengths) + sum(map(len, data))
     if header_bytes(columns, 1) + size > MAX_SHARD_BYTES:
-        largest = max(names, key=lambda name: len(values[name].data))
+        largest = max(names, key=lambda name: len(encoded[name][1]))
         raise RefusedSampleError("an MDS shard cannot reach 4 GiB; write a tar", field=largest)
     return MdsRow(columns, (struct.pack(f"<{len(lengths)}I", *lengths), *data), size)
 
@@ -105,113 +101,72 @@ def _description_bytes(columns: Columns) -> int:
 
 @lru_cache(64)
 def _sizes(columns: Columns) -> list[int | None]:
-    return [mds_column_size(encoding) for _, encoding in columns]
+    return [_fixed_size(encoding) for _, encoding in columns]
 
 
-def _key(key: str) -> MdsValue:
-    with blaming((KEY_FIELD,)):
-        return MdsValue("str", key.encode())
+def _fixed_size(encoding: str) -> int | None:
+    """The size of every value, or None if each row says how long its own is."""
+    name, dtype, dims = f"{encoding}::".split(":")[:3]
+    if name == "ndarray" and dtype and dims:
+        return np.dtype(dtype).itemsize * prod(map(int, dims.split(",")))
+    dtype = "int64" if name == "int" else name
+    return np.dtype(dtype).itemsize if dtype in _DTYPE_CODES else None
 
 
-class _Flattener:
-    """Finds the values in a sample, and chooses for each the encoding that gives it back."""
-
-    def __init__(self, settings: Settings, is_copy: bool) -> None:
-        self._settings, self._is_copy = settings, is_copy
-
-    def values(
-        self, path: tuple[str, ...], value: Any
-    ) -> Iterator[tuple[tuple[str, ...], MdsValue]]:
-        with blaming(path):
-            check_depth(path)
-            known = value if isinstance(value, MdsValue) else typed(value)
-            match self._opened(known) if isinstance(known, FileBytes) else known:
-                case MdsValue("pkl") if not self._settings.allow_pickle:
-                    raise ValueError(f"it is a pickle. To keep it, pass {ALLOW_PICKLE}.")
-                case MdsValue() as stored:
-                    yield path, stored
-                case Branch() as node:
-                    for key, child in self._children(node).items():
-                        yield from self.values((*path, key), child)
-                case RawTensor() as tensor:
-                    yield path, self._numbers(tensor, value)
-                case Opaque(plain):
-                    yield path, self._other(path, plain)
-                case Stack():
-                    raise TypeError("MDS cannot hold a lazy stack; write a .tdz")
-                case RawNestedTensor():
-                    raise TypeError("MDS cannot hold a nested tensor; write a .tdz")
-
-    def _children(self, node: Branch) -> dict[str, Any]:
-        if not node.children:
-            raise ValueError("it has no fields, so MDS would have no trace of it; write a .tdz")
-        if node.batch:
-            self._settings.warn(
-                "MDS keeps no batch sizes or dimension names: each TensorDict is one sample, "
-                "and is read back with the batch size []"
-            )
-        return node.children
-
-    def _opened(self, file: FileBytes) -> Any:
-        """A file stays its bytes if MDS has an encoding for them, and is decoded if not."""
-        field = Field((f".{file.extension.lower()}",), Kind.FILE)
-        codec = codec_of(field)
-        if codec.holds_images:
-            return _image(file.extension, from_stored(field, bytes)(file.data))
-        if codec is FILE_CODECS["pkl"]:
-            return MdsValue("pkl", from_stored(field, bytes)(file.data))
-        if codec is FILE_CODECS["json"]:
-            text = from_stored(field, bytes)(file.data).removeprefix(codecs.BOM_UTF8)
-            json.loads(text.decode())  # or streaming would fail on it later
-            return MdsValue("json", text)
-        return decoded(field, file.data, self._settings.allow_pickle)
-
-    def _numbers(self, tensor: RawTensor, given: Any) -> MdsValue:
-        if len(tensor.shape) > MAX_TENSOR_DIMS:
-            raise ValueError(f"it has more than {MAX_TENSOR_DIMS} dimensions")
-        if numbers := write_mds_numbers(tensor.dtype, tensor.shape, tensor.data):
-            return MdsValue(*numbers)
-        is_flag = (tensor.dtype, tensor.shape) == ("bool", ())
-        if is_flag and (self._is_copy or isinstance(given, bool | np.bool_)):
-            if self._is_copy:  # whoever packs cannot cast it
-                self._settings.warn("MDS has no bool dtype, so single booleans are stored as JSON")
-            return MdsValue("json", to_json(bool(tensor.array())))
-        is_plain = isinstance(given, np.ndarray | np.generic | complex)
-        remedy = "Write a .tdz" if self._is_copy else "Convert it, write a .tdz"
-        self._require_pickle(f"MDS has no dtype {tensor.dtype}. {remedy}")
-        return MdsValue("pkl", pickle.dumps(given if is_plain else as_tensor(tensor)))
-
-    def _other(self, path: tuple[str, ...], value: Any) -> MdsValue:
-        if isinstance(value, str):
-            return MdsValue("str", value.encode())
-        if isinstance(value, Decimal):
-            return MdsValue("str_decimal", str(value).encode())
-        if isinstance(value, bytes | bytearray | memoryview):
-            extension = path[-1].rpartition(".")[2].lower()
-            is_named = not self._is_copy and extension not in _IMAGE_WORDS
-            if is_named and extension in FILE_CODECS and FILE_CODECS[extension].holds_images:
-                return _image(extension, bytes(value))
-            return MdsValue("bytes", bytes(value))
-        if (codec := FILE_CODECS[extension_for(Opaque(value))]).holds_images:
-            return MdsValue("png", codec.encode(value, SAVER))
-        try:
-            return MdsValue("json", to_json(value))
-        except TypeError as error:
-            self._require_pickle(f"{error}, so MDS would have to pickle it. Convert it")
-        return MdsValue("pkl", pickle.dumps(value))
-
-    def _require_pickle(self, refusal: str) -> None:
-        if not self._settings.allow_pickle:
-            raise TypeError(f"{refusal}, or pass {ALLOW_PICKLE}.")
+def _numbers(field: Field, array: Any, is_copy: bool, settings: Settings) -> tuple[str, bytes]:
+    """The encoding that gives the value back, and its bytes."""
+    dtype, shape = field.dtype, field.shape
+    if len(shape) > MAX_TENSOR_DIMS:
+        raise ValueError(f"it has more than {MAX_TENSOR_DIMS} dimensions")
+    if dtype in _DTYPE_CODES:
+        if not shape:
+            return "int" if dtype == "int64" else dtype, array.tobytes()
+        dims = np.array(shape, np.min_scalar_type(max(shape)))
+        codes = [_DTYPE_CODES[dtype], 4 * len(shape) + dims.itemsize.bit_length() - 1]
+        return "ndarray", b"".join([bytes(codes), dims.tobytes(), array.tobytes()])
+    is_plain = field.kind == Kind.NUMBERS and not is_copy
+    if dtype == "bool" and not shape and (is_copy or is_plain):
+        if is_copy:  # whoever packs cannot cast it
+            settings.warn("MDS has no bool dtype, so single booleans are stored as JSON")
+        return "json", to_json(bool(array))
+    remedy = "Write a .tdz" if is_copy else "Convert it, write a .tdz"
+    _require_pickle(settings, f"MDS has no dtype {dtype}. {remedy}, or")
+    return "pkl", pickle.dumps(array[()] if is_plain else to_tensor(field, array))
 
 
-def image_list(extension: str, files: list[bytes]) -> MdsValue:
+def _other(field: Field, value: Any, is_copy: bool, settings: Settings) -> tuple[str, bytes]:
+    if field.kind == MDS:
+        if field.dtype == "pkl":
+            _require_pickle(settings, "it is a pickle. To keep it,")
+        return field.dtype, value
+    if isinstance(value, str):
+        return "str", value.encode()
+    if isinstance(value, Decimal):
+        return "str_decimal", str(value).encode()
+    if isinstance(value, BYTES):
+        extension = field.name[-1].rpartition(".")[2].lower()
+        is_image = not is_copy and extension in IMAGE_FORMATS and extension not in _IMAGE_WORDS
+        return image_encoding(extension) if is_image else "bytes", bytes(value)
+    if is_pillow(value):
+        return "png", ENCODERS[extension_for(field, value)](value)
+    try:
+        return "json", to_json(value)
+    except TypeError as error:
+        _require_pickle(settings, f"{error}, so MDS would have to pickle it. Convert it, or")
+    return "pkl", pickle.dumps(value)
+
+
+def _require_pickle(settings: Settings, refusal: str) -> None:
+    if not settings.allow_pickle:
+        raise TypeError(f"{refusal} pass {ALLOW_PICKLE}.")
+
+
+def image_encoding(extension: str) -> str:
+    """Readers open an image by its content, so these two encodings serve for every format."""
+    return "jpeg" if IMAGE_FORMATS[extension] == "JPEG" else "png"
+
+
+def image_list(extension: str, files: list[bytes]) -> tuple[str, bytes]:
     """It starts with four bytes that streaming does not use."""
     sizes = struct.pack(f"<{2 + len(files)}I", 0, len(files), *map(len, files))
-    return MdsValue(f"list[{_image(extension, b'').encoding}]", b"".join([sizes, *files]))
-
-
-def _image(extension: str, data: bytes) -> MdsValue:
-    """Readers open an image by its content, so these two encodings serve for every format."""
-    codec = codec_of(Field((f".{extension.lower()}",), Kind.FILE))
-    return MdsValue("jpeg" if codec is FILE_CODECS["jpg"] else "png", data)
+    return f"list[{image_encoding(extension)}]", b"".join([sizes, *files])

@@ -2,26 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from indexer import (
-    FOLDER_INDEX,
-    Access,
-    Index,
-    IndexFileError,
-    ShardError,
-    SourceError,
-    Split,
-    StaleShardError,
-    build_index,
-    counted,
-    find_shards,
-    open_catalog,
-    open_shards,
-    reason,
-)
+from indexer import Index, build_index, open_snapshot
+from indexer.errors import ShardError, SourceError, StaleShardError, reason
+from indexer.names import Split
+from indexer.units import counted
 from tdfs.writing.folder import OutputFolder, Pattern
 from tdfs.writing.mds import MdsTarget, ZstdMdsTarget
 from tdfs.writing.mds_folder import MdsFolder
@@ -94,6 +82,7 @@ class ShardSeries:
             not pattern.is_numbered,
             self._folder.earlier_columns if isinstance(self._folder, MdsFolder) else (),
         )
+        self.as_file = partial(self._kind.as_file, settings=self.settings)
         self._previous: Target[Any] | None = None
         self._open: tuple[Target[Any], BinaryIO] | None = None
         self._handles = ExitStack()
@@ -274,9 +263,10 @@ def index_folder(series: ShardSeries) -> Index:
     """The index of the folder, or of the series alone if the folder's other files prevent that."""
     folder, split = series.pattern.folder, series.settings.split
     try:
-        if not series.pattern.has_files:
-            return build_index(folder)
-        if _split_of(folder) == split or not _has_other_shards(series):
+        index = build_index(folder)
+        if not series.pattern.has_files or open_snapshot(index).options.split == split:
+            return index
+        if holds_only(index, series):
             return build_index(folder, split=split)
         cause = "its other shards end their keys at another dot"
     except (ShardError, SourceError, StaleShardError) as error:
@@ -291,15 +281,4 @@ def index_alone(series: ShardSeries) -> Index:
 
 
 def holds_only(index: Index, series: ShardSeries) -> bool:
-    return open_shards(index).catalog.shard_count == len(series.paths)
-
-
-def _split_of(folder: Path) -> Split:
-    try:
-        return open_catalog(folder / FOLDER_INDEX).options.split
-    except IndexFileError:
-        return "first"
-
-
-def _has_other_shards(series: ShardSeries) -> bool:
-    return len(find_shards([str(series.pattern.folder)], Access()).shards) > len(series.paths)
+    return len(open_snapshot(index).shards()) == len(series.paths)

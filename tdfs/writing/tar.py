@@ -4,36 +4,36 @@ import gzip
 import re
 import tarfile
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, BinaryIO, NamedTuple
 
-from indexer import (
-    FILE_CODECS,
-    MAX_FIELD_BYTES,
-    MAX_PATH_BYTES,
-    MAX_PATH_DEPTH,
-    METADATA_FOLDER,
-    Branch,
-    FileBytes,
-    Opaque,
-    RawNestedTensor,
-    RawTensor,
-    Stack,
-    Typed,
+from indexer import Field, Kind
+from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_BYTES, MAX_PATH_DEPTH
+from indexer.names import METADATA_FOLDER, normalise, split_path, to_bytes, without_dot_slash
+from tdfs.writing.encoders import (
+    ENCODERS,
+    IMAGE_FORMATS,
+    changes_text,
+    encode_exactly,
     extension_for,
-    normalise,
-    split_path,
-    to_bytes,
-    without_dot_slash,
 )
 from tdfs.writing.seekable import SeekableWriter, cut
-from tdfs.writing.target import ClashError, Sample, Settings, Target, blaming
-from tdfs.writing.typed import SAVER, check_depth, typed
+from tdfs.writing.target import (
+    BYTES,
+    ClashError,
+    FieldPath,
+    FieldValues,
+    Sample,
+    Settings,
+    Target,
+    blaming,
+    leaves,
+)
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MTIME = 315_532_800  # 1980, as in a zip. A fixed time makes equal samples give equal shards.
-_BYTES = (bytes, bytearray, memoryview)
 # Extensions that are as likely to be meant as plain words.
 _WORDS = ("id", "index", "text", "transcript", "image", "img", "msg")
 _TEXT_THAT_IS_READ_AS_BYTES = ("html", "htm")
@@ -54,6 +54,26 @@ class TarTarget(Target[TarSample]):
         self._write: Callable[[bytes], object] = file.write
         self._fields_by_key: dict[str, frozenset[str]] = {}
         self._last_key: str | None = None
+
+    @staticmethod
+    def as_file(path: FieldPath, value: Any, settings: Settings) -> bytes | None:
+        extension = _extension(path)
+        if extension is None:
+            return None
+        if isinstance(value, BYTES):
+            return _as_named(path, bytes(value), may_be_gzip=True)
+        if extension not in ENCODERS:
+            is_file_name = "." in _stem(path) or extension in _TEXT_THAT_IS_READ_AS_BYTES
+            is_text = is_file_name and isinstance(value, str)
+            return _as_named(path, value.encode()) if is_text else None
+        try:
+            data = ENCODERS[extension](value)
+        except TypeError as error:
+            if extension in _WORDS:
+                return None
+            raise TypeError(f"cannot be written as .{extension}: {error}") from None
+        _warn_of_text(extension, value, settings)
+        return _as_named(path, data)
 
     @staticmethod
     def encode(sample: Sample, settings: Settings) -> TarSample:
@@ -151,7 +171,9 @@ def _key_and_files(sample: Sample, settings: Settings) -> tuple[str, dict[str, b
         _check_key(key, settings)
     files: dict[str, bytes] = {}
     taken = set()
-    for name, data in _FileEncoder(settings, sample.is_copy).files((), sample.content):
+    for field, value in leaves(_with_npz_files(sample.values), "a tar", settings.warn):
+        with blaming(field.path):
+            name, data = _file(field, value, sample.is_copy, settings)
         with blaming((name,)):
             _check_file(key, name, len(data), settings)
             if name.lower() in taken:
@@ -161,94 +183,38 @@ def _key_and_files(sample: Sample, settings: Settings) -> tuple[str, dict[str, b
     return key, dict(sorted(files.items()))
 
 
-class _FileEncoder:
-    """Chooses the codec for each field: by its name if that says, or else by its type."""
-
-    def __init__(self, settings: Settings, is_copy: bool) -> None:
-        self._settings, self._is_copy = settings, is_copy
-
-    def files(self, path: tuple[str, ...], value: Any) -> Iterator[tuple[str, bytes]]:
-        name = ".".join(path)
-        if self._is_copy:  # of a field such as TFRecord's `image/encoded`
-            name = name.replace("/", ".")
-        if isinstance(value, FileBytes):
-            is_named = f".{name}".endswith(f".{value.extension}")
-            yield name if is_named else f"{name}.{value.extension}", value.data
-            return
-        with blaming(path):
-            check_depth(path)
-            if self._is_copy and name != name.lower():  # whoever packs cannot rename a field
-                self._settings.warn("a tar's fields are read in lower case, so some are renamed")
-                path, name = tuple(step.lower() for step in path), name.lower()
-            _check_field(path)
-            # The last step of a nested key is a name, unless it has an extension of its own.
-            has_extension = len(path) == 1 or (len(path) > 1 and "." in path[-1])
-            data = self._by_extension(name.lower(), value) if has_extension else None
-            if data is not None:
-                self._warn_of_changes(name, value)
-                yield name, data
-            elif isinstance(known := typed(value), RawTensor | Opaque):
-                extension, data = _by_type(known, self._is_copy)
-                self._warn_of_changes(extension, value)
-                yield f"{name}.{extension}", data
-            else:
-                for key, child in self._children(known).items():
-                    yield from self.files((*path, key), child)
-
-    def _warn_of_changes(self, name: str, value: Any) -> None:
-        codec = FILE_CODECS.get(name.removesuffix(".gz").rpartition(".")[2])
-        if codec and (caveat := codec.caveat(value)):
-            self._settings.warn(caveat)
-
-    def _children(self, value: Typed) -> dict[str, Any]:
-        if not isinstance(value, Branch):
-            kinds = {Stack: "a lazy stack", RawNestedTensor: "a nested tensor"}
-            raise TypeError(f"a tar cannot hold {kinds[type(value)]}; write a .tdz")
-        if not value.children:
-            raise ValueError("it has no fields, so a tar would have no trace of it; write a .tdz")
-        if value.batch:
-            self._settings.warn(
-                "a tar keeps no batch sizes or dimension names: each TensorDict is one sample, "
-                "and is read back with the batch size []"
-            )
-        return value.children
-
-    def _by_extension(self, name: str, value: Any) -> bytes | None:
-        """None if the name does not settle how to encode this value."""
-        stem = name.removesuffix(".gz")
-        plain = value.value if isinstance(value, Opaque) else value
-        if isinstance(plain, _BYTES):
-            if self._is_copy:
-                return None
-            data: bytes | None = bytes(plain)
-            if data and data.startswith(_GZIP_MAGIC):
-                return data
-        else:
-            data = self._encode(stem, value)
-        return data if data is None or stem == name else gzip.compress(data, mtime=0)
-
-    def _encode(self, name: str, value: Any) -> bytes | None:
-        extension = name.rpartition(".")[2]
-        codec = FILE_CODECS.get(extension)
-        if codec is None:
-            is_file_name = "." in name or extension in _TEXT_THAT_IS_READ_AS_BYTES
-            return value.encode() if isinstance(value, str) and is_file_name else None
-        if self._is_copy and codec.is_lossy:
-            return None
-        try:
-            return codec.encode(value, SAVER)
-        except TypeError as error:
-            if isinstance(value, Typed) or extension in _WORDS:
-                return None
-            raise TypeError(f"cannot be written as .{extension}: {error}") from None
-
-
-def _by_type(value: RawTensor | Opaque, is_copy: bool) -> tuple[str, bytes]:
-    if isinstance(value, Opaque) and isinstance(value.value, _BYTES):
-        return "bin", bytes(value.value)
-    extension = extension_for(value)
+def _file(field: Field, value: Any, is_copy: bool, settings: Settings) -> tuple[str, bytes]:
+    """Chooses the encoder for a field: by its name if that suits it, or else by its type."""
+    if is_copy and field.kind == Kind.FILE and len(field.path) == 1:
+        return field.name[0].replace("/", "."), value
+    path = field.name
+    if is_copy:  # whoever packs cannot rename a field, such as TFRecord's `image/encoded`
+        path = tuple(step.lower().replace("/", ".") for step in path)
+        if any(step != step.lower() for step in field.name):
+            settings.warn("a tar's fields are read in lower case, so some are renamed")
+    _check_field(path)
+    name, extension = ".".join(path), _extension(path)
+    if field.kind == Kind.FILE:
+        return name, value
+    if isinstance(value, BYTES):
+        if is_copy or extension is None:
+            return f"{name}.bin", bytes(value)
+        return name, _as_named(path, bytes(value), may_be_gzip=True)
+    is_jpeg = IMAGE_FORMATS.get(extension or "") == "JPEG"
+    if extension in ENCODERS and (not is_jpeg if is_copy else field.kind != Kind.NUMBERS):
+        with suppress(TypeError):
+            data = encode_exactly(extension, field, value)
+            _warn_of_text(extension, value, settings)
+            if is_jpeg and field.kind == Kind.TENSOR:
+                settings.warn(
+                    "a TensorDict's pixels are compressed as JPEG, which changes them a little. "
+                    "To copy JPEG files, read them with decode=False"
+                )
+            return name, _as_named(path, data)
+    extension = extension_for(field, value)
+    _warn_of_text(extension, value, settings)
     try:
-        return extension, FILE_CODECS[extension].encode(value, SAVER)
+        return f"{name}.{extension}", encode_exactly(extension, field, value)
     except TypeError as error:
         remedy = (
             "Write a .tdz or .mds with --allow-pickle."
@@ -256,6 +222,43 @@ def _by_type(value: RawTensor | Opaque, is_copy: bool) -> tuple[str, bytes]:
             else "Pass bytes, or end the field's name in .pkl to have it pickled."
         )
         raise TypeError(f"{error}. {remedy}") from None
+
+
+def _with_npz_files(values: FieldValues) -> FieldValues:
+    """The Dataset gives a `.npz` as a TensorDict of arrays, which here becomes one again."""
+    for node, _ in values:
+        if node.kind == Kind.NODE and not node.shape and _extension(node.path) == "npz":
+            path = node.path
+            inside = {f: v for f, v in values if f.path[: len(path)] == path and f != node}
+            if all(f.path[:-1] == path for f in inside):
+                with suppress(TypeError):
+                    data = ENCODERS["npz"]({f.path[-1]: v for f, v in inside.items()})
+                    values = [(f, v) for f, v in values if f.path[: len(path)] != path]
+                    values.append((Field(path, Kind.FILE), _as_named(path, data)))
+    return values
+
+
+def _stem(path: FieldPath) -> str:
+    return ".".join(map(str, path)).removesuffix(".gz")
+
+
+def _extension(path: FieldPath) -> str | None:
+    """The last step of a nested key is a name, unless it has an extension of its own."""
+    has_one = len(path) == 1 or (len(path) > 1 and "." in str(path[-1]))
+    return _stem(path).rpartition(".")[2] if has_one else None
+
+
+def _as_named(path: FieldPath, data: bytes, *, may_be_gzip: bool = False) -> bytes:
+    is_done = not str(path[-1]).endswith(".gz") or (may_be_gzip and data.startswith(_GZIP_MAGIC))
+    return data if is_done else gzip.compress(data, mtime=0)
+
+
+def _warn_of_text(extension: str, value: Any, settings: Settings) -> None:
+    if changes_text(extension, value):
+        settings.warn(
+            "some text has \\r\\n or a byte order mark. It is stored as it is, but the Dataset "
+            "decodes it with \\n and no mark; a .json field would keep them"
+        )
 
 
 def _check_key(key: str, settings: Settings) -> None:
@@ -282,12 +285,13 @@ def _dot_folder(key: str) -> str:
     return "" if start < 0 else path[: path.index("/", start + 1)]
 
 
-def _check_field(path: tuple[str, ...]) -> None:
-    if path and not path[-1]:
-        raise ValueError("its name is empty")
-    if path and path[-1] != path[-1].lower():
-        raise ValueError(f"a tar's fields are read in lower case; name it {path[-1].lower()!r}")
-    if len(path) == 1 and re.fullmatch("__.*__", path[0]):
+def _check_field(path: FieldPath) -> None:
+    for name in map(str, path):
+        if not name:
+            raise ValueError("its name is empty")
+        if name != name.lower():
+            raise ValueError(f"a tar's fields are read in lower case; name it {name.lower()!r}")
+    if re.fullmatch("__.*__", str(path[0])):
         raise ValueError("names between double underscores belong to the readers")
 
 

@@ -1,4 +1,4 @@
-"""What a format is given to write, what it must do, and how it refuses."""
+"""What a format is given to write, what it must do, and how it refuses a sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -6,21 +6,88 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
-from indexer import Branch, Split, Stack, TdfsError, reason
+from indexer import Field, Kind
+from indexer.errors import TdfsError, reason
+from indexer.names import Split
 
 FieldPath: TypeAlias = tuple[str | int, ...]
+FieldValues: TypeAlias = list[tuple[Field, Any]]
 _Encoded = TypeVar("_Encoded")
 
+NESTED, MDS = "nested", "mds"  # kinds of field that belong to one format
+BYTES = (bytes, bytearray, memoryview)
 ALLOW_PICKLE = "allow_pickle=True (--allow-pickle)"
 
 
-class Sample(NamedTuple):
-    """A sample on its way to a shard."""
+class WriteError(TdfsError):
+    """Shards could not be written."""
 
-    content: Branch | Stack
+
+class ShardExistsError(WriteError, FileExistsError):
+    """A shard's name is taken, and overwriting was not asked for."""
+
+
+class RefusedSampleError(WriteError, ValueError):
+    """The target cannot hold a sample. None of it was written, and writing can go on."""
+
+    row = 0  # of the sample in its batch
+
+    def about(self, sample: str, *, shard: str | None, key: str | None, remedy: str = "") -> Self:
+        """The same refusal from a caller that knows the sample, which `sample` says in words."""
+        message = f"{sample}: {self}"
+        error = type(self)(message.removesuffix(".") if remedy else message, remedy=remedy)
+        error.cause, error.shard, error.key, error.field = self.cause, shard, key, self.field
+        return error
+
+
+class ClashError(RefusedSampleError):
+    """A sample cannot share a shard with those before it, but could start one."""
+
+
+@contextmanager
+def blaming(path: FieldPath) -> Iterator[None]:
+    """Refuses the sample, in the name of the innermost field that fails."""
+    try:
+        yield
+    except (TdfsError, MemoryError, Warning):
+        raise
+    except Exception as error:  # each encoder has errors of its own
+        field = "/".join(map(str, path)) if path else None
+        raise RefusedSampleError(reason(error), field=field) from error
+
+
+class Sample(NamedTuple):
+    """A sample on its way to a shard.
+
+    Its values are as in `Batch.samples`: an array for a tensor or numbers, any Python value for a
+    value, nothing for a branch, and bytes for a file, a nested tensor or an MDS column.
+    """
+
+    values: FieldValues
     key: str | None
     number: int  # stands in for the key where one is needed
     is_copy: bool = False  # read from a shard, so no name in it asks for an encoding
+
+
+def leaves(values: FieldValues, format_name: str, warn: Callable[[str], None]) -> FieldValues:
+    """The values without their branches, for a format that joins nested keys with dots."""
+    parents = {field.path[:-1] for field, _ in values if field.path}
+    for field in [field for field, _ in values] or [Field((), Kind.NODE)]:
+        if field.kind in (Kind.STACK, NESTED):
+            what = "a lazy stack" if field.kind == Kind.STACK else "a nested tensor"
+            with blaming(field.path):
+                raise TypeError(f"{format_name} cannot hold {what}; write a .tdz")
+        if field.kind == Kind.NODE and field.path not in parents:
+            with blaming(field.path):
+                raise ValueError(
+                    f"it has no fields, so {format_name} would have no trace of it; write a .tdz"
+                )
+        if field.kind == Kind.NODE and field.shape:
+            warn(
+                f"{format_name} keeps no batch sizes or dimension names: each TensorDict is one "
+                "sample, and is read back with the batch size []"
+            )
+    return [(field, value) for field, value in values if not field.is_branch]
 
 
 @dataclass(frozen=True)
@@ -45,6 +112,11 @@ class Target(ABC, Generic[_Encoded]):
 
     def follow(self, previous: Self) -> None:
         """Take over from the shard before it whatever must hold for the whole series."""
+
+    @staticmethod
+    def as_file(path: FieldPath, value: Any, settings: Settings) -> bytes | None:
+        """The file that a user's own value becomes, if the format lets its name ask for one."""
+        return None
 
     @staticmethod
     @abstractmethod
@@ -85,40 +157,3 @@ class Target(ABC, Generic[_Encoded]):
 
     def close(self) -> None:
         """Give up what it holds besides the file."""
-
-
-class WriteError(TdfsError):
-    """Shards could not be written."""
-
-
-class ShardExistsError(WriteError, FileExistsError):
-    """A shard's name is taken, and overwriting was not asked for."""
-
-
-class RefusedSampleError(WriteError, ValueError):
-    """The target cannot hold a sample. None of it was written, and writing can go on."""
-
-    row = 0  # of the sample in its batch
-
-    def about(self, sample: str, *, shard: str | None, key: str | None, remedy: str = "") -> Self:
-        """The same refusal from a caller that knows the sample, which `sample` says in words."""
-        message = f"{sample}: {self}"
-        error = type(self)(message.removesuffix(".") if remedy else message, remedy=remedy)
-        error.cause, error.shard, error.key, error.field = self.cause, shard, key, self.field
-        return error
-
-
-class ClashError(RefusedSampleError):
-    """A sample cannot share a shard with those before it, but could start one."""
-
-
-@contextmanager
-def blaming(path: FieldPath) -> Iterator[None]:
-    """Refuses the sample, in the name of the innermost field that fails."""
-    try:
-        yield
-    except (TdfsError, MemoryError, Warning):
-        raise
-    except Exception as error:  # each encoder has errors of its own
-        field = "/".join(map(str, path)) if path else None
-        raise RefusedSampleError(reason(error), field=field) from error

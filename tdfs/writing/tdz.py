@@ -6,6 +6,7 @@ Its layout depends on all its rows, so they wait in a scratch file until the las
 import json
 import os
 import struct
+import tempfile
 import zipfile
 from array import array
 from bisect import bisect_left
@@ -15,14 +16,28 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, BinaryIO, TypeAlias
 
-from indexer import LEAF_SUFFIX, META, Field, Kind, escape_key
-from tdfs.writing.scratch import CHUNK, Scratch
-from tdfs.writing.target import ClashError, FieldPath, Sample, Settings, Target
-from tdfs.writing.tdz_batch import DenseRows, dense_rows
-from tdfs.writing.tdz_rows import MAX_JSON_BYTES, ColumnLayout, Row, row_of
+import numpy as np
+
+from indexer import Field, Kind
+from indexer.names import escape_key
+from tdfs.writing.target import NESTED, ClashError, FieldPath, Sample, Settings, Target
+from tdfs.writing.tdz_rows import (
+    JSON,
+    LEAF_SUFFIX,
+    MAX_JSON_BYTES,
+    META,
+    ColumnLayout,
+    DenseRows,
+    Row,
+    dense_rows,
+    row_of,
+)
 
 Chunks: TypeAlias = Iterable[bytes | memoryview]
 
+_CHUNK = 1 << 20
+_MOST_IN_MEMORY = 256 << 20
+_LEAST_WORTH_HOLDING = 64 << 10
 _ALIGNMENT = 64  # of tensors in the file, so that tensordict can map them
 _PADDING = struct.Struct("<HH")
 _PADDING_ID = 0x6474
@@ -45,7 +60,7 @@ _MODULES = {
 class TdzTarget(Target[Row]):
     def __init__(self, file: BinaryIO, settings: Settings) -> None:
         self._file = file
-        self._scratch = Scratch(os.path.dirname(file.name))
+        self._scratch = _Scratch(os.path.dirname(file.name))
         # The scratch file is a series of blocks. A block has a cell for each field, with the
         # values of one row, or of many rows of a dense batch.
         self._block_rows = array("q")
@@ -158,7 +173,7 @@ class TdzTarget(Target[Row]):
 
     def _values(self, cell: int, field: Field, rows: int) -> Iterator[Chunks]:
         """Each row's part of a cell."""
-        if field.kind == Kind.JSON:
+        if field.kind == JSON:
             return ([text] for text in b"".join(self._scratch.read(cell)).split(_NEXT_TEXT))
         return (self._scratch.read(cell, row, rows) for row in range(rows))
 
@@ -170,11 +185,11 @@ class TdzTarget(Target[Row]):
         cells = range(position, len(self._scratch), len(columns.fields))
         if position in columns.ragged:
             shapes = chain.from_iterable(row[position].shape for row in self._rows)
-            field = field._replace(kind=Kind.NESTED, shape=(len(field.shape), *shapes))
+            field = field._replace(kind=NESTED, shape=(len(field.shape), *shapes))
         else:
             names = (None, *field.dim_names) if field.dim_names else ()
             field = field._replace(shape=(len(self._rows), *field.shape), dim_names=names)
-        if field.kind == Kind.JSON:
+        if field.kind == JSON:
             texts = (bytes(c).replace(_NEXT_TEXT, b",") for c in self._joined(cells, _NEXT_TEXT))
             return field, chain([b"["], texts, [b"]"])
         return field, self._joined(cells, b"")
@@ -186,7 +201,7 @@ class TdzTarget(Target[Row]):
             if cell != cells[0]:
                 gathered += separator
             for piece in self._scratch.read(cell):
-                if len(gathered) + len(piece) < CHUNK:
+                if len(gathered) + len(piece) < _CHUNK:
                     gathered += piece
                 else:
                     yield from (bytes(gathered), piece)
@@ -203,6 +218,56 @@ class TdzTarget(Target[Row]):
         return member
 
 
+class _Scratch:
+    """Numbered cells of bytes, in a temporary file.
+
+    Passing through the file is a third of the cost of writing a dense batch, so the first of
+    their cells are held in memory instead.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._bounds = array("q", [0])  # of each cell in the file
+        self._held: dict[int, memoryview] = {}
+        self._room = _MOST_IN_MEMORY
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def append(self, data: bytes | memoryview, *, may_hold: bool) -> None:
+        if may_hold and _LEAST_WORTH_HOLDING <= len(data) <= self._room:
+            # NumPy asks for huge pages, which makes the copy several times as fast.
+            self._held[len(self)] = np.frombuffer(data, np.uint8).copy().data
+            self._room -= len(data)
+            data = b""
+        self._bounds.append(self._bounds[-1] + self._file.write(data))
+
+    def keep_first(self, cells: int) -> None:
+        """Forget the others. Only reading may follow."""
+        del self._bounds[cells + 1 :]
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def read(self, cell: int, part: int = 0, parts: int = 1) -> Iterator[bytes | memoryview]:
+        """A cell, or one of its equal parts, in chunks."""
+        held = self._held.get(cell)
+        first, last = (0, len(held)) if held else self._bounds[cell : cell + 2]
+        size = (last - first) // parts
+        start, end = first + size * part, first + size * (part + 1)
+        while start < end:
+            most = min(end - start, _CHUNK)
+            chunk = held[start:][:most] if held else os.pread(self._file.fileno(), most, start)
+            if not chunk:
+                raise OSError("the scratch file was cut short")
+            start += len(chunk)
+            yield chunk
+
+    def close(self) -> None:
+        self._held.clear()
+        self._file.close()
+
+
 @lru_cache(1024)
 def _overhead(fields: tuple[Field, ...]) -> int:
     """The most that a row's files take beyond its cells."""
@@ -212,7 +277,7 @@ def _overhead(fields: tuple[Field, ...]) -> int:
 
 def _overhead_by_column(columns: ColumnLayout, rows: int) -> int:
     fields = columns.fields
-    commas = rows * sum(field.kind == Kind.JSON for field in fields)
+    commas = rows * sum(field.kind == JSON for field in fields)
     shape_tables = sum(
         _overhead((fields[0], fields[at]._replace(path=("/".join(fields[at].name),))))
         + 8 * rows * len(fields[at].shape)
@@ -236,7 +301,7 @@ def _saved_files(cells: Iterable[tuple[Field, Chunks]], top: str) -> Iterator[tu
             metas[field.path[:-1]][1][key] = _entry(field)
         if field.is_branch:
             metas[field.path] = f"{path}/" if field.path else top, _branch_meta(field)
-        elif field.kind in (Kind.TENSOR, Kind.NESTED):
+        elif field.kind in (Kind.TENSOR, NESTED):
             yield from _tensor_files(path, field, chunks)
         else:
             yield from _non_tensor_files(f"{path}/", field, chunks)
@@ -257,9 +322,9 @@ def _type_meta(field: Field) -> dict[str, Any]:
 
 def _entry(field: Field) -> dict[str, Any]:
     """What the parent's metadata says of the field."""
-    if field.kind not in (Kind.TENSOR, Kind.NESTED):
+    if field.kind not in (Kind.TENSOR, NESTED):
         return {"type": _class_of(field)}
-    shape, is_nested = field.shape, field.kind == Kind.NESTED
+    shape, is_nested = field.shape, field.kind == NESTED
     if is_nested:
         shape = (len(shape) - 1) // shape[0], shape[0]
     dtype = f"torch.{field.dtype}"
@@ -275,10 +340,10 @@ def _branch_meta(field: Field) -> dict[str, Any]:
 
 
 def _tensor_files(path: str, field: Field, chunks: Chunks) -> Iterator[tuple[str, Chunks]]:
-    if field.kind == Kind.NESTED:
+    if field.kind == NESTED:
         table = field.shape[1:]
         yield f"{path}.shape{LEAF_SUFFIX}", [struct.pack(f"<{len(table)}q", *table)]
-    if field.kind == Kind.NESTED or 0 not in field.shape:
+    if field.kind == NESTED or 0 not in field.shape:
         yield path + LEAF_SUFFIX, chunks
 
 
@@ -288,7 +353,7 @@ def _non_tensor_files(folder: str, field: Field, chunks: Chunks) -> Iterator[tup
         meta |= {"stack_dim": 0, "device": None}
     else:
         meta |= {"_metadata": None, "_is_non_tensor": True}
-    if field.kind == Kind.JSON:
+    if field.kind == JSON:
         opening = json.dumps(meta).removesuffix("}") + ', "data": '
         yield folder + META, chain([opening.encode()], chunks, [b"}"])
         return

@@ -1,39 +1,28 @@
-"""A sample as a row of a `.tdz`, and whether rows can be stored by column."""
+"""Samples and dense batches as rows of a `.tdz`, and whether rows can be stored by column."""
 
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from indexer import (
-    FILE_CODECS,
-    KEY_FIELD,
-    LEAF_SUFFIX,
-    MAX_FIELD_BYTES,
-    MAX_METADATA_BYTES,
-    MAX_PATH_BYTES,
-    MAX_TENSOR_DIMS,
-    META,
-    RESERVED_KEYS,
-    Branch,
-    Field,
-    FileBytes,
-    Kind,
-    Opaque,
-    RawNestedTensor,
-    RawTensor,
-    Stack,
-    Typed,
-    codec_of,
-    escape_key,
-    extension_for,
-    from_stored,
-    to_json,
-)
-from tdfs.writing.target import ALLOW_PICKLE, FieldPath, Sample, blaming
-from tdfs.writing.typed import check_depth, decoded, typed
+import numpy as np
+from numpy.typing import NDArray
+
+from indexer import KEY_FIELD, Field, Kind
+from indexer.limits import MAX_FIELD_BYTES, MAX_METADATA_BYTES, MAX_PATH_BYTES, MAX_TENSOR_DIMS
+from indexer.names import escape_key
+from tdfs.writing.encoders import rgb_pixels
+from tdfs.writing.flatten import is_pillow, tensor_bytes, to_json, typed
+from tdfs.writing.target import ALLOW_PICKLE, BYTES, NESTED, FieldPath, Sample, blaming
+
+# Each row's bytes: a matrix, which may be the user's own tensor, or else a list of JSON texts.
+Cells: TypeAlias = NDArray[np.uint8] | list[bytes]
+
+LEAF_SUFFIX, META = ".memmap", "meta.json"
+_RESERVED_KEYS = ("shape", "device", "_type")  # which tensordict's metadata uses for itself
+JSON, _PICKLE = "json", "pickle"  # the kinds of non-tensor data once it is bytes
 
 MAX_JSON_BYTES = MAX_METADATA_BYTES // 2
 
@@ -47,86 +36,71 @@ class Row(NamedTuple):
 
 
 def row_of(sample: Sample, *, allow_pickle: bool) -> Row:
-    content = sample.content
-    if sample.key is not None and isinstance(content, Branch):
-        children = {**content.children, KEY_FIELD: Opaque(sample.key)}
-        content = Branch(children, content.batch, content.dim_names)
-    fields, data = zip(*_cells((), content, allow_pickle), strict=True)
-    return Row(fields, data, _rank(content))
+    values = sample.values
+    if sample.key is not None and not any(f.kind == Kind.STACK and not f.path for f, _ in values):
+        values = [*values, (Field((KEY_FIELD,), Kind.VALUE), sample.key)]
+    stored, data = {}, {}
+    for field, value in values:
+        with blaming(field.path):
+            stored[field.path], data[field.path] = _cell(field, value, allow_pickle)
+    fields = _in_order(tuple(stored.values()))
+    rank = next(at + len(f.shape) for at, f in enumerate(fields) if f.kind == Kind.NODE)
+    return Row(fields, tuple(data.get(field.path, b"") for field in fields), rank)
 
 
-def _rank(value: Branch | Stack) -> int:
-    return len(value.batch) if isinstance(value, Branch) else 1 + _rank(value.members[0])
+def _cell(field: Field, value: Any, allow_pickle: bool) -> tuple[Field, bytes]:
+    if is_pillow(value):
+        field, value = typed(field.path, rgb_pixels(value))
+    if field.kind == Kind.VALUE:
+        field, value = _serialised(field, value, allow_pickle)
+    elif field.kind in (Kind.TENSOR, Kind.NUMBERS):
+        if len(field.shape) >= MAX_TENSOR_DIMS:
+            raise ValueError(f"it has {MAX_TENSOR_DIMS} dimensions or more")
+        field, value = Field(field.path, Kind.TENSOR, field.dtype, field.shape), value.tobytes()
+    limit = MAX_JSON_BYTES if field.kind == JSON else MAX_FIELD_BYTES
+    if len(value or b"") > limit:
+        raise ValueError(f"it is over the limit of {limit} bytes")
+    return field, value or b""
 
 
-def _cells(path: FieldPath, value: Any, allow_pickle: bool) -> Iterator[tuple[Field, bytes]]:
-    with blaming(path):
-        check_depth(path)
-        match _without_files(typed(value), allow_pickle):
-            case Branch() as node:
-                yield Field(path, Kind.NODE, "", node.batch, node.dim_names), b""
-                for key in sorted(node.children):
-                    cells = list(_cells((*path, key), node.children[key], allow_pickle))
-                    with blaming((*path, key)):
-                        _check_key(key, *cells[0], node)
-                    yield from cells
-            case Stack(members, dim, dim_name):
-                yield Field(path, Kind.STACK, "", (dim,), (dim_name,)), b""
-                for number, member in enumerate(members):
-                    yield from _cells((*path, number), member, allow_pickle)
-            case RawTensor(dtype, shape, data):
-                if len(shape) >= MAX_TENSOR_DIMS:
-                    raise ValueError(f"it has {MAX_TENSOR_DIMS} dimensions or more")
-                yield Field(path, Kind.TENSOR, dtype, shape), data
-            case RawNestedTensor(dtype, table, data):
-                yield Field(path, Kind.NESTED, dtype, table), data
-            case Opaque() as opaque:
-                encoding, data = _non_tensor(opaque, allow_pickle)
-                yield Field(path, encoding, "", opaque.batch), data
-
-
-def _without_files(value: Typed, allow_pickle: bool) -> Typed:
-    """Files and images become what the Dataset would decode from them."""
-    if isinstance(value, Opaque) and (pixels := FILE_CODECS[extension_for(value)].pixels):
-        return typed(pixels(value.value))
-    if not isinstance(value, FileBytes):
-        return value
-    field = Field((f".{value.extension.lower()}",), Kind.FILE)
-    if read_pixels := codec_of(field).pixels:
-        return typed(from_stored(field, read_pixels)(value.data))
-    return decoded(field, value.data, allow_pickle)
-
-
-def _non_tensor(opaque: Opaque, allow_pickle: bool) -> tuple[str, bytes]:
+def _serialised(field: Field, value: Any, allow_pickle: bool) -> tuple[Field, bytes]:
+    """Non-tensor data as tensordict saves it."""
     try:
-        return Kind.JSON, to_json(opaque.value)
+        return field._replace(kind=JSON), to_json(value)
     except TypeError as error:
         if not allow_pickle:
-            is_bytes = isinstance(opaque.value, bytes | bytearray | memoryview)
+            is_bytes = isinstance(value, BYTES)
             remedy = "Make it a tensor, write a tar or .mds" if is_bytes else "Convert it"
             raise TypeError(
                 f"{error}, so a .tdz would have to pickle it. {remedy}, or pass {ALLOW_PICKLE}."
             ) from None
-    if opaque.batch:
-        return Kind.PICKLE, pickle.dumps(opaque.value)
-    return Kind.PICKLED_DATA, pickle.dumps({"data": opaque.value})
+    return field._replace(kind=_PICKLE), pickle.dumps(value if field.shape else {"data": value})
 
 
-def _check_key(key: str, field: Field, data: bytes, parent: Branch) -> None:
-    if key in RESERVED_KEYS or (key == "_names" and parent.dim_names):
+@lru_cache(1024)
+def _in_order(fields: tuple[Field, ...]) -> tuple[Field, ...]:
+    """With a TensorDict for each parent that a flat format leaves unsaid, and all names checked."""
+    parents = {(), *(field.path[:depth] for field in fields for depth in range(len(field.path)))}
+    by_path = {path: Field(path, Kind.NODE) for path in parents} | {f.path: f for f in fields}
+    for field in by_path.values():
+        if field.path and isinstance(key := field.path[-1], str):
+            with blaming(field.path):
+                _check_key(key, field, by_path)
+    return tuple(by_path[path] for path in sorted(by_path))
+
+
+def _check_key(key: str, field: Field, by_path: dict[FieldPath, Field]) -> None:
+    parent = field.path[:-1]
+    if key in _RESERVED_KEYS or (key == "_names" and by_path[parent].dim_names):
         raise ValueError("tensordict keeps this name for its own metadata; rename the field")
-    is_folder = field.kind not in (Kind.TENSOR, Kind.NESTED)
+    is_folder = field.kind not in (Kind.TENSOR, NESTED)
     stem = key.removesuffix(LEAF_SUFFIX)
-    if (is_folder and (key == META or (stem != key and stem in parent.children))) or (
-        field.kind == Kind.NESTED and f"{key}.shape" in parent.children
+    if (is_folder and (key == META or (stem != key and (*parent, stem) in by_path))) or (
+        field.kind == NESTED and (*parent, f"{key}.shape") in by_path
     ):
         raise ValueError("a .tdz needs this name for another file; rename the field")
-    path = "/".join(escape_key(str(step)) for step in field.path)
-    if len(path.encode()) > MAX_PATH_BYTES // 2:
+    if len("/".join(escape_key(str(step)) for step in field.path).encode()) > MAX_PATH_BYTES // 2:
         raise ValueError(f"its name is over the limit of {MAX_PATH_BYTES // 2} bytes")
-    limit = MAX_JSON_BYTES if field.kind == Kind.JSON else MAX_FIELD_BYTES
-    if len(data) > limit:
-        raise ValueError(f"it is over the limit of {limit} bytes")
 
 
 @dataclass(frozen=True)
@@ -145,7 +119,7 @@ class ColumnLayout:
         lengths = {
             position: length
             for position, field in enumerate(row.fields)
-            if field.kind == Kind.JSON and not field.shape
+            if field.kind == JSON and not field.shape
             if (length := _list_length(row.data[position])) is not None
         }
         return cls(row.fields, frozenset(), lengths, _json_bytes(row))
@@ -171,7 +145,7 @@ def _can_stack(fields: tuple[Field, ...]) -> bool:
     batches = _batches(fields)
     return all(
         field.kind in (Kind.NODE, Kind.TENSOR)
-        or (field.kind == Kind.JSON and field.shape == batches.get(field.path[:-1]))
+        or (field.kind == JSON and field.shape == batches.get(field.path[:-1]))
         for field in fields
     )
 
@@ -206,4 +180,85 @@ def _list_length(text: bytes) -> int | None:
 
 def _json_bytes(row: Row) -> int:
     cells = zip(row.fields, row.data, strict=True)
-    return sum(len(data) + 1 for field, data in cells if field.kind == Kind.JSON)
+    return sum(len(data) + 1 for field, data in cells if field.kind == JSON)
+
+
+class DenseRows(Sequence[Row]):
+    """Rows that all have the fields of the first, kept by column and never taken apart."""
+
+    def __init__(self, first: Row, columns: list[Cells]) -> None:
+        self.fields, self.columns, self._rank = first.fields, columns, first.rank
+        self.tensor_bytes = sum(c.shape[1] for c in columns if not isinstance(c, list))  # of a row
+        texts = [column for column in columns if isinstance(column, list)]
+        self.json_columns = len(texts)
+        self._json_ends = np.zeros(len(self) + 1, np.int64)
+        for column in texts:
+            self._json_ends[1:] += np.cumsum(list(map(len, column)))
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, row: Any) -> Any:
+        return Row(self.fields, tuple(bytes(column[row]) for column in self.columns), self._rank)
+
+    def json_bytes(self, rows: range) -> int:
+        return int(self._json_ends[rows.stop] - self._json_ends[rows.start])
+
+
+def dense_rows(batch: Any, first: Row) -> DenseRows | None:
+    """None if the rows may differ in more than their values, or if one may be refused."""
+    values = dict(_entries(batch, ()))
+    if values.keys() != {field.path for field in first.fields}:
+        return None
+    columns = []
+    for field in first.fields:
+        cells = _dense_cells(field, values[field.path], len(batch))
+        if cells is None:
+            return None
+        columns.append(cells)
+    return DenseRows(first, columns)
+
+
+def _entries(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
+    import tensordict
+
+    if tensordict.is_tensorclass(value) and not tensordict.utils.is_non_tensor(value):
+        value = value.to_tensordict(retain_none=False)
+    yield path, value
+    if isinstance(value, tensordict.TensorDict):
+        for key, child in value.items():
+            yield from _entries(child, (*path, key))
+
+
+def _dense_cells(field: Field, value: Any, rows: int) -> Cells | None:
+    import tensordict
+    import torch
+
+    if field.kind == Kind.NODE and isinstance(value, tensordict.TensorDict):
+        return np.empty((rows, 0), np.uint8)
+    if field.kind == JSON and tensordict.utils.is_non_tensor(value):
+        return _texts(field, value, rows)
+    if field.kind != Kind.TENSOR or not isinstance(value, torch.Tensor):
+        return None
+    if value.is_nested or value.layout is not torch.strided or value.shape != (rows, *field.shape):
+        return None
+    return tensor_bytes(value).reshape(rows, -1)
+
+
+def _texts(field: Field, value: Any, rows: int) -> list[bytes] | None:
+    import tensordict
+
+    is_stack = isinstance(value, tensordict.NonTensorStack)
+    texts = []
+    try:
+        for member, data in (typed((), one) for one in (value.unbind(0) if is_stack else [value])):
+            if member.kind != Kind.VALUE or member.shape != field.shape:
+                return None
+            if field.path == (KEY_FIELD,) and not isinstance(data, str):
+                return None
+            texts.append(to_json(data))
+    except (TypeError, ValueError, RecursionError):
+        return None  # taken row by row, the value is pickled, or refused by name
+    if max(map(len, texts)) > MAX_JSON_BYTES:
+        return None
+    return texts if is_stack else texts * rows

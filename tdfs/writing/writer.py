@@ -9,16 +9,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import numpy as np
-
-from indexer import KEY_FIELD, Branch, Index, Opaque, Stack, TdfsWarning, counted, parse_size
+from indexer import Index
+from indexer.errors import TdfsWarning
+from indexer.units import counted, parse_size
+from tdfs.writing.flatten import flatten, is_torch, key_of
 from tdfs.writing.folder import Pattern
 from tdfs.writing.series import ShardLimits, ShardSeries, holds_only, index_alone, index_folder
 from tdfs.writing.target import RefusedSampleError, Sample, WriteError, blaming
-from tdfs.writing.typed import branch_of, is_torch, typed
-
-# webdataset adds these to say where it read a sample, which is no longer true of the copy.
-_PROVENANCE = ("__url__", "__local_path__")
 
 
 class ShardWriter:
@@ -142,29 +139,12 @@ class ShardWriter:
         number, key = self._series.samples + (row or 0), None
         try:
             with blaming(()):
-                content, key = _content_and_key(value)
-            yield Sample(content, key, number)
+                key = key_of(value)
+            yield Sample(flatten(value, (), self._series.as_file), key, number)
         except RefusedSampleError as error:
             where = f"{self._series.pattern.text}: sample {number if key is None else key!r}"
             where += "" if row is None else f" (row {row} of the batch)"
             raise error.about(where, shard=None, key=key) from error.__cause__
-
-
-def _content_and_key(sample: Any) -> tuple[Branch | Stack, str | None]:
-    content = typed(sample) if is_torch(sample) else branch_of(sample)
-    if isinstance(content, Stack):
-        return content, None
-    if not isinstance(content, Branch):
-        raise TypeError("it is non-tensor data alone, with no fields")
-    for name in _PROVENANCE:
-        content.children.pop(name, None)
-    key = content.children.pop(KEY_FIELD, None)
-    if isinstance(key, Opaque) and key.batch:
-        raise TypeError("it is a batch of samples; use extend, or loop over it and write each")
-    key = key.value if isinstance(key, Opaque) else key
-    if not isinstance(key, str | int | np.integer | os.PathLike | None):
-        raise TypeError(f"{KEY_FIELD} must be text or a whole number")
-    return content, None if key is None else str(key)
 
 
 def _warn(message: str) -> None:

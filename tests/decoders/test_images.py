@@ -209,7 +209,6 @@ def test_large_metadata_does_not_stop_a_png():
     ):
         assert np.array_equal(decode(raw)[0], RGB)
         assert np.array_equal(images.to_pillow(raw), RGB)
-        assert np.array_equal(images.exact_pixels(raw).transpose(1, 2, 0), RGB)
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "png", "webp", "avif", "tiff"])
@@ -247,8 +246,3 @@ def test_a_pillow_image_is_not_silently_wrong_either(tmp_path):
         assert np.array_equal(dataset[0]["tif"], deep >> 8)
     with pytest.raises(DecodeError, match=r"sample 'b'.*16-bit planes"):
         dataset[1]
-
-
-def test_packing_pixels_never_drops_a_band():
-    with pytest.raises(TypeError, match="more bands"):
-        images.exact_pixels(tiff(noise("u1", 4), photometric="rgb", extrasamples=["unspecified"]))

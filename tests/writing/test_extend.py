@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, tensorclass
 
 from tdfs import IndexedShardDataset, ShardWriter, TdfsError, TdfsWarning
-from tdfs.writing import scratch, tdz
+from tdfs.writing import tdz
 
 each_suffix = pytest.mark.parametrize("suffix", [".tar", ".tar.zst", ".tdz"])
 
@@ -131,7 +131,7 @@ def test_a_limit_on_bytes_cuts_a_dense_batch_at_the_same_row(max_bytes, tmp_path
 
 @pytest.mark.parametrize("last", ["dense", "lazy", "text"])
 def test_large_batches_wait_in_memory_and_then_on_disk(last, tmp_path, monkeypatch):
-    monkeypatch.setattr(scratch, "_MOST_IN_MEMORY", 2 << 20)
+    monkeypatch.setattr(tdz, "_MOST_IN_MEMORY", 2 << 20)
     batches = [dense(4, 100_000), dense(4, 100_000), dense(2, 100_000), BATCHES[last](2)]
     check_same_as_a_loop(tmp_path, ".tdz", batches, [True] * 4)
 

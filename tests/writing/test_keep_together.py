@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from tensordict import TensorDict
 
 from tdfs import IndexedShardDataset, ShardWriter, TdfsError, build_index
-from tdfs.cli.packing import pack as command
+from tdfs.cli.pack import pack as command
 
 each_suffix = pytest.mark.parametrize("suffix", [".tar", ".tar.zst", ".tdz"])
 LENGTHS = [3, 1, 4, 2, 12, 2, 2, 5, 1]

@@ -312,18 +312,17 @@ def test_writers_at_once_share_the_manifest(folder):
     assert sorted(numbers(folder)) == list(range(40))
 
 
-def test_without_locks_a_writer_must_be_alone(folder, monkeypatch):
+def test_writers_share_a_folder_without_flock(folder, monkeypatch):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
-    first, second = (ShardWriter(folder / f"{name}-%d.mds", max_samples=1) for name in "ab")
-    with monkeypatch.context() as patch:
-        patch.setattr(fcntl, "flock", no_locks)
-        first.write({"n": 0})
-        with pytest.raises(TdfsError, match=r"no locks.*own folder"):
-            second.write({"n": 1})
-    first.close()
-    assert numbers(folder) == [0]
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    writers = [ShardWriter(folder / f"{name}-%d.mds", max_samples=1) for name in "ab"]
+    for number, writer in enumerate(writers):
+        writer.write({"n": number})
+    for writer in writers:
+        writer.close()
+    assert numbers(folder) == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import tensordict
+import tifffile
 import torch
 from PIL import Image
 
@@ -304,3 +305,10 @@ def test_loose_names_with_dots_point_to_split_last(tmp_path):
 
 def test_a_brace_list_is_no_pattern(samples, folder, tmp_path):
     assert "%05d" in tdfs("pack", folder, tmp_path / "a-{0..3}.tar", status=2).err
+
+
+def test_pixels_never_lose_a_band(pack, tmp_path, out):
+    file, pixels = io.BytesIO(), np.ones((2, 3, 4), np.uint8)
+    tifffile.imwrite(file, pixels, photometric="rgb", extrasamples=["unspecified"])
+    source = write_tar(tmp_path / "a.tar", {"a.tif": file.getvalue()})
+    assert "more bands" in pack(source, out / "a.tdz", status=1)

@@ -1,21 +1,22 @@
 """`tdfs pack`."""
 
 import os
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 import indexer
-from indexer import SourceError, Split, counted, format_size, parse_size
+from indexer.errors import SourceError
+from indexer.names import Split
+from indexer.units import counted, format_size, parse_size
 from tdfs.cli import completion, options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer import OpenShards
+    from indexer import Snapshot
     from tdfs.writing.folder import Pattern
-    from tdfs.writing.pack import SampleSource
     from tdfs.writing.series import ShardLimits, ShardSeries
 
 
@@ -61,9 +62,10 @@ def pack(
 
     PATTERN is as in out/train-%05d.tar, or .tar.zst, .tdz, .mds or .mds.zst.
     """
-    from tdfs.writing.loose import LooseFiles
-    from tdfs.writing.pack import ShardSource, StoredSamples, pack
+    from tdfs.writing.pack import pack
     from tdfs.writing.series import ShardSeries
+    from tdfs.writing.sources import LooseFiles, ShardSource
+    from tdfs.writing.stored import Copier, MdsCopier, TdzCopier
 
     names, limits = _parse_output(pattern, max_samples, max_bytes)
     for is_wrong, cause in (
@@ -76,36 +78,36 @@ def pack(
         if is_wrong:
             raise click.BadParameter(cause)
 
-    stored = StoredSamples(nested=nested, allow_pickle=allow_pickle, keeps_mds=names.is_mds)
-    samples: SampleSource
-    key_split: Split
+    kind = Copier if names.has_files else MdsCopier if names.is_mds else TdzCopier
+    copier = kind(nested=nested, allow_pickle=allow_pickle)
+    samples: LooseFiles | ShardSource
     together = None
-    with ExitStack() as stack:
-        if files:
-            key_split = split or "first"
-            loose = LooseFiles(Path(source), stored, split=key_split, output=names.folder)
-            samples = stack.enter_context(closing(loose))
-        else:
-            shards = indexer.open_shards(options.open_source(source, root))
-            _check_overlap(source, shards, names)
-            key_split = shards.catalog.options.split
-            samples = ShardSource(shards, stored, where=where, fields=list(field))
-            together = None if keep_together is None else samples.values(keep_together)
-        for what in samples.left_out():
-            _warn(f"not packed: {what}")
-        if not len(samples):
-            cause = "there are no samples" if where is None else "no sample meets the condition"
-            raise SourceError(f"{source}: {cause}, so nothing was written")
-        series = ShardSeries(
-            names,
-            limits,
-            warn=_warn,
-            overwrite=overwrite,
-            allow_pickle=allow_pickle,
-            split=key_split,
+    if files:
+        key_split = split or "first"
+        samples = LooseFiles(Path(source), copier, split=key_split, output=names.folder)
+    else:
+        snapshot = indexer.open_snapshot(options.open_source(source, root))
+        _check_overlap(source, snapshot, names)
+        key_split = snapshot.options.split
+        samples = ShardSource(
+            snapshot, copier, where=where, fields=list(field), for_tar=names.has_files, warn=_warn
         )
-        with progress_bar("Packing") as progress:
-            pack(samples, series, seed=shuffle, progress=progress, together=together)
+        together = None if keep_together is None else samples.values(keep_together)
+    for what in samples.left_out():
+        _warn(f"not packed: {what}")
+    if not len(samples):
+        cause = "there are no samples" if where is None else "no sample meets the condition"
+        raise SourceError(f"{source}: {cause}, so nothing was written")
+    series = ShardSeries(
+        names,
+        limits,
+        warn=_warn,
+        overwrite=overwrite,
+        allow_pickle=allow_pickle,
+        split=key_split,
+    )
+    with progress_bar("Packing") as progress:
+        pack(samples, series, seed=shuffle, progress=progress, together=together)
     _index_and_report(series)
 
 
@@ -123,12 +125,12 @@ def _parse_output(
         raise click.BadParameter(str(error)) from None
 
 
-def _check_overlap(source: str, shards: "OpenShards", pattern: "Pattern") -> None:
-    from tdfs.writing.pack import shard_in_the_way
-
+def _check_overlap(source: str, snapshot: "Snapshot", pattern: "Pattern") -> None:
     with suppress(OSError):  # writing will say what is wrong with the folder
-        if shard := shard_in_the_way(shards, pattern):
-            raise click.BadParameter(f"it would replace {shard}, which is part of the source")
+        taken = set(map(os.path.realpath, pattern.existing()))
+        for shard in map(snapshot.location, snapshot.shards() if taken else ()):
+            if os.path.realpath(shard) in taken:
+                raise click.BadParameter(f"it would replace {shard}, which is part of the source")
     if os.path.isdir(source) and pattern.folder.is_relative_to(Path(source).resolve()):
         _warn(f"the new shards are inside {source}, which will then hold their samples twice")
 
