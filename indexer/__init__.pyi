@@ -14,14 +14,7 @@ from .building.workers import ProcessPool
 from .content import Content, ContentFile, InMemory, peek
 from .database.catalog import Catalog
 from .database.lookup import column_names, look_up
-from .database.members import (
-    Member,
-    find_member,
-    find_merged_member,
-    members_in,
-    members_of,
-    merged_members_in,
-)
+from .database.members import Member
 from .database.query import (
     KeyColumns,
     Parameters,
@@ -31,7 +24,6 @@ from .database.query import (
     run_query,
 )
 from .database.rows import ShardRow
-from .database.sorting import sorted_by_name
 from .database.spill import SortedEntries
 from .database.upgrade import open_catalog
 from .decoders.base import DecodeOptions, Decoder, PickleNeededError
@@ -129,6 +121,7 @@ from .reading.keys import (
 from .reading.labels import LABEL_FIELD, ColumnLabels, FolderLabels, Labels, stored_classes
 from .reading.legacy_fetch import Fetched, Group, fetch
 from .reading.locate import Located, locate
+from .reading.members import Members
 from .reading.partners import NO_PARTNER, find_partners
 from .reading.searching import Search
 from .reading.shards import OpenShards, Shard
@@ -167,7 +160,7 @@ from .storage.extents import INDIRECT, ShardStream
 from .storage.listing import SourcePath
 from .storage.locations import Access, StorageOptions, is_local, public
 from .storage.locks import hold_alone, locked
-from .storage.mounts import FILESYSTEM_TYPE, IMAGE_NAME, kernel_mounts, mount_points
+from .storage.mounts import kernel_mounts, mount_points
 from .storage.stream import at_once, in_turn
 from .units import counted, format_size, parse_size
 
@@ -176,10 +169,8 @@ __all__ = [
     "ANY_BYTES",
     "ANY_LENGTH",
     "EXTENSIONS_BY_DECODER",
-    "FILESYSTEM_TYPE",
     "FILE_CODECS",
     "FOLDER_INDEX",
-    "IMAGE_NAME",
     "INDIRECT",
     "ITEM_SIZES",
     "KEY",
@@ -233,6 +224,7 @@ __all__ = [
     "Located",
     "Location",
     "Member",
+    "Members",
     "MissingExtraError",
     "MountError",
     "Opaque",
@@ -303,8 +295,6 @@ __all__ = [
     "extension_by_content",
     "extension_of",
     "fetch",
-    "find_member",
-    "find_merged_member",
     "find_partners",
     "find_prospects",
     "find_shards",
@@ -332,10 +322,7 @@ __all__ = [
     "locked",
     "look_up",
     "matching",
-    "members_in",
-    "members_of",
     "merge",
-    "merged_members_in",
     "mount_points",
     "naming_pointers",
     "natural_key",
@@ -372,7 +359,6 @@ __all__ = [
     "shards_of",
     "size_of",
     "skipped_warning",
-    "sorted_by_name",
     "source_warnings",
     "split_path",
     "stored_classes",

@@ -10,6 +10,7 @@ INDEX_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 SIDE_FOLDER = ".tdfs"  # beside an index, for its drafts and earlier builds
 
 METADATA_FOLDER = re.compile(r"__[^/]*__/|(?:.*/)?__MACOSX/", re.DOTALL)  # holds no samples
+FILESYSTEM_TYPE, IMAGE_NAME = "fuse.tdfs", "tdfs.erofs"  # how the table of mounts shows ours
 
 _LEADING_DOT_SLASH = re.compile(r"\A(?:\./)+")
 _DIGITS = re.compile(r"([0-9]+)")

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -8,12 +9,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from indexer.errors import MountError
-from indexer.storage.mounts import mount_points
-from tdfs.mounting.fuse.bindings import find_library
-from tdfs.mounting.mount import unmount
 from tests.support import shards
-from tests.support.tools import run, unavailable
+from tests.support.mounts import mounts_below
+from tests.support.tools import run, tdfs, unavailable
 
 torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, and the programs under test would inherit it.
@@ -71,23 +69,13 @@ def samples(folder):
 
 @pytest.fixture
 def mountpoint(tmp_path):
-    try:
-        find_library()
-    except MountError as error:
-        unavailable(str(error))
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        unavailable("/dev/fuse cannot be used")
+    if not any(map(shutil.which, ["fusermount3", "fusermount"])):
+        unavailable("FUSE is not installed")
     yield tmp_path / "mnt"
-    for point in mount_points():
-        if Path(point).is_relative_to(tmp_path):
-            unmount(point, lazy=True)
-
-
-@pytest.fixture(params=["3", "2"], ids=["libfuse3", "libfuse2"])
-def each_libfuse(request, monkeypatch):
-    monkeypatch.setenv("TDFS_LIBFUSE", request.param)
-    try:
-        find_library()
-    except MountError as error:
-        unavailable(str(error))
+    for point in mounts_below(tmp_path):
+        tdfs("unmount", "--lazy", point)
 
 
 @pytest.fixture

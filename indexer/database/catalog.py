@@ -46,7 +46,6 @@ class Catalog(OffsetTables):
     ) -> None:
         super().__init__(Database(Path(path), build_id, copy), folder)
         self._field_lists: dict[int, list[Field]] = {}  # by blob
-        self.crowded_keys: dict[tuple[int | None, str], Any] = {}  # for `find_member`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Catalog, (str(self.path), self.build_id, self.given_folder, self.database.copy)

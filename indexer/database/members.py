@@ -3,13 +3,15 @@
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
+from typing import TypeAlias
 
 from indexer.database.catalog import Catalog
 from indexer.database.connection import text_parameter
 from indexer.names import folder_hash, folder_of, split_path
 from indexer.records import Record
-from indexer.schema import Field
+from indexer.schema import Field, Kind
 
 _PAGE = 512
 _WITH_KEY = "folder = ? AND key = CAST(? AS TEXT) AND id BETWEEN ? AND ?"
@@ -24,7 +26,7 @@ class Member:
 
     path: str
     mode: int
-    mtime: int  # less the shard's `base_mtime`
+    mtime: int
     shard: int
     row: int
     offset: int
@@ -32,85 +34,93 @@ class Member:
     field: Field | None
     link_text: str
 
-
-def members_of(record: Record) -> list[Member]:
-    """The parts of a record that the mount shows."""
-    shard, row, key, layout, spans, mtimes, links = record
-    return [
-        Member(
-            key + suffix, mode, mtimes[at], shard, row, spans[2 * at], spans[2 * at + 1], field,
-            links[at].text if at in links else "",
-        )
-        for at, (field, suffix, mode, _) in enumerate(layout)
-        if mode
-    ]  # fmt: skip
+    @property
+    def is_tensor(self) -> bool:
+        return self.field is not None and self.field.kind == Kind.TENSOR
 
 
-def find_member(catalog: Catalog, shard: int | None, path: str) -> Member | None:
-    """With no shard, the member that wins when all shards are laid over one another."""
-    key = split_path(path, catalog.options.split)[0]
-    by_path: dict[str, Member] | None = catalog.crowded_keys.get((shard, key))
-    if by_path is None:
-        ids = _EVERY_ID if shard is None else catalog.id_range(shard)
-        folder = folder_hash(folder_of(path))
-        records = catalog.records_where(_WITH_KEY, folder, text_parameter(key), *ids)
-        by_path = _winners(records)
-        if sum(len(record.layout) for record in records) > _CROWD:
-            if len(catalog.crowded_keys) >= _REMEMBERED_CROWDS:
-                catalog.crowded_keys.clear()
-            catalog.crowded_keys[shard, key] = by_path
-    return by_path.get(path)
+Filter: TypeAlias = Callable[[Member], bool] | None
 
 
-def find_merged_member(
-    catalog: Catalog, path: str, competes: Callable[[Member], bool]
-) -> Member | None:
-    """The member that wins among those that compete, when all shards are laid over one another."""
-    winner = find_member(catalog, None, path)
-    if winner is None or competes(winner):
+class MemberTable:
+    """The members that pass a filter. A shard of None stands for all, laid over one another."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._base_mtime = cache(lambda shard: catalog.shard(shard).base_mtime)
+        self._crowded: dict[tuple[int | None, str], dict[str, Member]] = {}
+
+    def of(self, record: Record) -> list[Member]:
+        """The parts of a record that are members."""
+        shard, row, key, layout, spans, mtimes, links = record
+        base = self._base_mtime(shard)
+        return [
+            Member(
+                key + suffix, mode, base + mtimes[at], shard, row, spans[2 * at],
+                spans[2 * at + 1], field, links[at].text if at in links else "",
+            )
+            for at, (field, suffix, mode, _) in enumerate(layout)
+            if mode
+        ]  # fmt: skip
+
+    def find(self, shard: int | None, path: str, passes: Filter) -> Member | None:
+        winner = self.siblings(shard, path).get(path)
+        if winner and passes and not passes(winner):
+            return self._winners(self._with_key(shard, path), passes).get(path)
         return winner
-    key, folder = split_path(path, catalog.options.split)[0], folder_hash(folder_of(path))
-    records = catalog.records_where(_WITH_KEY, folder, text_parameter(key), *_EVERY_ID)
-    return _winners(records, competes).get(path)
 
+    def siblings(self, shard: int | None, path: str) -> dict[str, Member]:
+        """The members that have the same key as a path, by their own paths."""
+        key = split_path(path, self._catalog.options.split)[0]
+        by_path = self._crowded.get((shard, key))
+        if by_path is None:
+            records = self._with_key(shard, path)
+            by_path = self._winners(records, None)
+            if sum(len(record.layout) for record in records) > _CROWD:
+                if len(self._crowded) >= _REMEMBERED_CROWDS:
+                    self._crowded.clear()
+                self._crowded[shard, key] = by_path
+        return by_path
 
-def members_in(catalog: Catalog, shard: int, folder: str) -> Iterator[Member]:
-    first, last = catalog.id_range(shard)
-    # The top is left out of `records_by_folder`, since most shards have everything there.
-    in_folder = "folder = ? AND folder <> 0" if folder_hash(folder) else "+folder = ?"
-    condition = f"{in_folder} AND id BETWEEN ? AND ? ORDER BY id LIMIT {_PAGE}"
-    while records := catalog.records_where(condition, folder_hash(folder), first, last):
-        for record in records:
-            if folder_of(record.key) == folder:  # hashes collide
-                yield from members_of(record)
-        first = catalog.record_id(records[-1]) + 1
+    def in_folder(self, shard: int | None, folder: str, passes: Filter) -> Iterator[Member]:
+        if shard is None:
+            for _, records in groupby(self._in_key_order(folder), lambda record: record.key):
+                yield from self._winners(records, passes).values()
+        else:
+            for record in self._in_row_order(shard, folder):
+                yield from filter(passes, self.of(record))
 
+    def _with_key(self, shard: int | None, path: str) -> list[Record]:
+        key = split_path(path, self._catalog.options.split)[0]
+        ids = _EVERY_ID if shard is None else self._catalog.id_range(shard)
+        folder = folder_hash(folder_of(path))
+        return self._catalog.records_where(_WITH_KEY, folder, text_parameter(key), *ids)
 
-def merged_members_in(
-    catalog: Catalog, folder: str, competes: Callable[[Member], bool] | None = None
-) -> Iterator[Member]:
-    for _, records in groupby(_in_key_order(catalog, folder), lambda record: record.key):
-        yield from _winners(records, competes).values()
+    def _winners(self, records: Iterable[Record], passes: Filter) -> dict[str, Member]:
+        """The last shard wins, and a directory beats a file."""
+        winners: dict[str, Member] = {}
+        for record in sorted(records, key=lambda record: (record.shard, record.row)):
+            for member in filter(passes, self.of(record)):
+                rival = winners.get(member.path)
+                if not rival or stat.S_ISDIR(member.mode) or not stat.S_ISDIR(rival.mode):
+                    winners[member.path] = member
+        return winners
 
+    def _in_row_order(self, shard: int, folder: str) -> Iterator[Record]:
+        catalog, (first, last) = self._catalog, self._catalog.id_range(shard)
+        # The top is left out of `records_by_folder`, since most shards have everything there.
+        in_folder = "folder = ? AND folder <> 0" if folder_hash(folder) else "+folder = ?"
+        condition = f"{in_folder} AND id BETWEEN ? AND ? ORDER BY id LIMIT {_PAGE}"
+        while records := catalog.records_where(condition, folder_hash(folder), first, last):
+            yield from (r for r in records if folder_of(r.key) == folder)  # hashes collide
+            first = catalog.record_id(records[-1]) + 1
 
-def _winners(
-    records: Iterable[Record], competes: Callable[[Member], bool] | None = None
-) -> dict[str, Member]:
-    """The last shard wins, and a directory beats a file."""
-    winners: dict[str, Member] = {}
-    for record in sorted(records, key=lambda record: (record.shard, record.row)):
-        for member in filter(competes, members_of(record)):
-            rival = winners.get(member.path)
-            if not rival or stat.S_ISDIR(member.mode) or not stat.S_ISDIR(rival.mode):
-                winners[member.path] = member
-    return winners
-
-
-def _in_key_order(catalog: Catalog, folder: str) -> Iterator[Record]:
-    key, after = "", -1
-    condition = f"folder = ? AND (key, id) > (CAST(? AS TEXT), ?) ORDER BY key, id LIMIT {_PAGE}"
-    while records := catalog.records_where(
-        condition, folder_hash(folder), text_parameter(key), after
-    ):
-        yield from (record for record in records if folder_of(record.key) == folder)
-        key, after = records[-1].key, catalog.record_id(records[-1])
+    def _in_key_order(self, folder: str) -> Iterator[Record]:
+        catalog, key, after = self._catalog, "", -1
+        later = "(key, id) > (CAST(? AS TEXT), ?)"
+        condition = f"folder = ? AND {later} ORDER BY key, id LIMIT {_PAGE}"
+        while records := catalog.records_where(
+            condition, folder_hash(folder), text_parameter(key), after
+        ):
+            yield from (r for r in records if folder_of(r.key) == folder)
+            key, after = records[-1].key, catalog.record_id(records[-1])

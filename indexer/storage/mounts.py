@@ -4,8 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-FILESYSTEM_TYPE = "fuse.tdfs"
-IMAGE_NAME = "tdfs.erofs"
+from indexer.names import FILESYSTEM_TYPE, IMAGE_NAME
 
 
 class _Line(NamedTuple):

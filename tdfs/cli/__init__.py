@@ -11,13 +11,14 @@ import click
 from indexer import TdfsError
 from tdfs.cli import (
     attaching,
-    browsing,
     checking,
     demo,
     indexing,
     inspecting,
-    looking,
+    ls,
+    mount,
     pack,
+    show,
     statistics,
 )
 from tdfs.cli.terminal import say
@@ -70,13 +71,13 @@ def app() -> None:
 for _command in (
     indexing.index,
     attaching.attach,
-    browsing.mount,
-    browsing.unmount,
-    browsing.ls,
-    browsing.cat,
+    mount.mount,
+    mount.unmount,
+    ls.ls,
+    ls.cat,
     inspecting.info,
-    looking.show,
-    looking.serve,
+    show.show,
+    show.serve,
     statistics.stats,
     inspecting.locate,
     inspecting.sql,

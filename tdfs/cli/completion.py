@@ -31,8 +31,8 @@ def folders(ctx: click.Context, param: click.Parameter, typed: str) -> list["Com
 def tree_paths(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     """Paths in the tree of the command's SOURCE, if that is local and has been indexed."""
     from indexer import TdfsError, index_at_hand
+    from tdfs.mounting.nodes import Directory, as_directory
     from tdfs.mounting.tree import Tree
-    from tdfs.mounting.tree.nodes import Directory, as_directory
 
     folder, slash, start = typed.rpartition("/")
     source = os.path.expanduser(ctx.params.get("source") or "")

@@ -44,7 +44,7 @@ def demo(folder: Path | None) -> None:
 
 
 def _browse(folder: Path) -> None:
-    from tdfs.mounting.fuse.bindings import find_library
+    from tdfs.mounting.libfuse import find_library
 
     looks = [
         ("ls", "images"),

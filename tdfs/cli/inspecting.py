@@ -121,12 +121,12 @@ def _describe(field: "FieldSummary", total: int) -> tuple[str, str]:
 @options.root
 def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | None) -> None:
     """Show a sample's shard, row, key and paths in the mount."""
-    from tdfs.mounting.tree import paths_of, sample_path
+    from tdfs.mounting.tree import sample_path
 
     shards = indexer.open_shards(options.open_source(source, root))
     found = options.named_samples(shards, source, sample, is_key=is_key)
     for position, location in enumerate(found):
-        paths, in_samples = paths_of(shards, location), sample_path(location)
+        paths, in_samples = indexer.Snapshot(shards).members.paths(location), sample_path(location)
         if as_json:
             print(json.dumps({**location._asdict(), "paths": paths, "samples_view": in_samples}))
             continue

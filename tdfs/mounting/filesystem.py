@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from fsspec.utils import tokenize
 
-from indexer import Index, Source, SourceError, StorageOptions, open_shards
+from indexer import Index, Source, StorageOptions
+from indexer.errors import SourceError
+from tdfs.mounting.nodes import Directory, File, Node, PathError, Symlink
 from tdfs.mounting.tree import Tree, TreeView, check_view
-from tdfs.mounting.tree.nodes import Directory, File, Node, PathError, Symlink
 
 _READ_AHEAD = 256 << 10  # fsspec's 5 MiB would be copied anew for each line that is read
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/]*@|\?[^/=]*=.*")
@@ -70,7 +71,7 @@ class TdfsFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     @property
     def fsid(self) -> str:
-        return f"tdfs-{open_shards(self._tree.index).catalog.build_id}-{self._tree.view}"
+        return f"tdfs-{self._tree.snapshot.build_id}-{self._tree.view}"
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:

@@ -2,34 +2,35 @@
 
 import errno
 import hashlib
+import math
 import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 from typing import IO, Self, TypeVar
 
 from indexer import (
     Index,
-    MountError,
     Source,
     StorageOptions,
     cache_folder,
     items_of,
     kernel_mounts,
     mount_points,
-    open_shards,
-    reason,
+    open_snapshot,
 )
-from tdfs.mounting.fuse.bindings import Library, check_others_allowed, find_library
-from tdfs.mounting.fuse.daemon import spawn
-from tdfs.mounting.fuse.job import Job, watch_seconds
+from indexer.errors import MountError, reason
+from tdfs.mounting.daemon import Job, spawn
+from tdfs.mounting.libfuse import Library, check_others_allowed, find_library
 from tdfs.mounting.tree import TreeView, check_view
 
 _T = TypeVar("_T")
 
+WATCH_SECONDS = 5.0
 _EXIT_SECONDS = 5
 
 
@@ -93,6 +94,15 @@ def mount(
     return Mount(path, start_daemon(job, spawn))
 
 
+def watch_seconds(watch: float | None) -> float | None:
+    """What `watch=` means: True is the usual interval, and None or False is not to watch."""
+    if watch is None or isinstance(watch, bool):
+        return WATCH_SECONDS if watch else None
+    if not isinstance(watch, Real) or not 0 < watch < math.inf:
+        raise ValueError(f"watch must be a number of seconds above 0, not {watch!r}")
+    return float(watch)
+
+
 def check_machine(*, watches: bool, allow_other: bool, kernel: bool) -> Library:
     """The libfuse to use, if this user can make such a mount here."""
     if kernel:
@@ -126,8 +136,8 @@ def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> 
 
 
 def make_mountpoint(path: Path, index: Index) -> None:
-    shards = open_shards(index)
-    for shard in map(shards.location, shards.catalog.shards()):
+    snapshot = open_snapshot(index)
+    for shard in map(snapshot.location, snapshot.shards()):
         if f"{shard}/".startswith(f"{path}/") or f"{path}/".startswith(f"{shard}/"):
             _refuse_overlap(path, shard)
     try:

@@ -33,7 +33,7 @@ from indexer import (
     naming_pointers,
     peek,
 )
-from tdfs.mounting.tree.nodes import StoredFile
+from tdfs.mounting.nodes import StoredFile
 from tdfs.rendering.arrays import LazyArray, array_panel
 from tdfs.rendering.panels import MOST_READ_BYTES, Detail, Panel, Sheet, explained
 from tdfs.rendering.recognition import file_panel, value_panels

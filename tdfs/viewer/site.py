@@ -14,6 +14,7 @@ from indexer import (
     Distribution,
     Index,
     Search,
+    Snapshot,
     Subset,
     Summary,
     TdfsError,
@@ -23,8 +24,7 @@ from indexer import (
     samples_with_key,
     summarise,
 )
-from tdfs.mounting.tree import paths_of
-from tdfs.mounting.tree.nodes import numbered
+from tdfs.mounting.nodes import numbered
 from tdfs.rendering.markup import html_of, stylesheet
 from tdfs.rendering.over_time import episode_sheet
 from tdfs.rendering.panels import CARD, PAGE, Detail, Panel, Sheet
@@ -114,7 +114,7 @@ class Site:
             "sample",
             sheet=sheet.wait(deadline),
             location=location,
-            paths=paths_of(self._shards, location),
+            paths=Snapshot(self._shards).members.paths(location),
             fields=stored_fields(self._shards, number),
             **_neighbours(number, address, listing, len(self._catalog)),
         )

@@ -13,7 +13,7 @@ from indexer.building.verify import verify
 from indexer.errors import QueryError, ShardError, StaleShardError, TdfsWarning
 from indexer.index import open_shards
 from tdfs import Index, IndexedShardDataset, build_index
-from tdfs.mounting.tree import Tree, paths_of
+from tdfs.mounting.tree import Tree
 from tests.support.shards import copy_case, overwrite, write_tar, write_zip
 from tests.support.tools import tdfs
 
@@ -51,7 +51,7 @@ def test_a_pattern_pairs_folders_and_leaves_the_mount_alone(folder, write):
     for path, data in MEMBERS.items():
         assert Tree(index).find(f"a/{path}").read(0, len(data)) == data
     assert [name for name, _ in Tree(index).find("a").children()] == ["set"]
-    assert paths_of(open_shards(index), index.locate(0)) == [
+    assert Tree(index).snapshot.members.paths(index.locate(0)) == [
         "a/set/images/7.x.PNG",
         "a/set/masks/7.x.PNG",
     ]

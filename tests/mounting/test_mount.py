@@ -1,26 +1,25 @@
-"""Real mounts."""
+"""Real mounts: first the plain one, and then what every kind must do."""
 
+import ctypes.util
 import errno
+import mmap
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensordict
 
-from indexer.storage.mounts import mount_points
-from tdfs import Index, TdfsError, build_index, mount
-from tdfs.mounting import mount as mounting
-from tdfs.mounting.fuse import bindings
-from tdfs.mounting.fuse.bindings import DEVICE
+from tdfs import Index, MountError, QueryError, TdfsError, TdfsWarning, build_index, mount
 from tests.support.compare import in_tree, on_disk, plain
+from tests.support.mounts import AS_NOBODY, mount_log, mounts_below, read_or_eio, skip_without_erofs
 from tests.support.shards import (
     CHANGES,
     DIRECTORY,
@@ -30,17 +29,10 @@ from tests.support.shards import (
     symlink,
     write_tar,
 )
-from tests.support.tools import run, tdfs, wait_until
-
-on_each_libfuse = pytest.mark.usefixtures("each_libfuse")
-
-
-def is_mounted(point):
-    return str(point) in mount_points()
+from tests.support.tools import run, tdfs, unavailable
 
 
 @pytest.mark.slow
-@on_each_libfuse
 def test_ordinary_tools_see_an_unpacked_copy(folder, mountpoint, tmp_path):
     members = {f"many/{n:05}.txt": b"%d" % n for n in range(1200)}
     members |= {"big.bin": random.Random(0).randbytes(700_000), "é ☃/\udce9.txt": b"odd"}
@@ -63,10 +55,9 @@ def test_ordinary_tools_see_an_unpacked_copy(folder, mountpoint, tmp_path):
     with pytest.raises(OSError, match="Read-only"):
         (mountpoint / "a.tar" / "big.bin").write_bytes(b"")
     tdfs("unmount", mountpoint)
-    assert not is_mounted(mountpoint)
+    assert not mounts_below(mountpoint)
 
 
-@on_each_libfuse
 def test_numpy_and_tensordict_load_from_it(folder, mountpoint):
     saved = rollout(3000)
     saved.save(folder / "x.tdz")
@@ -75,7 +66,7 @@ def test_numpy_and_tensordict_load_from_it(folder, mountpoint):
         assert np.array_equal(mapped, saved["obs", "state"])
         assert plain(tensordict.load(mountpoint / "x.tdz", subpath="obs")) == plain(saved["obs"])
         assert (mountpoint / "x.tdz/obs/state.txt").read_text().startswith("float32 [3000, 5]\n[[")
-    assert not is_mounted(mountpoint)  # although `mapped` is still in use
+    assert not mounts_below(mountpoint)  # although `mapped` is still in use
 
 
 @pytest.mark.slow
@@ -87,19 +78,6 @@ def test_each_view_is_the_tree_that_ls_shows(view, samples, folder, mountpoint):
         found = on_disk(mountpoint)
     assert found == in_tree(folder, view=view)
     assert sorted(tdfs("ls", folder, "-R", "--view", view).out.splitlines()) == sorted(found)
-
-
-@on_each_libfuse
-@pytest.mark.slow
-def test_sixteen_threads_read_the_right_bytes(folder, mountpoint):
-    expected = numbered_tar(folder / "a.tar", range(400), size=20_000)
-
-    def read(number):
-        return (mountpoint / "a.tar" / f"{number:06}.bin").read_bytes()
-
-    with mount(folder, mountpoint), ThreadPoolExecutor(16) as pool:
-        assert list(pool.map(read, range(400))) == [sample["bin"] for sample in expected]
-    assert mounting.log_path(mountpoint).read_text() == ""
 
 
 @pytest.mark.slow
@@ -115,7 +93,7 @@ def test_a_changed_shard_is_eio_and_the_rest_lives(change, samples, folder, moun
         assert (mountpoint / "s-0.tar" / "000003.cls").read_bytes() == b"3"
         os.utime(folder / "s-0.tar", (2, 2))
         assert (mountpoint / "s-0.tar" / "000004.cls").read_bytes() == b"4"
-    assert "s-1.tar" in mounting.log_path(mountpoint).read_text()
+    assert "s-1.tar" in mount_log()
 
 
 def test_a_mount_shows_one_build(samples, folder, mountpoint):
@@ -125,48 +103,6 @@ def test_a_mount_shows_one_build(samples, folder, mountpoint):
             build_index(folder)
         assert sorted(os.listdir(mountpoint)) == ["s-0.tar", "s-1.tar", "s-2.tar"]
         assert (mountpoint / "s-2.tar" / "000025.cls").read_bytes() == b"25"
-
-
-def start_in_foreground(folder, mountpoint):
-    command = [sys.executable, "-m", "tdfs", "mount", "-f", folder, mountpoint]
-    daemon = subprocess.Popen(command, stderr=subprocess.PIPE)
-    wait_until(lambda: (mountpoint / "s-0.tar").exists() or daemon.poll() is not None)
-    return daemon
-
-
-@on_each_libfuse
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.slow
-def test_signals_unmount_cleanly(ending, samples, folder, mountpoint):
-    daemon = start_in_foreground(folder, mountpoint)
-    daemon.send_signal(ending)
-    assert b"Traceback" not in daemon.communicate(timeout=20)[1]
-    assert (daemon.returncode, is_mounted(mountpoint)) == (0, False)
-
-
-@pytest.mark.parametrize("cleared_by", ["unmount", "mount"])
-@pytest.mark.slow
-def test_a_dead_mount_is_cleared(cleared_by, samples, folder, mountpoint):
-    daemon = start_in_foreground(folder, mountpoint)
-    daemon.kill()
-    daemon.communicate()
-    assert is_mounted(mountpoint)
-    if cleared_by == "mount":
-        tdfs("mount", folder, mountpoint)
-        assert len(os.listdir(mountpoint)) == 3
-    tdfs("unmount", mountpoint)
-    assert not is_mounted(mountpoint)
-
-
-@pytest.mark.slow
-def test_a_busy_mount_says_so(samples, folder, mountpoint):
-    with mount(folder, mountpoint), open(mountpoint / "s-0.tar" / "000001.cls") as file:
-        assert "busy" in tdfs("unmount", mountpoint, status=1).err
-        assert "pass --lazy" in tdfs("unmount", mountpoint, status=1).err
-        assert "already mounted" in tdfs("mount", folder, mountpoint, status=1).err
-        tdfs("unmount", mountpoint, "--lazy")
-        assert file.read() == "1"
-    assert "not a tdfs mount" in tdfs("unmount", mountpoint, status=1).err
 
 
 @pytest.mark.usefixtures("mountpoint")
@@ -184,46 +120,12 @@ def test_bad_mount_points_are_refused(samples, folder, tmp_path):
     assert not (folder / "mnt").exists()
 
 
-@on_each_libfuse
-def test_an_awkward_mount_point_which_scans_then_skip(folder, mountpoint, tmp_path):
-    inner = write_tar(tmp_path / "inner", {"a.txt": b"1"}).read_bytes()
-    (tmp_path / "inner").unlink()
-    write_tar(folder / "a.tar", {"inner.tar": inner})
-    with mount(folder, mountpoint / "a b,é\\#") as mounted:
-        assert os.listdir(mounted) == ["a.tar"]
-        assert len(Index(tmp_path)) == 1
-
-
-def test_a_daemon_that_fails_gives_the_real_reason(samples, folder, mountpoint, monkeypatch):
-    monkeypatch.setattr(mounting, "make_mountpoint", lambda *_: None)
-    with pytest.raises(TdfsError, match="No such file or directory"):
-        mount(folder, mountpoint)
-
-
-@on_each_libfuse
-@pytest.mark.parametrize("each_libfuse", ["3"], indirect=True)
-def test_a_binding_that_fails_to_start_ends_the_mount(samples, folder, mountpoint, monkeypatch):
-    """As a later mfusepy might. Before 3.2 it hides such an error, but has no cause for one."""
-    code = "from tdfs.mounting.fuse.operations import Operations\nOperations.init_with_config = lambda: 0"
-    (folder.parent / "sitecustomize.py").write_text(code)
-    monkeypatch.syspath_prepend(folder.parent)
-    with pytest.raises(TdfsError, match="takes 0 positional arguments"):
-        mount(folder, mountpoint)
-    wait_until(lambda: not is_mounted(mountpoint))
-
-
 def test_missing_libfuse_gets_a_remedy(samples, folder, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSE_LIBRARY_PATH", "/nonexistent")
     message = tdfs("mount", folder, tmp_path / "mnt", status=1).err
     assert "is not installed" in message
     assert "fuse3" in message
     assert "`tdfs ls`" in message
-
-
-def test_a_missing_device_gets_a_remedy(samples, folder, mountpoint, monkeypatch):
-    monkeypatch.setattr(bindings, "DEVICE", "/dev/no-fuse")
-    with pytest.raises(TdfsError, match="--device /dev/no-fuse --cap-add SYS_ADMIN"):
-        mount(folder, mountpoint)
 
 
 def test_start_up_code_that_prints_holds_up_no_mount(samples, folder, mountpoint, monkeypatch):
@@ -238,39 +140,187 @@ def test_the_daemon_keeps_none_of_the_callers_pipes(samples, folder, mountpoint)
     assert run("sh", "-c", script, sys.executable, folder, mountpoint, timeout=30).stdout == b"3"
 
 
-AS_NOBODY = """
-    import os, sys, threading
-    from tdfs import Index
-    from tdfs.mounting import mount as mounting; from tdfs.mounting.fuse import bindings, daemon
-
-    os.environ["FUSE_LIBRARY_PATH"] = bindings.find_library().path  # or it may take libfuse 2
-    import mfusepy
-
-    folder, point = sys.argv[1:]
-    index = Index(folder)
-    index.close()
-    os.setgid(65534), os.setuid(65534)  # after the imports, which root's home may hold
-    library, ready = bindings.find_library(), threading.Event()
-    job = daemon.Job(index, "raw", point, library)
-    threading.Thread(target=daemon.serve, args=(job, ready.set)).start()
-    if ready.wait(20):
-        os.system(f"cat {point}/a.tar/000007.cls")
-        mounting.unmount(point)
-"""
+def test_df_shows_the_size_of_the_shards(samples, folder, mountpoint):
+    with mount(folder, mountpoint):
+        shown = run("df", "-B1", "--output=size,used,avail", mountpoint).stdout.split()[3:]
+    size = sum(shard.stat().st_size for shard in folder.glob("*.tar"))
+    assert list(map(int, shown)) == [size, size, 0]
 
 
-def test_an_ordinary_user_mounts_or_gets_the_remedy(mountpoint):
+@pytest.mark.slow
+def test_where_on_an_attached_column(samples, folder, mountpoint, tmp_path):
+    rows = "".join(f"{number:06},{number % 17}\n" for number in range(30))
+    (tmp_path / "scores.csv").write_text("key,score\n" + rows)
+    Index(folder).attach(tmp_path / "scores.csv")
+    tdfs("mount", folder, mountpoint, "--where", "score > 15")
+    expected = {f"s-1.tar/000016.{field}": data for field, data in samples[16].items()}
+    assert on_disk(mountpoint) == {"s-1.tar": "directory", **expected}
+
+
+def test_bad_sql_is_named_before_mounting(samples, folder, mountpoint):
+    with pytest.raises(QueryError, match="no such column: score"):
+        mount(folder, mountpoint, where="score > 1")
+    assert not mountpoint.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("watch", [None, 3600])
+def test_libfuse_2(watch, samples, folder, mountpoint, monkeypatch):
+    """A plain mount then runs in fusepy."""
+    if not ctypes.util.find_library("fuse"):
+        unavailable("libfuse 2 is not installed")
+    monkeypatch.setenv("TDFS_LIBFUSE", "2")
+    members = {"é/\udce9.bin": os.urandom(700_000), "link": symlink("é/\udce9.bin")}
+    write_tar(folder / "a.tar", members | {"old.txt": {"mode": 0o640, "mtime": 9}})
+    with mount(folder, mountpoint / "é", watch=watch) as mounted:
+        assert on_disk(mounted) == in_tree(folder)
+        status, usage = (mounted.path / "a.tar/old.txt").stat(), os.statvfs(mounted)
+        assert (status.st_mode, status.st_mtime) == (0o100640, 9)
+        assert usage.f_blocks * usage.f_frsize == sum(
+            s.stat().st_size for s in folder.glob("*.tar")
+        )
+        assert read_or_eio(mounted.path / "a.tar/none") == "ENOENT"
+        (folder / "s-1.tar").unlink()
+        assert read_or_eio(mounted.path / "s-1.tar/000010.bin") == "EIO"
+    assert not mounts_below(mountpoint)
+
+
+@pytest.fixture(params=["plain", "watch", "kernel"])
+def kind(request, mountpoint, tmp_path_factory):
+    """The keyword that asks for it, if any does."""
+    if request.param == "kernel":
+        skip_without_erofs(tmp_path_factory.mktemp("probe") / "file")
+    return {} if request.param == "plain" else {request.param: True}
+
+
+def flags(kind):
+    return [f"--{name}" for name in kind]
+
+
+@contextmanager
+def in_foreground(kind, folder, mountpoint):
+    command = [sys.executable, "-m", "tdfs", "mount", "-f", *flags(kind), folder, mountpoint]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as daemon:
+        try:
+            assert any(b"Mounted at" in line for line in daemon.stderr)
+            yield daemon
+        finally:
+            daemon.kill()
+
+
+@pytest.mark.slow
+def test_threads_and_memory_maps_read_the_right_bytes(kind, folder, mountpoint):
+    expected = [sample["bin"] for sample in numbered_tar(folder / "a.tar", range(200), 20_000)]
+
+    def read(number):
+        with open(mountpoint / "a.tar" / f"{number:06}.bin", "rb") as file:
+            if number % 2:
+                return file.read()
+            return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[:]
+
+    with mount(folder, mountpoint, **kind), ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(read, range(200))) == expected
+    assert mount_log() == ""
+
+
+@pytest.mark.slow
+def test_a_restored_shard_is_read_again(kind, samples, folder, mountpoint):
+    shard, file = folder / "s-1.tar", mountpoint / "s-1.tar" / "000010.bin"
+    with mount(folder, mountpoint, **kind):
+        stored = shard.read_bytes()
+        shard.unlink()
+        assert read_or_eio(file) == "EIO"
+        shard.write_bytes(stored)
+        assert read_or_eio(file) == samples[10]["bin"]
+
+
+@pytest.mark.slow
+def test_no_match_is_an_empty_mount_and_a_warning(kind, samples, folder, mountpoint):
+    with pytest.warns(TdfsWarning, match="no sample matches"):
+        mounted = mount(folder, mountpoint, where="row < 0", **kind)
+    with mounted:
+        assert os.listdir(mounted) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("allow_other", [False, True])
+def test_another_user_reads_as_far_as_modes_allow(allow_other, kind, folder):
     if os.geteuid():
-        pytest.skip("every other test of the mount runs as an ordinary user")
-    with tempfile.TemporaryDirectory() as name:
-        top = Path(name)
-        numbered_tar(top / "shards" / "a.tar", [7])
-        (top / "mnt").mkdir()
-        shutil.chown(top / "mnt", 65534)
-        top.chmod(0o755)
-        script = AS_NOBODY.replace("\n    ", "\n")
-        done = run(sys.executable, "-c", script, top / "shards", top / "mnt", check=False)
-    if os.stat(DEVICE).st_mode & 0o006 == 0o006:
-        assert done.stdout == b"7", done.stderr.decode()
-    else:
-        assert b"sudo chmod 666 /dev/fuse" in done.stderr
+        pytest.skip("only root can become another user")
+    numbered_tar(folder / "a.tar", [7])
+    write_tar(folder / "b.tar", {"private.txt": {"mode": 0o600}})
+    with tempfile.TemporaryDirectory() as top:
+        Path(top).chmod(0o755)
+        with mount(folder, Path(top, "mnt"), allow_other=allow_other, **kind) as mounted:
+            listed = run("ls", mounted.path, **AS_NOBODY)
+            opened = run("cat", mounted.path / "a.tar/000007.cls", **AS_NOBODY)
+            private = run("cat", mounted.path / "b.tar/private.txt", **AS_NOBODY)
+    expected = (b"a.tar\nb.tar\n", b"7") if allow_other else (b"", b"")
+    assert (listed.stdout, opened.stdout) == expected
+    assert b"Permission denied" in private.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_signals_unmount_cleanly(ending, kind, samples, folder, mountpoint):
+    with in_foreground(kind, folder, mountpoint) as daemon:
+        assert (mountpoint / "s-0.tar" / "000003.cls").read_bytes() == b"3"
+        daemon.send_signal(ending)
+        assert (daemon.wait(20), daemon.stderr.read()) == (0, b"")
+    assert not mounts_below(mountpoint)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cleared_by", ["unmount", "mount"])
+def test_a_dead_mount_is_cleared(cleared_by, kind, samples, folder, mountpoint):
+    with in_foreground(kind, folder, mountpoint):
+        pass
+    assert read_or_eio(mountpoint / "s-0.tar" / "000003.cls") in ("EIO", "ENOTCONN")
+    if cleared_by == "mount":
+        tdfs("mount", *flags(kind), folder, mountpoint)
+        assert (mountpoint / "s-0.tar" / "000003.cls").read_bytes() == b"3"
+    tdfs("unmount", mountpoint)
+    assert not mounts_below(mountpoint)
+
+
+@pytest.mark.slow
+def test_a_busy_mount_says_so(kind, samples, folder, mountpoint):
+    with mount(folder, mountpoint, **kind), open(mountpoint / "s-0.tar" / "000001.cls") as file:
+        refusal = tdfs("unmount", mountpoint, status=1).err
+        assert ("busy" in refusal, "pass --lazy" in refusal) == (True, True)
+        assert "already mounted" in tdfs("mount", folder, mountpoint, status=1).err
+        tdfs("unmount", mountpoint, "--lazy")
+        assert file.read() == "1"
+    assert "not a tdfs mount" in tdfs("unmount", mountpoint, status=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*the samples are archives")
+def test_an_awkward_mount_point_which_scans_then_skip(kind, folder, mountpoint, tmp_path):
+    inner = write_tar(tmp_path / "inner", {"a.txt": b"1"}).read_bytes()
+    (tmp_path / "inner").unlink()
+    write_tar(folder / "a.tar", {"inner.tar": inner})
+    with mount(folder, mountpoint / "a b,é\\#", **kind) as mounted:
+        assert os.listdir(mounted) == ["a.tar"]
+        assert len(Index(tmp_path)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        ("os.rmdir({mountpoint!r})", "No such file or directory"),
+        ("threading.Thread.start = lambda _: 1 / 0", "division by zero"),
+        ("os._exit(1)", "cannot mount"),
+    ],
+    ids=["before mounting", "once mounted", "without a word"],
+)
+def test_a_daemon_that_fails_to_start_is_an_error(
+    sabotage, cause, kind, samples, folder, mountpoint, monkeypatch
+):
+    code = "import os, threading\n" + sabotage.format(mountpoint=str(mountpoint))
+    (folder.parent / "sitecustomize.py").write_text(code)
+    monkeypatch.syspath_prepend(folder.parent)
+    with pytest.raises(MountError, match=cause):
+        mount(folder, mountpoint, **kind)
+    assert not mounts_below(mountpoint)

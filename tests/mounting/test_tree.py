@@ -6,16 +6,11 @@ import re
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from indexer.decoders import preview
-from indexer.decoders.dtypes import ITEM_SIZES
 from tdfs import build_index
-from tdfs.mounting.fuse.operations import Paths
 from tests.support import tdz_cases
-from tests.support.compare import in_tree, node_at
+from tests.support.compare import in_tree, node_at, tree_of
 from tests.support.shards import numbered_tar, rollout, symlink, write_tar
 from tests.support.tools import run
 
@@ -41,10 +36,10 @@ def test_the_samples_view(folder):
     expected = numbered_tar(folder / "a.tar", range(1233))
     saved = rollout(3)
     saved.save(folder / "b.tdz")
-    top = node_at(folder, view="samples")
-    assert [name for name, _ in top.children()] == ["0", "1000"]
-    assert [top.child(name) for name in ("2000", "01000", "5")] == [None] * 3
-    assert [name for name, _ in top.child("1000").children()] == list(map(str, range(1000, 1236)))
+    tree = tree_of(folder, "samples")
+    assert tree.ls("", detail=False) == ["0", "1000"]
+    assert not any(map(tree.exists, ["2000", "01000", "5"]))
+    assert tree.ls("1000", detail=False) == [f"1000/{n}" for n in range(1000, 1236)]
     assert in_tree(folder, "1000/1002", "samples") == expected[1002]
     row = in_tree(folder, "1000/1234", "samples")
     assert np.array_equal(np.load(io.BytesIO(row["obs/state.npy"])), saved["obs", "state"][1])
@@ -55,10 +50,11 @@ def test_the_samples_view(folder):
 def test_npy_files_of_every_dtype_at_any_offset(tmp_path):
     saved = tdz_cases.all_dtypes()
     saved.save(tmp_path / "a.tdz")
+    index = build_index(tmp_path / "a.tdz")
     for name, tensor in saved.items():
         if name == "complex32" or name.startswith(("float8", "bfloat")):
             tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
-        file = node_at(tmp_path / "a.tdz", f"a.tdz/{name}.npy")
+        file = node_at(index, f"a.tdz/{name}.npy")
         pieces = [file.read(at, min(7, file.size - at)) for at in range(0, file.size, 7)]
         np.testing.assert_array_equal(
             np.load(io.BytesIO(b"".join(pieces))), tensor.numpy(), strict=True
@@ -95,36 +91,33 @@ def test_links_are_followed_only_within_their_shard(folder):
             node_at(folder, f"a.tar/{name}")
 
 
-def rendered(array):
-    raw = array.tobytes()
-    return preview.render(array.dtype.name, array.shape, lambda at, size: raw[at : at + size])
+def text_of(array, folder):
+    TensorDict(x=torch.from_numpy(array), batch_size=[len(array)]).save(folder / "a.tdz")
+    return tree_of(folder).read_text("a.tdz/x.txt")
 
 
-def test_a_preview_is_abridged_like_numpys():
+def test_a_tensors_text_is_abridged_like_numpys(folder):
     array = np.arange(1000, 4000).reshape(100, 30)
-    lines = [line.rstrip() for line in rendered(array).decode().splitlines()]
+    lines = [line.rstrip() for line in text_of(array, folder).splitlines()]
     assert lines == ["int64 [100, 30]", *str(array).splitlines()]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-def test_a_short_preview_has_every_value_exactly(dtype):
+def test_a_short_text_has_every_value_exactly(dtype, folder):
     array = np.random.default_rng(0).normal(size=(2, 3, 20)).astype(dtype)
-    numbers = re.findall(r"[^\s\[\]]+", rendered(array).decode().split("\n", 1)[1])
+    numbers = re.findall(r"[^\s\[\]]+", text_of(array, folder).split("\n", 1)[1])
     assert np.array_equal(np.array(numbers, dtype), array.ravel())
 
 
-@given(
-    st.sampled_from(sorted(ITEM_SIZES)),
-    st.lists(st.integers(0, 40), max_size=8),
-    st.integers(0, 99),
-)
-def test_a_previews_size_follows_from_dtype_and_shape(dtype, shape, seed):
-    generator = np.random.default_rng(seed)
-    text = preview.render(dtype, tuple(shape), lambda _, size: generator.bytes(size))
-    assert len(text) == preview.size(dtype, tuple(shape)) < 20_000
-
-
-def test_a_path_deeper_than_pythons_stack(tmp_path, monkeypatch):
-    monkeypatch.setattr("indexer.formats.archive.MAX_PATH_DEPTH", 2000)  # format 1 had no limit
-    top = node_at(write_tar(tmp_path / "a.tar", {"d/" * 1500 + "a.txt": b"deep"}))
-    assert Paths(top)[b"/a.tar/" + b"d/" * 1500 + b"a.txt"].read(0, 4) == b"deep"
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("shape", [(2,), (2, 0), (1, 40), (3, 7, 9), (2,) * 8])
+def test_a_text_is_as_long_as_its_listing_says_whatever_the_values(shape, folder):
+    noise, tensors = np.random.default_rng(0), {}
+    for name, like in tdz_cases.all_dtypes().items():
+        raw = torch.from_numpy(noise.integers(0, 256, 16 * 256, np.uint8))
+        tensors[name] = raw.view(like.dtype)[: np.prod(shape)].reshape(shape)
+    TensorDict(tensors, shape[:1]).save(folder / "a.tdz")
+    tree = tree_of(folder)
+    texts = [entry for entry in tree.ls("a.tdz") if entry["name"].endswith(".txt")]
+    assert [len(tree.cat(entry["name"])) for entry in texts] == [entry["size"] for entry in texts]
+    assert len(texts) == len(tensors) or 0 in shape

@@ -2,21 +2,14 @@
 
 import mmap
 import os
-import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from indexer.storage.mounts import mount_points
-from tdfs import Index, build_index, mount
-from tdfs.mounting.fuse.job import Job
-from tdfs.mounting.fuse.watching import Watcher
-from tdfs.mounting.mount import log_path
+from tdfs import build_index, mount
 from tests.support.compare import in_tree, on_disk
+from tests.support.mounts import mount_log
 from tests.support.shards import copy_case, numbered_tar, rollout, symlink, write_tar
 from tests.support.tools import tdfs, wait_until
 
@@ -27,18 +20,17 @@ def arrive(path, members):
     write_tar(path.with_name(".part"), members).replace(path)
 
 
-def wait_for_log(mountpoint, text):
-    wait_until(lambda: text in log_path(mountpoint).read_text())
+def wait_for_log(text):
+    wait_until(lambda: text in mount_log())
     time.sleep(10 * OFTEN)
-    return log_path(mountpoint).read_text()
+    return mount_log()
 
 
-@pytest.mark.usefixtures("each_libfuse")
 @pytest.mark.slow
 def test_it_shows_what_a_plain_mount_would_and_then_new_shards(samples, folder, mountpoint):
     rollout(3).save(folder / "t.tdz")
     copy_case("zstd", folder)
-    with mount(folder, mountpoint, watch=OFTEN) as mounted:
+    with mount(folder, mountpoint, watch=OFTEN):
         inode, usage = (mountpoint / "s-0.tar/000001.cls").stat().st_ino, os.statvfs(mountpoint)
         assert not (mountpoint / "a.tar").exists()
         arrive(folder / "a.tar", {"d/é\udce9.bin": os.urandom(700_000), "l": symlink("d")})
@@ -49,8 +41,7 @@ def test_it_shows_what_a_plain_mount_would_and_then_new_shards(samples, folder, 
         assert grown == (folder / "a.tar").stat().st_size
         with pytest.raises(OSError, match="Read-only"):
             (mountpoint / "new").touch()
-    assert mounted._daemon.returncode == 0
-    assert log_path(mountpoint).read_text() == ""
+    assert mount_log() == ""
 
 
 @pytest.mark.parametrize("new_size", [10, 1 << 20, 2 << 20])
@@ -124,30 +115,19 @@ def test_a_half_copied_shard_waits_and_is_warned_of_once(cut, samples, folder, m
     with mount(folder, mountpoint, watch=OFTEN):
         (folder / ".part").write_bytes(whole[:cut])
         (folder / ".part").replace(folder / "new.tar")
-        assert wait_for_log(mountpoint, "new.tar").count("\n") == 1
+        assert wait_for_log("new.tar").count("\n") == 1
         assert len(os.listdir(mountpoint)) == 3
         (folder / "new.tar").write_bytes(whole)
         wait_until((mountpoint / "new.tar/x.bin").exists)
-
-
-def test_a_shard_that_grows_is_one_problem(samples, folder, caplog):
-    whole = write_tar(folder.parent / "whole", {"x.bin": bytes(9000)}).read_bytes()
-    trees = []
-    watcher = Watcher(Job(Index(folder), "raw", folder, None), trees.append)
-    for size in (1000, 2000, 3000, len(whole)):
-        (folder / "new.tar").write_bytes(whole[:size])
-        assert watcher.look() == (size == len(whole))
-    assert len(caplog.records) == 1
-    assert [tree.find("new.tar/x.bin").size for tree in trees] == [9000]
 
 
 @pytest.mark.slow
 def test_a_source_that_is_briefly_gone(samples, folder, mountpoint):
     with mount(folder, mountpoint, watch=OFTEN):
         away = folder.rename(folder.with_name("away"))
-        wait_for_log(mountpoint, "stays as it is")
-        lines = log_path(mountpoint).read_text()
-        assert wait_for_log(mountpoint, "stays as it is") == lines
+        wait_for_log("stays as it is")
+        lines = mount_log()
+        assert wait_for_log("stays as it is") == lines
         assert len(os.listdir(mountpoint)) == 3
         arrive(away / "new.tar", {"x.txt": b"1"})
         away.rename(folder)
@@ -179,19 +159,6 @@ def test_the_command_with_a_relative_source(source, samples, folder, mountpoint,
     wait_until((mountpoint / "a.tar").exists)
     assert sorted(os.listdir(mountpoint / "a.tar")) == ["000071.bin", "000071.cls"]
     tdfs("unmount", mountpoint)
-
-
-@pytest.mark.usefixtures("each_libfuse")
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.slow
-def test_the_number_may_be_left_out_and_signals_unmount(ending, samples, folder, mountpoint):
-    command = [sys.executable, "-m", "tdfs", "mount", "-f", "--watch", folder, mountpoint]
-    daemon = subprocess.Popen(command, stderr=subprocess.PIPE)
-    assert b"Mounted at" in daemon.stderr.readline()
-    assert Path(mountpoint, "s-0.tar/000003.cls").read_bytes() == b"3"
-    daemon.send_signal(ending)
-    assert daemon.communicate(timeout=20)[1] == b""
-    assert (daemon.returncode, str(mountpoint) in mount_points()) == (0, False)
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf"), "5s"])

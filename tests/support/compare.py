@@ -3,13 +3,10 @@
 import hashlib
 import os
 
+import fsspec
 import torch
 from tensordict import LazyStackedTensorDict, is_tensorclass
 from tensordict.utils import is_non_tensor
-
-from tdfs import Index
-from tdfs.mounting.tree import Tree
-from tdfs.mounting.tree.nodes import Directory, File, Symlink
 
 _STEP = 1 << 22
 
@@ -39,30 +36,51 @@ def on_disk(folder, prefix=""):
     return found
 
 
+def tree_of(source, view="shards"):
+    return fsspec.filesystem("tdfs", source=source, view=view)
+
+
+class _Node:
+    """A path of a tree, with what `stat` says of it."""
+
+    def __init__(self, tree, details):
+        self._tree, self._path = tree, details["name"]
+        self.size, self.mode, self.mtime = details["size"], details["mode"], details["mtime"]
+
+    def read(self, offset, size):
+        return self._tree.cat_file(self._path, offset, offset + size)
+
+    def children(self):
+        entries = self._tree.ls(self._path)
+        return [(entry["name"].rpartition("/")[2], _Node(self._tree, entry)) for entry in entries]
+
+
 def node_at(source, path="", view="shards"):
-    return Tree(Index(source), view).find(path)
+    tree = tree_of(source, view)
+    return _Node(tree, tree.info(path))
 
 
 def in_tree(source, path="", view="shards"):
-    return _walk(node_at(source, path, view), "")
+    """As `on_disk` would give it for a mount."""
+    return _walk(tree_of(source, view), path, "")
 
 
-def _walk(directory, prefix):
+def _walk(tree, folder, prefix):
     found = {}
-    for name, node in directory.children():
-        path = prefix + name
-        assert path not in found
-        looked_up = directory.child(name)
-        assert (type(looked_up), looked_up.size) == (type(node), node.size)
-        if isinstance(node, Symlink):
-            found[path] = "-> " + node.text
-        elif isinstance(node, Directory):
-            found |= {path: "directory"} | _walk(node, path + "/")
-        elif isinstance(node, File):
-            looked_up.open()
-            found[path] = _content(looked_up.read, node.size)
+    for entry in tree.ls(folder):
+        name = prefix + entry["name"].rpartition("/")[2]
+        assert name not in found
+        if entry["islink"]:
+            assert tree.lexists(entry["name"])
+            found[name] = "-> " + entry["destination"]
+            continue
+        assert tree.info(entry["name"]) == entry
+        if entry["type"] == "directory":
+            found |= {name: "directory"} | _walk(tree, entry["name"], name + "/")
+        elif entry["type"] == "file":
+            found[name] = _content(_Node(tree, entry).read, entry["size"])
         else:
-            found[path] = "special"
+            found[name] = "special"
     return found
 
 

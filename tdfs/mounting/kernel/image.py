@@ -11,38 +11,35 @@ from importlib.metadata import version
 from itertools import groupby
 from operator import add, itemgetter
 
-from indexer import Cache, HeldFile, MountError, format_size, open_shards, reason
-from tdfs.mounting.fuse.operations import Paths, as_file, blocks_in, read_exactly
+from indexer import Cache, HeldFile
+from indexer.errors import MountError, reason
+from indexer.names import IMAGE_NAME
+from indexer.units import format_size
+from tdfs.mounting.files import Files, as_file, blocks_in, read_exactly
 from tdfs.mounting.kernel import metadata
 from tdfs.mounting.kernel.erofs import BLOCK
-from tdfs.mounting.kernel.linux import reports_short_reads
+from tdfs.mounting.kernel.linux import PACKED_NAME, reports_short_reads
 from tdfs.mounting.kernel.metadata import CONTENTS, ROWS_IN_GROUP, TABLE_ROW, Contents, Plan, Table
+from tdfs.mounting.nodes import FILE_MODE, File, FixedDirectory
+from tdfs.mounting.protocol import MOST_PAGES
 from tdfs.mounting.tree import Tree
 
-MOST_PAGES = 256  # in one part of a read of `main`; EROFS usually asks for 32 or 64
 _LARGEST_PACKED = 256 << 10  # beyond that, one more copy costs more than reading ahead saves
 _WORD = array("I").itemsize
 
 
-class Image:
-    """One tree as EROFS's two devices, which `metadata` describes.
+def image_files(tree: Tree, *, is_private: bool) -> Files:
+    """A folder with a file for each of EROFS's two devices, which `metadata` describes.
 
     Older kernels fill in zeros, and report no error, when a read of a device ends early. It does
     so if it is answered in parts and a later one fails. There, no read may have parts.
     """
-
-    def __init__(self, tree: Tree, *, is_private: bool) -> None:
-        self._allows_parts = reports_short_reads()
-        largest_packed = _LARGEST_PACKED if self._allows_parts else metadata.PAGE  # each is a part
-        kept = _KeptMetadata(tree, Plan((os.getuid(), os.getgid()), is_private, largest_packed))
-        self.main = Device(tree, kept, kept.contents.main, kept.contents.files_offset)
-        self.packed = Device(tree, kept, kept.contents.packed, 0)
-
-    def read_main(self, offset: int, size: int) -> bytes:
-        if size >= MOST_PAGES * metadata.PAGE and not self._allows_parts:
-            cause = f"this kernel cannot safely be given {format_size(size)} or more in one read"
-            raise MountError(cause, remedy="Use neither MADV_HUGEPAGE nor a larger read-ahead.")
-        return self.main.read(offset, size)
+    largest_packed = _LARGEST_PACKED if reports_short_reads() else metadata.PAGE  # each is a part
+    kept = _KeptMetadata(tree, Plan((os.getuid(), os.getgid()), is_private, largest_packed))
+    contents, folder = kept.contents, FixedDirectory(0)
+    folder.add([IMAGE_NAME], _Device(tree, kept, contents.main, contents.files_offset, False))
+    folder.add([PACKED_NAME], _Device(tree, kept, contents.packed, 0, True))
+    return Files(folder)
 
 
 class _KeptMetadata:
@@ -74,19 +71,21 @@ class _KeptMetadata:
 
 def _cache_key(tree: Tree, plan: Plan) -> str:
     """All that the metadata follows from."""
-    shards = open_shards(tree.index)
     chosen = "all" if tree.chosen is None else hashlib.sha256(tree.chosen.words.data).hexdigest()
-    shown = shards.catalog.build_id, shards.is_remote, tree.view, chosen
+    shown = tree.snapshot.build_id, tree.snapshot.is_remote, tree.view, chosen
     return f"erofs {version('tdfs')} {metadata.VERSION} {metadata.PAGE} {shown} {plan}"
 
 
-class Device:
+class _Device(File):
     """The first `start` bytes of the metadata, and then the files of one table."""
 
-    def __init__(self, tree: Tree, kept: _KeptMetadata, table: Table, start: int) -> None:
-        self._tree, self._kept, self._table, self._start = tree, kept, table, start
-        self._paths = Paths(tree.top)
-        self.size = start + table.blocks * BLOCK
+    def __init__(
+        self, tree: Tree, kept: _KeptMetadata, table: Table, start: int, is_cached: bool
+    ) -> None:
+        super().__init__(FILE_MODE, start + table.blocks * BLOCK, 0)
+        self._kept, self._table, self._start, self.is_cached = kept, table, start, is_cached
+        self._members, self._by_path = tree.snapshot.members, Files(tree.top)
+        self._refuses_parts = not (is_cached or reports_short_reads())
         rows_end, groups = (
             table.offset + table.rows * TABLE_ROW.size,
             -(-table.rows // ROWS_IN_GROUP),
@@ -94,7 +93,10 @@ class Device:
         self._group_starts = array("I", kept.read(rows_end, groups * _WORD))
 
     def read(self, offset: int, size: int) -> bytes:
-        """All of the range, or an error. Between files and after the last there are zeros."""
+        """All of the range, or an error. Between files there are zeros."""
+        if size >= MOST_PAGES * metadata.PAGE and self._refuses_parts:
+            cause = f"this kernel cannot safely be given {format_size(size)} or more in one read"
+            raise MountError(cause, remedy="Use neither MADV_HUGEPAGE nor a larger read-ahead.")
         head = b""
         if offset < self._start:
             head = self._kept.read(offset, min(size, self._start - offset))
@@ -108,7 +110,8 @@ class Device:
         for shard, overlaps in groupby(self._overlaps(offset, offset + size), itemgetter(0)):
             _, rows, places, skips, sizes, targets = zip(*overlaps, strict=True)
             if shard >= 0:
-                pieces = self._tree.read(shard, rows, list(map(add, places, skips)), sizes)
+                offsets = list(map(add, places, skips))
+                pieces = self._members.read_many(shard, rows, offsets, sizes)
             else:
                 pieces = list(map(partial(self._made_up, shard), rows, places, skips, sizes))
             for target, length, piece in zip(targets, sizes, pieces, strict=True):
@@ -135,6 +138,6 @@ class Device:
         text = self._kept.read(self._kept.contents.texts_offset + text_offset, length)
         if kind == metadata.LINK:
             return text[offset : offset + size]
-        file = as_file(self._paths[text])
+        file = as_file(self._by_path[text])
         file.open()
         return read_exactly(file, text, offset, size)

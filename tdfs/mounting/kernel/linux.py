@@ -1,16 +1,24 @@
-"""The system calls of a kernel mount, and whether this machine allows them."""
+"""Mounting the image, and whether this machine allows it."""
 
 import ctypes
 import errno
 import os
 import re
+import signal
 import stat
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from indexer import MountError
+from indexer import kernel_mounts
+from indexer.errors import MountError, reason
+from indexer.names import IMAGE_NAME
+from tdfs.mounting.libfuse import DEVICE
+from tdfs.mounting.server import Server
 
 FILESYSTEM = b"erofs"
+PACKED_NAME = "packed"  # the file beside the image that is its second device
 
 _FIRST_WITH_FILES = 6, 12, 0
 _FIRST_SAFE = 6, 12, 2  # before that, blocks smaller than a page crash the kernel
@@ -36,7 +44,7 @@ def check_support() -> None:
     try:
         os.close(_call(_FSOPEN, FILESYSTEM, _CLOSE_ON_EXEC))  # this loads the module if need be
     except OSError as error:
-        raise refusal(error.errno or 0) from None
+        raise _refusal(error.errno or 0) from None
 
 
 def reports_short_reads() -> bool:
@@ -44,7 +52,7 @@ def reports_short_reads() -> bool:
     return _version() >= _FIRST_TO_REPORT_SHORT_READS
 
 
-def refusal(code: int) -> MountError:
+def _refusal(code: int) -> MountError:
     """What an error number from mounting EROFS means."""
     causes = {
         errno.ENODEV: "--kernel needs EROFS, which this kernel does not have",
@@ -55,7 +63,73 @@ def refusal(code: int) -> MountError:
     return MountError(causes.get(code, other), remedy=_WITHOUT_KERNEL)
 
 
-def mount_fuse_nowhere(device: int) -> int:
+def serve_image(server: Server, mountpoint: Path, on_ready: Callable[[], None]) -> None:
+    """Mounts EROFS on the server's two files. Returns once unmounted, and unmounts if interrupted.
+
+    The FUSE layer has no mount point, and only EROFS holds it open. So no one else can reach it,
+    and it ends by itself when EROFS is unmounted or fails to mount.
+    """
+    try:
+        device = os.open(DEVICE, os.O_RDWR)
+        layer = _mount_fuse_nowhere(device)
+    except OSError as error:
+        raise MountError(f"{mountpoint}: cannot mount FUSE: {reason(error)}") from None
+    folder = f"/proc/{os.readlink('/proc/self')}/fd/{layer}"
+    # An interrupt that came during a fork's hooks would be swallowed.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    mounter = _Mounter(folder, mountpoint, device)
+
+    def finish_mounting() -> None:
+        if code := mounter.wait():
+            raise _refusal(code)
+        # This lets go of the layer, while `folder` goes on showing that the daemon lives.
+        os.dup2(device, layer, inheritable=False)
+        on_ready()
+
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        server.serve(device, finish_mounting)
+    finally:
+        mounter.stop()
+        if kernel_mounts().get(str(mountpoint)) == f"{folder}/{IMAGE_NAME}":
+            _libc().umount2(os.fsencode(mountpoint), _DETACH)
+
+
+class _Mounter:
+    """A child process that mounts EROFS.
+
+    Mounting waits for the daemon's answers. A thread of the daemon would wait for ever if the
+    daemon were killed just then, because it would itself keep the FUSE device open.
+    """
+
+    def __init__(self, folder: str, mountpoint: Path, device: int) -> None:
+        self._code: int | None = None
+        self._child = os.fork()
+        if not self._child:
+            code = errno.EINTR
+            try:
+                os.close(device)
+                paths = f"{folder}/{IMAGE_NAME}", f"{folder}/{PACKED_NAME}"
+                code = _mount_erofs(*paths, mountpoint)
+            finally:
+                os._exit(code)
+
+    def wait(self) -> int:
+        """0, or the error's number."""
+        if self._code is None:
+            status = os.waitpid(self._child, 0)[1]
+            self._code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else errno.EINTR
+        return self._code
+
+    def stop(self) -> None:
+        """After this, it has either mounted or never will."""
+        with suppress(ChildProcessError):  # an interrupted `wait` had already reaped it
+            if self._code is None and not os.waitpid(self._child, os.WNOHANG)[0]:
+                os.kill(self._child, signal.SIGKILL)
+                self.wait()
+
+
+def _mount_fuse_nowhere(device: int) -> int:
     """The descriptor of a FUSE mount that has no mount point, and ends with its last open file."""
     options = {
         "fd": device,
@@ -74,16 +148,12 @@ def mount_fuse_nowhere(device: int) -> int:
         os.close(context)
 
 
-def mount_erofs(image: str, second_device: str, mountpoint: Path) -> int:
+def _mount_erofs(image: str, second_device: str, mountpoint: Path) -> int:
     """0, or the error's number. The `mount` command might set up a loop device, which is slow."""
     flags = ctypes.c_ulong(_READ_ONLY | _NO_SUID | _NO_DEVICES)
     options = f"device={second_device}".encode()
     failed = _libc().mount(image.encode(), os.fsencode(mountpoint), FILESYSTEM, flags, options)
     return ctypes.get_errno() if failed else 0
-
-
-def detach(mountpoint: Path) -> None:
-    _libc().umount2(os.fsencode(mountpoint), _DETACH)
 
 
 def _version() -> tuple[int, ...]:

@@ -26,14 +26,16 @@ from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer import MountError, reason, sorted_by_name, to_bytes, to_text
-from tdfs.mounting.fuse.operations import blocks_in
+from indexer import SortedEntries
+from indexer.errors import MountError, reason
+from indexer.names import to_bytes, to_text
+from tdfs.mounting.files import blocks_in
 from tdfs.mounting.kernel import erofs
 from tdfs.mounting.kernel.erofs import BLOCK
+from tdfs.mounting.nodes import Directory, File, Place, Symlink, as_directory, child_of
 from tdfs.mounting.tree import Tree
-from tdfs.mounting.tree.nodes import Directory, File, Place, Symlink, as_directory, child_of
 
-VERSION = 1  # raise it with any change to what is written
+VERSION = 2  # raise it with any change to what is written
 PAGE = mmap.PAGESIZE
 
 # A row of a table: the file's first block, its `Place` and its size. Instead of a `Place` there
@@ -140,7 +142,7 @@ class _Draft:
         self._inodes, self._listings, self._texts = new_file(), new_file(), new_file()
         self._level, self._next_level = new_file(), new_file()
         self._main, self._packed = _Allocator(new_file()), _Allocator(new_file())
-        self._count = 0
+        self._count, self._is_cheap = 0, tree.snapshot.members.is_cheap
         self._find_parent = lru_cache(1)(tree.find)  # folders come with their siblings
 
     def walk(self) -> Iterator[bytes]:
@@ -188,7 +190,7 @@ class _Draft:
         directory = child_of(self._find_parent(above), name) if path else self._tree.top
         start, writer = self._listings.tell(), erofs.DirectoryWriter(self._listings)
         dots = {b".": inode, b"..": parent}
-        for entry in sorted_by_name(self._entries(as_directory(directory), path)):
+        for entry in SortedEntries(self._entries(as_directory(directory), path)):
             if number := dots.get(entry[0]):
                 writer.add(entry[0], number, entry[1])
                 continue
@@ -209,7 +211,7 @@ class _Draft:
                 raise _too_long(path + b"/" + name, "name", len(name), erofs.LONGEST_NAME)
             source: Place | bytes | None = None
             if isinstance(node, File):
-                source = node.place()
+                source = node.place
             elif isinstance(node, Symlink):
                 source = to_bytes(node.text)
             yield name, node.mode, node.size, node.mtime, source
@@ -225,7 +227,7 @@ class _Draft:
             part, block = _NOWHERE, 0
         elif isinstance(source, bytes):
             part, block = _MAIN, self._add_link(folder + b"/" + name, source)
-        elif source and size <= self._plan.largest_packed and self._tree.is_cheap(source):
+        elif source and size <= self._plan.largest_packed and self._is_cheap(source):
             part, block = _PACKED, self._packed.add_by_pages(source, size)
         else:
             place = source or self._keep(BY_PATH, folder + b"/" + name)

@@ -1,21 +1,29 @@
-"""Finding a usable libfuse, or saying exactly what is missing, and running operations on it.
-
-fusepy binds libfuse 2 and mfusepy libfuse 3. Only `run` imports either.
-"""
+"""Finding a usable libfuse, or saying exactly what is missing, and mounting with it."""
 
 import ctypes
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from indexer import FILESYSTEM_TYPE, MountError
-from tdfs.mounting.fuse.operations import CALLBACKS, FOREVER, Operations, answering
-from tdfs.mounting.tree import Tree
+from indexer.errors import MountError
+from indexer.names import FILESYSTEM_TYPE
+from tdfs.mounting.files import (
+    BLOCK,
+    FOREVER,
+    LONGEST_NAME,
+    Files,
+    as_file,
+    blocks_in,
+    errno_of,
+    link_text,
+    read_exactly,
+)
 
 DEVICE = "/dev/fuse"
 CONFIGURATION = Path("/etc/fuse.conf")
@@ -31,18 +39,11 @@ _INSTALL_COMMANDS = {
 }
 _WITHOUT_FUSE = "`tdfs ls`, `tdfs cat` and the Dataset work without FUSE."
 
-_MOST_IDLE_THREADS = 64
 _MOUNT_OPTIONS = {"ro": True, "fsname": "tdfs", "subtype": FILESYSTEM_TYPE.removeprefix("fuse.")}
 # Without the second, the kernel would let every user read every file.
 _FOR_OTHERS = {"allow_other": True, "default_permissions": True}
-_PATH_OPTIONS = {
-    "foreground": True,
-    "encoding": "latin-1",  # lets any bytes of the mount point through
-    "kernel_cache": True,
-    "entry_timeout": FOREVER,
-    "attr_timeout": FOREVER,
-    "negative_timeout": FOREVER,
-}
+_ANY_BYTES = "latin-1"  # as fusepy's encoding, it lets any name through
+_MOST_KEPT_THREADS = 1024  # a thread's state outlives it, and libfuse starts new ones now and then
 
 
 class Library(NamedTuple):
@@ -73,7 +74,7 @@ def find_library() -> Library:
 
 
 def _libraries() -> list[Library]:
-    chosen = os.environ.get("FUSE_LIBRARY_PATH")  # the bindings' own setting
+    chosen = os.environ.get("FUSE_LIBRARY_PATH")  # fusepy's own setting
     names = [name for names in _FILE_NAMES.values() for name in names]
     in_environment = [str(Path(sys.prefix, "lib", name)) for name in names]  # conda's
     found = []
@@ -118,39 +119,6 @@ def check_others_allowed() -> None:
         )
 
 
-def run(
-    library: Library,
-    tree: Tree,
-    mountpoint: Path,
-    on_ready: Callable[[], None],
-    *,
-    allow_other: bool = False,
-) -> None:
-    """Serves `tree` until it is unmounted. The bindings raise `RuntimeError` if libfuse fails.
-
-    The operations take the place of the binding's methods that libfuse calls, whose arguments
-    libfuse fixes. Its private methods change between releases, so none is replaced.
-    """
-    os.environ["FUSE_LIBRARY_PATH"] = library.path  # read when a binding is imported
-    options = _mount_options(allow_other) | _PATH_OPTIONS
-    if library.major_version == 3:
-        import mfusepy as binding
-
-        names = {n if hasattr(binding.FUSE, n) else f"{n}_fuse_3": n for n in CALLBACKS}
-        # Left unset, this draws a complaint from libfuse 3.14.
-        options |= {"max_idle_threads": _MOST_IDLE_THREADS}
-    else:
-        import fuse as binding
-
-        names = {name: name for name in (*CALLBACKS, "init")} | {"fgetattr": "getattr"}
-    operations = Operations(tree, binding.c_stat, on_ready)
-    methods = {
-        theirs: staticmethod(answering(getattr(operations, ours))) for theirs, ours in names.items()
-    }
-    direct = type("Direct", (binding.FUSE,), methods)
-    direct(operations, os.fsencode(mountpoint).decode("latin-1"), **options)
-
-
 class _Arguments(ctypes.Structure):
     """libfuse's `fuse_args`."""
 
@@ -163,10 +131,7 @@ class _Arguments(ctypes.Structure):
 
 @contextmanager
 def mounted(library: Library, mountpoint: Path, *, allow_other: bool) -> Iterator[int]:
-    """Only mounts, and gives the descriptor that the kernel's requests come on.
-
-    Like the bindings, it raises `RuntimeError` if libfuse fails.
-    """
+    """Only mounts, and gives the descriptor that the kernel's requests come on."""
     libfuse, path = ctypes.CDLL(library.path), os.fsencode(mountpoint)
     options = _mount_options(allow_other).items()
     text = ",".join(name if value is True else f"{name}={value}" for name, value in options)
@@ -178,20 +143,109 @@ def mounted(library: Library, mountpoint: Path, *, allow_other: bool) -> Iterato
         made = libfuse.fuse_session_new(arguments, no_operations, ctypes.c_size_t(8), None)
         session = ctypes.c_void_p(made)
         if not session or libfuse.fuse_session_mount(session, path):
-            raise RuntimeError
+            raise _refusal(mountpoint)
         device = libfuse.fuse_session_fd(session)
         unmount = partial(libfuse.fuse_session_unmount, session)
     else:
         libfuse.fuse_mount.restype = ctypes.c_void_p
         channel = ctypes.c_void_p(libfuse.fuse_mount(path, arguments))
         if not channel:
-            raise RuntimeError
+            raise _refusal(mountpoint)
         device = libfuse.fuse_chan_fd(channel)
         unmount = partial(libfuse.fuse_unmount, path, channel)
     try:
         yield os.dup(device)  # unmounting closes libfuse's, which threads may be about to use
     finally:
         unmount()
+
+
+def serve_with_fusepy(
+    library: Library,
+    files: Files,
+    mountpoint: Path,
+    on_ready: Callable[[], None],
+    *,
+    allow_other: bool,
+) -> None:
+    """Mounts with libfuse 2, and serves one tree until it is unmounted."""
+    os.environ["FUSE_LIBRARY_PATH"] = library.path  # read when fusepy is imported
+    import fuse
+
+    timeouts = dict.fromkeys(["entry_timeout", "attr_timeout", "negative_timeout"], FOREVER)
+    options = _mount_options(allow_other) | timeouts | {"kernel_cache": True, "foreground": True}
+    options |= {"uid": os.getuid(), "gid": os.getgid()}
+    path = os.fsencode(mountpoint).decode(_ANY_BYTES)
+    try:
+        fuse.FUSE(_Operations(files, on_ready), path, encoding=_ANY_BYTES, **options)
+    except RuntimeError:
+        raise _refusal(mountpoint) from None
+
+
+class _Operations:
+    """`Files` as fusepy's operations. Its base class would add a round trip to every `close`."""
+
+    use_ns = True
+
+    def __init__(self, files: Files, on_ready: Callable[[], None]) -> None:
+        self._files, self._on_ready = files, on_ready
+        self._thread, self._room_for_threads = threading.local(), _MOST_KEPT_THREADS
+
+    def __call__(self, operation: str, path: str, *arguments: Any) -> Any:
+        if not hasattr(self._thread, "is_kept") and self._room_for_threads > 0:
+            # Or Python would make and destroy a thread state for each call from libfuse.
+            ctypes.pythonapi.PyGILState_Ensure()
+            self._thread.is_kept = True
+            self._room_for_threads -= 1
+        try:
+            return getattr(self, operation)(path.encode(_ANY_BYTES), *arguments)
+        except Exception as error:  # noqa: BLE001  (fusepy would say EINVAL for most)
+            raise OSError(errno_of(error, operation), operation) from None
+
+    def init(self, path: bytes) -> None:
+        self._on_ready()
+
+    def getattr(self, path: bytes, handle: int | None) -> dict[str, int]:
+        node = self._files[path]
+        time = node.mtime * 10**9
+        return {
+            "st_mode": node.mode,
+            "st_nlink": 1,
+            "st_size": node.size,
+            "st_blocks": blocks_in(node.size),
+            "st_atime": time,
+            "st_mtime": time,
+            "st_ctime": time,
+        }
+
+    def readdir(self, path: bytes, handle: int) -> list[tuple[str, dict[str, int], int]]:
+        entries = self._files.listing(path)
+        return [(name.decode(_ANY_BYTES), _with_mode(node.mode), 0) for name, node in entries]
+
+    def readlink(self, path: bytes) -> str:
+        return link_text(self._files[path]).decode(_ANY_BYTES)
+
+    def open(self, path: bytes, flags: int) -> int:
+        as_file(self._files[path]).open()
+        return 0
+
+    def read(self, path: bytes, size: int, offset: int, handle: int) -> bytes:
+        return read_exactly(as_file(self._files[path]), path, offset, size)
+
+    def statfs(self, path: bytes) -> dict[str, int]:
+        blocks = blocks_in(self._files.size)
+        return {"f_bsize": BLOCK, "f_frsize": BLOCK, "f_namemax": LONGEST_NAME, "f_blocks": blocks}
+
+
+@cache
+def _with_mode(mode: int) -> dict[str, int]:
+    return {"st_mode": mode}
+
+
+def _refusal(mountpoint: Path) -> MountError:
+    return MountError(
+        f"{mountpoint}: libfuse could not mount. In a container, that needs `--device {DEVICE} "
+        "--cap-add SYS_ADMIN --security-opt apparmor:unconfined`."
+    )
 
 
 def _mount_options(allow_other: bool) -> dict[str, object]:

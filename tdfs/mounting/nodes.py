@@ -4,13 +4,13 @@ import errno
 import os
 import stat
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from indexer import INDIRECT, Content, Shard, StaleShardError
+from indexer import Members
 
 Entries: TypeAlias = Iterator[tuple[str, "Node"]]
-Place: TypeAlias = tuple[int, int, int]  # a shard's number, a record's row, and an offset
+Place: TypeAlias = tuple[int, int, int]  # a shard's number, a row, and an offset
 
 DIRECTORY_MODE = stat.S_IFDIR | 0o755
 FILE_MODE = stat.S_IFREG | 0o444
@@ -36,7 +36,9 @@ class File(Node):
 
     __slots__ = ()
 
-    @abstractmethod
+    is_cached = True  # whether the kernel may keep its pages
+    place: Place | None = None  # of its bytes, unless they are made up
+
     def open(self) -> None:
         """Raise unless the shard still holds this file."""
 
@@ -44,9 +46,47 @@ class File(Node):
     def read(self, offset: int, size: int) -> bytes:
         """A range that lies within the file."""
 
-    def place(self) -> Place | None:
-        """Where `Tree.read` finds its bytes, unless they are made up."""
-        return None
+
+class StoredFile(File):
+    """A span of a shard."""
+
+    __slots__ = ("_members", "place")  # a mount holds many
+    place: Place
+
+    def __init__(
+        self, members: Members, place: Place, size: int, mtime: int, mode: int = FILE_MODE
+    ) -> None:
+        self.mode, self.size, self.mtime = mode, size, mtime
+        self._members, self.place = members, place
+
+    def open(self) -> None:
+        self._members.check(self.place, self.size)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._members.read(self.place, offset, size)
+
+    def version(self) -> int:
+        shard, row, offset = self.place
+        return hash((self._members.version(shard), row, offset, self.size, self.mode, self.mtime))
+
+
+class DerivedFile(File):
+    """What a decoder makes of a stored value, such as a tensor behind a `.npy` header."""
+
+    __slots__ = ("_read", "_source")
+
+    def __init__(self, source: File, size: int, read: Callable[[int, int], bytes]) -> None:
+        super().__init__(FILE_MODE, size, source.mtime)
+        self._source, self._read = source, read
+
+    def open(self) -> None:
+        self._source.open()
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._read(offset, size)
+
+    def version(self) -> int:
+        return hash((self._source.version(), self.size))
 
 
 class Directory(Node):
@@ -128,7 +168,7 @@ def resolve(top: Directory, path: str, *, follow_last: bool = True) -> Node:
                 if node.text.startswith("/"):
                     raise PathError(errno.ENOENT, "Leads out of its shard")
                 if hops > _MOST_LINK_HOPS:
-                    raise _error(errno.ELOOP)
+                    raise path_error(errno.ELOOP)
                 trail = [node.shard_top]
                 pending += [*node.path.split("/")[:-1], *node.text.split("/")][::-1]
     return trail[-1]
@@ -137,68 +177,15 @@ def resolve(top: Directory, path: str, *, follow_last: bool = True) -> Node:
 def child_of(parent: Node, name: str) -> Node:
     node = as_directory(parent).child(name)
     if node is None:
-        raise _error(errno.ENOENT)
+        raise path_error(errno.ENOENT)
     return node
 
 
 def as_directory(node: Node) -> Directory:
     if not isinstance(node, Directory):
-        raise _error(errno.ENOTDIR)
+        raise path_error(errno.ENOTDIR)
     return node
 
 
-def _error(code: int) -> PathError:
+def path_error(code: int) -> PathError:
     return PathError(code, os.strerror(code))
-
-
-class StoredFile(File):
-    """A span of a shard."""
-
-    __slots__ = ("_offset", "_row", "_shard")  # a mount holds many
-
-    def __init__(
-        self, shard: Shard, row: int, offset: int, size: int, mtime: int, mode: int = FILE_MODE
-    ) -> None:
-        self.mode, self.size, self.mtime = mode, size, mtime
-        self._shard, self._row, self._offset = shard, row, offset
-
-    def open(self) -> None:
-        try:
-            self._check()
-        except StaleShardError:
-            self._shard.close()  # it may only have been touched, or have been restored
-            self._check()
-
-    def read(self, offset: int, size: int) -> bytes:
-        return self._shard.read(self._row, self._offset + offset, size)
-
-    def place(self) -> Place:
-        return self._shard.number, self._row, self._offset
-
-    def version(self) -> int:
-        return hash((self._shard.row, self._offset, self.size, self.mode, self.mtime))
-
-    def _check(self) -> None:
-        stream = self._shard.stream_for((self._row,))
-        stream.origin.check()
-        if self._offset >= INDIRECT:  # in a directory shard, only reading checks the file
-            stream.read(self._offset, min(self.size, 1))
-
-
-class DerivedFile(File):
-    """What a codec makes of a stored file, such as a tensor behind a `.npy` header."""
-
-    __slots__ = ("_content", "_source")
-
-    def __init__(self, source: File, content: Content) -> None:
-        super().__init__(FILE_MODE, content.size, source.mtime)
-        self._source, self._content = source, content
-
-    def open(self) -> None:
-        self._source.open()
-
-    def read(self, offset: int, size: int) -> bytes:
-        return self._content.read(offset, size)
-
-    def version(self) -> int:
-        return hash((self._source.version(), self.size))

@@ -9,19 +9,24 @@ from types import SimpleNamespace
 
 import pytest
 
-from indexer import Cache, matching, open_shards
-from indexer.database import sorting
+from indexer import Cache, open_snapshot
+from indexer.database import spill
 from tdfs import Index, MountError, build_index, mount
 from tdfs.mounting.kernel import linux, metadata
-from tdfs.mounting.kernel.image import MOST_PAGES, Image
+from tdfs.mounting.kernel.image import image_files
+from tdfs.mounting.nodes import FILE_MODE, Directory, Node
+from tdfs.mounting.protocol import MOST_PAGES
 from tdfs.mounting.tree import Tree
-from tdfs.mounting.tree.nodes import FILE_MODE, Directory, Node
 from tests.support.shards import numbered_tar, overwrite, symlink, write_tar
 
 
+def image(tree, is_private=False):
+    files = image_files(tree, is_private=is_private)
+    return files[b"/tdfs.erofs"], files[b"/packed"]
+
+
 def devices(tree, is_private=False):
-    made = Image(tree, is_private=is_private)
-    return [device.read(0, device.size) for device in (made.main, made.packed)]
+    return [device.read(0, device.size) for device in image(tree, is_private)]
 
 
 @pytest.fixture
@@ -48,9 +53,9 @@ def test_a_second_image_is_not_written_again(samples, folder, walks):
 
 def test_whatever_changes_the_image_has_its_own(samples, folder, walks, monkeypatch):
     index = Index(folder)
-    catalog = open_shards(index).catalog
+    columns = open_snapshot(index).columns
     images = [devices(Tree(index)), devices(Tree(index), True), devices(Tree(index, "merged"))]
-    images += [devices(Tree(index, chosen=matching(catalog, f"row = {n}"))) for n in (1, 2)]
+    images += [devices(Tree(index, chosen=columns.where(f"row = {n}"))) for n in (1, 2)]
     numbered_tar(folder / "new.tar", [99], size=10_000)
     images.append(devices(newer := Tree(build_index(folder))))
     monkeypatch.setattr(os, "getgid", lambda: 4321)
@@ -65,14 +70,14 @@ def test_whatever_changes_the_image_has_its_own(samples, folder, walks, monkeypa
 def test_damaged_metadata_is_written_again(place, when, folder, walks):
     numbered_tar(folder / "a.tar", range(200))
     tree = Tree(Index(folder))
-    expected, mounted = devices(tree), Image(tree, is_private=False)
+    expected, mounted = devices(tree), image(tree)
     (entry,) = Cache().entries()
     if place == "cut":
         os.truncate(entry.path, entry.size // 2)
     else:
         overwrite(Path(entry.path), int(entry.size * place), b"damage")
-    made = Image(tree, is_private=False) if when == "before" else mounted
-    assert [device.read(0, device.size) for device in (made.main, made.packed)] == expected
+    made = image(tree) if when == "before" else mounted
+    assert [device.read(0, device.size) for device in made] == expected
     assert len(walks) == 2 or (place, when) == (0.9999, "while mounted")  # which is read no more
 
 
@@ -88,8 +93,8 @@ def test_any_range_is_a_part_of_the_whole(folder):
     generator = random.Random(0)
     sizes = [generator.choice([0, 5, 512, 3000, 9000]) for _ in range(700)] + [300_000]
     write_tar(folder / "a.tar", {f"{n}.bin": generator.randbytes(s) for n, s in enumerate(sizes)})
-    made = Image(Tree(Index(folder)), is_private=False)
-    for device in made.main, made.packed:
+    made = image(Tree(Index(folder)))
+    for device in made:
         whole = device.read(0, device.size) + bytes(20_000)
         for _ in range(200):
             offset, size = generator.randrange(device.size), generator.randrange(1, 20_000)
@@ -128,7 +133,8 @@ def test_a_large_folder_is_sorted_in_bounded_memory(samples, folder, monkeypatch
     tree, plan = Tree(Index(folder)), metadata.Plan((0, 0), False, 0)
     tree.top = Crowd(3000)
     in_memory = b"".join(metadata.write_metadata(tree, plan))
-    monkeypatch.setattr(sorting, "_MOST_IN_MEMORY", 500)
+    monkeypatch.setattr(spill, "_MOST_IN_MEMORY", 500)
+    monkeypatch.setattr(spill, "_ENTRIES_PER_QUERY", 500)
     monkeypatch.setattr(metadata, "_CHUNK", 1 << 14)
     assert b"".join(metadata.write_metadata(tree, plan)) == in_memory
     tree.top = Crowd(20_000)
@@ -150,7 +156,7 @@ def test_files_past_the_size_limit_are_refused(folder):
     sparse = {"GNU.sparse.map": "0,0", "GNU.sparse.numblocks": "1", "GNU.sparse.size": str(1 << 40)}
     write_tar(folder / "a.tar", {f"{n}.bin": {"pax_headers": sparse} for n in range(2)})
     with pytest.raises(MountError, match=r"a\.tar/\d\.bin takes the image past .* 2 TiB"):
-        Image(Tree(Index(folder)), is_private=False)
+        image(Tree(Index(folder)))
 
 
 @pytest.mark.parametrize(
@@ -193,6 +199,6 @@ def test_a_read_that_fuse_has_split_fails_where_half_of_it_could_become_zeros(fo
     size = MOST_PAGES * metadata.PAGE
     pretend_kernel(monkeypatch, "6.12.2")
     with pytest.raises(MountError, match="in one read"):
-        Image(Tree(Index(folder)), is_private=False).read_main(0, size)
+        image(Tree(Index(folder)))[0].read(0, size)
     pretend_kernel(monkeypatch, "7.1.0")
-    assert len(Image(Tree(Index(folder)), is_private=False).read_main(0, size)) == size
+    assert len(image(Tree(Index(folder)))[0].read(0, size)) == size
