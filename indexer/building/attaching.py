@@ -11,10 +11,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-from indexer.building import tables
-from indexer.building.cell_types import TextSurvey
+from indexer import tables
 from indexer.building.columns import RESERVED_NAMES, add_kinds, stored_values
-from indexer.building.table_rows import Chunk, spelling_of
 from indexer.database.attached import TableWriter
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft
@@ -34,6 +32,7 @@ from indexer.options import BuildOptions
 from indexer.storage.listing import absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
 from indexer.storage.stream import Origin, at_once, in_turn
+from indexer.tables import Chunk, TextSurvey, spelling_of
 from indexer.units import counted
 
 

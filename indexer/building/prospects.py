@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from indexer.building.columns import RESERVED_NAMES
-from indexer.building.tables import TABLE_SUFFIXES
 from indexer.decoders.table import is_json, plain_parser
 from indexer.errors import TdfsError
 from indexer.oddities import Oddity
@@ -24,6 +23,7 @@ from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
 from indexer.storage.listing import source_path
 from indexer.storage.locations import is_local, public
+from indexer.tables import TABLE_SUFFIXES
 
 _PATIENCE_SECONDS = 2
 _SAMPLED_SHARDS, _SAMPLES_OF_EACH = 4, 4

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from indexer.building import tables
+from indexer import tables
 from indexer.building.attaching import TableStep
 from indexer.building.plan import Planned, as_indexed
 from indexer.building.workers import scan_all
