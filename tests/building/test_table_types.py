@@ -109,3 +109,16 @@ def test_the_key_column_may_have_capitals(name, attach, tmp_path):
     frame.to_parquet(tmp_path / "t.parquet")
     frame.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
     assert attach(name).column("x").tolist() == [4, 5, 6]
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
+@pytest.mark.parametrize("cells", [[2**53 + 1, 2**64 - 1, 0], ["2024-01-02", "2024-03-04", "x"]])
+def test_large_integers_and_dates_stay_as_written(cells, name, attach, tmp_path):
+    written = cells if name == "t.jsonl" else list(map(str, cells))
+    assert attach(write(tmp_path / name, written)).column("x").tolist() == cells
+
+
+def test_quoted_cells_of_megabytes(attach, tmp_path):
+    cells = [f'{key}, "a line"\n' * 40_000 for key in KEYS]
+    pd.DataFrame({"key": KEYS, "x": cells}).to_csv(tmp_path / "t.csv", index=False)
+    assert attach("t.csv").column("x").tolist() == cells

@@ -2,7 +2,6 @@
 
 import gzip
 import shutil
-import sys
 import tracemalloc
 
 import numpy as np
@@ -211,10 +210,3 @@ def test_a_stream_cut_between_batches_is_noted(folder):
     said = tdfs("index", folder)
     assert "Arrow streams with no end mark" in said.out + said.err
     assert "Arrow streams with other data after their end" in said.out + said.err
-
-
-def test_without_pyarrow_the_error_names_the_extra(folder, monkeypatch):
-    pq.write_table(photos(2), folder / "a.parquet")
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(TdfsError, match=r"tdfs\[parquet\]"):
-        build_index(folder, jobs=1)

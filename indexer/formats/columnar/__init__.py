@@ -17,7 +17,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from indexer.errors import ShardError
-from indexer.extras import import_extra
 from indexer.formats.base import Format, Reader, Scan, ScanStream
 from indexer.options import BuildOptions
 from indexer.storage.extents import ShardStream
@@ -39,7 +38,6 @@ class _Columnar(Format):
     def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source": ...
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
-        import_extra("pyarrow", "parquet")
         from indexer.formats.columnar.scan import scan_source
         from indexer.formats.columnar.source import named_errors
 
@@ -47,14 +45,12 @@ class _Columnar(Format):
             return scan_source(self._source(stream))
 
     def open(self, stream: ShardStream, scan: Scan) -> Reader:
-        import_extra("pyarrow", "parquet")
         from indexer.formats.columnar.reader import ColumnarReader
 
         return ColumnarReader(stream, scan, partial(self._source, stream, scan), self.label)
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
         """Decodes everything, which also checks the pages that have checksums."""
-        import_extra("pyarrow", "parquet")
         from indexer.formats.columnar.source import named_errors
 
         try:
