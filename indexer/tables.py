@@ -334,6 +334,7 @@ def _count_lines(text: str) -> int:
 _WHOLE = "(?:0|[1-9][0-9]{0,99})"
 _UNSIGNED = rf"(?:{_WHOLE}(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]{{1,3}})?"
 _WITH_COMMA = r"[0-9]+(?:(?:\.[0-9]{3})*,[0-9]+(?:e[-+]?[0-9]+)?|(?:,[0-9]{3})+(?:\.[0-9]+)?)"
+_WITH_SPACES = "[0-9]{1,3}(?:[ \xa0\u202f][0-9]{3})+(?:[.,][0-9]+)?"
 _FOR_PEOPLE = "[-+\N{MINUS SIGN}]?[$€£¥]?[ \xa0\u202f]?{}[ \xa0\u202f]?[%$€£¥]?"
 # The first that fits a cell is its kind, and any other cell is a word.
 _KINDS = {
@@ -342,7 +343,7 @@ _KINDS = {
     "truth": "true|false",
     "missing": r"|n/a|<na>|[-+]?nan|\\n|#n/?[advb]|#[a-z/0]{3,8}[!?]|err:5[0-9]{2}",
     "missing or word": "na|none|null",  # NA is also a country
-    "formatted": _FOR_PEOPLE.format(_UNSIGNED),
+    "formatted": _FOR_PEOPLE.format(f"(?:{_UNSIGNED}|{_WITH_SPACES})"),
     "comma": _FOR_PEOPLE.format(_WITH_COMMA),
 }
 _NUMBERS = {"whole", "fraction", "truth"}

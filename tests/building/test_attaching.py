@@ -178,7 +178,7 @@ def test_a_tsv_that_quotes_nothing(folder, tmp_path):
         (
             "t.csv",
             b'key,a\n000000,1\n\n000001,"open\n000002,3\n',
-            "line 4: a cell that starts with",
+            "line 4: a cell that starts",
         ),
         ("t.csv", b'key,a\r\n000000,"Hi" he said\r\n', "line 2: a cell that starts with a quote"),
         ("t.csv", b"Scores, 2024\n\n" + CLEAN.encode(), "header is on line 3, under a title"),

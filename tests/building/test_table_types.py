@@ -60,6 +60,7 @@ def test_truth_values_are_numbers(cells, attach, tmp_path):
     [
         ("t.csv", ["5%", "50%", "#N/A"]),
         ("t.csv", ["0,1", "0,9", "soon"]),
+        ("t.csv", ["1 200", "45 000", "3"]),
         ("t.csv", ["$1", "$2", "3"]),
         ("t.csv", ["TRUE", "FALSE", "maybe"]),
         ("t.csv", ["NA", "NA", "NA"]),
