@@ -118,7 +118,6 @@ from .reading.keys import (
     to_number,
     to_numbers,
 )
-from .reading.labels import LABEL_FIELD, ColumnLabels, FolderLabels, Labels, stored_classes
 from .reading.legacy_fetch import Fetched, Group, fetch
 from .reading.locate import Located, locate
 from .reading.members import Members
@@ -175,7 +174,6 @@ __all__ = [
     "ITEM_SIZES",
     "KEY",
     "KEY_FIELD",
-    "LABEL_FIELD",
     "LEAF_SUFFIX",
     "MAX_FIELD_BYTES",
     "MAX_MDS_HEADER_BYTES",
@@ -195,7 +193,6 @@ __all__ = [
     "Catalog",
     "CheckpointError",
     "Column",
-    "ColumnLabels",
     "Content",
     "ContentFile",
     "DamagedShardError",
@@ -209,7 +206,6 @@ __all__ = [
     "FieldSummary",
     "Fields",
     "FileBytes",
-    "FolderLabels",
     "Format",
     "Group",
     "HeldFile",
@@ -220,7 +216,6 @@ __all__ = [
     "KeyColumns",
     "KeyPattern",
     "Kind",
-    "Labels",
     "Located",
     "Location",
     "Member",
@@ -361,7 +356,6 @@ __all__ = [
     "skipped_warning",
     "source_warnings",
     "split_path",
-    "stored_classes",
     "summarise",
     "to_bytes",
     "to_number",

@@ -21,25 +21,30 @@ if TYPE_CHECKING:
         TdfsWarning,
         build_index,
     )
-    from tdfs.data.collation import collate
-    from tdfs.data.dataset import IndexedShardDataset
-    from tdfs.data.mixing import mix
+    from tdfs.batches.collate import collate
+    from tdfs.dataset.dataset import IndexedShardDataset
+    from tdfs.dataset.foreign import mix
+    from tdfs.dataset.view import DatasetView, Episodes
     from tdfs.decoding.image_decoder import ImageDecoder
-    from tdfs.loading.loader import make_loader
+    from tdfs.loading.loader import ResumableLoader, make_loader
     from tdfs.loading.sampler import ShardSampler
-    from tdfs.mounting.mount import mount
+    from tdfs.mounting.mount import Mount, mount
     from tdfs.writing.writer import ShardWriter
 
 __all__ = [
     "CheckpointError",
+    "DatasetView",
     "DecodeError",
+    "Episodes",
     "ImageDecoder",
     "Index",
     "IndexFileError",
     "IndexedShardDataset",
+    "Mount",
     "MountError",
     "QueryError",
     "RemoteError",
+    "ResumableLoader",
     "SampleKeyError",
     "ShardError",
     "ShardSampler",
@@ -58,13 +63,17 @@ __all__ = [
 
 # Names are imported on first use, so that only training pays for torch.
 _MODULES = {
+    "DatasetView": "tdfs.dataset.view",
+    "Episodes": "tdfs.dataset.view",
     "ImageDecoder": "tdfs.decoding.image_decoder",
-    "IndexedShardDataset": "tdfs.data.dataset",
+    "IndexedShardDataset": "tdfs.dataset.dataset",
+    "Mount": "tdfs.mounting.mount",
+    "ResumableLoader": "tdfs.loading.loader",
     "ShardSampler": "tdfs.loading.sampler",
     "ShardWriter": "tdfs.writing.writer",
-    "collate": "tdfs.data.collation",
+    "collate": "tdfs.batches.collate",
     "make_loader": "tdfs.loading.loader",
-    "mix": "tdfs.data.mixing",
+    "mix": "tdfs.dataset.foreign",
     "mount": "tdfs.mounting.mount",
 }
 

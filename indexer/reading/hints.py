@@ -20,12 +20,12 @@ from indexer.database.rows import ShardRow
 from indexer.errors import TdfsError
 from indexer.formats import FORMATS
 from indexer.reading.fetch import fetch
-from indexer.reading.labels import SPLIT_NAMES
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
 from indexer.schema import Field, Kind
 from indexer.storage.locations import public
 
+SPLIT_NAMES = re.compile(r"train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev")
 _PROBES = 64
 _COMPARED_IDS = 256
 _IMAGES = ("images", "image", "imgs", "img", "JPEGImages")

@@ -8,12 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from indexer.batch import Batch, Column
 from indexer.errors import TouchedShardError
 from indexer.limits import MAX_FIELD_BYTES
-from indexer.reading.legacy_fetch import Fetched, Group
 from indexer.reading.locate import chosen_parts
 from indexer.reading.shards import OpenShards
 from indexer.schema import KEY, Field, Selection
@@ -29,7 +26,6 @@ class ChosenFields:
     """What a selection leaves of a layout."""
 
     fields: tuple[Field, ...]  # none if any is a TensorDict's
-    is_named: bool
     places: list[tuple[Any, int]]  # each one's name, and where a record has its offset and size
     width: int  # how many numbers a record has
 
@@ -90,12 +86,6 @@ class SingleFetcher:
         columns = [Column(f, [raw]) for f, raw in zip(chosen.fields, values.values(), strict=True)]
         return Batch(1, [*columns, Column(KEY, [key])] if with_key and key is not None else columns)
 
-    def as_batch(self, sample: StoredSample) -> Fetched:
-        """What the batch path's `fetch` gives for this sample alone."""
-        chosen, values, key, shard, row = sample
-        group = Group(chosen.fields, [0], [[value] for value in values.values()])
-        return Fetched(self._source, np.array([shard]), np.array([row]), [key], [group])
-
     def _choose(self, identifier: int) -> ChosenFields:
         layout = self._catalog.layout(identifier)
         fields, picks = chosen_parts(layout, self._selection)
@@ -106,7 +96,7 @@ class SingleFetcher:
         places = [(names[n] if names else n, 2 * parts[n]) for n in range(len(fields))]
         if len(self._by_layout) >= _CACHED_LAYOUTS:
             self._by_layout.clear()
-        chosen = ChosenFields(fields, names is not None, places, 2 * len(layout))
+        chosen = ChosenFields(fields, places, 2 * len(layout))
         return self._by_layout.setdefault(identifier, chosen)
 
 

@@ -19,7 +19,7 @@ from tdfs.cli import (
     mount,
     pack,
     show,
-    statistics,
+    stats,
 )
 from tdfs.cli.terminal import say
 
@@ -78,7 +78,7 @@ for _command in (
     inspecting.info,
     show.show,
     show.serve,
-    statistics.stats,
+    stats.stats,
     inspecting.locate,
     inspecting.sql,
     pack.pack,

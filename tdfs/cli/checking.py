@@ -12,7 +12,7 @@ from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
     from indexer import OpenShards
-    from tdfs.data.trial import BadField
+    from tdfs.decoding.verify import BadField
 
 _NOT_WORTH_DECODING = ("missing", "changed", "unreachable")
 
@@ -56,9 +56,10 @@ def verify(source: str, deep: bool, decode: bool, as_json: bool, root: str | Non
 
 
 def _bad_fields(shards: "OpenShards", left_out: set[str]) -> Iterator["BadField"]:
-    from tdfs.data.trial import Trial
+    from indexer import Snapshot
+    from tdfs.decoding.verify import DecodeCheck
 
-    trial = Trial(shards, left_out)
+    trial = DecodeCheck(Snapshot(shards), left_out)
     with progress_bar("Decoding") as progress:
         yield from trial.run(progress)
     for (field, cause), count in trial.untried.items():

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from tensordict import TensorDict
 from torch.utils.data import DataLoader, DistributedSampler
 
-from tdfs.data.dataset import IndexedShardDataset
+from tdfs.dataset.dataset import IndexedShardDataset
 
 _SHARDS, _ROWS, _RANKS = 3, 200, 2
 _SHAPES = ("ellipse", "rectangle")

@@ -25,8 +25,6 @@ from indexer.decoders.lfs import real_failure
 from indexer.errors import DecodeError, QueryError, ShardError, TdfsError, reason
 from tdfs.decoding.image_decoder import ImageBatch, is_random
 from tdfs.decoding.nesting import check_distinct, nested_names
-from tdfs.decoding.old import Decoder as Decoder
-from tdfs.decoding.old import FieldDecoder as FieldDecoder
 from tdfs.decoding.plans import Choice, Plan, check_choice, plan_for, split_audio
 from tdfs.decoding.tensors import TorchOptions, from_column
 
@@ -35,6 +33,7 @@ OnFailure: TypeAlias = Callable[[int, Field, Exception], None]  # is given the s
 
 _KEY_MEMBER = Field((KEY_FIELD,), Kind.FILE)
 _RATE = "_rate"
+_RUN_BYTES = 4 << 20  # as stored
 
 
 class _Route(NamedTuple):
@@ -45,12 +44,36 @@ class _Route(NamedTuple):
     depends_on_content: bool  # whether `decode=` may name the extensions of its values
 
 
+class LazyValues:
+    """A column that is decoded a run at a time, as its values are taken.
+
+    Photos that a function makes small are then never all in memory at full size. Decoding each on
+    its own would do that too, but is a twentieth slower.
+    """
+
+    def __init__(self, runs: Integers, decode: Callable[[slice], Any]) -> None:
+        """`runs` has the ascending number of each value's run."""
+        self._runs, self._decode = runs, decode
+        self._start, self._decoded = 0, ()
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def __getitem__(self, position: int) -> Any:
+        if not 0 <= position - self._start < len(self._decoded):
+            run, self._decoded = self._runs[position], ()
+            self._start, stop = self._runs.searchsorted([run, run + 1]).tolist()
+            self._decoded = self._decode(slice(self._start, stop))
+        return self._decoded[position - self._start]
+
+
 class Decoding:
     """Raises if a field or a decoder is unknown, or if two fields would have the same key.
 
     Attributes:
         selection: The stored names of the fields to read; None for all.
         renamed: The keys that `nested=True` gives, by stored name.
+        rates: The fields that decoded audio adds.
         is_random: Whether `apply` needs a seed for each sample.
     """
 
@@ -87,7 +110,7 @@ class Decoding:
         self.renamed = {name: key for name, key in renamed.items() if self._selects(name)}
         check_distinct(self.renamed)
         self.is_random = any(map(is_random, self._choices.values()))
-        self._rates = self._rate_names()
+        self.rates = self._rate_names()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Decoding, **self._arguments), (self._snapshot,)  # type: ignore[arg-type]
@@ -98,10 +121,12 @@ class Decoding:
         known = (field for field in self._snapshot.schema.fields if field.name)
         return {field: self._shown(field).name for field in known if self._selects(field.name)}
 
-    @cached_property
-    def names(self) -> frozenset[FieldName]:
-        """Of all the fields that samples may have."""
-        return self._rates.union(self.fields.values())
+    def stored_names(self, names: frozenset[FieldName]) -> frozenset[FieldName]:
+        """The selection that gives the fields that samples have under these names."""
+        rated = {(*name[:-1], name[-1].removesuffix(_RATE)) for name in names & self.rates}
+        return frozenset(
+            f.name for f, name in self.fields.items() if name in names or name in rated
+        )
 
     def functions(self) -> list[tuple[str, Any]]:
         """The user's own, each with where it was given."""
@@ -129,10 +154,13 @@ class Decoding:
         numbers: Integers,
         seeds: Sequence[str] | None = None,
         on_failure: OnFailure | None = None,
+        *,
+        is_lazy: bool = False,
     ) -> Batch:
         """Decodes what `Snapshot.read` gave for `numbers`. Each column is a tensor or a list.
 
         With `on_failure`, each value that fails goes there, and its column is left out.
+        With `is_lazy`, a large column is `LazyValues`.
         """
         columns: list[Column] = []
         for column in batch.columns:
@@ -144,8 +172,27 @@ class Decoding:
             route = self._routes.get(field) or self._route(field)
             parts = self._by_content(batch, column) if route.depends_on_content else None
             for own_route, part in parts or [(route, column)]:
-                columns += self._decode(own_route, part, numbers, seeds, on_failure)
+                lazy = self._lazily(own_route, part, numbers, seeds) if is_lazy else None
+                columns += lazy or self._decode(own_route, part, numbers, seeds, on_failure)
         return Batch(batch.length, columns)
+
+    def _lazily(
+        self, route: _Route, column: Column, numbers: Integers, seeds: Sequence[str] | None
+    ) -> list[Column] | None:
+        field, values, positions = column
+        if route.plan.decode is None or route.plan.gives == "audio" or type(values) is not list:
+            return None
+        runs = np.cumsum([len(value) if type(value) is bytes else 0 for value in values])
+        runs //= _RUN_BYTES
+        if runs[0] == runs[-1]:
+            return None
+        own = np.arange(len(values)) if positions is None else positions
+
+        def decode(run: slice) -> Any:
+            part = Column(field, values[run], own[run])
+            return self._decode(route, part, numbers, seeds, None)[0].values
+
+        return [Column(route.shown, LazyValues(runs, decode), positions)]
 
     def _decode(
         self,

@@ -11,15 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
-from indexer import (
-    Field,
-    Kind,
-    TdfsWarning,
-    ValueMaker,
-    codec_of,
-    inflating,
-    picture_parser,
-)
+from indexer import Field, Kind, TdfsWarning
 from indexer.decoders import DecodeOptions
 from indexer.decoders.images import OpenImage
 from tdfs.arguments import plain, positive, proportion
@@ -185,42 +177,3 @@ def _bounds(name: str, pair: Any) -> Bounds:
 class _WarnEachTime(DecodeOptions):
     def warn(self, field: Field, message: str) -> None:
         warnings.warn(message, TdfsWarning, stacklevel=1)
-
-
-class FieldImages(ImageBatch):
-    """Only for `tdfs.decoding.old`."""
-
-    def __init__(self, options: ImageDecoder, field: Field, warn: Callable[[str], None]) -> None:
-        self._options, self._size = options, _sides(options.size)
-        parse = inflating(field, picture_parser(field, warn, options.exif))
-        self._parse = codec_of(field).for_each_file(field, parse, ValueMaker())
-
-    def __call__(self, raw: bytes) -> Any:
-        seeds = take_seeds(1) if is_random(self._options) else None
-        parse, values = self.column(1, seeds)
-        return values([parse(raw)])[0]
-
-    def column(
-        self, count: int, seeds: Sequence[str] | None
-    ) -> tuple[Callable[[bytes], Any], Callable[[list[Any]], torch.Tensor | list[Any]]]:
-        """A function to call on each of `count` values in turn, and one to join its results."""
-        batch = np.empty((count, 3, *(self._size or (0, 0))), np.uint8)
-        rows = iter(range(count))
-
-        def parse(raw: bytes) -> Any:
-            row, parsed = next(rows), self._parse(raw)
-            seed = seeds[row] if seeds else None
-            if isinstance(parsed, list) or self._size is None:
-                return self._old(parsed, seed)
-            batch[row] = self._result(parsed, seed)
-            return None
-
-        def join(values: list[Any]) -> Any:
-            return torch.from_numpy(batch) if values[0] is None else values
-
-        return parse, join
-
-    def _old(self, parsed: Any, seed: str | None) -> Any:
-        if isinstance(parsed, list):
-            return [self._old(item, seed) for item in parsed]
-        return None if parsed is None else torch.from_numpy(self._result(parsed, seed).copy())

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from tensordict import is_tensor_collection
 
-from tdfs.data.collation import mapping_like
-from tdfs.data.lightning import keep_text_whole
+from tdfs.batches.collate import mapping_like
+from tdfs.batches.compat import keep_text_whole
 
 
 def checked_device(name: Any) -> torch.device:
@@ -25,7 +25,7 @@ def checked_device(name: Any) -> torch.device:
 
 
 class Destination:
-    """The device of one iteration's batches, or None to leave them where they are.
+    """The device of one iteration's batches, if they are to be moved.
 
     On CUDA they are copied on a stream of their own, beside the work that is queued for earlier
     batches. The stream that is current when a batch is handed out waits for its copy.
@@ -46,8 +46,6 @@ class Destination:
             return _pinned(batch)
 
     def move(self, batch: Any) -> Any:
-        if self._device is None:
-            return batch
         moved = self._moved(batch)
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)

@@ -3,26 +3,24 @@
 import multiprocessing
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from functools import cached_property, partial
-from typing import Any, cast, overload
+from typing import Any, NamedTuple, cast, overload
 
 import torch
 from torch.utils.data import DataLoader
 
-from indexer import TdfsWarning
-from tdfs.data.any_dataset import functions_of
-from tdfs.data.arguments import check_picklable, positive
-from tdfs.data.collation import collate
-from tdfs.data.places import Places, reading_at
-from tdfs.loading.delivery import PlacedBatch, read_in_threads, take_delivery
-from tdfs.loading.devices import Destination
-from tdfs.loading.order import Share
-from tdfs.loading.pools import Pools
-from tdfs.loading.sampler import PooledBatchSampler, Progress, ShardSampler, follow_scheme
-from tdfs.loading.schemes import Limits, SchemeOptions
+from indexer.errors import TdfsWarning
+from tdfs.arguments import check_picklable, positive
+from tdfs.batches.collate import collate
+from tdfs.dataset.foreign import view_of
+from tdfs.decoding.seeds import LENT_SEEDS, Seeds, lending
+from tdfs.loading.buckets import Buckets
+from tdfs.loading.devices import Destination, checked_device
+from tdfs.loading.options import Limits, LoaderOptions, PerSample, parse_limits
+from tdfs.loading.order import RankOrder
+from tdfs.loading.sampler import BucketBatchSampler, LoaderSampler
 from tdfs.loading.threads import ReadAhead
-from tdfs.loading.values import PerSample
 
 _SUSPICIOUS_ATTEMPTS = 3  # the first may be a look at one batch
 _SAME_BATCHES = (
@@ -31,6 +29,14 @@ _SAME_BATCHES = (
 )
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 _STEP = "samples_per_step"
+_AHEAD_FOR_EACH_THREAD = 2  # as for each of a DataLoader's workers
+_FOR_WORKERS_ONLY = (
+    "num_workers",
+    "persistent_workers",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "timeout",
+)
 
 
 # It keeps DataLoader's constructor, which Lightning calls to make copies.
@@ -39,7 +45,7 @@ class ResumableLoader(DataLoader[Any]):
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
         """A copy with another sampler, as Lightning's `overfit_batches` makes, has no position."""
-        if isinstance(options.get("sampler"), ShardSampler | None):
+        if isinstance(options.get("sampler"), LoaderSampler | None):
             return super().__new__(cls)
         return DataLoader(*args, **options)
 
@@ -54,7 +60,7 @@ class ResumableLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: plain JSON, the same on every rank."""
-        state = Progress(self._shard_sampler).save()
+        state = self._shard_sampler.save()
         return state | {_STEP: self._samples_per_step} if _is_called_by_lightning() else state
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_growth: bool = False) -> None:
@@ -62,7 +68,7 @@ class ResumableLoader(DataLoader[Any]):
 
         `allow_growth` accepts new samples after the old ones, and takes them in at the next epoch.
         """
-        Progress(self._shard_sampler).restore(state, allow_growth=allow_growth)
+        self._shard_sampler.restore(state, allow_growth=allow_growth)
         now = self._samples_per_step
         if _is_called_by_lightning() and state["delivered"] and state.get(_STEP, now) < now:
             warnings.warn(
@@ -75,15 +81,20 @@ class ResumableLoader(DataLoader[Any]):
             )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return _Batches(self._start, self.batch_sampler)
+        return _Batches(self)
 
-    def _start(self, destination: Destination) -> Iterator[Any]:
-        delivery, sampler = self._shard_sampler._delivery, self.batch_sampler
-        if delivery.threads:
-            return read_in_threads(self, _places(sampler), delivery, destination)
+    def _read(self, destination: Destination) -> Iterator[Any]:
+        """The batches of an iteration that starts now."""
+        options, seeds = self._shard_sampler.options, _seeds(self.batch_sampler)
+        if options.threads:
+            dataset, collate_fn = self.dataset, self.collate_fn
+            pin = destination.pin if self.pin_memory and torch.cuda.is_available() else None
+            batches = zip(self.batch_sampler or (), seeds, strict=False)
+            jobs = (partial(_read_batch, dataset, collate_fn, pin, *batch) for batch in batches)
+            return ReadAhead(jobs, options.threads, options.depth)
         with destination.selected():
-            batches = super().__iter__()
-        return batches if self.num_workers else map(partial(_next_at, batches), _places(sampler))
+            stock = super().__iter__()
+        return stock if self.num_workers else map(partial(_next_with, stock), seeds)
 
     @property
     def _index_sampler(self) -> Any:
@@ -95,55 +106,31 @@ class ResumableLoader(DataLoader[Any]):
         return int(cast(Any, self.batch_sampler).batch_size) * self._shard_sampler.num_replicas
 
     @property
-    def _shard_sampler(self) -> ShardSampler:
-        sampler: ShardSampler = cast(Any, self.batch_sampler).sampler
+    def _shard_sampler(self) -> LoaderSampler:
+        sampler: LoaderSampler = cast(Any, self.batch_sampler).sampler
         return sampler
-
-
-class _ForWorkers:
-    """A batch sampler's batches, each with its places."""
-
-    def __init__(self, batch_sampler: Any) -> None:
-        self._batches = batch_sampler
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __iter__(self) -> Iterator[PlacedBatch]:
-        return map(PlacedBatch, self._batches, _places(self._batches))
-
-
-def _places(batch_sampler: Any) -> Iterator[Places]:
-    return Progress(batch_sampler.sampler).places(batch_sampler.batch_size)
-
-
-def _next_at(batches: Iterator[Any], places: Places) -> Any:
-    with reading_at(places):
-        return next(batches)
 
 
 class _Batches(Iterator[Any]):
     """One iteration of a loader, which counts batches as they are handed out."""
 
-    def __init__(self, start: Callable[[Destination], Iterator[Any]], batch_sampler: Any) -> None:
-        self._start, self._sampler = start, batch_sampler.sampler
-        self._batch_size, self._drop_last = batch_sampler.batch_size, batch_sampler.drop_last
-        self._progress, self._steps = Progress(self._sampler), 0
+    def __init__(self, loader: ResumableLoader) -> None:
+        self._loader, self._sampler, self._steps = loader, loader._shard_sampler, 0
+        self._counts_batches = isinstance(self._sampler.items, Buckets)
+        self._per_step = 1 if self._counts_batches else cast(Any, loader.batch_sampler).batch_size
 
     @cached_property
-    def _started(self) -> tuple[Share, Iterator[Any], Destination]:
+    def _started(self) -> tuple[RankOrder, Iterator[Any], Destination]:
         """Put off until the first batch, because Lightning calls `iter` before `set_epoch`."""
-        share, attempts = self._progress.begin()
-        if attempts == _SUSPICIOUS_ATTEMPTS and self._sampler.shuffle:
+        sampler = self._sampler
+        sampler.attempts += 1
+        if sampler.attempts == _SUSPICIOUS_ATTEMPTS and sampler.shuffle:
             warnings.warn(_SAME_BATCHES, TdfsWarning, stacklevel=4)
-        destination = Destination(self._sampler._delivery.device)
-        return share, self._start(destination), destination
+        destination = Destination(sampler.options.device)
+        return sampler.order(), self._loader._read(destination), destination
 
     def __next__(self) -> Any:
-        share, batches, destination = self._started
-        turns, unit = (
-            (1, "batches") if isinstance(share.scheme, Pools) else (self._batch_size, "samples")
-        )
+        order, batches, destination = self._started
         self._steps += 1  # a batch that raises is passed over if the caller goes on
         try:
             batch = next(batches)
@@ -151,17 +138,67 @@ class _Batches(Iterator[Any]):
             self._steps -= isinstance(batches, ReadAhead)  # whose batch is still to come
             raise
         except StopIteration as error:
-            left = len(share) - (self._steps - 1) * turns
-            if left >= (turns if self._drop_last else 1):
+            left = len(order) - (self._steps - 1) * self._per_step
+            if left >= (self._per_step if order.drop_last else 1):
                 raise RuntimeError(
-                    f"StopIteration was raised by the dataset or collate_fn, with {left} {unit} "
-                    "of the epoch to come"
+                    f"StopIteration was raised by the dataset or collate_fn, with {left} "
+                    f"{'batches' if self._counts_batches else 'samples'} of the epoch to come"
                 ) from error
-            self._progress.advance(share, share.end)
+            self._sampler.advance(order, order.end)
             raise
-        batch = destination.move(batch)
-        self._progress.advance(share, share.after(self._steps, turns))
+        if self._sampler.options.device is not None:
+            batch = destination.move(batch)
+        self._sampler.advance(order, order.after(self._steps, self._per_step))
         return batch
+
+
+# Torch hands a dataset nothing but numbers, and the dataset may be anyone's. So each way of reading
+# lends it the batch's seeds.
+
+
+def _seeds(batch_sampler: Any) -> Iterator[Seeds]:
+    sampler: LoaderSampler = batch_sampler.sampler
+    return sampler.order().seeds(sampler.seed, batch_sampler.batch_size)
+
+
+def _next_with(batches: Iterator[Any], seeds: Seeds) -> Any:
+    with lending(seeds):
+        return next(batches)
+
+
+def _read_batch(dataset: Any, collate_fn: Any, pin: Any, numbers: list[int], seeds: Seeds) -> Any:
+    with lending(seeds):
+        read_all = getattr(dataset, "__getitems__", None)
+        batch = collate_fn(read_all(numbers) if read_all else [dataset[n] for n in numbers])
+    return pin(batch) if pin else batch
+
+
+class _ForWorkers:
+    """A batch sampler's batches, each with its seeds."""
+
+    def __init__(self, batch_sampler: Any) -> None:
+        self._batches = batch_sampler
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator["_SeededBatch"]:
+        return map(_SeededBatch, self._batches, _seeds(self._batches))
+
+
+class _SeededBatch(NamedTuple):
+    """A worker runs nothing of ours before it reads, except to unpickle the batch's numbers."""
+
+    numbers: list[int]
+    seeds: Seeds
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, tuple(self)
+
+
+def _received(numbers: list[int], seeds: Seeds) -> list[int]:
+    LENT_SEEDS.set(seeds)
+    return numbers
 
 
 @overload
@@ -208,58 +245,59 @@ def make_loader(
         threads: Read and decode ahead in this many threads, in place of workers.
         device: Deliver batches there. To CUDA they go through pinned memory, on their own stream.
     """
-    _check_options(options)
-    options["num_workers"] = num_workers
-    delivery = take_delivery(threads, device, options)
-    options["collate_fn"] = options.get("collate_fn") or collate
-    batch_size = positive("batch_size", batch_size)
-    scheme_options = SchemeOptions(
+    options |= {"num_workers": num_workers, "collate_fn": options.get("collate_fn") or collate}
+    threads = 0 if threads in (None, 0) and threads is not False else positive("threads", threads)
+    _check_stock_options(options, threads)
+    ahead = options.pop("prefetch_factor", None) if threads else None
+    own = LoaderOptions(
+        batch_size=positive("batch_size", batch_size),
+        shuffle=shuffle,
+        seed=seed,
+        drop_last=drop_last,
+        pad=pad,
+        window=window,
+        num_replicas=num_replicas,
+        rank=rank,
         weights=weights,
         bucket_by=bucket_by,
-        batch_limit=batch_limit,
-        batch_size=batch_size,
-        shuffle=shuffle,
-        drop_last=drop_last,
-        window=window,
+        limits=[] if batch_limit is None else parse_limits(batch_limit),
+        threads=threads,
+        depth=threads
+        * positive("prefetch_factor", _AHEAD_FOR_EACH_THREAD if ahead is None else ahead),
+        device=None if device is None else checked_device(device),
     )
-
-    def make(data: Any) -> ResumableLoader:
-        sampler = ShardSampler(
-            data,
-            num_replicas=num_replicas,
-            rank=rank,
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            pad=pad,
-            window=window,
-        )
-        sampler._delivery = delivery
-        batching: dict[str, Any]
-        if isinstance(follow_scheme(sampler, scheme_options), Pools):
-            batching = {"batch_sampler": PooledBatchSampler(sampler, batch_size, drop_last)}
-        else:
-            batching = {"sampler": sampler, "batch_size": batch_size, "drop_last": drop_last}
-        loader: ResumableLoader = ResumableLoader(data, **batching, **options)
-        # DataLoader takes no sampler beside a batch sampler, but Lightning looks for one there.
-        vars(loader)["sampler"] = sampler
-        if num_workers and _start_method(loader) != "fork":
-            own = [(name, getattr(loader, name)) for name in ("collate_fn", "worker_init_fn")]
-            check_picklable([*functions_of(data), *own])
-        return loader
-
+    if own.device is not None and own.device.type == "cuda":
+        options.setdefault("pin_memory", True)
     if isinstance(dataset, dict):
-        scheme_options.check_fit_for_several()
-        return {name: make(data) for name, data in dataset.items()}
-    return make(dataset)
+        own.check_fit_for_several()
+        return {name: _loader(data, own, options) for name, data in dataset.items()}
+    return _loader(dataset, own, options)
+
+
+def _loader(dataset: Any, own: LoaderOptions, stock: Mapping[str, Any]) -> ResumableLoader:
+    sampler = LoaderSampler(dataset, own)
+    batching: dict[str, Any]
+    if isinstance(sampler.items, Buckets):
+        batching = {"batch_sampler": BucketBatchSampler(sampler, own.batch_size, own.drop_last)}
+    else:
+        batching = {"sampler": sampler, "batch_size": own.batch_size, "drop_last": own.drop_last}
+    loader: ResumableLoader = ResumableLoader(dataset, **batching, **stock)
+    # DataLoader takes no sampler beside a batch sampler, but Lightning looks for one there.
+    vars(loader)["sampler"] = sampler
+    if loader.num_workers and _start_method(loader) != "fork":
+        given = [(name, getattr(loader, name)) for name in ("collate_fn", "worker_init_fn")]
+        check_picklable([*view_of(dataset).functions(), *given])
+    return loader
 
 
 def _is_called_by_lightning() -> bool:
-    """Whether the caller's caller is Lightning. Other loops run an epoch to its end."""
+    """Other loops run an epoch to its end, and nothing but the stack tells Lightning from them."""
     return str(sys._getframe(2).f_globals.get("__name__")).startswith(_LIGHTNING)
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
+def _check_stock_options(options: Mapping[str, Any], threads: int) -> None:
+    for name in filter(options.get, _FOR_WORKERS_ONLY if threads else ()):
+        raise ValueError(f"threads= takes the place of workers, so it cannot be used with {name}=")
     for name in ("sampler", "batch_sampler"):
         if name in options:
             raise TypeError(f"make_loader brings its own sampler; for {name}=, use a DataLoader")

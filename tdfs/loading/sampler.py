@@ -9,24 +9,25 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from tdfs.data.any_dataset import identity, is_endless, shard_starts
-from tdfs.data.arguments import integer, positive
-from tdfs.data.batched_dataset import EpochIndex
-from tdfs.data.places import Places
-from tdfs.loading.delivery import Delivery
-from tdfs.loading.growth import check_growth
-from tdfs.loading.order import Share
-from tdfs.loading.pools import PooledBatch
-from tdfs.loading.schemes import Scheme, SchemeOptions
+from indexer import Integers
+from indexer.errors import QueryError
+from tdfs.arguments import integer, positive
+from tdfs.dataset.foreign import view_of
+from tdfs.dataset.view import EpochIndex
+from tdfs.loading.buckets import BucketBatch
+from tdfs.loading.options import LoaderOptions
+from tdfs.loading.order import Items, RankOrder
 from tdfs.loading.state import (
-    Bookmark,
     Position,
     Run,
+    check_growth,
     check_same_dataset,
     check_same_order,
     from_state,
     to_state,
 )
+
+_SAMPLER_OPTIONS = ("num_replicas", "rank", "shuffle", "seed", "drop_last", "pad", "window")
 
 
 # Lightning splits the data again unless the sampler is an instance of DistributedSampler.
@@ -43,11 +44,6 @@ class ShardSampler(DistributedSampler[int]):
         pad: Make them equal by repeating samples. False gives each sample exactly once.
         window: Keep each rank to its own shards, and shuffle within this many at a time.
     """
-
-    _scheme: Scheme | None = None
-    _scheme_options: SchemeOptions | None = None
-    _old_scheme: tuple[int, Scheme | None] | None = None  # for so many first samples
-    _delivery = Delivery()  # its loader's, kept here so that Lightning's copies of that have it too
 
     def __init__(
         self,
@@ -67,12 +63,12 @@ class ShardSampler(DistributedSampler[int]):
         self.shuffle, self.seed = bool(shuffle), integer("seed", seed)
         self.drop_last, self.pad = drop_last, pad
         self.window = None if window is None else positive("window", window)
-        self._shard_starts = None if window is None else shard_starts(dataset)
+        self._shard_starts = None if window is None else _shard_starts(dataset)
         self._replicas = None if num_replicas is None else positive("num_replicas", num_replicas)
         self._rank = None if rank is None else integer("rank", rank)
-        self._bookmark = Bookmark()
+        self._start = Position()  # of the next iteration
         if num_replicas is not None and rank is not None:
-            self._share(Position())  # a rank out of range is an error now
+            self._order(Position())  # a rank out of range is an error now
 
     # These are looked up at each use, because Lightning forms its group after loaders are made.
 
@@ -95,11 +91,11 @@ class ShardSampler(DistributedSampler[int]):
     @property
     def total_size(self) -> int:  # type: ignore[override]
         is_even = self.pad or self.drop_last
-        return len(self) * self.num_replicas if is_even else self._turns
+        return len(self) * self.num_replicas if is_even else self._length
 
     @property
     def epoch(self) -> int:
-        return self._bookmark.start.epoch
+        return self._start.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
@@ -107,25 +103,25 @@ class ShardSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next iteration gives."""
-        self._bookmark.set_epoch(integer("epoch", epoch), self._turns)
+        self._start = Position(integer("epoch", epoch))
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
-        return len(self._share(Position()))
+        return len(self._order(Position()))
 
     def __iter__(self) -> Iterator[int]:
         return _Indices(self)
 
-    def _share(self, start: Position) -> Share:
+    def _order(self, start: Position) -> RankOrder:
         replicas, rank = self.num_replicas, self.rank
         if not 0 <= rank < replicas:
             raise ValueError(f"rank must be from 0 to {replicas - 1}, not {rank}")
-        samples, scheme = start.old_samples or len(self.dataset), self._scheme_at(start)
+        samples, items = start.old_samples or len(self.dataset), self._items_at(start)
         starts = self._shard_starts
-        return Share(
+        return RankOrder(
             start=start,
-            length=samples if scheme is None else len(scheme),
-            scheme=scheme,
+            length=samples if items is None else len(items),
+            items=items,
             replicas=replicas,
             rank=rank,
             seed=self.seed if self.shuffle else None,
@@ -136,25 +132,22 @@ class ShardSampler(DistributedSampler[int]):
         )
 
     @property
-    def _turns(self) -> int:
-        return len(self.dataset if self._scheme is None else self._scheme)
+    def _length(self) -> int:
+        """The items of all ranks in a whole epoch."""
+        items = self._items_at(Position())
+        return len(self.dataset if items is None else items)
 
-    def _scheme_at(self, position: Position) -> Scheme | None:
-        """An epoch that began before the dataset grew ends under the scheme that it began with."""
-        old = position.old_samples
-        if old is None or self._scheme_options is None:
-            return self._scheme
-        if self._old_scheme is None or self._old_scheme[0] != old:
-            self._old_scheme = old, self._scheme_options.scheme(self.dataset, first=old)
-        return self._old_scheme[1]
+    def _items_at(self, position: Position) -> Items | None:
+        """None where an epoch has every sample once."""
+        return None
 
     @cached_property
     def _identity(self) -> str:
-        return identity(self.dataset)
+        return view_of(self.dataset).identity()
 
     def _run_at(self, position: Position) -> Run:
-        scheme = self._scheme_at(position)
-        terms = {} if scheme is None else scheme.terms
+        items = self._items_at(position)
+        terms = {} if items is None else items.terms
         return Run(self._identity, len(self.dataset), self.seed, self.shuffle, self.window, terms)
 
     def _save(self, position: Position) -> dict[str, Any]:
@@ -165,7 +158,7 @@ class ShardSampler(DistributedSampler[int]):
         if not allow_growth:
             check_same_dataset(saved, self._run_at(Position()))
         elif (saved.dataset, saved.samples) != (self._identity, len(self.dataset)):
-            check_growth(self.dataset, saved.dataset, saved.samples)
+            check_growth(saved, view_of(self.dataset))
             if position.delivered and saved.samples < len(self.dataset):
                 position = position._replace(old_samples=position.old_samples or saved.samples)
         if position.delivered:
@@ -174,14 +167,74 @@ class ShardSampler(DistributedSampler[int]):
         return position
 
 
-class PooledBatchSampler:
-    """The batch sampler over a ShardSampler whose turns are batches.
+class LoaderSampler(ShardSampler):
+    """A loader's sampler. It has the options and the position, so that Lightning's copies do too.
+
+    A sampler runs ahead by what workers prefetch, so the loader tells it what was delivered.
+
+    Attributes:
+        items: The draws or the batches of an epoch, under the options that ask for those.
+        attempts: How many iterations have begun where the next one will.
+    """
+
+    def __init__(self, dataset: Sized, options: LoaderOptions) -> None:
+        self.options = options
+        self.items: Items | None = None
+        super().__init__(dataset, **{name: getattr(options, name) for name in _SAMPLER_OPTIONS})
+        self.items = options.items(dataset)
+        self._old_items: tuple[int, Items | None] | None = None  # for so many first samples
+        self._move(Position())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Naming the current one keeps the position."""
+        epoch, start = integer("epoch", epoch), self._start
+        if self._is_restored and start.follows_end and epoch == start.epoch - 1:
+            # A script that saved during an epoch's last step enters that epoch again.
+            self._start = Position(epoch, self._length)
+        elif epoch != start.epoch:
+            self._move(Position(epoch))
+
+    def order(self) -> RankOrder:
+        """What an iteration that starts now will read."""
+        return self._order(self._start)
+
+    def advance(self, order: RankOrder, reached: Position) -> None:
+        """Notes how far an iteration has come, unless the position was set since it began."""
+        if order.start is not self._start:
+            return
+        if reached.epoch == order.start.epoch:
+            self._reached = reached
+        else:
+            self._move(reached)
+
+    def save(self) -> dict[str, Any]:
+        return self._save(self._reached)
+
+    def restore(self, state: Mapping[str, Any], *, allow_growth: bool) -> None:
+        self._move(self._restore(state, allow_growth=allow_growth), is_restored=True)
+
+    def _move(self, position: Position, *, is_restored: bool = False) -> None:
+        self._start = self._reached = position
+        self._is_restored, self.attempts = is_restored, 0
+
+    def _items_at(self, position: Position) -> Items | None:
+        """An epoch that began before the dataset grew ends with the items that it began with."""
+        old = position.old_samples
+        if old is None:
+            return self.items
+        if self._old_items is None or self._old_items[0] != old:
+            self._old_items = old, self.options.items(self.dataset, first=old)
+        return self._old_items[1]
+
+
+class BucketBatchSampler:
+    """The batch sampler over a sampler whose items are batches.
 
     Its arguments are those of torch's BatchSampler, because Lightning makes copies with them.
     """
 
-    def __init__(self, sampler: ShardSampler, batch_size: int, drop_last: bool) -> None:
-        if not isinstance(sampler, ShardSampler):
+    def __init__(self, sampler: LoaderSampler, batch_size: int, drop_last: bool) -> None:
+        if not isinstance(sampler, LoaderSampler):
             raise ValueError(
                 "a loader with bucket_by= or batch_limit= cannot take another sampler. In place of "
                 "Lightning's overfit_batches, use shuffle=False and limit_train_batches"
@@ -191,43 +244,8 @@ class PooledBatchSampler:
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Iterator[PooledBatch]:
-        return self.sampler._share(self.sampler._bookmark.start).batches()
-
-
-def follow_scheme(sampler: ShardSampler, options: SchemeOptions) -> Scheme | None:
-    """Have a new sampler deal out the turns of the scheme that the options ask for."""
-    sampler._scheme_options, sampler._scheme = options, options.scheme(sampler.dataset)
-    return sampler._scheme
-
-
-class Progress:
-    """What a loader tells its sampler and asks of it.
-
-    The sampler runs ahead by what workers prefetch, so only a loader knows what was delivered.
-    """
-
-    def __init__(self, sampler: ShardSampler) -> None:
-        self._sampler, self._bookmark = sampler, sampler._bookmark
-
-    def begin(self) -> tuple[Share, int]:
-        """What an iteration that starts now will read, and how many have started there."""
-        self._bookmark.attempts += 1
-        return self._sampler._share(self._bookmark.start), self._bookmark.attempts
-
-    def places(self, batch_size: int) -> Iterator[Places]:
-        """Those of each batch of an iteration that starts now."""
-        return self._sampler._share(self._bookmark.start).places(self._sampler.seed, batch_size)
-
-    def advance(self, share: Share, reached: Position) -> None:
-        self._bookmark.advance(share.start, reached)
-
-    def save(self) -> dict[str, Any]:
-        return self._sampler._save(self._bookmark.reached)
-
-    def restore(self, state: Mapping[str, Any], *, allow_growth: bool) -> None:
-        position = self._sampler._restore(state, allow_growth=allow_growth)
-        self._bookmark.move(position, is_restored=True)
+    def __iter__(self) -> Iterator[BucketBatch]:
+        return self.sampler.order().batches()
 
 
 class _Indices(Iterator[int]):
@@ -235,27 +253,41 @@ class _Indices(Iterator[int]):
 
     def __init__(self, sampler: ShardSampler) -> None:
         self._sampler = sampler
-        self._begin(sampler._bookmark.start)
+        self._begin(sampler._start)
 
     def __next__(self) -> int:
         self._taken += 1  # also at the end, which a rank with one sample fewer meets early
         return next(self._indices)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._sampler._save(self._share.after(self._taken))
+        return self._sampler._save(self._order.after(self._taken))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         position = self._sampler._restore(state)
         self._sampler.set_epoch(position.epoch)
         if position.follows_end:  # this iteration is over, and the next is the new epoch
-            position = Position(position.epoch - 1, self._sampler._turns)
+            position = Position(position.epoch - 1, self._sampler._length)
         self._begin(position)
 
     def _begin(self, start: Position) -> None:
-        self._share, self._taken = self._sampler._share(start), 0
-        self._indices = iter(self._share)
-        if start.epoch and is_endless(self._sampler.dataset):
+        self._order, self._taken = self._sampler._order(start), 0
+        self._indices = iter(self._order)
+        if start.epoch and view_of(self._sampler.dataset).is_endless:
             self._indices = map(EpochIndex, self._indices, repeat(start.epoch))
+
+
+def _shard_starts(dataset: Any) -> Integers:
+    """The position of each shard's first sample, and then the length."""
+    table = view_of(dataset).table
+    if table is None:
+        raise ValueError(
+            "window= needs an IndexedShardDataset or a view of one, whose samples are in shard "
+            f"order; {view_of(dataset)!r} is neither"
+        )
+    starts = table.shard_starts()
+    if starts[-1] != len(dataset):
+        raise QueryError(f"window= cannot be used: {dataset!r} has a length unlike its index's")
+    return starts
 
 
 def _has_group() -> bool:

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from indexer import CheckpointError
+from indexer.errors import CheckpointError
+from tdfs.views.base import View
 
 # A state has these only where they apply, so that of a plain loader stays as it was released.
 _OPTIONAL: dict[str, Any] = {"terms": {}, "old_samples": None}
+_POSITION_KEYS = ("epoch", "delivered", "legs", "follows_end", "old_samples")
 
 
-class Leg(NamedTuple):
+class Stage(NamedTuple):
     """A part of an epoch that was read with one world size."""
 
     start: int
@@ -21,44 +23,16 @@ class Position(NamedTuple):
     """How far all ranks together have come."""
 
     epoch: int = 0
-    delivered: int = 0  # turns, to all ranks together, without padding
-    legs: tuple[Leg, ...] = ()  # kept only where the order depends on them
+    delivered: int = 0  # items, to all ranks together, without padding
+    stages: tuple[Stage, ...] = ()  # kept only where the order depends on them
     follows_end: bool = False  # it was reached by finishing the epoch before
     old_samples: int | None = None  # all that this epoch covers, if the dataset has grown since
 
-    def legs_on(self, replicas: int) -> tuple[Leg, ...]:
-        """The epoch's legs, if it goes on from here with this world size."""
-        if self.legs and self.legs[-1].replicas == replicas:
-            return self.legs
-        return (*self.legs, Leg(self.delivered, replicas))
-
-
-class Bookmark:
-    """`start` is where the next iteration begins, and `reached` what a checkpoint says."""
-
-    def __init__(self) -> None:
-        self.move(Position())
-
-    def move(self, position: Position, *, is_restored: bool = False) -> None:
-        self.start = self.reached = position
-        self._is_restored = is_restored
-        self.attempts = 0  # iterations that have begun at `start`
-
-    def set_epoch(self, epoch: int, length: int) -> None:
-        if self._is_restored and self.start.follows_end and epoch == self.start.epoch - 1:
-            # A script that saved during an epoch's last step enters that epoch again.
-            self.start = Position(epoch, length)
-        elif epoch != self.start.epoch:
-            self.move(Position(epoch))
-
-    def advance(self, start: Position, reached: Position) -> None:
-        """Note how far an iteration has come, unless the bookmark has moved since its `start`."""
-        if start is not self.start:
-            return
-        if reached.epoch == start.epoch:
-            self.reached = reached
-        else:
-            self.move(reached)
+    def stages_on(self, replicas: int) -> tuple[Stage, ...]:
+        """The epoch's stages, if it goes on from here with this world size."""
+        if self.stages and self.stages[-1].replicas == replicas:
+            return self.stages
+        return (*self.stages, Stage(self.delivered, replicas))
 
 
 class Run(NamedTuple):
@@ -69,12 +43,12 @@ class Run(NamedTuple):
     seed: int
     shuffle: bool
     window: int | None
-    terms: Mapping[str, Any]  # those of the scheme. The plain epoch has none
+    terms: Mapping[str, Any]  # those of weights or buckets
 
 
 def to_state(run: Run, position: Position) -> dict[str, Any]:
-    state = {**run._asdict(), **position._asdict(), "legs": list(map(list, position.legs))}
-    state["terms"] = deepcopy(run.terms)
+    state = {**run._asdict(), **dict(zip(_POSITION_KEYS, position, strict=True))}
+    state |= {"legs": list(map(list, position.stages)), "terms": deepcopy(run.terms)}
     return {name: value for name, value in state.items() if value or name not in _OPTIONAL}
 
 
@@ -86,6 +60,28 @@ def check_same_dataset(saved: Run, run: Run) -> None:
             "shards, filters, split and mix, or start an epoch afresh with set_epoch. If shards "
             "have only been added, pass allow_growth=True."
         )
+
+
+def check_growth(saved: Run, view: View) -> None:
+    """Whether a dataset is the saved one with more samples after its last."""
+    if len(view) < saved.samples:
+        cause = f"this one has only {len(view)}"
+    elif (identities := view.earlier_identities(saved.samples)) is None:
+        raise CheckpointError(
+            f"allow_growth cannot tell which samples of {view!r} are new. It needs an "
+            "IndexedShardDataset, or a view of one that keeps its samples in their order, indexed "
+            "with `--order arrival`."
+        )
+    elif saved.dataset not in identities:
+        cause = f"they are not the first {saved.samples} of this one's {len(view)}"
+    else:
+        return
+    raise CheckpointError(
+        f"the loader's state is for a dataset of {saved.samples} samples, and {cause}. "
+        "allow_growth needs the old shards unchanged, the same of their samples kept by each "
+        "filter and split, a join's right side unchanged, and all new samples after the old. If "
+        "new shards sort among the old ones, index with `--order arrival`, which puts them last."
+    )
 
 
 def check_same_order(saved: Run, run: Run) -> None:
@@ -115,8 +111,8 @@ def from_state(state: Mapping[str, Any]) -> tuple[Run, Position]:
     try:
         state = {**_OPTIONAL, **state}
         run = Run(*(state[name] for name in Run._fields))
-        position = Position(*(state[name] for name in Position._fields))
-        position = position._replace(legs=tuple(Leg(*leg) for leg in position.legs))
+        position = Position(*(state[name] for name in _POSITION_KEYS))
+        position = position._replace(stages=tuple(Stage(*stage) for stage in position.stages))
     except KeyError as error:
         raise CheckpointError(f"not the state of a tdfs loader: it has no {error}") from None
     except TypeError:
@@ -127,8 +123,8 @@ def from_state(state: Mapping[str, Any]) -> tuple[Run, Position]:
 
 
 def _is_possible(run: Run, position: Position) -> bool:
-    starts = [*(leg.start for leg in position.legs), position.delivered]
-    replicas = [leg.replicas for leg in position.legs]
+    starts = [*(stage.start for stage in position.stages), position.delivered]
+    replicas = [stage.replicas for stage in position.stages]
     covered = run.samples if position.old_samples is None else position.old_samples
     counts = (run.seed, run.samples, covered, position.epoch, *starts, *replicas)
     return (

@@ -35,7 +35,7 @@ def has_episodes(catalog: Catalog) -> bool:
 
 
 def list_episodes(index: Index) -> EpisodeList:
-    from tdfs.data.dataset import IndexedShardDataset  # torch takes seconds to load
+    from tdfs.dataset.dataset import IndexedShardDataset  # torch takes seconds to load
 
     by = None if _is_marked(open_shards(index).catalog) else "shard"
     scope = IndexedShardDataset(index).episodes(by=by)._scope

@@ -12,10 +12,8 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from indexer.schema import Field, Kind
 from tdfs import DecodeError, IndexedShardDataset, TdfsError
-from tdfs.decoding.fields import Decoder
-from tests.support.shards import write_tar
+from tests.support.shards import one_mds_value, write_tar
 
 NUMBERS = np.arange(12, dtype=np.uint8).reshape(3, 4)
 
@@ -65,12 +63,12 @@ def test_a_name_is_for_its_field_alone(tmp_path):
     assert sample["bin"].mode == "P"
 
 
-def test_the_images_of_mds():
-    field = Field(("x",), Kind.MDS, "pil")
+def test_the_images_of_mds(tmp_path):
     raw = struct.pack("<III", 4, 3, 1) + b"P" + NUMBERS.tobytes()
-    stored, pil = (Decoder({"x": n}, False).for_field(field, ("x",)) for n in ("stored", "pil"))
-    assert stored.parse(raw).tolist() == [NUMBERS.tolist()]
-    assert pil.parse(raw).size == (4, 3)
+    folder = one_mds_value(tmp_path, "pil", raw)
+    stored, pil = (IndexedShardDataset(folder, decode={"x": n})[0]["x"] for n in ("stored", "pil"))
+    assert stored.tolist() == [NUMBERS.tolist()]
+    assert pil.size == (4, 3)
 
 
 def test_json_lines(decoded):

@@ -143,7 +143,7 @@ def test_anything_but_growth_is_refused(shards, stages, tmp_path):
         (old, IndexedShardDataset([shards[0], shards[3], shards[1]]), "not the first 64"),
         (old, IndexedShardDataset([shards[0], tmp_path / "other.tar", shards[3]]), "not the first"),
         (old.where("row < 5"), stages[3].where("row BETWEEN 1 AND 5"), "not the first 10"),
-        (mix([old]), mix([stages[3]]), "which samples of this Mix are new"),
+        (mix([old]), mix([stages[3]]), "which samples of mix.* are new"),
     ]:
         loader = make_loader(after, batch_size=3)
         with pytest.raises(CheckpointError, match=f"{message}.*--order arrival"):

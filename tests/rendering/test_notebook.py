@@ -123,7 +123,7 @@ def test_a_heavy_sample_is_shown_as_it_is_stored(tmp_path, side):
 
 
 def test_a_heavy_episode_is_shown_from_some_of_its_steps(folder, monkeypatch):
-    monkeypatch.setattr("tdfs.data.notebook.MOST_READ_BYTES", 28 * 3 * 16 * 16)
+    monkeypatch.setattr("tdfs.dataset.notebook.MOST_READ_BYTES", 28 * 3 * 16 * 16)
     html = IndexedShardDataset(write_episodes(folder / "a.tdz")).episodes()._repr_html_()
     assert html.count("shown as it is stored") == 1
     assert [picture[0, 0, 0] for picture in pictures_in(html)] == [0, 30, 50]

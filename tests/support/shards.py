@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import struct
 import tarfile
 import zipfile
 from pathlib import Path
@@ -118,6 +119,19 @@ CHANGES = {
     "overwritten": lambda path: overwrite(path, 1536, b"!"),
     "overwritten, time kept": lambda path: overwrite(path, 1536, b"!", keep_time=True),
 }
+
+
+def one_mds_value(folder, encoding, raw):
+    """An MDS dataset of one sample, whose column `x` holds these bytes."""
+    sample = len(raw).to_bytes(4, "little") + raw
+    shard = struct.pack("<III", 1, 12, 12 + len(sample)) + sample
+    folder.mkdir(exist_ok=True)
+    (folder / "shard.00000.mds").write_bytes(shard)
+    entry = {"format": "mds", "version": 2, "samples": 1, "compression": None, "zip_data": None}
+    entry |= {"column_names": ["x"], "column_encodings": [encoding], "column_sizes": [None]}
+    entry["raw_data"] = {"basename": "shard.00000.mds", "bytes": len(shard), "hashes": {}}
+    (folder / "index.json").write_text(json.dumps({"version": 2, "shards": [entry]}))
+    return folder
 
 
 def copy_case(name, to):

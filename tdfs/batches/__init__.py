@@ -1,0 +1,1 @@
+"""From a `Batch` of columns to what a user gets: samples, or one TensorDict or dict."""

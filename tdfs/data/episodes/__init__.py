@@ -1,1 +1,0 @@
-"""Rollouts as steps, episodes and slices, and as a TorchRL storage."""

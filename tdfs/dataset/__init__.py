@@ -1,0 +1,1 @@
+"""The datasets that users hold. Each is a view, with the methods that make others."""

@@ -1,0 +1,146 @@
+"""`IndexedShardDataset`: shards as a map-style dataset."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from indexer import Batch, Fields, Index, Integers, StorageOptions
+from indexer import Source as ShardSource
+from indexer.errors import QueryError, TdfsWarning
+from tdfs.batches.samples import batch_of
+from tdfs.dataset.view import DatasetView
+from tdfs.decoding.fields import Decode
+from tdfs.decoding.seeds import Seeds, lending
+from tdfs.views.base import Request, View, ViewSchema
+from tdfs.views.map import Transform
+from tdfs.views.source import Source
+
+
+class IndexedShardDataset(DatasetView):
+    """The samples of some shards, as TensorDicts or dicts, in any order.
+
+    Args:
+        index: An `Index`, an index file, or shards to index.
+        fields: The fields, nested keys or subtrees to read. All by default.
+        decode: True for tensors, text and parsed JSON; "pil" to leave images as Pillow images;
+            False to leave tar and MDS fields as bytes; or, by field or extension, functions of
+            bytes and the names of decoders, such as "audio".
+        nested: Turn the dots in field names into nesting.
+        as_dict: Give dicts of tensors and Python values, in place of TensorDicts.
+        transform: Applied to each decoded sample, before collation.
+        allow_pickle: Unpickle fields that need it, which can run any code.
+        labels: "folder", "shard" or a column's name. Adds `label`, the place in `classes` of a
+            sample's folder, shard or value.
+        root: The folder that the shards are in now, if they have moved without the index.
+        storage_options: Credentials and settings for the store behind a URL.
+    """
+
+    def __init__(
+        self,
+        index: ShardSource | Index,
+        *,
+        fields: Fields | None = None,
+        decode: Decode = True,
+        nested: bool = False,
+        as_dict: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        allow_pickle: bool = False,
+        labels: str | None = None,
+        root: str | os.PathLike[str] | None = None,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be callable, not {transform!r}")
+        if not isinstance(labels, str | None):
+            raise ValueError(f"labels must be 'folder', 'shard' or a column's name, not {labels!r}")
+        self.transform = transform
+        self.index = Index(index, root=root, storage_options=storage_options)
+        self._stored = Source(
+            self.index,
+            fields=fields,
+            decode=decode,
+            nested=nested,
+            as_dict=as_dict,
+            allow_pickle=allow_pickle,
+            labels=labels,
+        )
+        # This makes an unknown field or decoder an error now, and not in a worker.
+        if unused := self._stored.decoding.unused_names():
+            message = f"{self.index.path}: decode= names no field or extension: {', '.join(unused)}"
+            warnings.warn(message, TdfsWarning, stacklevel=2)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.index.path)!r}, samples={len(self)})"
+
+    @property
+    def _view(self) -> View:  # type: ignore[override]
+        """Made at each use, because `transform` may be assigned at any time."""
+        return self._stored if self.transform is None else Transform(self._stored, self.transform)
+
+    @property
+    def _parent(self) -> View:
+        return _ThroughDataset(self)
+
+    def _refreshed(self, latest: Callable[[Index], Index]) -> Self:
+        new = copy.copy(self)
+        new._stored = self._stored.refreshed(latest)
+        new.index = new._stored.table.index
+        before: list[Any] = []
+        after: list[Any] = []
+        with suppress(QueryError):  # which is for whoever asks for the classes
+            before, after = self._stored.classes or [], new._stored.classes or []
+        if vars(new).get("classes") == before:  # as cached, and not a subclass's own
+            del new.classes
+        if after[: len(before)] != before:
+            message = "the classes have changed, and so have the labels' numbers"
+            warnings.warn(f"{self.index.path}: {message}", TdfsWarning, stacklevel=3)
+        return new
+
+
+class _ThroughDataset(View):
+    """Reads with the dataset's `transform` as it is now, and with a subclass's `__getitem__`."""
+
+    def __init__(self, dataset: IndexedShardDataset) -> None:
+        self._dataset, self.table = dataset, dataset._stored.table
+        self._is_overridden = type(dataset).__getitem__ is not DatasetView.__getitem__
+
+    @property
+    def parents(self) -> tuple[View, ...]:  # type: ignore[override]
+        return (self._dataset._view,)
+
+    def __repr__(self) -> str:
+        return repr(self._dataset)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    @property
+    def schema(self) -> ViewSchema | None:
+        return None if self._is_overridden else self.parent.schema
+
+    def take(self, request: Request) -> Batch:
+        if not self._is_overridden:
+            return self.parent.take(request)
+        with lending(request.seeds):
+            return batch_of(self._dataset[number] for number in request.numbers.tolist())
+
+    def take_one(self, number: int, seeds: Seeds | None) -> Any:
+        if self._is_overridden:
+            return super().take_one(number, seeds)
+        return self._dataset._view.take_one(number, seeds)
+
+    def take_steps(self, request: Request, places: Integers) -> Batch | None:
+        return None if self._is_overridden else self.parent.take_steps(request, places)
+
+    def refreshed(self, latest: Callable[[Index], Index]) -> View:
+        return _ThroughDataset(self._dataset._refreshed(latest))
+
+    @property
+    def classes(self) -> list[Any] | None:
+        return getattr(self._dataset, "classes", None)

@@ -1,0 +1,133 @@
+"""`mix`, and views of the datasets that it and a loader take, which may be torch's or a user's."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
+
+from indexer import Batch, Index
+from tdfs.arguments import NamedFunction
+from tdfs.batches.collate import SampleList
+from tdfs.batches.samples import batch_of
+from tdfs.dataset.view import DatasetView
+from tdfs.decoding.seeds import lending
+from tdfs.views.base import Origin, Request, View, blame, cannot_refresh
+from tdfs.views.mix import Mix
+from tdfs.views.table import digest
+
+
+def mix(
+    datasets: Iterable[Any],
+    *,
+    weights: Iterable[float] | None = None,
+    length: int | None = None,
+    seed: int = 0,
+) -> DatasetView:
+    """A map-style dataset that draws from each of `datasets` in proportion to its weight.
+
+    No sample of a source comes again until all the others have, and each epoch goes on where
+    the one before stopped. `weights` are the sources' lengths by default, and `length`, the size
+    of an epoch, their sum.
+    """
+    if isinstance(datasets, DatasetView | Mapping | str):
+        raise TypeError(f"mix takes a list of datasets, not a {type(datasets).__name__}")
+    sources = list(datasets)
+    for source in sources:
+        is_map_style = isinstance(source, Sized) and hasattr(source, "__getitem__")
+        if not is_map_style or isinstance(source, str | IterableDataset):
+            raise TypeError(f"mix takes map-style datasets, not {source!r:.80}")
+    return DatasetView(Mix(list(map(view_of, sources)), weights, length, seed))
+
+
+def view_of(dataset: Any) -> View:
+    if isinstance(dataset, DatasetView):
+        return dataset._parent
+    if isinstance(dataset, Subset):
+        return _Subset(dataset)
+    return _Concatenation(dataset) if isinstance(dataset, ConcatDataset) else _Foreign(dataset)
+
+
+class _Foreign(View):
+    """Nothing is known of it but its length, and a refresh leaves it as it is."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __repr__(self) -> str:
+        return f"a {type(self._dataset).__name__}"
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    @property
+    def schema(self) -> None:
+        return None
+
+    def take(self, request: Request) -> Batch:
+        dataset, numbers = self._dataset, request.numbers.tolist()
+        with lending(request.seeds):
+            # A wrapper's `__getattr__` would give the method of what it wraps.
+            if not getattr(type(dataset), "__getitems__", None):
+                return batch_of(dataset[number] for number in numbers)
+            try:
+                samples = dataset.__getitems__(numbers)
+            except StopIteration as error:
+                blame(error, f"in {type(dataset).__name__}.__getitems__")
+        return (isinstance(samples, SampleList) and samples.unchanged_batch()) or batch_of(samples)
+
+    def refreshed(self, latest: Callable[[Index], Index]) -> View:
+        return self
+
+    def origins(self, number: int) -> list[Origin]:
+        raise TypeError(f"the sample is from {self!r}, which has no shards")
+
+    def functions(self) -> list[NamedFunction]:
+        return []
+
+    @property
+    def classes(self) -> list[Any] | None:
+        return getattr(self._dataset, "classes", None)
+
+    def identity(self) -> str:
+        return digest(len(self))
+
+    def earlier_identities(self, length: int) -> Iterable[str] | None:
+        return [digest(length)]
+
+
+class _Subset(_Foreign):
+    def refreshed(self, latest: Callable[[Index], Index]) -> View:
+        if isinstance(self._dataset.dataset, DatasetView):
+            raise cannot_refresh(self._dataset.dataset, "a Subset of it", "numbers")
+        return self
+
+    def identity(self) -> str:
+        indices = np.asarray(self._dataset.indices, "<i8").tobytes()
+        return digest(view_of(self._dataset.dataset).identity(), indices)
+
+    def earlier_identities(self, length: int) -> Iterable[str] | None:
+        return View.earlier_identities(self, length)
+
+
+class _Concatenation(_Foreign):
+    def refreshed(self, latest: Callable[[Index], Index]) -> View:
+        if type(self._dataset) is not ConcatDataset:
+            return self
+        parts = (view_of(part).refreshed(latest) for part in self._dataset.datasets)
+        datasets = [p._dataset if isinstance(p, _Foreign) else DatasetView(p) for p in parts]
+        return _Concatenation(ConcatDataset(datasets))
+
+    def identity(self) -> str:
+        return digest(*(view_of(part).identity() for part in self._dataset.datasets))
+
+    def earlier_identities(self, length: int) -> Iterator[str]:
+        """What was then its last part may have grown, and more parts may follow."""
+        parts: Sequence[View] = list(map(view_of, self._dataset.datasets))
+        bounds, before = pairwise([0, *self._dataset.cumulative_sizes]), list[str]()
+        for part, (start, end) in zip(parts, bounds, strict=True):
+            if start <= length <= end:
+                lasts = part.earlier_identities(length - start) or ()
+                yield from (digest(*before, last) for last in lasts)
+            before.append(part.identity())

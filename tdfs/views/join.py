@@ -1,0 +1,230 @@
+"""`join` and `with_columns`: more fields for each sample. They never replace one that it has."""
+
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from indexer import KEY_FIELD, Batch, Column, Field, FieldName, Integers, Kind, Subset
+from indexer.errors import QueryError, TdfsWarning
+from tdfs.batches.columns import Name, extended, placed, with_fields
+from tdfs.decoding.tensors import is_numeric, to_tensor
+from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema, cannot_refresh
+from tdfs.views.filter import Filter
+from tdfs.views.on_error import strictest
+from tdfs.views.table import Array, ArrayColumn, Table, TableColumn
+
+_NO_PARTNER = -1
+_USE_A_PREFIX = "rename the right side's with prefix="
+_USE_A_KEYWORD = "give the new one another name, as in with_columns(other='column')"
+
+
+def join(left: View, right: View, how: str, prefix: str) -> View:
+    if how not in ("inner", "left"):
+        raise ValueError(f"how must be 'inner' or 'left', not {how!r}")
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be text, not {prefix!r}")
+    joined = Join(left, right, prefix, needs_partners=how == "inner")
+    return Filter(joined, _with_partners) if how == "inner" else joined
+
+
+class Join(View):
+    """Each sample with the fields of the one that has its key on the right, if there is one."""
+
+    name = "join"
+    table: Table
+
+    def __init__(self, left: View, right: View, prefix: str, needs_partners: bool) -> None:
+        super().__init__(left)
+        self.parents, self._prefix, self._needs_partners = (left, right), prefix, needs_partners
+        self.is_batchwise |= right.is_batchwise
+        self.fills = {**left.fills, **{prefix + name: v for name, v in right.fills.items()}}
+        self.on_error = strictest(self.parents, "join")
+        own, other = left.table_for("join"), right.table_for("join")
+        for table in (own, other):
+            table.check_has_keys("join")
+        self.check_new_fields(map(self._prefixed, right.schema or ()), _USE_A_PREFIX)
+
+        # For each sample of the whole left index, its partner's position on the right.
+        self._partners = own.snapshot.columns.partners(
+            own.subset, other.snapshot.columns, other.subset
+        )
+        if len(own) and (self._partners == _NO_PARTNER).all():
+            self._report_no_partners(own, other)
+        columns = {
+            prefix + name: _PartnerColumn(other, other.column(name), self._partners)
+            for name in other.column_names()
+        }
+        self.table = replace(own, joined=(*own.joined, right.identity())).with_columns(columns)
+
+    @property
+    def schema(self) -> ViewSchema | None:
+        left, right = (parent.schema for parent in self.parents)
+        if left is None or right is None:
+            return None
+        return {**left, **{self._prefixed(name): info for name, info in right.items()}}
+
+    def take(self, request: Request) -> Batch:
+        left, right = self.parents
+        batch = left.take(request)
+        partners = self._partners.take(self.table.numbers(request.numbers)).astype(np.int64)
+        positions = np.flatnonzero(partners != _NO_PARTNER)
+        if not len(positions):
+            return batch
+        # The left side has just been read, and a partner shares its sample's crop.
+        seeds = request.seeds and request.seeds.last(len(batch)).only(positions.tolist())
+        fields = request.fields
+        if fields is not None:
+            fields = frozenset(n for n in right.schema or () if self._prefixed(n) in fields)
+        others = right.take(Request(partners[positions], seeds, fields, request.one_by_one))
+        with self.naming_misfits(request.numbers[positions]):
+            others = with_fields(others)
+        columns = [
+            column._replace(field=column.field._replace(path=self._prefixed(column.field.path)))
+            for column in (
+                others.columns if len(others) == len(batch) else placed(others, positions)
+            )
+            if column.field.path[:1] not in ((), (KEY_FIELD,))
+        ]
+        with self.naming_misfits(request.numbers):
+            return extended(batch, columns, _USE_A_PREFIX)
+
+    def over(self, *parents: View) -> View:
+        return Join(parents[0], parents[1], self._prefix, self._needs_partners)
+
+    def origins(self, number: int) -> list[Origin]:
+        left, right = self.parents
+        partner = self._partners.item(self.table.numbers(np.array([number])).item())
+        return left.origins(number) + ([] if partner == _NO_PARTNER else right.origins(partner))
+
+    def having(self, names: Sequence[Name]) -> Subset | None:
+        left, right = self.parents
+        paths = [(name,) if isinstance(name, str) else name for name in names]
+        theirs = [
+            (top.removeprefix(self._prefix), *rest) if rest else top.removeprefix(self._prefix)
+            for top, *rest in paths
+            if top.startswith(self._prefix)
+        ]
+        found = []
+        if theirs:
+            with suppress(QueryError):
+                found.append(self.with_partners(right.having(theirs)))
+        with suppress(*([QueryError] if found else [])):
+            if (own := left.having(names)) is None:
+                return None
+            found.append(own)
+        return reduce(operator.or_, found)
+
+    def with_partners(self, among: Subset | None = None) -> Subset:
+        """The samples that have a partner, or that have one among these of the right index."""
+        mask = self._partners != _NO_PARTNER
+        if among is not None:
+            partners = self._partners[mask].astype(np.int64)
+            mask[mask] = among.holds(self.parents[1].table_for("join").numbers(partners))
+        return Subset.of_mask(mask)
+
+    def _prefixed(self, path: tuple[Any, ...]) -> FieldName:
+        return (f"{self._prefix}{path[0]}", *path[1:])
+
+    def _report_no_partners(self, own: Table, other: Table) -> None:
+        def first_key(table: Table) -> str:
+            return table.snapshot.locate(table.numbers(np.zeros(1, np.int64))[0]).key
+
+        others = f"like {first_key(other)!r}" if len(other) else "absent, since it is empty"
+        message = (
+            f"{own.index.path}: no sample has a partner in {other.index.path}. The keys "
+            f"are like {first_key(own)!r} on the left, and on the right {others}"
+        )
+        if self._needs_partners:
+            raise QueryError(message)
+        warnings.warn(message, TdfsWarning, stacklevel=5)
+
+
+def _with_partners(view: Any) -> Table:
+    joined: Join = view
+    return joined.table.within(joined.with_partners())
+
+
+@dataclass(frozen=True, eq=False)
+class _PartnerColumn(TableColumn):
+    right: Table
+    column: TableColumn
+    partners: Array
+
+    @property
+    def is_built_in(self) -> bool:  # type: ignore[override]
+        return self.column.is_built_in
+
+    def at(self, numbers: Integers) -> Array:
+        partners = self.partners[numbers].astype(np.int64)
+        values, found = np.full(len(numbers), None, object), partners != _NO_PARTNER
+        values[found] = self.column.at(self.right.numbers(partners[found]))
+        return values
+
+    def array(self, table: Table) -> Array:
+        values, partners = self.column.array(self.right), self.partners[table.numbers()]
+        if (partners == _NO_PARTNER).any():  # which is then the place of the last value
+            missing = np.array([np.nan] if values.dtype.kind in "biuf" else [None])
+            values = np.concatenate([values, missing])
+        return values.take(partners)
+
+    def holds_text(self) -> bool:
+        return self.column.holds_text()
+
+
+class WithColumns(View):
+    """Columns as fields. Each of `given` is the name of a column, or an array with all the rows."""
+
+    table: Table
+
+    def __init__(self, parent: View, given: Mapping[str, Any]) -> None:
+        super().__init__(parent)
+        self.name, table = f"with_columns({', '.join(given)})", parent.table_for("with_columns")
+        arrays = {
+            name: ArrayColumn(_rows_of(name, value, len(table)), table.subset)
+            for name, value in given.items()
+            if not isinstance(value, str)
+        }
+        self._names = None if arrays else given
+        self._readers = {
+            name: (arrays.get(name) or table.column(value)).reader(table)
+            for name, value in given.items()
+        }
+        self.check_new_fields([(name,) for name in given], _USE_A_KEYWORD)
+        self.table = table.with_columns({n: a for n, a in arrays.items() if a.rows.ndim == 1})
+
+    @property
+    def schema(self) -> ViewSchema | None:
+        before = self.parent.schema
+        return None if before is None else {**before, **{(n,): FieldInfo() for n in self._readers}}
+
+    def take(self, request: Request) -> Batch:
+        batch, numbers = self.parent.take(request), self.table.numbers(request.numbers)
+        arrays = {name: read(numbers) for name, read in self._readers.items()}
+        columns = [
+            Column(Field((name,), Kind.VALUE), to_tensor(a) if is_numeric(a) else a.tolist())
+            for name, a in arrays.items()
+        ]
+        with self.naming_misfits(request.numbers):
+            return extended(batch, columns, _USE_A_KEYWORD) if len(batch) else batch
+
+    def over(self, *parents: View) -> View:
+        if self._names is None:
+            raise cannot_refresh(self, "with_columns", "an array")
+        return WithColumns(parents[0], self._names)
+
+
+def _rows_of(name: str, value: Any, length: int) -> Array:
+    rows = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    if rows.shape[:1] != (length,):
+        raise ValueError(
+            f"with_columns({name}=) needs a row for each of the {length:,} samples, "
+            f"but its shape is {rows.shape}"
+        )
+    return rows

@@ -1,0 +1,135 @@
+"""`labels=`: classes from the folders or shards that samples are in, or from a column."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from indexer import KEY, Batch, Integers, Selection, Snapshot
+from indexer.errors import QueryError, TdfsWarning
+from indexer.names import folder_of, to_text
+from indexer.units import counted
+from tdfs.views.table import Array, Table, TableColumn
+
+LABEL_FIELD = "label"
+
+_FORMATS_WITH_FOLDERS = ("tar", "zip")
+
+
+class Labels(TableColumn):
+    """Each sample's place in `classes`."""
+
+    classes: list[Any]
+
+    def of(self, batch: Batch, numbers: Integers) -> Array:
+        """For samples that have been read, with their keys."""
+        return self.at(numbers)
+
+
+def labels_by(snapshot: Snapshot, name: str) -> Labels:
+    if any(field.name == (LABEL_FIELD,) for field in snapshot.schema.fields):
+        raise QueryError(
+            f"{snapshot.path}: labels={name!r} would hide the samples' own field {LABEL_FIELD!r}"
+        )
+    return _FolderLabels(snapshot) if name == "folder" else _ColumnLabels(snapshot, name)
+
+
+def stored_classes(snapshot: Snapshot, selection: Selection) -> list[str] | None:
+    """Those that the shards' own schema names: for the field `label`, or else for the only one."""
+    known = snapshot.schema.classes
+    names = sorted(name for name in known if selection is None or name in selection)
+    names = [(LABEL_FIELD,)] if (LABEL_FIELD,) in names else names
+    listed = ", ".join(map("/".join, names))
+    if len(names) > 1:
+        raise QueryError(
+            f"{snapshot.path}: the fields {listed} each have classes; choose with fields="
+        )
+    if names and len(known[names[0]]) > 1:
+        raise QueryError(f"{snapshot.path}: the shards disagree about the classes of {listed}")
+    return list(known[names[0]][0]) if names else None
+
+
+class _FolderLabels(Labels):
+    """Numbers the innermost folders in sorted order, as torchvision's ImageFolder does."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        for row in snapshot.shards():
+            if row.samples and row.format not in _FORMATS_WITH_FOLDERS:
+                cause = "labels='folder', but only tar and zip have folders"
+                raise QueryError(cause, shard=row.name)
+        names = set()
+        for shard, key in snapshot.columns.one_key_of_each_folder():
+            if not _folder(key):
+                cause = f"labels='folder', but sample {key!r} is in no folder"
+                raise QueryError(cause, shard=shard)
+            names.add(_folder(key))
+        self._snapshot, self.classes = snapshot, sorted(names)
+        self._labels = {name: label for label, name in enumerate(self.classes)}
+        if len(names) == 1:
+            warnings.warn(
+                f"{snapshot.path}: labels='folder' gives one class, since every sample is in a "
+                f"folder named {self.classes[0]!r}",
+                TdfsWarning,
+                stacklevel=5,
+            )
+
+    def of(self, batch: Batch, numbers: Integers) -> Array:
+        return self._of_keys(key for c in batch.columns if c.field == KEY for key in c.values)
+
+    def at(self, numbers: Integers) -> Array:
+        return self._of_keys(self._snapshot.columns.at("key", numbers))
+
+    def array(self, table: Table) -> Array:
+        labels = np.empty(table.total, np.int64)
+        for numbers, keys in self._snapshot.columns.chunks("key"):
+            labels[numbers] = self._of_keys(keys)
+        return labels[table.numbers()]
+
+    def _of_keys(self, keys: Iterable[str | bytes]) -> Array:
+        texts = (key if isinstance(key, str) else to_text(key) for key in keys)
+        return np.array([self._labels[_folder(key)] for key in texts], np.int64)
+
+
+class _ColumnLabels(Labels):
+    """Numbers the values of a column in sorted order."""
+
+    def __init__(self, snapshot: Snapshot, name: str) -> None:
+        self.classes, labels = _by_shard(snapshot) if name == "shard" else _by_value(snapshot, name)
+        self._labels = labels.astype(np.int64, copy=False)
+
+    def at(self, numbers: Integers) -> Array:
+        return self._labels[numbers]
+
+
+def _folder(key: str) -> str:
+    return folder_of(key).rstrip("/").rpartition("/")[2]
+
+
+def _by_shard(snapshot: Snapshot) -> tuple[list[Any], Array]:
+    rows = [row for row in snapshot.shards() if row.samples]
+    names, places = np.unique(np.array([row.name for row in rows], object), return_inverse=True)
+    return names.tolist(), np.repeat(places, [row.samples for row in rows])
+
+
+def _by_value(snapshot: Snapshot, name: str) -> tuple[list[Any], Array]:
+    names = snapshot.columns.names
+    if name.lower() not in map(str.lower, names):
+        raise QueryError(
+            f"{snapshot.path}: labels must be 'folder' or a column, not {name!r}. "
+            f"The columns are {', '.join(names)}"
+        )
+    values = snapshot.columns.array(name)
+    missing = np.flatnonzero(
+        np.equal(values, np.array(None)) if values.dtype == object else np.isnan(values)
+    )
+    if len(missing):
+        lacking = f"{counted(len(missing), 'sample')}, such as {snapshot.locate(missing[0]).key!r}"
+        raise QueryError(f"{snapshot.path}: labels={name!r}, but it has no value for {lacking}")
+    if values.dtype != object:
+        classes, places = np.unique(values, return_inverse=True)
+        return classes.tolist(), places
+    # As SQL sorts them: numbers, then text, then bytes.
+    ordered = sorted(set(values), key=lambda v: (isinstance(v, bytes), isinstance(v, str), v))
+    labels = {value: label for label, value in enumerate(ordered)}
+    return ordered, np.fromiter(map(labels.__getitem__, values), np.int64, len(values))

@@ -1,0 +1,203 @@
+"""`Source`: the view that every chain starts from, which reads samples and decodes them."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from indexer import (
+    KEY_FIELD,
+    Batch,
+    Column,
+    Field,
+    FieldName,
+    Fields,
+    Index,
+    Integers,
+    Kind,
+    Selection,
+    Snapshot,
+    Subset,
+    open_snapshot,
+)
+from tdfs.arguments import NamedFunction
+from tdfs.batches.columns import Name
+from tdfs.batches.samples import DICT, ROW, container, raw_sample_maker
+from tdfs.decoding.fields import Decode, Decoding
+from tdfs.decoding.seeds import Seeds, next_seeds
+from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema
+from tdfs.views.labels import LABEL_FIELD, labels_by, stored_classes
+from tdfs.views.table import Table
+
+_LABEL = Field((LABEL_FIELD,), Kind.NUMBERS, "int64")
+_NEVER_NUMERIC = ("unchanged", "text")
+
+
+class Source(View):
+    """All the samples of an index. The arguments are those of `IndexedShardDataset`."""
+
+    table: Table
+
+    def __init__(
+        self,
+        index: Index,
+        *,
+        fields: Fields | None = None,
+        decode: Decode = True,
+        nested: bool = False,
+        as_dict: bool = False,
+        allow_pickle: bool = False,
+        labels: str | None = None,
+    ) -> None:
+        if fields is not None:
+            listed = [fields] if isinstance(fields, str) else fields
+            stored = [name for name in listed if not labels or name != LABEL_FIELD]
+            fields = tuple(stored) if isinstance(fields, tuple) else stored
+        self._options: dict[str, Any] = {
+            "fields": fields,
+            "decode": dict(decode) if isinstance(decode, dict) else decode,
+            "nested": nested,
+            "allow_pickle": allow_pickle,
+        }
+        self._as_dict, self._labelled_by = as_dict, labels
+        self._labels = labels_by(open_snapshot(index), labels) if labels is not None else None
+        self.table = Table(index, nested, {LABEL_FIELD: self._labels} if self._labels else {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what can be worked out again."""
+        is_cached = {n for n, value in vars(Source).items() if isinstance(value, cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in is_cached}
+
+    def __repr__(self) -> str:
+        return f"IndexedShardDataset({str(self.table.index.path)!r}, samples={len(self)})"
+
+    def __len__(self) -> int:
+        return self._length
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        return Decoding(self._snapshot, **self._options)
+
+    @cached_property
+    def schema(self) -> ViewSchema:
+        decoding = self.decoding
+        known = {name: FieldInfo() for name in decoding.rates}
+        for field, name in decoding.fields.items():
+            if not field.is_branch and name != (KEY_FIELD,):
+                gives, other = decoding.gives(field), known.get(name, FieldInfo((), False, False))
+                is_numeric = other.may_be_numeric or gives not in _NEVER_NUMERIC
+                known[name] = FieldInfo(field.name, other.is_image or gives == "image", is_numeric)
+        return known | {_LABEL.name: FieldInfo()} if self._labels else known
+
+    def take(self, request: Request) -> Batch:
+        numbers = request.numbers
+        stored = self._snapshot.read(numbers, self._selection(request.fields))
+        seeds = self._seeds(request)
+        batch = self.decoding.apply(stored, numbers, seeds, is_lazy=request.one_by_one)
+        return self._completed(batch, numbers)
+
+    def take_one(self, number: int, seeds: Seeds | None) -> Any:
+        read = self._read_raw
+        sample = read and read(number)
+        if sample is None:
+            return super().take_one(number, seeds)
+        if seeds is not None:
+            seeds.taken += 1  # or the next sample would get this one's crop
+        return sample
+
+    def take_steps(self, request: Request, places: Integers) -> Batch | None:
+        if self.decoding.functions():  # which expect the bytes of a whole row
+            return None
+        numbers = request.numbers
+        stored = self._snapshot.read_steps(numbers, places, self._selection(request.fields))
+        if stored is None:
+            return None
+        seeds, columns = self._seeds(request), []
+        for column in stored.columns:
+            field = column.field
+            is_list = field.shape and field.kind not in (Kind.TENSOR, Kind.NODE)
+            # A list with a value for each step of a row is decoded as one value, and then indexed.
+            whole = column._replace(field=field._replace(shape=())) if is_list else column
+            for part in self.decoding.apply(Batch(len(stored), [whole]), numbers, seeds).columns:
+                own = places[stored.positions(part)] if is_list else None
+                columns.append(part if own is None else _at_places(part, field.shape, own))
+        return self._completed(Batch(len(stored), columns), numbers)
+
+    def refreshed(self, latest: Callable[[Index], Index]) -> "Source":
+        index = latest(self.table.index)
+        return Source(index, as_dict=self._as_dict, labels=self._labelled_by, **self._options)
+
+    def origins(self, number: int) -> list[Origin]:
+        return [Origin(self._snapshot, number, self.decoding.selection)]
+
+    def having(self, names: Sequence[Name]) -> Subset | None:
+        if KEY_FIELD in names or (self._labels and LABEL_FIELD in names):
+            return None
+        known = list(filter(self.table.is_stored, names)) or names  # which then raises
+        return self._snapshot.having([frozenset().union(*map(self.table.stored_names, known))])
+
+    def functions(self) -> list[NamedFunction]:
+        return self.decoding.functions()
+
+    @property
+    def classes(self) -> list[Any] | None:
+        if self._labels:
+            return list(self._labels.classes)
+        return stored_classes(self._snapshot, self.decoding.selection)
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return self.table.snapshot
+
+    @cached_property
+    def _length(self) -> int:
+        return len(self._snapshot)
+
+    @cached_property
+    def _containers(self) -> list[Column]:
+        """What the last step needs to know of the samples as wholes."""
+        if self._as_dict:
+            return [container((), DICT)]
+        fields = self._snapshot.schema.fields
+        is_table = fields and all(field.slashes_nest for field in fields)
+        return [container((), ROW)] if is_table else []
+
+    @cached_property
+    def _read_raw(self) -> Callable[[int], Any] | None:
+        """If samples are only their stored bytes, with nothing decoded, nested or added."""
+        decoding = self.decoding
+        if self._labels or not all(map(decoding.is_raw, decoding.fields)):
+            return None
+        names, make_sample = raw_sample_maker(self._containers)
+        fetch = self._snapshot.single_reader(decoding.selection, names).fetch
+        return lambda number: (stored := fetch(number)) and make_sample(stored[1], stored[2])
+
+    def _selection(self, wanted: frozenset[FieldName] | None) -> Selection:
+        return self.decoding.selection if wanted is None else self._stored_names(wanted)
+
+    @cached_property
+    def _stored_names(self) -> Callable[[frozenset[FieldName]], Selection]:
+        return lru_cache(64)(self.decoding.stored_names)
+
+    def _seeds(self, request: Request) -> list[str] | None:
+        """All of a sample's fields share one, and so a mask its image's crop."""
+        if self.decoding.is_random:
+            return next_seeds(request.seeds, len(request.numbers))
+        if request.seeds is not None:
+            request.seeds.taken += len(request.numbers)
+        return None
+
+    def _completed(self, batch: Batch, numbers: Integers) -> Batch:
+        if self._labels:
+            batch.columns.append(Column(_LABEL, torch.from_numpy(self._labels.of(batch, numbers))))
+        batch.columns += self._containers
+        return batch
+
+
+def _at_places(column: Column, shape: tuple[int, ...], places: Integers) -> Column:
+    values = column.values
+    for indices in np.unravel_index(places, shape):
+        values = [row[at] for row, at in zip(values, indices.tolist(), strict=True)]
+    return column._replace(values=values)
