@@ -2,14 +2,8 @@
 
 from .batch import Batch, Column, Spans
 from .building.attaching import Attachment
-from .building.discover import find_shards
-from .building.index_files import FOLDER_INDEX
-from .building.jobs import Request
-from .building.parts import SourcePart
-from .building.prospects import Prospects, find_prospects
-from .building.refresh import Outcome, attach, existing_index, merge, refresh, shards_of
-from .building.spellings import Source, items_of
-from .building.verify import unindexed, verify
+from .building.refresh import Indexer, Report
+from .building.sources import Source
 from .building.workers import ProcessPool
 from .content import Content, ContentFile, InMemory, peek
 from .database.catalog import Catalog
@@ -81,16 +75,7 @@ from .extras import MissingExtraError, import_extra
 from .formats.base import Format, Priority, Reader, Scan
 from .formats.mds import MAX_MDS_HEADER_BYTES, parse_mds_manifest
 from .formats.registry import register_format
-from .index import (
-    Index,
-    build_index,
-    index_at_hand,
-    open_index_for_command,
-    open_shards,
-    open_snapshot,
-    skipped_warning,
-    source_warnings,
-)
+from .index import Build, Index, build_index, latest_build, open_shards, open_snapshot
 from .key_pattern import KeyPattern
 from .limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
 from .names import (
@@ -108,7 +93,6 @@ from .permutation import Permutation, scramble
 from .reading.column_arrays import column_advice, holds_text, read_column, with_large_integers
 from .reading.distributions import Distribution, estimated_distribution, exact_distribution
 from .reading.findings import found_once
-from .reading.hints import key_field_hint
 from .reading.keys import (
     Location,
     key_error,
@@ -135,10 +119,9 @@ from .reading.subsets import (
     with_fields,
     with_keys,
 )
-from .reading.summary import FieldSummary, Summary, gives_text, summarise, total_oddities
+from .reading.summary import FieldSummary, Summary, gives_text, summarise
 from .reading.timeline import USUAL_END, USUAL_IDS, Timeline, one_step_each
 from .records import Record
-from .renewal import describe_build, latest_build, same_build
 from .schema import (
     ANY_BYTES,
     ANY_LENGTH,
@@ -169,7 +152,6 @@ __all__ = [
     "ANY_LENGTH",
     "EXTENSIONS_BY_DECODER",
     "FILE_CODECS",
-    "FOLDER_INDEX",
     "INDIRECT",
     "ITEM_SIZES",
     "KEY",
@@ -188,6 +170,7 @@ __all__ = [
     "Attachment",
     "Batch",
     "Branch",
+    "Build",
     "BuildOptions",
     "Cache",
     "Catalog",
@@ -212,6 +195,7 @@ __all__ = [
     "InMemory",
     "Index",
     "IndexFileError",
+    "Indexer",
     "Integers",
     "KeyColumns",
     "KeyPattern",
@@ -225,7 +209,6 @@ __all__ = [
     "Opaque",
     "OpenShards",
     "Orientation",
-    "Outcome",
     "Parameters",
     "Parse",
     "Permutation",
@@ -233,7 +216,6 @@ __all__ = [
     "Picture",
     "Priority",
     "ProcessPool",
-    "Prospects",
     "QueryError",
     "RawNestedTensor",
     "RawTensor",
@@ -241,7 +223,7 @@ __all__ = [
     "ReasonToStop",
     "Record",
     "RemoteError",
-    "Request",
+    "Report",
     "SampleKeyError",
     "Scan",
     "Schema",
@@ -257,7 +239,6 @@ __all__ = [
     "Sound",
     "Source",
     "SourceError",
-    "SourcePart",
     "SourcePath",
     "Spans",
     "Split",
@@ -272,7 +253,6 @@ __all__ = [
     "Timeline",
     "ValueMaker",
     "at_once",
-    "attach",
     "build_index",
     "cache_folder",
     "codec_of",
@@ -280,19 +260,15 @@ __all__ = [
     "column_chunks",
     "column_names",
     "counted",
-    "describe_build",
     "describe_place",
     "duration",
     "escape_key",
     "estimated_distribution",
     "exact_distribution",
-    "existing_index",
     "extension_by_content",
     "extension_of",
     "fetch",
     "find_partners",
-    "find_prospects",
-    "find_shards",
     "format_size",
     "found_once",
     "from_stored",
@@ -302,22 +278,18 @@ __all__ = [
     "import_extra",
     "in_pieces",
     "in_turn",
-    "index_at_hand",
     "inflating",
     "is_feature",
     "is_gzipped",
     "is_local",
-    "items_of",
     "kernel_mounts",
     "key_error",
-    "key_field_hint",
     "latest_build",
     "locate",
     "location_of",
     "locked",
     "look_up",
     "matching",
-    "merge",
     "mount_points",
     "naming_pointers",
     "natural_key",
@@ -325,7 +297,6 @@ __all__ = [
     "numpy_dtype",
     "one_step_each",
     "open_catalog",
-    "open_index_for_command",
     "open_plain_jpeg",
     "open_shards",
     "open_snapshot",
@@ -341,20 +312,15 @@ __all__ = [
     "read_column",
     "real_failure",
     "reason",
-    "refresh",
     "register_decoder",
     "register_format",
     "render",
     "run_query",
-    "same_build",
     "sample_with_key",
     "samples_with_key",
     "scramble",
     "select_fields",
-    "shards_of",
     "size_of",
-    "skipped_warning",
-    "source_warnings",
     "split_path",
     "summarise",
     "to_bytes",
@@ -362,9 +328,6 @@ __all__ = [
     "to_numbers",
     "to_shown",
     "to_text",
-    "total_oddities",
-    "unindexed",
-    "verify",
     "with_fields",
     "with_keys",
     "with_large_integers",

@@ -13,25 +13,22 @@ from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 import numpy as np
 
 from indexer.building.attaching import Attachment
-from indexer.building.discover import sole_index
-from indexer.building.index_files import FOLDER_INDEXES, index_paths
-from indexer.building.jobs import Progress, Request
-from indexer.building.refresh import Outcome, attach, refresh, shards_of
-from indexer.building.spellings import Source, from_any_folder, items_of
-from indexer.building.strays import SourceWarning
+from indexer.building.discover import FoundShard, shards_in
+from indexer.building.index_files import FOLDER_INDEXES
+from indexer.building.refresh import Indexer, Report, snapshot_of
+from indexer.building.sources import Source, from_any_folder
+from indexer.building.workers import Progress
 from indexer.database.catalog import Catalog
-from indexer.database.query import query_dicts
-from indexer.database.upgrade import open_catalog
-from indexer.errors import TdfsWarning
+from indexer.decoders import stored_bytes
+from indexer.errors import ShardError, SourceError, StaleIndexError, TdfsWarning
 from indexer.names import Split, escape_key
-from indexer.reading import keys
-from indexer.reading.column_arrays import column_advice
-from indexer.reading.keys import to_number, to_numbers
+from indexer.options import BuildOptions, field_spec
+from indexer.reading.keys import Location, to_number, to_numbers
 from indexer.reading.shards import OpenShards
 from indexer.reading.single import SingleFetcher
 from indexer.reading.snapshot import Snapshot
 from indexer.reading.summary import advice
-from indexer.schema import Field, Fields, Kind, Selection, select_fields
+from indexer.schema import Field, Fields, Selection
 from indexer.storage.listing import is_pattern
 from indexer.storage.locations import Access, StorageOptions, is_local
 from indexer.units import counted
@@ -53,7 +50,8 @@ class Index:
 
     `source` is an index file, which is opened, or shards, whose index is first brought up to
     date. `root` is the folder or URL that the shards are in now, if they have moved without the
-    index. `storage_options` go to fsspec, for shards or an index behind URLs.
+    index. `storage_options` go to fsspec, for shards or an index behind URLs. `progress` is
+    called as in `build_index`.
     """
 
     def __init__(
@@ -62,54 +60,59 @@ class Index:
         *,
         root: str | os.PathLike[str] | None = None,
         storage_options: StorageOptions | None = None,
+        progress: Progress | None = None,
     ) -> None:
         if isinstance(source, Index):
-            self._shards: OpenShards = _reopen(source._shards, root, storage_options)
+            self._snapshot: Snapshot = _reopened(source._snapshot, root, storage_options)
             self._source: MadeFrom | None = source._source
         else:
-            request = Request(access=Access().with_options(storage_options), is_for_a_reader=True)
-            items = items_of(source)
-            self._shards = refreshed_shards(items, request, root)
-            self._source = _made_from(items, None, self.path)
+            access = Access().with_options(storage_options)
+            indexer = Indexer(source, root=root, access=access, progress=progress)
+            self._snapshot = _with_warnings(indexer.open())
+            self._source = _made_from(indexer, self.path)
 
     @property
     def path(self) -> Path:
         """The index file."""
-        return self._shards.catalog.path
+        return self._snapshot.path
 
     def __len__(self) -> int:
-        return len(self._shards.catalog)
+        return len(self._snapshot)
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}, samples={len(self)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name in ("_shards", "_source")}
+        return {"_snapshot": self._snapshot, "_source": self._source}
 
     def read(self, indices: Any, *, fields: Fields | None = None) -> list[dict[str, bytes]]:
         """The stored bytes of each sample, by field. Nested keys are joined with `/`."""
-        shards = self._shards
-        selection = None if fields is None else select_fields(shards.catalog.fields, fields)
+        snapshot = self._snapshot
+        selection = None if fields is None else snapshot.schema.select(fields)
         if type(indices) is list and len(indices) == 1 and type(indices[0]) in _INTEGERS:
-            number = to_number(indices[0], len(shards.catalog))
+            number = to_number(indices[0], len(snapshot))
             if stored := self._fetchers(selection).fetch(number):
                 return [stored[1]]
         numbers = to_numbers(indices, len(self))
         samples: list[dict[str, bytes]] = [{} for _ in range(len(numbers))]
-        batch = self._snapshot.read(numbers, selection, keys=False)
+        batch = snapshot.read(numbers, selection, keys=False)
         columns = [column for column in batch.columns if not column.field.is_branch]
         names = _flat_names(tuple(column.field for column in columns))
         for name, (field, values, positions) in zip(names, columns, strict=True):
             own = samples if positions is None else map(samples.__getitem__, positions.tolist())
-            if field.kind in (Kind.TENSOR, Kind.NUMBERS):
-                values = [value.tobytes() for value in values]
-            for sample, value in zip(own, values, strict=True):
+            try:
+                stored = stored_bytes(field, values)
+            except ShardError as error:  # a value that was lost when it was saved
+                number = int(numbers[0 if positions is None else positions[0]])
+                place = snapshot.error_place(number, field)
+                raise ShardError(error.cause, remedy=error.remedy, **place) from None
+            for sample, value in zip(own, stored, strict=True):
                 sample[name] = value
         return samples
 
-    def locate(self, index: SupportsIndex) -> keys.Location:
+    def locate(self, index: SupportsIndex) -> Location:
         """The shard, row and key of a sample."""
-        return keys.location_of(self._shards, index)
+        return self._snapshot.locate(index)
 
     def sql(self, query: str, /, *values: Any) -> Iterator[dict[str, Any]]:
         """The rows of a SELECT over `shards`, `samples` and `members`. `values` fill each `?`."""
@@ -117,7 +120,7 @@ class Index:
             raise TypeError(f"sql takes text, such as 'SELECT key FROM samples', not {query!r:.80}")
         # sqlite3 would bind a NumPy number as its bytes, which equal nothing.
         plain = [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
-        rows = query_dicts(self._shards.catalog, query, plain)
+        rows = self._snapshot.columns.query_dicts(query, plain)
         return chain(list(islice(rows, 1)), rows)  # so that bad SQL raises now
 
     def attach(
@@ -139,16 +142,16 @@ class Index:
         """
         if table is None and not columns:
             raise TypeError("attach needs a table, or columns=")
-        shards = self._shards
-        outcome = attach(shards, Attachment(table, on, prefix, _specs(columns or {})))
-        lone = [str(found) for found in outcome.partners if found.lone_rows or found.lone_samples]
-        for warning in lone + (column_advice(outcome.catalog) if outcome.is_new else []):
+        specs = {name: field_spec(spec) for name, spec in (columns or {}).items()}
+        report = self._indexer().attach(self._snapshot, Attachment(table, on, prefix, specs))
+        lone = [str(found) for found in report.partners if found.lone_rows or found.lone_samples]
+        for warning in lone + (report.snapshot.columns.advice() if report.is_new else []):
             warnings.warn(warning, TdfsWarning, stacklevel=2)
-        return index_of(OpenShards(outcome.catalog, shards.root, shards.access), self._source)
+        return _index_of(report.snapshot, self._source)
 
     def close(self) -> None:
         """Give up open files. A later read opens them again."""
-        self._shards.close()
+        self._snapshot._shards.close()
 
     def __enter__(self) -> Self:
         return self
@@ -162,12 +165,13 @@ class Index:
         self.close()
 
     @cached_property
-    def _snapshot(self) -> Snapshot:
-        return Snapshot(self._shards)
-
-    @cached_property
     def _fetchers(self) -> Callable[[Selection], SingleFetcher]:
-        return lru_cache(64)(partial(SingleFetcher, self._shards, names=_flat_names))
+        return lru_cache(64)(partial(self._snapshot.single_reader, names=_flat_names))
+
+    def _indexer(self, *, keeps_path: bool = False) -> Indexer:
+        items, has_own_path = self._source or MadeFrom([str(self.path.parent)], has_own_path=False)
+        shards, output = self._snapshot._shards, self.path if has_own_path or keeps_path else None
+        return Indexer(items, output=output, root=shards.root, access=shards.access)
 
 
 def build_index(
@@ -183,6 +187,8 @@ def build_index(
     recursive: bool | None = None,
     exclude: str | Iterable[str | os.PathLike[str]] | None = None,
     order: Literal["name", "arrival"] | None = None,
+    format: str | None = None,
+    format_options: Mapping[str, Any] | None = None,
     columns: ColumnSpecs | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
@@ -192,115 +198,138 @@ def build_index(
 
     The options from `hash` to `columns` stay as the index has them unless they are given.
     `key` is a regular expression whose group `key` finds a sample's key in each member's path.
-    `key_field` is the field that is the key in MDS and TensorDict shards.
+    `key_field` is the field that is the key in shards of rows.
     `recursive` makes a shard of each tar or zip inside an archive.
     `exclude` has globs of files to leave out, and `order="arrival"` puts new shards last.
+    `format` takes only the files of one format as shards, and `format_options` go to the format.
     `progress` is called with the number of shards done and the number in all.
     `executor` scans the shards in place of local processes; `jobs` then says how many it can take.
     """
-    globs = [exclude] if isinstance(exclude, str) else exclude
-    options = {
-        "hashes": hash,
-        "on_error": on_error,
-        "split": split,
-        "key": key,
-        "key_field": "/".join(key_field) if isinstance(key_field, tuple) else key_field,
-        "recursive": recursive,
-        "exclude": None if globs is None else [os.fspath(glob) for glob in globs if glob],
-        "order": order,
-        "columns": None if columns is None else _specs(columns),
-    }
+    options = BuildOptions.of(
+        hashes=hash,
+        on_error=on_error,
+        split=split,
+        key=key,
+        key_field=key_field,
+        recursive=recursive,
+        exclude=exclude,
+        order=order,
+        format=format,
+        format_options=format_options,
+        columns=columns,
+    )
     access = Access().with_options(storage_options)
-    target = None if output is None else Path(output)
-    request = Request(target, jobs, options, progress, access, executor)
-    items = items_of(source)
-    shards = refreshed_shards(items, request, None)
-    return index_of(shards, _made_from(items, target, shards.catalog.path))
+    indexer = Indexer(
+        source, output=output, access=access, jobs=jobs, executor=executor, progress=progress
+    )
+    snapshot = _with_warnings(indexer.update(options))
+    return _index_of(snapshot, _made_from(indexer, snapshot.path))
 
 
-def index_of(shards: OpenShards, source: MadeFrom | None) -> Index:
-    index = Index.__new__(Index)
-    index._shards, index._source = shards, source
-    return index
-
-
-def open_index_for_command(
-    source: str, root: str | None, progress: Progress
-) -> tuple[Index, Outcome]:
-    """As `Index(source)`, but with progress, and leaving it to the caller what to say."""
-    items, request = items_of(source), Request(progress=progress, is_for_a_reader=True)
-    outcome = refresh(items, request)
-    shards = shards_of(outcome.catalog, root, request.access)
-    return index_of(shards, _made_from(items, None, outcome.catalog.path)), outcome
-
-
-def index_at_hand(source: str, root: str | None) -> Index | None:
-    """A local source's index as it stands, if it has one. Nothing is scanned, fetched or run."""
-    items, access = items_of(source), Access()
-    if not all(map(is_local, items)):
-        return None
-    found = (open_catalog(path) for path in reversed(index_paths(items)) if path.exists())
-    catalog = sole_index(items, access)
-    catalog = next(found, None) if catalog is None else catalog
-    return None if catalog is None else index_of(OpenShards(catalog, root, access), None)
-
-
-def _made_from(items: list[str], output: Path | None, path: Path) -> MadeFrom | None:
-    """None for the folder that the index is in, which keeps a pickle small."""
-    whole = list(map(from_any_folder, items))
-    if len(whole) == 1 and Path(whole[0]) == path.parent and path.name in FOLDER_INDEXES:
-        return None
-    # The place of a glob's index follows from its spelling, which may now be another.
-    return MadeFrom(whole, output is not None or any(map(is_pattern, filter(is_local, items))))
-
-
-def open_shards(source: Source | Index) -> OpenShards:
+def open_snapshot(source: Source | Index | Snapshot) -> Snapshot:
     """What lies behind an `Index`, for the rest of tdfs."""
-    return (source if isinstance(source, Index) else Index(source))._shards
-
-
-def open_snapshot(source: Source | Index) -> Snapshot:
-    """What lies behind an `Index`, for the rest of tdfs."""
+    if isinstance(source, Snapshot):
+        return source
     return (source if isinstance(source, Index) else Index(source))._snapshot
 
 
-def skipped_warning(catalog: Catalog) -> str | None:
-    skipped = catalog.skipped_shards()
-    if not skipped:
+def open_shards(source: Source | Index | Snapshot) -> OpenShards:
+    return open_snapshot(source)._shards
+
+
+def latest_build(index: Index) -> Index:
+    """Refreshes the index of the same source. It gives `index` itself if nothing has changed."""
+    latest = _with_warnings(index._indexer().open())
+    is_the_same = latest.build_id == index._snapshot.build_id
+    return index if is_the_same else _index_of(latest, index._source)
+
+
+class Build(NamedTuple):
+    """What another process needs in order to have the same samples as an index."""
+
+    source: list[str]
+    path: Path
+    build_id: str
+    shards: list[FoundShard]
+    contents: list[tuple[object, ...]]
+
+    @classmethod
+    def of(cls, index: Index) -> "Build":
+        catalog, source = index._snapshot._shards.catalog, index._indexer().items
+        shards = shards_in(catalog, is_believed=False)
+        return cls(source, catalog.path, catalog.build_id, shards, _contents(catalog))
+
+    def matching(self, index: Index) -> Index:
+        """An index of the same source, brought to this build."""
+        shards, indexer = index._snapshot._shards, index._indexer(keeps_path=True)
+        if self.build_id == shards.catalog.build_id:
+            return index
+        if indexer.items != self.source:
+            raise SourceError(
+                f"all ranks must refresh the same source, but one has {'::'.join(indexer.items)} "
+                f"and rank 0 has {'::'.join(self.source)}. Make a new dataset instead"
+            )
+        if shards.catalog.is_downloaded:
+            snapshot = latest_build(index)._snapshot
+        else:
+            try:
+                catalog = Catalog(self.path, self.build_id)
+                catalog.database.status()
+                snapshot = snapshot_of(catalog, shards.root, shards.access)
+            except StaleIndexError:  # each machine has an index of its own, as in its cache folder
+                snapshot = indexer.copy_build(self.shards).snapshot
+        if _contents(snapshot._shards.catalog) != self.contents:
+            raise StaleIndexError(
+                f"{index.path}: the source changed while the ranks read it; try again"
+            )
+        return _index_of(snapshot, index._source)
+
+
+def _contents(catalog: Catalog) -> list[tuple[object, ...]]:
+    """Equal for builds of the same shards and tables, whichever machine made them."""
+    shards = [(row.samples, row.size, row.fingerprint) for row in catalog.shards()]
+    return [*shards, *(tuple(file.rows for file in table.files) for table in catalog.tables)]
+
+
+def _index_of(snapshot: Snapshot, source: MadeFrom | None) -> Index:
+    index = Index.__new__(Index)
+    index._snapshot, index._source = snapshot, source
+    return index
+
+
+def _made_from(indexer: Indexer, path: Path) -> MadeFrom | None:
+    """None for the folder that the index is in, which keeps a pickle small."""
+    whole = list(map(from_any_folder, indexer.items))
+    if len(whole) == 1 and Path(whole[0]) == path.parent and path.name in FOLDER_INDEXES:
         return None
-    return (
-        f"{catalog.path}: {counted(len(skipped), 'shard')} skipped at indexing; "
-        f"`tdfs info` lists them. The first is {skipped[0].name}: {skipped[0].error}"
-    )
+    # The place of a glob's index follows from its spelling, which may now be another.
+    has_globs = any(map(is_pattern, filter(is_local, indexer.items)))
+    return MadeFrom(whole, indexer.output is not None or has_globs)
 
 
-def source_warnings(outcome: Outcome) -> list[str]:
-    """On what looked like shards but was passed over. Opening a current index says none of it."""
-    return [text for text in outcome.remarks if outcome.is_new and isinstance(text, SourceWarning)]
+def _with_warnings(report: Report) -> Snapshot:
+    """Skipped shards are warned of at every opening, and all else only when the index changes."""
+    catalog, messages = report.snapshot._shards.catalog, []
+    if skipped := catalog.skipped_shards():
+        messages.append(
+            f"{catalog.path}: {counted(len(skipped), 'shard')} skipped at indexing; "
+            f"`tdfs info` lists them. The first is {skipped[0].name}: {skipped[0].error}"
+        )
+    if report.is_new:
+        messages += report.warnings
+        messages += [f"{catalog.path}: {text}" for text in advice(catalog)]
+    for message in messages:
+        warnings.warn(message, TdfsWarning, stacklevel=3)
+    return report.snapshot
 
 
-def refreshed_shards(
-    source: Source, request: Request, root: str | os.PathLike[str] | None
-) -> OpenShards:
-    outcome = refresh(source, request)
-    catalog = outcome.catalog
-    remarks = [f"{catalog.path}: {text}" for text in advice(catalog)] if outcome.is_new else []
-    for warning in filter(None, [skipped_warning(catalog), *source_warnings(outcome), *remarks]):
-        warnings.warn(warning, TdfsWarning, stacklevel=3)
-    return shards_of(catalog, root, request.access)
-
-
-def _specs(columns: ColumnSpecs) -> dict[str, str]:
-    """A tuple is a nested key."""
-    return {n: "/".join(spec) if isinstance(spec, tuple) else spec for n, spec in columns.items()}
-
-
-def _reopen(
-    opened: OpenShards, root: str | os.PathLike[str] | None, options: StorageOptions | None
-) -> OpenShards:
+def _reopened(
+    snapshot: Snapshot, root: str | os.PathLike[str] | None, options: StorageOptions | None
+) -> Snapshot:
     if root is None and options is None:
-        return opened
-    return OpenShards(opened.catalog, root or opened.root, opened.access.with_options(options))
+        return snapshot
+    shards = snapshot._shards
+    return snapshot_of(shards.catalog, root or shards.root, shards.access.with_options(options))
 
 
 @lru_cache(1024)

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from indexer.errors import QueryError, ShardError
-from indexer.oddities import Oddity
 
+DOTLESS_FILES = "files with no dot in their name, in no sample"
+REPEATED_KEYS = "samples that repeat a key of their shard"
+_UNMATCHED_FILES = "files that --key does not match, in no sample"
 _DIGITS_GROUP = re.compile(r"\(\?P<(\w+)>(?:(?:\\d|\[0-9\])(?:[+*?]|\{[0-9,]+\})?)+\)")
 _LONGEST_INTEGER = 19
 
@@ -36,7 +38,7 @@ class KeyPattern:
         self._has_field = "field" in self._regex.groupindex
 
     def samples(
-        self, paths: Iterable[tuple[int, str]], shard: str, oddities: Counter[Oddity]
+        self, paths: Iterable[tuple[int, str]], shard: str, oddities: Counter[str]
     ) -> list[list[Matched]]:
         """In the order of their first members. Counts the members that are in none."""
         by_key: dict[str, list[Matched]] = {}
@@ -45,10 +47,10 @@ class KeyPattern:
             if found and found.field:
                 by_key.setdefault(found.key, []).append(found)
             else:
-                oddities[Oddity.DOTLESS_FILES if found else Oddity.UNMATCHED_FILES] += 1
+                oddities[DOTLESS_FILES if found else _UNMATCHED_FILES] += 1
         samples = [sample for alike in by_key.values() for sample in _told_apart(alike, shard)]
         if repeats := len(samples) - len(by_key):
-            oddities[Oddity.REPEATED_KEYS] += repeats
+            oddities[REPEATED_KEYS] += repeats
         return sorted(samples, key=lambda sample: sample[0].member)
 
     def values(self, samples: list[list[Matched]]) -> list[list[int | str | None]]:

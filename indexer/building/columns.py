@@ -21,7 +21,7 @@ from indexer.decoders.media import as_text
 from indexer.decoders.stored import for_stored
 from indexer.errors import DecodeError, QueryError, TdfsError, reason
 from indexer.formats.base import Format, Scan, ScanStream
-from indexer.formats.offset_tables import OffsetScan, _OffsetReader
+from indexer.formats.offset_tables import OffsetScan
 from indexer.names import to_text
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
@@ -130,14 +130,6 @@ def column_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, spec: s
 
     reader = shard_format.open(stream, scan)
     return _read_column(take, _fields_of(scan), scan.samples, spec, stream.name)
-
-
-def scanned_column(stream: Any, contents: Any, spec: str) -> StoredValues:
-    class Old:
-        def open(self, stream: Any, scan: Any) -> Any:
-            return _OffsetReader(scan)
-
-    return column_of_scan(Old(), stream, contents, spec)  # type: ignore[arg-type]
 
 
 def keys_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, field: str) -> list[str]:

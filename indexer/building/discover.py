@@ -2,35 +2,28 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
 from typing import NamedTuple
 
-from braceexpand import braceexpand
-
-from indexer.building import strays
-from indexer.building.exclusion import Exclusion
+from indexer.building import passed_over
 from indexer.building.index_files import FOLDER_INDEXES, is_index_file, open_index
+from indexer.building.passed_over import Reason
 from indexer.building.shard_lists import HUB_FOLDERS, hub_snapshots, wids_shards
+from indexer.building.sources import Exclusion, expand_braces
 from indexer.building.split_archives import split_archives
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
-from indexer.formats import is_shard_folder, promised_format
 from indexer.formats.base import Format, NotAManifestError
-from indexer.formats.registry import format_named
+from indexer.formats.detect import format_by_name, format_of_folder, labels
+from indexer.formats.registry import known_formats
 from indexer.names import folder_of, natural_key
-from indexer.options import BuildOptions
+from indexer.options import AS_BEFORE, BuildOptions
 from indexer.storage.cache import cache_folder
 from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
 from indexer.storage.mounts import mount_points
-from indexer.storage.stream import at_once, in_turn
-
-_LOOKED_FOR = "tar, zip, .tdz, memmap, MDS, Parquet, Arrow and TFRecord"
-_MOST_EXPANSIONS = 1_000_000
-_BY_MANIFEST = {"index.json": format_named("mds")}
 
 
 class FoundShard(NamedTuple):
@@ -52,7 +45,8 @@ class Found:
 
     shards: list[FoundShard]
     indexes: list[Catalog]
-    remarks: list[str] = field(default_factory=list)  # on what was passed over
+    notes: list[str] = field(default_factory=list)  # on what was passed over
+    is_in_order: bool = False  # already, whatever order the index keeps
 
 
 class _Candidate(NamedTuple):
@@ -62,11 +56,12 @@ class _Candidate(NamedTuple):
     is_chosen: bool = False  # named alone or in a list that no shell made, so never a leftover
     endings: tuple[str, ...] = ()
     searched: str = ""  # the folder that a glob found it under
+    claimed_by: Format | None = None
 
 
 def sole_index(items: list[str], access: Access) -> Catalog | None:
     """The index file that the source is, if it is one."""
-    is_one_name = len(items) == 1 and (is_local(items[0]) or _braces(items[0]) == items)
+    is_one_name = len(items) == 1 and (is_local(items[0]) or expand_braces(items[0]) == items)
     return open_index(items[0], access) if is_one_name and is_index_file(items[0]) else None
 
 
@@ -76,13 +71,12 @@ def indexes_in(items: list[str], access: Access) -> list[Catalog]:
     return [open_index(n if isinstance(n, str) else n.path.location, access) for n in named]
 
 
-def find_shards(items: list[str], access: Access, exclude: Sequence[str] = ()) -> Found:
+def find_shards(items: list[str], access: Access, options: BuildOptions = AS_BEFORE) -> Found:
     is_alone = len(items) == 1 or all(public(item).endswith(".json") for item in items)
     named = [found for item in items for found in _expand(item, access, is_alone=is_alone)]
     candidates = [candidate for candidate in named if isinstance(candidate, _Candidate)]
     folders = {candidate.path.parent.location for candidate in candidates}
-    exclusion = Exclusion(exclude)
-    search, naming = _Search(candidates, exclusion), _Naming(exclusion)
+    search, naming = _Search(candidates, options), _Naming(options)
     found = iter(search.shards_of_each(candidates))
     for one in named:
         if isinstance(one, _Candidate):
@@ -93,17 +87,23 @@ def find_shards(items: list[str], access: Access, exclude: Sequence[str] = ()) -
     return naming.found(", ".join(map(public, items[:3])), search.passed_over)
 
 
-def shards_of_indexes(indexes: list[Catalog], exclude: Sequence[str] = ()) -> Found:
-    naming = _Naming(Exclusion(exclude))
+def shards_of_indexes(indexes: list[Catalog], options: BuildOptions) -> Found:
+    naming = _Naming(options)
     for index in indexes:
         naming.add_index(index)
     return naming.found(str(indexes[0].path), {})
 
 
+def shards_in(index: Catalog, *, is_believed: bool) -> list[FoundShard]:
+    """Under the names that they have there."""
+    rows = [row for row in index.shards() if not row.inside]
+    return [FoundShard(r.name, index.location(r), is_believed, tuple(r.part_stamps)) for r in rows]
+
+
 def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate | str]:
     """What one item of a source names: possible shards or folders of them, and index files."""
     is_literal = os.path.lexists(item)
-    for text in [item] if is_literal else _braces(item):
+    for text in [item] if is_literal else expand_braces(item):
         if is_pattern(text):
             paths, top = matches(text, access)
             searched = top.location if top else absolute(re.split(r"[^/]*[*?\[]", text)[0])
@@ -120,7 +120,9 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
             if is_url(text) and is_list:  # its credentials are for its shards too
                 url = Url.parse(text)
                 access.admit_folder(url._replace(rest=folder_of(url.rest)).full)
-            may_be_folder = not promised_format(name) and name not in _BY_MANIFEST
+            may_be_folder = not format_by_name(name) and all(
+                name != found.manifest for found in known_formats()
+            )
             path = named_path(text, access, may_be_folder=may_be_folder)
             must_be_shard = is_alone or not is_literal
             listed = wids_shards(path) if is_list and must_be_shard and not path.is_folder else None
@@ -133,20 +135,20 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
 class _Search:
     """Finds the shards in what a source names. Visits a folder once, however many links it has."""
 
-    def __init__(self, named: list[_Candidate], exclusion: Exclusion) -> None:
-        self._exclusion = exclusion
+    def __init__(self, named: list[_Candidate], options: BuildOptions) -> None:
+        self._options, self._exclusion = options, Exclusion(options.exclude)
+        self._formats = known_formats(options.format)
+        self._manifests = {found.manifest for found in self._formats} - {None}
         self._off_limits = mount_points() | {os.path.realpath(cache_folder())}
         self._visited: set[str] = set()
         self._named = {candidate.path.location for candidate in named}
         self._listed: set[str] = set()  # manifests whose shards have been given
-        self.passed_over: dict[SourcePath, strays.Stray] = {}
+        self.passed_over: dict[SourcePath, Reason] = {}
 
     def shards_of_each(self, named: list[_Candidate]) -> list[tuple[str, list[_Candidate]]]:
         """The folder that the shards' names start from, and the shards."""
         found = self._with_parts_joined(list(map(self._unless_excluded, named)))
-        everything = [one for _, inside in found for one in inside]
-        self._sift([one for one in everything if not one.is_chosen])
-        self._settle_what_gives_way(everything)
+        self._sift([one for _, inside in found for one in inside])
         return [
             (
                 as_path((candidate.top or top).location),
@@ -154,6 +156,19 @@ class _Search:
             )
             for candidate, (top, inside) in zip(named, found, strict=True)
         ]
+
+    def _sift(self, candidates: list[_Candidate]) -> None:
+        """Passes over those that are no shards, and then those that other shards outrank."""
+        formats = {c.path: c.claimed_by or format_by_name(c.path.name) for c in candidates}
+        unsure = {c.path: c.must_be_shard for c in candidates if not (c.is_chosen or c.claimed_by)}
+        for path, verdict in passed_over.sift(unsure, formats, self._named, self._options).items():
+            if isinstance(verdict, Reason):
+                self.passed_over[path] = verdict
+                del formats[path]
+            else:
+                formats[path] = verdict
+        if not self._options.format:
+            self.passed_over |= passed_over.outranked(formats)
 
     def _unless_excluded(self, named: _Candidate) -> tuple[SourcePath, list[_Candidate]]:
         if not self._is_kept(named.path, named.searched):
@@ -164,7 +179,7 @@ class _Search:
     def _is_kept(self, path: SourcePath, top: str = "") -> bool:
         is_excluded = self._exclusion.covers(path.location, top or path.location)
         if is_excluded:
-            self.passed_over[path] = strays.EXCLUDED
+            self.passed_over[path] = passed_over.EXCLUDED
         return not is_excluded
 
     def _with_parts_joined(
@@ -174,9 +189,9 @@ class _Search:
         paths = {one.path.location: one.path for _, inside in found for one in inside}
         parts: dict[str, list[_Candidate]] = {}
         for whole, endings, files in split_archives(paths):
-            joined = [_Candidate(whole, True, is_chosen=True, endings=endings)]
+            joined = [_Candidate(whole, True, endings=endings)]
             if whole.location in paths:
-                self.passed_over |= dict.fromkeys(files, strays.JOINED)
+                self.passed_over |= dict.fromkeys(files, passed_over.JOINED)
             if whole.location in paths or not self._is_kept(whole):
                 joined.clear()
             parts |= dict.fromkeys((file.location for file in files), joined)
@@ -187,62 +202,34 @@ class _Search:
 
         return [(top, [c for one in inside for c in in_place_of(one)]) for top, inside in found]
 
-    def _sift(self, candidates: list[_Candidate]) -> None:
-        """Passes over those that are not shards."""
-        unsure, tars, leftovers = [], [], []
-        for path, must_be_shard, *_ in candidates:
-            if (promised := promised_format(path.name)) and promised.gives_way:
-                self.passed_over[path] = strays.giving_way(path, promised)
-            elif promised:
-                tars += [path] if path.name.lower().endswith(".tar") else []
-            elif (original := strays.without_leftover_ending(path, self._named)) is None:
-                unsure += [] if must_be_shard else [path]
-            elif must_be_shard or promised_format(original):
-                self.passed_over[path] = strays.LEFTOVER
-            else:
-                leftovers.append(path)
-        # Looking inside a remote file takes several requests, so all are looked at together.
-        paths = list(dict.fromkeys([*unsure, *leftovers, *strays.possible_checkpoints(tars)]))
-        each = at_once if any(path.is_remote for path in paths) else in_turn
-        verdicts = dict(zip(paths, each(strays.look_inside, paths), strict=True))
-        for path in leftovers:
-            stray = verdicts[path]
-            verdicts[path] = stray if stray and not stray.gives_way else strays.LEFTOVER
-        self.passed_over |= {path: stray for path, stray in verdicts.items() if stray}
-
-    def _settle_what_gives_way(self, candidates: list[_Candidate]) -> None:
-        """Parquet, Arrow and TFRecord files are shards only where there are no others."""
-        kept = {one.path: promised_format(one.path.name) for one in candidates}
-        kept = {path: promised for path, promised in kept.items() if path not in self.passed_over}
-        tables = {path: found for path, found in kept.items() if found and found.gives_way}
-        if len(tables) < len(kept):
-            self.passed_over |= {path: strays.giving_way(path, f) for path, f in tables.items()}
-        else:
-            self.passed_over = {p: s for p, s in self.passed_over.items() if not s.gives_way}
-
     def _candidates_in(self, named: _Candidate) -> tuple[SourcePath, list[_Candidate]]:
         path = named.path
         is_matched = not named.is_chosen and path.name in HUB_FOLDERS  # as by `cache/*`
         if is_matched and path.is_folder and hub_snapshots(path.parent):
             path = path.parent
-        if path.is_folder and not is_shard_folder(path):
+        if path.is_folder:
+            if owner := format_of_folder(path, self._options):
+                return path.parent, [named._replace(claimed_by=owner)]
             top = self._snapshot_in(path) or path
             return top, self._search(top)
-        if named.must_be_shard and path.name in _BY_MANIFEST and (path.is_remote or path.exists()):
-            return path.parent, self._from_manifest(_BY_MANIFEST[path.name], path.parent)
-        promised = None if named.must_be_shard else promised_format(path.name)
-        if promised and promised.manifest:
+        is_manifest = path.name in self._manifests and (path.is_remote or path.exists())
+        if named.must_be_shard and is_manifest:
+            owners = [found for found in self._formats if found.manifest == path.name]
+            return path.parent, self._claimed(owners, path.parent, must_be_manifest=True)[0]
+        promised = None if named.must_be_shard else format_by_name(path.name)
+        if promised in self._formats and promised.manifest:
             manifest = (path.parent / promised.manifest).location
             if manifest in self._named:  # as in `mds/*`, which may match a shard in two forms
-                is_first = manifest not in self._listed
+                if manifest in self._listed:
+                    return path.parent, []
                 self._listed.add(manifest)
-                return path.parent, self._from_manifest(promised, path.parent) if is_first else []
-        return path.parent, [named._replace(must_be_shard=named.must_be_shard or path.is_folder)]
+                return path.parent, self._claimed([promised], path.parent, must_be_manifest=True)[0]
+        return path.parent, [named]
 
     def _snapshot_in(self, folder: SourcePath) -> SourcePath | None:
         """What a Hugging Face cache stands for. Its blobs are the same shards again."""
         snapshots = hub_snapshots(folder)
-        self.passed_over |= dict.fromkeys(snapshots[1:], strays.OTHER_REVISION)
+        self.passed_over |= dict.fromkeys(snapshots[1:], passed_over.OTHER_REVISION)
         return snapshots[0] if snapshots else None
 
     def _search(self, top: SourcePath) -> list[_Candidate]:
@@ -257,24 +244,19 @@ class _Search:
 
     def _walk(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
         children = [child for child in folder.children() if not child.name.startswith(".")]
-        listed_formats = []
-        for shard_format in filter(None, (_BY_MANIFEST.get(child.name) for child in children)):
-            is_expected = any(promised_format(child.name) is shard_format for child in children)
-            # Without such shards beside it, it may be any `index.json`.
-            with suppress(*[] if is_expected else [NotAManifestError]):
-                yield from self._from_manifest(shard_format, folder)
-                listed_formats.append(shard_format)
-        own_files = {*FOLDER_INDEXES, *(listed.manifest for listed in listed_formats)}
+        names = {child.name for child in children}
+        asked = [found for found in self._formats if not found.manifest or found.manifest in names]
+        claimed, owners = self._claimed(asked, folder, must_be_manifest=False)
+        yield from claimed
+        settled = {*FOLDER_INDEXES, *(owner.manifest for owner in owners)}
+        taken = {one.path.location for one in claimed}
         for child in children:
-            if (
-                child.location in self._off_limits
-                or child.name in own_files
-                or not self._is_kept(child)
-            ):
+            is_settled = child.name in settled or child.location in taken
+            if is_settled or child.location in self._off_limits or not self._is_kept(child):
                 continue
             if child.is_folder:
                 yield from self._enter(child, real_top)
-            elif promised_format(child.name) not in listed_formats:  # else the manifest decides
+            elif not owners or format_by_name(child.name) not in owners:
                 yield _Candidate(child, False)
 
     def _enter(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
@@ -285,22 +267,35 @@ class _Search:
         self._visited.add(real)
         if folder.name == "lost+found":
             return
-        if is_shard_folder(folder):
-            yield _Candidate(folder, True)
+        if owner := format_of_folder(folder, self._options):
+            yield _Candidate(folder, True, claimed_by=owner)
         else:
             yield from self._walk(self._snapshot_in(folder) or folder, real_top)
 
-    @staticmethod
-    def _from_manifest(shard_format: Format, folder: SourcePath) -> list[_Candidate]:
-        listed = shard_format.claim(folder, BuildOptions()) or []
-        return [_Candidate(path, True, is_chosen=True) for path in listed]
+    def _claimed(
+        self, formats: list[Format], folder: SourcePath, *, must_be_manifest: bool
+    ) -> tuple[list[_Candidate], list[Format]]:
+        """The shards that a folder declares, and the formats whose files are thereby settled."""
+        shards, owners = [], []
+        for shard_format in formats:
+            try:
+                paths = shard_format.claim(folder, self._options)
+            except NotAManifestError:
+                # Without such shards beside it, it may be any `index.json`.
+                beside = (format_by_name(child.name) for child in folder.children())
+                if must_be_manifest or shard_format in beside:
+                    raise
+            else:
+                shards += [_Candidate(path, True, claimed_by=shard_format) for path in paths or ()]
+                owners += [] if paths is None else [shard_format]
+        return shards, owners
 
 
 class _Naming:
     """Shards are named by their paths from the deepest folder that holds all the sources."""
 
-    def __init__(self, exclusion: Exclusion) -> None:
-        self._exclusion = exclusion
+    def __init__(self, options: BuildOptions) -> None:
+        self._exclusion, self._format = Exclusion(options.exclude), options.format
         self._endings: dict[str, tuple[str, ...]] = {}
         self._is_indexed: dict[str, bool] = {}
         self._roots: list[str] = []
@@ -312,6 +307,8 @@ class _Naming:
             name, location = row.name, index.location(row)
             if row.inside or self._exclusion.covers(location, location.removesuffix(name)):
                 continue  # an inner shard comes and goes with the one that holds it
+            if self._format and row.format not in ("", self._format):
+                continue
             self._is_indexed.setdefault(location, True)
             self._endings.setdefault(location, tuple(row.part_stamps))
             path = as_path(location)
@@ -327,13 +324,13 @@ class _Naming:
                 raise SourceError(f"{location}: the shard is listed twice")
             self._is_indexed[location] = False
 
-    def found(self, source: str, passed_over: dict[SourcePath, strays.Stray]) -> Found:
-        remarks = strays.remarks_on(passed_over)
+    def found(self, source: str, reasons: dict[SourcePath, Reason]) -> Found:
+        notes = passed_over.notes_on(reasons)
         if not self._is_indexed:
-            cause = f"no shards found (looked for {_LOOKED_FOR})"
-            is_loose = set(passed_over.values()) == {strays.NO_SHARD}
+            cause = f"no shards found (looked for {labels(known_formats(self._format))})"
+            is_loose = set(reasons.values()) == {passed_over.NO_SHARD}
             raise SourceError(
-                "; ".join([f"{source}: {cause}", *remarks]),
+                "; ".join([f"{source}: {cause}", *notes]),
                 remedy="`tdfs pack --files` makes shards of loose files" if is_loose else "",
             )
         root = os.path.commonpath(self._roots)
@@ -349,13 +346,4 @@ class _Naming:
             names = (path + (f"~{number}" if number > 1 else "") for number in count(1))
             name = next(name for name in names if name not in shards)  # only remote ones clash
             shards[name] = FoundShard(name, location, is_indexed, endings)
-        return Found(list(shards.values()), self._indexes, remarks)
-
-
-def _braces(item: str) -> list[str]:
-    patterns = [item]
-    with suppress(ValueError):  # unbalanced braces are part of a name
-        patterns = list(islice(braceexpand(item, escape=False), _MOST_EXPANSIONS + 1))
-    if len(patterns) > _MOST_EXPANSIONS:
-        raise SourceError(f"{public(item)}: expands to more than {_MOST_EXPANSIONS:,} names")
-    return patterns
+        return Found(list(shards.values()), self._indexes, notes)

@@ -7,31 +7,32 @@ from contextlib import suppress
 from pathlib import Path
 
 from indexer.database.catalog import Catalog
-from indexer.database.connection import SQLITE_MAGIC, NewerIndexError, is_index
+from indexer.database.connection import SQLITE_MAGIC, DamagedIndexError, is_index
 from indexer.database.upgrade import open_catalog
 from indexer.database.workspace import Workspace
-from indexer.decoders import META
 from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import IndexFileError, reason
-from indexer.formats import FORMATS, foreign, is_shard_folder, promised_format
-from indexer.formats.base import HEAD_BYTES
+from indexer.formats import foreign
+from indexer.formats.base import HEAD_BYTES, Priority
+from indexer.formats.detect import format_by_name, format_of_folder
 from indexer.names import INDEX_SUFFIXES, folder_of
+from indexer.options import AS_BEFORE
 from indexer.storage.cache import cache_folder
 from indexer.storage.listing import DiskPath, absolute
 from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
 from indexer.storage.locks import remove_unless_held
 
 FOLDER_INDEX = "tdfs.sqlite"
-# pyarrow, pandas and Spark take every file in a folder for Parquet, unless its name starts so.
-PARQUET_FOLDER_INDEX = "_tdfs.sqlite"
-FOLDER_INDEXES = (FOLDER_INDEX, PARQUET_FOLDER_INDEX)
+# pyarrow, pandas and Spark take every file in a folder for data, unless its name starts so.
+_HIDDEN_FOLDER_INDEX = "_tdfs.sqlite"
+FOLDER_INDEXES = (FOLDER_INDEX, _HIDDEN_FOLDER_INDEX)
 _KEPT_COPIES = 2
 
 
 def index_paths(items: list[str]) -> list[Path]:
     """Where a source's index may be when nobody names a file for it. A new one goes in the last."""
     first = DiskPath(absolute(items[0]), Access())
-    is_one_folder = len(items) == 1 and first.is_folder and not is_shard_folder(first)
+    is_one_folder = len(items) == 1 and first.is_folder and not format_of_folder(first, AS_BEFORE)
     folder = Path(items[0]).resolve() if is_one_folder else None
     if folder and os.access(folder, os.W_OK):
         return [_own_index(folder)]
@@ -44,19 +45,22 @@ def _own_index(folder: Path) -> Path:
     for name in FOLDER_INDEXES:
         if os.path.exists(folder / name):
             return folder / name
-    return folder / (PARQUET_FOLDER_INDEX if _is_of_parquet(folder) else FOLDER_INDEX)
+    return folder / (_HIDDEN_FOLDER_INDEX if _is_read_whole(folder) else FOLDER_INDEX)
 
 
-def _is_of_parquet(folder: Path) -> bool:
-    """By the names alone, of which the first of another kind of shard settles it."""
-    has_parquet = False
-    for _, folders, names in os.walk(folder):
+def _is_read_whole(folder: Path) -> bool:
+    """Whether its shards are tables that other tools read by the folder. Their names tell."""
+    found = False
+    for path, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        formats = set(filter(None, map(promised_format, names)))
-        if META in names or not all(found.gives_way for found in formats):
+        formats = {
+            format_of_folder(DiskPath(path, Access()), AS_BEFORE),
+            *map(format_by_name, names),
+        }
+        if any(one and one.priority > Priority.TABLE for one in formats):
             return False
-        has_parquet = has_parquet or FORMATS["parquet"] in formats
-    return has_parquet
+        found = found or any(one and one.index_name for one in formats)
+    return found
 
 
 def is_index_file(source: str) -> bool:
@@ -79,8 +83,8 @@ def sound_index_at(path: Path) -> Catalog | None:
         catalog = _open(path)
         catalog.shards()
         _ = catalog.options
-    except IndexFileError as error:
-        if isinstance(error, NewerIndexError) or not is_index(_head(str(path))):
+    except DamagedIndexError:
+        if not is_index(_head(str(path))):
             raise
         return None
     return catalog

@@ -1,208 +1,217 @@
-"""Deciding which shards an earlier index can vouch for, and which must be scanned."""
+"""What the next build of an index will hold: its options, its shards and its tables."""
 
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeAlias
 
-from indexer.building.discover import FoundShard
+from indexer.building.attaching import (
+    Attachment,
+    TableStep,
+    are_current,
+    check_clashes,
+    inherited_tables,
+    with_attachment,
+    with_changed_files,
+)
+from indexer.building.columns import check_names, no_such_field, unknown_columns
+from indexer.building.discover import Found, FoundShard, shards_in
+from indexer.building.index_files import sound_index_at
+from indexer.building.merge import PART_SETTING, SourcePart
+from indexer.building.passed_over import SourceWarning
+from indexer.building.reuse import Planned, in_order_of_arrival, plan_steps
 from indexer.database.catalog import Catalog
-from indexer.database.rows import Scanned, ShardRow
-from indexer.errors import RemoteError, TdfsError
-from indexer.oddities import Oddity
+from indexer.database.connection import DamagedIndexError
+from indexer.database.rows import Scanned
+from indexer.database.upgrade import open_catalog
+from indexer.errors import IndexFileError, SourceError
+from indexer.formats.base import Priority
+from indexer.formats.detect import format_by_name
+from indexer.formats.registry import check_format_options, format_named
 from indexer.options import BuildOptions
-from indexer.reading.verdicts import verdict
-from indexer.storage.hub_paths import is_on_hub
-from indexer.storage.joined import JoinedFile, open_whole
-from indexer.storage.local import differs_in_attributes
-from indexer.storage.locations import Access, is_local, is_url
-from indexer.storage.stream import Origin, at_once, in_turn
+from indexer.storage.locations import Access, is_local
+from indexer.units import counted
+
+Discover: TypeAlias = Callable[[BuildOptions], Found]
 
 
-class IndexedShard(NamedTuple):
-    """A shard as an existing index has it."""
+@dataclass(frozen=True)
+class Plan:
+    """The next build of an index.
 
-    catalog: Catalog
-    shard: int
-    row: ShardRow
-    version_now: str | None = None  # of a local file that looks the same, but is another file
-    inner: Sequence[tuple[int, ShardRow]] = ()  # the shards in it, with their numbers
+    Attributes:
+        own: The source's indexes. If one of them already is this build, nothing is written.
+        previous: The one of those that would be replaced.
+        donors: Those, and the indexes that the source names. Their rows may be copied.
+        part_label: Which part of the source it is, if it is one.
+        scans: Those that have been made already, by location.
+        notes: What discovery passed over.
+        warnings: To give if the plan is carried out.
+    """
 
-    def with_inner(self, shard: FoundShard) -> Iterator[tuple[FoundShard, "IndexedShard"]]:
-        """Itself and then the shards in it, each with its name and place in the next build."""
-        yield shard, self
-        for number, row in self.inner:
-            path = row.name.removeprefix(self.row.name)
-            inner = IndexedShard(self.catalog, number, row, self.version_now)
-            yield FoundShard(shard.name + path, shard.location + path), inner
+    steps: list[Planned]
+    options: BuildOptions
+    tables: list[TableStep]
+    own: list[Catalog]
+    previous: Catalog | None
+    donors: list[Catalog]
+    part_label: str | None = None
+    scans: Mapping[str, Scanned] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    dropped_columns: Sequence[str] = ()
 
-    def row_for(self, shard: FoundShard) -> ShardRow:
-        """Its entry in the next build."""
-        row = self.row._replace(name=shard.name, location=shard.location)
-        return row._replace(version=self.version_now, is_copy=1) if self.version_now else row
+    @property
+    def unknown(self) -> list[FoundShard]:
+        """The shards that no index vouches for."""
+        return [shard for shard, known in self.steps if not known]
 
+    @cached_property
+    def current(self) -> Catalog | None:
+        return next(filter(self._is_fulfilled_by, self.own), None)
 
-class Planned(NamedTuple):
-    """What a build will do about one shard."""
-
-    wanted: FoundShard
-    known: IndexedShard | None  # None if the shard must be scanned
-
-
-def outer_shards(index: Catalog) -> list[IndexedShard]:
-    """Those that are in no other. A plan has only these, and the rest share their fate."""
-    outer: list[IndexedShard] = []
-    inner: list[tuple[int, ShardRow]] = []
-    for number, row in enumerate(index.shards()):
-        if row.inside:
-            inner.append((number, row))
-        else:
-            inner = []
-            outer.append(IndexedShard(index, number, row, inner=inner))
-    return outer
-
-
-def as_indexed(index: Catalog) -> dict[str, IndexedShard]:
-    return {index.location(shard.row): shard for shard in outer_shards(index)}
-
-
-def in_order_of_arrival(steps: list[Planned], index: Catalog) -> list[Planned]:
-    """The shards that `index` has come first, as it has them. A mended one has only now arrived."""
-    earlier = as_indexed(index)
-
-    def place(step: Planned) -> int:
-        shard = earlier.get(step.wanted.location)
-        return shard.shard if shard and (step.known or not shard.row.error) else index.shard_count
-
-    return sorted(steps, key=place)
-
-
-def make_plan(
-    shards: list[FoundShard],
-    donors: Iterable[Catalog],
-    options: BuildOptions,
-    access: Access,
-    *,
-    rehashes: bool,
-) -> list[Planned]:
-    """With `rehashes`, a shard whose bytes differ from its hashes is scanned to accept them."""
-    by_location: dict[str, list[IndexedShard]] = {}
-    for donor in donors:
-        if donor.options.scans_like(options):
-            for shard in outer_shards(donor):
-                has_error = shard.row.error or any(row.error for _, row in shard.inner)
-                if not has_error or options.on_error == "skip":
-                    by_location.setdefault(donor.location(shard.row), []).append(shard)
-
-    access = replace(access, follows_branches=True)
-
-    def step(wanted: FoundShard) -> Planned:
-        return Planned(wanted, _choose(wanted, by_location.get(wanted.location, []), access))
-
-    is_remote = by_location and any(is_url(wanted.location) for wanted in shards)
-    steps = _without_lone_new_files((at_once if is_remote else in_turn)(step, shards))
-    return list(map(_hashed_again_if_in_doubt, steps)) if rehashes else steps
-
-
-def _choose(wanted: FoundShard, known: list[IndexedShard], access: Access) -> IndexedShard | None:
-    if wanted.is_indexed and known:
-        # Indexes named in the source come last, and are believed.
-        return next(k for k in known if k.row[2:] == known[-1].row[2:])
-    return next(filter(None, (_if_alike(wanted, k, access) for k in known)), None)
-
-
-def _if_alike(wanted: FoundShard, known: IndexedShard, access: Access) -> IndexedShard | None:
-    """The shard, if it still has its size, its time and its sampled blocks."""
-    row, location, stamps = known.row, wanted.location, known.row.part_stamps
-    parts = {ending: stamps.get(ending) for ending in wanted.endings}
-    if row.fingerprint and list(parts) != list(stamps):
-        return None
-    try:
-        origin = open_whole(location, parts, access, row.stamp if row.fingerprint else None)
-    except RemoteError:
-        raise
-    except TdfsError:
-        return known if row.error and not row.fingerprint else None  # it did not open then either
-    now = origin.stamp
-    if now._replace(version="") != row.stamp._replace(version=""):
-        return None
-    if is_on_hub(location):
-        return known._replace(row=_at_new_commit(row, origin))
-    is_the_same_file = now.version == row.version or not is_local(location)
-    if (row.is_copy or not is_the_same_file) and verdict(location, row.stamp, now) is False:
-        return None
-    if is_the_same_file or differs_in_attributes(row.version, now.version):
-        return known
-    return known._replace(version_now=now.version)
-
-
-def _at_new_commit(row: ShardRow, origin: Origin) -> ShardRow:
-    parts = origin.stamps_as_json() if isinstance(origin, JoinedFile) else row.split_parts
-    return row._replace(version=origin.stamp.version, split_parts=parts)
-
-
-def _without_lone_new_files(steps: list[Planned]) -> list[Planned]:
-    """New files that look like the old count as copies only if the whole dataset was copied."""
-    alike: dict[Catalog, list[Planned]] = {}
-    for step in steps:
-        if step.known and is_local(step.wanted.location):
-            alike.setdefault(step.known.catalog, []).append(step)
-    copied = {index for index, own in alike.items() if _was_copied(index, own)}
-    return [
-        Planned(wanted, None)
-        if known and known.version_now and known.catalog not in copied
-        else Planned(wanted, known)
-        for wanted, known in steps
-    ]
-
-
-def _was_copied(index: Catalog, alike: list[Planned]) -> bool:
-    if not all(known and known.version_now for _, known in alike):
-        return False
-    # Some network file systems give every file another inode each time that they are mounted.
-    is_elsewhere = os.stat(alike[0].wanted.files[0]).st_dev != index.database.status().st_dev
-    return not index.is_original() or (is_elsewhere and 1 < len(alike) == len(outer_shards(index)))
-
-
-def is_fulfilled(plan: list[Planned], index: Catalog, options: BuildOptions) -> bool:
-    """Whether `index` already is what the plan would build."""
-    rows = [row for row in index.shards() if not row.inside]
-    return (
-        index.options == options
-        and len(rows) == len(plan)
-        and all(
-            known and (row.name, index.location(row)) == wanted[:2] and row[2:] == known.row[2:]
-            for row, (wanted, known) in zip(rows, plan, strict=True)
+    def _is_fulfilled_by(self, index: Catalog) -> bool:
+        rows = [row for row in index.shards() if not row.inside]
+        return (
+            (index.options, index.setting(PART_SETTING)) == (self.options, self.part_label)
+            and len(rows) == len(self.steps)
+            and all(
+                known and (row.name, index.location(row)) == wanted[:2] and row[2:] == known.row[2:]
+                for row, (wanted, known) in zip(rows, self.steps, strict=True)
+            )
+            and are_current(self.tables, index)
         )
+
+
+def plan_refresh(
+    discover: Discover,
+    paths: list[Path],
+    asked: BuildOptions,
+    part: SourcePart | None,
+    access: Access,
+    damaged: set[str],
+) -> Plan:
+    """For an index that goes in the last of `paths`. The rows of `damaged` builds are not used."""
+
+    def usable(index: Catalog | None) -> Catalog | None:
+        return None if index and index.build_id in damaged else index
+
+    # The index is opened first, so that it cannot be newer than the listing.
+    previous, *read_only = (usable(sound_index_at(path)) for path in reversed(paths))
+    own = list(filter(None, [previous, *read_only]))
+    remains = None if previous else _remains_of(paths[-1])
+    last = remains or next(iter(own), None)
+    found = discover(asked.over(last.options) if last else asked)
+    earlier = last.options if last else _options_of_named(found)
+    options = asked.over(earlier)
+    check_names(options.stored_columns)
+    check_format_options(options)
+
+    named = [index for index in found.indexes if usable(index)]
+    is_merge = all(shard.is_indexed for shard in found.shards) and named[1:]
+    tables = inherited_tables(own[0] if own and not is_merge else None, named)
+    tables = tables or [TableStep(table) for table in (remains.tables if remains else ())]
+    tables = tables if is_merge else with_changed_files(tables, access)
+    check_clashes([step.table for step in tables if step.donor], options)
+
+    found = without_tables(found, tables, last)
+    shards = part.of(found.shards) if part else found.shards
+    steps = plan_steps(shards, own + named, options, access)
+    if options.order == "arrival" and last and not found.is_in_order:
+        with suppress(DamagedIndexError):  # then the order is lost with the rest
+            steps = in_order_of_arrival(steps, last)
+    is_damaged = not previous and paths[-1].exists() and paths[-1].stat().st_size > 0
+    return Plan(
+        steps,
+        options,
+        tables,
+        own,
+        previous,
+        donors=own + named,
+        part_label=part.label(found.shards) if part else None,
+        notes=found.notes + (_about_displaced(found, last) if last and not options.format else []),
+        warnings=[_about_rebuilding(paths[-1], remains)] if is_damaged else [],
+        dropped_columns=[name for name in earlier.columns if name not in options.columns],
     )
 
 
-class EarlierHashes:
-    """Keeps a shard's hashes through a rescan, or a damaged copy would vouch for itself."""
-
-    def __init__(self, donors: Iterable[Catalog]) -> None:
-        self._by_location: dict[str, IndexedShard] = {}
-        for donor in (donor for donor in donors if donor.options.hashes):
-            for shard, row in enumerate(donor.shards()):
-                if not row.error:
-                    self._by_location.setdefault(
-                        donor.location(row), IndexedShard(donor, shard, row)
-                    )
-
-    def kept_in(self, scan: Scanned) -> Scanned:
-        """A shard of the same size and sampled blocks is taken for the same shard."""
-        row, known = scan.row, self._by_location.get(scan.row.location)
-        if not known or (known.row.size, known.row.fingerprint) != (row.size, row.fingerprint):
-            return scan
-        stored = known.catalog.hashes(known.shard)
-        if scan.digests is None or stored in (None, scan.digests):
-            return scan
-        oddities = row.oddity_counts() + Counter([Oddity.HASHES_IN_DOUBT])
-        return replace(scan, row=row.with_oddities(oddities), digests=stored)
+def plan_attachment(path: Path, change: Attachment, access: Access) -> Plan:
+    """The index's word is taken for its shards, and so for the fields that a column may name."""
+    index = open_catalog(path)
+    tables, columns = with_attachment(
+        inherited_tables(index, []), index.options.columns, change, access
+    )
+    options = index.options.changed(columns=columns)
+    check_names(options.stored_columns)
+    for name, spec in unknown_columns(columns, index.fields).items():
+        raise no_such_field(name, spec, index.fields)
+    check_clashes([step.table for step in tables if step.donor], options)
+    found = without_tables(Found(shards_in(index, is_believed=True), [index]), tables, index)
+    steps = plan_steps(found.shards, [index], index.options, access)
+    return Plan(steps, options, tables, [index], index, [index], index.setting(PART_SETTING))
 
 
-def _hashed_again_if_in_doubt(step: Planned) -> Planned:
-    wanted, known = step
-    is_in_doubt = known and Oddity.HASHES_IN_DOUBT in known.row.oddity_counts()
-    return Planned(wanted, None) if is_in_doubt and not wanted.is_indexed else step
+def without_tables(found: Found, tables: Sequence[TableStep], last: Catalog | None) -> Found:
+    """A file that is attached is no shard, unless all the shards are attached to themselves."""
+    files = {file.name for step in tables for file in step.files}
+    files |= {file.location for step in tables for file in step.table.files if file.location}
+    names = {file.rpartition("/")[2] for file in files}
+    files = set(map(_real, files))
+    attached = {
+        shard.location
+        for shard in found.shards
+        if shard.location.rpartition("/")[2] in names and _real(shard.location) in files
+    }
+    if not attached:
+        return found
+    if others := [shard for shard in found.shards if shard.location not in attached]:
+        note = f"passed over files that are attached as tables: {len(attached):,}"
+        return replace(found, shards=others, notes=[*found.notes, note])
+    if last and attached.isdisjoint(map(last.location, last.shards())):
+        raise SourceError(f"{min(attached)}: an attached table, and no shards are left beside it")
+    return found
+
+
+def _options_of_named(found: Found) -> BuildOptions:
+    """A new index starts from the options of the first one in its source, for any format."""
+    return found.indexes[0].options.changed(format="") if found.indexes else BuildOptions()
+
+
+def _about_displaced(found: Found, last: Catalog) -> list[str]:
+    """One zip must not take the place of a whole dataset in silence."""
+    known = {last.location(row): row.format for row in last.shards() if row.format}
+    if not known or any(shard.location in known for shard in found.shards):
+        return []
+    formats = list(map(format_named, set(known.values())))
+    first, highest = found.shards[0], max(formats, key=lambda one: one.priority)
+    promised = format_by_name(first.name)
+    if (promised.priority if promised else Priority.SHARD) <= highest.priority:
+        return []
+    return [
+        SourceWarning(
+            f"{first.location} is a shard of another format, so the {counted(len(known), 'shard')} "
+            f"of {highest.label} no longer count. To keep them, move it away or index with "
+            f"--exclude, or with --format {highest.name}"
+        )
+    ]
+
+
+def _remains_of(path: Path) -> Catalog | None:
+    """A damaged index, if its options and the names of its tables can still be read."""
+    with suppress(IndexFileError):
+        remains = open_catalog(path)
+        _ = remains.options, remains.tables
+        return remains
+    return None
+
+
+def _about_rebuilding(path: Path, remains: Catalog | None) -> str:
+    how = "with the options that it had" if remains else "without any columns or hashes it had"
+    return f"{path}: the index is damaged, so it is built afresh, {how}"
+
+
+def _real(location: str) -> str:
+    return os.path.realpath(location) if is_local(location) else location

@@ -1,25 +1,18 @@
-"""Bringing an index up to date with its source."""
+"""`Indexer`: bringing the index of a source up to date, merging indexes, and attaching to one."""
 
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from indexer.building import parts
-from indexer.building.attaching import (
-    Attachment,
-    Partners,
-    TableStep,
-    are_current,
-    check_clashes,
-    inherited_tables,
-    with_attachment,
-    with_changed_files,
-)
-from indexer.building.columns import no_such_field, unknown_columns
+from indexer.building import unfinished
+from indexer.building.attaching import Attachment, Partners, TableStep, with_changed_files
+from indexer.building.columns import check_names
 from indexer.building.discover import (
     Found,
     FoundShard,
@@ -28,21 +21,14 @@ from indexer.building.discover import (
     shards_of_indexes,
     sole_index,
 )
-from indexer.building.giving_way import warn_of_displaced, without_tables
 from indexer.building.index_files import index_paths, sound_index_at
-from indexer.building.jobs import Job, Progress, Request, build, check_column_names
-from indexer.building.plan import (
-    in_order_of_arrival,
-    is_fulfilled,
-    make_plan,
-)
-from indexer.building.spellings import Source, items_of
-from indexer.building.unfinished import (
-    possible_cuts,
-    recent_files,
-    sift_unfinished,
-    sift_unfinished_tables,
-)
+from indexer.building.merge import SourcePart, in_merging_order, merged_options
+from indexer.building.passed_over import SourceWarning
+from indexer.building.plan import Discover, Plan, plan_attachment, plan_refresh, without_tables
+from indexer.building.sources import Source, items_of
+from indexer.building.verify import Problem, verify
+from indexer.building.workers import Progress, Workers
+from indexer.building.write import write_build
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.draft import WriteFailure
@@ -56,269 +42,249 @@ from indexer.errors import (
     TdfsWarning,
     reason,
 )
-from indexer.options import BuildOptions
+from indexer.options import AS_BEFORE, BuildOptions
 from indexer.reading.shards import OpenShards
+from indexer.reading.snapshot import Snapshot
 from indexer.storage.locations import Access, is_local
 
-_Discover: TypeAlias = Callable[[Sequence[str]], Found]  # is told what to exclude
+_Planner: TypeAlias = Callable[[set[str]], Plan]  # is told which builds are damaged
 
 
-class Outcome(NamedTuple):
-    """The index that a refresh left, and the work that it took."""
+class Report(NamedTuple):
+    """The build that an index now has, and the work that it took."""
 
-    catalog: Catalog
+    snapshot: Snapshot
     is_new: bool = False
     scanned: int = 0
-    remarks: Sequence[str] = ()  # on the source, from discovery
+    notes: Sequence[str] = ()  # on the files that were passed over
     dropped_columns: Sequence[str] = ()
     partners: Sequence[Partners] = ()  # of each table that was read
 
-
-def refresh(source: Source, request: Request) -> Outcome:
-    """Discover, plan, scan and publish. Writes nothing if the index is already current."""
-    items = items_of(source)
-    request.access = request.access.unpinned()
-    given = sole_index(items, request.access)
-    if given and not request.output and not request.options and not request.part:
-        return Outcome(given)
-    if request.output:
-        paths = [request.target()]
-    else:
-        paths = [given.path.resolve()] if given and is_local(items[0]) else index_paths(items)
-        if request.part:
-            paths = [paths[-1].with_suffix(".part-{}-of-{}.sqlite".format(*request.part))]
-
-    def discover(exclude: Sequence[str]) -> Found:
-        if given:
-            return shards_of_indexes([sole_index(items, request.access) or given], exclude)
-        return find_shards(items, request.access, exclude)
-
-    return _fulfil(discover, request, paths)
+    @property
+    def warnings(self) -> list[str]:
+        """The notes on what looked like shards. Opening a current index says none of them."""
+        return [note for note in self.notes if self.is_new and isinstance(note, SourceWarning)]
 
 
-def merge(source: Source, request: Request) -> Outcome:
-    """Joins indexes into one, without reading any shard."""
-    indexes = parts.in_merging_order(indexes_in(items_of(source), request.access))
-    has_skips = any(index.options.on_error == "skip" for index in indexes)
-    options = replace(indexes[0].options, on_error="skip" if has_skips else "fail")
-    request = replace(request, options=asdict(options))
-    return _fulfil(lambda _: shards_of_indexes(indexes), request, [request.target()])
+class _Built(NamedTuple):
+    catalog: Catalog
+    plan: Plan
+    scanned: int = 0
+    partners: Sequence[Partners] = ()
 
 
-def attach(shards: OpenShards, change: Attachment, progress: Progress | None = None) -> Outcome:
-    """Changes the columns of the index as it now is. Its word is taken for the shards."""
-    path = shards.catalog.path
-    if shards.catalog.is_downloaded:
-        raise IndexFileError(
-            "an index behind a URL cannot be changed; attach to a local copy of it"
+class Indexer:
+    """A source, and all that can be done to its index. Making one touches no shard.
+
+    Args:
+        source: Shards, or index files.
+        output: The index file, if it does not follow from the source.
+        root: Where the shards are now, if they have moved without the index.
+        access: The credentials of stores.
+        jobs: How many processes scan, or how many scans the executor can take.
+        executor: Scans in place of local processes.
+        progress: Is called with the number of shards done and the number in all.
+
+    Attributes:
+        items: The paths, patterns and URLs that the source lists.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        output: str | os.PathLike[str] | None = None,
+        root: str | os.PathLike[str] | None = None,
+        access: Access | None = None,
+        jobs: int | None = None,
+        executor: Executor | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.items, self.output = items_of(source), None if output is None else Path(output)
+        self._root, self._access = None if root is None else os.fspath(root), access or Access()
+        self._workers = Workers(jobs, executor, progress or (lambda done, total: None))
+
+    # Without changing the index
+
+    def at_hand(self) -> Snapshot | None:
+        """A local source's index as it stands, if it has one. Nothing is scanned or fetched."""
+        catalog = self._existing() if all(map(is_local, self.items)) else None
+        return catalog and Snapshot(OpenShards(catalog, self._root, self._access))
+
+    def as_it_stands(self) -> Snapshot:
+        """The index, however the shards have changed. It is built only if there is none."""
+        catalog = self._existing()
+        return self._snapshot(catalog) if catalog else self.update().snapshot
+
+    def verify(self, snapshot: Snapshot, *, deep: bool) -> Iterator[Problem]:
+        """The shards that differ from the index, and then those that it lacks."""
+        shards, new = snapshot._shards, []
+        catalog = shards.catalog
+        # First, since it learns the source's credentials. That all are gone is reported below.
+        with suppress(SourceError):
+            found = find_shards(self.items, shards.access, catalog.options)
+            tables = [TableStep(table, catalog) for table in catalog.tables]
+            found = without_tables(found, with_changed_files(tables, shards.access), catalog)
+            known = {(catalog.location(row), tuple(row.part_stamps)) for row in catalog.shards()}
+            new = [s for s in found.shards if (s.location, s.endings) not in known]
+        yield from verify(shards, deep=deep, progress=self._workers.progress)
+        for shard in new:
+            if not shard.is_indexed:
+                yield Problem(shard.name, "new", "not in the index; run `tdfs index`")
+
+    # Changing it. Nothing is written if it already is what it would become.
+
+    def open(self) -> Report:
+        """Updates it for a reader, who would rather wait for an unfinished shard than fail."""
+        return self._update(AS_BEFORE, waits=True)
+
+    def update(
+        self,
+        options: BuildOptions = AS_BEFORE,
+        *,
+        part: tuple[int, int] | None = None,
+        checks_index: bool = False,
+    ) -> Report:
+        """`part` is K of N. With `checks_index`, a current index is read all through as well."""
+        check_names(options.stored_columns)
+        return self._update(options, part and SourcePart(*part), checks_index=checks_index)
+
+    def merge(self) -> Report:
+        """Joins the indexes that the source names into `output`, without reading any shard."""
+        indexes = in_merging_order(indexes_in(self.items, self._access))
+        options = merged_options(indexes).in_full()
+        return self._refresh(
+            lambda _: shards_of_indexes(indexes, AS_BEFORE), self._paths(), options
         )
 
-    def discover(_exclude: Sequence[str]) -> Found:
-        index = open_catalog(path)
-        return Found(shards_in(index, is_believed=True), [index])
+    def copy_build(self, shards: list[FoundShard]) -> Report:
+        """Makes the index hold just these shards, in this order, as another machine's does."""
+        return self._refresh(
+            lambda _: Found(shards, [], is_in_order=True), self._paths(), AS_BEFORE
+        )
 
-    request = Request(progress=progress, access=shards.access, attachment=change, root=shards.root)
-    return _fulfil(discover, request, [path.resolve()])
+    def attach(self, snapshot: Snapshot, change: Attachment) -> Report:
+        """Changes the columns of the snapshot's index as it now is, and scans no shard."""
+        if snapshot._shards.catalog.is_downloaded:
+            raise IndexFileError(
+                "an index behind a URL cannot be changed; attach to a local copy of it"
+            )
+        path, self._access = snapshot.path.resolve(), snapshot._shards.access.unpinned()
+        return self._publish(lambda _: plan_attachment(path, change, self._access), path)
+
+    def _update(self, options: BuildOptions, part: SourcePart | None = None, **how: bool) -> Report:
+        self._access = self._access.unpinned()
+        given = sole_index(self.items, self._access)
+        if given and not (self.output or options.given or part):
+            return Report(self._snapshot(given))
+        is_own_index = given and is_local(self.items[0]) and not self.output
+        paths = [given.path.resolve()] if given and is_own_index else self._paths()
+        if part and not self.output:
+            paths = [paths[-1].with_suffix(".part-{}-of-{}.sqlite".format(*part))]
+
+        def discover(options: BuildOptions) -> Found:
+            if given:  # opened again, as another build may have replaced it
+                return shards_of_indexes([sole_index(self.items, self._access) or given], options)
+            return find_shards(self.items, self._access, options)
+
+        return self._refresh(discover, paths, options, part, **how)
+
+    def _refresh(
+        self,
+        discover: Discover,
+        paths: list[Path],
+        options: BuildOptions,
+        part: SourcePart | None = None,
+        **how: bool,
+    ) -> Report:
+        def plan(damaged: set[str]) -> Plan:
+            self._access = self._access.unpinned()
+            return plan_refresh(discover, paths, options, part, self._access, damaged)
+
+        return self._publish(plan, paths[-1], **how)
+
+    def _publish(
+        self, planner: _Planner, target: Path, *, waits: bool = False, checks_index: bool = False
+    ) -> Report:
+        """The first plan takes no lock, so that all ranks can open a current index at once.
+
+        It is carried out only if, under the lock, the index is still the one it was made against.
+        """
+        damaged = set[str]()
+        plan = planner(damaged)
+        if plan.current and checks_index and not _is_whole(plan.current, damaged):
+            plan = planner(damaged)
+        if plan.current:
+            return Report(self._snapshot(plan.current), notes=plan.notes)
+        workspace = Workspace(target)
+        carry_out = partial(self._build_what_is_finished if waits else self._build, workspace)
+        try:
+            with workspace.locked():
+                if _build_id(sound_index_at(target)) not in {_build_id(plan.previous), *damaged}:
+                    plan = planner(damaged)
+                try:
+                    built = carry_out(plan)
+                except DamagedIndexError:
+                    if all(_is_whole(donor, damaged) for donor in plan.donors):
+                        raise
+                    built = carry_out(planner(damaged))
+        except (OSError, WriteFailure) as error:
+            raise IndexFileError(f"cannot write the index: {reason(error)}", index=target) from None
+        catalog, plan, scanned, partners = built
+        is_new = plan.current is None
+        dropped = plan.dropped_columns if is_new else ()
+        return Report(self._snapshot(catalog), is_new, scanned, plan.notes, dropped, partners)
+
+    def _build(self, workspace: Workspace, plan: Plan) -> _Built:
+        if plan.current:
+            return _Built(plan.current, plan)
+        _warn(plan.warnings)
+        scanned, tables = write_build(plan, workspace, self._workers, self._access, self._root)
+        _warn(tables.concerns)
+        return _Built(open_catalog(workspace.index), plan, scanned, tables.partners)
+
+    def _build_what_is_finished(self, workspace: Workspace, plan: Plan) -> _Built:
+        if plan.current or not plan.previous:
+            return self._build(workspace, plan)
+        plan = unfinished.without_unfinished(plan, plan.previous, self._access)
+        try:
+            built = self._build(workspace, plan)
+        except (QueryError, SourceError, StaleShardError) as error:
+            plan, left_for_later = unfinished.without_recent_tables(plan, str(error))
+            if not left_for_later:
+                raise
+            built = self._build(workspace, plan)
+            _warn(left_for_later)
+        _warn(unfinished.possible_cuts(plan, built.catalog))
+        return built
+
+    def _paths(self) -> list[Path]:
+        """A current index at any of them will do; a new one goes in the last."""
+        if not self.output:
+            return index_paths(self.items)
+        if re.match(r"\w\w+:/", str(self.output)) and not self.output.parent.exists():
+            raise IndexFileError("an index is written to a local file; upload it afterwards")
+        if self.output.is_dir():
+            raise IndexFileError(f"{self.output}: this is a folder; name a file for the index")
+        return [self.output.resolve()]
+
+    def _existing(self) -> Catalog | None:
+        found = (open_catalog(path) for path in reversed(self._paths()) if path.exists())
+        return sole_index(self.items, self._access) or next(found, None)
+
+    def _snapshot(self, catalog: Catalog) -> Snapshot:
+        return snapshot_of(catalog, self._root, self._access)
 
 
-def build_of(shards: list[FoundShard], path: Path, access: Access) -> Catalog:
-    """The index at `path`, made to hold just these shards, as another machine's does."""
-    request = Request(access=access, is_in_order=True)
-    return _fulfil(lambda _: Found(shards, []), request, [path.resolve()]).catalog
-
-
-def shards_in(index: Catalog, *, is_believed: bool) -> list[FoundShard]:
-    rows = [row for row in index.shards() if not row.inside]
-    return [FoundShard(r.name, index.location(r), is_believed, tuple(r.part_stamps)) for r in rows]
-
-
-def existing_index(source: Source, access: Access) -> Catalog:
-    """A source's index as it stands, however its shards have changed."""
-    items = items_of(source)
-    if given := sole_index(items, access):
-        return given
-    for path in reversed(index_paths(items)):
-        if path.exists():
-            return open_catalog(path)
-    return refresh(items, Request(access=access)).catalog
-
-
-def shards_of(catalog: Catalog, root: str | os.PathLike[str] | None, access: Access) -> OpenShards:
+def snapshot_of(catalog: Catalog, root: str | os.PathLike[str] | None, access: Access) -> Snapshot:
     """The shards are reached now if the upgrade of an older index still needs them."""
     catalog = with_scans(catalog, OpenShards(catalog, root, access).location, access)
-    return OpenShards(catalog, root, access)
-
-
-def _fulfil(discover: _Discover, request: Request, paths: list[Path]) -> Outcome:
-    """A current index at any of `paths` will do; a new one goes in the last.
-
-    The first plan takes no lock, so that every rank of a job can open a current index at once. It
-    is carried out only if, under the lock, the index is still the one that it was made against.
-    """
-    target, damaged = paths[-1], set[str]()
-    job = _plan(discover, request, paths, damaged)
-    if job.current and request.checks_index and not _is_whole(job.current, damaged):
-        job = _plan(discover, request, paths, damaged)
-    if job.current:
-        return Outcome(job.current, remarks=job.remarks)
-    workspace = Workspace(target)
-    try:
-        with workspace.locked():
-            if _build_id(sound_index_at(target)) not in {_build_id(job.previous), *damaged}:
-                job = _plan(discover, request, paths, damaged)
-            try:
-                return _carry_out(job, request, workspace)
-            except DamagedIndexError:
-                if all(_is_whole(donor, damaged) for donor in job.donors):
-                    raise
-            return _carry_out(_plan(discover, request, paths, damaged), request, workspace)
-    except (OSError, WriteFailure) as error:
-        raise IndexFileError(f"cannot write the index: {reason(error)}", index=target) from None
-
-
-def _plan(discover: _Discover, request: Request, paths: list[Path], damaged: set[str]) -> Job:
-    """`damaged` are the builds that open, but whose rows must not be used."""
-
-    def usable(index: Catalog | None) -> Catalog | None:
-        return None if _build_id(index) in damaged else index
-
-    request.access = request.access.unpinned()
-    # The index is opened first, so that it cannot be newer than the listing.
-    previous, *read_only = (usable(sound_index_at(path)) for path in reversed(paths))
-    own = list(filter(None, [previous, *read_only]))
-    remains = None if previous else _remains_of(paths[-1])
-    last = remains or next(iter(own), None)
-    found = discover(request.options.get("exclude", last.options.exclude if last else ()))
-    named = [index for index in found.indexes if usable(index)]
-    earlier = next(
-        (index.options for index in [remains, *own, *found.indexes] if index), BuildOptions()
-    )
-    options = replace(earlier, **request.options)
-    check_column_names(options)
-
-    is_merge = all(shard.is_indexed for shard in found.shards) and named[1:]
-    tables = inherited_tables(own[0] if own and not is_merge else None, named)
-    tables = tables or [TableStep(table) for table in (remains.tables if remains else ())]
-    scanned_with = options  # a column that is attached needs no scan
-    if request.attachment:
-        tables, columns = with_attachment(
-            tables, options.columns, request.attachment, request.access
-        )
-        options = _with_columns(options, columns, found)
-    elif not is_merge:
-        tables = with_changed_files(tables, request.access)
-    check_clashes([step.table for step in tables if step.donor], options)
-
-    found = warn_of_displaced(without_tables(found, tables, last), last)
-    label = request.part.label(found.shards) if request.part else None
-    if request.attachment:
-        label = found.indexes[0].setting(parts.SETTING)
-    shards = request.part.of(found.shards) if request.part else found.shards
-    is_asked_to_hash = bool(request.options.get("hashes"))
-    steps = make_plan(shards, own + named, scanned_with, request.access, rehashes=is_asked_to_hash)
-    if options.order == "arrival" and last and not request.is_in_order:
-        with suppress(DamagedIndexError):  # then the order is lost with the rest
-            steps = in_order_of_arrival(steps, last)
-
-    def is_current(index: Catalog) -> bool:
-        has_label = index.setting(parts.SETTING) == label
-        return has_label and is_fulfilled(steps, index, options) and are_current(tables, index)
-
-    is_damaged = not previous and paths[-1].exists() and paths[-1].stat().st_size > 0
-    return Job(
-        steps,
-        options,
-        tables,
-        label,
-        previous,
-        donors=own + named,
-        current=next(filter(is_current, own), None),
-        remarks=found.remarks,
-        damage=_rebuilding(has_options=remains is not None) if is_damaged else None,
-        dropped_columns=[name for name in earlier.columns if name not in options.columns],
-    )
-
-
-def _with_columns(options: BuildOptions, columns: dict[str, str], found: Found) -> BuildOptions:
-    """The index knows every field, so a column that names none is refused before any is read."""
-    check_column_names(replace(options, columns=columns))
-    fields = found.indexes[0].fields
-    for name, spec in unknown_columns(columns, fields).items():
-        raise no_such_field(name, spec, fields)
-    return replace(options, columns=columns)
-
-
-def _remains_of(path: Path) -> Catalog | None:
-    """A damaged index, if its options and the names of its tables can still be read."""
-    with suppress(IndexFileError):
-        remains = open_catalog(path)
-        _ = remains.options, remains.tables
-        return remains
-    return None
-
-
-def _carry_out(job: Job, request: Request, workspace: Workspace) -> Outcome:
-    if request.is_for_a_reader and job.previous and not job.current:
-        return _build_what_is_finished(job, job.previous, request, workspace)
-    return _build(job, request, workspace)
-
-
-def _build(job: Job, request: Request, workspace: Workspace) -> Outcome:
-    if job.current:
-        return Outcome(job.current, remarks=job.remarks)
-    if job.damage:
-        _warn([f"{workspace.index}: {job.damage}"])
-    scanned, tables = build(job, request, workspace)
-    _warn(tables.concerns)
-    return Outcome(
-        Catalog(workspace.index), True, scanned, job.remarks, job.dropped_columns, tables.partners
-    )
-
-
-def _build_what_is_finished(
-    job: Job, previous: Catalog, request: Request, workspace: Workspace
-) -> Outcome:
-    steps, scans, put_off = sift_unfinished(job.steps, previous, job.options, request.access)
-    tables, put_off_files = sift_unfinished_tables(job.tables)
-    put_off |= put_off_files
-    _warn_of_waiting(put_off)
-
-    def build_with(tables: list[TableStep], *, may_be_current: bool) -> Outcome:
-        is_current = is_fulfilled(steps, previous, job.options) and are_current(tables, previous)
-        current = previous if may_be_current and is_current else None
-        sifted = job._replace(steps=steps, scans=scans, tables=tables, current=current)
-        return _build(sifted, request, workspace)
-
-    try:
-        outcome = build_with(tables, may_be_current=bool(put_off))
-    except (QueryError, SourceError, StaleShardError) as error:
-        # A table's file may change after it was tried, or be at odds with the other files.
-        recent = [recent_files(step) for step in tables]
-        if not any(recent):
-            raise
-        settled = [step.without(files) for step, files in zip(tables, recent, strict=True)]
-        outcome = build_with(settled, may_be_current=True)
-        labels = (step.table.label for step, files in zip(tables, recent, strict=True) if files)
-        _warn_of_waiting(dict.fromkeys(labels, str(error)))
-    _warn(possible_cuts(steps, outcome.catalog))
-    return outcome
-
-
-def _warn_of_waiting(causes: Mapping[str, str]) -> None:
-    _warn(
-        f"{location}: left for later, as it may still be being written ({cause})"
-        for location, cause in causes.items()
-    )
+    return Snapshot(OpenShards(catalog, root, access))
 
 
 def _warn(messages: Iterable[str]) -> None:
     for message in messages:
         warnings.warn(message, TdfsWarning, stacklevel=1)
-
-
-def _rebuilding(*, has_options: bool) -> str:
-    how = "with the options that it had" if has_options else "without any columns or hashes it had"
-    return f"the index is damaged, so it is built afresh, {how}"
 
 
 def _is_whole(index: Catalog, damaged: set[str]) -> bool:

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from indexer.building.columns import scanned_column, stored_values
+from indexer.building.columns import column_of_scan, keys_of_scan, stored_values
 from indexer.building.discover import FoundShard
-from indexer.building.exclusion import Exclusion
-from indexer.building.key_field import give_keys
-from indexer.building.split_archives import require_last_part, require_no_next_part
+from indexer.building.sources import Exclusion
+from indexer.building.split_archives import require_last_part, require_not_first_part
 from indexer.database.rows import Scanned, ShardRow
 from indexer.errors import (
     DamagedShardError,
@@ -21,15 +20,15 @@ from indexer.errors import (
     StaleShardError,
     TouchedShardError,
 )
-from indexer.formats import open_and_scan
-from indexer.formats.base import ScanStream
+from indexer.formats.base import ScanStream, may_be_cut
+from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import InnerArchive, OffsetScan
 from indexer.names import natural_key
-from indexer.oddities import Oddity
 from indexer.options import BuildOptions
-from indexer.storage.extents import FILE
+from indexer.storage.extents import FILE, INDIRECT
 from indexer.storage.inner import InnerFile
 from indexer.storage.joined import JoinedFile, open_whole
+from indexer.storage.local import LocalFolder
 from indexer.storage.locations import Access, is_local
 from indexer.storage.stream import Origin, Stream
 
@@ -37,6 +36,7 @@ _RETRIES = 2
 _DEEPEST_ARCHIVE = 8
 _HASHED_BYTES = 4 << 20
 DIGEST_BYTES = 16
+_INFLATED = "shards that are inflated into the disk cache when read (see `tdfs cache`)"
 
 
 def scan_shard(wanted: FoundShard, options: BuildOptions, access: Access) -> Scanned:
@@ -53,9 +53,7 @@ def scan_shard(wanted: FoundShard, options: BuildOptions, access: Access) -> Sca
     try:
         require_present(wanted)
         for _retry in range(_RETRIES):
-            with suppress(
-                TouchedShardError
-            ):  # as when a copy that has just ended is given its mode
+            with suppress(TouchedShardError):  # as when a fresh copy is given its mode
                 return scan()
         return scan()
     except (DecodeError, ShardError, SourceError, StaleShardError) as error:
@@ -87,6 +85,9 @@ def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
     sources: list[tuple[str, Stream, int, int]] = [
         (f" of {os.fsdecode(e.detail)}", stream, e.start, e.size) for e in files
     ]
+    if isinstance(folder := stream.origin, LocalFolder) and not files:  # a library reads them
+        opened = ((path, folder.open_file(path, status.st_size)) for path, status in folder.files())
+        sources = [(f" of {path}", file, 0, file.size) for path, file in opened]
     for place, source, start, size in sources or [("", stream.origin, 0, stream.origin.size)]:
         for number, chunk in enumerate(source.chunks(start, size, _HASHED_BYTES)):
             where = (
@@ -100,23 +101,24 @@ def _scan(
 ) -> Scanned:
     try:
         shard_format, stream, contents = open_and_scan(origin, access, options)
-    except DamagedShardError:
+    except DamagedShardError as error:
         require_last_part(origin)
-        require_no_next_part(origin, access)
+        require_not_first_part(origin, error)
         raise
-    if Oddity.NO_END_MARK in contents.oddities:
+    if may_be_cut(contents.oddities):
         require_last_part(origin)
     if options.key_field and contents.samples and not shard_format.has_keys:
-        give_keys(stream, contents, options.key_field)
-    is_inflated = any(extent.is_cached for extent in stream.extents)
-    if is_inflated and shard_format.name != "zip":
-        contents.oddities[Oddity.INFLATED_INTO_CACHE] += 1
+        contents.keys = keys_of_scan(shard_format, stream, contents, options.key_field)
+    # A compressed member of an archive is one value, so reading a sample inflates no more.
+    shared = (e for e in stream.extents if e.start < INDIRECT or not shard_format.has_keys)
+    if any(extent.is_cached for extent in shared):
+        contents.oddities[_INFLATED] += 1
     members = contents.inner if isinstance(contents, OffsetScan) else []
     if not contents.samples and not members:
-        contents.oddities[Oddity.NO_SAMPLES] += 1
+        contents.oddities["shards with no samples"] += 1
     row = row._replace(format=shard_format.name, inflated_size=stream.inflated_size)
     scanned = Scanned.of(row, contents, stream.extents)
-    columns = [scanned_column(stream, contents, spec) for spec in options.columns.values()]
+    columns = [column_of_scan(shard_format, stream, contents, s) for s in options.columns.values()]
     groups = contents.key_columns if isinstance(contents, OffsetScan) else []
     groups = groups or [[None] * contents.samples for _ in options.key_columns]
     columns += map(stored_values, groups, options.key_columns)

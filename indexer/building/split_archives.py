@@ -8,21 +8,18 @@ from string import ascii_lowercase, digits
 from typing import NamedTuple, TypeAlias
 
 from indexer.errors import ShardError, SourceError
-from indexer.formats import promised_format
 from indexer.formats.base import HEAD_BYTES
-from indexer.formats.detect import formats_by_content
+from indexer.formats.detect import format_by_name, formats_by_content
 from indexer.formats.registry import known_formats
 from indexer.storage import compression
 from indexer.storage.joined import JoinedFile
 from indexer.storage.listing import SourcePath, source_path
-from indexer.storage.locations import Access
 from indexer.storage.stream import Origin
 
 _PART = re.compile(r"(.+?)([._-]part[._-]?|[._-])([a-z]{2,6}|[0-9]{1,6})", re.DOTALL)
 _EARLY_COUNT = re.compile(r"a+[a-z]|0[0-9]+")  # unlike `.gz`, `.asc` or wget's `.1`
 # After any prefix, as in `xaa`, `photos_part_00` and `x.tar.gzaa`.
 _FIRST_PART = re.compile(r"(.*?)([._-]?)(a{2,6}|0{1,5}[01])", re.DOTALL)
-_LAST_COUNT = re.compile(r"(?:[a-z]{2,}|[0-9]+)\Z")
 
 # Files by their count, under the archive's location, what precedes the count, and if it is digits.
 _Series: TypeAlias = dict[tuple[str, str, bool], dict[str, SourcePath]]
@@ -91,7 +88,7 @@ def _with_any_prefix(first: SourcePath, paths: Mapping[str, SourcePath]) -> Spli
             yield match[2] + count, path
             count = next(filter(part, _successors(count)), None)
 
-    is_promised = promised_format(whole.name) is not None
+    is_promised = format_by_name(whole.name) is not None
     if not is_promised and (whole.location in paths or whole.exists()):
         return None
     pair = [path for _, path in islice(run(match[3]), 2)]
@@ -111,22 +108,15 @@ def _is_cut_between(first: SourcePath, second: SourcePath, *, is_promised: bool)
     return is_promised or first.open().size == second.open().size
 
 
-def require_no_next_part(origin: Origin, access: Access) -> None:
-    """For a single file that seems damaged, but may be a part that its name did not give away."""
-    path = source_path(origin.name, access)
-    count = _LAST_COUNT.search(path.name)
-    if isinstance(origin, JoinedFile) or promised_format(path.name) or not count:
-        return
-    following = _successors(count[0])[0]
-    beside = source_path(origin.name.removesuffix(count[0]) + following, access)
-    # A store's folder is not listed here.
-    if path.name.endswith("aa") if path.is_remote else beside.exists() and not _is_whole(beside):
-        counts = ("00", "01") if following.isdigit() else ("aa", "ab")
-        raise SourceError(
-            f"it ends too soon; it and {beside.name} look like parts of an archive that was split",
+def require_not_first_part(origin: Origin, error: ShardError) -> None:
+    """For a single file that seems damaged, but whose name may be that of a first part."""
+    name = os.path.basename(origin.name)
+    if _FIRST_PART.fullmatch(name) and not (format_by_name(name) or isinstance(origin, JoinedFile)):
+        raise ShardError(
+            error.cause,
             shard=origin.name,
-            remedy="To read them as one shard, give them the archive's name, a dot and their "
-            "count, as in data.tar.gz.{} and data.tar.gz.{}.".format(*counts),
+            remedy="If it is the first part of a split archive, give the parts the archive's name, "
+            "a dot and their count, as in data.tar.gz.aa and data.tar.gz.ab.",
         ) from None
 
 
@@ -147,7 +137,7 @@ def _series(paths: Iterable[SourcePath]) -> _Series:
         if path.name.endswith(".tar"):  # by far the most usual, so spare it the pattern
             continue
         match = _PART.fullmatch(path.name)
-        if match and promised_format(match[1]) and path.location.endswith(match[2] + match[3]):
+        if match and format_by_name(match[1]) and path.location.endswith(match[2] + match[3]):
             whole = path.location.removesuffix(match[2] + match[3])
             series.setdefault((whole, match[2], match[3].isdigit()), {})[match[3]] = path
     return series
@@ -168,7 +158,7 @@ def _in_order(files: dict[str, SourcePath], *, is_marked: bool) -> list[str]:
         if count.isdigit()
         or (
             len(count) == width
-            and not promised_format(files[count].name)
+            and not format_by_name(files[count].name)
             and count[:-2] in "a" * width
         )
     ]

@@ -2,21 +2,20 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from indexer import tables
 from indexer.building.attaching import TableStep
-from indexer.building.plan import Planned, as_indexed
-from indexer.building.workers import scan_all
+from indexer.building.plan import Plan
+from indexer.building.reuse import Planned, as_indexed
+from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
-from indexer.database.rows import Scanned
-from indexer.errors import SourceError, StaleShardError
-from indexer.oddities import Oddity
-from indexer.options import BuildOptions
+from indexer.errors import SourceError, StaleShardError, TdfsWarning
+from indexer.formats.base import may_be_cut
 from indexer.storage.locations import Access, is_local
 from indexer.storage.stream import Origin
 from indexer.units import counted
@@ -26,78 +25,82 @@ _PATIENCE_SECONDS = 600
 # A tar that is cut between two members reads well, as do some that will never have an end mark.
 # So it is with a CSV file and the end of its last line.
 _PATIENCE_FOR_AN_END_SECONDS = 30
-_SIGNS_OF_A_CUT = (Oddity.NO_END_MARK, Oddity.ZERO_TAIL, Oddity.NO_END_OF_STREAM)
 _NO_END = "it does not end as a finished shard does"
 _MOST_HELD_SAMPLES = 1_000_000  # in scans that wait in memory; later ones are made again
 
 
-class Sifted(NamedTuple):
-    """A plan without what is unfinished."""
-
-    steps: list[Planned]
-    scans: dict[str, Scanned]  # of the finished ones, by location, so that none is scanned twice
-    put_off: dict[str, str]  # why, by location
-
-
-def sift_unfinished(
-    steps: list[Planned], previous: Catalog, options: BuildOptions, access: Access
-) -> Sifted:
-    """Scans the shards that changed lately. One that is unfinished stays as `previous` has it."""
-    ages = {wanted: _seconds_since_change(wanted.files) for wanted, known in steps if not known}
-    recent = [shard for shard, age in ages.items() if age < _PATIENCE_SECONDS]
-    scans, put_off, room = {}, {}, _MOST_HELD_SAMPLES
-    lenient = replace(options, on_error="skip")
-    with closing(scan_all(recent, lenient, access, jobs=None, executor=None)) as results:
-        for shard, scan in zip(recent, results, strict=True):
-            may_be_cut = any(sign in scan.row.oddity_counts() for sign in _SIGNS_OF_A_CUT)
-            if scan.row.error is not None:
-                put_off[shard.location] = scan.row.error
-            elif may_be_cut and ages[shard] < _PATIENCE_FOR_AN_END_SECONDS:
-                put_off[shard.location] = _NO_END
-            elif _is_key_of_a_tensordict(shard.location):
-                put_off[shard.location] = "the TensorDict around it has no meta.json yet"
-            elif room > 0 and not any(inner.row.error for inner in scan.inner):
-                scans[shard.location] = scan
-                room -= sum(each.row.samples for each in (scan, *scan.inner))
-    earlier = as_indexed(previous) if put_off else {}
-    kept = [
-        Planned(step.wanted, earlier[step.wanted.location])
-        if step.wanted.location in put_off
-        else step
-        for step in steps
-        if step.wanted.location not in put_off or step.wanted.location in earlier
-    ]
-    return Sifted(kept, scans, put_off)
+def without_unfinished(plan: Plan, previous: Catalog, access: Access) -> Plan:
+    """What is unfinished stays as `previous` has it, with a warning."""
+    plan, causes = _without_unfinished_shards(plan, previous, access)
+    kept = []
+    for step in plan.tables:
+        tried = {file: _why_unfinished(file, step.table.on) for file in _recent_files(step)}
+        unfinished = {file: cause for file, cause in tried.items() if cause}
+        kept.append(step.without(unfinished) if unfinished else step)
+        causes |= {file.name: cause for file, cause in unfinished.items()}
+    for location, cause in causes.items():
+        warnings.warn(_left_for_later(location, cause), TdfsWarning, stacklevel=1)
+    return replace(plan, tables=kept)
 
 
-def sift_unfinished_tables(steps: list[TableStep]) -> tuple[list[TableStep], dict[str, str]]:
-    """Tries the files that changed last. Also says why each one is put off, by location."""
-    sifted, put_off = [], dict[str, str]()
-    for step in steps:
-        causes = {file: _why_unfinished(file, step.table.on) for file in recent_files(step)}
-        unfinished = {file: cause for file, cause in causes.items() if cause}
-        sifted.append(step.without(unfinished) if unfinished else step)
-        put_off |= {file.name: cause for file, cause in unfinished.items()}
-    return sifted, put_off
+def without_recent_tables(plan: Plan, cause: str) -> tuple[Plan, list[str]]:
+    """After a build failed: a file may change once it was tried, or be at odds with the others.
+
+    Gives a warning for each table that has such files.
+    """
+    recent = [(step, _recent_files(step)) for step in plan.tables]
+    messages = [_left_for_later(step.table.label, cause) for step, files in recent if files]
+    return replace(plan, tables=[step.without(files) for step, files in recent]), messages
 
 
-def recent_files(step: TableStep) -> list[Origin]:
-    """Those of a table that may still be being written, if there are values to go on with."""
-    changed = step.changed_files if step.donor else []
-    return [file for file in changed if _seconds_since_change([file.name]) < _PATIENCE_SECONDS]
-
-
-def possible_cuts(steps: list[Planned], built: Catalog) -> Iterator[str]:
+def possible_cuts(plan: Plan, built: Catalog) -> Iterator[str]:
     """A warning of the shards that were scanned and taken in, though they may be cut short."""
-    scanned = {wanted.location for wanted, known in steps if not known}
+    scanned = {shard.location for shard in plan.unknown}
     rows = (row for row in built.shards() if built.location(row) in scanned)
-    cut = [row for row in rows if any(sign in row.oddity_counts() for sign in _SIGNS_OF_A_CUT)]
-    if cut:
+    if cut := [row for row in rows if may_be_cut(row.oddity_counts())]:
         more = f" (as with {counted(len(cut) - 1, 'other shard')})" if cut[1:] else ""
         yield (
             f"{built.location(cut[0])}: taken in, though {_NO_END}{more}. If it was cut short, "
             "it lacks samples, and its last sample may lack fields"
         )
+
+
+def _without_unfinished_shards(
+    plan: Plan, previous: Catalog, access: Access
+) -> tuple[Plan, dict[str, str]]:
+    """Scans the shards that changed lately. Says why each one must wait, by location."""
+    ages = {shard: _seconds_since_change(shard.files) for shard in plan.unknown}
+    recent = [shard for shard, age in ages.items() if age < _PATIENCE_SECONDS]
+    scans, causes, room = {}, {}, _MOST_HELD_SAMPLES
+    with closing(Workers().scan(recent, plan.options.changed(on_error="skip"), access)) as results:
+        for shard, scan in zip(recent, results, strict=True):
+            is_fresh = ages[shard] < _PATIENCE_FOR_AN_END_SECONDS
+            if scan.row.error is not None:
+                causes[shard.location] = scan.row.error
+            elif is_fresh and may_be_cut(scan.row.oddity_counts()):
+                causes[shard.location] = _NO_END
+            elif _is_key_of_a_tensordict(shard.location):
+                causes[shard.location] = "the TensorDict around it has no meta.json yet"
+            elif room > 0 and not any(inner.row.error for inner in scan.inner):
+                scans[shard.location] = scan
+                room -= sum(each.row.samples for each in (scan, *scan.inner))
+    earlier = as_indexed(previous) if causes else {}
+    steps = [
+        Planned(wanted, earlier[wanted.location] if wanted.location in causes else known)
+        for wanted, known in plan.steps
+        if wanted.location not in causes or wanted.location in earlier
+    ]
+    return replace(plan, steps=steps, scans=scans), causes
+
+
+def _recent_files(step: TableStep) -> list[Origin]:
+    """Those of a table that may still be being written, if there are values to go on with."""
+    changed = step.changed_files if step.donor else []
+    return [file for file in changed if _seconds_since_change([file.name]) < _PATIENCE_SECONDS]
+
+
+def _left_for_later(place: str, cause: str) -> str:
+    return f"{place}: left for later, as it may still be being written ({cause})"
 
 
 def _is_key_of_a_tensordict(location: str) -> bool:

@@ -1,15 +1,10 @@
 """Checking an index against its shards."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
-from indexer.building import discover
-from indexer.building.attaching import TableStep, with_changed_files
-from indexer.building.giving_way import without_tables
-from indexer.building.jobs import Progress
 from indexer.building.scan import DIGEST_BYTES, digests
-from indexer.building.spellings import Source, items_of
+from indexer.building.workers import Progress
 from indexer.database.rows import Scanned
 from indexer.errors import (
     DamagedShardError,
@@ -19,8 +14,8 @@ from indexer.errors import (
     SourceError,
     StaleShardError,
 )
-from indexer.formats import open_and_scan
 from indexer.formats.base import ScanStream
+from indexer.formats.detect import open_and_scan
 from indexer.reading.shards import OpenShards, Shard
 
 _KINDS = {
@@ -58,20 +53,6 @@ def verify(shards: OpenShards, *, deep: bool, progress: Progress) -> Iterator[Pr
     progress(total, total)
 
 
-def unindexed(shards: OpenShards, source: Source) -> Iterator[Problem]:
-    """Shards that the source has and the index lacks."""
-    known = {(shards.catalog.location(r), tuple(r.part_stamps)) for r in shards.catalog.shards()}
-    with suppress(SourceError):  # every shard is gone, which `verify` reports
-        items, exclude = items_of(source), shards.catalog.options.exclude
-        found = discover.find_shards(items, shards.access, exclude)
-        tables = with_changed_files(
-            [TableStep(t, shards.catalog) for t in shards.catalog.tables], shards.access
-        )
-        for wanted in without_tables(found, tables, shards.catalog).shards:
-            if (wanted.location, wanted.endings) not in known and not wanted.is_indexed:
-                yield Problem(wanted.name, "new", "not in the index; run `tdfs index`")
-
-
 def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, str]]:
     if shard.row.error is not None:
         yield "skipped", shard.row.error
@@ -79,14 +60,14 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
     catalog, access, origin = shards.catalog, shards.access, shard.stream().origin
     if shard.row.inflated_size is not None and not deep:
         return  # its headers cannot be seen without reading every byte
-    shard_format, stream, contents = open_and_scan(origin, access, catalog.options)
-    agrees = catalog.agrees_with(shard.number, Scanned.of(shard.row, contents, stream.extents))
-    if not agrees and not shard.row.is_reproducible:
-        shard.check_headers()
-    if not agrees and shard.row.is_reproducible:
-        shard.condemn(origin)
-        yield "changed", "its members are not those that were indexed"
-    elif deep:
+    shard_format, stream, scan = open_and_scan(origin, access, catalog.options)
+    if not catalog.agrees_with(shard.number, Scanned.of(shard.row, scan, stream.extents)):
+        if shard.row.is_reproducible:
+            shard.condemn(origin)
+            yield "changed", "its members are not those that were indexed"
+            return
+        shard.check_headers()  # it was indexed by older rules, so a scan may rightly differ
+    if deep:
         stored = catalog.hashes(shard.number)
         failures = _hash_failures(stream, stored) if stored is not None else _read_all(stream)
         yield from (("damaged", failure) for failure in failures)

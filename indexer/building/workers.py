@@ -11,12 +11,13 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from indexer.building.discover import FoundShard
 from indexer.building.scan import scan_shard
@@ -29,33 +30,45 @@ _WORTH_PROCESSES_BYTES = 8 << 20
 _MOST_DEFAULT_JOBS = 16  # one process inserts, and cannot keep up with more
 _ASSUMED_CLUSTER_JOBS = 32
 
+Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
 _Result = TypeVar("_Result")
 
 
-def scan_all(
-    shards: list[FoundShard],
-    options: BuildOptions,
-    access: Access,
-    *,
-    jobs: int | None,
-    executor: Executor | None,
-) -> Generator[Scanned, None, None]:
-    tasks = (
-        partial(scan_shard, s, options, access if s.endings else access.only(s.location))
-        for s in shards
-    )
-    if executor:
-        yield from _scan_on(executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
-        return
-    if jobs is None:
-        jobs = min(_usable_cores(), _MOST_DEFAULT_JOBS) if _is_much_work(shards) else 1
-    jobs = min(jobs, len(shards))
-    # A DataLoader worker may not have children.
-    if jobs <= 1 or multiprocessing.current_process().daemon:
-        yield from (task() for task in tasks)
-        return
-    with ProcessPool(jobs) as pool:
-        yield from _scan_on(pool, shards, tasks, window=2 * jobs)
+@dataclass(frozen=True)
+class Workers:
+    """Who scans the shards of a build, and who is told how far it has come.
+
+    With an `executor`, `jobs` says how many scans it can take. Otherwise it counts processes.
+    """
+
+    jobs: int | None = None
+    executor: Executor | None = None
+    progress: Progress = lambda done, total: None
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and self.jobs < 1:
+            raise ValueError(f"jobs must be at least 1, not {self.jobs}")
+
+    def scan(
+        self, shards: list[FoundShard], options: BuildOptions, access: Access
+    ) -> Generator[Scanned, None, None]:
+        tasks = (
+            partial(scan_shard, s, options, access if s.endings else access.only(s.location))
+            for s in shards
+        )
+        jobs = self.jobs
+        if self.executor:
+            yield from _scan_on(self.executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
+            return
+        if jobs is None:
+            jobs = min(_usable_cores(), _MOST_DEFAULT_JOBS) if _is_much_work(shards) else 1
+        jobs = min(jobs, len(shards))
+        # A DataLoader worker may not have children.
+        if jobs <= 1 or multiprocessing.current_process().daemon:
+            yield from (task() for task in tasks)
+            return
+        with ProcessPool(jobs) as pool:
+            yield from _scan_on(pool, shards, tasks, window=2 * jobs)
 
 
 def _scan_on(

@@ -14,7 +14,6 @@ from indexer.formats.base import Scan
 from indexer.formats.offset_tables import InnerArchive, OffsetScan, Records, Ring
 from indexer.formats.registry import format_named
 from indexer.names import folder_hash, stored_keys
-from indexer.oddities import Oddity
 from indexer.records import Layout, seal
 from indexer.schema import Field
 from indexer.storage.extents import Extent
@@ -77,8 +76,7 @@ class ShardRow(NamedTuple):
         return Stamp(self.size, self.mtime_ns, self.version, self.fingerprint)
 
     def oddity_counts(self) -> Counter[str]:
-        known = {str(kind): kind for kind in Oddity}
-        return Counter({known.get(k, k): n for k, n in json.loads(self.oddities).items()})
+        return Counter(json.loads(self.oddities))
 
     def with_oddities(self, counts: Counter[str]) -> "ShardRow":
         return self._replace(oddities=json.dumps(counts))

@@ -12,7 +12,6 @@ from indexer.formats.base import ScanStream
 from indexer.formats.path_table import PathTable
 from indexer.limits import MAX_PATH_DEPTH
 from indexer.names import folder_of, normalise
-from indexer.oddities import Oddity
 from indexer.records import Link
 from indexer.schema import Integers
 
@@ -35,7 +34,7 @@ class Listing:
     mtimes: "array[int]" = field(default_factory=_integers)
     headers: "array[int]" = field(default_factory=_integers)
     link_targets: dict[int, str] = field(default_factory=dict)  # of symbolic and hard links
-    oddities: Counter[Oddity] = field(default_factory=Counter)
+    oddities: Counter[str] = field(default_factory=Counter)
 
     def add(
         self, name: str, offset: int, size: int, mode: int, mtime: int, header: int = 0
@@ -100,7 +99,7 @@ class Unpacked:
                 target = earlier.get(normalise(listing.link_targets.pop(member)))
                 if target is None or stat.S_ISDIR(listing.modes[target]):
                     listing.modes[member] = 0
-                    listing.oddities[Oddity.BROKEN_HARD_LINKS] += 1
+                    listing.oddities["hard links to a missing member, left out"] += 1
                     continue
                 listing.modes[member] = listing.modes[target]
                 listing.mtimes[member] = listing.mtimes[target]

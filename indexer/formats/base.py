@@ -1,5 +1,6 @@
 """What a format is: it claims files, scans them, and reads their rows."""
 
+import re
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -71,7 +72,8 @@ class Scan:
         arrays: What the format needs to find its rows again, such as their offsets.
         oddities: Counts of what is unusual, but no reason to refuse the shard, each under words
             such as "records with no key, left out". If the words end in "may have been cut
-            short", a reader waits a little for a file that is still growing.
+            short", a reader waits a little for a file that is still growing. If they end in "left
+            out" or "in no sample", `tdfs pack` warns that its output lacks these.
     """
 
     samples: int = 0
@@ -80,6 +82,10 @@ class Scan:
     classes: dict[FieldName, tuple[str, ...]] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     oddities: Counter[str] = field(default_factory=Counter)
+
+
+def may_be_cut(oddities: Iterable[str]) -> bool:
+    return any(words.endswith("may have been cut short") for words in oddities)
 
 
 class Reader(Protocol):
@@ -112,6 +118,8 @@ class Format(ABC):
         suffixes: In lower case. A file named so must be a shard, which may be compressed.
         manifest: The name of a file that says which shards of its folder count. `claim` is then
             asked only about folders that have it, and a source may name it in place of the folder.
+        bookkeeping: Finds the locations of caches and logs that tools keep in this format.
+        index_name: For the index of a folder of these files, if other tools mind `tdfs.sqlite`.
         options: The keys that it takes from `format_options`.
         has_keys: Whether its scans give keys. If not, a sample is SHARD/ROW, or has a key field.
     """
@@ -119,14 +127,12 @@ class Format(ABC):
     name: str
     suffixes: tuple[str, ...] = ()
     manifest: str | None = None
+    bookkeeping: re.Pattern[str] | None = None
+    index_name: str | None = None
     options: tuple[str, ...] = ()
     has_keys = False
     reads_in_blocks = False  # whether a compressed shard is entered midway where it can be
-    gives_way = False
-
-    @property
-    def priority(self) -> Priority:
-        return Priority.TABLE if self.gives_way else Priority.SHARD
+    priority = Priority.SHARD
 
     label: str  # what messages call it, if not by its name
 
@@ -154,15 +160,7 @@ class Format(ABC):
         With None, its files are taken one by one, by name and by content. Raises
         `NotAManifestError` if the file with the manifest's name is something else.
         """
-        if self.manifest:
-            return self.listed_shards(folder)
-        return [folder] if self.folder_is_shard(folder) else None
-
-    def folder_is_shard(self, folder: SourcePath) -> bool:
-        return False
-
-    def listed_shards(self, folder: SourcePath) -> list[SourcePath]:
-        return []
+        return None
 
     def has_end(self, file: Stream) -> bool:
         """Whether a file also ends as this format does, and so is no part of a split archive."""

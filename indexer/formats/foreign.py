@@ -24,6 +24,11 @@ _BY_ENDING = {
     ".beton": "FFCV",
     ".iso": "ISO 9660",
 }
+# Zips inside, but nobody who keeps one beside their shards means it as a shard.
+_DOCUMENT_ENDINGS = (
+    ".npz", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".keras", ".whl", ".egg", ".jar",
+    ".docx", ".xlsx", ".pptx", ".odt", ".ods", ".odp", ".epub",
+)  # fmt: skip
 # torch pads every header of its zips with an extra field called FB. Before 1.6 it wrote pickles.
 _TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/]+/[\w./]+FB..Z*", re.DOTALL)
 _TORCH_PICKLE = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -53,6 +58,10 @@ def unread_format(head: bytes, name: str) -> str | None:
     by_magic = (kind for magic, kind in (_ARCHIVES | _TABLES).items() if head.startswith(magic))
     by_name = (kind for ending, kind in _BY_ENDING.items() if name.lower().endswith(ending))
     return next(by_magic, None) or next(by_name, None)
+
+
+def is_document(name: str) -> bool:
+    return name.lower().endswith(_DOCUMENT_ENDINGS)
 
 
 def is_unread_archive(head: bytes) -> bool:

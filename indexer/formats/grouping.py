@@ -12,7 +12,7 @@ from indexer.formats.archive import Listing, Unpacked
 from indexer.formats.base import HEAD_BYTES, ScanStream
 from indexer.formats.offset_tables import InnerArchive, OffsetScan, Records, by_count
 from indexer.formats.path_table import Interned, distinct_codes, intern
-from indexer.key_pattern import KeyPattern, Matched
+from indexer.key_pattern import DOTLESS_FILES, REPEATED_KEYS, KeyPattern, Matched
 from indexer.names import (
     METADATA_FOLDER,
     Split,
@@ -21,12 +21,11 @@ from indexer.names import (
     stored_keys,
     without_dot_slash,
 )
-from indexer.oddities import Oddity
 from indexer.options import BuildOptions
 from indexer.records import Link, Part
 from indexer.schema import Field, Integers, Kind
 
-_INNER_ENDINGS = (".tar", ".zip", ".tdz")
+INNER_ENDINGS = (".tar", ".zip", ".tdz")
 
 
 def group_samples(stream: ScanStream, listing: Listing, options: BuildOptions) -> OffsetScan:
@@ -55,7 +54,7 @@ def _group_by_dots(
     samples = _number_samples(members, sample_keys, is_field)
     contents.samples = int(samples.max(initial=-1)) + 1
     if scattered := _count_scattered(samples):
-        contents.oddities[Oddity.SCATTERED_SAMPLES] = scattered
+        contents.oddities["samples whose members are not adjacent"] = scattered
 
     rows = contents.samples + np.cumsum(~is_field) - 1
     rows[is_field] = samples
@@ -129,13 +128,13 @@ class _Members:
         for member, link in self.unpacked.links.items():
             is_field[member] = bool(link.member)
             if not link.member:
-                listing.oddities[Oddity.BROKEN_SYMLINKS] += 1
+                listing.oddities["symbolic links to no file of their shard, in no sample"] += 1
         suffixes, numbers = self.suffixes
         may_be_odd = np.array([not suffix for suffix in suffixes], bool)[numbers]
         may_be_odd[self.unpacked.untidy] = True
         for member in np.flatnonzero(is_field & may_be_odd).tolist():
             cause = _why_not_a_field(paths[member], suffixes[int(numbers[member])])
-            if cause and (needs_dot or cause is not Oddity.DOTLESS_FILES):
+            if cause and (needs_dot or cause != DOTLESS_FILES):
                 is_field[member] = False
                 listing.oddities[cause] += 1
         return is_field
@@ -156,14 +155,14 @@ class _Members:
         for member in dotted:
             if "/." in f"/{paths[member]}".removeprefix(shared):
                 is_field[member] = False
-                self.listing.oddities[Oddity.DOT_FOLDER_FILES] += 1
+                self.listing.oddities["files in dot folders, in no sample"] += 1
 
     def set_archives_apart(self, stream: ScanStream, is_field: NDArray[np.bool_]) -> list[int]:
         """The members that are shards. Each is then in no sample, and a folder in the mount."""
         listing, unpacked, inner = self.listing, self.unpacked, []
         for member in np.flatnonzero(is_field).tolist():
             is_own = member not in unpacked.hidden and member not in unpacked.links
-            if is_own and unpacked.paths[member].lower().endswith(_INNER_ENDINGS):
+            if is_own and unpacked.paths[member].lower().endswith(INNER_ENDINGS):
                 head = stream.read(listing.offsets[member], min(HEAD_BYTES, listing.sizes[member]))
                 if not foreign.is_torch_checkpoint(head):
                     is_field[member], listing.modes[member] = False, stat.S_IFDIR | 0o755
@@ -240,12 +239,12 @@ class _Members:
         return by_record
 
 
-def _why_not_a_field(path: str, suffix: str) -> Oddity | None:
+def _why_not_a_field(path: str, suffix: str) -> str | None:
     if "__" in path and METADATA_FOLDER.match(path):
-        return Oddity.METADATA_FILES
+        return "files under __MACOSX/ or __meta__/, in no sample"
     if path.startswith(".", path.rfind("/") + 1):
-        return Oddity.DOT_FILES
-    return None if suffix else Oddity.DOTLESS_FILES
+        return "dot files, in no sample"
+    return None if suffix else DOTLESS_FILES
 
 
 def _number_samples(
@@ -262,7 +261,7 @@ def _number_samples(
     for key, suffix in zip(key_numbers.tolist(), suffix_numbers.tolist(), strict=True):
         if key not in latest or names[suffix] in latest[key][1]:
             if key in latest:
-                members.listing.oddities[Oddity.REPEATED_KEYS] += 1
+                members.listing.oddities[REPEATED_KEYS] += 1
             latest[key] = total, set()
             total += 1
         latest[key][1].add(names[suffix])

@@ -3,7 +3,7 @@
 from functools import cache
 
 from indexer.entry_points import load_entry_points
-from indexer.errors import TdfsError
+from indexer.errors import QueryError, TdfsError
 from indexer.formats.base import Format
 from indexer.formats.columnar import Arrow, Parquet
 from indexer.formats.mds import Mds
@@ -11,10 +11,11 @@ from indexer.formats.tar import Tar
 from indexer.formats.tensordict import TensorDictFormat
 from indexer.formats.tfrecord import TfRecord
 from indexer.formats.zip import Zip
+from indexer.options import BuildOptions
 
 # Tried in order: a .tdz is also a zip, and a tar or a TFRecord may hold one near its start.
 _BUILT_IN = (Tar(), TfRecord(), TensorDictFormat(), Zip(), Mds(), Parquet(), Arrow())
-_formats: dict[str, Format] = {found.name: found for found in _BUILT_IN}
+_formats: dict[str, Format] = {own.name: own for own in _BUILT_IN}
 
 
 class UnknownFormatError(TdfsError, ValueError):
@@ -47,6 +48,17 @@ def known_formats(only: str = "") -> list[Format]:
         return [format_named(only)]
     _load_plugins()
     return list(_formats.values())
+
+
+def check_format_options(options: BuildOptions) -> None:
+    """A mistyped key would otherwise be ignored."""
+    formats = known_formats(options.format) if options.format_options else []
+    accepted = sorted({key for found in formats for key in found.options})
+    for key in options.format_options.keys() - set(accepted):
+        who = f"the {options.format} format takes" if options.format else "the formats take"
+        raise QueryError(
+            f"there is no format option {key!r}; {who} {', '.join(accepted) or 'none'}"
+        )
 
 
 @cache

@@ -1,25 +1,26 @@
 """What an index holds, in totals."""
 
+import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
-from indexer.decoders import codec_of, serial
-from indexer.decoders.cells import ANY_LENGTH
+from indexer.decoders import describe, serial
 from indexer.decoders.values import Parse
-from indexer.oddities import Oddity
+from indexer.formats.grouping import INNER_ENDINGS
 from indexer.reading.column_arrays import column_advice
-from indexer.reading.hints import join_hints, layout_hints, option_hints
 from indexer.records import Layout
-from indexer.schema import Field, FieldName, Kind
+from indexer.schema import ANY_LENGTH, Field, FieldName, Kind
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
 _RARE_SHARE = 0.1
 _NAMED_SHARDS = 4
+_IDENTICAL = "shards that look identical to an earlier one"
+_UNCOMMON = "samples whose fields differ from the most common set"
 
 
 @dataclass
@@ -48,22 +49,28 @@ class Summary:
     advice: list[str]
     oddity_shards: dict[str, list[str]]  # the first few that each oddity is in
 
+    @property
+    def outside_samples(self) -> dict[str, int]:
+        """The oddities that count members which belong to no sample."""
+        endings = ("in no sample", "left out")
+        return {words: n for words, n in self.oddities.items() if words.endswith(endings)}
+
 
 def summarise(catalog: Catalog) -> Summary:
     rows = catalog.shards()
     good = [row for row in rows if row.error is None]
-    oddities: Counter[Oddity] = Counter()
-    places: dict[Oddity, list[str]] = {}
+    oddities: Counter[str] = Counter()
+    places: dict[str, list[str]] = {}
     for row in good:
         for oddity, count in row.oddity_counts().items():
             oddities[oddity] += count
             places.setdefault(oddity, []).append(row.name)
     if twins := _identical_shards(good):
-        oddities[Oddity.IDENTICAL_SHARDS] = sum(len(names) - 1 for names in twins)
-        places[Oddity.IDENTICAL_SHARDS] = [name for names in twins for name in names]
+        oddities[_IDENTICAL] = sum(len(names) - 1 for names in twins)
+        places[_IDENTICAL] = [name for names in twins for name in names]
     if unlike := _uncommon_layouts(catalog):
-        oddities[Oddity.UNCOMMON_FIELDS] = sum(unlike.values())
-        places[Oddity.UNCOMMON_FIELDS] = list(islice(_users(catalog, rows, unlike), _NAMED_SHARDS))
+        oddities[_UNCOMMON] = sum(unlike.values())
+        places[_UNCOMMON] = list(islice(_users(catalog, rows, unlike), _NAMED_SHARDS))
     fields = _summarise_fields(catalog)
     wrappers = {row.name.removesuffix(f"/{m.path}") for row in rows if (m := row.as_member)}
     listed = [row for row in good if row.samples or row.name not in wrappers]
@@ -75,18 +82,11 @@ def summarise(catalog: Catalog) -> Summary:
         formats=dict(Counter(row.format for row in listed)),
         fields=fields,
         columns=catalog.columns,
-        oddities={oddity.value: count for oddity, count in oddities.items()},
+        oddities=dict(oddities),
         skipped={row.name: row.error for row in rows if row.error is not None},
         advice=advice(catalog),
-        oddity_shards={oddity.value: names[:_NAMED_SHARDS] for oddity, names in places.items()},
+        oddity_shards={oddity: names[:_NAMED_SHARDS] for oddity, names in places.items()},
     )
-
-
-def total_oddities(rows: Iterable[ShardRow]) -> Counter[Oddity]:
-    total: Counter[Oddity] = Counter()
-    for row in rows:
-        total.update(row.oddity_counts())
-    return total
 
 
 def _summarise_fields(catalog: Catalog) -> list[FieldSummary]:
@@ -101,7 +101,7 @@ def _summarise_fields(catalog: Catalog) -> list[FieldSummary]:
         for field in fields:
             by_path[field.path] += catalog.fields[field]
         samples = by_path.pop(name, 0) + max(by_path.values(), default=0)
-        dtypes, shapes = zip(*(codec_of(field).describe(field) for field in fields), strict=True)
+        dtypes, shapes = zip(*map(describe, fields), strict=True)
         dtype = " | ".join(sorted(set(filter(None, dtypes)))) or None
         shape = _common_shape([shape for shape in shapes if shape is not None])
         summaries.append(FieldSummary(name, dtype, shape, samples))
@@ -148,10 +148,19 @@ def _users(catalog: Catalog, rows: list[ShardRow], layouts: dict[int, int]) -> I
 
 
 def advice(catalog: Catalog) -> list[str]:
-    dotted = [] if catalog.options.key else _about_dotted_names(catalog)
-    # A suggested pattern ends keys at the last dot too, so it takes the place of `--split last`.
-    layout = layout_hints(catalog, has_dotted_names=bool(dotted)) or dotted
-    return [*option_hints(catalog), *layout, *join_hints(catalog), *column_advice(catalog)]
+    """Warnings that the samples or the columns are likely not what the user meant."""
+    options = catalog.options
+    files = {f.name[0]: n for f, n in catalog.fields.items() if f.kind == Kind.FILE}
+    archives = sum(n for name, n in files.items() if f".{name}".endswith(INNER_ENDINGS))
+    found = []
+    if options.key and not len(catalog):
+        pattern = shlex.quote(options.key)
+        found.append(f"--key {pattern} matches no member's path, so there are no samples")
+    if options.key_field and all(field.kind == Kind.FILE for field in catalog.fields):
+        found.append("--key-field is for shards of rows; for tars and zips there is --key")
+    if archives and 2 * archives >= sum(files.values()) and not (options.recursive or options.key):
+        found.append("the samples are archives. To read what is in them, index with --recursive")
+    return found + ([] if options.key else _about_dotted_names(catalog)) + column_advice(catalog)
 
 
 def _about_dotted_names(catalog: Catalog) -> list[str]:

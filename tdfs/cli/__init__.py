@@ -8,18 +8,18 @@ import warnings
 
 import click
 
-from indexer import TdfsError
+from indexer.errors import TdfsError
 from tdfs.cli import (
-    attaching,
-    checking,
+    attach,
     demo,
-    indexing,
-    inspecting,
+    index,
+    info,
     ls,
     mount,
     pack,
     show,
     stats,
+    verify,
 )
 from tdfs.cli.terminal import say
 
@@ -69,22 +69,22 @@ def app() -> None:
 
 
 for _command in (
-    indexing.index,
-    attaching.attach,
+    index.index,
+    attach.attach,
     mount.mount,
     mount.unmount,
     ls.ls,
     ls.cat,
-    inspecting.info,
+    info.info,
     show.show,
     show.serve,
     stats.stats,
-    inspecting.locate,
-    inspecting.sql,
+    info.locate,
+    info.sql,
     pack.pack,
-    checking.verify,
-    indexing.merge,
-    checking.cache,
+    verify.verify,
+    index.merge,
+    verify.cache,
     demo.demo,
 ):
     app.add_command(_command)

@@ -30,16 +30,16 @@ def folders(ctx: click.Context, param: click.Parameter, typed: str) -> list["Com
 
 def tree_paths(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     """Paths in the tree of the command's SOURCE, if that is local and has been indexed."""
-    from indexer import TdfsError, index_at_hand
+    from indexer import Indexer, TdfsError
     from tdfs.mounting.nodes import Directory, as_directory
     from tdfs.mounting.tree import Tree
 
     folder, slash, start = typed.rpartition("/")
     source = os.path.expanduser(ctx.params.get("source") or "")
     try:
-        if (index := index_at_hand(source, ctx.params.get("root"))) is None:
+        if (snapshot := Indexer(source, root=ctx.params.get("root")).at_hand()) is None:
             return []
-        tree = Tree(index, ctx.params.get("view") or "shards")
+        tree = Tree(snapshot, ctx.params.get("view") or "shards")
         entries = islice(as_directory(tree.find(folder)).children(), _MOST_ENTRIES_SEARCHED)
         found = [
             folder + slash + name + "/" * isinstance(node, Directory)

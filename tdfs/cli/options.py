@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import indexer
+from indexer.errors import SampleKeyError
+from indexer.units import counted
 from tdfs.cli import completion
-from tdfs.cli.terminal import progress_bar, say
+from tdfs.cli.terminal import progress_bar
 
 if TYPE_CHECKING:
-    from indexer import Index, Location, OpenShards
+    from indexer import Index, Location, Snapshot
 
 SOURCE_HELP = "A SOURCE is an index file, a folder, a shard, a quoted glob, a brace list or a URL."
 SPLITS = click.Choice(["first", "last"])
@@ -48,32 +51,26 @@ class SourceCommand(click.Command):
         return super().invoke(ctx)
 
 
-def open_source(source: str, root: str | None = None, *, warn: bool = True) -> "Index":
+def open_source(source: str, root: str | None = None) -> "Index":
     """Builds or refreshes the index if the source is shards."""
-    from indexer import open_index_for_command, skipped_warning, source_warnings
-
     with progress_bar("Indexing") as progress:
-        index, outcome = open_index_for_command(source, root, progress)
-    catalog = outcome.catalog
-    for warning in filter(None, [warn and skipped_warning(catalog), *source_warnings(outcome)]):
-        say(f"warning: {warning}")
-    return index
+        return indexer.Index(source, root=root, progress=progress)
 
 
 def named_samples(
-    shards: "OpenShards", source: str, name: str, *, is_key: bool
+    snapshot: "Snapshot", source: str, name: str, *, is_key: bool
 ) -> list["Location"]:
     """By NUMBER|KEY. Digits are a key if they have a leading zero, or are no sample's number."""
-    from indexer import SampleKeyError, counted, location_of, public, samples_with_key
-
-    total = len(shards.catalog)
+    if not isinstance(snapshot, indexer.Snapshot):
+        snapshot = indexer.Snapshot(snapshot)
+    total = len(snapshot)
     is_number = not is_key and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name)
     if is_number and -total <= int(name) < total:
-        return [location_of(shards, int(name))]
-    if found := samples_with_key(shards, name):
+        return [snapshot.locate(int(name))]
+    if found := snapshot.find_all(name):
         return found
     numbers = f", and there are only {counted(total, 'sample')}" if is_number else ""
-    raise SampleKeyError(f"{public(source)}: no sample has the key {name!r}{numbers}")
+    raise SampleKeyError(f"{indexer.public(source)}: no sample has the key {name!r}{numbers}")
 
 
 def parse_columns(specs: Sequence[str]) -> dict[str, str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from indexer import Index, describe_build, latest_build, same_build
+from indexer import Build, Index, latest_build
 
 
 class LatestBuilds:
@@ -30,12 +30,12 @@ def _rank_zeros_build(index: Index) -> Index:
     try:
         if dist.get_rank() == 0:
             index = latest_build(index)
-            message = [describe_build(index)]
+            message = [Build.of(index)]
     except Exception as error:  # noqa: BLE001 - it is raised below
         failure = error
     dist.broadcast_object_list(message)
     try:
-        index = index if message[0] is None else same_build(index, message[0])
+        index = index if message[0] is None else message[0].matching(index)
     except Exception as error:  # noqa: BLE001 - it is raised below
         failure = error
     failures: list[Exception | None] = [None] * dist.get_world_size()

@@ -15,10 +15,10 @@ from typing import IO, Self, TypeVar
 
 from indexer import (
     Index,
+    Indexer,
     Source,
     StorageOptions,
     cache_folder,
-    items_of,
     kernel_mounts,
     mount_points,
     open_snapshot,
@@ -85,7 +85,7 @@ def mount(
     check_view(view)
     seconds = watch_seconds(watch)
     library = check_machine(watches=bool(seconds), allow_other=allow_other, kernel=kernel)
-    items = [] if isinstance(source, Index) else items_of(source)
+    items = [] if isinstance(source, Index) else Indexer(source).items
     path = check_mountpoint(mountpoint, items)
     chosen = source if isinstance(source, Index) else items
     index = Index(chosen, root=root, storage_options=storage_options)

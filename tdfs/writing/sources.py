@@ -20,7 +20,6 @@ from indexer import (
     Kind,
     Snapshot,
     SortedEntries,
-    total_oddities,
 )
 from indexer.errors import QueryError, SourceError, describe_place, reason
 from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
@@ -94,8 +93,8 @@ class ShardSource:
 
     def left_out(self) -> list[str]:
         """What the source holds besides its samples."""
-        counts = total_oddities(self._snapshot.shards()).items()
-        return [f"{kind.value}: {count:,}" for kind, count in counts if kind.is_outside_samples]
+        counts = self._snapshot.summary().outside_samples
+        return [f"{words}: {count:,}" for words, count in counts.items()]
 
     def _undotted(self, sample: Sample) -> Sample:
         if sample.key is None or (key := _without_dots(sample.key)) == sample.key:

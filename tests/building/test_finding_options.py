@@ -8,11 +8,9 @@ import zipfile
 
 import pytest
 
+from indexer import Indexer, open_snapshot
 from indexer.building import scan
-from indexer.building.verify import unindexed, verify
 from indexer.errors import ShardError, SourceError, StaleShardError, TdfsWarning
-from indexer.index import open_shards
-from indexer.reading.summary import summarise
 from tdfs import Index, build_index
 from tdfs.mounting.tree import Tree
 from tests.support.servers import FileServer
@@ -21,11 +19,11 @@ from tests.support.tools import run, tdfs
 
 
 def names(index):
-    return [row.name for row in open_shards(index).catalog.shards() if row.samples]
+    return [row.name for row in open_snapshot(index).shards() if row.samples]
 
 
 def problems(index):
-    found = verify(open_shards(Index(index.path)), deep=True, progress=lambda *_: None)
+    found = Indexer(index.path).verify(open_snapshot(index.path), deep=True)
     return [(problem.shard, problem.kind) for problem in found]
 
 
@@ -64,7 +62,7 @@ def test_exclude_stays_with_the_index(folder, globs, kept):
     if "shards" in globs:
         globs = globs[:1]
     assert names(build_index(folder, exclude=globs)) == names(Index(folder)) == kept
-    assert not list(unindexed(open_shards(folder), folder))
+    assert not list(Indexer(folder).verify(open_snapshot(folder), deep=False))
     assert len(build_index(folder, exclude=[])) == 8
 
 
@@ -106,7 +104,7 @@ def test_inner_archives_are_shards(folder, tmp_path, scanned, name):
     assert names(index)[1:] == [*(f"{name}/train/n{n}.tar" for n in range(3)), f"{name}/z.zip"]
     assert Tree(index).find(f"{name}/train/n1.tar/000020.cls").read(0, 2) == b"20"
     assert "z.zip" not in dict(Tree(index, "merged").top.children())
-    assert summarise(open_shards(index).catalog).bytes == (folder / name).stat().st_size
+    assert open_snapshot(index).summary().bytes == (folder / name).stat().st_size
     assert not problems(index)
 
     expected += numbered_tar(folder / "plain.tar", range(2))

@@ -10,9 +10,7 @@ from contextlib import closing
 import pytest
 from distributed import Client, LocalCluster
 
-from indexer.building.jobs import Request
-from indexer.building.parts import SourcePart
-from indexer.building.refresh import merge, refresh
+from indexer import BuildOptions, Indexer
 from tdfs import Index, TdfsError, build_index
 from tests.support.shards import numbered_tar, numbered_tars, rollout
 from tests.support.tools import tdfs
@@ -41,7 +39,11 @@ def listing(path):
 
 
 def part(source, number, total, **options):
-    return refresh(source, Request(options=options, part=SourcePart(number, total))).catalog.path
+    return Indexer(source).update(BuildOptions.of(**options), part=(number, total)).snapshot.path
+
+
+def merge(indexes, output):
+    return Index(Indexer(indexes, output=output).merge().snapshot.path)
 
 
 @pytest.mark.slow
@@ -92,23 +94,24 @@ def test_a_merge_reads_no_shard_and_takes_empty_parts(samples, folder, tmp_path)
     parts = [part(folder, number, 5, columns={"label": "cls"}) for number in range(5)]
     for shard in folder.glob("*.tar"):
         shard.unlink()
-    merged = merge(parts, Request(tmp_path / "all.sqlite")).catalog.database
-    assert merged.rows("SELECT label FROM samples ORDER BY number") == [(n,) for n in range(30)]
+    merged = merge(parts, tmp_path / "all.sqlite")
+    rows = merged.sql("SELECT label FROM samples ORDER BY number")
+    assert [row["label"] for row in rows] == list(range(30))
 
 
 def test_whole_indexes_merge_in_the_order_given(tmp_path):
     expected = [numbered_tar(tmp_path / name / "s.tar", [n])[0] for n, name in enumerate("ba")]
     indexes = [build_index(tmp_path / name).path for name in "ba"]
-    merged = Index(merge(indexes, Request(tmp_path / "all.sqlite")).catalog.path)
+    merged = merge(indexes, tmp_path / "all.sqlite")
     assert (merged.read([0, 1]), merged.locate(0).shard) == (expected, "b/s.tar")
     with pytest.raises(TdfsError, match=r"b/s\.tar: in both"):
-        merge([indexes[0], merged.path], Request(tmp_path / "twice.sqlite"))
+        merge([indexes[0], merged.path], tmp_path / "twice.sqlite")
 
 
 def test_parts_that_do_not_make_a_whole(samples, folder, tmp_path):
     def refuses(indexes, message):
         with pytest.raises(TdfsError, match=message):
-            merge(indexes, Request(tmp_path / "all.sqlite"))
+            merge(indexes, tmp_path / "all.sqlite")
 
     first, second, third = (part(folder, number, 3) for number in range(3))
     refuses([first, third], "of 3 parts, missing: part 1")

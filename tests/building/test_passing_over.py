@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from indexer.building.discover import find_shards
-from indexer.building.spellings import items_of
+from indexer.building.sources import items_of
 from indexer.storage.locations import Access
 from tdfs import Index, TdfsError, TdfsWarning, build_index
 from tests.support.servers import FileServer
@@ -50,7 +50,7 @@ def test_a_leftover_is_a_shard_only_when_chosen(name, folder, place):
     for source in (top, f"{top}/*", [f"{top}/a.tar", f"{top}/{name}"]):
         found = find_shards(items_of(source), Access())
         assert [shard.name for shard in found.shards] == ["a.tar"]
-        assert ["leftovers" in remark and name in remark for remark in found.remarks] == [True]
+        assert ["leftovers" in remark and name in remark for remark in found.notes] == [True]
     assert names(f"{top}/{name}") == [name]
     assert names(f"{top}/{{a.tar,{name}}}") == ["a.tar", name]
 

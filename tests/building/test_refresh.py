@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from indexer.building.jobs import Request
-from indexer.building.refresh import refresh
+from indexer import Indexer
 from tdfs import Index, TdfsError, TdfsWarning, build_index
 from tests.support.compare import in_tree
 from tests.support.shards import numbered_tar, numbered_tars, overwrite, rollout, write_zip
@@ -23,7 +22,7 @@ def test_nothing_is_written_if_nothing_changed(samples, folder):
     build_index(folder)
     before = state_of(folder)
     (folder / "s-1.tar").chmod(0o400)
-    assert not refresh(folder, Request()).is_new
+    assert not Indexer(folder).update().is_new
     assert state_of(folder) == before
 
 
@@ -33,7 +32,7 @@ def test_only_new_and_changed_shards_are_scanned(samples, folder):
     (folder / "s-0.tar").unlink()
     first = numbered_tar(folder / "a.tar", [100, 101])
     last = numbered_tar(folder / "s-3.tar", [102])
-    assert refresh(folder, Request()).scanned == 2
+    assert Indexer(folder).update().scanned == 2
     assert Index(folder).read(slice(None)) == first + samples[10:] + last
 
 
@@ -77,7 +76,7 @@ def test_skipped_shards_are_recorded_and_never_forgotten(samples, folder):
         assert "s-1.tar: at offset" in report
     with pytest.warns(TdfsWarning, match=r"s-1\.tar"):
         assert Index(folder).read(slice(None)) == samples[:10] + samples[20:]
-    assert not refresh(folder, Request()).is_new
+    assert not Indexer(folder).update().is_new
     assert "truncated" in tdfs("index", folder, "--on-error", "fail", status=1).err
     (folder / "s-1.tar").write_bytes(intact)
     assert len(Index(folder)) == 30
@@ -115,7 +114,7 @@ def test_a_killed_build_is_taken_over(killed_at, most_rescanned, folder):
     expected = numbered_tars(folder, 6, 5)
     python(KILLED_BUILD, folder, killed_at, check=False)
     assert not (folder / "tdfs.sqlite").exists()
-    assert refresh(folder, Request()).scanned <= most_rescanned
+    assert Indexer(folder).update().scanned <= most_rescanned
     assert Index(folder).read(slice(None)) == expected
     assert len(list((folder / ".tdfs").iterdir())) == 1
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import Subset
 
-from indexer import describe_build, latest_build, same_build
+from indexer import Build, latest_build
 from tdfs import IndexedShardDataset, QueryError, TdfsWarning, build_index, mix
 from tests.support.compare import plain
 from tests.support.shards import numbered_tar, write_samples
@@ -114,8 +114,8 @@ def test_a_machine_with_an_index_of_its_own_takes_the_order_of_rank_zero(folder,
     numbered_tar(folder / "c.tar", [2])
     latest_build(second)
     numbered_tar(folder / "b.tar", [1])
-    build = describe_build(latest_build(first))._replace(path=tmp_path / "not here")
-    assert IndexedShardDataset(same_build(second, build))[:]["cls"].tolist() == [0, 1, 2]
+    build = Build.of(latest_build(first))._replace(path=tmp_path / "not here")
+    assert IndexedShardDataset(build.matching(second))[:]["cls"].tolist() == [0, 1, 2]
 
 
 def test_a_new_class_that_moves_the_labels_warns(folder):

@@ -8,12 +8,10 @@ import zipfile
 
 import pytest
 
+from indexer import open_snapshot
 from indexer.building.discover import FoundShard
 from indexer.building.scan import scan_shard
-from indexer.index import open_shards
-from indexer.oddities import Oddity
 from indexer.options import BuildOptions
-from indexer.reading.summary import summarise
 from indexer.storage.locations import Access
 from tdfs import Index, IndexedShardDataset, TdfsError, TdfsWarning
 from tests.support.shards import numbered_tar, rollout, write_tar, write_zip
@@ -21,7 +19,7 @@ from tests.support.tools import FIXTURES, run, tdfs
 
 
 def summary(source):
-    return summarise(open_shards(source).catalog)
+    return open_snapshot(source).summary()
 
 
 def tar_of(folder, names):
@@ -54,7 +52,7 @@ def test_depth_has_a_limit(write, folder):
 
 def test_scattered_samples_are_counted_exactly(folder):
     names = [f"{n}.{field}" for field in "xy" for n in range(7)] + ["whole.x", "whole.y"]
-    assert summary(tar_of(folder, names)).oddities == {Oddity.SCATTERED_SAMPLES.value: 7}
+    assert summary(tar_of(folder, names)).oddities == {"samples whose members are not adjacent": 7}
 
 
 def test_notes_name_their_shards(samples, folder):
@@ -65,11 +63,12 @@ def test_notes_name_their_shards(samples, folder):
     os.truncate(folder / "u.tar", size)
     write_tar(folder / "v.tar", {"a.txt": b""})
     assert summary(folder).oddity_shards == {
-        Oddity.IDENTICAL_SHARDS.value: ["s-1.tar", "t.tar"],
-        Oddity.ZERO_TAIL.value: ["u.tar"],
-        Oddity.UNCOMMON_FIELDS.value: ["v.tar"],
+        "shards that look identical to an earlier one": ["s-1.tar", "t.tar"],
+        "tars that end in a long run of zeros, as an unfinished download does, "
+        "and may have been cut short": ["u.tar"],
+        "samples whose fields differ from the most common set": ["v.tar"],
     }
-    assert "unfinished download does: 1 (see u.tar)" in tdfs("info", folder).out
+    assert "may have been cut short: 1 (see u.tar)" in tdfs("info", folder).out
 
 
 @pytest.mark.parametrize("blocks", [1, 20, 128, 2048])

@@ -8,8 +8,8 @@ from collections import Counter
 
 import pytest
 
-from indexer.formats import open_and_scan
 from indexer.formats import tar as tar_format
+from indexer.formats.detect import open_and_scan
 from indexer.formats.tar import bulk
 from indexer.formats.tar.entry import EntryReader
 from indexer.options import BuildOptions

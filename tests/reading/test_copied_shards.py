@@ -8,7 +8,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from indexer import Request, refresh
+from indexer import Indexer
 from indexer.database.catalog import Catalog
 from indexer.formats.tar import Tar
 from tdfs import Index, IndexedShardDataset, StaleShardError, build_index
@@ -28,7 +28,7 @@ def write(path, caption, *, in_place=False):
 
 
 def scans(source):
-    return refresh(source, Request()).scanned
+    return Indexer(source).update().scanned
 
 
 @pytest.mark.parametrize("others", [0, 2])
@@ -66,7 +66,7 @@ def checked(monkeypatch):
 
 
 def test_a_dataset_copied_with_its_index_is_checked_and_not_scanned(copy, checked):
-    assert not refresh(copy, Request()).is_new
+    assert not Indexer(copy).update().is_new
     assert Index(copy).read([CAPTION, -1]) == [{"txt": b"a dog"}, {"x": (2).to_bytes(8, "little")}]
     assert checked == [CAPTION]
 

@@ -17,7 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from indexer.errors import ShardError
-from indexer.formats.base import Format, Reader, Scan, ScanStream
+from indexer.formats.base import Format, Priority, Reader, Scan, ScanStream
 from indexer.options import BuildOptions
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
@@ -32,7 +32,7 @@ _ARROW_FILE, _ARROW_MESSAGE = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 class _Columnar(Format):
     """Its modules are imported late, since they import pyarrow."""
 
-    gives_way = True
+    priority = Priority.TABLE
 
     @abstractmethod
     def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source": ...

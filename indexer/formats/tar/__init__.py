@@ -8,7 +8,6 @@ from indexer.formats.offset_tables import OffsetFormat, OffsetScan, stored_membe
 from indexer.formats.tar import bulk
 from indexer.formats.tar.entry import BLOCK, MAGIC, USTAR, Entry, EntryReader, is_header, padded
 from indexer.names import normalise
-from indexer.oddities import Oddity
 from indexer.options import BuildOptions
 from indexer.records import Record
 from indexer.storage.extents import RUN, SPARSE, ShardStream
@@ -18,6 +17,13 @@ _END_MARK = bytes(2 * BLOCK)
 _RECORD = 20 * BLOCK
 _LONGEST_TRAILER = 1 << 20
 _LARGEST_RECORD = 1 << 20
+_NO_END_MARK = "tars with no end mark, which may have been cut short"
+_ZERO_TAIL = (
+    "tars that end in a long run of zeros, as an unfinished download does, "
+    "and may have been cut short"
+)
+_JOINED = "tars joined onto another with cat, read as well"
+_DATA_AFTER_END = "tars with other data after their end, ignored"
 
 
 class Tar(OffsetFormat):
@@ -86,7 +92,7 @@ class _Scanner:
             else:
                 position, is_marked = self._pass_end_mark(position), True
         if not is_marked:
-            self._listing.oddities[Oddity.NO_END_MARK] += 1
+            self._listing.oddities[_NO_END_MARK] += 1
         return self._listing
 
     def _add_batch(self, guesses: bulk.Guesses) -> int:
@@ -139,21 +145,21 @@ class _Scanner:
             if position - start < BLOCK:
                 raise damaged(stream.name, start, "truncated: the tar ends inside a block")
             if not _is_padding(position - start, stream.size):
-                self._listing.oddities[Oddity.ZERO_TAIL] += 1
+                self._listing.oddities[_ZERO_TAIL] += 1
             return position
         position -= position % BLOCK
         remaining = stream.size - position
         # At the very start, only a whole empty tar explains zeros.
         if position - start >= len(_END_MARK) and (start or not position % _RECORD):
             if is_header(stream.read(position, min(BLOCK, remaining))):
-                self._listing.oddities[Oddity.JOINED_TARS] += 1
+                self._listing.oddities[_JOINED] += 1
                 return position
             if (
                 start
                 and remaining < _LONGEST_TRAILER
                 and _is_trailer(stream.read(position, remaining))
             ):
-                self._listing.oddities[Oddity.DATA_AFTER_END] += 1
+                self._listing.oddities[_DATA_AFTER_END] += 1
                 return stream.size
         raise damaged(stream.name, start, "zeros where a tar header should be, and data after them")
 

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from indexer import counted, describe_place, format_size
+import indexer
+from indexer.errors import describe_place
+from indexer.units import counted, format_size
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer import OpenShards
+    from indexer import Snapshot
     from tdfs.decoding.verify import BadField
 
 _NOT_WORTH_DECODING = ("missing", "changed", "unreachable")
@@ -24,22 +26,17 @@ _NOT_WORTH_DECODING = ("missing", "changed", "unreachable")
 @options.root
 def verify(source: str, deep: bool, decode: bool, as_json: bool, root: str | None) -> None:
     """List the shards that are missing, changed or damaged. Changes nothing."""
-    from indexer import Access, existing_index, shards_of, unindexed, verify
-
-    access = Access()
-    shards = shards_of(existing_index(source, access), root, access)
-    new = list(unindexed(shards, source))  # first, since it learns the source's credentials
     bad, left_out = set(), set()
     with progress_bar("Verifying") as progress:
-        for problems in (verify(shards, deep=deep, progress=progress), new):
-            for shard, kind, detail in problems:
-                problem = {"shard": shard, "kind": kind, "detail": detail}
-                emit(json.dumps(problem) if as_json else f"{shard}: {kind}: {detail}")
-                bad.add(shard)
-                if kind in _NOT_WORTH_DECODING:
-                    left_out.add(shard)
+        builder = indexer.Indexer(source, root=root, progress=progress)
+        snapshot = builder.as_it_stands()
+        for problem in builder.verify(snapshot, deep=deep):
+            emit(json.dumps(problem._asdict()) if as_json else ": ".join(problem))
+            bad.add(problem.shard)
+            if problem.kind in _NOT_WORTH_DECODING:
+                left_out.add(problem.shard)
     bad_samples, last = 0, None
-    for found in _bad_fields(shards, left_out) if decode else ():
+    for found in _bad_fields(snapshot, left_out) if decode else ():
         place = describe_place(None, found.key, field=found.field)
         line = f"{found.shard}: {found.kind}: {place}: {found.detail}"
         emit(json.dumps(found._asdict()) if as_json else line)
@@ -49,20 +46,18 @@ def verify(source: str, deep: bool, decode: bool, as_json: bool, root: str | Non
         samples = f"{counted(bad_samples, 'sample')} will not decode. " if bad_samples else ""
         say(f"{samples}Problems in {counted(len(bad), 'shard')}.")
         click.get_current_context().exit(1)
-    say(f"No problems in {counted(shards.catalog.shard_count, 'shard')}.")
-    has_tars = any(row.format == "tar" for row in shards.catalog.shards())
-    if deep and has_tars and not shards.catalog.options.hashes:
-        say("Only the formats' own checksums were checked. Tar has none: see `tdfs index --hash`.")
+    say(f"No problems in {counted(len(snapshot.shards()), 'shard')}.")
+    if deep and not snapshot.options.hashes:
+        say("Only the formats' own checksums were checked, and a tar has none: see `index --hash`.")
 
 
-def _bad_fields(shards: "OpenShards", left_out: set[str]) -> Iterator["BadField"]:
-    from indexer import Snapshot
+def _bad_fields(snapshot: "Snapshot", left_out: set[str]) -> Iterator["BadField"]:
     from tdfs.decoding.verify import DecodeCheck
 
-    trial = DecodeCheck(Snapshot(shards), left_out)
+    check = DecodeCheck(snapshot, left_out)
     with progress_bar("Decoding") as progress:
-        yield from trial.run(progress)
-    for (field, cause), count in trial.untried.items():
+        yield from check.run(progress)
+    for (field, cause), count in check.untried.items():
         say(f"warning: {field!r} was not decoded in {counted(count, 'sample')}: {cause}")
 
 
@@ -71,9 +66,7 @@ def _bad_fields(shards: "OpenShards", left_out: set[str]) -> Iterator["BadField"
 @click.option("--clear", is_flag=True, help="Empty it, as `clear` does.")
 def cache(action: str | None, clear: bool) -> None:
     """Show the disk cache of inflated and remote data, or clear it."""
-    from indexer import Cache
-
-    store = Cache()
+    store = indexer.Cache()
     if clear or action:
         freed = sum(entry.size for entry in store.entries())
         store.clear()

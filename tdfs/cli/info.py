@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -13,17 +12,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import indexer
-from indexer import counted, format_size, public
+from indexer.names import to_bytes
+from indexer.units import counted, format_size
 from tdfs.cli import options
-from tdfs.cli.terminal import emit
+from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer import Catalog, FieldSummary, Prospects, Summary
+    from indexer import FieldSummary, Snapshot, Summary
 
 _LISTED_FIELDS = 100
 _LISTED_SHARDS = 3
-_LISTED_KEYS = 40
-_LISTED_TABLES = 10
 
 
 @click.command(cls=options.SourceCommand)
@@ -31,21 +29,21 @@ _LISTED_TABLES = 10
 @options.root
 def info(source: str, as_json: bool, root: str | None) -> None:
     """Count samples, shards and bytes, and describe each field."""
-    from indexer import find_prospects, summarise
-
-    shards = indexer.open_shards(options.open_source(source, root, warn=False))
-    catalog = shards.catalog
-    summary, prospects = summarise(catalog), find_prospects(shards)
+    with progress_bar("Indexing") as progress:
+        report = indexer.Indexer(source, root=root, progress=progress).open()
+    for warning in report.warnings:
+        say(f"warning: {warning}")
+    snapshot = report.snapshot
+    summary = snapshot.summary()
     if as_json:
-        facts = {"index": str(catalog.path), **asdict(summary), **prospects._asdict()}
-        print(json.dumps(facts, indent=2))
+        print(json.dumps({"index": str(snapshot.path), **asdict(summary)}, indent=2))
         return
     formats = ", ".join(f"{count:,} {name}" for name, count in summary.formats.items())
-    emit(f"index    {catalog.path}")
+    emit(f"index    {snapshot.path}")
     emit(f"samples  {summary.samples:,}")
     emit(f"shards   {summary.shards:,}" + (f" ({formats})" if formats else ""))
     emit(f"bytes    {format_size(summary.bytes)}")
-    for number, line in enumerate(_columns(catalog)):
+    for number, line in enumerate(_columns(snapshot)):
         emit(f"{'' if number else 'columns':9}{line}")
     emit("fields")
     commonest = sorted(summary.fields, key=lambda field: -field.samples)[:_LISTED_FIELDS]
@@ -55,33 +53,19 @@ def info(source: str, as_json: bool, root: str | None) -> None:
         emit("  ".join(map(str.ljust, row, widths)).rstrip())
     if len(summary.fields) > len(commonest):
         emit(f"... and {len(summary.fields) - len(commonest):,} rarer ones, which --json lists")
-    attach = ["tdfs", "attach", _as_argument(source), *(["--root", public(root)] if root else [])]
-    for line in chain(_offers(prospects, summary.columns, attach), remarks(summary)):
+    for line in remarks(summary):
         emit(line)
 
 
-def _columns(catalog: "Catalog") -> Iterator[str]:
-    if specs := catalog.options.stored_columns:
+def _columns(snapshot: "Snapshot") -> Iterator[str]:
+    """Those of fields on one line, and those of each table on another."""
+    specs, tables = snapshot.options.stored_columns, dict[str, list[str]]()
+    if specs:
         yield ", ".join(f"{name}={spec}" for name, spec in specs.items())
-    yield from (f"{', '.join(t.names)} (from {t.label})" for t in catalog.tables if t.names)
-
-
-def _as_argument(source: str) -> str:
-    return f"./{source}" if source.startswith("-") else public(source)
-
-
-def _offers(prospects: "Prospects", columns: dict[str, str], attach: list[str]) -> Iterator[str]:
-    """What else could be a column, with the command that makes it one."""
-    for field, keys in prospects.json_keys.items():
-        more = f" and {len(keys) - _LISTED_KEYS:,} more" if keys[_LISTED_KEYS:] else ""
-        yield f"keys in {field}: {', '.join(keys[:_LISTED_KEYS])}{more}"
-    if column := prospects.example_column(columns):
-        yield f"  to make one a column: {shlex.join([*attach, '--column', column])}"
-    if tables := prospects.unattached_tables:
-        yield "tables that are not attached (add --on COLUMN if their keys are not in `key`):"
-        yield from (f"  {shlex.join([*attach, table])}" for table in tables[:_LISTED_TABLES])
-        if tables[_LISTED_TABLES:]:
-            yield f"  ... and {len(tables) - _LISTED_TABLES:,} more, which --json lists"
+    for name, table in snapshot.columns.declared.items():
+        if name not in specs:
+            tables.setdefault(table, []).append(name)
+    yield from (f"{', '.join(names)} (from {table})" for table, names in tables.items())
 
 
 def remarks(summary: "Summary") -> Iterator[str]:
@@ -123,10 +107,10 @@ def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | No
     """Show a sample's shard, row, key and paths in the mount."""
     from tdfs.mounting.tree import sample_path
 
-    shards = indexer.open_shards(options.open_source(source, root))
-    found = options.named_samples(shards, source, sample, is_key=is_key)
+    snapshot = indexer.open_snapshot(options.open_source(source, root))
+    found = options.named_samples(snapshot, source, sample, is_key=is_key)
     for position, location in enumerate(found):
-        paths, in_samples = indexer.Snapshot(shards).members.paths(location), sample_path(location)
+        paths, in_samples = snapshot.members.paths(location), sample_path(location)
         if as_json:
             print(json.dumps({**location._asdict(), "paths": paths, "samples_view": in_samples}))
             continue
@@ -145,12 +129,12 @@ def sql(source: str, query: str, as_json: bool, as_csv: bool, root: str | None) 
     """Run a SELECT over the views `shards`, `samples` and `members`."""
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
-    catalog = indexer.open_shards(options.open_source(source, root)).catalog
+    columns = indexer.open_snapshot(options.open_source(source, root)).columns
     if as_json:
-        for record in indexer.query_dicts(catalog, query):
+        for record in columns.query_dicts(query):
             print(json.dumps(record, default=bytes.hex))
         return
-    with indexer.run_query(catalog, query) as result:
+    with columns.query(query) as result:
         for rows in chain([[result.names]] if result.names else [], result.chunks):
             (_print_csv if as_csv else _print_tabbed)([list(map(_cell, row)) for row in rows])
 
@@ -168,7 +152,7 @@ def _print_csv(rows: Iterable[Sequence[str]]) -> None:
         if sys.stdout.isatty():
             emit(line)
         else:
-            sys.stdout.buffer.write(indexer.to_bytes(f"{line}\n"))
+            sys.stdout.buffer.write(to_bytes(f"{line}\n"))
 
 
 def _cell(value: Any) -> str:

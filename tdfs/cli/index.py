@@ -1,22 +1,26 @@
 """`tdfs index` and `merge`."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from indexer import DamagedShardError, ShardError, TdfsError, counted, format_size, reason
+import indexer
+from indexer.errors import DamagedShardError, ShardError, TdfsError, reason
+from indexer.extras import import_extra
+from indexer.units import counted, format_size
 from tdfs.cli import completion, options
+from tdfs.cli.info import remarks
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
-    from indexer import Outcome, SourcePart
-
+    from indexer import Report
 
 _FILE = click.Path(path_type=Path, readable=False)
 
@@ -43,9 +47,7 @@ _FILE = click.Path(path_type=Path, readable=False)
     "--split", type=options.SPLITS, help="The dot of a file name that ends its key. Default: first."
 )
 @click.option("--key", metavar="REGEX", help="Finds (?P<key>...) in each member's path.")
-@click.option(
-    "--key-field", metavar="FIELD", help="The field that is the key of MDS and TensorDict rows."
-)
+@click.option("--key-field", metavar="FIELD", help="The field that is the key of rows.")
 @click.option(
     "--recursive/--no-recursive", default=None, help="Make shards of tars and zips inside archives."
 )
@@ -54,6 +56,14 @@ _FILE = click.Path(path_type=Path, readable=False)
     "--order",
     type=click.Choice(["name", "arrival"]),
     help="arrival puts new shards last. Default: name.",
+)
+@click.option("--format", metavar="NAME", help="Take only this format's files as shards.")
+@click.option(
+    "-O",
+    "format_option",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="An option for the format. Repeatable.",
 )
 @click.option(
     "--column",
@@ -68,36 +78,38 @@ def index(
     output: Path | None,
     jobs: int | None,
     exclude: Sequence[str],
+    format_option: Sequence[str],
     column: Sequence[str],
     scheduler: str | None,
     part: str | None,
     **chosen: object,
 ) -> None:
     """Build an index, or refresh it. Options stay as they were unless given again."""
-    from indexer import OpenShards, Request, key_field_hint, refresh
-
-    chosen["columns"] = options.parse_columns(column) if column else None
-    chosen["exclude"] = list(filter(None, exclude)) if exclude else None
     try:
-        request = Request(output, jobs, chosen, part=_parse_part(part) if part else None)
+        asked = indexer.BuildOptions.of(
+            columns=options.parse_columns(column) if column else None,
+            exclude=exclude or None,
+            format_options=_parse_format_options(format_option) if format_option else None,
+            **chosen,
+        )
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
-    request.checks_index = True
+    which = _parse_part(part) if part else None
     with ExitStack() as stack:
-        if scheduler:
-            request.executor, threads = stack.enter_context(dask_executor(scheduler))
-            request.jobs = jobs or threads or None
-        request.progress = stack.enter_context(progress_bar("Indexing"))
+        executor, threads = stack.enter_context(_dask(scheduler)) if scheduler else (None, 0)
+        builder = indexer.Indexer(
+            sources,
+            output=output,
+            jobs=jobs or threads or None,
+            executor=executor,
+            progress=stack.enter_context(progress_bar("Indexing")),
+        )
         try:
-            outcome = refresh(sources, request)
+            done = builder.update(asked, part=which, checks_index=True)
         except ShardError as error:
             remedy = error.remedy or _remedy(error, sources)
             raise ShardError(error.cause, shard=error.shard, remedy=remedy) from None
-    if outcome.scanned and (
-        hint := key_field_hint(OpenShards(outcome.catalog, None, request.access))
-    ):
-        outcome = outcome._replace(remarks=[*outcome.remarks, hint])
-    report(outcome)
+    _print_report(done)
 
 
 def _remedy(error: ShardError, sources: Sequence[str]) -> str:
@@ -115,57 +127,57 @@ def _remedy(error: ShardError, sources: Sequence[str]) -> str:
 @click.option("-o", "--output", metavar="INDEX", type=_FILE, required=True, help="The whole.")
 def merge(indexes: Sequence[str], output: Path) -> None:
     """Join indexes, or the parts of one, without reading any shard."""
-    from indexer import Request, merge
-
     with progress_bar("Merging") as progress:
-        outcome = merge(list(indexes), Request(output, progress=progress))
-    report(outcome)
+        done = indexer.Indexer(indexes, output=output, progress=progress).merge()
+    _print_report(done)
 
 
-def report(outcome: "Outcome") -> None:
-    from indexer import summarise
-    from tdfs.cli.inspecting import remarks
-
-    summary = summarise(outcome.catalog)
-    work = f"scanned {counted(outcome.scanned, 'shard')}" if outcome.is_new else "unchanged"
+def _print_report(report: "Report") -> None:
+    summary = report.snapshot.summary()
+    work = f"scanned {counted(report.scanned, 'shard')}" if report.is_new else "unchanged"
     totals = f"{counted(summary.samples, 'sample')} in {counted(summary.shards, 'shard')}"
     say(f"{totals}, {format_size(summary.bytes)} ({work})")
-    for partners in outcome.partners:
+    for partners in report.partners:
         say(str(partners))
-    for remark in outcome.remarks:
-        say(f"note: {remark}")
+    for note in report.notes:
+        say(f"note: {note}")
     for remark in remarks(summary):
         say(remark)
-    if outcome.dropped_columns:
-        dropped = ", ".join(outcome.dropped_columns)
+    if report.dropped_columns:
+        dropped = ", ".join(report.dropped_columns)
         say(f"warning: --column replaces all the earlier columns, so these are gone: {dropped}")
-    emit(str(outcome.catalog.path))
+    emit(str(report.snapshot.path))
 
 
-def _parse_part(text: str) -> "SourcePart":
-    from indexer import SourcePart
+def _parse_format_options(pairs: Sequence[str]) -> dict[str, Any]:
+    """A value is JSON if it can be, as `7` and `true` are, and otherwise text."""
+    parsed: dict[str, Any] = {}
+    for key, equals, text in (pair.partition("=") for pair in pairs if pair):
+        if not equals or key in parsed:
+            raise click.BadParameter(f"give {key!r} once, as KEY=VALUE", param_hint="-O")
+        try:
+            parsed[key] = json.loads(text)
+        except ValueError:
+            parsed[key] = text
+    return parsed
 
+
+def _parse_part(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([0-9]{1,7})\s*/\s*([0-9]{1,7})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
         raise click.BadParameter(f"{text!r} is not K/N with K from 0 to N-1", param_hint="--part")
-    return SourcePart(int(match[1]), int(match[2]))
+    return int(match[1]), int(match[2])
 
 
 @contextmanager
-def dask_executor(address: str) -> Iterator[tuple[Executor, int]]:
+def _dask(address: str) -> Iterator[tuple[Executor, int]]:
     """An executor, and how many scans the cluster can run at once."""
-    from indexer import public
-
+    distributed = import_extra("distributed", "dask")
     try:
-        from distributed import Client
-    except ImportError:
-        raise TdfsError(
-            "--scheduler needs the `dask` extra of tdfs: pip install distributed"
-        ) from None
-    try:
-        client = Client(address, set_as_default=False)
+        client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise TdfsError(f"{public(address)}: no Dask scheduler there: {reason(error)}") from None
+        cause = f"no Dask scheduler there: {reason(error)}"
+        raise TdfsError(f"{indexer.public(address)}: {cause}") from None
     with client:
         threads = sum(client.nthreads().values())
         if not threads:

@@ -1,18 +1,24 @@
-"""The ways of writing a source that other tools taught users: `a::b`, `file:/a` and `~/a`."""
+"""How a source is written: `a::b`, `file:/a`, `~/a` and `{0..9}`, and the globs of `--exclude`."""
 
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import chain, islice
 from typing import TypeAlias
 from urllib.parse import unquote
 
+from braceexpand import braceexpand
+
 from indexer.errors import SourceError
+from indexer.names import folder_of, without_dot_slash
 from indexer.storage.listing import is_pattern
-from indexer.storage.locations import PIPE, as_local, is_local, public
+from indexer.storage.locations import PIPE, as_local, as_path, is_local, is_url, public
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_MOST_EXPANSIONS = 1_000_000
 _FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))")
 _FSSPEC_CACHE = re.compile(r"(?:simplecache|filecache|blockcache|cached)::")
 _FSSPEC_CHAIN = re.compile(r"(?:zip|tar|libarchive|dir|reference|dask)://")
@@ -35,6 +41,44 @@ def from_any_folder(item: str) -> str:
     if not is_local(item) or os.path.isabs(item):
         return item
     return os.path.join(glob.escape(os.getcwd()) if is_pattern(item) else os.getcwd(), item)
+
+
+def expand_braces(item: str) -> list[str]:
+    patterns = [item]
+    with suppress(ValueError):  # unbalanced braces are part of a name
+        patterns = list(islice(braceexpand(item, escape=False), _MOST_EXPANSIONS + 1))
+    if len(patterns) > _MOST_EXPANSIONS:
+        raise SourceError(f"{public(item)}: expands to more than {_MOST_EXPANSIONS:,} names")
+    return patterns
+
+
+class Exclusion:
+    """Globs, each matched against the end of a path, or all of it if the glob starts with `/`."""
+
+    def __init__(self, globs: Sequence[str] = ()) -> None:
+        self._patterns = list(map(_compiled, chain.from_iterable(map(expand_braces, globs))))
+
+    def covers(self, location: str, top: str) -> bool:
+        """Whether a glob names the file, or a folder that it is in below the folder `top`."""
+        if not self._patterns:
+            return False
+        path, above = as_path(location), as_path(top).rstrip("/") + "/"
+        while not any(pattern.match(path) for pattern in self._patterns):
+            path = folder_of(path)
+            if not path.startswith(above):
+                return False
+        return True
+
+
+def _compiled(glob: str) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate
+
+    path = as_path(glob) if is_url(glob) else without_dot_slash(glob).rstrip("/")
+    # `**` within a name means no more than `*`, and fsspec refuses it.
+    names = (name if name == "**" else re.sub(r"\*+", "*", name) for name in path.split("/"))
+    return re.compile(
+        ("" if path.startswith("/") else ".*/") + glob_translate("/".join(names)), re.S
+    )
 
 
 def _split_at_colons(text: str) -> list[str]:

@@ -40,16 +40,15 @@ def attach(
     columns = options.parse_columns(column)
     change = indexer.Attachment(table, "key" if on is None else on, prefix or "", columns, drop)
     if drop:  # a refresh would fail on the very table that is to go
-        access = indexer.Access()
-        shards = indexer.shards_of(indexer.existing_index(source, access), root, access)
+        before = indexer.Indexer(source, root=root).as_it_stands()
     else:
-        shards = indexer.open_shards(options.open_source(source, root))
+        before = indexer.open_snapshot(options.open_source(source, root))
     with progress_bar("Attaching") as progress:
-        outcome = indexer.attach(shards, change, progress)
-    for partners in outcome.partners:
+        report = indexer.Indexer(source, root=root, progress=progress).attach(before, change)
+    for partners in report.partners:
         say(str(partners))
-    names = ", ".join(outcome.catalog.columns) or "none"
-    say(f"Columns: {names}" + ("" if outcome.is_new else " (unchanged)"))
-    for advice in indexer.column_advice(outcome.catalog) if outcome.is_new else ():
+    columns = report.snapshot.columns
+    say(f"Columns: {', '.join(columns.declared) or 'none'}" + " (unchanged)" * (not report.is_new))
+    for advice in columns.advice() if report.is_new else ():
         say(f"warning: {advice}")
-    emit(str(outcome.catalog.path))
+    emit(str(report.snapshot.path))

@@ -1,19 +1,14 @@
-"""`tdfs verify --decode`, and what `tdfs info` offers to attach."""
+"""`tdfs verify --decode`."""
 
 import io
 import json
 import os
 import pickle
-import shlex
-import threading
 import wave
 import zipfile
 
 import pytest
 
-from indexer import open_shards
-from indexer.building import prospects
-from indexer.reading.shards import Shard
 from tests.support.shards import write_tar, write_zip
 from tests.support.tools import tdfs
 
@@ -64,34 +59,3 @@ def test_verify_lists_every_bad_sample_and_loads_no_pickle(folder, tmp_path):
 def test_verify_passes_sound_samples(samples, folder):
     tdfs("index", folder)
     assert tdfs("verify", folder, "--decode").out == ""
-
-
-@pytest.mark.slow
-def test_the_commands_that_info_offers_work_as_they_stand(tmp_path):
-    folder = tmp_path / "it's [a] $set"
-    for n in range(2):
-        write_tar(folder / f"{n}.tar", {f"k{n}.json": b'{"key": 1, "size": {"w": 3}, "url": ""}'})
-        (folder / f"{n}.csv").write_text(f"key,score\nk{n},{n}\n")
-    (folder / "more.jsonl").write_text('{"key": "k0", "caption": "x"}\n')
-    lines = tdfs("info", folder).out.splitlines()
-    assert "keys in json: key, size.w, url" in lines
-    commands = [line[line.index("tdfs attach") :] for line in lines if "tdfs attach" in line]
-    assert len(commands) == 3
-    for command in commands:
-        tdfs(*shlex.split(command)[1:])
-    facts = json.loads(tdfs("info", folder, "--json").out)
-    assert list(facts["columns"]) == ["size_w", "score", "caption"]
-    assert facts["unattached_tables"] == []
-
-
-def test_info_outlasts_bad_json_and_shards_that_fail_or_hang(folder, monkeypatch):
-    write_tar(folder / "a.tar", {"a.json": b"{", "b.json": b'{"x": 1}'})
-    write_tar(folder / "b.tar", {"c.json": b'{"y": 1}'})
-    shards = open_shards(folder)
-    (folder / "b.tar").unlink()
-    assert prospects.find_prospects(shards).json_keys == {"json": ["x"]}
-    over = threading.Event()
-    monkeypatch.setattr(Shard, "read", lambda *_: over.wait() and b'{"late": 1}')
-    monkeypatch.setattr(prospects, "_PATIENCE_SECONDS", 0.05)
-    assert prospects.find_prospects(shards).json_keys == {}
-    over.set()

@@ -1,4 +1,4 @@
-"""Indexing a source in parts, as the tasks of a Slurm array do, and checking parts for a merge."""
+"""Merging indexes, and the parts that a source is indexed in, as by the tasks of a Slurm array."""
 
 import hashlib
 import json
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from indexer.building.discover import FoundShard
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
+from indexer.options import BuildOptions
 
-SETTING = "part"
+PART_SETTING = "part"
 _PARTS_IN_ERRORS = 10
 
 
@@ -29,7 +30,7 @@ class SourcePart(NamedTuple):
 
 def in_merging_order(indexes: list[Catalog]) -> list[Catalog]:
     """Parts in their own order, other indexes as given. Raises if they do not make one whole."""
-    labels = [index.setting(SETTING) for index in indexes]
+    labels = [index.setting(PART_SETTING) for index in indexes]
     if any(labels):
         for index, label in zip(indexes, labels, strict=True):
             if not label:
@@ -40,14 +41,20 @@ def in_merging_order(indexes: list[Catalog]) -> list[Catalog]:
         if not index.options.scans_like(indexes[0].options):
             raise SourceError(
                 f"{index.path}: built with other options (--split, --key, --key-field, "
-                f"--recursive, --hash or --column) than "
-                f"{indexes[0].path}"
+                f"--recursive, --hash, --column or -O) than {indexes[0].path}"
             )
         for location in map(index.location, index.shards()):
             if location in holders:
                 raise SourceError(f"{location}: in both {holders[location].path} and {index.path}")
             holders[location] = index
     return indexes
+
+
+def merged_options(indexes: list[Catalog]) -> BuildOptions:
+    options = [index.options for index in indexes]
+    on_error = "skip" if any(own.on_error == "skip" for own in options) else "fail"
+    formats = {own.format for own in options}
+    return options[0].changed(on_error=on_error, format="" if len(formats) > 1 else formats.pop())
 
 
 def _ordered_parts(indexes: list[Catalog], labels: list[list[Any]]) -> list[Catalog]:

@@ -1,0 +1,194 @@
+"""Which of the files in a source are not shards, and what to tell the user about them."""
+
+import mimetypes
+import re
+from collections.abc import Callable, Container, Mapping
+from functools import partial
+from itertools import chain, compress
+from typing import NamedTuple, TypeVar
+
+from indexer.decoders.lfs import is_lfs_pointer
+from indexer.errors import RemoteError, SourceError, TdfsError
+from indexer.formats import foreign
+from indexer.formats.base import HEAD_BYTES, Format, Priority
+from indexer.formats.detect import format_by_name, formats_by_content
+from indexer.options import BuildOptions
+from indexer.storage.listing import SourcePath
+from indexer.storage.stream import at_once, in_turn
+
+_Found = TypeVar("_Found")
+
+_LEFTOVER = re.compile(
+    r"(?:\.(?:part|partial|filepart|incomplete|download|crdownload|opdownload|aria2|!qb|!ut"
+    r"|tmp|temp|bak|backup|old|orig|save|swp|swo)|_?\.gstmp|\.~\d+~|~)\Z",
+    re.IGNORECASE,
+)
+_AWS_DOWNLOAD = re.compile(r"\.(?!\d+\Z)[0-9a-fA-F]{8}\Z")
+_WGET_COPY = re.compile(r"\.[1-9][0-9]?\Z")  # `.001` is a part of a split archive
+_CHECKPOINT_ENDING = ".tar"  # which PyTorch's tutorials give them
+_CHECKPOINT_NAME = re.compile(r"\.pth?\.|ckpt|checkpoint|model|weights", re.IGNORECASE)
+_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+_MOST_REMOTE_LOOKS = 16  # past which the names are too irregular for an odd one to mean anything
+_EXAMPLES = 3
+
+
+class Reason(NamedTuple):
+    """A kind of file that is passed over."""
+
+    words: str
+    looks_like_shard: bool = False
+
+
+LEFTOVER = Reason("leftovers of downloads, editors or backups", True)
+CHECKPOINT = Reason("torch checkpoints", True)
+OTHER_REVISION = Reason("revisions in a Hugging Face cache other than refs/main")
+EXCLUDED = Reason("files and folders that --exclude names")
+OTHER_FORMAT = Reason("files of other formats than --format names")
+JOINED = Reason("parts of an archive that is also there whole")
+BOOKKEEPING = Reason("caches, logs and summaries that are in the formats of shards")
+NO_SHARD = Reason("files that are not shards")
+
+
+class SourceWarning(str):
+    """A note on files that look like shards, and so may have been meant as data."""
+
+    __slots__ = ()
+
+
+def sift(
+    files: Mapping[SourcePath, bool],
+    by_name: Mapping[SourcePath, Format | None],
+    named: Container[str],
+    options: BuildOptions,
+) -> dict[SourcePath, Format | Reason]:
+    """The format of each file, or why it is no shard. One that only a scan can judge is left out.
+
+    Args:
+        files: Each with whether it must be a shard, whatever it looks like.
+        by_name: The formats that their names promise.
+        named: The locations that the source names.
+        options: Those of the build.
+    """
+    verdicts: dict[SourcePath, Format | Reason] = {}
+    unsure, leftovers = [], []
+    for path, must_be_shard in files.items():
+        if promised := by_name[path]:
+            verdicts[path] = promised
+        elif (original := _without_leftover_ending(path, named)) is None:
+            unsure += [] if must_be_shard else [path]
+        elif must_be_shard or format_by_name(original):
+            verdicts[path] = LEFTOVER
+        else:
+            leftovers.append(path)
+    verdicts |= dict.fromkeys(_checkpoints([path for path in files if by_name[path]]), CHECKPOINT)
+    verdicts |= _for_each(partial(_look_inside, chosen=options.format), unsure + leftovers)
+    verdicts |= {path: LEFTOVER for path in leftovers if isinstance(verdicts[path], Format)}
+    for path, found in verdicts.items():
+        if (
+            isinstance(found, Format)
+            and found.bookkeeping
+            and found.bookkeeping.search(path.location)
+        ):
+            verdicts[path] = BOOKKEEPING
+        elif isinstance(found, Format) and options.format not in ("", found.name):
+            verdicts[path] = OTHER_FORMAT
+    return verdicts
+
+
+def outranked(formats: Mapping[SourcePath, Format | None]) -> dict[SourcePath, Reason]:
+    """The one rule for a source with several formats: only those of the highest priority count."""
+    highest = max((f.priority if f else Priority.SHARD for f in set(formats.values())), default=0)
+    return {
+        path: Reason(f"{found.label} files beside shards of other formats")
+        for path, found in formats.items()
+        if found and found.priority < highest
+    }
+
+
+def notes_on(reasons: dict[SourcePath, Reason]) -> list[str]:
+    names: dict[Reason, list[str]] = {}
+    once_each = {path.location: (path, reason) for path, reason in reasons.items()}
+    for path, reason in once_each.values():
+        names.setdefault(reason, []).append(path.location if reason.looks_like_shard else path.name)
+    notes = []
+    for reason, found in names.items():
+        examples = ", ".join(found[:_EXAMPLES]) + " and others" * (len(found) > _EXAMPLES)
+        note = f"passed over {reason.words}: {len(found):,} ({examples})"
+        notes.append(SourceWarning(note) if reason.looks_like_shard else note)
+    return notes
+
+
+def _without_leftover_ending(path: SourcePath, named: Container[str]) -> str | None:
+    """The name of the file that this is left over from, if it is."""
+    if path.name.startswith("#") and path.name.endswith("#"):  # by Emacs
+        return path.name[1:-1]
+    if ending := _LEFTOVER.search(path.name):
+        return path.name[: ending.start()]
+    if ending := _AWS_DOWNLOAD.search(path.name):
+        original = path.name[: ending.start()]
+        return original if format_by_name(original) else None
+    if ending := _WGET_COPY.search(path.name):
+        beside = path.parent / path.name[: ending.start()]
+        if (beside.location in named or beside.exists()) and not beside.is_folder:
+            return beside.name
+    return None
+
+
+def _checkpoints(paths: list[SourcePath]) -> list[SourcePath]:
+    """Among files that are named like shards. The first of a numbered series speaks for it.
+
+    In a store a look takes several requests, so the main series is taken on trust.
+    """
+    series: dict[str, list[SourcePath]] = {}
+    for path in paths:
+        if path.name.lower().endswith(_CHECKPOINT_ENDING):
+            series.setdefault(path.name.translate(_WITHOUT_DIGITS), []).append(path)
+    main = max(series.values(), key=len, default=[])
+    is_clear = len(main) > 1 or len(series) == 1
+
+    def is_worth_a_look(first: SourcePath) -> bool:
+        is_trusted = (first is main[0] and is_clear) or len(series) > _MOST_REMOTE_LOOKS
+        return not (first.is_remote and is_trusted) or bool(_CHECKPOINT_NAME.search(first.name))
+
+    by_first = {files[0]: files for files in series.values() if is_worth_a_look(files[0])}
+    suspects = list(
+        chain(*compress(by_first.values(), _for_each(_is_checkpoint, [*by_first]).values()))
+    )
+    return list(compress(suspects, _for_each(_is_checkpoint, suspects).values()))
+
+
+def _is_checkpoint(path: SourcePath) -> bool:
+    try:
+        return foreign.is_torch_checkpoint(path.head(HEAD_BYTES))
+    except (RemoteError, SourceError):
+        raise
+    except TdfsError:
+        return False  # scanning it will say what is wrong
+
+
+def _look_inside(path: SourcePath, chosen: str) -> Format | Reason:
+    is_document = foreign.is_document(path.name)
+    try:
+        head = b"" if is_document and path.is_remote else path.head(HEAD_BYTES)
+        if is_lfs_pointer(head):
+            is_known = is_document or mimetypes.guess_type(path.name)[0] is not None
+            return Reason("Git LFS pointers, whose files have not been fetched", not is_known)
+        if is_document or foreign.is_torch_checkpoint(head):
+            return NO_SHARD
+        if found := formats_by_content(path, head):
+            return next((one for one in found if one.name == chosen), found[0])
+    except (RemoteError, SourceError):
+        raise
+    except TdfsError:
+        return NO_SHARD
+    if kind := foreign.unread_format(head, path.name):
+        return Reason(f"{kind} files, which tdfs does not read", foreign.is_unread_archive(head))
+    return NO_SHARD
+
+
+def _for_each(
+    look: Callable[[SourcePath], _Found], paths: list[SourcePath]
+) -> dict[SourcePath, _Found]:
+    """Looking inside a remote file takes several requests, so all are looked at together."""
+    each = at_once if any(path.is_remote for path in paths) else in_turn
+    return dict(zip(paths, each(look, paths), strict=True))

@@ -1,0 +1,154 @@
+"""Carrying out a plan: scanning what it must, and publishing the next build."""
+
+import json
+import uuid
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+
+from indexer.building.attaching import TablesWritten, write_tables
+from indexer.building.columns import indexed_column, near_miss, no_such_field, unknown_columns
+from indexer.building.discover import FoundShard
+from indexer.building.merge import PART_SETTING
+from indexer.building.plan import Plan
+from indexer.building.reuse import EarlierHashes, IndexedShard, plan_steps
+from indexer.building.scan import require_present, scan_shard
+from indexer.building.workers import Workers
+from indexer.database.catalog import Catalog
+from indexer.database.draft import Draft, WriteFailure
+from indexer.database.rows import Scanned
+from indexer.database.workspace import Workspace
+from indexer.errors import TdfsWarning
+from indexer.reading.shards import OpenShards
+from indexer.schema import Field
+from indexer.storage.locations import Access
+
+_PROBED_SHARDS = 8
+
+
+def write_build(
+    plan: Plan, workspace: Workspace, workers: Workers, access: Access, root: str | None
+) -> tuple[int, TablesWritten]:
+    """With the lock held. Says how many shards were scanned, and how new tables fit."""
+    if leftovers := workspace.claim_drafts():  # they may hold shards that need no second scan
+        resumed = iter(plan_steps(plan.unknown, leftovers, plan.options, access))
+        plan = replace(plan, steps=[step if step.known else next(resumed) for step in plan.steps])
+    for shard in plan.unknown if plan.options.on_error == "fail" else ():
+        require_present(shard)
+    path, build_id = workspace.new_draft(), uuid.uuid4().hex[:16]
+    resumable = {leftover.path: len(leftover) for leftover in leftovers}  # with their samples
+    try:
+        with closing(Draft(path, workspace.index.parent, plan.options, build_id)) as draft:
+            try:
+                _start(draft, plan)
+                _fill(draft, plan, workers, access, root)
+                tables = write_tables(draft, plan.tables, plan.options)
+                draft.finish()
+            except BaseException as error:
+                if draft.has_checkpoint and not isinstance(error, WriteFailure) and plan.unknown:
+                    resumable[path] = draft.samples
+                raise
+        workspace.publish(path, build_id, plan.previous.build_id if plan.previous else None)
+        resumable.clear()
+    finally:
+        for leftover in leftovers:
+            leftover.close()
+        # Only the fullest stays, or retrying on one bad shard would fill the disk.
+        kept = max(resumable, key=resumable.__getitem__, default=None)
+        for draft_file in [path, *(leftover.path for leftover in leftovers)]:
+            if draft_file != kept:
+                workspace.discard(draft_file)
+    return len(plan.unknown), tables
+
+
+def _start(draft: Draft, plan: Plan) -> None:
+    """From a copy of the previous file if most of it stays, which is far quicker than its rows."""
+    previous = plan.previous
+    used = [one for wanted, known in plan.steps if known for _, one in known.with_inner(wanted)]
+    kept = {known.shard: known.row.samples for known in used if known.catalog is previous}
+    is_extended = previous and 2 * sum(kept.values()) > len(previous)
+    givers = {known.catalog for known in used} | {step.donor for step in plan.tables}
+    for donor in givers.intersection(plan.donors):
+        if donor and not (is_extended and donor is previous):  # which is checked as it is copied
+            donor.database.check_whole()
+    if previous and is_extended:
+        draft.start_from(previous, kept)
+    else:
+        draft.start()
+
+
+def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str | None) -> None:
+    unscanned = [shard for shard in plan.unknown if shard.location not in plan.scans]
+    scans = workers.scan(unscanned, plan.options, access)
+    earlier = EarlierHashes([] if plan.options.asks_for_hashes else plan.donors)
+    open_shards = cache(lambda catalog: OpenShards(catalog, root, access))
+    has_seen_fields = bool(plan.part_label) or len(plan.unknown) < len(plan.steps)
+    with closing(scans):
+        for done, (wanted, known) in enumerate(plan.steps):
+            workers.progress(done, len(plan.steps))
+            if known:
+                for shard, indexed in known.with_inner(wanted):
+                    _copy(draft, plan, shard, indexed, open_shards)
+            else:
+                scanned = plan.scans.get(wanted.location) or next(scans)
+                if not has_seen_fields and (fields := _fields_of(scanned)):
+                    has_seen_fields = True
+                    _check_columns_early(plan, fields, access)
+                for scan in [earlier.kept_in(scanned), *scanned.inner]:
+                    draft.add_scan(scan)
+            draft.checkpoint()
+    workers.progress(len(plan.steps), len(plan.steps))
+    if plan.part_label:
+        draft.set(**{PART_SETTING: plan.part_label})
+    elif plan.options.columns:
+        fields = draft.fields()
+        for name, spec in unknown_columns(plan.options.columns, fields).items():
+            raise no_such_field(name, spec, fields)
+
+
+def _copy(
+    draft: Draft,
+    plan: Plan,
+    wanted: FoundShard,
+    known: IndexedShard,
+    open_shards: Callable[[Catalog], OpenShards],
+) -> None:
+    row, values = known.row_for(wanted), []
+    if not plan.options.has_columns_of(known.catalog.options):
+        shards, specs = open_shards(known.catalog), plan.options.stored_columns.values()
+        columns = [indexed_column(shards, known.shard, spec) for spec in specs]
+        shards[known.shard].close()
+        row = row._replace(value_kinds=json.dumps([column.kinds for column in columns]))
+        values = [column.values for column in columns]
+    draft.copy_shard(known.catalog, known.shard, row, values)
+
+
+def _check_columns_early(plan: Plan, fields: list[Field], access: Access) -> None:
+    """A column that the first shard lacks may be mistyped, or its field may come in a later one.
+
+    A few shards from all over the source say which is likelier, long before the last is scanned.
+    """
+    columns, last = plan.options.columns, len(plan.steps) - 1
+    if last < _PROBED_SHARDS or not unknown_columns(columns, fields):
+        return
+    fields = [*fields, *(field for donor in plan.donors for field in donor.fields)]
+    quick = replace(plan.options, columns={}, hashes=False, on_error="skip")
+    for probe in range(_PROBED_SHARDS, 1, -1):
+        if not unknown_columns(columns, fields):
+            return
+        shard = plan.steps[last * probe // _PROBED_SHARDS].wanted
+        fields += _fields_of(scan_shard(shard, quick, access))
+    where = f" in {_PROBED_SHARDS} shards from the first to the last"
+    for name, spec in unknown_columns(columns, fields).items():
+        error = no_such_field(name, spec, fields, where)
+        if near_miss(spec, fields):
+            raise error
+        warnings.warn(
+            f"{error} Indexing goes on, in case another has it", TdfsWarning, stacklevel=1
+        )
+
+
+def _fields_of(scanned: Scanned) -> list[Field]:
+    return [field for scan in [scanned, *scanned.inner] for field in scan.fields]
