@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 
 import tdfs
+from tdfs import plugins
 from tdfs.cli import app, demo_shards
 from tests.support import published
-from tests.support.tools import TOP
+from tests.support.tools import TOP, python, run
 
 PAGES = [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]
+PLUGIN_GUIDE = TOP / "docs" / "plugins.md"
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
@@ -48,7 +50,9 @@ def demo(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples(p) and p != PLUGIN_GUIDE], ids=lambda page: page.name
+)
 def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
     shutil.copytree(demo, tmp_path / "shards")
     if page.name == "recipes.md":
@@ -66,6 +70,23 @@ def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
             assert not doctest.DocTestRunner().run(session).failed
         else:
             (shell if language == "sh" else check_transcript)(code)
+
+
+@pytest.mark.slow
+def test_the_package_in_the_plug_in_guide_passes_its_tests(tmp_path, monkeypatch):
+    for code, name in re.findall(
+        r"^```\w+\n(# (\S+)\n.*?)^```", PLUGIN_GUIDE.read_text(), re.M | re.S
+    ):
+        (tmp_path / name).write_text(code)
+    install = "-m pip install --no-index --no-deps --no-build-isolation --target site ."
+    run(sys.executable, *install.split(), cwd=tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    run(sys.executable, "-m", "pytest", "test_notes.py", cwd=tmp_path)
+
+
+def test_every_name_for_plug_ins_is_in_their_guide():
+    assert set(plugins.__all__) - set(re.findall(r"\w+", PLUGIN_GUIDE.read_text())) == set()
+    python("import sys, tdfs.plugins; assert 'torch' not in sys.modules")
 
 
 def test_every_command_and_option_is_documented():
