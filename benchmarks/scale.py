@@ -7,12 +7,13 @@ import tarfile
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
 import torch
 from tensordict import TensorDict
 
 import tdfs
 from benchmarks.commands import TDFS
-from benchmarks.harness import Measure, Peer, Row, Rows, require_equal
+from benchmarks.harness import Measure, Peer, Row, Rows, require_equal, timed
 from benchmarks.workloads import Workloads
 
 _PROBE = """
@@ -45,6 +46,7 @@ _HUGE_ROW_BYTES = 1 << 20
 def scale(workloads: Workloads) -> Rows:
     yield _ten_times_as_many(workloads)
     yield from _extremes(workloads)
+    yield _many_columns(workloads)
 
 
 def _ten_times_as_many(workloads: Workloads) -> Row:
@@ -73,6 +75,21 @@ def _extremes(workloads: Workloads) -> Rows:
     huge = workloads.made(f"huge-{rows}", lambda to: _huge(to, rows))
     _check_the_far_end(huge[0], rows)
     yield row("One `.tdz` of 4.6 GB", huge)
+
+
+def _many_columns(workloads: Workloads) -> Row:
+    shards = workloads.small(1, 500)
+
+    def filtering(columns: int) -> Measure:
+        index = tdfs.build_index(shards, output=workloads.scratch(f"wide-{columns}") / "i.sqlite")
+        keys = [index.locate(number).key for number in range(len(index))]
+        table = pa.table({"key": keys} | {f"c{n}": range(len(keys)) for n in range(columns)})
+        dataset = tdfs.IndexedShardDataset(index.attach(table))
+        require_equal(len(dataset.where("c0 < 100")), 100, "how many samples match")
+        return timed(lambda: dataset.where("c0 < 100"))
+
+    peer = Peer("an index with one column", partial(filtering, 1), "floors")
+    return Row("`where` on one of 900 columns, 500 samples", filtering(900), [peer])
 
 
 def _probe(workloads: Workloads, shards: list[Path]) -> dict[str, float]:

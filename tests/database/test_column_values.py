@@ -6,6 +6,8 @@ import sqlite3
 import tracemalloc
 from contextlib import closing
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -202,3 +204,23 @@ def test_a_tuple_is_a_nested_key(folder):
     assert index.read([1], fields=("obs", "n")) == [
         {"obs/n": saved["obs", "n"][1].numpy().tobytes()}
     ]
+
+
+def test_the_size_of_a_row_that_its_format_reads(folder):
+    texts, sizes = ["", "é" * 5, None, "x" * 70_000], [8, 18, 8, 70_008]
+    pq.write_table(pa.table({"n": [1, 2, 3, 4], "text": texts}), folder / "a.parquet")
+    index = build_index(folder)
+    dataset = IndexedShardDataset(index)
+    assert [row["size"] for row in index.sql("SELECT * FROM samples")] == sizes
+    assert dataset.column("size").tolist() == sizes
+    assert dataset.where("size = 18").column("row").tolist() == [1]
+    assert dataset.with_columns("size")[[3, 1]]["size"].tolist() == [70_008, 18]
+
+
+def test_a_query_may_name_any_of_many_columns(samples, folder):
+    keys = [f"{n:06}" for n in range(30)]
+    table = pa.table({"key": keys} | {f"c{c}": range(c, c + 30) for c in range(900)})
+    index = build_index(folder).attach(table)
+    assert IndexedShardDataset(index).where('"C899" - c1 = 898 AND c5 = 7').locate(0).key == keys[2]
+    (row,) = index.sql("SELECT * FROM samples WHERE number = 1")
+    assert list(row.values())[5:] == list(range(1, 901))
