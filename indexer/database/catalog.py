@@ -173,7 +173,7 @@ class Catalog(OffsetTables):
     def column_tables(self) -> list[ColumnTable]:
         return column_tables(self.options, self.tables)
 
-    @property
+    @cached_property
     def columns(self) -> dict[str, str]:
         """Those that the `samples` view has besides its own, each with where it comes from."""
         attached = {name: table.label for table in self.tables for name in table.names}

@@ -158,7 +158,7 @@ def update_cache(rows: Rows, tables: Sequence[ColumnTable]) -> None:
         cached = {name: {at for (at,) in rows(query, origins[name])} for name in some}
         for ids in _runs(shards):
             if new := [name for name, firsts in cached.items() if ids[0] not in firsts]:
-                for name, values in declared_values(rows, tables, new, list(ids)).items():
+                for name, values in declared_values(rows, tables, new, ids).items():
                     if data := Values.of(values).to_bytes():
                         rows(_INSERT, origins[name], ids[0], data)
                     else:

@@ -39,23 +39,10 @@ _LONGEST_VALUE = 64 << 20  # SQLite cannot be interrupted while it makes one
 
 
 class Computed(NamedTuple):
-    """A column that Python gives. In `sql`, `{function}` stands for it, and `{key}` for the key."""
+    """A column that Python gives. `sql` calls the function, as `{}`, on built-in columns."""
 
     function: Callable[[Any], Any]
     sql: str
-
-    @classmethod
-    def from_key(cls, function: Callable[[bytes], Any]) -> "Computed":
-        return cls(function, "{function}(CAST({key} AS BLOB))")
-
-    @classmethod
-    def from_number(cls, function: Callable[[int], Any]) -> "Computed":
-        return cls(function, "{function}({number})")
-
-    @classmethod
-    def size(cls, function: Callable[[int], int]) -> "Computed":
-        """The function is asked, by number, about the samples whose size the index lacks."""
-        return cls(function, "coalesce({size}, {function}({number}))")
 
 
 class Result(NamedTuple):
@@ -78,12 +65,10 @@ def run_query(
     """`stop` is for a query that someone is watching, who also gets the first rows sooner."""
     sql, parameters = _with_stored_integers(catalog, sql, parameters)
     named = columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
-    computed = {name: column for name, column in computed.items() if name in named}
-    calls = {
-        name: column.sql.replace("{function}", f"computed_{at}")
-        for at, (name, column) in enumerate(computed.items())
-    }
-    view = samples_view(catalog.column_tables, {"number", *named}, calls)
+    computed = {name: computed[name] for name in named if name in computed}
+    calls = {name: c.sql.format(f"computed_{at}") for at, (name, c) in enumerate(computed.items())}
+    stored = [name for name in named if name in BUILT_IN_COLUMNS or name in catalog.columns]
+    view = samples_view(catalog.column_tables, [*stored, "number"], calls)
     failures: list[BaseException] = []
     with ExitStack() as stack:
         connection = stack.enter_context(own_connection(catalog))

@@ -24,7 +24,6 @@ _TOKEN = re.compile(
 )
 _MATCHES = {"=", "==", "!=", "<>", "is", "like", "glob", "regexp", "match"}
 _BEFORE_A_STAR = {"select", "distinct", "all", ",", "."}  # that is no multiplication
-_QUOTES = re.compile("[\"'`]")  # which a quoted name has doubled
 _NOT_COLUMNS = {"null", "true", "false", "end", "not"}
 
 
@@ -67,14 +66,15 @@ def quoted_strings(sql: str, compiles: Callable[[str], bool]) -> Iterator[Quoted
         yield QuotedString(tokens[at].unquoted, _is_matched(tokens, at, lists.get(at)))
 
 
-def columns_named(sql: str, names: Iterable[str]) -> set[str]:
+def columns_named(sql: str, names: Iterable[str]) -> list[str]:
     """Those that a statement may use. One too many costs only time."""
     words = ["", *(token.text.lower() for token in _tokens(sql))]
     is_every_column = (word == "*" and last in _BEFORE_A_STAR for last, word in pairwise(words))
     if any(is_every_column) or any(word.startswith(("natural", "pragma")) for word in words):
-        return set(names)
-    text = _QUOTES.sub("", sql.lower())
-    return {name for name in names if _QUOTES.sub("", name.lower()) in text}
+        return list(names)
+    text = sql.lower()
+    text += "".join(text.replace(2 * quote, quote) for quote in "\"'`")  # as a name has them
+    return [name for name in names if name.lower() in text]
 
 
 def with_large_integers_as_text(sql: str) -> str:

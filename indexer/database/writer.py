@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from indexer.database import scans
 from indexer.database.column_arrays import update_cache
-from indexer.database.column_sql import column_tables, samples_view
+from indexer.database.column_sql import BUILT_IN_COLUMNS, column_tables, samples_view
 from indexer.database.connection import Database, commits_made, file_checksum, text_parameter, uri
 from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
 from indexer.database.rows import (
@@ -116,11 +116,13 @@ class IndexWriter:
         """Derives what follows from the rest. A file that is not sound gets no checksum."""
         described = self.rows("SELECT description FROM main.attached_tables ORDER BY position")
         tables = column_tables(self.options, [Attached.from_json(text) for (text,) in described])
+        names = [*BUILT_IN_COLUMNS, *(name for table in tables for name in table.places)]
         with self.sorting_here():
             for statement in _FINISH.split(";"):
                 self.db.execute(statement)
             self.db.executemany("INSERT INTO main.field_totals VALUES (?, ?)", self._field_totals())
-            self.db.execute(f"CREATE VIEW main.samples AS {samples_view(tables)}")
+            self.db.execute(f"CREATE VIEW main.samples AS {samples_view(tables, names)}")
+            self.db.text_factory = str  # which is quicker, and the text in a column is all UTF-8
             update_cache(self.rows, tables)
         self.commit()
         if is_sound:

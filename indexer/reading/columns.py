@@ -141,8 +141,8 @@ class Columns:
         added: Mapping[str, NDArray[Any]] = {},
     ) -> Subset:
         """`added` are more columns, each with a value for every sample of the index."""
-        computed = {name: Computed.from_number(partial(_as_stored, v)) for name, v in added.items()}
-        computed |= {name: Computed.from_key(function) for name, function in extra.items()}
+        computed = {n: Computed(partial(_as_stored, v), "{}(number)") for n, v in added.items()}
+        computed |= {n: Computed(call, "{}(CAST(key AS BLOB))") for n, call in extra.items()}
         return Subset.of(len(self._catalog), self._matches(condition, parameters, computed, None))
 
     def matches(self, condition: str, *, stop: ReasonToStop | None = None) -> Iterator[Integers]:
@@ -205,7 +205,7 @@ class Columns:
         return error
 
     def _spelling(self, name: str) -> str:
-        if name in BUILT_IN_COLUMNS or any(name in t.places for t in self._catalog.column_tables):
+        if name in BUILT_IN_COLUMNS or name in self._catalog.columns:
             return name
         if (own := _named(name, dict(zip(self.names, self.names, strict=True)))) is None:
             raise no_such_column(self._catalog, name)
@@ -215,8 +215,8 @@ class Columns:
         catalog = self._catalog
         shards, rows = catalog.place(numbers)
         ids = (catalog.arrays.ids[shards] << ROW_BITS | rows).tolist()
-        if name in BUILT_IN_COLUMNS or not ids:
-            return built_in_values(catalog.database.rows, name, ids) if ids else []
+        if name in BUILT_IN_COLUMNS:
+            return built_in_values(catalog.database.rows, name, ids)
         return declared_values(catalog.database.rows, catalog.column_tables, [name], ids)[name]
 
     def _runs(self, name: str, subset: Subset | None, extra: KeyColumns) -> Iterator[Values]:
@@ -260,7 +260,7 @@ class Columns:
     def _computed(self) -> dict[str, Computed]:
         if not self._catalog.has_readers:
             return {}
-        return {"size": Computed.size(self._size_reader(outside_the_gate))}
+        return {"size": Computed(self._size_reader(outside_the_gate), "coalesce(size, {}(number))")}
 
     def _size_reader(
         self, while_reading: Callable[[], AbstractContextManager[None]] = nullcontext
