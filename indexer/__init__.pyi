@@ -7,14 +7,11 @@ from .building.sources import Source
 from .building.workers import ProcessPool
 from .content import Content, ContentFile, InMemory, peek
 from .database.catalog import Catalog
-from .database.lookup import column_names, look_up
+from .database.lookup import look_up
 from .database.members import Member
 from .database.query import (
-    KeyColumns,
     Parameters,
     ReasonToStop,
-    column_chunks,
-    query_dicts,
     run_query,
 )
 from .database.rows import ShardRow
@@ -90,7 +87,6 @@ from .names import (
 )
 from .options import BuildOptions
 from .permutation import Permutation, scramble
-from .reading.column_arrays import column_advice, holds_text, read_column, with_large_integers
 from .reading.distributions import Distribution, estimated_distribution, exact_distribution
 from .reading.findings import found_once
 from .reading.keys import (
@@ -105,19 +101,15 @@ from .reading.keys import (
 from .reading.legacy_fetch import Fetched, Group, fetch
 from .reading.locate import Located, locate
 from .reading.members import Members
-from .reading.partners import NO_PARTNER, find_partners
 from .reading.searching import Search
 from .reading.shards import OpenShards, Shard
 from .reading.single import SingleFetcher
 from .reading.snapshot import Snapshot
 from .reading.subsets import (
     Subset,
-    in_pieces,
     matching,
     partition,
     partition_by,
-    with_fields,
-    with_keys,
 )
 from .reading.summary import FieldSummary, Summary, gives_text, summarise
 from .reading.timeline import USUAL_END, USUAL_IDS, Timeline, one_step_each
@@ -161,7 +153,6 @@ __all__ = [
     "MAX_MDS_HEADER_BYTES",
     "MAX_PATH_DEPTH",
     "NAMED_CODECS",
-    "NO_PARTNER",
     "SIGNATURE_BYTES",
     "USUAL_END",
     "USUAL_IDS",
@@ -197,7 +188,6 @@ __all__ = [
     "IndexFileError",
     "Indexer",
     "Integers",
-    "KeyColumns",
     "KeyPattern",
     "Kind",
     "Located",
@@ -256,9 +246,6 @@ __all__ = [
     "build_index",
     "cache_folder",
     "codec_of",
-    "column_advice",
-    "column_chunks",
-    "column_names",
     "counted",
     "describe_place",
     "duration",
@@ -268,15 +255,12 @@ __all__ = [
     "extension_by_content",
     "extension_of",
     "fetch",
-    "find_partners",
     "format_size",
     "found_once",
     "from_stored",
     "gives_text",
     "hold_alone",
-    "holds_text",
     "import_extra",
-    "in_pieces",
     "in_turn",
     "inflating",
     "is_feature",
@@ -308,8 +292,6 @@ __all__ = [
     "picture_parser",
     "plain_parser",
     "public",
-    "query_dicts",
-    "read_column",
     "real_failure",
     "reason",
     "register_decoder",
@@ -328,8 +310,5 @@ __all__ = [
     "to_numbers",
     "to_shown",
     "to_text",
-    "with_fields",
-    "with_keys",
-    "with_large_integers",
     "without_dot_slash",
 ]

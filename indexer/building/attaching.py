@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from indexer import tables
 from indexer.building.columns import RESERVED_NAMES, add_kinds, stored_values
-from indexer.database.attached import TableWriter
 from indexer.database.catalog import Catalog
+from indexer.database.connection import fork_gate
 from indexer.database.draft import Draft
-from indexer.database.forking import fork_gate
+from indexer.database.key_join import TableWriter
 from indexer.database.rows import Attached, TableFile, ValueKind
 from indexer.errors import (
     MissingShardError,

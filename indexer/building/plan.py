@@ -25,7 +25,7 @@ from indexer.building.passed_over import SourceWarning
 from indexer.building.reuse import Planned, in_order_of_arrival, plan_steps
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
-from indexer.database.rows import Scanned
+from indexer.database.scans import Scanned
 from indexer.database.upgrade import open_catalog
 from indexer.errors import IndexFileError, SourceError
 from indexer.formats.base import Priority

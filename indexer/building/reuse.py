@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from indexer.building.discover import FoundShard
 from indexer.database.catalog import Catalog
-from indexer.database.rows import Scanned, ShardRow
+from indexer.database.rows import ShardRow
+from indexer.database.scans import Scanned
 from indexer.errors import RemoteError, TdfsError
 from indexer.options import BuildOptions
 from indexer.reading.verdicts import verdict

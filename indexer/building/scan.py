@@ -11,7 +11,8 @@ from indexer.building.columns import column_of_scan, keys_of_scan, stored_values
 from indexer.building.discover import FoundShard
 from indexer.building.sources import Exclusion
 from indexer.building.split_archives import require_last_part, require_not_first_part
-from indexer.database.rows import Scanned, ShardRow
+from indexer.database.rows import ShardRow
+from indexer.database.scans import Scanned
 from indexer.errors import (
     DamagedShardError,
     DecodeError,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from indexer.building.scan import DIGEST_BYTES, digests
 from indexer.building.workers import Progress
-from indexer.database.rows import Scanned
+from indexer.database.scans import Scanned
 from indexer.errors import (
     DamagedShardError,
     MissingShardError,

@@ -21,7 +21,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from indexer.building.discover import FoundShard
 from indexer.building.scan import scan_shard
-from indexer.database.rows import Scanned
+from indexer.database.scans import Scanned
 from indexer.errors import TdfsError
 from indexer.options import BuildOptions
 from indexer.storage.locations import Access, is_local

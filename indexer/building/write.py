@@ -18,7 +18,7 @@ from indexer.building.scan import require_present, scan_shard
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft, WriteFailure
-from indexer.database.rows import Scanned
+from indexer.database.scans import Scanned
 from indexer.database.workspace import Workspace
 from indexer.errors import TdfsWarning
 from indexer.reading.shards import OpenShards

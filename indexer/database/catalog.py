@@ -11,7 +11,8 @@ from indexer.database import scans
 from indexer.database.column_sql import ColumnTable, column_tables
 from indexer.database.connection import Database
 from indexer.database.records import OffsetTables
-from indexer.database.rows import Attached, Scanned, ShardRow, ValueKind
+from indexer.database.rows import Attached, ShardRow, ValueKind
+from indexer.database.scans import Scanned
 from indexer.errors import ShardError
 from indexer.formats.base import Scan
 from indexer.formats.registry import format_named
@@ -106,6 +107,10 @@ class Catalog(OffsetTables):
         own = ids.keys() - {scans.FIELDS, scans.CLASSES, scans.HASHES}
         blobs = {name: self.blob(ids[name]) for name in sorted(own)}
         return scans.from_blobs(row.samples, self._field_list(ids[scans.FIELDS]), blobs)
+
+    def hashes(self, shard: int) -> bytes | None:
+        identifier = self.blob_ids(shard).get(scans.HASHES)
+        return None if identifier is None else self.blob(identifier)
 
     def fields_of(self, shard: int) -> set[Field]:
         if self.arrays.has_reader[shard]:

@@ -1,4 +1,8 @@
-"""A read-only connection to one build of an index, safe across threads, forks and overwrites."""
+"""A read-only connection to one build of an index, safe across threads, forks and overwrites.
+
+SQLite has mutexes for the whole process. A child that inherits one while it is held hangs at its
+first query. So each thread holds a gate of its own around its calls, and a fork takes all of them.
+"""
 
 import os
 import sqlite3
@@ -6,15 +10,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import xxhash
 
-from indexer.database.forking import fork_gate
-from indexer.database.rows import APPLICATION_ID, FORMAT_VERSION
 from indexer.errors import IndexFileError, StaleIndexError, reason
 from indexer.names import SIDE_FOLDER, to_bytes, to_text
 from indexer.storage.local import State, state_of
@@ -22,6 +24,10 @@ from indexer.storage.locks import hold
 from indexer.storage.pool import Descriptor
 
 SQLITE_MAGIC = b"SQLite format 3\0"
+APPLICATION_ID = int.from_bytes(b"tdfs", "big")
+FORMAT_VERSION = 3
+STEPS_BETWEEN_PAUSES = 100_000  # of SQLite's virtual machine: a few milliseconds
+
 _PAGE_CACHE_KIB = 16 << 10
 _HEADER_BYTES = 100
 _CHANGE_COUNTER, _USER_VERSION, _APPLICATION = slice(24, 28), slice(60, 64), slice(68, 72)
@@ -283,15 +289,70 @@ class Database:
         return connection
 
 
+# Forks
+
 _live: weakref.WeakSet[Database] = weakref.WeakSet()
 _inherited: list[Connection | None] = []
+_thread = threading.local()
+_gates: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+_forking = threading.RLock()
+_taken: "list[threading.RLock] | None" = None
 
 
-def _disown_connections() -> None:
+def fork_gate() -> "threading.RLock":
+    """Hold this around every call into SQLite. It makes no thread wait for another."""
+    gate: threading.RLock | None = getattr(_thread, "gate", None)
+    if gate is None:
+        with _forking:
+            gate = _thread.gate = threading.RLock()
+            _gates.add(gate)
+    return gate
+
+
+def pause_for_forks() -> int:
+    """A progress handler for long statements. It also gives Python a chance to handle Ctrl-C."""
+    if _taken is not None:
+        gate = fork_gate()
+        gate.release()
+        with _forking:
+            gate.acquire()
+    return 0
+
+
+@contextmanager
+def outside_the_gate() -> Iterator[None]:
+    """For a function that SQLite calls, while it waits for threads that have gates of their own."""
+    gate = fork_gate()
+    gate.release()
+    try:
+        yield
+    finally:
+        gate.acquire()
+
+
+def _take_gates() -> None:
+    global _taken
+    _forking.acquire()
+    _taken = []
+    for gate in list(_gates):
+        gate.acquire()
+        _taken.append(gate)
+
+
+def _release_gates() -> None:
+    global _taken
+    for gate in _taken or ():
+        gate.release()
+    _taken = None
+    _forking.release()
+
+
+def _start_child() -> None:
     """A child may neither use nor close its parent's connections."""
+    _release_gates()
     for database in _live:
         _inherited.append(database._connection)
         database._connection, database._lock = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_disown_connections)
+os.register_at_fork(before=_take_gates, after_in_parent=_release_gates, after_in_child=_start_child)

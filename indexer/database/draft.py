@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from indexer.database import scans
-from indexer.database.attached import TableWriter
 from indexer.database.catalog import Catalog
-from indexer.database.rows import ROW_BITS, Attached, Scanned, ShardRow
+from indexer.database.key_join import TableWriter
+from indexer.database.rows import ROW_BITS, Attached, ShardRow
+from indexer.database.scans import Scanned
 from indexer.database.writer import IndexWriter, gated, insert
 from indexer.options import BuildOptions
 from indexer.storage.locations import as_local, is_local

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer.database import scans
 from indexer.database.connection import Database, text_parameter
 from indexer.database.rows import ROW_BITS, ROW_MASK, SHARD_COLUMNS, ShardRow, extent_seal
 from indexer.records import seal
@@ -85,11 +84,6 @@ class ShardEntries:
     def has_readers(self) -> bool:
         return bool(self.arrays.has_reader.any())
 
-    def place(self, numbers: Integers) -> tuple[Integers, Integers]:
-        """The shard and row of each sample."""
-        shards = self.starts.searchsorted(numbers, "right") - 1
-        return shards, numbers - self.starts[shards]
-
     def shards(self) -> list[ShardRow]:
         """All of them in order, with those that were skipped."""
         shards = self._all_shards or list(self.shards_where("1").values())
@@ -133,10 +127,6 @@ class ShardEntries:
         if not found or extent_seal(found[0][:-1]) != found[0][-1]:
             raise self.database.damaged(f"an extent of {self.shard(shard).name} fails its checksum")
         return Extent(*found[0][:-1])
-
-    def hashes(self, shard: int) -> bytes | None:
-        identifier = self.blob_ids(shard).get(scans.HASHES)
-        return None if identifier is None else self.blob(identifier)
 
     # For the other modules of this package
 

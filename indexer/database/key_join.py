@@ -2,19 +2,26 @@
 
 Attaching a table, joining two datasets and excluding keys are all this. SQLite compares the keys
 themselves, so no hash ever stands in for one, and keeps on disk what does not fit in memory.
+
+Attached table N keeps all its rows in `attached_N`, whether or not they have a sample, so that
+shards which come later find theirs without the file. `matches_N` binds each sample to its row.
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from indexer.database.catalog import Catalog
-from indexer.database.connection import text_parameter
+from indexer.database.connection import Database, text_parameter
 from indexer.database.query import explaining, own_connection
-from indexer.database.rows import ROW_BITS, ROW_MASK, ShardRow
-from indexer.database.spans import numbers_in
-from indexer.database.writer import insert
+from indexer.database.records import numbers_in
+from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow
+from indexer.database.writer import IndexWriter, insert
+from indexer.errors import QueryError
 from indexer.schema import Integers
 
 _SAMPLES_PER_QUERY = 1 << 16
@@ -48,7 +55,7 @@ class RepeatedKeyError(Exception):
     """Its argument is the `Repeat`."""
 
 
-class KeyedRows:
+class _KeyedRows:
     """An SQL table with the columns `row` and `value`. Use it only inside the `fork_gate`."""
 
     def __init__(self, db: sqlite3.Connection, schema: str, name: str) -> None:
@@ -79,6 +86,106 @@ class KeyedRows:
         return " UNION ".join(ways).format(table=self.table), parameters
 
 
+class TableWriter:
+    """The rows and matches of one table. Use it only inside the `fork_gate`.
+
+    Attributes:
+        matched_samples: How many have found a row.
+        lone_samples: How many have found none, in each shard that it was matched with.
+    """
+
+    def __init__(self, index: IndexWriter, table_id: int) -> None:
+        self.id, self._index, self._db = table_id, index, index.db
+        self._rows = _KeyedRows(index.db, "main", f"attached_{table_id}")
+        self._matches = f"matches_{table_id}"
+        self.columns: list[str] = []
+        self.matched_samples = self._count = 0
+        self.lone_samples: list[tuple[ShardRow, int]] = []
+
+    @cached_property
+    def has_sample(self) -> NDArray[np.bool_]:
+        """For each row that was added. Ask only after the last."""
+        return np.zeros(self._count, bool)
+
+    def create(self, columns: Iterable[str] = ()) -> None:
+        import sqlite_utils
+
+        tools = sqlite_utils.Database(self._db, execute_plugins=False)
+        tools.create_table(self._rows.name, {"row": int, "value": str}, pk="row")
+        tools.create_table(self._matches, {"id": int, "row": int}, pk="id")
+        for column in columns:
+            self._place(column)
+
+    def drop(self) -> None:
+        for table in (self._rows.name, self._matches):
+            self._db.execute(f"DROP TABLE main.{table}")
+
+    def add(self, values: Sequence[str | None], columns: Mapping[str, Sequence[Any]]) -> None:
+        """Rows are numbered from 1, in the order that they come."""
+        stored = {f"c{self._place(column)}": cells for column, cells in columns.items()}
+        insert(self._db, f"INSERT INTO {self._rows.table}", {"value": values, **stored})
+        self._count += len(values)
+
+    def copy(self, donor: Database, theirs: Attached, first: int, count: int) -> int:
+        """Rows of another build's table, less those whose value is here. Says how many."""
+        ours = "".join(f", c{self._place(column)}" for column in theirs.columns)
+        their = "".join(f", c{at}" for at in range(len(theirs.columns)))
+        with self._index.reading(donor):
+            copied = self._db.execute(
+                f"INSERT OR IGNORE INTO {self._rows.table} (value{ours}) "
+                f"SELECT value{their} FROM donor.attached_{theirs.id} WHERE row BETWEEN ? AND ?",
+                (first, first + count - 1),
+            ).rowcount
+        self._count += copied
+        return copied
+
+    def index_values(self) -> Repeat | None:
+        """Fails if a value is repeated, and then gives it."""
+        with self._index.sorting_here():
+            return self._rows.index_values()
+
+    def match(self, table: Attached, shard_id: int, shard: ShardRow) -> None:
+        """Gives each sample of a shard its row."""
+        if not shard.samples:
+            return
+        rows = range(shard.samples)
+        pairs, named = self._rows.pairs(shard_id, shard, rows, by_path=table.has_paths)
+        try:
+            count = self._db.execute(f"INSERT INTO main.{self._matches} {pairs}", named).rowcount
+        except sqlite3.IntegrityError:
+            ((one, other),) = self._db.execute(
+                f"SELECT min(t.value), max(t.value) FROM ({pairs}) AS m "
+                f"JOIN {self._rows.table} AS t USING (row) "
+                "GROUP BY m.id HAVING count(*) > 1 LIMIT 1",
+                named,
+            ).fetchall()
+            cause = f"the rows for {one!r} and {other!r} both belong to one sample of {shard.name}"
+            raise QueryError(f"{table.label}: {cause}") from None
+        self.matched_samples += count
+        if count < shard.samples:
+            self.lone_samples.append((shard, shard.samples - count))
+        if count and self._count:  # a table that stays as it is has no rows added to it
+            query = f"SELECT group_concat(row) FROM main.{self._matches} WHERE id BETWEEN ? AND ?"
+            ((found,),) = self._index.rows(query, named["first"], named["last"])
+            self.has_sample[numbers_in(found) - 1] = True
+
+    def examples(self) -> tuple[str | None, str | None]:
+        """An `on` value, and a sample's key."""
+        ((value, key),) = self._index.rows(
+            f"SELECT (SELECT value FROM {self._rows.table} WHERE value IS NOT NULL ORDER BY row), "
+            "(SELECT coalesce(r.alias, r.key, s.name || '/0') FROM main.shard_files AS s "
+            f"LEFT JOIN main.records AS r ON r.id = s.id << {ROW_BITS} WHERE s.samples)"
+        )
+        return value, key
+
+    def _place(self, column: str) -> int:
+        if column not in self.columns:
+            # With no declared type, each value keeps its own.
+            self._db.execute(f"ALTER TABLE {self._rows.table} ADD COLUMN c{len(self.columns)}")
+            self.columns.append(column)
+        return self.columns.index(column)
+
+
 def samples_with_keys(
     catalog: Catalog, keys: Iterable[Sequence[str]]
 ) -> Iterator[tuple[Integers, Integers]]:
@@ -93,7 +200,7 @@ def samples_with_keys(
         for some in keys:
             with guard():
                 insert(db, "INSERT INTO temp.keys", {"value": some})
-        table = KeyedRows(db, "temp", "keys")
+        table = _KeyedRows(db, "temp", "keys")
         with guard():
             if repeat := table.index_values():
                 raise RepeatedKeyError(repeat)

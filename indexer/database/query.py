@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from indexer.database.catalog import Catalog
 from indexer.database.column_sql import BUILT_IN_COLUMNS, samples_view
-from indexer.database.connection import Connection
-from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
+from indexer.database.connection import STEPS_BETWEEN_PAUSES, Connection, fork_gate, pause_for_forks
 from indexer.database.quoting import columns_named, quoted_strings, with_large_integers_as_text
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import QueryError, TdfsWarning
@@ -250,9 +249,6 @@ def _explain(error: Exception, catalog: Catalog) -> str:
 
 # Until their last users have moved to `Snapshot.columns`.
 
-KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]
-NO_COLUMNS: Mapping[str, Any] = {}
-
 
 def columns_of(catalog: Any) -> Any:
     from indexer.reading import column_arrays
@@ -260,17 +256,5 @@ def columns_of(catalog: Any) -> Any:
     return column_arrays.columns_of(catalog)
 
 
-def query_dicts(catalog: Any, *arguments: Any) -> Any:
-    return columns_of(catalog).query_dicts(*arguments)
-
-
-def column_chunks(catalog: Any, *arguments: Any) -> Any:
-    return columns_of(catalog).chunks(*arguments)
-
-
 def matching_numbers(catalog: Any, condition: str, stop: Any) -> Any:
     return columns_of(catalog).matches(condition, stop=stop)
-
-
-def one_key_of_each_folder(catalog: Any) -> Any:
-    return columns_of(catalog).one_key_of_each_folder()

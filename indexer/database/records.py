@@ -1,20 +1,29 @@
-"""The offset tables: from records and grids to spans, each checked against its seal and layout."""
+"""The offset tables: from sample numbers to spans, each checked against its seal and layout.
+
+A record's spans are comma-separated text, so that SQLite can join those of a whole batch into one
+value, which NumPy parses in one call. They end in a checksum, the seal, which ties them to their
+row and layout, so a damaged index cannot point at other bytes.
+"""
 
 import json
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import count
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer.database import spans
 from indexer.database.connection import Database, text_parameter
 from indexer.database.entries import ShardEntries
 from indexer.database.rows import ROW_BITS, ROW_MASK
+from indexer.formats.offset_tables import Records, by_count
 from indexer.names import folder_hash, folder_of, normalise
 from indexer.records import Layout, Link, Part, Record, layout_id
 from indexer.schema import Integers
+
+SEAL_MODULUS = 999_983
 
 _CACHED_LAYOUTS = 4096
 _RECORDS_PER_QUERY = 4096
@@ -139,6 +148,11 @@ class OffsetTables(ShardEntries):
 
     # Spans
 
+    def place(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """The shard and row of each sample."""
+        shards = self.starts.searchsorted(numbers, "right") - 1
+        return shards, numbers - self.starts[shards]
+
     def spans(
         self, shards: Integers, rows: Integers, *, with_keys: bool
     ) -> tuple[list[Placed], list[str | None]]:
@@ -181,7 +195,7 @@ class OffsetTables(ShardEntries):
         found = self.database.rows(_ONE, ids[shard] << ROW_BITS | row)
         try:
             ((layout, text, key),) = found
-            return shard, row, layout, spans.unsealed(text, row, layout), key
+            return shard, row, layout, _unsealed(text, row, layout), key
         except (ValueError, TypeError, AttributeError):
             return None
 
@@ -204,13 +218,13 @@ class OffsetTables(ShardEntries):
         query = _SPANS_AND_KEYS if with_keys else _SPANS_ALONE
         ((layout_text, span_text, key_text),) = self.database.rows(query, str(ids.tolist()))
         try:
-            layouts[recorded] = spans.numbers_in(layout_text).reshape(len(ids))
+            layouts[recorded] = numbers_in(layout_text).reshape(len(ids))
             if with_keys and len(recorded) == len(rows):
                 keys = json.loads(key_text)
             elif with_keys:
                 for position, key in zip(recorded.tolist(), json.loads(key_text), strict=True):
                     keys[position] = key
-            return layouts, spans.numbers_in(span_text), keys
+            return layouts, numbers_in(span_text), keys
         except (ValueError, TypeError):
             raise self.database.damaged("records are missing or unreadable") from None
 
@@ -231,7 +245,7 @@ class OffsetTables(ShardEntries):
             blocks.append(self._grid_spans(grid, shards, rows))
         if layout := int(layouts[0]):
             parts += self.layout(layout)
-            if (spans.seals(rows, layouts, stored[:, :-1]) != stored[:, -1]).any():
+            if (_seals(rows, layouts, stored[:, :-1]) != stored[:, -1]).any():
                 raise self.database.damaged("a record fails its checksum")
             blocks.append((stored[:, :-1:2], stored[:, 1::2]))
         if not blocks:
@@ -277,8 +291,11 @@ class OffsetTables(ShardEntries):
     ) -> Record:
         shard, row = self.shard_and_row(identifier)
         try:
-            numbers = spans.unsealed(text, row, layout)
-            times = spans.unpacked_run(mtimes, len(numbers) // 2)
+            numbers = _unsealed(text, row, layout)
+            if isinstance(mtimes, str):
+                times = list(map(int, mtimes.split(",")))
+            else:
+                times = [mtimes or 0] * (len(numbers) // 2)
             linked = {int(at): Link(*to) for at, to in json.loads(links).items()} if links else {}
         except (ValueError, TypeError, AttributeError):
             raise self.database.damaged(f"record {identifier} fails its checksum") from None
@@ -297,3 +314,87 @@ class OffsetTables(ShardEntries):
 
 def _is_constant(values: Integers) -> bool:
     return values.tobytes() == values[:1].tobytes() * len(values)
+
+
+def numbers_in(text: str) -> Integers:
+    return np.fromstring(text, np.int64, sep=",")
+
+
+def _seals(rows: Integers, layouts: Integers, spans: Integers) -> Integers:
+    """One for each row of the matrix `spans`."""
+    weighted = (spans % SEAL_MODULUS) @ np.arange(2, 2 + spans.shape[1])
+    return (rows + layouts % SEAL_MODULUS + weighted) % SEAL_MODULUS
+
+
+def _unsealed(text: bytes, row: int, layout: int) -> list[int]:
+    """The spans of one record, for which NumPy is too slow. Raises `ValueError` if damaged."""
+    numbers = [*map(int, text.split(b","))]
+    if numbers.pop() != (row + layout + sum(map(mul, numbers, count(2)))) % SEAL_MODULUS:
+        raise ValueError
+    return numbers
+
+
+# Writing
+
+
+def record_columns(records: Records) -> dict[str, Sequence[Any]]:
+    """By column of the `records` table, less those that are NULL throughout."""
+    ends = records.counts.cumsum()
+    totals = np.concatenate([[0], records.spans[:, 1].cumsum()])
+    columns: dict[str, Sequence[Any]] = {
+        "layout": records.layouts.tolist(),
+        "spans": _sealed_texts(records),
+        "size": (totals[ends] - totals[ends - records.counts]).tolist(),
+    }
+    if records.keys:
+        columns |= {"key": records.keys, "folder": _folder_hashes(records.keys)}
+    if records.aliases:
+        columns["alias"] = records.aliases
+    if records.mtimes is not None:
+        columns["mtimes"] = _packed_runs(records.mtimes, records.counts)
+    if links := records.links:
+        columns["links"] = [json.dumps(links[r]) if r in links else None for r in range(len(ends))]
+    return columns
+
+
+def _folder_hashes(keys: list[str]) -> list[int]:
+    if "/" not in "".join(keys):
+        return [folder_hash("")] * len(keys)
+    folders = [key.rpartition("/")[0] for key in keys]  # `folder_of`, without a call for each
+    hashes = {folder: folder_hash(folder) for folder in set(folders)}
+    return list(map(hashes.__getitem__, folders))
+
+
+def _sealed_texts(records: Records) -> list[str]:
+    """The sealed spans of each record."""
+    texts = np.empty(len(records.counts), object)
+    for chosen, parts in by_count(records.counts):
+        matrix = records.spans[parts].reshape(len(chosen), -1)
+        sealed = _seals(records.first_row + chosen, records.layouts[chosen], matrix)
+        texts[chosen] = _joined_rows(np.column_stack([matrix, sealed]))
+    return list(texts.tolist())
+
+
+def _packed_runs(values: Integers, counts: Integers) -> list[int | str]:
+    """Each run of `counts` values as the one value they share, or as comma-separated text."""
+    packed = np.empty(len(counts), object)
+    for chosen, parts in by_count(counts):
+        runs = values[parts]
+        varies = (runs != runs[:, :1]).any(axis=1)
+        packed[chosen] = runs[:, 0]
+        packed[chosen[varies]] = _joined_rows(runs[varies])
+    return list(packed.tolist())
+
+
+def _joined_rows(matrix: Integers) -> list[str]:
+    """Each row as comma-separated text, a digit at a time: twice as fast as formatting."""
+    if not matrix.size or matrix.min() < 0:
+        return [",".join(map(str, row)) for row in matrix.tolist()]
+    rest = matrix.ravel().astype(np.min_scalar_type(matrix.max()))
+    text = np.empty((len(str(rest.max())) + 1, *matrix.shape), np.uint8)
+    text[-1], text[-1, :, -1] = ord(","), ord("\n")
+    for place, digits in enumerate(text.reshape(len(text), -1)[-2::-1]):
+        higher = rest // 10
+        digits[:] = (rest - higher * 10 + ord("0")) * (rest > 0 if place else True)
+        rest = higher
+    return text.transpose(1, 2, 0).tobytes().translate(None, b"\0").decode().splitlines()

@@ -3,25 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from indexer.database import scans, spans
-from indexer.formats.base import Scan
-from indexer.formats.offset_tables import InnerArchive, OffsetScan, Records, Ring
-from indexer.formats.registry import format_named
-from indexer.names import folder_hash, stored_keys
-from indexer.records import Layout, seal
-from indexer.schema import Field
-from indexer.storage.extents import Extent
+from indexer.formats.offset_tables import InnerArchive, Ring
+from indexer.records import seal
 from indexer.storage.joined import PartStamps, stamps_from_json
 from indexer.storage.stream import Stamp
 
-APPLICATION_ID = int.from_bytes(b"tdfs", "big")
-FORMAT_VERSION = 3
 ROW_BITS = 32
 ROW_MASK = (1 << ROW_BITS) - 1
 
@@ -160,87 +149,3 @@ def extent_seal(extent: Sequence[Any]) -> int:
 
 def quoted(identifier: str) -> str:
     return '"' + identifier.replace('"', '""') + '"'
-
-
-@dataclass
-class Scanned:
-    """A shard's rows, ready to insert. They are made where the shard is scanned, in parallel."""
-
-    row: ShardRow
-    fields: list[Field] = field(default_factory=list)  # that any of its own samples has
-    records: list[tuple[int, dict[str, Sequence[Any]]]] = field(default_factory=list)
-    layouts: dict[int, Layout] = field(default_factory=dict)
-    samples_by_layout: Counter[int] = field(default_factory=Counter)
-    extents: list[Extent] = field(default_factory=list)
-    blobs: dict[str, bytes] = field(default_factory=dict)
-    column_values: list[list[Any]] = field(default_factory=list)
-    digests: bytes | None = None
-    inner: list["Scanned"] = field(default_factory=list)  # the shards in it, at any depth
-
-    @classmethod
-    def of(cls, row: ShardRow, scan: Scan, extents: list[Extent]) -> "Scanned":
-        blobs = scans.to_blobs(scan)
-        if isinstance(scan, OffsetScan):
-            offsets, used = scan, (scan.layouts[layout] for layout in +scan.samples_by_layout)
-            fields = list({part.field: 0 for layout in used for part in layout if part.field})
-        else:
-            offsets = OffsetScan(scan.samples, base_mtime=row.mtime_ns // 10**9)
-            fields = scans.fields_in_use(scan)
-        if scan.keys:
-            offsets = _with_keys(offsets, scan.keys)
-        grid = offsets.grid
-        row = row.with_oddities(scan.oddities)._replace(
-            samples=scan.samples,
-            members=offsets.members,
-            base_mtime=offsets.base_mtime,
-            has_sample_records=int(any(r.first_row < scan.samples for r in offsets.records)),
-            grid_layout=grid.layout if grid else None,
-            grid=json.dumps([grid.starts, grid.strides, grid.sizes]) if grid else None,
-            ring=json.dumps(offsets.ring) if offsets.ring else None,
-            has_keys=int(bool(scan.keys) or format_named(row.format).has_keys),
-            has_reader=int(not isinstance(scan, OffsetScan)),
-            scan=scans.seal_of({name: seal(blob) for name, blob in blobs.items()}),
-        )
-        records = [(run.first_row, _record_columns(run)) for run in offsets.records]
-        return cls(row, fields, records, offsets.layouts, offsets.samples_by_layout, extents, blobs)
-
-
-def _with_keys(scan: OffsetScan, keys: list[str]) -> OffsetScan:
-    """Samples that have no records get some with no parts, to hold their keys."""
-    scan = replace(scan, records=list(scan.records), layouts=dict(scan.layouts))
-    if not scan.records or scan.records[0].first_row:
-        bare = scan.add_layout(())
-        layouts, counts = np.full(scan.samples, bare), np.zeros(scan.samples, np.int64)
-        scan.records.insert(0, Records(0, layouts, counts, np.zeros((0, 2), np.int64)))
-        scan.samples_by_layout = scan.samples_by_layout + Counter({bare: scan.samples})
-    paths, aliases = stored_keys(keys)
-    scan.records[0] = scan.records[0]._replace(keys=paths, aliases=aliases)
-    return scan
-
-
-def _record_columns(records: Records) -> dict[str, Sequence[Any]]:
-    """By column of the `records` table, less those that are NULL throughout."""
-    ends = records.counts.cumsum()
-    totals = np.concatenate([[0], records.spans[:, 1].cumsum()])
-    columns: dict[str, Sequence[Any]] = {
-        "layout": records.layouts.tolist(),
-        "spans": spans.sealed_texts(records),
-        "size": (totals[ends] - totals[ends - records.counts]).tolist(),
-    }
-    if records.keys:
-        columns |= {"key": records.keys, "folder": _folder_hashes(records.keys)}
-    if records.aliases:
-        columns["alias"] = records.aliases
-    if records.mtimes is not None:
-        columns["mtimes"] = spans.packed_runs(records.mtimes, records.counts)
-    if links := records.links:
-        columns["links"] = [json.dumps(links[r]) if r in links else None for r in range(len(ends))]
-    return columns
-
-
-def _folder_hashes(keys: list[str]) -> list[int]:
-    if "/" not in "".join(keys):
-        return [folder_hash("")] * len(keys)
-    folders = [key.rpartition("/")[0] for key in keys]  # `folder_of`, without a call for each
-    hashes = {folder: folder_hash(folder) for folder in set(folders)}
-    return list(map(hashes.__getitem__, folders))

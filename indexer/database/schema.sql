@@ -96,7 +96,7 @@ CREATE TABLE shard_blobs (
     PRIMARY KEY (shard, name)
 ) WITHOUT ROWID;
 
--- Each also has the tables attached_ID and matches_ID; see attached.py. The columns that come from
+-- Each also has the tables attached_ID and matches_ID; see key_join.py. The columns that come from
 -- fields are in column_values, which has a record's id and then c0, c1 and so on.
 CREATE TABLE attached_tables (id INTEGER PRIMARY KEY, position INTEGER NOT NULL, description TEXT NOT NULL);
 

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
-from indexer.database.forking import fork_gate
+from indexer.database.connection import fork_gate
 
 _Entry = TypeVar("_Entry", bound=tuple[Any, ...])
 

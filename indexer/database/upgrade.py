@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any
 
 from indexer.database import scans
-from indexer.database.attached import TableWriter
 from indexer.database.catalog import Catalog
-from indexer.database.connection import DamagedIndexError, Database, OlderIndexError
+from indexer.database.connection import DamagedIndexError, Database, OlderIndexError, fork_gate
 from indexer.database.entries import folder_of_shards
-from indexer.database.forking import fork_gate
-from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, Scanned, ShardRow, extent_seal
-from indexer.database.spans import SEAL_MODULUS
+from indexer.database.key_join import TableWriter
+from indexer.database.records import SEAL_MODULUS
+from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow, extent_seal
+from indexer.database.scans import Scanned
 from indexer.database.workspace import Workspace
 from indexer.database.writer import IndexWriter
 from indexer.errors import (

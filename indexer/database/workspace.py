@@ -12,8 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from indexer.database.catalog import Catalog
-from indexer.database.connection import pinned_path, uri
-from indexer.database.forking import fork_gate
+from indexer.database.connection import fork_gate, pinned_path, uri
 from indexer.errors import TdfsError
 from indexer.names import SIDE_FOLDER
 from indexer.storage.locks import locked, remove_unless_held

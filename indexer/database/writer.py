@@ -13,15 +13,19 @@ from typing import Any, ParamSpec, TypeVar
 from indexer.database import scans
 from indexer.database.column_arrays import update_cache
 from indexer.database.column_sql import BUILT_IN_COLUMNS, column_tables, samples_view
-from indexer.database.connection import Database, commits_made, file_checksum, text_parameter, uri
-from indexer.database.forking import STEPS_BETWEEN_PAUSES, fork_gate, pause_for_forks
-from indexer.database.rows import (
+from indexer.database.connection import (
     APPLICATION_ID,
     FORMAT_VERSION,
-    Attached,
-    ShardRow,
-    extent_seal,
+    STEPS_BETWEEN_PAUSES,
+    Database,
+    commits_made,
+    file_checksum,
+    fork_gate,
+    pause_for_forks,
+    text_parameter,
+    uri,
 )
+from indexer.database.rows import Attached, ShardRow, extent_seal
 from indexer.names import to_text
 from indexer.options import BuildOptions
 from indexer.records import seal

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache, partial
 from itertools import chain, compress
-from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +18,7 @@ from indexer.database.column_sql import (
     declared_values,
     origin_of,
 )
-from indexer.database.forking import outside_the_gate
+from indexer.database.connection import outside_the_gate
 from indexer.database.key_join import Repeat, RepeatedKeyError, samples_with_keys
 from indexer.database.query import (
     Computed,
@@ -31,7 +30,6 @@ from indexer.database.query import (
 )
 from indexer.database.rows import ROW_BITS, ValueKind, stored_integer
 from indexer.errors import QueryError
-from indexer.names import to_bytes
 from indexer.reading.findings import found_once
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
@@ -39,17 +37,13 @@ from indexer.schema import Integers
 from indexer.units import counted
 
 _T = TypeVar("_T")
-KeyColumns: TypeAlias = Mapping[str, Callable[[bytes], Any]]
-
-_NONE: KeyColumns = MappingProxyType({})
 _REMEMBERED_SIZES = 4  # of shards
 
 
 class Columns:
     """Names are matched as SQL does, in any capitals.
 
-    `extra` are more columns, each computed from a sample's key. `sizes` reads the sizes of samples
-    that have a reader, which the index does not know.
+    `sizes` reads the sizes of samples that have a reader, which the index does not know.
     """
 
     def __init__(self, shards: OpenShards, sizes: Callable[[Integers], Integers]) -> None:
@@ -78,32 +72,26 @@ class Columns:
         return values
 
     def chunks(
-        self, name: str, extra: KeyColumns = _NONE, subset: Subset | None = None
+        self, name: str, subset: Subset | None = None
     ) -> Iterator[tuple[Integers, Sequence[Any]]]:
         """Sample numbers in order, and their values exactly as they are stored."""
-        from_key = _named(name, extra)
-        name = "key" if from_key else self._spelling(name)
-        size_of = self._size_reader()
+        name, size_of = self._spelling(name), self._size_reader()
         for numbers in _in_runs(len(self._catalog), subset):
             values = self._stored(name, numbers)
-            if from_key:
-                values = list(map(from_key, map(to_bytes, values)))
-            elif name == "size" and None in values:
+            if name == "size" and None in values:
                 pairs = zip(numbers.tolist(), values, strict=True)
                 values = [size_of(number) if size is None else size for number, size in pairs]
             yield numbers, values
 
-    def array(
-        self, name: str, subset: Subset | None = None, extra: KeyColumns = _NONE
-    ) -> NDArray[Any]:
+    def array(self, name: str, subset: Subset | None = None) -> NDArray[Any]:
         """int64 or uint64 for integers; float64, with NaN for NULL, for others; or objects."""
         length = len(self._catalog if subset is None else subset)
-        return one_array(length, self._runs(name, subset, extra))
+        return one_array(length, self._runs(name, subset))
 
-    def holds_text(self, name: str, extra: KeyColumns = _NONE) -> bool:
+    def holds_text(self, name: str) -> bool:
         """Whether `array` would make Python objects of it. It stops at the first."""
-        is_integer = self._text_is_integer(name, extra)
-        return not is_integer and any(run.objects for run in self._runs(name, None, extra))
+        is_integer = self._text_is_integer(name)
+        return not is_integer and any(run.objects for run in self._runs(name, None))
 
     def with_large_integers(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
         """Some stored values of a column, with the integers that are stored as text restored."""
@@ -137,12 +125,10 @@ class Columns:
         condition: str,
         parameters: Parameters = (),
         *,
-        extra: KeyColumns = _NONE,
         added: Mapping[str, NDArray[Any]] = {},
     ) -> Subset:
         """`added` are more columns, each with a value for every sample of the index."""
         computed = {n: Computed(partial(_as_stored, v), "{}(number)") for n, v in added.items()}
-        computed |= {n: Computed(call, "{}(CAST(key AS BLOB))") for n, call in extra.items()}
         return Subset.of(len(self._catalog), self._matches(condition, parameters, computed, None))
 
     def matches(self, condition: str, *, stop: ReasonToStop | None = None) -> Iterator[Integers]:
@@ -219,23 +205,22 @@ class Columns:
             return built_in_values(catalog.database.rows, name, ids)
         return declared_values(catalog.database.rows, catalog.column_tables, [name], ids)[name]
 
-    def _runs(self, name: str, subset: Subset | None, extra: KeyColumns) -> Iterator[Values]:
+    def _runs(self, name: str, subset: Subset | None) -> Iterator[Values]:
         """From the index's cache if it has the column, and else through SQL."""
-        catalog, cached = self._catalog, None
-        if not _named(name, extra):
-            cached = cached_runs(catalog, origin_of(self._spelling(name), catalog.column_tables))
+        catalog = self._catalog
+        cached = cached_runs(catalog, origin_of(self._spelling(name), catalog.column_tables))
         if cached is None:
-            runs = (Values.of(values) for _, values in self.chunks(name, extra, subset))
+            runs = (Values.of(values) for _, values in self.chunks(name, subset))
         elif subset is None:
             runs = (run for _, run in cached)
         else:
             runs = (run.at(subset.holds(first + np.arange(len(run.tags)))) for first, run in cached)
-        is_integer = self._text_is_integer(name, extra)
+        is_integer = self._text_is_integer(name)
         return map(Values.with_text_as_integers, runs) if is_integer else runs
 
-    def _text_is_integer(self, name: str, extra: KeyColumns) -> bool:
-        kinds = None if _named(name, extra) else _named(name, self._catalog.value_kinds)
-        return set(kinds or ()) - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}
+    def _text_is_integer(self, name: str) -> bool:
+        kinds = set(_named(name, self._catalog.value_kinds) or ())
+        return kinds - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}
 
     def _matches(
         self,

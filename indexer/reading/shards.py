@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from indexer.batch import Column, Spans
 from indexer.database.catalog import Catalog
-from indexer.database.rows import Scanned, ShardRow
+from indexer.database.rows import ShardRow
+from indexer.database.scans import Scanned
 from indexer.errors import ShardError, StaleShardError, TdfsError, TouchedShardError, reason, stale
 from indexer.formats.base import Format, Reader, Scan
 from indexer.formats.detect import open_and_scan

@@ -3,8 +3,9 @@
 import math
 import zlib
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class Subset:
     def __getitem__(self, positions: Integers) -> Integers:
         """The sample number at each position."""
         if len(positions) > _ROWS_PER_QUERY:  # each takes 64 bytes or more on the way
-            return np.concatenate([self[piece] for piece in in_pieces(positions)])
+            return np.concatenate([self[piece] for piece in _in_pieces(positions)])
         words = self._before.searchsorted(positions, "right") - 1
         ranks, own = positions - self._before.take(words), self.words.take(words, axis=0)
         seen = (_BITS_SET.take(own).view("<u8") * _RUNNING_SUM).view(np.uint8)
@@ -119,7 +120,7 @@ class Subset:
     def count_below(self, numbers: Integers) -> Integers:
         """For a sample that is in the subset, this is its position."""
         if len(numbers) > _ROWS_PER_QUERY:
-            return np.concatenate([self.count_below(piece) for piece in in_pieces(numbers)])
+            return np.concatenate([self.count_below(piece) for piece in _in_pieces(numbers)])
         words, bits = np.divmod(numbers, _WORD_BITS)
         lower = self._bits(words) & (np.arange(_WORD_BITS) < bits[:, None])
         counts: Integers = self._before[words] + lower.sum(axis=1, dtype=np.int64)
@@ -133,7 +134,7 @@ def _unpickle(compressed: bytes) -> Subset:
     return Subset(np.frombuffer(zlib.decompress(compressed), np.uint8).reshape(-1, _WORD_BITS // 8))
 
 
-def in_pieces(numbers: Integers) -> Iterator[Integers]:
+def _in_pieces(numbers: Integers) -> Iterator[Integers]:
     return (numbers[rows.start : rows.stop] for rows in _in_steps(len(numbers)))
 
 
@@ -141,22 +142,31 @@ def matching(catalog: Catalog, *arguments: Any, **keywords: Any) -> Any:
     return query.columns_of(catalog).where(*arguments, **keywords)
 
 
-def with_keys(catalog: Catalog, keys: Collection[str]) -> Any:
-    return query.columns_of(catalog).with_keys(keys)
-
-
 def having(shards: OpenShards, choices: Sequence[frozenset[FieldName]]) -> Subset:
     """The samples that have at least one field of each choice."""
     catalog = shards.catalog
 
-    def chunks() -> Iterator[Integers]:
-        for number in np.flatnonzero(catalog.arrays.has_reader).tolist():
-            rows = np.arange(shards[number].row.samples)
-            for choice in choices:
-                rows = np.intersect1d(rows, _rows_having(shards[number], choice), True)
-            yield catalog.starts[number] + rows
+    @cache
+    def fits(layout: Layout) -> bool:
+        names = {part.field.name for part in layout if part.field}
+        return all(choice & names for choice in choices)
 
-    return with_fields(catalog, choices) | Subset.of(len(catalog), chunks())
+    def rows_of(shard: int, samples: int) -> Iterator[Integers]:
+        if catalog.arrays.has_reader[shard]:
+            found = (_rows_having(shards[shard], choice) for choice in choices)
+            yield reduce(partial(np.intersect1d, assume_unique=True), found, np.arange(samples))
+            return
+        used = catalog.sample_layouts(shard)
+        fitting = [number for number, layout in used.items() if fits(layout)]
+        for rows in _in_steps(samples if fitting else 0):
+            if len(fitting) == len(used):
+                yield np.arange(rows.start, rows.stop)
+            else:
+                yield catalog.rows_with_layouts(shard, rows, fitting)
+
+    bounds = enumerate(pairwise(catalog.starts.tolist()))
+    chunks = (a + rows for shard, (a, b) in bounds for rows in rows_of(shard, b - a))
+    return Subset.of(len(catalog), chunks)
 
 
 def _rows_having(shard: Shard, names: frozenset[FieldName]) -> Integers:
@@ -176,27 +186,6 @@ def _rows_having(shard: Shard, names: frozenset[FieldName]) -> Integers:
         return np.flatnonzero(has_any)
 
     return found_once(shard, f"rows with {sorted(names)}", find)
-
-
-def with_fields(catalog: Catalog, choices: Sequence[frozenset[FieldName]]) -> Subset:
-    """The samples that have at least one field of each choice."""
-
-    @cache
-    def fits(layout: Layout) -> bool:
-        names = {part.field.name for part in layout if part.field}
-        return all(choice & names for choice in choices)
-
-    def chunks() -> Iterator[Integers]:
-        for shard, samples in enumerate(np.diff(catalog.starts).tolist()):
-            used = {} if catalog.arrays.has_reader[shard] else catalog.sample_layouts(shard)
-            fitting = [number for number, layout in used.items() if fits(layout)]
-            for rows in _in_steps(samples if fitting else 0):
-                if len(fitting) == len(used):
-                    yield catalog.starts[shard] + np.arange(rows.start, rows.stop)
-                else:
-                    yield catalog.starts[shard] + catalog.rows_with_layouts(shard, rows, fitting)
-
-    return Subset.of(len(catalog), chunks())
 
 
 def _in_steps(samples: int) -> Iterator[range]:

@@ -11,7 +11,7 @@ from indexer.database.rows import ShardRow
 from indexer.decoders import describe, serial
 from indexer.decoders.values import Parse
 from indexer.formats.grouping import INNER_ENDINGS
-from indexer.reading.column_arrays import column_advice
+from indexer.reading.columns import column_advice
 from indexer.records import Layout
 from indexer.schema import ANY_LENGTH, Field, FieldName, Kind
 from indexer.units import counted

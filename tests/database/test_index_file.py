@@ -152,14 +152,14 @@ def test_forking_while_another_thread_is_in_sqlite(work, folder):
     numbered_tar(folder / "a.tar", range(2000), size=1)
     code = """
         import os, signal, sys, threading, tdfs
-        from indexer import open_shards, run_query
+        from indexer import open_snapshot
 
         index = tdfs.Index(sys.argv[1])
         endless = "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(hex(i)) FROM n"
         def work():
             while sys.argv[2] == "batches":
                 index.read(range(2000))
-            with run_query(open_shards(index).catalog, endless):
+            with open_snapshot(index).columns.query(endless):
                 pass
         threading.Thread(target=work, daemon=True).start()
         for _ in range(150):

@@ -77,12 +77,9 @@ def test_splits_and_loader_states_stay_the_same(path):
 def test_the_first_use_may_be_a_refresh_that_adds_a_shard_and_a_column(path):
     pq.write_table(pa.table({"n": [50], "word": ["w50"]}), path.with_name("0.parquet"))
     with pytest.warns(TdfsWarning, match="1 new sample found no row"):
-        index = build_index(shards_of(path), output=path, columns={"declared": "n", "again": "n"})
+        index = build_index(shards_of(path), output=path, columns={"declared": "n", "w": "word"})
     assert columns_of(index) == [*EXPECTED["samples"], ["0.parquet/0", 50, None]]
-    assert [row["again"] for row in index.sql("SELECT again FROM samples ORDER BY number")] == [
-        *NUMBERS,
-        50,
-    ]
+    assert IndexedShardDataset(index).column("w")[[0, 6, -1]].tolist() == ["w10", "w20", "w50"]
 
 
 @pytest.mark.slow
