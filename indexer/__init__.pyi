@@ -9,11 +9,7 @@ from .content import Content, ContentFile, InMemory, peek
 from .database.catalog import Catalog
 from .database.lookup import look_up
 from .database.members import Member
-from .database.query import (
-    Parameters,
-    ReasonToStop,
-    run_query,
-)
+from .database.query import Parameters, ReasonToStop, run_query
 from .database.rows import ShardRow
 from .database.spill import SortedEntries
 from .database.upgrade import open_catalog
@@ -25,10 +21,11 @@ from .decoders.files import ADDED_FILES, LEAF_SUFFIX
 from .decoders.images import open_plain_jpeg, size_of, to_shown
 from .decoders.lfs import naming_pointers, real_failure
 from .decoders.mds_columns import ArrayHeader
+from .decoders.media import extension_by_content
 from .decoders.pictures import Orientation, Picture, picture_parser
 from .decoders.preview import render
 from .decoders.registry import register_decoder
-from .decoders.signatures import SIGNATURE_BYTES, extension_by_content
+from .decoders.signatures import SIGNATURE_BYTES
 from .decoders.sounds import Sound, duration
 from .decoders.stored import StoredValue
 from .decoders.table import (
@@ -87,7 +84,6 @@ from .names import (
 )
 from .options import BuildOptions
 from .permutation import Permutation, scramble
-from .reading.distributions import Distribution, estimated_distribution, exact_distribution
 from .reading.findings import found_once
 from .reading.keys import (
     Location,
@@ -101,16 +97,10 @@ from .reading.keys import (
 from .reading.legacy_fetch import Fetched, Group, fetch
 from .reading.locate import Located, locate
 from .reading.members import Members
-from .reading.searching import Search
 from .reading.shards import OpenShards, Shard
 from .reading.single import SingleFetcher
 from .reading.snapshot import Snapshot
-from .reading.subsets import (
-    Subset,
-    matching,
-    partition,
-    partition_by,
-)
+from .reading.subsets import Subset, matching, partition, partition_by
 from .reading.summary import FieldSummary, Summary, gives_text, summarise
 from .reading.timeline import USUAL_END, USUAL_IDS, Timeline, one_step_each
 from .records import Record
@@ -173,7 +163,6 @@ __all__ = [
     "DecodeError",
     "DecodeOptions",
     "Decoder",
-    "Distribution",
     "Fetched",
     "Field",
     "FieldName",
@@ -217,7 +206,6 @@ __all__ = [
     "SampleKeyError",
     "Scan",
     "Schema",
-    "Search",
     "Selection",
     "Shard",
     "ShardError",
@@ -250,8 +238,6 @@ __all__ = [
     "describe_place",
     "duration",
     "escape_key",
-    "estimated_distribution",
-    "exact_distribution",
     "extension_by_content",
     "extension_of",
     "fetch",

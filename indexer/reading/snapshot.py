@@ -155,14 +155,19 @@ class Snapshot:
         return leave_unread(self._shards, self._locate(numbers, selection, False))
 
     def read_steps(
-        self, numbers: Integers, places: Integers, selection: Selection = None
+        self,
+        numbers: Integers,
+        places: Integers,
+        selection: Selection = None,
+        *,
+        lazily: bool = False,
     ) -> Batch | None:
         """Like `read`, with each sample's tensors cut down to one of its steps, if they can be.
 
         A list with a value for each step is left whole, and keeps its shape.
         """
         located = one_step_each(self._locate(numbers, selection, True), places)
-        return located and fetch(self._shards, located)
+        return located and (leave_unread if lazily else fetch)(self._shards, located)
 
     def single_reader(
         self, selection: Selection, names: Callable[[tuple[Field, ...]], Sequence[str] | None]

@@ -61,8 +61,6 @@ def named_samples(
     snapshot: "Snapshot", source: str, name: str, *, is_key: bool
 ) -> list["Location"]:
     """By NUMBER|KEY. Digits are a key if they have a leading zero, or are no sample's number."""
-    if not isinstance(snapshot, indexer.Snapshot):
-        snapshot = indexer.Snapshot(snapshot)
     total = len(snapshot)
     is_number = not is_key and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name)
     if is_number and -total <= int(name) < total:

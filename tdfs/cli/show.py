@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import click
 
-import indexer
-from indexer import counted, public
+from indexer import open_snapshot, public
+from indexer.extras import import_extra
+from indexer.units import counted
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, say
 
@@ -22,22 +23,24 @@ def show(
 ) -> None:
     """Print samples readably: the first few, unless some are named."""
     from tdfs.rendering.panels import TERMINAL
-    from tdfs.rendering.plain_text import lines_of
-    from tdfs.rendering.stored import stored_sheet
+    from tdfs.rendering.samples import preview_sample
+    from tdfs.rendering.terminal import lines_of
 
-    shards = indexer.open_shards(options.open_source(source, root))
-    places = (options.named_samples(shards, source, name, is_key=are_keys) for name in samples)
+    snapshot = open_snapshot(options.open_source(source, root))
+    places = (options.named_samples(snapshot, source, name, is_key=are_keys) for name in samples)
     named = [location.index for found in places for location in found]
-    numbers: Sequence[int] = named or range(len(shards.catalog))
+    numbers: Sequence[int] = named or range(len(snapshot))
     count = len(numbers)
     if where is not None:
-        matches = indexer.matching(shards.catalog, where)
+        matches = snapshot.columns.where(where)
         first = map(matches.number_at, range(min(len(matches), _FIRST_FEW)))
         numbers = [n for n in named if matches.position_of(n) is not None] if named else list(first)
         count = len(numbers) if named else len(matches)
     shown = numbers if named else numbers[:_FIRST_FEW]
     for position, number in enumerate(shown):
-        for line in [""] * bool(position) + list(lines_of(stored_sheet(shards, number, TERMINAL))):
+        for line in [""] * bool(position) + list(
+            lines_of(preview_sample(snapshot, number, TERMINAL))
+        ):
             emit(line)
     if count > len(shown):
         say(f"These are the first {len(shown)} of {counted(count, 'sample')}.")
@@ -55,8 +58,8 @@ def show(
 @options.root
 def serve(source: str, port: int | None, root: str | None) -> None:
     """Browse the samples in a web page on this machine, until Ctrl-C."""
-    indexer.import_extra("flask", "viewer")
-    from tdfs.viewer.serving import listen
+    import_extra("flask", "viewer")
+    from tdfs.viewer.server import listen
 
     server = listen(options.open_source(source, root), public(source), port)
     emit(f"http://{server.host}:{server.port}/")

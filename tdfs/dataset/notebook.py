@@ -11,15 +11,21 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensorclass
 
-from indexer import KEY_FIELD, Snapshot
+from indexer import KEY_FIELD
 from indexer.units import counted
 from tdfs.decoding.seeds import lending
 from tdfs.rendering.arrays import LazyArray
+from tdfs.rendering.episodes import preview_episode
 from tdfs.rendering.markup import html_of, stylesheet
-from tdfs.rendering.over_time import episode_sheet
-from tdfs.rendering.panels import CARD, MOST_READ_BYTES, Sheet, explained
-from tdfs.rendering.recognition import value_panels
-from tdfs.rendering.stored import column_panels, name_classes, stored_fields, stored_sheet
+from tdfs.rendering.panels import CARD, MOST_READ_BYTES, Preview, explained
+from tdfs.rendering.samples import (
+    column_panels,
+    decoded_size,
+    name_classes,
+    preview_sample,
+    stored_values,
+)
+from tdfs.rendering.values import value_panels
 from tdfs.views.base import Origin, View
 
 _FIRST_FEW = 4
@@ -29,9 +35,9 @@ _DETAIL = CARD._replace(side=320, panels=_MOST_FIELDS)
 
 def notebook_html(view: View) -> str:
     with _random_state_kept(), lending(None):
-        shown = [_sheet(view, number) for number in range(min(len(view), _FIRST_FEW))]
-    labels = {panel.name: panel.label for sheet in shown[::-1] for panel in sheet.panels}
-    names = [panel.name for sheet in shown for panel in sheet.panels]
+        shown = [_preview(view, number) for number in range(min(len(view), _FIRST_FEW))]
+    labels = {panel.name: panel.label for preview in shown[::-1] for panel in preview.panels}
+    names = [panel.name for preview in shown for panel in preview.panels]
     later = map("/".join, view.schema or ())
     names += [name for name in later if not any(n.startswith(f"{name}/") for n in names)]
     fields = {name: labels.get(name, "") for name in names if name != KEY_FIELD}
@@ -59,48 +65,48 @@ def _random_state_kept() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _sheet(view: View, number: int) -> Sheet:
+def _preview(view: View, number: int) -> Preview:
     try:
         if _decoded_size(view, number) > MOST_READ_BYTES:
-            sheet = _as_stored(view, number)
-            sheet.note = "It is large, so it is shown as it is stored."
-            return sheet
+            preview = _as_stored(view, number)
+            preview.note = "It is large, so it is shown as it is stored."
+            return preview
         sample = _plain(view.take_one(number, None))  # past `on_error`, which keeps counts
     except Exception as error:  # noqa: BLE001  (users' functions raise all kinds)
-        sheet = Sheet(number, "", [])
+        preview = Preview(number, "", [])
         with suppress(Exception):
-            sheet = _as_stored(view, number)
-        if not any(panel.error for panel in sheet.panels):
-            sheet.error = explained(error)
-        return sheet
+            preview = _as_stored(view, number)
+        if not any(panel.error for panel in preview.panels):
+            preview.error = explained(error)
+        return preview
     if not isinstance(sample, Mapping):
         sample = dict(enumerate(sample)) if isinstance(sample, tuple) else {"value": sample}
     panels = (p for name, value in sample.items() for p in value_panels(str(name), value, _DETAIL))
-    sheet = Sheet(number, "", [p for p in islice(panels, _MOST_FIELDS) if p.name != KEY_FIELD])
+    preview = Preview(number, "", [p for p in islice(panels, _MOST_FIELDS) if p.name != KEY_FIELD])
     with suppress(TypeError):  # it is from a source of a mix that has no shards
         snapshot, stored, _, steps = view.origins(number)[0]
         is_episode = steps is not None and _has_episodes(view)
-        sheet.title = (
+        preview.title = (
             counted(len(steps or ()), "step") if is_episode else snapshot.locate(stored).key
         )
-        name_classes(_shards(snapshot), sheet.panels if view.schema else [])
-        names = {panel.name for panel in sheet.panels}
-        columns = column_panels(_shards(snapshot), stored, _DETAIL)
-        sheet.columns = [panel for panel in columns if panel.name not in names]
-    return sheet
+        name_classes(snapshot, preview.panels if view.schema else [])
+        names = {panel.name for panel in preview.panels}
+        columns = column_panels(snapshot, stored, _DETAIL)
+        preview.columns = [panel for panel in columns if panel.name not in names]
+    return preview
 
 
 def _has_episodes(view: View) -> bool:
     return bool(view.table and view.table.ranges and view.table.ranges.kind == "episodes")
 
 
-def _as_stored(view: View, number: int) -> Sheet:
+def _as_stored(view: View, number: int) -> Preview:
     snapshot, stored, _, steps = view.origins(number)[0]
     if steps is not None and len(steps) > 1:
-        return episode_sheet(_shards(snapshot), snapshot.timeline, number, steps, _DETAIL)
-    sheet = stored_sheet(_shards(snapshot), stored, _DETAIL)
-    sheet.number = number
-    return sheet
+        return preview_episode(snapshot, number, steps, _DETAIL)
+    preview = preview_sample(snapshot, stored, _DETAIL)
+    preview.number = number
+    return preview
 
 
 def _decoded_size(view: View, number: int) -> int:
@@ -114,16 +120,10 @@ def _decoded_size(view: View, number: int) -> int:
 
 def _size_of(origin: Origin) -> int:
     snapshot, number, selection, steps = origin
-    size = sum(
-        field.decoded_size() for field in stored_fields(_shards(snapshot), number, selection)
-    )
+    size = sum(map(decoded_size, stored_values(snapshot, number, selection)))
     if steps is None:
         return size
     return size // max(1, prod(snapshot.timeline.shape_of(number))) * len(steps)
-
-
-def _shards(snapshot: Snapshot) -> Any:
-    return snapshot._shards
 
 
 def _plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Tensors as values, and by their shape as a plot, a picture or frames."""
+"""Tensors as values, and by their shape as a plot, an image or frames."""
 
 import io
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import ITEM_SIZES, Content, counted, numpy_dtype, peek, render
-from tdfs.rendering.panels import MOST_READ_BYTES, Detail, Panel
-from tdfs.rendering.plots import MOST_CURVES, plot_of
+from indexer import ITEM_SIZES, Content, numpy_dtype, peek, render
+from indexer.units import counted
+from tdfs.rendering.panels import MOST_CURVES, MOST_READ_BYTES, Detail, Panel, plot_of
 
 FRAME_SIDE = 400
 
@@ -132,18 +132,18 @@ def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _draw(panel: Panel, array: LazyArray, detail: Detail) -> None:
     length, *rest = shape = array.shape
     if is_image(shape) and length != 4:  # which is more often a stack of frames than RGBA
-        _add_pictures(panel, {0: array}, detail.side)
+        _add_images(panel, {0: array}, detail.side)
     elif is_image(shape[1:]) or (len(rest) == 2 and min(rest) >= _SHORTEST_SIDE):
         frames = {step: array.row(step) for step in spread(length, detail.frames)}
-        _add_pictures(panel, frames, min(detail.side, FRAME_SIDE))
+        _add_images(panel, frames, min(detail.side, FRAME_SIDE))
     elif length >= _SHORTEST_CURVE and prod(rest) <= min(MOST_CURVES, length - 1):
         values = _first_rows(panel, array)
         panel.plot = plot_of(values, detail.points, f"{len(values) - 1:,}")
-    elif len(shape) == 2 and length < _SHORTEST_SIDE < rest[0]:  # such as sound, channels first
+    elif len(shape) == 2 and length < _SHORTEST_SIDE < rest[0]:  # such as audio, channels first
         channels = [_first_rows(panel, array.row(row), length) for row in range(length)]
         panel.plot = plot_of(np.stack(channels, 1), detail.points, f"{len(channels[0]) - 1:,}")
     elif len(shape) == 2 and min(shape) >= _SHORTEST_SIDE and rest[0] <= _MOST_DRAWN_VALUES:
-        _add_pictures(panel, {0: LazyArray.of(_first_rows(panel, array))}, detail.side)
+        _add_images(panel, {0: LazyArray.of(_first_rows(panel, array))}, detail.side)
 
 
 def _first_rows(panel: Panel, array: LazyArray, sharers: int = 1) -> NDArray[Any]:
@@ -156,9 +156,9 @@ def _first_rows(panel: Panel, array: LazyArray, sharers: int = 1) -> NDArray[Any
     return values
 
 
-def _add_pictures(panel: Panel, arrays: dict[int, LazyArray], side: int) -> None:
+def _add_images(panel: Panel, arrays: dict[int, LazyArray], side: int) -> None:
     """All are drawn on one scale, so that frames can be compared."""
-    from tdfs.rendering.thumbnails import extremes_of, from_array, thumbnail_of  # loads Pillow
+    from tdfs.rendering.images import extremes_of, from_array, thumbnail_of  # loads Pillow
 
     if any(array.nbytes > MOST_READ_BYTES for array in arrays.values()):
         _add_note(panel, "It is too large to draw.")

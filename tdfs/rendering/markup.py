@@ -1,4 +1,4 @@
-"""Sheets as HTML. Every value is escaped, and a picture is part of the page."""
+"""Previews as HTML. Every value is escaped, and an image is part of the page."""
 
 from base64 import b64encode
 from functools import cache
@@ -7,16 +7,16 @@ from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from indexer import counted, format_size
+from indexer.units import counted, format_size
 
 
 @cache
 def stylesheet() -> str:
-    return (files(__package__) / "templates" / "sheets.css").read_text()
+    return (files(__package__) / "templates" / "previews.css").read_text()
 
 
 def html_of(template: str, /, package: str = __package__, **values: Any) -> str:
-    """A template of some package, which may import `sheets.html`."""
+    """A template of some package, which may import `previews.html`."""
     html = _templates(package).get_template(template).render(values)
     return html.encode(errors="backslashreplace").decode()  # names need not be UTF-8
 

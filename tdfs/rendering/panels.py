@@ -1,19 +1,26 @@
-"""What is shown of a sample, as plain data."""
+"""What is shown of a sample, as plain data, with curves as SVG paths."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from indexer import Location, TdfsError, reason
+import numpy as np
+from numpy.typing import NDArray
+
+from indexer import Location
+from indexer.errors import TdfsError, reason
 
 Kind: TypeAlias = Literal["number", "text", "json", "tensor", "image", "audio", "video", "bytes"]
 
 MOST_READ_BYTES = 64 << 20  # of one value
+MOST_CURVES = 16
+
+_WIDTH, _HEIGHT = 1000, 100  # of a plot
 
 
 class Detail(NamedTuple):
     """How much to show, at most."""
 
-    side: int  # of a picture, in pixels
+    side: int  # of an image, in pixels
     frames: int
     characters: int
     points: int  # along a curve
@@ -40,7 +47,7 @@ TERMINAL = Detail(
 
 
 class Thumbnail(NamedTuple):
-    """A picture as a file that any browser shows."""
+    """An image as a file that any browser shows."""
 
     data: bytes
     media_type: str
@@ -94,8 +101,13 @@ class Panel:
 
 
 @dataclass
-class Sheet:
-    """One sample or episode: its fields, and the columns that the index has for it."""
+class Preview:
+    """One sample or episode: its fields, and the columns that the index has for it.
+
+    Attributes:
+        left_out: The name of each field that there was no room for, by its `part`.
+        size: Its stored bytes, where they are wanted.
+    """
 
     number: int
     title: str
@@ -104,6 +116,8 @@ class Sheet:
     location: Location | None = None
     note: str = ""
     error: str = ""
+    left_out: dict[int, str] = field(default_factory=dict)
+    size: int = 0
 
 
 def explained(error: Exception) -> str:
@@ -112,3 +126,34 @@ def explained(error: Exception) -> str:
         return str(error)
     is_worded = isinstance(error, ValueError | OSError)
     return reason(error) if is_worded else f"{type(error).__name__}: {error}"
+
+
+def plot_of(values: NDArray[Any], points: int, end: str) -> Plot | None:
+    """A curve for each column, with gaps where it is not finite. None if it is nowhere."""
+    curves = _envelope(values.reshape(len(values), -1), points).astype(np.float64)
+    finite = curves[np.isfinite(curves)]
+    if not finite.size:
+        return None
+    low, high = float(finite.min()), float(finite.max())
+    span = high / 2 - low / 2  # halves, which cannot overflow
+    heights = (high / 2 - curves / 2) / span if span else np.where(curves == low, 0.5, np.nan)
+    xs = np.linspace(0, _WIDTH, len(curves)).tolist()
+    return Plot([_path(xs, ys) for ys in (heights.T * _HEIGHT).tolist()], low, high, end)
+
+
+def _envelope(values: NDArray[Any], points: int) -> NDArray[Any]:
+    """The least and the greatest of each stretch, so that no spike is lost."""
+    if len(values) <= 2 * points:
+        return values
+    starts = np.arange(points) * len(values) // points
+    extremes = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    return np.stack(extremes, axis=1).reshape(2 * points, -1)
+
+
+def _path(xs: list[float], ys: list[float]) -> str:
+    moves, is_drawing = [], False
+    for x, y in zip(xs, ys, strict=True):
+        if is_finite := abs(y) < np.inf:
+            moves.append(f"L{x:.0f} {y:.1f}" if is_drawing else f"M{x:.0f} {y:.1f}h0")
+        is_drawing = is_finite
+    return "".join(moves)

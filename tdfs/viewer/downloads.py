@@ -7,22 +7,35 @@ from urllib.parse import quote
 from flask import Response, request
 from werkzeug.exceptions import RequestedRangeNotSatisfiable
 
-from indexer import SIGNATURE_BYTES, Content, extension_by_content, peek, to_bytes
-from tdfs.rendering.media import MEDIA_TYPES
+from indexer import Content, InMemory, StoredValue, extension_by_content
+from indexer.names import to_bytes
+from tdfs.rendering.values import MEDIA_TYPES
 
 _CHUNK = 1 << 20
 _IMAGE_TYPES = {kind: f"image/{kind}" for kind in ("png", "gif", "webp", "bmp", "avif")}
 _HARMLESS_TYPES = MEDIA_TYPES | _IMAGE_TYPES | {"jpg": "image/jpeg"}
 
 
+def file_of(stored: StoredValue) -> tuple[str, Content]:
+    """The most useful of its files in the mount, and what that adds to its name."""
+    files = stored.files()
+    if ".npy" in files:
+        return ".npy", files[".npy"]
+    if len(files) == 1:
+        return next(iter(files.items()))
+    if hasattr(stored.value, "read"):
+        return ".bin", stored.value
+    return ".bin", InMemory(stored.decoder.to_bytes(stored.value, stored.field))
+
+
 def file_response(file: Content, name: str, *, is_download: bool) -> Response:
-    """Only images, sound and video are given a type. A browser can only save anything else."""
+    """Only images, audio and video are given a type. A browser can only save anything else."""
     start, stop, status = 0, file.size, 200
     if request.range and len(request.range.ranges) == 1 and file.size:
         if (asked := request.range.range_for_length(file.size)) is None:
             raise RequestedRangeNotSatisfiable(file.size)
         (start, stop), status = asked, 206
-    extension = extension_by_content(peek(file, 0, SIGNATURE_BYTES)) or name.rpartition(".")[2]
+    extension = extension_by_content(file) or name.rpartition(".")[2]
     media_type = None if is_download else _HARMLESS_TYPES.get(extension.lower())
     chunks = _chunks(file, start, stop)
     first = next(chunks, b"")  # now, while a changed shard can still be answered with its error

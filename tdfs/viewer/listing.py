@@ -1,15 +1,17 @@
 """Which samples a grid shows, and in what order. All of it is in the page's address."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from werkzeug.datastructures import MultiDict
 
-from indexer import Integers, Permutation
+from indexer import Integers, Permutation, ReasonToStop, Snapshot, Subset
 
 PAGE_SIZE = 48
+
+_MOST_EARLY_MATCHES = 1 << 16
 
 
 class Address(NamedTuple):
@@ -76,3 +78,29 @@ class Listing:
             return None
         positions = np.arange(start, min(stop, self.length))
         return dict(zip(positions.tolist(), self.numbers(positions).tolist(), strict=True))
+
+
+class Search:
+    """The samples that meet a condition. One thread runs it, and others may look on.
+
+    Attributes:
+        found: How many match so far.
+        first: The lowest numbers that match, as far as they are certain yet.
+    """
+
+    def __init__(self, snapshot: Snapshot, condition: str) -> None:
+        self._snapshot, self._condition = snapshot, condition
+        self.found = 0
+        self.first: Integers = np.zeros(0, np.int64)
+
+    def run(self, stop: ReasonToStop) -> Subset:
+        return Subset.of(len(self._snapshot), self._matches(stop))
+
+    def _matches(self, stop: ReasonToStop) -> Iterator[Integers]:
+        columns = self._snapshot.columns
+        is_in_order = columns.matches_are_in_order
+        for numbers in columns.matches(self._condition, stop=stop):
+            if is_in_order and self.found < _MOST_EARLY_MATCHES:
+                self.first = np.concatenate([self.first, numbers])
+            self.found += len(numbers)
+            yield numbers

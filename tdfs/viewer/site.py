@@ -7,61 +7,27 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from flask import Flask, Response, redirect, request, url_for
+from flask import Response, redirect, request, url_for
 from werkzeug.exceptions import HTTPException, NotFound
 
-from indexer import (
-    Distribution,
-    Index,
-    Search,
-    Snapshot,
-    Subset,
-    Summary,
-    TdfsError,
-    estimated_distribution,
-    exact_distribution,
-    open_shards,
-    samples_with_key,
-    summarise,
-)
+from indexer import Index, StoredValue, Subset, Summary, open_snapshot
 from tdfs.mounting.nodes import numbered
+from tdfs.rendering.episodes import preview_episode
 from tdfs.rendering.markup import html_of, stylesheet
-from tdfs.rendering.over_time import episode_sheet
-from tdfs.rendering.panels import CARD, PAGE, Detail, Panel, Sheet
-from tdfs.rendering.stored import StoredField, stored_fields, stored_sheet
+from tdfs.rendering.panels import CARD, PAGE, Detail, Panel, Preview
+from tdfs.rendering.samples import name_of, preview_sample, stored_panels, stored_values
 from tdfs.viewer.background import Errand, Errands
-from tdfs.viewer.downloads import file_response
-from tdfs.viewer.episode_list import EpisodeList, has_episodes, list_episodes
-from tdfs.viewer.guard import guard
-from tdfs.viewer.listing import Address, Listing
+from tdfs.viewer.distributions import Distribution, estimated_distribution, exact_distribution
+from tdfs.viewer.downloads import file_of, file_response
+from tdfs.viewer.episodes import EpisodeList, has_episodes, list_episodes
+from tdfs.viewer.listing import Address, Listing, Search
 
 PATIENCE_SECONDS = 0.6
 QUERY_SECONDS, QUERY_SECONDS_PER_MILLION = 10.0, 5.0
 
-_SHEET_SECONDS = 15  # after which a shard is read again, since it may have changed or come back
+_PREVIEW_SECONDS = 15  # after which a shard is read again, since it may have changed or come back
 _MOST_CHARTS, _MOST_SHARDS = 60, 50
 _FULL_SIZE = PAGE._replace(side=1 << 14)
-
-
-def make_app(index: Index, title: str) -> Flask:
-    app, site = Flask(__package__), Site(index, title)
-    guard(app)
-    views: dict[str, Callable[..., Any]] = {
-        "/": site.overview,
-        "/samples": site.samples,
-        "/samples/<int:number>": site.sample,
-        "/samples/<int:number>/files/<int:part>": site.file,
-        "/samples/<int:number>/pictures/<int:part>/<int:item>": site.picture,
-        "/samples/<int:number>/episode": site.episode_of,
-        "/episodes": site.episodes,
-        "/episodes/<int:number>": site.episode,
-        "/sheets.css": site.sheets_css,
-    }
-    for rule, view in views.items():
-        app.add_url_rule(rule, view_func=view)
-    app.register_error_handler(HTTPException, site.failure)
-    app.register_error_handler(TdfsError, site.failure)
-    return app
 
 
 class Site:
@@ -69,32 +35,31 @@ class Site:
 
     def __init__(self, index: Index, title: str) -> None:
         self._index, self._title = index, title
-        self._shards = open_shards(index)
-        self._catalog = self._shards.catalog
-        self._has_episodes = has_episodes(self._catalog)
+        self._snapshot = open_snapshot(index)
+        self._has_episodes = has_episodes(self._snapshot)
         seconds = QUERY_SECONDS + QUERY_SECONDS_PER_MILLION * len(index) / 1e6
         self._searches = Errands[Subset](at_once=3, kept=16, most_seconds=seconds)
-        self._cards = Errands[Sheet](at_once=8, kept=256, fresh_seconds=_SHEET_SECONDS)
-        self._pages = Errands[Sheet](at_once=3, kept=8, fresh_seconds=_SHEET_SECONDS)
+        self._cards = Errands[Preview](at_once=8, kept=256, fresh_seconds=_PREVIEW_SECONDS)
+        self._pages = Errands[Preview](at_once=3, kept=8, fresh_seconds=_PREVIEW_SECONDS)
         self._summary = Errands[Summary](at_once=1, kept=1)
         self._estimates = Errands[Distribution](at_once=1, kept=_MOST_CHARTS)
         self._counts = Errands[Distribution](at_once=1, kept=_MOST_CHARTS)
         self._episodes = Errands[EpisodeList](at_once=1, kept=1)
 
     def overview(self) -> str:
-        catalog, deadline = self._catalog, _deadline()
-        summary = self._summary.ask((), lambda _: summarise(catalog))
-        columns = [*catalog.columns, "size"] if len(catalog) else []
+        snapshot, deadline = self._snapshot, _deadline()
+        summary = self._summary.ask((), lambda _: snapshot.summary())
+        columns = [*snapshot.columns.declared, "size"] if len(snapshot) else []
         for column in columns[:_MOST_CHARTS]:
             self._estimate(column)
-        firsts = catalog.starts[:-1][:_MOST_SHARDS].tolist()
+        firsts = snapshot.starts[:-1][:_MOST_SHARDS].tolist()
         return self._page(
             "overview",
             summary=summary.wait(deadline),
             charts={column: self._chart(column, deadline) for column in columns[:_MOST_CHARTS]},
             uncharted=columns[_MOST_CHARTS:],
-            shards=[(catalog.shard(n), at, Listing.page_of(at)) for n, at in enumerate(firsts)],
-            shard_count=catalog.shard_count,
+            shards=[(snapshot.shard(n), at, Listing.page_of(at)) for n, at in enumerate(firsts)],
+            shard_count=len(snapshot.starts) - 1,
         )
 
     def samples(self) -> Any:
@@ -105,18 +70,17 @@ class Site:
         return self._grid("sample", address, listing, deadline)
 
     def sample(self, number: int) -> str:
-        self._check(number, len(self._catalog), "sample")
+        self._check(number, len(self._snapshot), "sample")
         address, deadline = Address.of(request.args), _deadline()
-        sheet = self._sheet("sample", number, PAGE)
+        preview = self._preview("sample", number, PAGE)
         listing = self._listing(address, deadline - PATIENCE_SECONDS / 2)
-        location = self._index.locate(number)
+        location = self._snapshot.locate(number)
         return self._page(
             "sample",
-            sheet=sheet.wait(deadline),
+            preview=preview.wait(deadline),
             location=location,
-            paths=Snapshot(self._shards).members.paths(location),
-            fields=stored_fields(self._shards, number),
-            **_neighbours(number, address, listing, len(self._catalog)),
+            paths=self._snapshot.members.paths(location),
+            **_neighbours(number, address, listing, len(self._snapshot)),
         )
 
     def episodes(self) -> str:
@@ -135,38 +99,36 @@ class Site:
         first = found.value.timeline.place(found.value.starts[[number]])[0][0]
         return self._page(
             "episode",
-            sheet=self._sheet("episode", number, PAGE).wait(deadline),
-            location=self._index.locate(first),
+            preview=self._preview("episode", number, PAGE).wait(deadline),
+            location=self._snapshot.locate(first),
             **_neighbours(number, address, Listing(count).shuffled(address.seed), count),
         )
 
     def episode_of(self, number: int) -> Any:
-        self._check(number, len(self._catalog), "sample")
+        self._check(number, len(self._snapshot), "sample")
         found = self._episode_list().wait(_deadline())
         if not found.value:
             return self._page("waiting", errand=found)
-        (shard,), _ = self._catalog.place(np.array([number]))
+        (shard,), _ = self._snapshot.place(np.array([number]))
         return redirect(url_for("episode", number=found.value.holding(int(shard), number)))
 
     def file(self, number: int, part: int) -> Response:
         stored = self._field(number, part)
-        stored.file.open()
-        ending, file = stored.download()
-        stem = self._index.locate(number).key.rpartition("/")[2]
-        name = f"{stem}.{stored.name.replace('/', '.')}{ending}"
+        ending, file = file_of(stored)
+        stem = self._snapshot.locate(number).key.rpartition("/")[2]
+        name = f"{stem}.{name_of(stored.field).replace('/', '.')}{ending}"
         return file_response(file, name, is_download="download" in request.args)
 
-    def picture(self, number: int, part: int, item: int) -> Response:
+    def image(self, number: int, part: int, item: int) -> Response:
         """At full size, for what a browser cannot show as it is stored."""
-        (stored := self._field(number, part)).file.open()
-        for panel in stored.panels(_FULL_SIZE)[item : item + 1]:
+        for panel in stored_panels(self._field(number, part), _FULL_SIZE)[item : item + 1]:
             for thumbnail in panel.thumbnails:
                 return Response(thumbnail.data, mimetype=thumbnail.media_type)
             if panel.error:
                 raise NotFound(panel.error)
-        raise NotFound("That field has no picture.")
+        raise NotFound("That field has no image.")
 
-    def sheets_css(self) -> Response:
+    def previews_css(self) -> Response:
         return Response(stylesheet(), mimetype="text/css")
 
     def failure(self, error: Exception) -> Response:
@@ -181,7 +143,7 @@ class Site:
         page = max(1, request.args.get("page", 1, type=int))
         page = min(page, listing.pages) if listing.is_whole else page
         numbers = listing.page(page)
-        cards = {at: (n, self._sheet(noun, n, CARD)) for at, n in (numbers or {}).items()}
+        cards = {at: (n, self._preview(noun, n, CARD)) for at, n in (numbers or {}).items()}
         for _, card in cards.values():
             card.wait(deadline)
         return self._page(
@@ -192,49 +154,55 @@ class Site:
             page=page,
             cards=None if numbers is None else cards,
             new_seed=random.SystemRandom().randrange(1, 10_000),
-            columns=[*self._catalog.columns, "key", "shard", "size", "number", "row"],
+            columns=[*self._snapshot.columns.declared, "key", "shard", "size", "number", "row"],
         )
 
     def _listing(self, address: Address, deadline: float) -> Listing:
         if address.to:
             return self._named(address.to)
         if not address.where:
-            return Listing(len(self._catalog)).shuffled(address.seed)
-        search = Search(self._catalog, address.where)
+            return Listing(len(self._snapshot)).shuffled(address.seed)
+        search = Search(self._snapshot, address.where)
         errand = self._searches.ask(address.where, search.run, search).wait(deadline)
         if errand.value is not None:
             return Listing(len(errand.value), errand.value.__getitem__).shuffled(address.seed)
         if errand.error:
-            return Listing(0, error=errand.error.removeprefix(f"{self._catalog.path}: "))
+            return Listing(0, error=errand.error.removeprefix(f"{self._snapshot.path}: "))
         assert isinstance(errand.progress, Search)
         return Listing.of(errand.progress.first, errand.progress.found).shuffled(address.seed)
 
     def _named(self, text: str) -> Listing:
         """Digits may be one sample's number and another's key."""
-        number = numbered(text.strip().replace(",", ""), range(len(self._catalog)))
-        keyed = samples_with_key(self._shards, text) or samples_with_key(self._shards, text.strip())
+        number = numbered(text.strip().replace(",", ""), range(len(self._snapshot)))
+        keyed = self._snapshot.find_all(text) or self._snapshot.find_all(text.strip())
         found = [] if number is None else [number]
         found += [at.index for at in keyed if at.index != number]
         if not found:
             return Listing(0, error=f"No sample has the number or key {text!r}.")
         return Listing.of(np.array(found))
 
-    def _sheet(self, noun: str, number: int, detail: Detail) -> Errand[Sheet]:
-        make = partial(stored_sheet, self._shards, number, detail)
+    def _preview(self, noun: str, number: int, detail: Detail) -> Errand[Preview]:
+        make = partial(self._preview_sample, number, detail)
         if noun == "episode" and (found := self._episode_list().value):
             steps = found.steps(number)
-            make = partial(episode_sheet, self._shards, found.timeline, number, steps, detail)
+            make = partial(preview_episode, self._snapshot, number, steps, detail)
         errands = self._cards if detail is CARD else self._pages
         return errands.ask((noun, number), lambda _: make())
 
+    def _preview_sample(self, number: int, detail: Detail) -> Preview:
+        preview = preview_sample(self._snapshot, number, detail)
+        if detail is PAGE:
+            preview.size = self._snapshot.sizes(np.array([number])).item()
+        return preview
+
     def _estimate(self, column: str) -> Errand[Distribution]:
-        return self._estimates.ask(column, lambda _: estimated_distribution(self._catalog, column))
+        return self._estimates.ask(column, lambda _: estimated_distribution(self._snapshot, column))
 
     def _chart(self, column: str, deadline: float) -> Errand[Distribution]:
         estimate = self._estimate(column).wait(deadline)
         if estimate.value is None or estimate.value.is_exact:
             return estimate
-        count = partial(exact_distribution, self._catalog, estimate.value)
+        count = partial(exact_distribution, self._snapshot, estimate.value)
         exact = self._counts.ask(column, count)
         return estimate if exact.is_pending else exact
 
@@ -243,11 +211,14 @@ class Site:
             raise NotFound("Nothing marks episodes in this data.")
         return self._episodes.ask((), lambda _: list_episodes(self._index))
 
-    def _field(self, number: int, part: int) -> StoredField:
-        self._check(number, len(self._catalog), "sample")
-        fields = stored_fields(self._shards, number)
-        self._check(part, len(fields), "field")
-        return fields[part]
+    def _field(self, number: int, part: int) -> StoredValue:
+        self._check(number, len(self._snapshot), "sample")
+        values = stored_values(self._snapshot, number)
+        self._check(part, len(values), "field")
+        members, stored = self._snapshot.members, values[part]
+        if place := members.place_of(stored.value):
+            members.check(place, stored.value.size)
+        return stored
 
     def _check(self, number: int, count: int, noun: str) -> None:
         if number >= count:
@@ -258,11 +229,11 @@ class Site:
             f"{name}.html",
             __package__,
             title=self._title,
-            samples=len(self._catalog),
+            samples=len(self._snapshot),
             has_episodes=self._has_episodes,
             url_for=url_for,
             file_of=_file_of,
-            picture_of=_picture_of,
+            image_of=_image_of,
             **values,
         )
 
@@ -283,5 +254,5 @@ def _file_of(number: int) -> Callable[..., str]:
     return lambda panel, **more: url_for("file", number=number, part=panel.part, **more)
 
 
-def _picture_of(number: int) -> Callable[[Panel], str]:
-    return lambda panel: url_for("picture", number=number, part=panel.part, item=panel.item)
+def _image_of(number: int) -> Callable[[Panel], str]:
+    return lambda panel: url_for("image", number=number, part=panel.part, item=panel.item)

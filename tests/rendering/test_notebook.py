@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tdfs import ImageDecoder, IndexedShardDataset, build_index, mix
-from tests.support.gallery import MARKUP, captioned, pictures_in, sparse_tar, wav, write_episodes
+from tests.support.gallery import MARKUP, captioned, images_in, sparse_tar, wav, write_episodes
 from tests.support.photos import ruler, saved
 from tests.support.shards import write_tar
 from tests.support.tools import bytes_read, python
@@ -29,11 +29,11 @@ def test_the_fields_and_the_first_samples(photos):
     assert sorted(fields_in(html)) == ["cls", "jpg", "txt"]
     assert re.findall(r"photo number (\d+)", html) == ["0", "1", "2", "3"]
     assert re.findall(r">wide</dt><dd>\s*(\d+)", html) == ["40", "41", "42", "43"]
-    assert (pictures_in(html)[1] == photos[1]["jpg"].permute(1, 2, 0).numpy()).all()
+    assert (images_in(html)[1] == photos[1]["jpg"].permute(1, 2, 0).numpy()).all()
 
 
 @pytest.mark.parametrize(
-    ("view", "fields", "pictures"),
+    ("view", "fields", "images"),
     [
         (lambda ds: ds.where("wide > 47"), "cls jpg txt", 2),
         (lambda ds: ds.where("wide < 0"), "cls jpg txt", 0),
@@ -52,9 +52,9 @@ def test_the_fields_and_the_first_samples(photos):
         (lambda ds: IndexedShardDataset(ds.index, fields=["cls"]), "cls", 0),
     ],
 )
-def test_any_view(photos, view, fields, pictures):
+def test_any_view(photos, view, fields, images):
     html = view(photos)._repr_html_()
-    assert (sorted(fields_in(html)), len(pictures_in(html))) == (fields.split(), pictures)
+    assert (sorted(fields_in(html)), len(images_in(html))) == (fields.split(), images)
     assert 'class="error"' not in html
 
 
@@ -62,7 +62,7 @@ def test_episodes_and_slices_have_frames_and_curves(folder):
     episodes = IndexedShardDataset(write_episodes(folder / "a.tdz")).episodes()
     html = episodes._repr_html_()
     assert re.findall(r"(\d+) steps", html) == ["30", "20", "25"]
-    assert [picture[0, 0, 0] for picture in pictures_in(html)] == [0, 30, 50]
+    assert [image[0, 0, 0] for image in images_in(html)] == [0, 30, 50]
     assert html.count("<svg") == 9
     assert "uint8 [10, 3, 16, 16]" in episodes.slices(10)._repr_html_()
 
@@ -126,7 +126,7 @@ def test_a_heavy_episode_is_shown_from_some_of_its_steps(folder, monkeypatch):
     monkeypatch.setattr("tdfs.dataset.notebook.MOST_READ_BYTES", 28 * 3 * 16 * 16)
     html = IndexedShardDataset(write_episodes(folder / "a.tdz")).episodes()._repr_html_()
     assert html.count("shown as it is stored") == 1
-    assert [picture[0, 0, 0] for picture in pictures_in(html)] == [0, 30, 50]
+    assert [image[0, 0, 0] for image in images_in(html)] == [0, 30, 50]
 
 
 @pytest.mark.slow
@@ -136,4 +136,4 @@ def test_it_needs_no_extra(photos):
         sys.modules["flask"] = sys.modules["werkzeug"] = None
         print(tdfs.IndexedShardDataset(sys.argv[1])._repr_html_())
     """
-    assert len(pictures_in(python(code, photos.index.path))) == 4
+    assert len(images_in(python(code, photos.index.path))) == 4

@@ -15,13 +15,13 @@ import torch
 from PIL import Image
 from tensordict import TensorDict
 
-from indexer import Timeline
-from indexer.index import open_shards
+from indexer import open_snapshot
 from tdfs import build_index
+from tdfs.rendering.episodes import preview_episode
 from tdfs.rendering.markup import _figure
-from tdfs.rendering.over_time import episode_sheet
 from tdfs.rendering.panels import CARD, PAGE
-from tdfs.rendering.stored import stored_fields, stored_sheet
+from tdfs.rendering.samples import preview_sample, stored_values
+from tdfs.viewer.downloads import file_of
 from tests.support.gallery import npy, pixels_of, sparse_tar, wav
 from tests.support.photos import photo, ruler, saved
 from tests.support.shards import copy_case, write_tar, write_zip
@@ -30,7 +30,9 @@ from tests.support.tools import bytes_read
 
 
 def panels(source, detail=PAGE, number=0):
-    return {panel.name: panel for panel in stored_sheet(open_shards(source), number, detail).panels}
+    return {
+        panel.name: panel for panel in preview_sample(open_snapshot(source), number, detail).panels
+    }
 
 
 @pytest.fixture
@@ -86,7 +88,7 @@ def test_transparency_and_orientation_are_kept(shown):
 
 
 @pytest.mark.parametrize(
-    ("shape", "pictures", "curves"),
+    ("shape", "images", "curves"),
     [
         ((4,), 0, 0),
         ((50,), 0, 1),
@@ -101,11 +103,11 @@ def test_transparency_and_orientation_are_kept(shown):
     ],
 )
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "bool", "int64"])
-def test_a_tensor_is_drawn_by_its_shape(shown, shape, pictures, curves, dtype):
+def test_a_tensor_is_drawn_by_its_shape(shown, shape, images, curves, dtype):
     panel = shown("npy", npy(np.random.default_rng(0).integers(0, 9, shape).astype(dtype)))
     assert (panel.label, panel.error) == (f"{dtype} {list(shape)}", "")
     assert (len(panel.thumbnails), len(panel.plot.paths if panel.plot else [])) == (
-        pictures,
+        images,
         curves,
     )
 
@@ -118,7 +120,7 @@ def test_a_plot_loses_no_spike_and_has_gaps_for_nans(shown):
     assert "10,000 NaNs" in panel.note
 
 
-def test_a_sound_has_its_length_and_waveform(shown):
+def test_audio_has_its_length_and_waveform(shown):
     panel = shown("wav", wav(2))
     assert (panel.kind, panel.media_type) == ("audio", "audio/wav")
     assert "2.0 s, 8,000 Hz" in panel.label
@@ -184,9 +186,9 @@ def _npy_header(shape):
     ],
 )
 def test_little_is_read_of_two_gigabytes(folder, field, head, kind):
-    shards = open_shards(sparse_tar(folder / "a.tar", f"0.{field}", head, (2 << 30) + 128))
+    snapshot = open_snapshot(sparse_tar(folder / "a.tar", f"0.{field}", head, (2 << 30) + 128))
     before = bytes_read()
-    (panel,) = stored_sheet(shards, 0, PAGE).panels
+    (panel,) = preview_sample(snapshot, 0, PAGE).panels
     assert bytes_read() - before < 40 << 20
     assert (panel.kind, panel.error) == (kind, "")
     assert len(panel.text) <= PAGE.characters + 1
@@ -218,7 +220,7 @@ def test_a_tdz_row_and_its_download(folder):
     found = panels(folder, number=1)
     assert (found["obs/x"].label, found["obs/x"].text) == ("bfloat16 [2]", "[3.0 4.5]")
     assert found["word"].text == "same"
-    ending, file = stored_fields(open_shards(folder), 1)[found["obs/x"].part].download()
+    ending, file = file_of(stored_values(open_snapshot(folder), 1)[found["obs/x"].part])
     assert (ending, np.load(io.BytesIO(file.read(0, file.size))).tolist()) == (".npy", [3, 4.5])
 
 
@@ -246,8 +248,8 @@ def test_a_tfrecord(folder):
 
 
 def test_every_mds_encoding(tmp_path):
-    shards = open_shards(copy_case("all_encodings", tmp_path)[0])
-    found, fields = stored_sheet(shards, 1, PAGE).panels, stored_fields(shards, 1)
+    snapshot = open_snapshot(copy_case("all_encodings", tmp_path)[0])
+    found, fields = preview_sample(snapshot, 1, PAGE).panels, stored_values(snapshot, 1)
     assert [panel.error for panel in found if panel.error] == []
     assert {panel.part for panel in found} == set(range(len(fields)))
     images = [panel for panel in found if re.search("pil|jpeg|png", fields[panel.part].field.dtype)]
@@ -304,9 +306,9 @@ def test_a_label_has_its_class(folder):
 
 
 def episode_panels(source):
-    shards = open_shards(build_index(source))
-    sheet = episode_sheet(shards, Timeline(shards), 0, range(len(shards.catalog)), PAGE)
-    return {panel.name: panel for panel in sheet.panels}
+    snapshot = open_snapshot(source)
+    preview = preview_episode(snapshot, 0, range(len(snapshot)), PAGE)
+    return {panel.name: panel for panel in preview.panels}
 
 
 def test_a_long_episode_keeps_its_spike_and_counts_its_nans(folder):

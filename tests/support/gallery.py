@@ -70,6 +70,6 @@ def pixels_of(file):
     return np.asarray(Image.open(io.BytesIO(file)))
 
 
-def pictures_in(html):
+def images_in(html):
     found = re.findall(r'src="data:image/\w+;base64,([^"]*)"', html)
     return [pixels_of(base64.b64decode(text)) for text in found]

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tdfs import Index, IndexedShardDataset, build_index
 from tdfs.viewer import site
-from tdfs.viewer.serving import listen
+from tdfs.viewer.server import listen
 from tests.support.gallery import MARKUP, captioned, npy, pixels_of, wav, write_episodes
 from tests.support.photos import photo, saved
 from tests.support.servers import FileServer
@@ -132,10 +132,10 @@ def test_everything_works_from_the_keyboard(page, sites):
 def test_what_is_late_fills_in_and_disturbs_no_typing(page, indexes, monkeypatch):
     def held(*arguments):
         go.wait()
-        return stored_sheet(*arguments)
+        return preview_sample(*arguments)
 
-    go, stored_sheet = threading.Event(), site.stored_sheet
-    monkeypatch.setattr(site, "stored_sheet", held)
+    go, preview_sample = threading.Event(), site.preview_sample
+    monkeypatch.setattr(site, "preview_sample", held)
     with serving(indexes["kinds"]) as address:
         page.goto(f"{address}/samples")
         expect(page.locator(".skeleton")).to_have_count(3)

@@ -10,10 +10,10 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from indexer.reading import distributions
 from tdfs import Index, build_index
-from tdfs.viewer import background, site
-from tests.support.gallery import captioned, pictures_in, pixels_of, sparse_tar, write_episodes
+from tdfs.viewer import background, distributions, site
+from tdfs.viewer.server import make_app
+from tests.support.gallery import captioned, images_in, pixels_of, sparse_tar, write_episodes
 from tests.support.photos import photo, saved
 from tests.support.servers import FileServer
 from tests.support.shards import overwrite, write_tar
@@ -23,7 +23,7 @@ ENDLESS = "(WITH RECURSIVE n(i) AS (SELECT number UNION ALL SELECT i FROM n) SEL
 
 
 def client_of(source):
-    return site.make_app(Index(source), "my data").test_client()
+    return make_app(Index(source), "my data").test_client()
 
 
 def page(client, path, **arguments):
@@ -219,7 +219,7 @@ def test_remote_shards(folder):
     with FileServer(captioned(folder, 6)) as server:
         client = client_of(f"{server.url}/s-{{0..1}}.tar")
         text = page(client, "/samples")
-        assert (captions(text), len(pictures_in(text))) == (list(range(6)), 6)
+        assert (captions(text), len(images_in(text))) == (list(range(6)), 6)
         assert client.get("/samples/5/files/2", headers={"Range": "bytes=-8"}).data == b"number 5"
 
 
@@ -237,7 +237,7 @@ def test_an_episodes_curves_and_frames(folder):
     text = page(client, "/samples/49/episode")
     assert "Episode 1" in text
     frames = re.findall(r'<figure>\s*<a href="/samples/(\d+)"', text)
-    assert [picture[0, 0, 0] for picture in pictures_in(text)] == list(map(int, frames))
+    assert [image[0, 0, 0] for image in images_in(text)] == list(map(int, frames))
     assert (frames[0], frames[-1]) == ("30", "49")
     assert {"Plot from 30 to 49", "Plot from -49 to 49"} <= set(re.findall(r'"(Plot[^"]*)"', text))
 
@@ -256,7 +256,7 @@ def test_episodes_within_rows_of_many_steps(folder):
         "/samples/102",
         "/samples/-1",
         "/samples/0/files/3",
-        "/samples/0/pictures/0/0",
+        "/samples/0/images/0/0",
         "/episodes",
         "/s-0.tar",
         "/static/../site.py",

@@ -5,6 +5,7 @@ import json
 import reprlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from numbers import Number
@@ -13,29 +14,44 @@ from typing import Any
 import numpy as np
 
 from indexer import (
-    FILE_CODECS,
     ITEM_SIZES,
-    Branch,
     Content,
-    FileBytes,
+    Field,
     InMemory,
-    Opaque,
+    Kind,
+    StoredValue,
     extension_by_content,
-    format_size,
     peek,
 )
+from indexer.extras import MissingExtraError
+from indexer.units import format_size
 from tdfs.rendering.arrays import LazyArray, array_panel
-from tdfs.rendering.media import MEDIA_TYPES, media_panel
-from tdfs.rendering.panels import Detail, Panel, explained
+from tdfs.rendering.panels import Detail, Panel, explained, plot_of
 
 _HEAD_BYTES = 256
 _MOST_EMBEDDED_BYTES = 2 << 20
 _SEARCHED_ITEMS, _SEARCHED_DEPTH = 32, 4
 
+# By extension. Browsers play none of those that have no type.
+_AUDIO_TYPES = {
+    "wav": "audio/wav",
+    "flac": "audio/flac",
+    "mp3": "audio/mpeg",
+    **dict.fromkeys(["ogg", "oga", "opus"], "audio/ogg"),
+    **dict.fromkeys(["aif", "aiff", "au", "caf", "w64", "sph"], ""),
+}
+MEDIA_TYPES = _AUDIO_TYPES | {
+    "m4a": "audio/mp4",
+    "aac": "audio/aac",
+    **dict.fromkeys(["mp4", "m4v", "mov"], "video/mp4"),
+    **dict.fromkeys(["webm", "mkv"], "video/webm"),
+    "ogv": "video/ogg",
+}
+_MOST_DRAWN_BYTES, _MOST_DRAWN_SECONDS = 8 << 20, 120
+
 
 def value_panels(name: str, value: Any, detail: Detail) -> Iterator[Panel]:
     """One, unless it is a container with arrays or files in it."""
-    value = value.children if isinstance(value, Branch) else value
     if isinstance(value, Mapping | list | tuple) and _holds_more_than_json(value, _SEARCHED_DEPTH):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from value_panels(f"{name}/{key}", item, detail)
@@ -56,17 +72,17 @@ def guarded(name: str, make: Callable[[], Panel]) -> Panel:
 def file_panel(file: Content, extension: str, detail: Detail) -> Panel:
     """By its first bytes, or else by its extension. HTML and SVG are text like any other."""
     head = peek(file, 0, _HEAD_BYTES)
-    found = extension_by_content(head)
+    found = extension_by_content(InMemory(head))
     if is_image_extension(extension) or is_image_extension(found):
-        from tdfs.rendering.thumbnails import image_panel  # which loads Pillow
+        from tdfs.rendering.images import image_panel  # which loads Pillow
 
-        return image_panel(file, detail)
+        return image_panel(_named("image", file), detail)
     if (text := _first_text(file, detail.characters)) is not None and extension not in MEDIA_TYPES:
-        panel = text_panel(text, detail)
+        panel = _text_panel(text, detail)
         panel.label = f"text, {format_size(file.size)}"
         return panel
     if (kind := found or extension) in MEDIA_TYPES:
-        return media_panel(file, kind, detail)
+        return _media_panel(file, kind, detail)
     rows = (head[start : start + 16].hex(" ") for start in range(0, min(len(head), 64), 16))
     return Panel(
         "bytes", f"{found.upper() if found else 'bytes'}, {format_size(file.size)}", "\n".join(rows)
@@ -74,14 +90,42 @@ def file_panel(file: Content, extension: str, detail: Detail) -> Panel:
 
 
 def is_image_extension(extension: str | None) -> bool:
-    return extension in FILE_CODECS and FILE_CODECS[extension].holds_images
+    return _named(extension or "", b"").decoder.name == "image"
 
 
-def text_panel(text: str, detail: Detail) -> Panel:
+def _text_panel(text: str, detail: Detail) -> Panel:
     if len(text) <= detail.characters:
         return Panel("text", "text", text)
     note = f"The first {detail.characters:,} characters are shown."
     return Panel("text", "text", text[: detail.characters] + "\N{HORIZONTAL ELLIPSIS}", note)
+
+
+def _named(extension: str, file: Content | bytes) -> StoredValue:
+    return StoredValue(Field((extension,), Kind.FILE), file)
+
+
+def _media_panel(file: Content, extension: str, detail: Detail) -> Panel:
+    """Audio or video, which the browser plays from the file as it is stored."""
+    media_type = MEDIA_TYPES[extension]
+    label = f"{extension.upper()}, {format_size(file.size)}"
+    panel = Panel("video" if media_type.startswith("video") else "audio", label)
+    panel.media_type = media_type
+    if not media_type:
+        panel.note = "Browsers do not play this format."
+    if extension in _AUDIO_TYPES and file.size <= _MOST_DRAWN_BYTES:
+        with suppress(MissingExtraError):  # it plays all the same
+            _add_waveform(panel, _named(extension, file), detail)
+    return panel
+
+
+def _add_waveform(panel: Panel, stored: StoredValue, detail: Detail) -> None:
+    seconds = stored.measure("duration")
+    panel.label += f", {seconds:.1f} s"
+    if 0 < seconds <= _MOST_DRAWN_SECONDS:
+        frames, rate = stored.decode(name="audio")
+        panel.label += f", {rate:,} Hz"
+        first_channel = frames.reshape(len(frames), -1)[:, 0]
+        panel.plot = plot_of(first_channel, detail.points, f"{seconds:.1f} s")
 
 
 def _first_text(file: Content, characters: int) -> str | None:
@@ -95,9 +139,8 @@ def _first_text(file: Content, characters: int) -> str | None:
 
 
 def _panel(value: Any, detail: Detail) -> Panel:
-    value = value.value if isinstance(value, Opaque) else value
     if _is_pillow_image(value):
-        from tdfs.rendering.thumbnails import pillow_panel
+        from tdfs.rendering.images import pillow_panel
 
         return pillow_panel(value, detail)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.name in ITEM_SIZES:
@@ -106,22 +149,20 @@ def _panel(value: Any, detail: Detail) -> Panel:
         case LazyArray():
             return array_panel(value, detail)
         case str():
-            return text_panel(value, detail)
+            return _text_panel(value, detail)
         case bytes():
-            return _bytes_panel(value, "", detail)
-        case FileBytes():
-            return _bytes_panel(value.data, value.extension, detail)
+            return _bytes_panel(value, detail)
         case Number():
             return Panel("number", type(value).__name__, str(value))
         case dict() | list() | tuple() | None:
             return _json_panel(value, detail)
-    panel = text_panel(str(value), detail)
+    panel = _text_panel(str(value), detail)
     panel.kind, panel.label = "json", type(value).__name__
     return panel
 
 
-def _bytes_panel(raw: bytes, extension: str, detail: Detail) -> Panel:
-    panel = file_panel(InMemory(raw), extension, detail)
+def _bytes_panel(raw: bytes, detail: Detail) -> Panel:
+    panel = file_panel(InMemory(raw), "", detail)
     if panel.media_type and panel.kind != "image" and len(raw) <= _MOST_EMBEDDED_BYTES:
         panel.data = raw
     else:
@@ -135,7 +176,7 @@ def _json_panel(value: Any, detail: Detail) -> Panel:
         text = "".join(islice(encoder.iterencode(value), detail.characters + 1))
     except TypeError:  # a key that JSON has no room for
         text = reprlib.repr(value)
-    panel = text_panel(text, detail)
+    panel = _text_panel(text, detail)
     panel.kind, panel.label = "json", "null" if value is None else type(value).__name__
     return panel
 
@@ -145,7 +186,7 @@ def _unknown(value: Any) -> Any:
 
 
 def _holds_more_than_json(value: Any, depth: int) -> bool:
-    if isinstance(value, LazyArray | np.ndarray | bytes | FileBytes | Opaque):
+    if isinstance(value, LazyArray | np.ndarray | bytes):
         return True
     if depth and isinstance(value, Mapping | list | tuple):
         items = islice(value.values() if isinstance(value, Mapping) else value, _SEARCHED_ITEMS)

@@ -1,4 +1,4 @@
-"""Pictures that any browser shows, from image files and from arrays."""
+"""Thumbnails that any browser shows, from image files and from arrays."""
 
 import io
 import threading
@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from indexer import Content, format_size, open_plain_jpeg, size_of, to_shown
+from indexer import DecodeOptions, StoredValue
+from indexer.units import format_size
 from tdfs.rendering.panels import MOST_READ_BYTES, PAGE, Detail, Panel, Thumbnail
 
 Extremes: TypeAlias = tuple[float, float]
@@ -24,15 +25,16 @@ _RAMP = np.array([(30, 20, 80), (50, 90, 170), (30, 170, 160), (150, 215, 90), (
 _one_large_image = threading.Lock()  # at a time, which bounds the memory of a page full of them
 
 
-def image_panel(file: Content, detail: Detail) -> Panel:
-    width, height = size_of(file)
+def image_panel(stored: StoredValue, detail: Detail) -> Panel:
+    """Of an image file, which is `Content`."""
+    file, width, height = stored.value, int(stored.measure("width")), int(stored.measure("height"))
     panel = Panel("image", f"{width} \N{MULTIPLICATION SIGN} {height}, {format_size(file.size)}")
     notes: list[str] = []
     is_large = width * height > _MANY_PIXELS or file.size > _MANY_PIXELS
     with _one_large_image if is_large else nullcontext():
         decoded = None
         if file.size <= MOST_READ_BYTES:
-            decoded = _decode(file.read(0, file.size), width * height, detail.side, notes)
+            decoded = _decode(stored, width * height, detail.side, notes)
         if decoded is None:
             panel.note = "It is too large to draw."
             return panel
@@ -55,19 +57,21 @@ def pillow_panel(image: Image.Image, detail: Detail) -> Panel:
 
 
 def _decode(
-    raw: bytes, pixels: int, side: int, notes: list[str]
+    stored: StoredValue, pixels: int, side: int, notes: list[str]
 ) -> tuple[Image.Image, str, bool] | None:
     """The image, its format, and whether it has the values that are stored."""
-    if jpeg := open_plain_jpeg(raw, lambda _: None):
+    opened = stored.decode(DecodeOptions(images="open"))
+    if opened.is_plain_jpeg:
+        jpeg = opened.image
         scale = min(1, side / max(jpeg.size), (_MOST_PIXELS / 4 / pixels) ** 0.5)
         jpeg.draft(None, (max(1, int(jpeg.width * scale)), max(1, int(jpeg.height * scale))))
         jpeg.load()
-        with suppress(Exception):  # Pillow's parser raises many kinds, and the pixels are sound
+        with suppress(Exception):  # Pillow's parser raises many kinds, and the pixels are whole
             ImageOps.exif_transpose(jpeg, in_place=True)
         return jpeg, "JPEG", True
     if pixels > _MOST_PIXELS:
         return None
-    image, channels = to_shown(raw, lambda _: None)
+    channels, image = opened.shown(), opened.image
     kind = str(image.format)
     if getattr(image, "is_animated", False) and kind not in _SHOWN_BY_BROWSERS:
         notes.append("The first of its pages is drawn.")

@@ -1,24 +1,24 @@
-"""Sheets as lines for a terminal."""
+"""Previews as lines for a terminal."""
 
 from collections.abc import Iterator
 
-from tdfs.rendering.panels import Panel, Sheet
+from tdfs.rendering.panels import Panel, Preview
 
 _WIDEST_NAME = 32
 
 
-def lines_of(sheet: Sheet) -> Iterator[str]:
+def lines_of(preview: Preview) -> Iterator[str]:
     """A value's own lines are indented, so that none can pass for a field or a sample."""
-    place = f" ({sheet.location.shard}, row {sheet.location.row})" if sheet.location else ""
-    yield f"sample {sheet.number}: {sheet.title}{place}"
-    rows = [(panel.name, _lines(panel)) for panel in sheet.panels]
-    rows += [(f"{panel.name} (column)", _lines(panel)) for panel in sheet.columns]
+    place = f" ({preview.location.shard}, row {preview.location.row})" if preview.location else ""
+    yield f"sample {preview.number}: {preview.title}{place}"
+    rows = [(panel.name, _lines(panel)) for panel in preview.panels]
+    rows += [(f"{panel.name} (column)", _lines(panel)) for panel in preview.columns]
     width = min(_WIDEST_NAME, max((len(name) for name, _ in rows), default=0))
     for name, lines in rows:
         for at, line in enumerate(lines):
             yield f"  {'' if at else name:{width}}  {line}".rstrip()
-    if sheet.note:
-        yield f"  {sheet.note}"
+    if preview.note:
+        yield f"  {preview.note}"
 
 
 def _lines(panel: Panel) -> list[str]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from indexer import USUAL_END, USUAL_IDS, Catalog, Index, Integers, Timeline, open_shards
+from indexer import USUAL_END, USUAL_IDS, Index, Integers, Snapshot, Timeline, open_snapshot
 
 _STEPS_AT_ONCE = 1 << 18
 
@@ -29,20 +29,25 @@ class EpisodeList(NamedTuple):
         raise LookupError(f"sample {sample} has no steps")
 
 
-def has_episodes(catalog: Catalog) -> bool:
+def has_episodes(snapshot: Snapshot) -> bool:
     """Transitions with nothing to mark their episodes are taken to have one in each shard."""
-    return _is_marked(catalog) or any(field.name[:-1] == ("next",) for field in catalog.fields)
+    return _is_marked(snapshot) or any(
+        field.name[:-1] == ("next",) for field in snapshot.schema.fields
+    )
 
 
 def list_episodes(index: Index) -> EpisodeList:
     from tdfs.dataset.dataset import IndexedShardDataset  # torch takes seconds to load
 
-    by = None if _is_marked(open_shards(index).catalog) else "shard"
-    scope = IndexedShardDataset(index).episodes(by=by)._scope
-    return EpisodeList(scope.timeline, scope.starts, scope.lengths)
+    snapshot = open_snapshot(index)
+    by = None if _is_marked(snapshot) else "shard"
+    lengths = IndexedShardDataset(index).episodes(by=by).lengths
+    assert lengths.sum() == len(snapshot.timeline)  # they follow one another, with no gaps
+    return EpisodeList(snapshot.timeline, lengths.cumsum() - lengths, lengths)
 
 
-def _is_marked(catalog: Catalog) -> bool:
-    names = {field.name for field in catalog.fields} | {(name,) for name in catalog.columns}
+def _is_marked(snapshot: Snapshot) -> bool:
+    names = {field.name for field in snapshot.schema.fields}
+    names |= {(name,) for name in snapshot.columns.declared}
     usual = ((key,) if isinstance(key, str) else key for key in (*USUAL_IDS, USUAL_END))
     return not names.isdisjoint(usual)

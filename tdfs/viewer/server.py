@@ -1,0 +1,93 @@
+"""The viewer's server, which listens on loopback and keeps the data from other sites."""
+
+import logging
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from flask import Flask, Response, request
+from werkzeug.exceptions import HTTPException
+from werkzeug.serving import BaseWSGIServer, make_server
+
+from indexer import Index
+from indexer.errors import TdfsError
+from tdfs.viewer.site import Site
+
+HOST = "127.0.0.1"
+USUAL_PORT = 8337
+
+_LOOPBACK_NAMES = ["localhost", "127.0.0.1"]  # any other may be someone else's, pointed here
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "media-src 'self' data:; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'"
+)
+_FILE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'; sandbox"
+_HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",  # the next index on this port has the same addresses
+}
+
+
+def listen(index: Index, title: str, port: int | None = None) -> BaseWSGIServer:
+    """With no port, the usual one if it is free, so that an address lasts from run to run."""
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)  # and not a line for each request
+    with _bind(port) as bound:  # since Werkzeug would answer a port that is taken by exiting
+        app, taken = make_app(index, title), bound.getsockname()[1]
+        return make_server(HOST, taken, app, threaded=True, fd=bound.fileno())
+
+
+def make_app(index: Index, title: str) -> Flask:
+    app, site = Flask(__package__), Site(index, title)
+    app.config["TRUSTED_HOSTS"] = _LOOPBACK_NAMES
+    app.before_request(_refuse_other_sites)
+    app.after_request(_add_headers)
+    views: dict[str, Callable[..., Any]] = {
+        "/": site.overview,
+        "/samples": site.samples,
+        "/samples/<int:number>": site.sample,
+        "/samples/<int:number>/files/<int:part>": site.file,
+        "/samples/<int:number>/images/<int:part>/<int:item>": site.image,
+        "/samples/<int:number>/episode": site.episode_of,
+        "/episodes": site.episodes,
+        "/episodes/<int:number>": site.episode,
+        "/previews.css": site.previews_css,
+    }
+    for rule, view in views.items():
+        app.add_url_rule(rule, view_func=view)
+    app.register_error_handler(HTTPException, site.failure)
+    app.register_error_handler(TdfsError, site.failure)
+    return app
+
+
+def _bind(port: int | None) -> socket.socket:
+    if port is None:
+        with suppress(OSError):
+            return socket.create_server((HOST, USUAL_PORT))
+    try:
+        return socket.create_server((HOST, port or 0))
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise TdfsError(
+            f"cannot listen on port {port}: {cause}", remedy="Choose another with --port."
+        ) from None
+
+
+def _refuse_other_sites() -> Response | None:
+    """They may link to a page, which is how a view is shared, and do nothing else."""
+    is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+    if is_foreign and request.headers.get("Sec-Fetch-Dest") != "document":
+        return Response("Other sites may not load this.\n", 403, mimetype="text/plain")
+    return None
+
+
+def _add_headers(response: Response) -> Response:
+    is_page = response.mimetype == "text/html"
+    response.headers.update(_HEADERS)
+    response.headers["Content-Security-Policy"] = _PAGE_POLICY if is_page else _FILE_POLICY
+    return response
