@@ -6,8 +6,6 @@ from .building.refresh import Indexer, Report
 from .building.sources import Source
 from .building.workers import ProcessPool
 from .content import Content, ContentFile, InMemory, peek
-from .database.catalog import Catalog
-from .database.lookup import look_up
 from .database.members import Member
 from .database.query import Parameters, ReasonToStop, run_query
 from .database.rows import ShardRow
@@ -16,37 +14,17 @@ from .database.upgrade import open_catalog
 from .decoders.base import DecodeOptions, Decoder, PickleNeededError
 from .decoders.dtypes import ITEM_SIZES, numpy_dtype
 from .decoders.features import is_feature
-from .decoders.file_codecs import FILE_CODECS
 from .decoders.files import ADDED_FILES, LEAF_SUFFIX
-from .decoders.images import open_plain_jpeg, size_of, to_shown
-from .decoders.lfs import naming_pointers, real_failure
+from .decoders.lfs import real_failure
 from .decoders.mds_columns import ArrayHeader
 from .decoders.media import extension_by_content
 from .decoders.pictures import Orientation, Picture, picture_parser
 from .decoders.preview import render
 from .decoders.registry import register_decoder
-from .decoders.signatures import SIGNATURE_BYTES
-from .decoders.sounds import Sound, duration
+from .decoders.sounds import Sound
 from .decoders.stored import StoredValue
-from .decoders.table import (
-    EXTENSIONS_BY_DECODER,
-    NAMED_CODECS,
-    codec_of,
-    extension_of,
-    from_stored,
-    inflating,
-    is_gzipped,
-    plain_parser,
-)
-from .decoders.values import (
-    Branch,
-    FileBytes,
-    Opaque,
-    Parse,
-    RawNestedTensor,
-    RawTensor,
-    ValueMaker,
-)
+from .decoders.table import EXTENSIONS_BY_DECODER, from_stored, inflating
+from .decoders.values import Parse, RawNestedTensor, RawTensor
 from .errors import (
     CheckpointError,
     DamagedShardError,
@@ -69,7 +47,7 @@ from .extras import MissingExtraError, import_extra
 from .formats.base import Format, Priority, Reader, Scan
 from .formats.mds import MAX_MDS_HEADER_BYTES, parse_mds_manifest
 from .formats.registry import register_format
-from .index import Build, Index, build_index, latest_build, open_shards, open_snapshot
+from .index import Build, Index, build_index, latest_build, open_snapshot
 from .key_pattern import KeyPattern
 from .limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
 from .names import (
@@ -85,24 +63,15 @@ from .names import (
 from .options import BuildOptions
 from .permutation import Permutation, scramble
 from .reading.findings import found_once
-from .reading.keys import (
-    Location,
-    key_error,
-    location_of,
-    sample_with_key,
-    samples_with_key,
-    to_number,
-    to_numbers,
-)
+from .reading.keys import Location, key_error, sample_with_key, to_number, to_numbers
 from .reading.legacy_fetch import Fetched, Group, fetch
-from .reading.locate import Located, locate
 from .reading.members import Members
-from .reading.shards import OpenShards, Shard
+from .reading.shards import Shard
 from .reading.single import SingleFetcher
 from .reading.snapshot import Snapshot
-from .reading.subsets import Subset, matching, partition, partition_by
-from .reading.summary import FieldSummary, Summary, gives_text, summarise
-from .reading.timeline import USUAL_END, USUAL_IDS, Timeline, one_step_each
+from .reading.subsets import Subset, partition, partition_by
+from .reading.summary import FieldSummary, Summary, gives_text
+from .reading.timeline import USUAL_END, USUAL_IDS, Timeline
 from .records import Record
 from .schema import (
     ANY_BYTES,
@@ -133,7 +102,6 @@ __all__ = [
     "ANY_BYTES",
     "ANY_LENGTH",
     "EXTENSIONS_BY_DECODER",
-    "FILE_CODECS",
     "INDIRECT",
     "ITEM_SIZES",
     "KEY",
@@ -142,19 +110,15 @@ __all__ = [
     "MAX_FIELD_BYTES",
     "MAX_MDS_HEADER_BYTES",
     "MAX_PATH_DEPTH",
-    "NAMED_CODECS",
-    "SIGNATURE_BYTES",
     "USUAL_END",
     "USUAL_IDS",
     "Access",
     "ArrayHeader",
     "Attachment",
     "Batch",
-    "Branch",
     "Build",
     "BuildOptions",
     "Cache",
-    "Catalog",
     "CheckpointError",
     "Column",
     "Content",
@@ -168,7 +132,6 @@ __all__ = [
     "FieldName",
     "FieldSummary",
     "Fields",
-    "FileBytes",
     "Format",
     "Group",
     "HeldFile",
@@ -179,14 +142,11 @@ __all__ = [
     "Integers",
     "KeyPattern",
     "Kind",
-    "Located",
     "Location",
     "Member",
     "Members",
     "MissingExtraError",
     "MountError",
-    "Opaque",
-    "OpenShards",
     "Orientation",
     "Parameters",
     "Parse",
@@ -229,17 +189,13 @@ __all__ = [
     "TdfsError",
     "TdfsWarning",
     "Timeline",
-    "ValueMaker",
     "at_once",
     "build_index",
     "cache_folder",
-    "codec_of",
     "counted",
     "describe_place",
-    "duration",
     "escape_key",
     "extension_by_content",
-    "extension_of",
     "fetch",
     "format_size",
     "found_once",
@@ -250,25 +206,16 @@ __all__ = [
     "in_turn",
     "inflating",
     "is_feature",
-    "is_gzipped",
     "is_local",
     "kernel_mounts",
     "key_error",
     "latest_build",
-    "locate",
-    "location_of",
     "locked",
-    "look_up",
-    "matching",
     "mount_points",
-    "naming_pointers",
     "natural_key",
     "normalise",
     "numpy_dtype",
-    "one_step_each",
     "open_catalog",
-    "open_plain_jpeg",
-    "open_shards",
     "open_snapshot",
     "parse_mds_manifest",
     "parse_size",
@@ -276,7 +223,6 @@ __all__ = [
     "partition_by",
     "peek",
     "picture_parser",
-    "plain_parser",
     "public",
     "real_failure",
     "reason",
@@ -285,16 +231,12 @@ __all__ = [
     "render",
     "run_query",
     "sample_with_key",
-    "samples_with_key",
     "scramble",
     "select_fields",
-    "size_of",
     "split_path",
-    "summarise",
     "to_bytes",
     "to_number",
     "to_numbers",
-    "to_shown",
     "to_text",
     "without_dot_slash",
 ]

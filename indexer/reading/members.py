@@ -105,8 +105,9 @@ class Members:
 
     def place_of(self, value: object) -> Place | None:
         """Of a value of `Snapshot.read_lazily`, if it is a span of its shard."""
-        is_span = isinstance(value, StoredBytes)
-        return (value.shard.number, value.row, value.offset) if is_span else None
+        if not isinstance(value, StoredBytes):
+            return None
+        return value.shard.number, value.row, value.offset
 
     def check(self, place: Place, size: int) -> None:
         """Raises unless the shard is still the one that was indexed."""

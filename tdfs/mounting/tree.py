@@ -125,7 +125,7 @@ class _Folder(Directory):
         if not (dot and self._has_added_files):
             return None
         tensor = self._members.find_tensor(self._shard, self._prefix + stem)
-        return tensor and self._added_files(tensor).get(dot + extension)
+        return self._added_files(tensor).get(dot + extension) if tensor else None
 
     def children(self) -> Entries:
         start = len(self._prefix)
