@@ -2,10 +2,12 @@
 
 import gzip
 import io
+import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from indexer import (
     DecodeOptions,
     Field,
     InMemory,
+    Kind,
     PickleNeededError,
     Selection,
     Snapshot,
@@ -118,13 +121,18 @@ def _panels(name: str, stored: StoredValue, detail: Detail) -> Iterator[Panel]:
     file = _file_of(stored)
     if file and stored.field.is_gzipped:
         yield from _gzipped_panels(name, stored.field, file, detail)
+    elif (texts := _as_json(stored)) is not None:
+        yield from value_panels(name, texts, detail)
     elif stored_size(stored) <= MOST_READ_BYTES and (items := stored.items()):
         for at, item in enumerate(items):
             yield from _without_address(_panels(f"{name}/{at}", item, detail), f"{name}/{at}")
     elif array := _lazy_array(stored):
         yield array_panel(array, detail)
     elif file and not _is_decoded(stored, detail):
-        yield file_panel(file, stored.extension() or "", detail)
+        panel = file_panel(file, stored.extension() or "", detail)
+        if panel.kind == "text" and stored.field.kind != Kind.FILE:  # so it may be a caption
+            panel.label = "text"
+        yield panel
     else:
         yield from value_panels(name, stored.decode(_AS_PILLOW), detail)
 
@@ -145,6 +153,12 @@ def _without_address(panels: Iterator[Panel], name: str) -> Iterator[Panel]:
         panel.name = panel.name or name
         panel.media_type = panel.media_type if panel.data else ""
         yield panel
+
+
+def _as_json(stored: StoredValue) -> Any:
+    """A list that the mount shows as one file, such as one of byte strings that are all text."""
+    file = stored.files().get(".json") if isinstance(stored.value, list) else None
+    return json.loads(file.read(0, file.size)) if file else None
 
 
 def _lazy_array(stored: StoredValue) -> LazyArray | None:

@@ -240,7 +240,8 @@ def test_a_parquet_row(folder):
 def test_a_tfrecord(folder):
     png = saved(ruler(), "png")
     record = example({"image": [png], "frames": [png, png], "text": [b"hi"], "ids": [1, 300]})
-    write_records(folder / "a.tfrecord", [record])
+    write_records(folder / "a.tfrecord", [record, example({"words": [b"a", b"b"]})])
+    assert json.loads(panels(folder, number=1)["words"].text) == ["a", "b"]
     found = panels(folder)
     drawn = {name for name, panel in found.items() if panel.thumbnails}
     assert drawn == {"image", "frames/0", "frames/1"}
