@@ -2,7 +2,6 @@
 
 import gzip
 import shutil
-import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +9,25 @@ import pyarrow.parquet as pq
 import pytest
 from torch.utils.data import DataLoader
 
-from indexer.formats.columnar import reader, snappy
-from tdfs import Index, IndexedShardDataset, ShardError, StaleShardError, TdfsError, build_index
+from tdfs import Index, IndexedShardDataset, ShardError, TdfsError, build_index
 from tests.support.servers import FileServer
 from tests.support.shards import overwrite
-from tests.support.tables import photos, rows_in, rows_of, write_arrow
+from tests.support.tables import (
+    cached_bytes,
+    photos,
+    rows_in,
+    rows_of,
+    rows_of_samples,
+    write_arrow,
+)
 from tests.support.tools import bytes_read, tdfs
 
 
-def cached_bytes(cache):
-    return sum(file.stat().st_size for file in cache.glob("data/*"))
+def write(path, table, rows=None):
+    if path.suffix == ".parquet":
+        pq.write_table(table, path, rows)
+    else:
+        write_arrow(path, table, rows)
 
 
 def with_repeats_and_nulls(table):
@@ -49,7 +57,7 @@ def test_a_large_value_costs_about_its_own_bytes(folder, cache, compression, opt
     pq.write_table(table, folder / "a.parquet", 12, compression=compression, **options)
     index = build_index(folder)
     assert rows_in(index) == rows_of(table)
-    assert cached_bytes(cache) < 2000
+    assert cached_bytes(cache) < table.nbytes / 100
     before = bytes_read()
     (found,) = index.read([17], fields=["photo"])
     assert bytes_read() - before < len(found["photo"]) + (130 << 10)
@@ -60,15 +68,7 @@ def test_long_text_that_compresses_is_read_in_place(folder, cache):
     table = pa.table({"text": [" ".join(row) for row in words]})
     pq.write_table(table, folder / "a.parquet")
     assert rows_in(folder) == rows_of(table)
-    assert not cached_bytes(cache)
-
-
-def test_snappy_whose_blocks_do_not_stand_alone_is_left_to_pyarrow(folder, cache, monkeypatch):
-    monkeypatch.setattr(snappy, "_BLOCK", 1000)
-    table = pa.table({"text": [f"{n} goes on and on. " * 900 for n in range(9)]})
-    pq.write_table(table, folder / "a.parquet")
-    assert rows_in(folder) == rows_of(table)
-    assert cached_bytes(cache) > table.nbytes / 2
+    assert cached_bytes(cache) < table.nbytes / 100
 
 
 @pytest.mark.parametrize(
@@ -95,43 +95,51 @@ def test_columns_are_read_with_the_cache_turned_off(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["a.arrow", "a.arrows"])
-def test_arrow_needs_no_cache(folder, cache, name):
-    write_arrow(folder / name, table := with_repeats_and_nulls(photos(9, size=50)), 4)
+def test_large_values_of_arrow_are_not_cached(folder, cache, name):
+    write_arrow(folder / name, table := with_repeats_and_nulls(photos(9)), 4)
     assert rows_in(folder) == rows_of(table)
-    assert not cached_bytes(cache)
+    assert cached_bytes(cache) < table.nbytes / 100
 
 
-def test_a_small_column_does_not_cost_a_whole_arrow_stream(folder):
+@pytest.mark.parametrize("name", ["a.arrow", "a.arrows"])
+def test_a_small_column_does_not_cost_a_whole_arrow_file(folder, name):
     table = photos(40).append_column("is_odd", [[bool(n % 2) for n in range(40)]])
-    write_arrow(folder / "a.arrows", table, 4)
+    write_arrow(folder / name, table, 4)
     index, before = build_index(folder), bytes_read()
     assert index.read([39], fields=["is_odd"]) == [{"is_odd": b"\1"}]
     assert bytes_read() - before < table.nbytes / 10
 
 
-@pytest.mark.parametrize("is_replaced", [False, True])
-@pytest.mark.slow
-def test_a_stream_with_dictionaries_is_entered_midway_if_it_can_be(
-    folder, monkeypatch, is_replaced
-):
-    monkeypatch.setattr(reader, "_PIECE_BYTES", 1)
-    words = [
-        pa.array(["x", f"y{n if is_replaced else 0}"] * 9000).dictionary_encode() for n in range(40)
-    ]
-    shard = write_arrow(folder / "a.arrows", pa.table({"word": pa.chunked_array(words)}))
-    index, before = build_index(folder), bytes_read()
-    assert index.read([len(index) - 1]) == [{"word": b"y39" if is_replaced else b"y0"}]
-    assert is_replaced or bytes_read() - before < shard.stat().st_size / 4
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.arrows"])
+def test_indexing_reads_no_values(folder, tmp_path, name):
+    write(folder / name, table := photos(100), 10)
+    build_index(folder, output=tmp_path / "with everything imported", jobs=1)
+    before = bytes_read()
+    assert len(build_index(folder, jobs=1)) == 100
+    assert bytes_read() - before < table.nbytes / 10
 
 
-def test_indexing_holds_one_row_group(folder):
-    pq.write_table(table := photos(200), folder / "a.parquet", 10)
-    build_index(folder, output=folder / "warm", jobs=1)
-    tracemalloc.start()
-    build_index(folder, jobs=1)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < table.nbytes / 3
+def test_the_index_has_nothing_for_each_row_or_each_set_of_nulls(folder, tmp_path):
+    is_null = np.random.default_rng(0).random((40, 20_000)) < 0.3
+    columns = {f"n{n}": pa.array(np.arange(20_000), mask=mask) for n, mask in enumerate(is_null)}
+    table = pa.table({"text": list(map(str, range(20_000))), **columns})
+    pq.write_table(table, folder / "a.parquet", 3000)
+    pq.write_table(table[:1], tmp_path / "one.parquet")
+    index = build_index(folder)
+    assert index.path.stat().st_size <= build_index(tmp_path / "one.parquet").path.stat().st_size
+    rows = [19_999, 3000, 2999, 3000]
+    batch = IndexedShardDataset(index, as_dict=True).__getitems__(rows)
+    assert rows_of_samples(batch) == rows_of(table.take(rows))
+
+
+def test_a_row_of_remote_text_costs_a_small_share_of_the_file(folder):
+    text = [raw.tobytes().hex() for raw in np.random.default_rng(0).random((60_000, 25))]
+    pq.write_table(
+        pa.table({"text": text}), shard := folder / "a.parquet", 1000, compression="zstd"
+    )
+    with FileServer(folder) as server:
+        assert IndexedShardDataset(f"{server.url}/a.parquet")[7000]["text"] == text[7000]
+        assert sum(get.size for get in server.take_gets()) < 0.05 * shard.stat().st_size
 
 
 def test_by_url_and_compressed_and_in_workers(folder):
@@ -147,41 +155,33 @@ def test_by_url_and_compressed_and_in_workers(folder):
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
 def test_a_copy_is_read(folder, tmp_path, name):
-    table = photos(8)
-    pq.write_table(table, folder / name) if name == "a.parquet" else write_arrow(
-        folder / name, table
-    )
+    write(folder / name, table := photos(8))
     index = build_index(folder)
     assert rows_in(shutil.copytree(folder, tmp_path / "copy") / index.path.name) == rows_of(table)
 
 
-def test_a_file_of_the_same_size_whose_values_have_moved_is_stale(folder):
-    def write(sizes):
-        values = [bytes(size) for size in (400_000, *sizes, 900_000)]
-        pq.write_table(
-            pa.table({"v": values}),
-            folder / "a.parquet",
-            compression="none",
-            use_dictionary=False,
-            write_statistics=False,
-        )
+def test_a_file_of_the_same_size_whose_values_have_moved_is_located_again(folder):
+    def rewrite(sizes):
+        table = pa.table({"v": [bytes(size) for size in (400_000, *sizes, 900_000)]})
+        options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+        pq.write_table(table, folder / "a.parquet", **options)
 
-    write([5000, 6000])
+    rewrite([5000, 6000])
     index = build_index(folder).path
-    write([6000, 5000])
-    with pytest.raises(StaleShardError, match="no longer where it was indexed"):
-        Index(index).read([1])
+    assert Index(index).read([1]) == [{"v": bytes(5000)}]
+    rewrite([6000, 5000])
+    assert Index(index).read([1]) == [{"v": bytes(6000)}]
 
 
-def test_a_page_damaged_after_indexing_gives_no_other_value(folder):
-    table = pa.table({"n": range(100_000)})
-    pq.write_table(table, shard := folder / "a.parquet", compression="none", use_dictionary=False)
+def test_a_damaged_page_with_a_checksum_gives_no_other_value(folder):
+    options = {"compression": "none", "use_dictionary": False, "write_page_checksum": True}
+    pq.write_table(pa.table({"n": range(100_000)}), shard := folder / "a.parquet", **options)
     index = build_index(folder).path
     overwrite(shard, shard.read_bytes().index((9000).to_bytes(8, "little")), b"\7", keep_time=True)
-    with pytest.raises(TdfsError, match="not those that were indexed") as raised:
+    with pytest.raises(ShardError, match="checksum") as raised:
         Index(index).read([9000])
     assert raised.value.shard == str(shard)
-    assert "not those that were indexed" in tdfs("verify", index, status=1).out
+    assert "checksum" in tdfs("verify", "--deep", index, status=1).out
 
 
 @pytest.mark.parametrize("plaintext_footer", [False, True])

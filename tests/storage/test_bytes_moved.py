@@ -51,7 +51,20 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", ["snappy", "datasets"])
+def test_parquet_is_indexed_by_its_footer_and_each_row_group_is_fetched_once(kind, hub, folder):
+    values = WRITERS[kind](folder)
+    hub.push(folder)
+    index = build_index(URL)
+    assert sum(get.size for get in hub.cdn.take_gets()) < 0.01 * ROWS * SIZE
+    assert index.read([150]) == [{"bin": values[150], "label": (150).to_bytes(8, "little")}]
+    group_rows = pq.read_metadata(folder / "a.parquet").row_group(0).num_rows
+    assert sum(get.size for get in hub.cdn.take_gets()) < 1.1 * group_rows * SIZE
+    assert [sample["bin"] for sample in index.read(range(100, 200))] == values[100:200]
+    assert hub.cdn.take_gets() == []
+
+
+@pytest.mark.parametrize("kind", ["tar", "arrow file", "arrow stream"])
 def test_indexing_takes_a_shard_once_and_a_sample_about_its_own_bytes(kind, hub, folder):
     values = WRITERS[kind](folder)
     hub.push(folder)

@@ -4,8 +4,9 @@ A scan reads only the file's description of itself. A reader finds large values 
 has pyarrow decode the other columns into the disk cache, when they are first read.
 
     leaves      the fields that a schema gives
-    source      what the two kinds of file have in common; then `parquet` and `arrow`
-    scan        what the index keeps
+    source      what the two kinds of file have in common, and what the index keeps of them
+    parquet     row groups; `pages`, `snappy` and `thrift` find the large values in them
+    arrow       record batches, which `messages` describe
     reader      which rows are cached together, and which of them a process keeps open
     arrays      a column's form in the cache, and its values
 """
@@ -34,20 +35,22 @@ class _Columnar(Format):
 
     priority = Priority.TABLE
 
+    _locates_by_group: bool  # whether finding a group's large values means reading them all
+
     @abstractmethod
     def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source": ...
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
-        from indexer.formats.columnar.scan import scan_source
         from indexer.formats.columnar.source import named_errors
 
         with named_errors(stream, self.label):
-            return scan_source(self._source(stream))
+            return self._source(stream).scan()
 
     def open(self, stream: ShardStream, scan: Scan) -> Reader:
         from indexer.formats.columnar.reader import ColumnarReader
 
-        return ColumnarReader(stream, scan, partial(self._source, stream, scan), self.label)
+        open_source = partial(self._source, stream, scan)
+        return ColumnarReader(stream, scan, open_source, self.label, self._locates_by_group)
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
         """Decodes everything, which also checks the pages that have checksums."""
@@ -65,6 +68,7 @@ class Parquet(_Columnar):
 
     name, label = "parquet", "Parquet"
     suffixes = (".parquet", ".parq", ".pq")
+    _locates_by_group = True
     bookkeeping = re.compile(r"/(?:tmp[a-z0-9_]{8}|_(?:common_)?metadata|_delta_log/[^/]*)\Z")
     index_name = "_tdfs.sqlite"  # pandas, pyarrow and Spark take any other name for data
 
@@ -85,6 +89,7 @@ class Arrow(_Columnar):
 
     name, label = "arrow", "Arrow"
     suffixes = (".arrow", ".arrows", ".feather")
+    _locates_by_group = False
     bookkeeping = re.compile(r"/(?:cache-[^/]*\.arrow|tmp[a-z0-9_]{8})\Z")  # of `datasets`
 
     def recognises(self, head: bytes) -> bool:

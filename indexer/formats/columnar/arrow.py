@@ -15,14 +15,13 @@ import pyarrow as pa
 
 from indexer.formats.base import Scan
 from indexer.formats.columnar import arrays, messages
-from indexer.formats.columnar.leaves import Leaf, array_at, nodes_of, pruned_places
+from indexer.formats.columnar.leaves import Leaf, array_at, nodes_of
 from indexer.formats.columnar.messages import Message, RecordBatch
 from indexer.formats.columnar.source import (
     DECODED_ITEM_BYTES,
     LeafSummary,
     ShardFile,
     Source,
-    Summary,
     not_as_indexed,
 )
 from indexer.schema import ANY_LENGTH, Integers, Kind
@@ -50,10 +49,11 @@ class _SparseFile(ShardFile):
         return super().read(size)
 
     def _read(self, offset: int, size: int) -> Any:
-        if not (self.batch and self.batch.body <= offset < self.batch.end):
+        if not (self.batch and self.batch.body < offset + size <= self.batch.end):
             return super()._read(offset, size)
-        starts = self.wanted[:, 0].clip(min=offset)
-        sizes = self.wanted.sum(axis=1).clip(max=offset + size) - starts
+        wanted = np.vstack([(0, self.batch.body), self.wanted])  # its header may come along
+        starts = wanted[:, 0].clip(min=offset)
+        sizes = wanted.sum(axis=1).clip(max=offset + size) - starts
         starts, sizes = starts[sizes > 0].tolist(), sizes[sizes > 0].tolist()
         data = np.zeros(size, np.uint8).data  # which takes memory only where it is filled
         for start, piece in zip(starts, self._stream.read_many(starts, sizes), strict=True):
@@ -64,7 +64,6 @@ class _SparseFile(ShardFile):
 class _ArrowSource(Source):
     """Its groups are the record batches at `_offsets`."""
 
-    locates_by_group = False
     _offsets: list[int]
 
     def __init__(self, stream: ShardStream) -> None:
@@ -75,7 +74,6 @@ class _ArrowSource(Source):
         self._nodes = nodes_of(schema)
         self._buffer_counts = np.array([_buffer_count(kind) for kind in self._nodes], np.int64)
         self._views = [at for at, kind in enumerate(self._nodes) if _is_view(kind)]
-        self._column_starts = np.cumsum([0, *(len(nodes_of([field])) for field in schema)])
         self.held_bytes = _MEMORY_PER_NODE * len(self._nodes)
 
     @abstractmethod
@@ -85,7 +83,7 @@ class _ArrowSource(Source):
     def _record_batch(self, reader: Any, file: _SparseFile, group: int) -> Any:
         """Groups are asked for in ascending order."""
 
-    def summary(self) -> Summary:
+    def summary(self) -> tuple[list[int], list[LeafSummary]]:
         nulls, sizes = np.zeros((2, len(self._nodes)), np.int64)
         group_rows, is_plain = [], self._is_native
         for batch in self._batches(self._offsets):
@@ -95,15 +93,10 @@ class _ArrowSource(Source):
             sizes += np.maximum(stored, DECODED_ITEM_BYTES * batch.nodes[:, 0])
             nulls += batch.nodes[:, 1]
             is_plain &= not batch.is_compressed
-        leaves, elsewhere, rows = [], 0, sum(group_rows)
-        for leaf in self.leaves:
-            size, count = int(sizes[leaf.nodes].sum()), _count(leaf, nulls, rows)
-            is_large = size >= _LARGE_VALUE * (rows - nulls[leaf.nodes.start]) > 0
-            is_in_place = is_plain and is_large and self._lies_flat(leaf, nulls)
-            leaves.append(LeafSummary(count, size, bool(is_in_place)))
-            if leaf.is_file:
-                elsewhere += max(0, nulls[leaf.file_node("bytes")] - nulls[leaf.file_node("path")])
-        return Summary(group_rows, leaves, int(elsewhere), Counter(), {})
+        return group_rows, [
+            self._summary_of(leaf, sum(group_rows), int(sizes[leaf.nodes].sum()), nulls, is_plain)
+            for leaf in self.leaves
+        ]
 
     def read(
         self, leaves: Sequence[Leaf], in_place: Sequence[bool], group_rows: dict[int, int]
@@ -116,16 +109,15 @@ class _ArrowSource(Source):
             is_flat = all(self._lies_flat(leaf, batch.nodes[:, 1]) for leaf in located)
             if batch.rows != rows or not is_flat or (located and batch.is_compressed):
                 raise not_as_indexed(self.stream, "record batches")
-        # Choosing columns makes pyarrow copy them, and is needed only to spare decompressing zeros.
-        is_pruned = any(batch.is_compressed for batch in batches) or not self._is_native
-        columns = sorted({leaf.places[0] for leaf in leaves}) if is_pruned else None
-        wanted = [self._wanted(batch, leaves, located, columns) for batch in batches]
-        if self.stream.origin.is_remote and wanted:
-            self.stream.prefetch(*np.concatenate(wanted).T.tolist())
-        places = [
-            (pruned[0], *leaf.places[1:]) if is_pruned else leaf.places
-            for leaf, pruned in zip(leaves, pruned_places(leaves), strict=True)
-        ]
+        places, columns = [leaf.places for leaf in leaves], None
+        if self._is_native and not any(batch.is_compressed for batch in batches):
+            wanted = [self._wanted(batch, leaves, located) for batch in batches]
+            if self.stream.origin.is_remote and wanted:
+                self.stream.prefetch(*np.concatenate(wanted).T.tolist())
+        else:  # zeros cannot be decompressed, so pyarrow chooses, and copies, whole columns
+            wanted = [batch.buffers for batch in batches]
+            columns = sorted({column for column, *_ in places})
+            places = [(columns.index(column), *inner) for column, *inner in places]
         with _SparseFile(self.stream) as file:
             reader = self._reader(file, included_fields=columns)
             for group, file.batch, file.wanted in zip(group_rows, batches, wanted, strict=True):
@@ -153,26 +145,28 @@ class _ArrowSource(Source):
             raise ValueError(f"the record batch at {batch.body} does not fit the schema")
         return np.append(0, counts.cumsum())
 
-    def _wanted(
-        self,
-        batch: RecordBatch,
-        leaves: Sequence[Leaf],
-        located: list[Leaf],
-        columns: list[int] | None,
-    ) -> Integers:
+    def _wanted(self, batch: RecordBatch, leaves: Sequence[Leaf], located: list[Leaf]) -> Integers:
         """The buffers that pyarrow is to see."""
-        first, starts = self._first_buffers(batch), self._column_starts
-        is_wanted = np.zeros(len(batch.buffers), bool)
-        if columns is None:
-            nodes = [leaf.nodes for leaf in leaves]
-            nodes += [range(parent, parent + 1) for leaf in leaves for parent in leaf.parents]
-        else:
-            nodes = [range(starts[column], starts[column + 1]) for column in columns]
-        for own in nodes:
-            is_wanted[first[own.start] : first[own.stop]] = True
+        first, is_wanted = self._first_buffers(batch), np.zeros(len(batch.buffers), bool)
+        for leaf in leaves:
+            is_wanted[first[leaf.nodes.start] : first[leaf.nodes.stop]] = True
+            is_wanted[first[list(leaf.parents)]] = True  # a struct has only its bitmap
         for leaf in located:
             is_wanted[first[_data_node(leaf) + 1] - 1] = False
         return batch.buffers[is_wanted]
+
+    def _summary_of(
+        self, leaf: Leaf, rows: int, size: int, nulls: Integers, is_plain: bool
+    ) -> LeafSummary:
+        present = rows - int(nulls[leaf.nodes.start])
+        # A null in a struct may or may not be one in its children too. Some types hide theirs.
+        others = [*leaf.parents, leaf.content_node] if leaf.is_file else list(leaf.parents)
+        hides_nulls = pa.types.is_union(leaf.type) or pa.types.is_run_end_encoded(leaf.type)
+        count = None if hides_nulls or nulls[others].any() else present
+        is_large = size >= _LARGE_VALUE * present > 0
+        elsewhere = nulls[leaf.content_node] - nulls[leaf.file_node("path")] if leaf.is_file else 0
+        is_in_place = is_plain and is_large and self._lies_flat(leaf, nulls)
+        return LeafSummary(count, size, is_in_place, int(elsewhere))
 
     def _lies_flat(self, leaf: Leaf, nulls: Integers) -> bool:
         """Whether each value is one run of bytes in the last buffer of its `_data_node`."""
@@ -239,8 +233,11 @@ class ArrowStreamSource(_ArrowSource):
             self._ranges = scan.arrays["batches"]
         self._offsets = self._ranges[:, 0].tolist()
 
-    def summary(self) -> Summary:
-        return super().summary()._replace(oddities=self._oddities, arrays={"batches": self._ranges})
+    def scan(self) -> Scan:
+        scan = super().scan()
+        scan.arrays["batches"] = self._ranges
+        scan.oddities.update(self._oddities)
+        return scan
 
     def _reader(self, file: ShardFile, **options: Any) -> Any:
         return pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False, **options))
@@ -271,13 +268,6 @@ def _checked_copy(leaf: Leaf, array: Any) -> Any:
     """pyarrow trusts every offset. A copy lets go of the batch's body."""
     array.validate(full=True)
     return pa.concat_arrays([arrays.cached_form(leaf, array)])
-
-
-def _count(leaf: Leaf, nulls: Integers, rows: int) -> int | None:
-    """A null in a struct may or may not be one in its children too. Some types hide theirs."""
-    hides_nulls = pa.types.is_union(leaf.type) or pa.types.is_run_end_encoded(leaf.type)
-    others = [*leaf.parents, leaf.content_node] if leaf.is_file else list(leaf.parents)
-    return None if hides_nulls or nulls[others].any() else rows - int(nulls[leaf.nodes.start])
 
 
 def _data_node(leaf: Leaf) -> int:

@@ -61,19 +61,6 @@ def nodes_of(fields: Iterable[Any]) -> list[Any]:
     return found
 
 
-def pruned_places(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
-    """Their places in a record batch that has nothing else."""
-    kept: dict[tuple[int, ...], dict[int, int]] = {}
-    for places in sorted(leaf.places for leaf in leaves):
-        for depth, place in enumerate(places):
-            siblings = kept.setdefault(places[:depth], {})
-            siblings.setdefault(place, len(siblings))
-    return [
-        tuple(kept[leaf.places[:depth]][place] for depth, place in enumerate(leaf.places))
-        for leaf in leaves
-    ]
-
-
 def array_at(batch: Any, places: Sequence[int]) -> Any:
     """It is null wherever a struct that it is in is."""
     array = batch.column(places[0])

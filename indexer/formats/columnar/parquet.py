@@ -1,6 +1,5 @@
 """Parquet files: what the footer says, and decoding or locating the values of row groups."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -12,7 +11,7 @@ import pyarrow.parquet as pq
 
 from indexer.errors import damaged, unsupported
 from indexer.formats.columnar import arrays
-from indexer.formats.columnar.leaves import Leaf, array_at, nodes_of, pruned_places
+from indexer.formats.columnar.leaves import Leaf, array_at, nodes_of
 from indexer.formats.columnar.pages import Places
 from indexer.formats.columnar.snappy import Segment
 from indexer.formats.columnar.source import (
@@ -20,7 +19,6 @@ from indexer.formats.columnar.source import (
     LeafSummary,
     ShardFile,
     Source,
-    Summary,
     not_as_indexed,
 )
 from indexer.formats.columnar.thrift import Struct, Thrift
@@ -63,8 +61,6 @@ class _Chunk(NamedTuple):
 class ParquetSource(Source):
     """Checks the pages that have checksums."""
 
-    locates_by_group = True
-
     def __init__(self, stream: ShardStream) -> None:
         self._footer = _footer(stream)
         self.held_bytes = _MEMORY_PER_FOOTER_BYTE * len(self._footer)
@@ -75,14 +71,9 @@ class ParquetSource(Source):
         # Only a node with none inside it is stored, as a column.
         self._first_columns = [0, *accumulate(not kind.num_fields for kind in nodes_of(schema))]
 
-    def summary(self) -> Summary:
+    def summary(self) -> tuple[list[int], list[LeafSummary]]:
         group_rows = [rows for rows, _ in self._groups]
-        leaves = [self._summary_of(leaf, sum(group_rows)) for leaf in self.leaves]
-        elsewhere = 0
-        for leaf in filter(lambda leaf: leaf.is_file, self.leaves):
-            no_bytes, no_path = (self._nulls(leaf.file_node(part)) for part in ("bytes", "path"))
-            elsewhere += max(0, no_bytes - no_path) if no_bytes and no_path is not None else 0
-        return Summary(group_rows, leaves, elsewhere, Counter(), {})
+        return group_rows, [self._summary_of(leaf, sum(group_rows)) for leaf in self.leaves]
 
     def read(
         self, leaves: Sequence[Leaf], in_place: Sequence[bool], group_rows: dict[int, int]
@@ -140,11 +131,13 @@ class ParquetSource(Source):
             and all(chunk.is_plain for chunk in self._chunks(content))
             and size >= _LARGE_VALUE * (rows - (nulls or 0)) > 0
         )
-        return LeafSummary(count, size, is_in_place)
+        no_path = self._nulls(leaf.file_node("path")) if leaf.is_file else None
+        elsewhere = 0 if nulls is None or no_path is None else nulls - no_path
+        return LeafSummary(count, size, is_in_place, elsewhere)
 
     def _decode(self, leaves: Sequence[Leaf], groups: list[int]) -> Iterator[list[Any]]:
         # Columns go by number, since `a.b` may be a column's name as well as a part of a struct.
-        columns, places = self._columns(leaves), pruned_places(leaves)
+        columns, places = self._columns(leaves), _pruned_places(leaves)
         with ShardFile(self.stream) as file:
             reader = pq.ParquetFile(
                 file,
@@ -179,6 +172,19 @@ class ParquetSource(Source):
                     return None
         located = arrays.segments_array(found) if is_snappy else _spans_array(found)
         return [arrays.files_array(located, pa.concat_arrays(paths)) if paths else located]
+
+
+def _pruned_places(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
+    """Their places in a record batch that has nothing else."""
+    kept: dict[tuple[int, ...], dict[int, int]] = {}
+    for places in sorted(leaf.places for leaf in leaves):
+        for depth, place in enumerate(places):
+            siblings = kept.setdefault(places[:depth], {})
+            siblings.setdefault(place, len(siblings))
+    return [
+        tuple(kept[leaf.places[:depth]][place] for depth, place in enumerate(leaf.places))
+        for leaf in leaves
+    ]
 
 
 def _spans_array(found: list[list[Segment] | None]) -> Any:

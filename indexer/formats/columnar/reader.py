@@ -4,6 +4,7 @@ The chosen columns are cut into pieces of some megabytes. A piece is one entry o
 record batch in Arrow's IPC format. It is whole groups of rows, or a part of one very large group.
 """
 
+import json
 import weakref
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -12,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import compress, pairwise
 from types import NoneType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,15 +22,16 @@ from xxhash import xxh3_128_hexdigest
 from indexer.batch import Column, Spans
 from indexer.formats.base import Scan
 from indexer.formats.columnar.arrays import Values, values_of
-from indexer.formats.columnar.scan import Outline
 from indexer.formats.columnar.snappy import SEGMENT_NUMBERS, Segments
 from indexer.formats.columnar.source import Source, named_errors, not_as_indexed
+from indexer.names import to_bytes
 from indexer.schema import Field, Integers, Kind
 from indexer.storage.cache import Cache
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import at_once, in_turn
 
 _T = TypeVar("_T")
+_Take: TypeAlias = Callable[[Integers], list[Column]]
 
 # Larger pieces would be slow to start, and smaller ones too many to keep open.
 _PIECE_BYTES, _MOST_PIECE_ROWS = 32 << 20, 1 << 20
@@ -73,10 +75,18 @@ _open_sources, _open_pieces = _Pool(), _Pool()
 
 
 class _Shard:
-    """What decoding needs. The file is looked into only for rows that the cache lacks."""
+    """What the index keeps of a shard. The file is looked into only for what the cache lacks."""
 
-    def __init__(self, stream: ShardStream, open_source: Callable[[], Source], label: str) -> None:
+    def __init__(
+        self, stream: ShardStream, scan: Scan, open_source: Callable[[], Source], label: str
+    ) -> None:
         self.stream, self.label = stream, label
+        self.group_starts: list[int] = scan.arrays["starts"].tolist()
+        leaves = list(zip(scan.fields, scan.arrays["leaves"].tolist(), strict=False))
+        self.in_place = {field for field, (_, is_in_place) in leaves if is_in_place}
+        self.row_bytes = {field: _SPAN_BYTES if flag else size for field, (size, flag) in leaves}
+        values = json.loads(scan.arrays["partitions"].tobytes())
+        self.partitions = dict(zip(list(scan.fields)[len(leaves) :], values, strict=True))
         self._open_source, self._source = open_source, _Slot[Source]()
 
     def source(self) -> Source:
@@ -87,52 +97,47 @@ class _Shard:
 
 
 class ColumnarReader:
-    """One open shard."""
+    """One open shard. If it `locates_by_group`, each group of large values is a piece by itself."""
 
     def __init__(
-        self, stream: ShardStream, scan: Scan, open_source: Callable[[], Source], label: str
+        self,
+        stream: ShardStream,
+        scan: Scan,
+        open_source: Callable[[], Source],
+        label: str,
+        locates_by_group: bool,
     ) -> None:
-        self._shard, self._outline = _Shard(stream, open_source, label), Outline.of(scan)
-        self._plans: dict[tuple[Field, ...], list[Callable[[Integers], list[Column]]]] = {}
-        self._last: tuple[Sequence[Field], list[Callable[[Integers], list[Column]]]] = (), []
+        self._shard = _Shard(stream, scan, open_source, label)
+        self._apart = self._shard.in_place if locates_by_group else set()
+        self._plans: dict[tuple[Field, ...], list[_Take]] = {}
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> list[Column]:
-        last, plan = self._last
-        if fields != last:  # comparing the same fields is quicker than hashing them
-            fields = tuple(fields)
-            plan = self._plans.get(fields) or self._plans.setdefault(fields, self._plan(fields))
-            self._last = fields, plan
-        columns = []
-        for take in plan if len(rows) else ():
-            columns += take(rows)
-        return columns
+        plan = self._plans.get(key := tuple(fields)) or self._plans.setdefault(key, self._plan(key))
+        return [column for take in plan for column in take(rows)] if len(rows) else []
 
-    def _plan(self, fields: tuple[Field, ...]) -> list[Callable[[Integers], list[Column]]]:
-        outline = self._outline
-        apart = outline.in_place if outline.locates_by_group else set()
-        stored = [field for field in fields if field.name not in outline.partitions]
-        together = sorted(field for field in stored if field.name not in apart)
-        sets = [[field] for field in stored if field.name in apart] + [together]
-        return [_Pieces(self._shard, outline, own).take for own in sets if own] + [
-            partial(_repeated, field, outline.partitions[field.name])
-            for field in fields
-            if field.name in outline.partitions
-        ]
+    def _plan(self, fields: tuple[Field, ...]) -> list[_Take]:
+        shard, plan, together = self._shard, list[_Take](), []
+        for field in fields:
+            if field in shard.partitions:
+                plan.append(partial(_repeated, field, shard.partitions[field]))
+            elif field in self._apart:
+                plan.append(_Pieces(shard, [field], sorted(set(shard.group_starts))).take)
+            else:
+                together.append(field)
+        if together:
+            row_bytes = max(1, sum(map(shard.row_bytes.__getitem__, together)))
+            starts = _cut(shard.group_starts, row_bytes, shard.stream)
+            plan.append(_Pieces(shard, together, starts).take)
+        return plan
 
 
 class _Pieces:
-    """The pieces of some fields that are cached together."""
+    """The pieces of some fields that are cached together. `starts` ends with the number of rows."""
 
-    def __init__(self, shard: _Shard, outline: Outline, fields: list[Field]) -> None:
-        self._shard, self._fields, self._group_starts = shard, fields, outline.starts
-        self._in_place = [field.name in outline.in_place for field in fields]
-        if outline.locates_by_group and any(self._in_place):
-            self._starts = sorted(set(outline.starts))
-        else:
-            sizes = (outline.row_bytes[field.name] for field in fields)
-            own = zip(sizes, self._in_place, strict=True)
-            row_bytes = sum(_SPAN_BYTES if is_in_place else size for size, is_in_place in own)
-            self._starts = _cut(outline.starts, max(1, row_bytes), shard.stream)
+    def __init__(self, shard: _Shard, fields: list[Field], starts: list[int]) -> None:
+        self._shard, self._fields, self._starts = shard, fields, starts
+        self._group_starts = shard.group_starts
+        self._in_place = [field in shard.in_place for field in fields]
         self._slots = [_Slot[list[Values]]() for _ in self._starts[1:]]
         what = shard.stream.name, shard.stream.origin.stamp, fields, self._in_place
         self._key = f"columns {xxh3_128_hexdigest(repr(what).encode())}"
@@ -270,9 +275,10 @@ def _serialised(arrays: list[Any]) -> memoryview:
     return memoryview(file.getvalue())
 
 
-def _repeated(field: Field, value: int | bytes, rows: Integers) -> list[Column]:
-    values = [value] * len(rows)
-    return [Column(field, values if isinstance(value, bytes) else np.array(values, np.int64))]
+def _repeated(field: Field, value: int | str, rows: Integers) -> list[Column]:
+    if isinstance(value, str):
+        return [Column(field, [to_bytes(value)] * len(rows))]
+    return [Column(field, np.full(len(rows), value, np.int64))]
 
 
 def _columns(field: Field, values: list[Any], stream: ShardStream) -> list[Column]:

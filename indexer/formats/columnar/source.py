@@ -1,56 +1,58 @@
 """What Parquet and Arrow files have in common: groups of rows, which pyarrow decodes.
 
-A group is a row group of Parquet, or a record batch of Arrow.
+A group is a row group of Parquet, or a record batch of Arrow. The index keeps a few numbers for
+each group and each field, and nothing for each row.
 """
 
+import json
+import re
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 
 from indexer.errors import DamagedShardError, ShardError, TdfsError, reason, stale
+from indexer.formats.base import Scan
 from indexer.formats.columnar.leaves import Leaf, leaves_of
-from indexer.schema import Integers
+from indexer.limits import MAX_SHARD_ROWS
+from indexer.schema import Field, Kind
 from indexer.storage.extents import ShardStream
+from indexer.storage.locations import is_http
 from indexer.storage.stream import Stream, StreamFile
 
 # Numbers and offsets are taken to be this large when decoded, however few bytes store them.
 DECODED_ITEM_BYTES = 8
 
+_FILES_ELSEWHERE = "images or sounds that are not in their shard, and are given as paths"
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
 
 class LeafSummary(NamedTuple):
-    """What a file says of a leaf in all its groups."""
+    """What a file's metadata says of a leaf in all its groups."""
 
     count: int | None  # of the rows that are not null, if that is certain
     decoded_bytes: int  # an estimate
     is_in_place: bool  # whether its values are read where they lie
-
-
-class Summary(NamedTuple):
-    """What a file says of itself."""
-
-    group_rows: list[int]
-    leaves: list[LeafSummary]
     files_elsewhere: int  # at least so many have a path and no bytes
-    oddities: Counter[str]
-    arrays: dict[str, Integers]  # that it wants back when it is opened again
 
 
 class Source(ABC):
     """An open Parquet or Arrow file. Several threads may read from it at once."""
 
-    locates_by_group: bool  # whether finding a group's large values means reading them all
     held_bytes: int  # about how much memory it takes
 
     def __init__(self, stream: ShardStream, schema: Any) -> None:
         self.stream, self.leaves = stream, leaves_of(schema)
 
     @abstractmethod
-    def summary(self) -> Summary:
-        """From metadata alone."""
+    def summary(self) -> tuple[list[int], list[LeafSummary]]:
+        """The rows of each group, and each leaf, from metadata alone."""
 
     @abstractmethod
     def read(
@@ -61,8 +63,38 @@ class Source(ABC):
         `group_rows` has the numbers of the groups, and the rows that the index says each has.
         """
 
+    def scan(self) -> Scan:
+        """Its fields are the leaves, as in the array `leaves`, and then the partitions."""
+        (group_rows, summaries), shard = self.summary(), self.stream.name
+        if min(group_rows, default=0) < 0:
+            raise DamagedShardError("a group has a negative number of rows", shard=shard)
+        starts = list(accumulate(group_rows, initial=0))
+        if (rows := starts[-1]) > MAX_SHARD_ROWS:
+            raise ShardError(f"more rows than the limit of {MAX_SHARD_ROWS:,}", shard=shard)
+        scan = Scan(rows)
+        for leaf, (count, _, _, elsewhere) in zip(self.leaves, summaries, strict=True):
+            # A dictionary may itself hold nulls, and older writers did not count those of its rows.
+            is_counted = 0 <= (count or 0) <= rows and not pa.types.is_dictionary(leaf.type)
+            scan.fields[leaf.field] = count if is_counted else None
+            if leaf.classes:
+                scan.classes[leaf.field.name] = leaf.classes
+            if elsewhere > 0:
+                scan.oddities[_FILES_ELSEWHERE] += elsewhere
+        taken = {field.name[0] for field in scan.fields}
+        partitions = {name: value for name, value in _partitions(shard) if name not in taken}
+        for name, value in partitions.items():
+            kind = (Kind.TEXT, "") if isinstance(value, str) else (Kind.NUMBERS, "int64")
+            scan.fields[Field((name,), *kind)] = rows
+        leaves = [(found.decoded_bytes // max(1, rows), found.is_in_place) for found in summaries]
+        scan.arrays = {
+            "starts": np.array(starts, np.int32),
+            "leaves": np.array(leaves, np.int64),
+            "partitions": np.frombuffer(json.dumps(list(partitions.values())).encode(), np.uint8),
+        }
+        return scan
+
     def decode_all(self) -> None:
-        group_rows = dict(enumerate(self.summary().group_rows))
+        group_rows = dict(enumerate(self.summary()[0]))
         for _arrays in self.read(self.leaves, [False] * len(self.leaves), group_rows):
             pass
 
@@ -108,3 +140,16 @@ def named_errors(stream: Stream, label: str) -> Iterator[None]:
 
 def not_as_indexed(stream: Stream, what: str) -> TdfsError:
     return stale(stream.name, f"its {what} are no longer those that were indexed")
+
+
+def _partitions(location: str) -> Iterator[tuple[str, int | str]]:
+    """Columns that a writer has moved out of its files and into folders such as `label=3/`."""
+    found: dict[str, str] = {}
+    for folder in reversed(location.split("/")[:-1]):
+        name, equals, value = (unquote(folder) if is_http(location) else folder).partition("=")
+        if not (name and equals):
+            break
+        found.setdefault(unquote(name), unquote(value))
+    for name, value in reversed(found.items()):
+        if value != _NULL_PARTITION:
+            yield name, int(value) if _INTEGER.fullmatch(value) else value
