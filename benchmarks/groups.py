@@ -45,6 +45,7 @@ TIMED = {
         growth.grow,
         tfrecords.tfrecord,
         rows.text,
+        rows.sparse,
         rows.parquet,  # last, since Lance does not survive a fork
     )
 }

@@ -1,8 +1,8 @@
-"""Shuffled batches of 64 rows of Parquet, as bytes."""
+"""Shuffled batches of 64 rows: of images and of text in Parquet, and of sparse numbers."""
 
 import io
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +14,14 @@ from PIL import Image
 import tdfs
 from benchmarks.harness import Measure, Peer, Row, Rows, require_equal
 from benchmarks.reading import epoch
+from benchmarks.results import Cost
 from benchmarks.workloads import Workloads, shuffled_batches
 
 BATCH = 64
 _SHARDS = 4
 _GROUP_ROWS = 100  # as on the Hub, and kinder to pyarrow than its own default
 _PYARROW_BATCHES = 2
+_FEATURES = 20
 
 
 def jpegs(workloads: Workloads) -> list[bytes]:
@@ -135,13 +137,86 @@ def text(workloads: Workloads) -> Rows:
     work = "Short text rows in zstd Parquet, second epoch, samples"
     peers = [Peer("`datasets`", arrow_copy)]
     yield Row(work, epoch(dataset.__getitem__, batches), peers, BATCH * len(batches))
+    yield _index_size(shards)
+    yield _first_remote_row(workloads, count)
 
 
-def _write_sentences(folder: Path, count: int) -> None:
+def _index_size(shards: list[Path]) -> Row:
+    def kilobytes(*files: Path) -> Cost:
+        return {"Size, KB": sum(file.stat().st_size for file in files) / 1000}
+
+    peer = Peer("the Parquet files", lambda: partial(kilobytes, *shards), "floors")
+    index = partial(kilobytes, tdfs.build_index(shards).path)
+    return Row("The index of those text rows", index, [peer], pairs=1)
+
+
+def _first_remote_row(workloads: Workloads, count: int) -> Row:
+    from tests.support.servers import FileServer
+
+    write = partial(_write_sentences, count=count, shards=1)
+    (shard,) = workloads.made(f"sentences-{count}-1", write)
+
+    def fetched() -> Cost:
+        with FileServer(shard.parent) as server:  # on a new port, of which the cache knows nothing
+            tdfs.build_index(f"{server.url}/{shard.name}").read([count // 2])
+            return {"Fetched, KB": sum(get.size for get in server.take_gets()) / 1000}
+
+    def whole() -> Cost:
+        return {"Fetched, KB": shard.stat().st_size / 1000}
+
+    peer = Peer("the whole file", lambda: whole, "floors")
+    return Row("Indexing those rows over HTTP, and reading one", fetched, [peer], pairs=1)
+
+
+def _write_sentences(folder: Path, count: int, shards: int = _SHARDS) -> None:
     generator = random.Random(0)
     words = ["".join(generator.choices("etaoinshrdlu", k=2 + n % 7)) for n in range(5000)]
-    for shard in range(_SHARDS):
-        rows = range(count // _SHARDS)
+    for shard in range(shards):
+        rows = range(count // shards)
         text = [" ".join(generator.choices(words, k=generator.randrange(5, 60))) for _ in rows]
         table = pa.table({"text": text, "label": [row % 5 for row in rows]})
         pq.write_table(table, folder / f"shard-{shard}.parquet", 1000, compression="zstd")
+
+
+def sparse(workloads: Workloads) -> Rows:
+    """Rows that each have `_FEATURES` integers: all the same ones, or some of many."""
+    count = workloads.sized(6400)
+
+    def costs(write: Callable[[Path, int, int], None], names: int) -> Measure:
+        made = f"{write.__name__.removeprefix('_write_')}-{count}-{names}"
+        index = tdfs.build_index(workloads.made(made, lambda to: write(to, count, names)))
+        dataset = tdfs.IndexedShardDataset(index, as_dict=True)
+        require_equal(list(map(int, dataset[count - 1].values())), [count - 1] * _FEATURES, "a row")
+        read = epoch(
+            lambda batch: list(dataset.__getitems__(batch)), shuffled_batches(count, BATCH)
+        )
+        return lambda: {
+            "An epoch, ms": 1000 * read(),
+            "Index, KB": index.path.stat().st_size / 1000,
+        }
+
+    for work, write, names in (
+        ("Parquet with scattered nulls, 20 of 30 columns", _write_nulls, 30),
+        ("Sparse Examples, 20 of 200 features", _write_examples, 200),
+    ):
+        peer = Peer("tdfs on dense rows", partial(costs, write, _FEATURES), "floors")
+        yield Row(work, costs(write, names), [peer])
+
+
+def _chosen(count: int, names: int) -> np.ndarray:
+    """For each row, whether it has each name."""
+    return np.random.default_rng(0).random((count, names)).argsort() < _FEATURES
+
+
+def _write_nulls(folder: Path, count: int, names: int) -> None:
+    columns = enumerate(_chosen(count, names).T)
+    table = {f"f{name}": pa.array(np.arange(count), mask=~has) for name, has in columns}
+    pq.write_table(pa.table(table), folder / "shard.parquet")
+
+
+def _write_examples(folder: Path, count: int, names: int) -> None:
+    from tests.support.tfrecords import example, write_records
+
+    rows = enumerate(_chosen(count, names))
+    features = ({f"f{name}": [row] for name in np.flatnonzero(has)} for row, has in rows)
+    write_records(folder / "shard.tfrecord", map(example, features))

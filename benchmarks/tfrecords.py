@@ -1,7 +1,6 @@
-"""Shuffled batches of 64 records from TFRecord: images as bytes, and small Examples."""
+"""Shuffled batches of 64 records from TFRecord: images as bytes."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,6 @@ from benchmarks.rows import BATCH, jpegs
 from benchmarks.workloads import Workloads, shuffled_batches
 
 _FEW_SHARDS, _MANY_SHARDS = 4, 256
-_FEATURES, _SPARSE_NAMES = 20, 200
 
 
 def _write_tfrecords(folder: Path, workloads: Workloads, shards: int) -> None:
@@ -31,15 +29,6 @@ def _write_tars(folder: Path, workloads: Workloads, shards: int) -> None:
         with tdfs.ShardWriter(folder / f"shard-{shard:03}.tar") as writer:
             for row in rows.tolist():
                 writer.write({"__key__": f"{row:09}", "jpg": images[row], "cls": row % 1000})
-
-
-def _write_examples(folder: Path, count: int, names: int) -> None:
-    """Each has `_FEATURES` integers, under some of the names."""
-    from tests.support.tfrecords import example, write_records
-
-    choose = partial(np.random.default_rng(0).choice, names, _FEATURES, replace=False)
-    features = ({f"f{name}": [row] for name in choose()} for row in range(count))
-    write_records(folder / "shard.tfrecord", map(example, features))
 
 
 def _images(workloads: Workloads, shards: int, work: str) -> Row:
@@ -62,25 +51,6 @@ def _images(workloads: Workloads, shards: int, work: str) -> Row:
     return Row(work, epoch(index.read, batches), [Peer("tdfs on tars", in_tars)], len(index))
 
 
-def _sparse_examples(workloads: Workloads) -> Row:
-    count = workloads.sized(6400)
-
-    def with_names(names: int) -> Measure:
-        write = partial(_write_examples, count=count, names=names)
-        shards = workloads.made(f"examples-{count}-{names}", write)
-        dataset = tdfs.IndexedShardDataset(shards, as_dict=True)
-        require_equal(list(map(int, dataset[count - 1].values())), [count - 1] * _FEATURES, "a row")
-        return epoch(
-            lambda batch: list(dataset.__getitems__(batch)), shuffled_batches(count, BATCH)
-        )
-
-    peer = Peer("tdfs on dense Examples", partial(with_names, _FEATURES))
-    return Row(
-        "Sparse Examples, 20 of 200 features, samples", with_names(_SPARSE_NAMES), [peer], count
-    )
-
-
 def tfrecord(workloads: Workloads) -> Rows:
     yield _images(workloads, _FEW_SHARDS, "80 KB JPEGs in TFRecord, samples")
     yield _images(workloads, _MANY_SHARDS, "80 KB JPEGs in 256 TFRecord shards, samples")
-    yield _sparse_examples(workloads)
