@@ -13,7 +13,6 @@ from .database.spill import SortedEntries
 from .database.upgrade import open_catalog
 from .decoders.base import DecodeOptions, Decoder, PickleNeededError
 from .decoders.dtypes import ITEM_SIZES, numpy_dtype
-from .decoders.features import is_feature
 from .decoders.files import ADDED_FILES, LEAF_SUFFIX
 from .decoders.lfs import real_failure
 from .decoders.mds_columns import ArrayHeader
@@ -205,7 +204,6 @@ __all__ = [
     "import_extra",
     "in_turn",
     "inflating",
-    "is_feature",
     "is_local",
     "kernel_mounts",
     "key_error",

@@ -38,14 +38,12 @@ class Kind:
     STACK = "stack"  # no value: a lazy stack along dimension `shape[0]`
 
     MDS = "mds"  # an MDS column; `dtype` holds its MDS encoding
-    CELL = "cell"  # a value in a row of Parquet, Arrow or TFRecord; `dtype` holds its kind
     NESTED = "nested"  # a nested tensor; `shape` is the rank, then each component's shape
     JSON = "json"  # a non-tensor value; `shape` is the batch dimensions it is stacked along
     PICKLE = "pickle"  # the same, pickled
     PICKLED_DATA = "pickled-data"  # a pickled dict with the value under "data"
     PICKLED_ROWS = "pickled-rows"  # a pickled list with one value per row of the shard
     LOST = "lost"  # a value that cannot be recovered; `dtype` says why
-    CLASSES = "classes"  # no bytes, and in no sample: `dim_names` are what a label's numbers mean
 
 
 _IN_TENSORDICTS = frozenset(

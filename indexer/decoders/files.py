@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from indexer.content import Content, InMemory
-from indexer.decoders import cells, mds_columns, preview
+from indexer.decoders import mds_columns, preview
 from indexer.decoders.dtypes import ITEM_SIZES, npy_header, numpy_dtype, to_array
 from indexer.decoders.values import Shape
 from indexer.schema import Field
@@ -90,28 +90,3 @@ def of_mds_array(field: Field, stored: Content) -> Files:
     if field.dtype in mds_columns.SCALARS:
         return {".txt": _Text(f"{np.frombuffer(head, dtype)[0]!s}\n")}
     return {".npy": _Npy(stored, dtype.name, shape, skip=length)}
-
-
-def of_cell_numbers(field: Field, stored: Content) -> Files:
-    if field.shape:
-        return {".npy": _Npy(stored, field.dtype, cells.shape_of(field, stored.size))}
-    return {".txt": _Text(f"{cells.read_numbers(field, stored.read(0, stored.size))[()]!s}\n")}
-
-
-def of_cell_images(_: Field, stored: Content) -> Files:
-    return {f".{n}.{ending}": file for n, (ending, file) in enumerate(cells.image_files(stored))}
-
-
-def of_cell_scalar(field: Field, stored: Content) -> Files:
-    try:
-        return {".txt": _Text(f"{cells.scalar_reader(field.dtype)(stored.read(0, stored.size))}\n")}
-    except (ValueError, OverflowError):  # such as a date that Python has no room for
-        return {".bin": stored}
-
-
-def of_cell_value(_: Field, stored: Content) -> Files:
-    try:
-        value = cells.read_value(stored.read(0, stored.size))
-    except (ValueError, OverflowError):
-        return {".bin": stored}
-    return {".json": _Text(json.dumps(value, ensure_ascii=False, default=str))}

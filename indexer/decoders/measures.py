@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from indexer.content import Content, peek
-from indexer.decoders import cells, mds_columns, serial, sounds
+from indexer.decoders import mds_columns, serial, sounds
 from indexer.schema import Field
 
 Measure: TypeAlias = Callable[[Field, Content], float]
@@ -39,8 +39,5 @@ OF_SOUND: Measures = {"duration": lambda _, content: sounds.duration(content)}
 OF_BYTES: Measures = {**OF_IMAGE, **OF_SOUND}  # which may be either
 OF_NPY: Measures = {"length": lambda _, content: _first(serial.npy_shape(content))}
 OF_MDS_ARRAY: Measures = {"length": _mds_array_length}
-OF_CELL_NUMBERS: Measures = {
-    "length": lambda field, content: _first(cells.shape_of(field, content.size))
-}
 OF_TENSOR: Measures = {"length": lambda field, _: _first(field.shape)}
 OF_NESTED: Measures = {"length": lambda field, _: len(field.shape[1:]) // field.shape[0]}

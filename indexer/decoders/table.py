@@ -1,8 +1,8 @@
 """The table of codecs. A new kind of value is one entry in it.
 
-An archive's member is looked up by its extension, an MDS column by its encoding, a cell by its
-kind, and anything else by its `Encoding`, unless a user asks for a decoder by name.
-The entries for files are in `file_codecs.py`, and those for cells in `cell_codecs.py`.
+An archive's member is looked up by its extension, an MDS column by its encoding,
+and anything else by its `Encoding`, unless a user asks for a decoder by name.
+The entries for files are in `file_codecs.py`.
 """
 
 import json
@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from indexer.decoders import features, files, mds_columns, measures, serial, sounds
-from indexer.decoders.cell_codecs import cell_codec
+from indexer.decoders import files, mds_columns, measures, serial, sounds
 from indexer.decoders.codec import (
     OTHER_COLUMN,
     Codec,
@@ -173,7 +172,6 @@ _BY_ENCODING = {
     Kind.NODE: _no_bytes(lambda field: Branch({}, field.shape, field.dim_names)),
     Kind.STACK: _no_bytes(lambda field: Stack([], field.shape[0], field.dim_names[0])),
     Kind.LOST: _no_bytes(_refuse_lost),
-    Kind.CLASSES: _no_bytes(lambda field: Opaque(list(field.dim_names))),
 }
 
 
@@ -183,8 +181,6 @@ def codec_of(field: Field) -> Codec:
     if field.kind == Kind.MDS:
         name = "ndarray" if field.dtype.startswith("ndarray:") else field.dtype
         return _MDS_CODECS.get(name, OTHER_COLUMN)
-    if field.kind == Kind.CELL:
-        return cell_codec(field)
     return _BY_ENCODING[field.kind]
 
 
@@ -192,8 +188,7 @@ def extension_of(field: Field) -> str:
     """What says how a file is decoded: the last dotted part, before any `.gz`. Else empty."""
     if field.kind == Kind.FILE:
         return field.name[-1].removesuffix(".gz").rpartition(".")[2]
-    is_file = field.kind == Kind.CELL and field.dtype.startswith(".")
-    return field.dtype[1:] if is_file else ""
+    return ""
 
 
 def is_json(field: Field) -> bool:
@@ -216,8 +211,6 @@ def inflating(field: Field, parse: Parse) -> Parse:
 
 def plain_parser(field: Field) -> Parse | None:
     """From stored bytes to Python and NumPy values, if that needs no pickle, Pillow or torch."""
-    if features.is_feature(field):
-        return partial(features.read, field, features.as_text)
     codec = codec_of(field)
     parse = codec.parser(field, ValueMaker()) if codec.is_plain else None
     return parse and inflating(field, parse)

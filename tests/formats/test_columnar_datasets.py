@@ -141,7 +141,7 @@ def test_lists_of_images(folder, tmp_path, feature):
     write_with_features(folder / "a.parquet", {"pages": [files, [], elsewhere]}, {"pages": feature})
     first, second, third = (sample["pages"] for sample in IndexedShardDataset(folder, as_dict=True))
     assert np.array_equal(first[0].permute(1, 2, 0), PIXELS[0])
-    assert (len(first), second, third) == (2, [], elsewhere)
+    assert (len(first), second, third) == (2, [], ["a.png"])
     assert IndexedShardDataset(folder, decode=False)[0]["pages"] == IMAGES[:2]
     resized = IndexedShardDataset(folder, decode={"pages": ImageDecoder(8)})[0]["pages"]
     assert [image.shape for image in resized] == [(3, 8, 8)] * 2
@@ -224,9 +224,7 @@ def test_an_attached_table_is_no_shard(folder):
     pq.write_table(
         pa.table({"id": ["0002", "0000", "0001"], "score": [3, 1, 2]}), folder / "scores.parquet"
     )
-    with pytest.warns(TdfsWarning, match="different fields for the same keys"):
-        index = build_index(folder, key_field="id")
-    index = index.attach(folder / "scores.parquet", on="id")
+    index = build_index(folder, key_field="id").attach(folder / "scores.parquet", on="id")
     assert (shard_names(index), shard_names(folder)) == (["a.parquet"], ["a.parquet"])
     assert IndexedShardDataset(folder).column("score").tolist() == [1, 2, 3]
     tdfs("verify", folder)

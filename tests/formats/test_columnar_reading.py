@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from torch.utils.data import DataLoader
 
-from tdfs import Index, IndexedShardDataset, ShardError, TdfsError, build_index
+from tdfs import Index, IndexedShardDataset, ShardError, build_index
 from tests.support.servers import FileServer
 from tests.support.shards import overwrite
 from tests.support.tables import (
