@@ -19,7 +19,7 @@ from indexer.building.refresh import Indexer, Report, snapshot_of
 from indexer.building.sources import Source, from_any_folder
 from indexer.building.workers import Progress
 from indexer.database.catalog import Catalog
-from indexer.decoders import stored_bytes
+from indexer.decoders.stored import stored_bytes
 from indexer.errors import ShardError, SourceError, StaleIndexError, TdfsWarning
 from indexer.names import Split, escape_key
 from indexer.options import BuildOptions, field_spec

@@ -116,38 +116,33 @@ class Schema:
         self, fields: Fields | None, renamed: Mapping[FieldName, FieldName] = {}
     ) -> Selection:
         """A name picks a field or a whole subtree, by its stored name or the one in `renamed`."""
-        return select_fields(self.fields, fields, renamed)
-
-
-def select_fields(
-    known: Iterable[Field], fields: Fields | None, renamed: Mapping[FieldName, FieldName] = {}
-) -> Selection:
-    """A name picks a field or a whole subtree, by its stored name or the one in `renamed`."""
-    if fields is None:
-        return None
-    names = {field.name for field in known if field.name}
-    if isinstance(fields, tuple):  # a list of fields if it can be, and otherwise one nested key
-        try:
-            return select_fields(known, list(fields), renamed)
-        except QueryError:
-            if any(fields == name[: len(fields)] for name in {*names, *renamed.values()}):
-                return select_fields(known, [fields], renamed)
-            raise
-    chosen: set[FieldName] = set()
-    for wanted in [fields] if isinstance(fields, str) else fields:
-        forms = (
-            [(wanted,), tuple(wanted.split("/"))] if isinstance(wanted, str) else [tuple(wanted)]
-        )
-        for form in forms:
-            if found := {
-                n for n in names if form in (n[: len(form)], renamed.get(n, n)[: len(form)])
-            }:
-                chosen |= found
-                break
-        else:
-            if wanted != KEY_FIELD:
-                raise _unknown("/".join(forms[0]), {renamed.get(name, name) for name in names})
-    return frozenset(chosen)
+        if fields is None:
+            return None
+        names = {field.name for field in self.fields if field.name}
+        if isinstance(fields, tuple):  # a list of fields if it can be, and otherwise one nested key
+            try:
+                return self.select(list(fields), renamed)
+            except QueryError:
+                if any(fields == name[: len(fields)] for name in {*names, *renamed.values()}):
+                    return self.select([fields], renamed)
+                raise
+        chosen: set[FieldName] = set()
+        for wanted in [fields] if isinstance(fields, str) else fields:
+            forms = (
+                [(wanted,), tuple(wanted.split("/"))]
+                if isinstance(wanted, str)
+                else [tuple(wanted)]
+            )
+            for form in forms:
+                if found := {
+                    n for n in names if form in (n[: len(form)], renamed.get(n, n)[: len(form)])
+                }:
+                    chosen |= found
+                    break
+            else:
+                if wanted != KEY_FIELD:
+                    raise _unknown("/".join(forms[0]), {renamed.get(name, name) for name in names})
+        return frozenset(chosen)
 
 
 def _unknown(wanted: str, names: set[FieldName]) -> QueryError:

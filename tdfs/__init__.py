@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from indexer import (
+    from indexer import Index, build_index
+    from indexer.errors import (
         CheckpointError,
         DecodeError,
-        Index,
         IndexFileError,
         MountError,
         QueryError,
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
         StaleShardError,
         TdfsError,
         TdfsWarning,
-        build_index,
     )
     from tdfs.batches.collate import collate
     from tdfs.dataset.dataset import IndexedShardDataset
@@ -66,11 +65,13 @@ _MODULES = {
     "DatasetView": "tdfs.dataset.view",
     "Episodes": "tdfs.dataset.view",
     "ImageDecoder": "tdfs.decoding.image_decoder",
+    "Index": "indexer",
     "IndexedShardDataset": "tdfs.dataset.dataset",
     "Mount": "tdfs.mounting.mount",
     "ResumableLoader": "tdfs.loading.loader",
     "ShardSampler": "tdfs.loading.sampler",
     "ShardWriter": "tdfs.writing.writer",
+    "build_index": "indexer",
     "collate": "tdfs.batches.collate",
     "make_loader": "tdfs.loading.loader",
     "mix": "tdfs.dataset.foreign",
@@ -82,7 +83,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'tdfs' has no attribute {name!r}")
-        return getattr(importlib.import_module(_MODULES.get(name, "indexer")), name)
+        return getattr(importlib.import_module(_MODULES.get(name, "indexer.errors")), name)
 
 
 def __dir__() -> list[str]:

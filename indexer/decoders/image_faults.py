@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 
-from indexer.decoders.pillow_private import data_offset, decoder_arguments, load_as, set_raw_mode
-
 Reopen: TypeAlias = Callable[[], ImageFile]
 
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}
@@ -168,3 +166,31 @@ _BY_FORMAT: dict[str, Callable[[Any, bytes], PillowFault | None]] = {
     "JPEG2000": _in_jpeg_2000,
     "AVIF": _in_avif,
 }
+
+
+# Every use of Pillow's private parts, which is `Image.tile`. Only the arguments that an image holds
+# for its decoder tell that 16-bit colour is about to be cut to 8 bits, or can prevent it.
+
+
+def decoder_arguments(image: ImageFile) -> tuple[Any, ...]:
+    """Of an image that is not loaded yet. The first is the raw mode; a PPM's second its maximum."""
+    arguments = image.tile[0][3] if image.tile else ""
+    return arguments if isinstance(arguments, tuple) and arguments else (arguments,)
+
+
+def data_offset(image: ImageFile) -> int:
+    """Where the header ends, in the file of an image that is not loaded yet."""
+    return image.tile[0].offset
+
+
+def set_raw_mode(image: ImageFile, raw_mode: str) -> None:
+    image.tile = [
+        tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
+        for tile in image.tile
+    ]
+
+
+def load_as(image: ImageFile, raw_mode: str) -> NDArray[np.uint8]:
+    """The pixels, if the file held them in another raw mode."""
+    set_raw_mode(image, raw_mode)
+    return np.asarray(image)

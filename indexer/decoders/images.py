@@ -2,7 +2,6 @@
 
 import io
 import re
-import struct
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,8 +14,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from indexer.content import Content, ContentFile, peek
 from indexer.decoders.base import DecodeOptions
-from indexer.decoders.image_faults import PillowFault, find_fault
-from indexer.decoders.pillow_private import data_offset, decoder_arguments
+from indexer.decoders.image_faults import PillowFault, data_offset, decoder_arguments, find_fault
 from indexer.schema import Field
 
 Warn: TypeAlias = Callable[[str], None]  # is told what a result leaves out of its file
@@ -101,33 +99,6 @@ class OpenImage:
         return read()
 
 
-def to_pillow(raw: bytes, warn: Warn = lambda _: None) -> Image.Image:
-    return _despite_metadata(_to_pillow, raw, warn)
-
-
-def to_array(raw: bytes, warn: Warn) -> NDArray[Any]:
-    """Three channels first, with the numbers that are stored."""
-    return _despite_metadata(_to_array, raw, warn)
-
-
-def to_stored(raw: bytes, warn: Warn) -> NDArray[Any]:
-    """The image's own channels first, and a palette's numbers in place of its colours."""
-    return _despite_metadata(partial(_to_array, keeps_channels=True), raw, warn)
-
-
-def to_shown(raw: bytes, warn: Warn) -> tuple[Image.Image, NDArray[Any]]:
-    """The image, and pixels like those of `to_array`, but which fill the range of their dtype."""
-    return _despite_metadata(_to_shown, raw, warn)
-
-
-def open_plain_jpeg(raw: bytes, warn: Warn) -> Image.Image | None:
-    """An image that is not loaded yet, if it is a JPEG in colour or grey and not in inks."""
-    if not raw.startswith(_JPEG_SIGNATURE) or (image := _open(raw)).mode not in ("RGB", "L"):
-        return None
-    _warn_of_frames(image, warn)
-    return image
-
-
 def size_of(content: Content) -> tuple[int, int]:
     """Width and height, from the header alone."""
     head = peek(content, 0, 33)
@@ -149,32 +120,6 @@ def _webp_size(head: bytes) -> tuple[int, int] | None:
     if head[12:16] == b"VP8L" and head[20] == 0x2F:
         return bits(168, 14) + 1, bits(182, 14) + 1
     return (bits(192, 24) + 1, bits(216, 24) + 1) if head[12:16] == b"VP8X" else None
-
-
-def _to_pillow(raw: bytes, warn: Warn) -> Image.Image:
-    image = _open(raw)
-    fault = find_fault(image, raw)
-    if fault and not fault.is_rescaling:
-        raise ValueError(f"Pillow {fault.effect}")
-    left_out = _left_out_by_pillow(image, raw)
-    image.load()
-    if fault:
-        warn(f"Pillow {fault.effect}")
-    if left_out:
-        warn(left_out)
-    return image
-
-
-def _to_array(raw: bytes, warn: Warn, keeps_channels: bool = False) -> NDArray[Any]:
-    image = _open(raw)
-    return _exact_array(image, find_fault(image, raw), raw, warn, keeps_channels)
-
-
-def _to_shown(raw: bytes, warn: Warn) -> tuple[Image.Image, NDArray[Any]]:
-    image = _open(raw)
-    fault = find_fault(image, raw)
-    pixels = _exact_array(image, fault, raw, warn)  # in any case, for its errors and warnings
-    return image, _array_by_pillow(image, warn) if fault and fault.is_rescaling else pixels
 
 
 def _exact_array(
@@ -275,16 +220,6 @@ def _lacks_its_end(image_format: str, raw: bytes) -> bool:
     return image_format == "PNG" and raw.rfind(b"IEND") < 0
 
 
-def _despite_metadata(read: Callable[[bytes, Warn], _Result], raw: bytes, warn: Warn) -> _Result:
-    """Pillow refuses a PNG whose colour profile or text is over 1 MiB. The pixels need neither."""
-    try:
-        return read(raw, warn)
-    except ValueError:
-        if not raw.startswith(_PNG_SIGNATURE):
-            raise
-    return read(_without_metadata(raw), warn)
-
-
 def _without_metadata(raw: bytes) -> bytes:
     chunks, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
     while start < len(raw):
@@ -293,26 +228,6 @@ def _without_metadata(raw: bytes) -> bytes:
             chunks.append(raw[start:end])
         start = end
     return b"".join(chunks)
-
-
-def mds_array(raw: bytes, warn: Warn) -> NDArray[Any]:
-    image = from_mds_pixels(raw)
-    if image.mode == "P":
-        warn("MDS's `pil` encoding does not save palettes, so colour numbers are given as grey")
-        return _three_channels(np.asarray(image), warn)
-    return pixels_of(image, warn)
-
-
-def mds_stored(raw: bytes) -> NDArray[Any]:
-    return _own_channels(from_mds_pixels(raw))
-
-
-def from_mds_pixels(raw: bytes) -> Image.Image:
-    width, height, mode_length = struct.unpack_from("<III", raw)
-    mode, pixels = raw[12 : 12 + mode_length].decode(), raw[12 + mode_length :]
-    if width * height > 8 * len(pixels):
-        raise ValueError(f"{len(pixels)} bytes are too few for {width} x {height} pixels")
-    return Image.frombytes(mode, (width, height), pixels)
 
 
 def _open(raw: bytes) -> ImageFile.ImageFile:

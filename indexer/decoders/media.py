@@ -83,12 +83,12 @@ class AudioFile(Decoder):
         import_extra("soundfile", "audio")
 
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
-        from indexer.decoders.sounds import read_audio
+        from indexer.decoders.audio import read_audio
 
         return read_audio(value)
 
     def measure(self, name: str, stored: Content, field: Field) -> float:
-        from indexer.decoders.sounds import duration
+        from indexer.decoders.audio import duration
 
         return duration(stored)
 

@@ -4,12 +4,13 @@ Each line is padded with spaces to the length it would have with the widest valu
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from indexer.content import Content
 from indexer.decoders.dtypes import ITEM_SIZES, numpy_dtype, to_array
 
 _MOST_VALUES = 128
@@ -25,8 +26,23 @@ class _Line(NamedTuple):
     after: str
 
 
+class Preview:
+    """Raw values as text, of which none is read until the text is."""
+
+    def __init__(self, source: Content, dtype: str, shape: tuple[int, ...]) -> None:
+        self.size = _size(dtype, shape)
+        self._source, self._dtype, self._shape = source, dtype, shape
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._content[offset : offset + size]
+
+    @cached_property
+    def _content(self) -> bytes:
+        return render(self._dtype, self._shape, self._source.read)
+
+
 @lru_cache(1024)
-def size(dtype: str, shape: tuple[int, ...]) -> int:
+def _size(dtype: str, shape: tuple[int, ...]) -> int:
     return len(render(dtype, shape, lambda _, length: bytes(length)))
 
 

@@ -8,8 +8,7 @@ from itertools import islice
 
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
-from indexer.decoders import describe, serial
-from indexer.decoders.values import Parse
+from indexer.decoders.stored import describe
 from indexer.formats.grouping import INNER_ENDINGS
 from indexer.reading.columns import column_advice
 from indexer.records import Layout
@@ -106,10 +105,6 @@ def _summarise_fields(catalog: Catalog) -> list[FieldSummary]:
         shape = _common_shape([shape for shape in shapes if shape is not None])
         summaries.append(FieldSummary(name, dtype, shape, samples))
     return summaries
-
-
-def gives_text(parse: Parse) -> bool:
-    return parse in (serial.read_text, serial.read_utf8)
 
 
 def _common_shape(shapes: list[tuple[int, ...]]) -> list[int | None] | None:

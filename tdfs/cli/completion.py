@@ -30,7 +30,8 @@ def folders(ctx: click.Context, param: click.Parameter, typed: str) -> list["Com
 
 def tree_paths(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     """Paths in the tree of the command's SOURCE, if that is local and has been indexed."""
-    from indexer import Indexer, TdfsError
+    from indexer import Indexer
+    from indexer.errors import TdfsError
     from tdfs.mounting.nodes import Directory, as_directory
     from tdfs.mounting.tree import Tree
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from indexer import TdfsError, reason
+from indexer.errors import TdfsError, reason
 from tdfs.cli.terminal import emit
 
 _TDFS = [sys.executable, "-P", "-m", "tdfs"]

@@ -66,7 +66,7 @@ def stats(source: str, names: Sequence[str], as_json: bool, root: str | None) ->
 
 def _dataset(index: "Index", names: Sequence[str]) -> "IndexedShardDataset":
     """A named field that would stay bytes gets the decoder for its extension, or for images."""
-    from indexer.decoders import decoder_for, named_decoders
+    from indexer.decoders.registry import decoder_for, named_decoders
     from tdfs.dataset.dataset import IndexedShardDataset
     from tdfs.decoding.image_decoder import ImageDecoder
 

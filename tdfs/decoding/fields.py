@@ -19,9 +19,10 @@ from indexer import (
     Kind,
     Snapshot,
 )
-from indexer.decoders import StoredValue, decoder_for
 from indexer.decoders.base import PickleNeededError
 from indexer.decoders.lfs import real_failure
+from indexer.decoders.registry import decoder_for
+from indexer.decoders.stored import StoredValue
 from indexer.errors import DecodeError, QueryError, ShardError, TdfsError, reason
 from tdfs.decoding.image_decoder import ImageBatch, is_random
 from tdfs.decoding.nesting import check_distinct, nested_names

@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
-from indexer import Field, Kind, TdfsWarning
-from indexer.decoders import DecodeOptions
+from indexer import Field, Kind
+from indexer.decoders.base import DecodeOptions
 from indexer.decoders.images import OpenImage
+from indexer.errors import TdfsWarning
 from tdfs.arguments import plain, positive, proportion
 from tdfs.decoding.crops import Bounds, Box, Size, Stretch, centred_box, random_box, reduction
 from tdfs.decoding.pictures import Orientation, Picture, picture_of

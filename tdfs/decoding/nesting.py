@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from indexer import Field, FieldName, Kind, QueryError
+from indexer import Field, FieldName, Kind
+from indexer.errors import QueryError
 
 
 def nested_names(fields: Iterable[Field]) -> dict[FieldName, FieldName]:

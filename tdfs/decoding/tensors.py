@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from indexer import Field, FieldName
-from indexer.decoders import DecodeOptions
+from indexer.decoders.base import DecodeOptions
 from indexer.errors import TdfsWarning
 
 _TORCH_TYPECODES = "?bBhHiIlLqQefdFD"  # of the NumPy dtypes that torch has too

@@ -12,8 +12,8 @@ import numpy as np
 
 from indexer import Field, FieldName, Integers, Kind, Snapshot
 from indexer.building.workers import ProcessPool
-from indexer.decoders import decoder_for, named_decoders
 from indexer.decoders.base import PickleNeededError
+from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.errors import ShardError, TdfsError, reason
 from indexer.extras import MissingExtraError
 from tdfs.decoding.fields import Decode, Decoding

@@ -124,10 +124,8 @@ def test_images(kind, mode, decoded):
 def test_first_image_of_a_process(kind):
     """Pillow knows a format only once its plugin is loaded, as writing has done in this one."""
     data = image_bytes(Image.fromarray(RGB), kind)
-    code = (
-        f"from indexer.decoders.images import to_pillow; print(to_pillow({data!r}).format, end='')"
-    )
-    assert run(sys.executable, "-c", code).stdout == kind.upper().encode()
+    code = f"import tdfs; print(*tdfs.ImageDecoder()({data!r}).shape[1:], end='')"
+    assert run(sys.executable, "-c", code).stdout.decode().split() == list(map(str, RGB.shape[:2]))
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,25 @@ import tifffile
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from indexer.decoders import images
 from tdfs import DecodeError, ImageDecoder, IndexedShardDataset, TdfsWarning
 from tdfs.decoding.crops import random_box
+from tests.support.decoding import decode_image
 from tests.support.photos import distance, photo, ruler, saved
 from tests.support.shards import one_mds_value, write_tar
 from tests.support.tools import FIXTURES
 
+MODES = {
+    "PNG": "1 L LA P RGB RGBA",
+    "JPEG": "L RGB CMYK",
+    "TIFF": "1 L LA P RGB RGBA CMYK I F YCbCr",
+    "PPM": "1 L RGB",
+    "BMP": "1 L P RGB",
+    "WEBP": "RGB RGBA",
+    "JPEG2000": "L RGB RGBA",
+    "GIF": "L P",
+    "AVIF": "RGB RGBA",
+    "MPO": "RGB",
+}
 JPEG_KINDS = [
     {"quality": 75},
     {"quality": 95, "subsampling": 0},
@@ -142,8 +154,7 @@ def test_half_are_flipped():
 @pytest.mark.filterwarnings("ignore::tdfs.TdfsWarning")
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [(kind, mode) for kind, modes in images._MODES.items() for mode in modes if mode != "I;16"]
-    + [("AVIF", "RGB"), ("AVIF", "RGBA"), ("TIFF", "YCbCr"), ("MPO", "RGB")],
+    [(kind, mode) for kind, modes in MODES.items() for mode in modes.split()],
 )
 def test_every_format_and_mode(kind, mode):
     raw = saved(photo(90, 70, 1, 250, 150).convert(mode), kind)
@@ -238,7 +249,7 @@ def test_a_damaged_jpeg_fails_exactly_when_it_does_by_default(options, monkeypat
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100_000)
     outcomes = []
     for raw in damaged(saved(photo(72, 96, 1, 250, 150), **options), random.Random(0), 300):
-        outcomes.append(outcome(lambda raw: images.to_array(raw, print), raw))
+        outcomes.append(outcome(decode_image, raw))
         for decoder in (ImageDecoder(12), ImageDecoder((2, 36), crop="center")):
             assert outcome(decoder, raw) == outcomes[-1]
     assert 20 < outcomes.count(None) < len(outcomes) - 20
@@ -247,7 +258,7 @@ def test_a_damaged_jpeg_fails_exactly_when_it_does_by_default(options, monkeypat
 @pytest.mark.parametrize("path", sorted((FIXTURES / "images").iterdir()), ids=lambda p: p.name)
 def test_rare_depths_are_read_or_refused_as_by_default(path):
     raw = path.read_bytes()
-    assert outcome(ImageDecoder(4), raw) == outcome(lambda raw: images.to_array(raw, print), raw)
+    assert outcome(ImageDecoder(4), raw) == outcome(decode_image, raw)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import pytest
 import tifffile
 from PIL import Image, ImageFile, PngImagePlugin
 
-from indexer.decoders import images
 from tdfs import DecodeError, IndexedShardDataset, TdfsWarning
-from tests.support.shards import write_tar
+from tests.support.decoding import decode_image
+from tests.support.shards import one_mds_value, write_tar
 from tests.support.tools import FIXTURES
 
 RANDOM = np.random.default_rng(0)
@@ -22,8 +22,8 @@ RGB = RANDOM.integers(0, 256, (20, 24, 3), dtype=np.uint8)
 
 def decode(raw):
     """Channels last, and what was warned of."""
-    warned = []
-    return images.to_array(raw, warned.append).transpose(1, 2, 0), warned
+    pixels, warned = decode_image(raw)
+    return pixels.transpose(1, 2, 0), warned
 
 
 def as_rgb(array):
@@ -208,7 +208,7 @@ def test_large_metadata_does_not_stop_a_png():
         plain[:-12] + late + plain[-12:],
     ):
         assert np.array_equal(decode(raw)[0], RGB)
-        assert np.array_equal(images.to_pillow(raw), RGB)
+        assert np.array_equal(decode_image(raw, "pil")[0], RGB)
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "png", "webp", "avif", "tiff"])
@@ -220,10 +220,10 @@ def test_only_a_tiff_is_turned_by_its_orientation(kind):
     assert np.array_equal(decode(saved(RGB, kind, exif=exif))[0], expected)
 
 
-def test_an_mds_image_that_lost_its_palette_gives_its_numbers():
-    warned = []
-    pixels = images.mds_array(struct.pack("<III", 2, 1, 1) + b"P\x03\x07", warned.append)
-    assert (pixels.tolist(), len(warned)) == ([[[3, 7]]] * 3, 1)
+def test_an_mds_image_that_lost_its_palette_gives_its_numbers(tmp_path):
+    one_mds_value(tmp_path, "pil", struct.pack("<III", 2, 1, 1) + b"P\x03\x07")
+    with pytest.warns(TdfsWarning, match="palette"):
+        assert IndexedShardDataset(tmp_path)[0]["x"].tolist() == [[[3, 7]]] * 3
 
 
 def test_a_dataset_warns_once_and_names_the_field(tmp_path):

@@ -13,10 +13,10 @@ from PIL import Image
 from tensordict import TensorDict
 
 from indexer.content import InMemory
-from indexer.decoders import codec_of
+from indexer.decoders.stored import StoredValue
 from indexer.schema import Field, Kind
 from tdfs import IndexedShardDataset, QueryError, RemoteError, TdfsWarning, build_index
-from tests.support.shards import write_tar, write_zip
+from tests.support.shards import one_mds_value, write_tar, write_zip
 from tests.support.tools import bytes_read
 
 
@@ -80,9 +80,9 @@ def test_tensordict_fields(tmp_path):
         ("ndarray:uint8", bytes([2 << 2, 3, 2]) + bytes(6), "length", 3),
     ],
 )
-def test_mds_columns(encoding, raw, name, expected):
-    field = Field(("x",), Kind.MDS, encoding)
-    assert codec_of(field).measures[name](field, InMemory(raw)) == expected
+def test_mds_columns(tmp_path, encoding, raw, name, expected):
+    one_mds_value(tmp_path, encoding, raw)
+    assert columns(build_index(tmp_path, columns={"m": f"x.{name}"}), "m") == [[expected]]
 
 
 def test_only_headers_are_read(tmp_path):
@@ -122,9 +122,8 @@ def test_a_failed_read_is_not_taken_for_damage(raw, name):
                 raise RemoteError("down")
             return super().read(offset, size)
 
-    field = Field(("bin",), Kind.FILE)
     with pytest.raises(RemoteError):
-        codec_of(field).measures[name](field, Failing(raw))
+        StoredValue(Field(("bin",), Kind.FILE), Failing(raw)).measure(name)
 
 
 def test_a_wrong_measure_is_answered_with_the_right_ones(tmp_path):

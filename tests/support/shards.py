@@ -124,11 +124,14 @@ CHANGES = {
 def one_mds_value(folder, encoding, raw):
     """An MDS dataset of one sample, whose column `x` holds these bytes."""
     sample = len(raw).to_bytes(4, "little") + raw
-    shard = struct.pack("<III", 1, 12, 12 + len(sample)) + sample
+    columns = {"column_names": ["x"], "column_encodings": [encoding], "column_sizes": [None]}
+    header = json.dumps(columns).encode()
+    start = 12 + len(header)
+    shard = struct.pack("<III", 1, start, start + len(sample)) + header + sample
     folder.mkdir(exist_ok=True)
     (folder / "shard.00000.mds").write_bytes(shard)
     entry = {"format": "mds", "version": 2, "samples": 1, "compression": None, "zip_data": None}
-    entry |= {"column_names": ["x"], "column_encodings": [encoding], "column_sizes": [None]}
+    entry |= columns
     entry["raw_data"] = {"basename": "shard.00000.mds", "bytes": len(shard), "hashes": {}}
     (folder / "index.json").write_text(json.dumps({"version": 2, "shards": [entry]}))
     return folder

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from indexer.decoders import register_decoder
 from indexer.decoders.lfs import is_lfs_pointer
+from indexer.decoders.registry import register_decoder
 from indexer.errors import ShardError, SourceError, StaleShardError, damaged
 from indexer.formats import foreign
 from indexer.formats.base import NotAManifestError, ScanStream, read_side_file

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from indexer.decoders import register_decoder
+from indexer.decoders.registry import register_decoder
 from indexer.errors import ShardError, SourceError
 from indexer.formats.archive import Listing, Unpacked
 from indexer.formats.base import ScanStream, read_side_file

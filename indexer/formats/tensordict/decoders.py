@@ -12,8 +12,8 @@ from indexer.content import Content, InMemory, is_content, read_all
 from indexer.decoders.arrays import NpyFile, Numbers
 from indexer.decoders.base import DecodeOptions, Decoder, Files, Shape, as_json, text_file
 from indexer.decoders.dtypes import ITEM_SIZES
+from indexer.decoders.preview import Preview
 from indexer.errors import ShardError
-from indexer.formats.tensordict.preview import Preview
 from indexer.schema import Field, Kind
 
 # tensordict's own names, which the scanner, the writer and the mount agree on.

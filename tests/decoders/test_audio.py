@@ -11,7 +11,7 @@ import soundfile
 import torch
 
 from indexer.content import InMemory
-from indexer.decoders import sounds
+from indexer.decoders import audio
 from tdfs import DecodeError, IndexedShardDataset, QueryError, TdfsError, build_index
 from tests.support.shards import write_tar
 
@@ -40,16 +40,16 @@ def encoded(kind, frames=NOISE, **options):
 
 
 def read(raw):
-    return sounds.parser()(raw)
+    return audio.read_audio(raw)[0]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "WAV FLOAT", "WAV ULAW", "WAV GSM610", "WAV PCM_U8"])
 def test_a_whole_sound(kind):
     raw = encoded(kind, NOISE[:, 0] if "GSM" in kind else NOISE)
     expected, rate = soundfile.read(io.BytesIO(raw), dtype="float32")
-    assert np.allclose(read(raw).frames, expected, atol=1e-6)
-    assert read(raw).rate == rate == 16000
-    assert sounds.duration(InMemory(raw)) == 3
+    assert np.allclose(read(raw), expected, atol=1e-6)
+    assert audio.read_audio(raw)[1] == rate == 16000
+    assert audio.duration(InMemory(raw)) == 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -79,8 +79,8 @@ def test_an_mp3_with_no_xing_header():
     raw = encoded("MP3", bitrate_mode="CONSTANT", compression_level=0.5)
     bare = raw[raw.index(raw[:2], 100) :]
     assert b"Info" not in bare[:60]
-    frames = read(bare + b"TAG" + bytes(125)).frames
-    assert 48000 <= len(frames) == 16000 * sounds.duration(InMemory(bare)) < 51000
+    frames = read(bare + b"TAG" + bytes(125))
+    assert 48000 <= len(frames) == 16000 * audio.duration(InMemory(bare)) < 51000
     with pytest.raises(ValueError, match="cut short"):
         read(bare[:-50])
 
@@ -88,14 +88,14 @@ def test_an_mp3_with_no_xing_header():
 @pytest.mark.parametrize("size", [0xFFFFFFFF, 0x7FFFF000])
 def test_a_wav_that_was_written_to_a_pipe(size):
     raw = encoded("WAV")
-    assert len(read(raw[:40] + struct.pack("<I", size) + raw[44:]).frames) == 48000
+    assert len(read(raw[:40] + struct.pack("<I", size) + raw[44:])) == 48000
 
 
 def test_a_wav_whose_header_was_never_finished():
     raw = encoded("WAV")
     with pytest.raises(ValueError, match="never finished"):
         read(raw[:4] + struct.pack("<I", 36) + raw[8:40] + bytes(4) + raw[44:])
-    assert read(encoded("WAV", NOISE[:0])).frames.shape == (0, 2)
+    assert read(encoded("WAV", NOISE[:0])).shape == (0, 2)
 
 
 def pcm(values, rate, channels=1):

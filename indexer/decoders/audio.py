@@ -1,34 +1,17 @@
-"""Sound files, read by libsndfile."""
+"""Audio files, read by libsndfile."""
 
-from collections.abc import Callable
-from functools import partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from indexer.content import Content, ContentFile, InMemory, peek
-from indexer.decoders.sound_faults import check_ogg_pages, promised_frames
+from indexer.decoders.audio_faults import check_ogg_pages, promised_frames
 from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 
 _UNKNOWN_FRAMES = (1 << 63) - 1
-
-
-class Sound(NamedTuple):
-    """A recording. A dataset makes two fields of it."""
-
-    frames: NDArray[np.float32]  # [frames] or [frames, channels]
-    rate: int
-
-
-def parser() -> Callable[[bytes], Sound]:
-    return partial(_read, import_extra("soundfile", "audio"))
-
-
-def read_audio(raw: bytes) -> Sound:
-    return parser()(raw)
 
 
 def duration(content: Content) -> float:
@@ -38,8 +21,9 @@ def duration(content: Content) -> float:
         return _length(sound, content) / int(sound.samplerate)
 
 
-def _read(soundfile: ModuleType, raw: bytes) -> Sound:
-    content = InMemory(raw)
+def read_audio(raw: bytes) -> tuple[NDArray[np.float32], int]:
+    """`[frames]` or `[frames, channels]`, and their rate."""
+    soundfile, content = import_extra("soundfile", "audio"), InMemory(raw)
     with ContentFile(content) as file, _open(soundfile, file, content) as sound:
         length = _length(sound, content)
         if sound.format == "OGG":
@@ -53,7 +37,7 @@ def _read(soundfile: ModuleType, raw: bytes) -> Sound:
             raise ValueError(f"the sound is cut short or damaged ({cause})") from None
         if len(frames) < length:
             raise ValueError(f"only {len(frames)} of the sound's {length} frames can be read")
-        return Sound(frames, sound.samplerate)
+        return frames, sound.samplerate
 
 
 def _open(soundfile: ModuleType, file: ContentFile, content: Content) -> Any:

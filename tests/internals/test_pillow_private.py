@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from indexer.decoders.pillow_private import data_offset, decoder_arguments, load_as
+from indexer.decoders.image_faults import data_offset, decoder_arguments, load_as
 
 PIXELS = np.array([[[0x0102, 0x0304, 0x0506], [0xA1A2, 0xA3A4, 0xA5A6]]], ">u2")
 
