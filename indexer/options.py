@@ -63,9 +63,6 @@ class BuildOptions:
         """The earlier ones, but for those that were given."""
         return replace(earlier, **{n: getattr(self, n) for n in self.given}, given=self.given)
 
-    def changed(self, **changes: Any) -> "BuildOptions":
-        return replace(self, **changes)
-
     def in_full(self) -> "BuildOptions":
         """As if each had been given, so that nothing is kept of an earlier index."""
         return replace(self, given=frozenset(one.name for one in fields(self) if one.compare))

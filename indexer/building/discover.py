@@ -10,8 +10,13 @@ from typing import NamedTuple
 from indexer.building import passed_over
 from indexer.building.index_files import FOLDER_INDEXES, is_index_file, open_index
 from indexer.building.passed_over import Reason
-from indexer.building.shard_lists import HUB_FOLDERS, hub_snapshots, wids_shards
-from indexer.building.sources import Exclusion, expand_braces
+from indexer.building.sources import (
+    HUB_FOLDERS,
+    Exclusion,
+    expand_braces,
+    hub_snapshots,
+    wids_shards,
+)
 from indexer.building.split_archives import split_archives
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError

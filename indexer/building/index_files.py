@@ -23,8 +23,7 @@ from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, publi
 from indexer.storage.locks import remove_unless_held
 
 FOLDER_INDEX = "tdfs.sqlite"
-# pyarrow, pandas and Spark take every file in a folder for data, unless its name starts so.
-_HIDDEN_FOLDER_INDEX = "_tdfs.sqlite"
+_HIDDEN_FOLDER_INDEX = "_tdfs.sqlite"  # see `Format.hides_index`
 FOLDER_INDEXES = (FOLDER_INDEX, _HIDDEN_FOLDER_INDEX)
 _KEPT_COPIES = 2
 
@@ -59,7 +58,7 @@ def _is_read_whole(folder: Path) -> bool:
         }
         if any(one and one.priority > Priority.TABLE for one in formats):
             return False
-        found = found or any(one and one.index_name for one in formats)
+        found = found or any(one and one.hides_index for one in formats)
     return found
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from indexer.building.discover import FoundShard
@@ -54,7 +55,7 @@ def merged_options(indexes: list[Catalog]) -> BuildOptions:
     options = [index.options for index in indexes]
     on_error = "skip" if any(own.on_error == "skip" for own in options) else "fail"
     formats = {own.format for own in options}
-    return options[0].changed(on_error=on_error, format="" if len(formats) > 1 else formats.pop())
+    return replace(options[0], on_error=on_error, format="" if len(formats) > 1 else formats.pop())
 
 
 def _ordered_parts(indexes: list[Catalog], labels: list[list[Any]]) -> list[Catalog]:

@@ -134,8 +134,6 @@ def require_last_part(origin: Origin) -> None:
 def _series(paths: Iterable[SourcePath]) -> _Series:
     series: _Series = {}
     for path in paths:
-        if path.name.endswith(".tar"):  # by far the most usual, so spare it the pattern
-            continue
         match = _PART.fullmatch(path.name)
         if match and format_by_name(match[1]) and path.location.endswith(match[2] + match[3]):
             whole = path.location.removesuffix(match[2] + match[3])

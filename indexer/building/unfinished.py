@@ -6,16 +6,15 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from indexer import tables
 from indexer.building.attaching import TableStep
-from indexer.building.plan import Plan
-from indexer.building.reuse import Planned, as_indexed
+from indexer.building.plan import Plan, Planned, as_indexed
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError, StaleShardError, TdfsWarning
 from indexer.formats.base import may_be_cut
+from indexer.formats.registry import format_named
 from indexer.storage.locations import Access, is_local
 from indexer.storage.stream import Origin
 from indexer.units import counted
@@ -71,16 +70,17 @@ def _without_unfinished_shards(
     """Scans the shards that changed lately. Says why each one must wait, by location."""
     ages = {shard: _seconds_since_change(shard.files) for shard in plan.unknown}
     recent = [shard for shard, age in ages.items() if age < _PATIENCE_SECONDS]
+    lenient = replace(plan.options, on_error="skip")
     scans, causes, room = {}, {}, _MOST_HELD_SAMPLES
-    with closing(Workers().scan(recent, plan.options.changed(on_error="skip"), access)) as results:
+    with closing(Workers().scan(recent, lenient, access)) as results:
         for shard, scan in zip(recent, results, strict=True):
             is_fresh = ages[shard] < _PATIENCE_FOR_AN_END_SECONDS
             if scan.row.error is not None:
                 causes[shard.location] = scan.row.error
             elif is_fresh and may_be_cut(scan.row.oddity_counts()):
                 causes[shard.location] = _NO_END
-            elif _is_key_of_a_tensordict(shard.location):
-                causes[shard.location] = "the TensorDict around it has no meta.json yet"
+            elif cause := format_named(scan.row.format).why_unfinished(shard.location):
+                causes[shard.location] = cause
             elif room > 0 and not any(inner.row.error for inner in scan.inner):
                 scans[shard.location] = scan
                 room -= sum(each.row.samples for each in (scan, *scan.inner))
@@ -101,16 +101,6 @@ def _recent_files(step: TableStep) -> list[Origin]:
 
 def _left_for_later(place: str, cause: str) -> str:
     return f"{place}: left for later, as it may still be being written ({cause})"
-
-
-def _is_key_of_a_tensordict(location: str) -> bool:
-    """A nested key's folder looks like a shard until the `meta.json` above it has been copied."""
-    above = Path(location).parent
-    return (
-        os.path.isdir(location)
-        and any(above.glob("*.memmap"))
-        and not (above / "meta.json").exists()
-    )
 
 
 def _why_unfinished(file: Origin, on: str) -> str | None:

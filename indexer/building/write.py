@@ -3,7 +3,8 @@
 import json
 import uuid
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -12,8 +13,7 @@ from indexer.building.attaching import TablesWritten, write_tables
 from indexer.building.columns import indexed_column, near_miss, no_such_field, unknown_columns
 from indexer.building.discover import FoundShard
 from indexer.building.merge import PART_SETTING
-from indexer.building.plan import Plan
-from indexer.building.reuse import EarlierHashes, IndexedShard, plan_steps
+from indexer.building.plan import HASHES_IN_DOUBT, IndexedShard, Plan, plan_steps
 from indexer.building.scan import require_present, scan_shard
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
@@ -82,7 +82,7 @@ def _start(draft: Draft, plan: Plan) -> None:
 def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str | None) -> None:
     unscanned = [shard for shard in plan.unknown if shard.location not in plan.scans]
     scans = workers.scan(unscanned, plan.options, access)
-    earlier = EarlierHashes([] if plan.options.asks_for_hashes else plan.donors)
+    earlier = _EarlierHashes([] if plan.options.asks_for_hashes else plan.donors)
     open_shards = cache(lambda catalog: OpenShards(catalog, root, access))
     has_seen_fields = bool(plan.part_label) or len(plan.unknown) < len(plan.steps)
     with closing(scans):
@@ -106,6 +106,30 @@ def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str 
         fields = draft.fields()
         for name, spec in unknown_columns(plan.options.columns, fields).items():
             raise no_such_field(name, spec, fields)
+
+
+class _EarlierHashes:
+    """Keeps a shard's hashes through a rescan, or a damaged copy would vouch for itself."""
+
+    def __init__(self, donors: Iterable[Catalog]) -> None:
+        self._by_location: dict[str, IndexedShard] = {}
+        for donor in (donor for donor in donors if donor.options.hashes):
+            for shard, row in enumerate(donor.shards()):
+                if not row.error:
+                    self._by_location.setdefault(
+                        donor.location(row), IndexedShard(donor, shard, row)
+                    )
+
+    def kept_in(self, scan: Scanned) -> Scanned:
+        """A shard of the same size and sampled blocks is taken for the same shard."""
+        row, known = scan.row, self._by_location.get(scan.row.location)
+        if not known or (known.row.size, known.row.fingerprint) != (row.size, row.fingerprint):
+            return scan
+        stored = known.catalog.hashes(known.shard)
+        if scan.digests is None or stored in (None, scan.digests):
+            return scan
+        oddities = row.oddity_counts() + Counter([HASHES_IN_DOUBT])
+        return replace(scan, row=row.with_oddities(oddities), digests=stored)
 
 
 def _copy(

@@ -119,7 +119,8 @@ class Format(ABC):
         manifest: The name of a file that says which shards of its folder count. `claim` is then
             asked only about folders that have it, and a source may name it in place of the folder.
         bookkeeping: Finds the locations of caches and logs that tools keep in this format.
-        index_name: For the index of a folder of these files, if other tools mind `tdfs.sqlite`.
+        hides_index: Whether other tools take each file in a folder of these for data, unless its
+            name starts with `_`. The index is then named so.
         options: The keys that it takes from `format_options`.
         has_keys: Whether its scans give keys. If not, a sample is SHARD/ROW, or has a key field.
     """
@@ -128,7 +129,7 @@ class Format(ABC):
     suffixes: tuple[str, ...] = ()
     manifest: str | None = None
     bookkeeping: re.Pattern[str] | None = None
-    index_name: str | None = None
+    hides_index = False
     options: tuple[str, ...] = ()
     has_keys = False
     reads_in_blocks = False  # whether a compressed shard is entered midway where it can be
@@ -165,6 +166,10 @@ class Format(ABC):
     def has_end(self, file: Stream) -> bool:
         """Whether a file also ends as this format does, and so is no part of a split archive."""
         return True
+
+    def why_unfinished(self, location: str) -> str | None:
+        """For a new local shard that scans well: why it may still be being copied, if it may."""
+        return None
 
     # Reading them
 

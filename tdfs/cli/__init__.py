@@ -11,13 +11,16 @@ import click
 from indexer.errors import TdfsError
 from tdfs.cli import (
     attach,
+    cache,
     demo,
     index,
     info,
+    locate,
     ls,
     mount,
     pack,
     show,
+    sql,
     stats,
     verify,
 )
@@ -79,12 +82,12 @@ for _command in (
     show.show,
     show.serve,
     stats.stats,
-    info.locate,
-    info.sql,
+    locate.locate,
+    sql.sql,
     pack.pack,
     verify.verify,
     index.merge,
-    verify.cache,
+    cache.cache,
     demo.demo,
 ):
     app.add_command(_command)

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+import indexer
+from indexer.errors import TdfsError
+
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
@@ -30,15 +33,14 @@ def folders(ctx: click.Context, param: click.Parameter, typed: str) -> list["Com
 
 def tree_paths(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     """Paths in the tree of the command's SOURCE, if that is local and has been indexed."""
-    from indexer import Indexer
-    from indexer.errors import TdfsError
     from tdfs.mounting.nodes import Directory, as_directory
     from tdfs.mounting.tree import Tree
 
     folder, slash, start = typed.rpartition("/")
     source = os.path.expanduser(ctx.params.get("source") or "")
     try:
-        if (snapshot := Indexer(source, root=ctx.params.get("root")).at_hand()) is None:
+        snapshot = indexer.Indexer(source, root=ctx.params.get("root")).at_hand()
+        if snapshot is None:
             return []
         tree = Tree(snapshot, ctx.params.get("view") or "shards")
         entries = islice(as_directory(tree.find(folder)).children(), _MOST_ENTRIES_SEARCHED)

@@ -1,18 +1,14 @@
-"""`tdfs info`, `locate` and `sql`."""
+"""`tdfs info`."""
 
-import csv
-import io
 import json
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any
+from itertools import groupby
+from typing import TYPE_CHECKING
 
 import click
 
 import indexer
-from indexer.names import to_bytes
 from indexer.units import counted, format_size
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
@@ -96,64 +92,3 @@ def _describe(field: "FieldSummary", total: int) -> tuple[str, str]:
         kind += f" [{', '.join('*' if dim is None else str(dim) for dim in field.shape)}]"
     # Rounded down, so that 100% means every sample.
     return kind, f"{1000 * field.samples // total / 10:g}% ({field.samples:,})"
-
-
-@click.command(cls=options.SourceCommand)
-@click.argument("sample", metavar="NUMBER|KEY")
-@click.option("--key", "is_key", is_flag=True, help="Take digits as a key.")
-@options.as_json
-@options.root
-def locate(source: str, sample: str, is_key: bool, as_json: bool, root: str | None) -> None:
-    """Show a sample's shard, row, key and paths in the mount."""
-    from tdfs.mounting.tree import sample_path
-
-    snapshot = indexer.open_snapshot(options.open_source(source, root))
-    found = options.named_samples(snapshot, source, sample, is_key=is_key)
-    for position, location in enumerate(found):
-        paths, in_samples = snapshot.members.paths(location), sample_path(location)
-        if as_json:
-            print(json.dumps({**location._asdict(), "paths": paths, "samples_view": in_samples}))
-            continue
-        lines = [*zip(("sample", "shard", "row", "key"), location, strict=True)]
-        lines += [*(("path", path) for path in paths), ("path", f"{in_samples} (--view samples)")]
-        for label, value in [("", "")] * bool(position) + lines:
-            emit(f"{label:8}{value}".rstrip())
-
-
-@click.command(cls=options.SourceCommand)
-@click.argument("query")
-@click.option("--json", "as_json", is_flag=True, help="Print an object for each row.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with a header.")
-@options.root
-def sql(source: str, query: str, as_json: bool, as_csv: bool, root: str | None) -> None:
-    """Run a SELECT over the views `shards`, `samples` and `members`."""
-    if as_json and as_csv:
-        raise click.UsageError("Give --json or --csv, not both.")
-    columns = indexer.open_snapshot(options.open_source(source, root)).columns
-    if as_json:
-        for record in columns.query_dicts(query):
-            print(json.dumps(record, default=bytes.hex))
-        return
-    with columns.query(query) as result:
-        for rows in chain([[result.names]] if result.names else [], result.chunks):
-            (_print_csv if as_csv else _print_tabbed)([list(map(_cell, row)) for row in rows])
-
-
-def _print_tabbed(rows: Iterable[Sequence[str]]) -> None:
-    for row in rows:
-        emit(*row)
-
-
-def _print_csv(rows: Iterable[Sequence[str]]) -> None:
-    """Into a pipe or a file every character stays as it is, since CSV can quote any."""
-    for row in rows:
-        csv.writer(text := io.StringIO()).writerow(row)
-        line = text.getvalue().removesuffix("\r\n")
-        if sys.stdout.isatty():
-            emit(line)
-        else:
-            sys.stdout.buffer.write(to_bytes(f"{line}\n"))
-
-
-def _cell(value: Any) -> str:
-    return "" if value is None else value.hex() if isinstance(value, bytes) else str(value)

@@ -1,4 +1,4 @@
-"""`tdfs verify` and `cache`."""
+"""`tdfs verify`."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import click
 
 import indexer
 from indexer.errors import describe_place
-from indexer.units import counted, format_size
+from indexer.units import counted
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, progress_bar, say
 
@@ -59,20 +59,3 @@ def _bad_fields(snapshot: "Snapshot", left_out: set[str]) -> Iterator["BadField"
         yield from check.run(progress)
     for (field, cause), count in check.untried.items():
         say(f"warning: {field!r} was not decoded in {counted(count, 'sample')}: {cause}")
-
-
-@click.command()
-@click.argument("action", metavar="[clear]", required=False, type=click.Choice(["clear"]))
-@click.option("--clear", is_flag=True, help="Empty it, as `clear` does.")
-def cache(action: str | None, clear: bool) -> None:
-    """Show the disk cache of inflated and remote data, or clear it."""
-    store = indexer.Cache()
-    if clear or action:
-        freed = sum(entry.size for entry in store.entries())
-        store.clear()
-        say(f"Freed {format_size(freed)}.")
-    entries = store.entries()
-    used = format_size(sum(entry.size for entry in entries))
-    emit(f"folder  {store.folder}")
-    emit(f"used    {used} in {counted(len(entries), 'file')}")
-    emit(f"limit   {format_size(store.limit)} (TDFS_CACHE_SIZE)")

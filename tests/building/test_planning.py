@@ -3,7 +3,7 @@
 import os
 import threading
 
-from indexer.building import reuse
+from indexer.building import plan
 from indexer.database.workspace import Workspace
 from tdfs import Index, build_index
 from tests.support.shards import numbered_tar
@@ -20,7 +20,7 @@ def test_a_refresh_lists_the_folder_and_looks_at_each_shard_once(samples, folder
     numbered_tar(folder / "s-3.tar", [30])
     listed, opened = (
         counting(monkeypatch, os, "listdir"),
-        counting(monkeypatch, reuse, "open_whole"),
+        counting(monkeypatch, plan, "open_whole"),
     )
     assert len(build_index(folder)) == 31
     assert listed.count(str(folder)) == 1

@@ -70,7 +70,7 @@ class Parquet(_Columnar):
     suffixes = (".parquet", ".parq", ".pq")
     _locates_by_group = True
     bookkeeping = re.compile(r"/(?:tmp[a-z0-9_]{8}|_(?:common_)?metadata|_delta_log/[^/]*)\Z")
-    index_name = "_tdfs.sqlite"  # pandas, pyarrow and Spark take any other name for data
+    hides_index = True  # pandas, pyarrow and Spark take any other name for data
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(_PARQUET_MARKS)

@@ -4,6 +4,7 @@ import json
 import stat
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -43,6 +44,14 @@ class TensorDictFormat(Zip):
 
     def claim(self, folder: SourcePath, options: BuildOptions) -> list[SourcePath] | None:
         return [folder] if self._is_shard(folder) else None
+
+    def why_unfinished(self, location: str) -> str | None:
+        """A nested key's folder looks like a shard until the `meta.json` above it is copied."""
+        above = Path(location).parent
+        is_nested = Path(location).is_dir() and any(above.glob(f"*{LEAF_SUFFIX}"))
+        if is_nested and not (above / META).exists():
+            return f"the TensorDict around it has no {META} yet"
+        return None
 
     def _is_shard(self, folder: SourcePath) -> bool:
         if not (folder / META).exists():

@@ -1,0 +1,24 @@
+"""`tdfs cache`."""
+
+import click
+
+import indexer
+from indexer.units import counted, format_size
+from tdfs.cli.terminal import emit, say
+
+
+@click.command()
+@click.argument("action", metavar="[clear]", required=False, type=click.Choice(["clear"]))
+@click.option("--clear", is_flag=True, help="Empty it, as `clear` does.")
+def cache(action: str | None, clear: bool) -> None:
+    """Show the disk cache of inflated and remote data, or clear it."""
+    store = indexer.Cache()
+    if clear or action:
+        freed = sum(entry.size for entry in store.entries())
+        store.clear()
+        say(f"Freed {format_size(freed)}.")
+    entries = store.entries()
+    used = format_size(sum(entry.size for entry in entries))
+    emit(f"folder  {store.folder}")
+    emit(f"used    {used} in {counted(len(entries), 'file')}")
+    emit(f"limit   {format_size(store.limit)} (TDFS_CACHE_SIZE)")
