@@ -10,8 +10,7 @@ import pytest
 
 from indexer import Indexer, open_snapshot
 from indexer.building import scan
-from indexer.errors import ShardError, SourceError, StaleShardError, TdfsWarning
-from tdfs import Index, build_index
+from tdfs import Index, ShardError, SourceError, StaleShardError, TdfsWarning, build_index
 from tdfs.mounting.tree import Tree
 from tests.support.servers import FileServer
 from tests.support.shards import numbered_tar, overwrite, write_tar, write_zip
@@ -19,7 +18,7 @@ from tests.support.tools import run, tdfs
 
 
 def names(index):
-    return [row.name for row in open_snapshot(index).shards() if row.samples]
+    return [row["name"] for row in index.sql("SELECT name FROM shards WHERE samples")]
 
 
 def problems(index):

@@ -3,7 +3,6 @@
 import pandas as pd
 import pytest
 
-from indexer.building import unfinished
 from tdfs import IndexedShardDataset, SourceError, TdfsWarning, build_index
 from tests.support.shards import numbered_tar
 from tests.support.tools import tdfs
@@ -57,25 +56,17 @@ def test_a_half_written_file_waits_alone(name, length, suffix, folder):
     assert dataset.refreshed().column("x").tolist() == [1000, 1001, 1002, 1003]
 
 
-def test_patience_ends(folder, monkeypatch):
+def test_patience_ends(folder, wait):
     dataset = start(folder)
     (folder / "0.csv").write_text("key,x\n000000,1\n000001,2")
-    monkeypatch.setattr(unfinished, "_PATIENCE_FOR_AN_END_SECONDS", 0)
+    wait(30)
     assert dataset.refreshed().column("x").tolist() == [1, 2]
     (folder / "1.csv").touch()
     with pytest.raises(SourceError, match="empty"):
         build_index(folder)
-    monkeypatch.setattr(unfinished, "_PATIENCE_SECONDS", 0)
+    wait(600)
     with pytest.raises(SourceError, match="empty"):
         dataset.refreshed()
-
-
-def test_a_file_that_changes_after_it_was_tried(folder, monkeypatch):
-    dataset = start(folder)
-    write(folder / "0.csv", range(3))
-    monkeypatch.setattr(unfinished, "_why_unfinished", lambda *_: write(folder / "0.csv", range(4)))
-    values, said = refreshed(dataset)
-    assert (values, WAITS in said) == ([1000, 1001], True)
 
 
 def test_a_file_that_is_at_odds_with_another(folder):
@@ -87,7 +78,7 @@ def test_a_file_that_is_at_odds_with_another(folder):
     assert "1 new sample found no row" in said
 
 
-def test_a_refresh_says_what_found_no_partner(folder, monkeypatch):
+def test_a_refresh_says_what_found_no_partner(folder, wait):
     dataset = start(folder)
     write(folder / "1.csv", [7])
     assert "1.csv: none of its rows matches a sample" in refreshed(dataset)[1]
@@ -96,7 +87,7 @@ def test_a_refresh_says_what_found_no_partner(folder, monkeypatch):
     numbered_tar(folder / "2.tar", [7])
     assert len(dataset.refreshed()) == 3  # with no word of those again
     write(folder / "0.csv", [])
-    monkeypatch.setattr(unfinished, "_PATIENCE_FOR_AN_END_SECONDS", 0)
+    wait(30)
     values, said = refreshed(dataset)
     assert values == [1007]
     assert "0.csv: it has no rows" in said

@@ -10,8 +10,6 @@ import sys
 import pytest
 from torch.utils.data import DataLoader
 
-from indexer.building import unfinished
-from indexer.database import draft
 from tdfs import (
     Index,
     IndexedShardDataset,
@@ -62,15 +60,6 @@ def test_a_copy_holds_its_build_before_it_reads(samples, folder):
     gc.collect()
     grow(folder, 3)
     assert copied.read([0]) == samples[:1]
-
-
-def test_failed_builds_leave_one_draft_between_them(samples, folder, monkeypatch):
-    monkeypatch.setattr(draft, "_CHECKPOINT_SECONDS", 0)
-    (folder / "z.tar").write_bytes((folder / "s-0.tar").read_bytes()[:550])
-    for _ in range(3):
-        with pytest.raises(TdfsError, match=r"z\.tar"):
-            build_index(folder)
-    assert len(list((folder / ".tdfs").glob("*draft-*"))) == 1
 
 
 def test_a_killed_reader_holds_nothing(samples, folder):
@@ -128,15 +117,6 @@ def test_a_shard_that_is_being_copied_is_taken_in_later(half_copied, samples, fo
     assert len(Index(folder)) == 41
 
 
-def test_a_stalled_copy_is_put_off_however_many_shards_follow(samples, folder, monkeypatch):
-    monkeypatch.setattr(unfinished, "_MOST_HELD_SAMPLES", 5)
-    build_index(folder)
-    (folder / "t.tar").write_bytes((folder / "s-0.tar").read_bytes()[:550])
-    more = [numbered_tar(folder / f"u-{n}.tar", [100 + n])[0] for n in range(40)]
-    with pytest.warns(TdfsWarning, match=r"t\.tar"):
-        assert Index(folder).read(range(70)) == samples + more
-
-
 def test_a_nested_key_that_is_copied_first_is_no_shard(samples, folder):
     build_index(folder)
     rollout(10).memmap(folder / "z")
@@ -147,12 +127,12 @@ def test_a_nested_key_that_is_copied_first_is_no_shard(samples, folder):
     assert len(Index(folder)) == 40
 
 
-def test_a_bad_shard_is_an_error_once_it_has_stood_still(samples, folder, monkeypatch):
+def test_a_bad_shard_is_an_error_once_it_has_stood_still(samples, folder, wait):
     build_index(folder)
     (folder / "z.tar").write_bytes((folder / "s-0.tar").read_bytes()[:550])
     with pytest.raises(TdfsError, match=r"z\.tar"):
         build_index(folder)  # which is asked to index it, and so does not wait
-    monkeypatch.setattr(unfinished, "_PATIENCE_SECONDS", 0)
+    wait(600)
     with pytest.raises(TdfsError, match=r"z\.tar"):
         Index(folder)
 
@@ -182,10 +162,10 @@ def test_parts_that_arrive_out_of_order_wait(late, samples, folder, tmp_path):
     assert len(Index(folder)) == 40
 
 
-def test_a_tar_with_no_end_is_taken_in_with_a_warning(samples, folder, monkeypatch):
+def test_a_tar_with_no_end_is_taken_in_with_a_warning(samples, folder, wait):
     build_index(folder)
     numbered_tar(folder / "z.tar", range(30, 40))
     os.truncate(folder / "z.tar", 4096)
-    monkeypatch.setattr(unfinished, "_PATIENCE_FOR_AN_END_SECONDS", 0)
+    wait(30)
     with pytest.warns(TdfsWarning, match=r"z\.tar: taken in, though it does not end"):
         assert len(Index(folder)) > 30

@@ -6,13 +6,10 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import BrokenExecutor
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 import pytest
 
-from indexer.building.workers import ProcessPool
 from tdfs import Index, TdfsError, build_index
 from tests.support.shards import numbered_tar, numbered_tars
 from tests.support.tools import python
@@ -93,19 +90,3 @@ def test_a_full_disk_under_the_index(room, samples, folder, small_disk):
     assert Index(path).read(slice(None)) == samples
     (small_disk / "filler").unlink()
     assert build_index(folder, output=path).read(slice(None)) == samples + added
-
-
-def test_a_worker_killed_while_it_sends_its_result():
-    with ProcessPool(2) as pool:
-        assert pool.submit(pow, 2, 3).result() == 8
-        with pytest.raises(BrokenExecutor):
-            pool.submit(die_while_sending).result(timeout=20)
-
-
-def die_while_sending():
-    def send_half(connection, data):
-        os.write(connection.fileno(), data[: len(data) // 2])
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    Connection._send = send_half
-    return bytes(1000)

@@ -6,8 +6,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from indexer.errors import QueryError, SampleKeyError
-from tdfs import IndexedShardDataset, build_index
+from tdfs import IndexedShardDataset, QueryError, SampleKeyError, build_index
 from tests.support.shards import write_tar
 
 

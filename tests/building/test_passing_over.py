@@ -1,6 +1,7 @@
 """What a source leaves out, and the lists that other tools write."""
 
 import json
+import re
 import shutil
 import uuid
 import warnings
@@ -9,9 +10,7 @@ import fsspec
 import pytest
 import torch
 
-from indexer.building.discover import find_shards
-from indexer.building.sources import items_of
-from indexer.storage.locations import Access
+from indexer import Indexer
 from tdfs import Index, TdfsError, TdfsWarning, build_index
 from tests.support.servers import FileServer
 from tests.support.shards import copy_case, numbered_tar
@@ -21,7 +20,8 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64
 
 
 def names(source):
-    return [shard.name for shard in find_shards(items_of(source), Access()).shards]
+    with warnings.catch_warnings(action="ignore"):
+        return [row["name"] for row in Index(source).sql("SELECT name FROM shards")]
 
 
 @pytest.fixture(params=["disk", "store"])
@@ -48,9 +48,9 @@ def test_a_leftover_is_a_shard_only_when_chosen(name, folder, place):
     numbered_tar(folder / name, [0])
     top = place(folder)
     for source in (top, f"{top}/*", [f"{top}/a.tar", f"{top}/{name}"]):
-        found = find_shards(items_of(source), Access())
-        assert [shard.name for shard in found.shards] == ["a.tar"]
-        assert ["leftovers" in remark and name in remark for remark in found.notes] == [True]
+        with pytest.warns(TdfsWarning, match=f"leftovers.*{re.escape(name)}"):
+            assert len(Index(source)) == 1
+        assert names(source) == ["a.tar"]
     assert names(f"{top}/{name}") == [name]
     assert names(f"{top}/{{a.tar,{name}}}") == ["a.tar", name]
 
@@ -121,7 +121,7 @@ def test_a_hub_cache_means_its_main_snapshot(folder, place):
 def test_two_colons_divide_a_source(source, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run::1").mkdir()
-    assert items_of(source) == expected
+    assert Indexer(source).items == expected
 
 
 @pytest.mark.parametrize("name", ["train.json", "index.json"])

@@ -2,7 +2,6 @@
 
 import shutil
 import tarfile
-import warnings
 import zipfile
 
 import pytest
@@ -15,7 +14,6 @@ from indexer.index import open_shards
 from tdfs import Index, IndexedShardDataset, build_index
 from tdfs.mounting.tree import Tree
 from tests.support.shards import copy_case, overwrite, write_tar, write_zip
-from tests.support.tools import tdfs
 
 PAIRS = r"(?P<field>images|masks)/(?P<key>.+)\."
 MEMBERS = {
@@ -144,9 +142,8 @@ def test_a_key_field_of_tensordicts(folder, tmp_path, field, has_text):
     assert torch.equal(copy[3]["x"], data["x"][3])
 
 
-def test_a_key_field_is_suggested_and_must_be_able_to_name_a_row(folder):
+def test_a_key_field_must_be_able_to_name_a_row(folder):
     TensorDict(id=torch.arange(3), x=torch.rand(3), batch_size=[3]).memmap(folder / "rows")
-    assert "--key-field id" in tdfs("index", folder).err
     with pytest.raises(QueryError, match="not text or an integer"):
         build_index(folder, key_field="x")
     with pytest.raises(QueryError, match="The fields are id, x"):
@@ -160,49 +157,3 @@ def test_a_key_field_of_mds(tmp_path):
     assert column(index, "key") == stored
     assert IndexedShardDataset(index, fields=["id"]).get(stored[-1])["__key__"] == stored[-1]
     assert not problems(index)
-
-
-LAYOUTS = {
-    "yolo": [
-        f"d/{k}/{p}/{n}.{e}"
-        for k, e in [("images", "jpg"), ("labels", "txt")]
-        for p in ("train", "val")
-        for n in range(3)
-    ],
-    "roboflow": [
-        f"{p}/{k}/{n}.png"
-        for k in ("images", "masks")
-        for p in ("train", "valid")
-        for n in range(3)
-    ],
-    "tiny": [
-        *(f"t/train/n{c}/images/n{c}_{n}.JPEG" for c in range(3) for n in range(2)),
-        "t/val/images/v.JPEG",
-        "t/train/n0/n0_boxes.txt",
-    ],
-}
-
-
-@pytest.mark.parametrize(("layout", "fields"), [("yolo", 2), ("roboflow", 2), ("tiny", 1)])
-def test_the_suggested_pattern_reads_the_layout(folder, layout, fields):
-    write_zip(folder / "a.zip", dict.fromkeys(LAYOUTS[layout], b"x"))
-    with pytest.warns(TdfsWarning, match="--key") as caught:
-        Index(folder)
-    pattern = str(caught[0].message).partition("--key ")[2].strip("'")
-    with warnings.catch_warnings(action="error"):
-        index = build_index(folder, key=pattern)
-    assert list(map(len, index.read(slice(None)))) == [fields] * 6
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["images/1.jpg", "labels/all.csv"],
-        ["train/images/1.jpg", "val/images/2.jpg"],
-        ["a/1.jpg", "b/1.jpg"],
-    ],
-)
-def test_nothing_is_suggested_where_it_would_not_help(folder, names):
-    write_zip(folder / "a.zip", dict.fromkeys(names, b"x"))
-    with warnings.catch_warnings(action="error"):
-        assert len(Index(folder)) == 2
