@@ -19,9 +19,8 @@ import xxhash
 
 from indexer.errors import IndexFileError, StaleIndexError, reason
 from indexer.names import SIDE_FOLDER, to_bytes, to_text
-from indexer.storage.local import State, state_of
+from indexer.storage.local import Descriptor, State, state_of
 from indexer.storage.locks import hold
-from indexer.storage.pool import Descriptor
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 APPLICATION_ID = int.from_bytes(b"tdfs", "big")

@@ -12,7 +12,7 @@ from typing import TypeVar
 from xxhash import xxh3_64_digest
 
 from indexer.names import to_bytes
-from indexer.storage.pool import Descriptor, PooledFile
+from indexer.storage.local import Descriptor, PooledFile
 
 _CHECKSUM_BYTES = 8
 _PAGE = 16 << 10

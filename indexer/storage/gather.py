@@ -23,8 +23,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.schema import Integers
-from indexer.storage.local import LocalFile, State, state_of
-from indexer.storage.pool import PooledFile, borrow, capacity, most_borrowed, statuses
+from indexer.storage.local import (
+    LocalFile,
+    PooledFile,
+    State,
+    borrow,
+    capacity,
+    most_borrowed,
+    state_of,
+    statuses,
+)
 
 _T = TypeVar("_T")
 _fd = attrgetter("fd")

@@ -1,13 +1,18 @@
-"""Shards on a local or network file system: a file, or a directory that is one shard."""
+"""Shards on a local or network file system, with a process-wide bound on open descriptors."""
 
 import hashlib
 import os
+import resource
+import weakref
 import zlib
+from array import array
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import repeat
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
-
-import numpy as np
 
 from indexer.errors import (
     MissingShardError,
@@ -19,15 +24,96 @@ from indexer.errors import (
 )
 from indexer.limits import MAX_KEY_DEPTH
 from indexer.names import INDEX_SUFFIXES, SIDE_FOLDER, to_bytes
-from indexer.storage.pool import Descriptor, PooledFile
 from indexer.storage.stream import Origin, Stamp, fingerprint
 
+_MOST_DESCRIPTORS = 4096
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # or a FIFO in place of the file would hang the reader
 State: TypeAlias = tuple[int, int, int, int]  # what `stat` says that any write would change
 state_of: Callable[[os.stat_result], State] = attrgetter(
     "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino"
 )
 
 _SAMPLED_FILES = 32
+
+
+class Descriptor:
+    """Closes with its last reference, so eviction never pulls it from under a reading thread."""
+
+    __slots__ = ("fd",)
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
+        close(self.fd)  # `os` may be gone at interpreter exit
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        """Raises `EOFError` if the file ends before a range does."""
+        pieces = list(map(os.pread, repeat(self.fd), sizes, offsets))
+        if sum(map(len, pieces)) != sum(sizes):
+            pieces = list(map(self._finish, pieces, offsets, sizes))
+        return pieces
+
+    def _finish(self, piece: bytes, offset: int, size: int) -> bytes:
+        # One call returns at most 2 GiB.
+        while len(piece) < size:
+            more = os.pread(self.fd, size - len(piece), offset + len(piece))
+            if not more:
+                raise EOFError
+            piece += more
+        return piece
+
+
+class PooledFile:
+    """A path whose descriptor is opened on demand and closed when newer ones need the room."""
+
+    __slots__ = ("__weakref__", "_descriptor", "path")
+
+    def __init__(self, path: str) -> None:
+        self.path = os.fsencode(path)
+        self._descriptor: Descriptor | None = None
+
+    def descriptor(self) -> Descriptor:
+        return self._descriptor or self.reopen()
+
+    def reopen(self) -> Descriptor:
+        _make_room()
+        descriptor = Descriptor(os.open(self.path, _FLAGS))
+        self._descriptor = descriptor
+        _open_files.append(weakref.ref(self))
+        return descriptor
+
+    def close(self) -> None:
+        self._descriptor = None
+
+
+_open_files: deque[weakref.ref[PooledFile]] = deque()
+
+
+def borrow(files: Iterable[PooledFile]) -> list[Descriptor]:
+    """Evicts nothing, since a shuffle would miss no less. Hold `most_borrowed` at a time."""
+    return [file._descriptor or Descriptor(os.open(file.path, _FLAGS)) for file in files]
+
+
+def statuses(files: Iterable[PooledFile]) -> list[os.stat_result]:
+    return [os.stat(held.fd if (held := file._descriptor) else file.path) for file in files]
+
+
+def most_borrowed() -> int:
+    return capacity() // 4 + 1
+
+
+def capacity() -> int:
+    soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_DESCRIPTORS if soft_limit < 0 else max(1, min(soft_limit // 3, _MOST_DESCRIPTORS))
+
+
+def _make_room() -> None:
+    room = capacity()
+    while len(_open_files) >= room:
+        with suppress(IndexError):  # another thread took the last one
+            if oldest := _open_files.popleft()():
+                oldest.close()
 
 
 def unreadable(path: str, error: OSError) -> TdfsError:
@@ -161,7 +247,7 @@ class LocalFolder(Origin):
         changed = max((file.status.st_ctime_ns for file in files), default=0)
         inode = min((file.status.st_ino for file in files), default=0)
         version = f"{inode}:{changed}:{_attributes(file.status for file in files)}"
-        self._identities = np.sort([_identity(file.path, state_of(file.status)) for file in files])
+        self._identities = array("q", sorted(_identity(f.path, state_of(f.status)) for f in files))
         self.stamp = Stamp(
             size=sum(file.status.st_size for file in files),
             mtime_ns=max((file.status.st_mtime_ns for file in files), default=0),
@@ -178,8 +264,8 @@ class LocalFolder(Origin):
     def open_file(self, path: str, size: int) -> LocalFile:
         file = LocalFile(os.path.join(self.name, path))
         identity = _identity(path, file.state)
-        nearest = self._identities[self._identities.searchsorted(identity) :][:1]
-        if file.size != size or identity not in nearest:
+        at = bisect_left(self._identities, identity)
+        if file.size != size or identity not in self._identities[at : at + 1]:
             raise stale(self.name, f"its file {path} changed")
         return file
 

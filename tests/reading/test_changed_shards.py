@@ -104,7 +104,7 @@ def test_a_cached_shard_that_changes_is_not_served_from_the_cache(folder):
 @pytest.mark.parametrize("size", [100, 10_000], ids=["mapped", "opened for the batch"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_more_shards_than_can_stay_open(change, size, folder, monkeypatch):
-    monkeypatch.setattr("indexer.storage.pool._MOST_DESCRIPTORS", 2)
+    monkeypatch.setattr("indexer.storage.local._MOST_DESCRIPTORS", 2)
     samples = numbered_tars(folder, 5, 3, size)
     index, order = build_index(folder), [3, 14, 0, 4, 9, 7, 12, 3, 1, 10]
     for _ in range(2):

@@ -16,7 +16,7 @@ import zstandard
 from torch.utils.data import DataLoader
 
 from indexer.storage.cache import Cache
-from indexer.storage.remote import pages
+from indexer.storage.remote.http import page_entries
 from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index, mount
 from tests.support.compare import in_tree, plain
 from tests.support.servers import FileServer
@@ -304,7 +304,7 @@ def test_links_as_servers_write_them():
         <a href="/data/c.tar"> <a href="/other/d.tar"> <a href="mailto:root@localhost">
         <a href="//[">
     """
-    found = pages.page_entries("http://127.0.0.1/data/", page)
+    found = page_entries("http://127.0.0.1/data/", page)
     assert found == ["a.tar", "b.tar", "c.tar", "it's&.tar", "sub/"]
 
 

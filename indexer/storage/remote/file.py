@@ -10,8 +10,7 @@ from indexer.names import to_bytes
 from indexer.storage.cache import Cache
 from indexer.storage.inflated import InflatedOnDisk
 from indexer.storage.locations import Access
-from indexer.storage.remote.blocks import Blocks
-from indexer.storage.remote.objects import RemoteObject
+from indexer.storage.remote.objects import Blocks, RemoteObject
 from indexer.storage.remote.store import Identity, RangeIgnoredError
 from indexer.storage.stream import Origin, ReadMany, Stamp, fingerprint
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
+from html.parser import HTMLParser
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
@@ -16,12 +17,11 @@ from yarl import URL
 
 from indexer.storage.compression import CHUNK
 from indexer.storage.locations import Url, public
-from indexer.storage.remote.pages import encoded, is_page, page_entries
 from indexer.storage.remote.redirects import Redirects
 from indexer.storage.remote.retries import (
-    DoubtfulError,
     GarbledError,
     StatusError,
+    UnconfirmedError,
     asked_wait,
     timestamp,
 )
@@ -42,6 +42,14 @@ _T = TypeVar("_T")
 _MIRROR_PROBES = 16
 _NEVER_A_PAGE = re.compile(r"\.(tar|tgz|zip|tdz|mds|parquet|json|sqlite3?|db)(\.\w+)?$")
 _PAGE_INSTEAD = "the server sent a web page in place of the file"
+_ENTRY = re.compile(r"[^/.][^/]*/?")  # not hidden, and no deeper than the folder's own
+
+
+async def is_page(response: aiohttp.ClientResponse) -> bool:
+    """Reads some of the body, since some servers call every file HTML and some no page."""
+    start = (await response.content.read(64)).lstrip().lower()
+    is_html = response.content_type == "text/html"
+    return start.startswith(b"<" if is_html else (b"<!doctype html", b"<html"))
 
 
 class HttpStore(Store):
@@ -187,7 +195,7 @@ class HttpStore(Store):
                 await self._require_whole(url, response, Identity(size, ""))
                 if response.content_length is None and await is_page(response):
                     raise GarbledError(_PAGE_INSTEAD)
-                raise DoubtfulError(RangeIgnoredError())
+                raise UnconfirmedError(RangeIgnoredError())
             part, data = _part(response, start), await response.read()
             if len(data) != part.end - start:
                 raise EOFError(f"a short body: {len(data)} bytes of {part.end - start}")
@@ -203,10 +211,10 @@ class HttpStore(Store):
             (await self._session()).forget(self._address(url))
             if await is_page(response):
                 raise GarbledError(_PAGE_INSTEAD)
-            raise DoubtfulError(replaced(public(url)))
+            raise UnconfirmedError(replaced(public(url)))
         if tag and expected.tag and tag != expected.tag:  # the next reply may be another mirror's
             (await self._session()).forget(self._address(url))
-            raise DoubtfulError(replaced(public(url)), _MIRROR_PROBES)
+            raise UnconfirmedError(replaced(public(url)), _MIRROR_PROBES)
 
     def _list(self, url: str, folder: str) -> list[str]:
         top = Url.parse(url)
@@ -279,3 +287,30 @@ def _part(response: aiohttp.ClientResponse, start: int | None) -> Part:
     if not part:
         raise GarbledError("the server did not send the range that was asked for")
     return part
+
+
+def encoded(url: str) -> URL:
+    """Escapes that are there already stay as they are, since a signature covers them."""
+    return URL(quote(url, safe="%/:=&?~+!$,;'@()*[]", errors="surrogateescape"), encoded=True)
+
+
+def page_entries(folder: str, page: str) -> list[str]:
+    """The names that a folder's page links to, still escaped. Those of folders end in `/`."""
+    parser, base, found = _Links(), encoded(folder), set()
+    parser.feed(page)
+    for link in parser.links:
+        with suppress(ValueError):  # not a URL
+            target = str(base.join(encoded(re.split("[?#]", link)[0])))
+            if target.startswith(str(base)):
+                found.add(target.removeprefix(str(base)))
+    return sorted(filter(_ENTRY.fullmatch, found))
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.links: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (link := dict(attrs).get("href")):
+            self.links.append(link)

@@ -13,10 +13,15 @@ from yarl import URL
 from indexer.errors import MissingShardError, SourceError, stale
 from indexer.storage.locations import Access, HubPath
 from indexer.storage.remote.http import HttpStore
-from indexer.storage.remote.hub_api import WITHOUT_NETRC, HubApi, NoSuchRevisionError
-from indexer.storage.remote.hub_listings import HubListings, SharedReplies
+from indexer.storage.remote.hub_api import (
+    WITHOUT_NETRC,
+    HubApi,
+    HubListings,
+    NoSuchRevisionError,
+    SharedReplies,
+)
 from indexer.storage.remote.redirects import is_same_origin
-from indexer.storage.remote.retries import DoubtfulError, StatusError
+from indexer.storage.remote.retries import StatusError, UnconfirmedError
 from indexer.storage.remote.store import (
     FolderFilter,
     Identity,
@@ -175,7 +180,7 @@ class HubStore(HttpStore):
             self._refuse(url, address)
             cause = f"{StatusError(response.status)}, at the address that the Hub gives for it"
             kind = MissingShardError if response.status == HTTPStatus.NOT_FOUND else SourceError
-            raise DoubtfulError(kind(cause, shard=pinned.location))
+            raise UnconfirmedError(kind(cause, shard=pinned.location))
         return response
 
     def _refuse(self, url: str, address: URL) -> None:

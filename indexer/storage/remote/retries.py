@@ -51,7 +51,7 @@ class GarbledError(OSError):
     """A reply that is no answer to what was asked, such as a maintenance page."""
 
 
-class DoubtfulError(Exception):
+class UnconfirmedError(Exception):
     """A reply that would mean `verdict`, which is too costly to believe the first time."""
 
     def __init__(self, verdict: Exception, believed_after: int = 3) -> None:
@@ -75,18 +75,18 @@ class Retries:
     def run(self, location: str, request: Callable[[], _T]) -> _T:
         failures = doubts = 0
         while True:
-            cause: DoubtfulError | StatusError | str
+            cause: UnconfirmedError | StatusError | str
             try:
                 with self._slots:
                     return request()
             except TdfsError:
                 raise
-            except DoubtfulError as doubt:
-                cause = doubt
+            except UnconfirmedError as unconfirmed:
+                cause = unconfirmed
             except Exception as error:  # noqa: BLE001  (each store has errors of its own)
                 cause, is_transient = self._explain(error), isinstance(error, self._transient)
             # Outside the handler, so that no traceback carries the library's own message.
-            if isinstance(cause, DoubtfulError):
+            if isinstance(cause, UnconfirmedError):
                 if (doubts := doubts + 1) >= cause.believed_after:
                     raise cause.verdict
                 sleep(_FIRST_DELAY_SECONDS)

@@ -23,7 +23,7 @@ from indexer.errors import SourceError, StaleShardError, TdfsError, stale
 from indexer.extras import import_extra
 from indexer.limits import MAX_KEY_DEPTH
 from indexer.storage.locations import Access, StorageOptions, Url, is_on_hub, public
-from indexer.storage.remote.retries import DoubtfulError, Retries, StatusError, setting
+from indexer.storage.remote.retries import Retries, StatusError, UnconfirmedError, setting
 from indexer.storage.stream import MOST_AT_ONCE, at_once, in_turn
 
 _T = TypeVar("_T")
@@ -121,7 +121,7 @@ class Store:
                     raise response
                 data, found = response
                 if found.size != size:
-                    raise DoubtfulError(replaced(public(url)))
+                    raise UnconfirmedError(replaced(public(url)))
                 if not 0 < len(data) <= end - start:
                     raise EOFError(f"asked for {end - start} bytes, and was sent {len(data)}")
                 return response
