@@ -29,10 +29,9 @@ from .schema import ANY_BYTES, KEY, KEY_FIELD, Field, FieldName, Fields, Integer
 from .storage.cache import Cache, cache_folder
 from .storage.checked import HeldFile
 from .storage.extents import ShardStream
-from .storage.listing import SourcePath
+from .storage.listing import SourcePath, kernel_mounts, mount_points
 from .storage.locations import StorageOptions, public
 from .storage.locks import hold_alone, locked
-from .storage.mounts import kernel_mounts, mount_points
 from .storage.stream import at_once, in_turn
 
 __all__ = [

@@ -26,9 +26,15 @@ from indexer.formats.registry import known_formats
 from indexer.names import folder_of, natural_key
 from indexer.options import AS_BEFORE, BuildOptions
 from indexer.storage.cache import cache_folder
-from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
+from indexer.storage.listing import (
+    SourcePath,
+    absolute,
+    is_pattern,
+    matches,
+    mount_points,
+    named_path,
+)
 from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
-from indexer.storage.mounts import mount_points
 
 
 class FoundShard(NamedTuple):

@@ -33,9 +33,9 @@ from indexer.formats.detect import format_by_name
 from indexer.formats.registry import check_format_options, format_named
 from indexer.options import BuildOptions
 from indexer.reading.verdicts import verdict
-from indexer.storage.joined import JoinedFile, open_whole
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
+from indexer.storage.origins import JoinedFile, open_whole
 from indexer.storage.stream import Origin, at_once, in_turn
 from indexer.units import counted
 

@@ -26,11 +26,10 @@ from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import InnerArchive, OffsetScan
 from indexer.names import natural_key
 from indexer.options import BuildOptions
-from indexer.storage.extents import FILE, INDIRECT
-from indexer.storage.inner import InnerFile
-from indexer.storage.joined import JoinedFile, open_whole
+from indexer.storage.extents import FILE, INDIRECT, InnerFile
 from indexer.storage.local import LocalFolder
 from indexer.storage.locations import Access, is_local
+from indexer.storage.origins import JoinedFile, open_whole
 from indexer.storage.stream import Origin, Stream
 
 _RETRIES = 2

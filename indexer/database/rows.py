@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from indexer.formats.offset_tables import InnerArchive, Ring
 from indexer.records import seal
-from indexer.storage.joined import PartStamps, stamps_from_json
+from indexer.storage.origins import PartStamps, stamps_from_json
 from indexer.storage.stream import Stamp
 
 ROW_BITS = 32

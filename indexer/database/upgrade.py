@@ -43,8 +43,8 @@ from indexer.options import BuildOptions
 from indexer.records import layout_id, seal
 from indexer.storage import locations
 from indexer.storage.cache import cache_folder
-from indexer.storage.joined import open_whole
 from indexer.storage.locations import Access
+from indexer.storage.origins import open_whole
 from indexer.storage.stream import at_once, in_turn
 from indexer.units import counted
 

@@ -10,7 +10,7 @@ from indexer.formats.base import HEAD_BYTES, Format, Scan, ScanStream
 from indexer.formats.registry import known_formats
 from indexer.options import BuildOptions
 from indexer.storage import compression, extents
-from indexer.storage.inner import InnerFile
+from indexer.storage.extents import InnerFile
 from indexer.storage.listing import SourcePath, source_path
 from indexer.storage.local import LocalFolder
 from indexer.storage.locations import Access

@@ -20,12 +20,11 @@ from indexer.reading.verdicts import keep_verdict, verdict
 from indexer.records import Record
 from indexer.schema import Field, Integers, Selection, is_selected
 from indexer.storage import locations
-from indexer.storage.extents import INDIRECT, ShardStream
+from indexer.storage.extents import INDIRECT, InnerFile, ShardStream
 from indexer.storage.gather import FileSet
-from indexer.storage.inner import InnerFile
-from indexer.storage.joined import open_whole
 from indexer.storage.local import LocalFile
 from indexer.storage.locations import Access
+from indexer.storage.origins import open_whole
 from indexer.storage.stream import Origin, at_once
 
 _T = TypeVar("_T")

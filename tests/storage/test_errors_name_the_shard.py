@@ -3,8 +3,8 @@
 import pytest
 
 from indexer.errors import TdfsError
-from indexer.storage import open_origin
 from indexer.storage.locations import Access
+from indexer.storage.origins import open_origin
 
 
 def failure(location, access):

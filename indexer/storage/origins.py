@@ -1,7 +1,8 @@
-"""An archive that was cut into several files, read as the one file that they would make."""
+"""Opening a shard by its location, whether it is one file or was cut into several."""
 
 import hashlib
 import json
+import os
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,12 +11,24 @@ from typing import TypeAlias
 
 from indexer.errors import stale
 from indexer.names import to_bytes
-from indexer.storage import open_origin
-from indexer.storage.locations import Access, is_local
+from indexer.storage.local import LocalFile, LocalFolder
+from indexer.storage.locations import Access, is_local, is_url
+from indexer.storage.pipe import PipedFile
 from indexer.storage.stream import Origin, Stamp, at_once, in_turn
 
 # What each part adds to the archive's name, such as `.aa`, with its stamp if one is known.
 PartStamps: TypeAlias = Mapping[str, Stamp | None]
+
+
+def open_origin(location: str, access: Access, known: Stamp | None = None) -> Origin:
+    """A `known` stamp that still holds spares reading any of the shard."""
+    if is_local(location):
+        return LocalFolder(location) if os.path.isdir(location) else LocalFile(location, known)
+    if not is_url(location):
+        return PipedFile(location, access.command(location), known)
+    from indexer.storage.remote.file import RemoteFile  # fsspec is slow to import
+
+    return RemoteFile(location, access, known)
 
 
 def open_whole(
