@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -77,9 +78,15 @@ def typed(path: FieldPath, value: Any) -> tuple[Field, Any]:
 
 def is_torch(value: Any) -> bool:
     """Whether it is a tensor or a TensorDict, which it cannot be before they are imported."""
+    kind: type = type(value)
+    return _is_torch_type(kind)
+
+
+@lru_cache(256)
+def _is_torch_type(kind: type) -> bool:
     torch, tensordict = sys.modules.get("torch"), sys.modules.get("tensordict")
-    return bool(torch and isinstance(value, torch.Tensor)) or bool(
-        tensordict and tensordict.is_tensor_collection(type(value))
+    return bool(torch and issubclass(kind, torch.Tensor)) or bool(
+        tensordict and tensordict.is_tensor_collection(kind)
     )
 
 

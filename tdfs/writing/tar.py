@@ -242,6 +242,7 @@ def _stem(path: FieldPath) -> str:
     return ".".join(map(str, path)).removesuffix(".gz")
 
 
+@lru_cache(1024)
 def _extension(path: FieldPath) -> str | None:
     """The last step of a nested key is a name, unless it has an extension of its own."""
     has_one = len(path) == 1 or (len(path) > 1 and "." in str(path[-1]))
@@ -285,6 +286,7 @@ def _dot_folder(key: str) -> str:
     return "" if start < 0 else path[: path.index("/", start + 1)]
 
 
+@lru_cache(1024)
 def _check_field(path: FieldPath) -> None:
     for name in map(str, path):
         if not name:

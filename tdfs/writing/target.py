@@ -1,8 +1,7 @@
 """What a format is given to write, what it must do, and how it refuses a sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -16,6 +15,7 @@ _Encoded = TypeVar("_Encoded")
 
 NESTED, MDS = "nested", "mds"  # kinds of field that belong to one format
 BYTES = (bytes, bytearray, memoryview)
+_PASSED_ON = (TdfsError, MemoryError, Warning)
 ALLOW_PICKLE = "allow_pickle=True (--allow-pickle)"
 
 
@@ -44,16 +44,19 @@ class ClashError(RefusedSampleError):
     """A sample cannot share a shard with those before it, but could start one."""
 
 
-@contextmanager
-def blaming(path: FieldPath) -> Iterator[None]:
-    """Refuses the sample, in the name of the innermost field that fails."""
-    try:
-        yield
-    except (TdfsError, MemoryError, Warning):
-        raise
-    except Exception as error:  # each encoder has errors of its own
-        field = "/".join(map(str, path)) if path else None
-        raise RefusedSampleError(reason(error), field=field) from error
+class blaming:  # noqa: N801  (a class, since a generator for each field would slow writing)
+    """Refuses the sample for whatever an encoder raises, in the name of a field."""
+
+    def __init__(self, path: FieldPath) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, _PASSED_ON):
+            field = "/".join(map(str, self._path)) if self._path else None
+            raise RefusedSampleError(reason(error), field=field) from error
 
 
 class Sample(NamedTuple):
