@@ -16,7 +16,7 @@ from indexer.building.columns import RESERVED_NAMES, add_kinds, stored_values
 from indexer.database.catalog import Catalog
 from indexer.database.connection import fork_gate
 from indexer.database.draft import Draft
-from indexer.database.key_join import TableWriter
+from indexer.database.key_join import RepeatedKeyError, TableWriter
 from indexer.database.rows import Attached, TableFile, ValueKind
 from indexer.errors import (
     MissingShardError,
@@ -304,8 +304,10 @@ def _read(draft: Draft, step: TableStep, concerns: list[str]) -> tuple[Attached,
             writer.add(values if joined.isascii() else stored_values(values, table.on)[0], cells)
             rows += len(values)
         files.append(file._replace(rows=rows))
-    if repeated := writer.index_values():
-        raise _repeated(table, files, *repeated)
+    try:
+        writer.index_values()
+    except RepeatedKeyError as error:
+        raise _repeated(table, files, *error.args) from None
     concerns += _misleading_text(table, kinds, surveys)
     if step.donor:
         gone = list(_copy_missing_files(step, writer, {file.location for file in files}))

@@ -361,7 +361,9 @@ def _was_copied(index: Catalog, alike: list[Planned]) -> bool:
         return False
     # Some network file systems give every file another inode each time that they are mounted.
     is_elsewhere = os.stat(alike[0].wanted.files[0]).st_dev != index.database.status().st_dev
-    return not index.is_original() or (is_elsewhere and 1 < len(alike) == len(_outer_shards(index)))
+    return not index.database.is_original() or (
+        is_elsewhere and 1 < len(alike) == len(_outer_shards(index))
+    )
 
 
 def _hashed_again_if_in_doubt(step: Planned) -> Planned:

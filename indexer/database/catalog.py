@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from indexer.database import scans
-from indexer.database.column_sql import ColumnTable, column_tables
+from indexer.database.columns import ColumnTable, column_tables
 from indexer.database.connection import Database
 from indexer.database.records import OffsetTables
 from indexer.database.rows import Attached, ShardRow, ValueKind
@@ -56,14 +56,8 @@ class Catalog(OffsetTables):
 
     @cached_property
     def options(self) -> BuildOptions:
-        try:
+        with self.database.parsing("its options"):
             return BuildOptions(**json.loads(self.setting("options")))
-        except (ValueError, TypeError):
-            raise self.database.damaged("its options are unreadable") from None
-
-    def is_original(self) -> bool:
-        """Whether this is the very file that was written, and not a copy."""
-        return self.database.is_original()
 
     def has_keys(self, row: ShardRow) -> bool:
         """Whether a shard's samples have keys of their own, rather than SHARD/ROW."""
@@ -85,13 +79,9 @@ class Catalog(OffsetTables):
         query = "SELECT DISTINCT blob FROM shard_blobs WHERE name = ?"
         found: dict[FieldName, set[tuple[str, ...]]] = {}
         for (identifier,) in self.database.rows(query, scans.CLASSES):
-            for name, classes in scans.parse_classes(self.blob(identifier)).items():
-                found.setdefault(name, set()).add(classes)
+            for name, classes in json.loads(self.blob(identifier)):
+                found.setdefault(tuple(name), set()).add(tuple(classes))
         return {name: sorted(lists) for name, lists in sorted(found.items())}
-
-    @property
-    def class_names(self) -> list[Field]:
-        return [Field(n, "classes", "", (), c) for n, lists in self.classes.items() for c in lists]
 
     def scan(self, shard: int) -> Scan:
         """Of a shard that has a reader, with its fields as the whole index gives them."""
@@ -158,7 +148,7 @@ class Catalog(OffsetTables):
         if fields is None:
             if len(self._field_lists) >= _CACHED_FIELD_LISTS:
                 self._field_lists.clear()
-            scanned = scans.parse_fields(self.blob(blob))
+            scanned = (self.parse_field(json.dumps(one)) for one in json.loads(self.blob(blob)))
             fields = self._field_lists[blob] = [self._reconciled.get(f, f) for f in scanned]
         return fields
 
@@ -168,11 +158,9 @@ class Catalog(OffsetTables):
     def tables(self) -> list[Attached]:
         """The attached ones, with whole locations."""
         rows = self.database.rows("SELECT description FROM attached_tables ORDER BY position")
-        try:
-            whole = partial(locations.join, self.folder)
+        whole = partial(locations.join, self.folder)
+        with self.database.parsing("a table's description"):
             return [Attached.from_json(text).relocated(whole) for (text,) in rows]
-        except (ValueError, TypeError):
-            raise self.database.damaged("a table's description is unreadable") from None
 
     @cached_property
     def column_tables(self) -> list[ColumnTable]:

@@ -269,6 +269,13 @@ class Database:
         elif stored != [(digest, commits)]:
             raise self.damaged("it fails its checksum")
 
+    @contextmanager
+    def parsing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, OverflowError):
+            raise self.damaged(f"{what} cannot be read") from None
+
     def damaged(self, cause: object) -> DamagedIndexError:
         return damaged_index(self.path, cause)
 

@@ -53,7 +53,7 @@ class Draft(IndexWriter):
         self._checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
         self.has_checkpoint = False
 
-    @gated
+    @gated()
     def start_from(self, base: Catalog, kept: Collection[int]) -> None:
         """As a copy of a build's file, where the rows of the `kept` shards stay as they are."""
         self.start_as_copy(base.database)
@@ -71,7 +71,7 @@ class Draft(IndexWriter):
             for table in _BY_SHARD:
                 self.rows(f"DELETE FROM {table} WHERE shard = ?", base.id_of(number))
 
-    @gated
+    @gated()
     def add_scan(self, scan: Scanned) -> None:
         shard = self._new_id()
         for first_row, columns in scan.records:
@@ -92,7 +92,7 @@ class Draft(IndexWriter):
         self.add_blobs(shard, scan.blobs | hashes)
         self._add_shard(shard, scan.row, scan.column_values)
 
-    @gated
+    @gated()
     def copy_shard(
         self, donor: Catalog, number: int, row: ShardRow, values: Sequence[list[Any]] = ()
     ) -> None:
@@ -106,7 +106,7 @@ class Draft(IndexWriter):
                 self._copy_rows(donor, number, shard)
         self._add_shard(shard, row, values)
 
-    @gated
+    @gated()
     def checkpoint(self) -> None:
         """Commits if it is time to. Never call it between a shard and those inside it."""
         if time.monotonic() > self._checkpoint_at:
@@ -115,7 +115,7 @@ class Draft(IndexWriter):
             self._checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
             self.has_checkpoint = True
 
-    @gated
+    @gated()
     def new_table(self, columns: Sequence[str] = ()) -> TableWriter:
         writer = TableWriter(self, self._next_table)
         self._next_table += 1
@@ -132,7 +132,7 @@ class Draft(IndexWriter):
         writer.index_values()
         return table._replace(id=writer.id), writer
 
-    @gated
+    @gated()
     def set_tables(self, tables: Sequence[tuple[Attached, TableWriter]]) -> None:
         """Matches their rows with the samples that are new to them."""
         for table in self._base.tables if self._base else ():

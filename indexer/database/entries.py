@@ -57,10 +57,8 @@ class ShardEntries:
             "SELECT id, samples, first_sample, coalesce(grid_layout, 0), has_sample_records, "
             "has_reader, size / max(samples, 1) FROM shard_files ORDER BY position"
         )
-        try:
+        with self.database.parsing("a shard's entry"):
             ids, samples, firsts, *others = np.array(rows, np.int64).reshape(-1, 7).T
-        except (TypeError, ValueError, OverflowError):
-            raise self.database.damaged("a shard's entry is unreadable") from None
         starts = np.concatenate([[0], np.cumsum(samples)])
         if starts.tolist() != [*firsts.tolist(), self.setting("samples")]:
             raise self.database.damaged("its sample counts do not add up")
@@ -157,10 +155,8 @@ class ShardEntries:
         return data
 
     def parse_field(self, text: str) -> Field:
-        try:
+        with self.database.parsing("a field's description"):
             return Field.from_json(text)
-        except (ValueError, TypeError):
-            raise self.database.damaged("a field's description is unreadable") from None
 
     def id_of(self, shard: int) -> int:
         return int(self.arrays.ids[shard])

@@ -10,7 +10,7 @@ shards which come later find theirs without the file. `matches_N` binds each sam
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,47 +43,33 @@ SELECT * FROM (
 """
 
 
-class Repeat(NamedTuple):
-    """A value that two rows have. Rows count from 1."""
-
-    value: str
-    first_row: int
-    last_row: int
-
-
 class RepeatedKeyError(Exception):
-    """Its argument is the `Repeat`."""
+    """Its arguments are a value, and the first and last row that have it, counted from 1."""
 
 
-class _KeyedRows:
-    """An SQL table with the columns `row` and `value`. Use it only inside the `fork_gate`."""
+def _index_values(db: sqlite3.Connection, schema: str, table: str) -> None:
+    """Of a table with the columns `row` and `value`."""
+    try:
+        db.execute(f"CREATE UNIQUE INDEX {schema}.{table}_values ON {table} (value)")
+    except sqlite3.IntegrityError:
+        repeats = db.execute(
+            f"SELECT value, min(row), max(row) FROM {schema}.{table} WHERE value IS NOT NULL "
+            "GROUP BY value HAVING count(*) > 1 LIMIT 1"
+        )
+        raise RepeatedKeyError(*repeats.fetchall()[0]) from None
 
-    def __init__(self, db: sqlite3.Connection, schema: str, name: str) -> None:
-        self._db, self.name, self.table = db, name, f"{schema}.{name}"
 
-    def index_values(self) -> Repeat | None:
-        """Fails if a value is repeated, and then gives it."""
-        try:
-            self._db.execute(f"CREATE UNIQUE INDEX {self.table}_values ON {self.name} (value)")
-        except sqlite3.IntegrityError:
-            repeats = self._db.execute(
-                f"SELECT value, min(row), max(row) FROM {self.table} WHERE value IS NOT NULL "
-                "GROUP BY value HAVING count(*) > 1 LIMIT 1"
-            )
-            return Repeat(*repeats.fetchall()[0])
-        return None
+def _pairs(
+    table: str, shard_id: int, shard: ShardRow, rows: range, *, by_path: bool = False
+) -> tuple[str, dict[str, Any]]:
+    """A SELECT of `id` and `row` for each of these samples that has a row, with its parameters.
 
-    def pairs(
-        self, shard_id: int, shard: ShardRow, rows: range, *, by_path: bool = False
-    ) -> tuple[str, dict[str, Any]]:
-        """A SELECT of `id` and `row` for each of these samples that has a row, with its parameters.
-
-        With `by_path`, the path of any of a sample's members also names it.
-        """
-        ways = [_BY_KEY, *[_BY_PATH] * by_path] if shard.has_sample_records else [_BY_ROW]
-        first, last = (shard_id << ROW_BITS | row for row in (rows[0], rows[-1]))
-        parameters = {"first": first, "last": last, "shard": text_parameter(shard.name)}
-        return " UNION ".join(ways).format(table=self.table), parameters
+    With `by_path`, the path of any of a sample's members also names it.
+    """
+    ways = [_BY_KEY, *[_BY_PATH] * by_path] if shard.has_sample_records else [_BY_ROW]
+    first, last = (shard_id << ROW_BITS | row for row in (rows[0], rows[-1]))
+    parameters = {"first": first, "last": last, "shard": text_parameter(shard.name)}
+    return " UNION ".join(ways).format(table=table), parameters
 
 
 class TableWriter:
@@ -96,8 +82,7 @@ class TableWriter:
 
     def __init__(self, index: IndexWriter, table_id: int) -> None:
         self.id, self._index, self._db = table_id, index, index.db
-        self._rows = _KeyedRows(index.db, "main", f"attached_{table_id}")
-        self._matches = f"matches_{table_id}"
+        self._rows, self._matches = f"attached_{table_id}", f"matches_{table_id}"
         self.columns: list[str] = []
         self.matched_samples = self._count = 0
         self.lone_samples: list[tuple[ShardRow, int]] = []
@@ -111,19 +96,19 @@ class TableWriter:
         import sqlite_utils
 
         tools = sqlite_utils.Database(self._db, execute_plugins=False)
-        tools.create_table(self._rows.name, {"row": int, "value": str}, pk="row")
+        tools.create_table(self._rows, {"row": int, "value": str}, pk="row")
         tools.create_table(self._matches, {"id": int, "row": int}, pk="id")
         for column in columns:
             self._place(column)
 
     def drop(self) -> None:
-        for table in (self._rows.name, self._matches):
+        for table in (self._rows, self._matches):
             self._db.execute(f"DROP TABLE main.{table}")
 
     def add(self, values: Sequence[str | None], columns: Mapping[str, Sequence[Any]]) -> None:
         """Rows are numbered from 1, in the order that they come."""
         stored = {f"c{self._place(column)}": cells for column, cells in columns.items()}
-        insert(self._db, f"INSERT INTO {self._rows.table}", {"value": values, **stored})
+        insert(self._db, f"INSERT INTO main.{self._rows}", {"value": values, **stored})
         self._count += len(values)
 
     def copy(self, donor: Database, theirs: Attached, first: int, count: int) -> int:
@@ -132,30 +117,30 @@ class TableWriter:
         their = "".join(f", c{at}" for at in range(len(theirs.columns)))
         with self._index.reading(donor):
             copied = self._db.execute(
-                f"INSERT OR IGNORE INTO {self._rows.table} (value{ours}) "
+                f"INSERT OR IGNORE INTO main.{self._rows} (value{ours}) "
                 f"SELECT value{their} FROM donor.attached_{theirs.id} WHERE row BETWEEN ? AND ?",
                 (first, first + count - 1),
             ).rowcount
         self._count += copied
         return copied
 
-    def index_values(self) -> Repeat | None:
-        """Fails if a value is repeated, and then gives it."""
+    def index_values(self) -> None:
+        """Raises `RepeatedKeyError` if a value is repeated."""
         with self._index.sorting_here():
-            return self._rows.index_values()
+            _index_values(self._db, "main", self._rows)
 
     def match(self, table: Attached, shard_id: int, shard: ShardRow) -> None:
         """Gives each sample of a shard its row."""
         if not shard.samples:
             return
         rows = range(shard.samples)
-        pairs, named = self._rows.pairs(shard_id, shard, rows, by_path=table.has_paths)
+        pairs, named = _pairs(f"main.{self._rows}", shard_id, shard, rows, by_path=table.has_paths)
         try:
             count = self._db.execute(f"INSERT INTO main.{self._matches} {pairs}", named).rowcount
         except sqlite3.IntegrityError:
             ((one, other),) = self._db.execute(
                 f"SELECT min(t.value), max(t.value) FROM ({pairs}) AS m "
-                f"JOIN {self._rows.table} AS t USING (row) "
+                f"JOIN main.{self._rows} AS t USING (row) "
                 "GROUP BY m.id HAVING count(*) > 1 LIMIT 1",
                 named,
             ).fetchall()
@@ -172,7 +157,7 @@ class TableWriter:
     def examples(self) -> tuple[str | None, str | None]:
         """An `on` value, and a sample's key."""
         ((value, key),) = self._index.rows(
-            f"SELECT (SELECT value FROM {self._rows.table} WHERE value IS NOT NULL ORDER BY row), "
+            f"SELECT (SELECT value FROM main.{self._rows} WHERE value IS NOT NULL ORDER BY row), "
             "(SELECT coalesce(r.alias, r.key, s.name || '/0') FROM main.shard_files AS s "
             f"LEFT JOIN main.records AS r ON r.id = s.id << {ROW_BITS} WHERE s.samples)"
         )
@@ -181,7 +166,7 @@ class TableWriter:
     def _place(self, column: str) -> int:
         if column not in self.columns:
             # With no declared type, each value keeps its own.
-            self._db.execute(f"ALTER TABLE {self._rows.table} ADD COLUMN c{len(self.columns)}")
+            self._db.execute(f"ALTER TABLE main.{self._rows} ADD COLUMN c{len(self.columns)}")
             self.columns.append(column)
         return self.columns.index(column)
 
@@ -200,14 +185,12 @@ def samples_with_keys(
         for some in keys:
             with guard():
                 insert(db, "INSERT INTO temp.keys", {"value": some})
-        table = _KeyedRows(db, "temp", "keys")
         with guard():
-            if repeat := table.index_values():
-                raise RepeatedKeyError(repeat)
+            _index_values(db, "temp", "keys")
         for number, shard in enumerate(catalog.shards()):
             for first in range(0, shard.samples, _SAMPLES_PER_QUERY):
                 rows = range(first, min(first + _SAMPLES_PER_QUERY, shard.samples))
-                pairs, parameters = table.pairs(catalog.id_of(number), shard, rows)
+                pairs, parameters = _pairs("temp.keys", catalog.id_of(number), shard, rows)
                 query = f"SELECT group_concat(id & {ROW_MASK}), group_concat(row) FROM ({pairs})"
                 with guard():
                     ((own, theirs),) = db.execute(query, parameters).fetchall()

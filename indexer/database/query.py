@@ -4,19 +4,20 @@ It runs on a connection of its own, so that a slow query holds up no reader. The
 the columns that it names stands in for `samples`.
 """
 
+import re
 import sqlite3
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from indexer.database.catalog import Catalog
-from indexer.database.column_sql import BUILT_IN_COLUMNS, samples_view
+from indexer.database.columns import BUILT_IN_COLUMNS, samples_view
 from indexer.database.connection import STEPS_BETWEEN_PAUSES, Connection, fork_gate, pause_for_forks
-from indexer.database.quoting import columns_named, quoted_strings, with_large_integers_as_text
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import QueryError, TdfsWarning
 
@@ -63,7 +64,7 @@ def run_query(
 ) -> Iterator[Result]:
     """`stop` is for a query that someone is watching, who also gets the first rows sooner."""
     sql, parameters = _with_stored_integers(catalog, sql, parameters)
-    named = columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
+    named = _columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
     computed = {name: computed[name] for name in named if name in computed}
     calls = {name: c.sql.format(f"computed_{at}") for at, (name, c) in enumerate(computed.items())}
     stored = [name for name in named if name in BUILT_IN_COLUMNS or name in catalog.columns]
@@ -191,20 +192,20 @@ def _with_stored_integers(
         return any(ValueKind.LARGE_INTEGER in kinds for kinds in catalog.value_kinds.values())
 
     if sum(map(str.isdigit, sql)) >= _LARGE_INTEGER_DIGITS and has_large_integers():
-        sql = with_large_integers_as_text(sql)
+        sql = _with_large_integers_as_text(sql)
     if isinstance(parameters, Mapping):
         return sql, {name: stored(value) for name, value in parameters.items()}
     return sql, list(map(stored, parameters))
 
 
 def _check_quotes(catalog: Catalog, sql: str, compiles: Callable[[str], bool]) -> None:
-    strings = list(quoted_strings(sql, compiles)) if '"' in sql and compiles(sql) else []
+    strings = _quoted_strings(sql, compiles) if '"' in sql and compiles(sql) else []
     for text, is_matched in strings:
         if not is_matched:
             raise no_such_column(catalog, text, " Text goes in single quotes.")
     if strings:
         warnings.warn(
-            f'{catalog.path}: "{strings[0].text}" is no column, so it is taken as text. '
+            f'{catalog.path}: "{strings[0][0]}" is no column, so it is taken as text. '
             "In SQL, text goes in single quotes and names in double quotes",
             TdfsWarning,
             stacklevel=1,
@@ -247,14 +248,104 @@ def _explain(error: Exception, catalog: Catalog) -> str:
     return f"bad SQL: {text}"
 
 
-# Until their last users have moved to `Snapshot.columns`.
+# Reading the text of a statement
+
+_TOKEN = re.compile(
+    r"""
+    (?P<skip> \s+ | --[^\n]* | /\*.*?(?:\*/|\Z) )
+    | (?P<quoted> "(?:[^"]|"")*" )
+    | (?P<string> [xX]?'(?:[^']|'')*' )
+    | (?P<number> (?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\w* )
+    | (?P<name> `(?:[^`]|``)*` | \[[^\]]*\] | [^\W\d][\w$]* )
+    | (?P<other> [?:@$]\w* | [<>=!]=|<>|<<|>>|\|\||->>?|. )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_MATCHES = {"=", "==", "!=", "<>", "is", "like", "glob", "regexp", "match"}
+_BEFORE_A_STAR = {"select", "distinct", "all", ",", "."}  # that is no multiplication
+_NOT_COLUMNS = {"null", "true", "false", "end", "not"}
 
 
-def columns_of(catalog: Any) -> Any:
-    from indexer.reading import column_arrays
+class _Token(NamedTuple):
+    kind: str
+    text: str
+    start: int
+    end: int
 
-    return column_arrays.columns_of(catalog)
+    @property
+    def unquoted(self) -> str:
+        return self.text[1:-1].replace('""', '"')
 
 
-def matching_numbers(catalog: Any, condition: str, stop: Any) -> Any:
-    return columns_of(catalog).matches(condition, stop=stop)
+def _quoted_strings(sql: str, compiles: Callable[[str], bool]) -> list[tuple[str, bool]]:
+    """Each text in double quotes that names no column, and whether it is compared with one.
+
+    SQLite takes such a name for a string, so `"scroe" > 0.3` holds for every sample. A name in
+    `backticks` has no second meaning, which is how the two are told apart.
+    """
+    tokens = _tokens(sql)
+    quoted = [at for at, token in enumerate(tokens) if token.kind == "quoted"]
+
+    def strings_among(places: list[int]) -> list[int]:
+        names = {at: "`" + tokens[at].unquoted.replace("`", "``") + "`" for at in places}
+        if not places or compiles(_replaced(sql, tokens, names)):
+            return []
+        if len(places) == 1:
+            return places
+        return strings_among(places[: len(places) // 2]) + strings_among(places[len(places) // 2 :])
+
+    strings = strings_among(quoted)
+    for at in strings:
+        tokens[at] = tokens[at]._replace(kind="string")
+    return [(tokens[at].unquoted, _is_matched(tokens, at)) for at in strings]
+
+
+def _columns_named(sql: str, names: Iterable[str]) -> list[str]:
+    """Those that a statement may use. One too many costs only time."""
+    words = ["", *(token.text.lower() for token in _tokens(sql))]
+    is_every_column = (word == "*" and last in _BEFORE_A_STAR for last, word in pairwise(words))
+    if any(is_every_column) or any(word.startswith(("natural", "pragma")) for word in words):
+        return list(names)
+    text = sql.lower()
+    text += "".join(text.replace(2 * quote, quote) for quote in "\"'`")  # as a name has them
+    return [name for name in names if name.lower() in text]
+
+
+def _with_large_integers_as_text(sql: str) -> str:
+    """As columns store them. SQLite would round such a literal to a float."""
+    tokens = _tokens(sql)
+    whole = {at: t.text for at, t in enumerate(tokens) if t.text.isascii() and t.text.isdigit()}
+    stored = {at: stored_integer(int(text)) for at, text in whole.items() if len(text) < 100}
+    large = {at: f"'{text}'" for at, text in stored.items() if isinstance(text, str)}
+    return _replaced(sql, tokens, large)
+
+
+def _tokens(sql: str) -> list[_Token]:
+    matches = (match for match in _TOKEN.finditer(sql) if match.lastgroup != "skip")
+    return [_Token(str(match.lastgroup), match[0], *match.span()) for match in matches]
+
+
+def _replaced(sql: str, tokens: list[_Token], texts: dict[int, str]) -> str:
+    pieces, done = [], 0
+    for at, text in sorted(texts.items()):
+        pieces += [sql[done : tokens[at].start], text]
+        done = tokens[at].end
+    return "".join([*pieces, sql[done:]])
+
+
+def _is_matched(tokens: list[_Token], at: int) -> bool:
+    def word(place: int) -> str:
+        return tokens[place].text.lower() if 0 <= place < len(tokens) else ""
+
+    def is_column(place: int) -> bool:
+        is_name = bool(word(place)) and tokens[place].kind in ("name", "quoted")
+        return is_name and word(place) not in _NOT_COLUMNS and word(place + 1) != "("
+
+    before = at - 1
+    while before > 0 and word(before) == "," and tokens[before - 1].kind in ("string", "number"):
+        before -= 2  # to the start of a list
+    if (word(before - 1), word(before)) in (("in", "("), ("is", "not")):
+        before -= 1
+    elif before < at - 1 or word(before) not in _MATCHES:
+        return word(at + 1) in _MATCHES and is_column(at + 2)
+    return is_column(before - 2 if word(before - 1) == "not" else before - 1)

@@ -19,7 +19,7 @@ from indexer.formats.offset_tables import OffsetScan, Records
 from indexer.formats.registry import format_named
 from indexer.names import stored_keys
 from indexer.records import Layout, seal
-from indexer.schema import Field, FieldName
+from indexer.schema import Field
 from indexer.storage.extents import Extent
 
 FIELDS = "fields"  # JSON: a list of them
@@ -117,11 +117,3 @@ def seal_of(blob_ids: Mapping[str, int]) -> int | None:
 
 def fields_in_use(scan: Scan) -> list[Field]:
     return [field for field, count in scan.fields.items() if scan.samples and count != 0]
-
-
-def parse_fields(blob: bytes) -> list[Field]:
-    return [Field.from_json(json.dumps(field)) for field in json.loads(blob)]
-
-
-def parse_classes(blob: bytes) -> dict[FieldName, tuple[str, ...]]:
-    return {tuple(name): tuple(classes) for name, classes in json.loads(blob)}

@@ -100,7 +100,7 @@ CREATE TABLE shard_blobs (
 -- fields are in column_values, which has a record's id and then c0, c1 and so on.
 CREATE TABLE attached_tables (id INTEGER PRIMARY KEY, position INTEGER NOT NULL, description TEXT NOT NULL);
 
--- A cache of the columns, which every build derives from the tables above; see column_arrays.py.
+-- A cache of the columns, which every build derives from the tables above; see columns.py.
 CREATE TABLE column_arrays (origin TEXT, first_id INTEGER, data BLOB NOT NULL, PRIMARY KEY (origin, first_id));
 
 CREATE VIEW shards AS

@@ -162,10 +162,8 @@ def _where_possible(index: Database, work: Callable[[Path | None, Workspace], Ca
 def _next_build(workspace: Workspace, last: Database, change: object) -> Iterator[IndexWriter]:
     """Its id follows from the last one, so that machines which each upgrade a copy agree."""
     settings = dict(last.rows("SELECT name, value FROM settings"))
-    try:
+    with last.parsing("its options"):
         options = BuildOptions(**json.loads(settings["options"]))
-    except (ValueError, TypeError, KeyError):
-        raise last.damaged("its options are unreadable") from None
     kept = {name: settings[name] for name in ["part"] if name in settings}
     draft, build_id = workspace.new_draft(), f"{seal([last.build_id, change]):016x}"
     try:
@@ -229,10 +227,8 @@ class _OldIndex(Database):
 
     def _tables(self) -> list[Attached]:
         rows = self.rows("SELECT description FROM attached_tables") if self.version == 2 else []
-        try:
+        with self.parsing("a table's description"):
             return [Attached.from_json(text) for (text,) in rows]
-        except (ValueError, TypeError):
-            raise self.damaged("a table's description is unreadable") from None
 
     def _shard_rows(self) -> list[tuple[int, dict[str, Any]]]:
         is_first = self.version == 1

@@ -3,16 +3,14 @@
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import wraps
 from importlib import resources
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from indexer.database import scans
-from indexer.database.column_arrays import update_cache
-from indexer.database.column_sql import BUILT_IN_COLUMNS, column_tables, samples_view
+from indexer.database.columns import BUILT_IN_COLUMNS, column_tables, samples_view, update_cache
 from indexer.database.connection import (
     APPLICATION_ID,
     FORMAT_VERSION,
@@ -31,9 +29,6 @@ from indexer.options import BuildOptions
 from indexer.records import seal
 from indexer.schema import Field
 from indexer.storage.extents import Extent
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 _ROWS_PER_STATEMENT = 200  # five times as fast as `executemany`
 _MOST_PARAMETERS = 32_766
@@ -58,13 +53,10 @@ GROUP BY f.blob, m.blob
 """
 
 
-def gated(method: Callable[_P, _T]) -> Callable[_P, _T]:
-    @wraps(method)
-    def in_gate(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        with fork_gate():
-            return method(*arguments, **keywords)
-
-    return in_gate
+@contextmanager
+def gated() -> Iterator[None]:
+    with fork_gate():
+        yield
 
 
 class IndexWriter:
@@ -81,7 +73,7 @@ class IndexWriter:
         self.samples = self._shards = 0
         self._donor: Database | None = None
 
-    @gated
+    @gated()
     def start(self) -> None:
         self._connect()
         self.db.executescript(f"""
@@ -106,16 +98,16 @@ class IndexWriter:
         """)
         self._describe_build()
 
-    @gated
+    @gated()
     def set(self, **settings: Any) -> None:
         self.db.executemany("INSERT OR REPLACE INTO main.settings VALUES (?, ?)", settings.items())
 
-    @gated
+    @gated()
     def fields(self) -> list[Field]:
         """Those that any sample so far has."""
         return [Field.from_json(text) for text, _ in self._field_totals()]
 
-    @gated
+    @gated()
     def finish(self, *, is_sound: bool = True) -> None:
         """Derives what follows from the rest. A file that is not sound gets no checksum."""
         described = self.rows("SELECT description FROM main.attached_tables ORDER BY position")
@@ -134,7 +126,7 @@ class IndexWriter:
                 row = file_checksum(self.db, file.fileno()), commits_made(file.fileno()) + 1
             self.db.execute("INSERT INTO main.checksum VALUES (?, ?)", row)
 
-    @gated
+    @gated()
     def close(self) -> None:
         with suppress(AttributeError):  # it failed before it had started
             self.db.close()

@@ -11,15 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.database.catalog import Catalog
-from indexer.database.column_arrays import SAMPLES_PER_RUN, Values, cached_runs, one_array
-from indexer.database.column_sql import (
+from indexer.database.columns import (
     BUILT_IN_COLUMNS,
+    SAMPLES_PER_RUN,
+    Values,
     built_in_values,
+    cached_runs,
     declared_values,
+    one_array,
     origin_of,
 )
 from indexer.database.connection import outside_the_gate
-from indexer.database.key_join import Repeat, RepeatedKeyError, samples_with_keys
+from indexer.database.key_join import RepeatedKeyError, samples_with_keys
 from indexer.database.query import (
     Computed,
     Parameters,
@@ -121,19 +124,32 @@ class Columns:
                 yield dict(zip(names, row, strict=True))
 
     def where(
+        self, condition: str, parameters: Parameters = (), added: Mapping[str, NDArray[Any]] = {}
+    ) -> Subset:
+        """`added` are more columns, each with a value for every sample of the index."""
+        return Subset.of(len(self._catalog), self.matches(condition, parameters, added))
+
+    def matches(
         self,
         condition: str,
         parameters: Parameters = (),
-        *,
         added: Mapping[str, NDArray[Any]] = {},
-    ) -> Subset:
-        """`added` are more columns, each with a value for every sample of the index."""
-        computed = {n: Computed(partial(_as_stored, v), "{}(number)") for n, v in added.items()}
-        return Subset.of(len(self._catalog), self._matches(condition, parameters, computed, None))
-
-    def matches(self, condition: str, *, stop: ReasonToStop | None = None) -> Iterator[Integers]:
+        stop: ReasonToStop | None = None,
+    ) -> Iterator[Integers]:
         """The numbers of the samples that meet a condition, as they are found."""
-        return self._matches(condition, (), {}, stop)
+        computed = {n: Computed(partial(_as_stored, v), "{}(number)") for n, v in added.items()}
+        # Only one whole condition makes sense both with brackets and without.
+        select = "SELECT number FROM samples WHERE"
+        with run_query(
+            self._catalog,
+            f"{select} ({condition}\n)",  # it may end in a comment
+            parameters,
+            computed=self._computed() | computed,
+            must_compile=f"{select} {condition}",
+            stop=stop,
+        ) as result:
+            for rows in result.chunks:
+                yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
 
     @property
     def matches_are_in_order(self) -> bool:
@@ -142,13 +158,6 @@ class Columns:
         return bool((np.diff(ids) > 0).all() and has_records[np.diff(starts) > 0].all())
 
     # Keys
-
-    def one_key_of_each_folder(self) -> Iterator[tuple[str, str]]:
-        """With its shard's name."""
-        # `rtrim` takes off every character but `/`, which leaves the key's folder.
-        query = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
-        with self.query(query) as result:
-            yield from chain.from_iterable(result.chunks)
 
     def with_keys(self, keys: Sequence[str]) -> tuple[Subset, list[str]]:
         """The samples that have any of the keys, and the keys that no sample has."""
@@ -175,19 +184,19 @@ class Columns:
                     places if subset is None else np.where(subset.holds(numbers), places, -1)
                 )
         except RepeatedKeyError as error:
-            raise right._repeated(error.args[0], right_subset) from None
+            raise right._repeated(right_subset, *error.args) from None
         return partners
 
-    def _repeated(self, repeat: Repeat, subset: Subset | None) -> QueryError:
-        twins = np.array([repeat.first_row, repeat.last_row]) - 1
+    def _repeated(self, subset: Subset | None, key: str, *places: int) -> QueryError:
+        twins = np.array(places) - 1
         shards, rows = self._catalog.place(twins if subset is None else subset[twins])
         names = (self._catalog.shard(shard).name for shard in shards.tolist())
         listed = " and ".join(f"row {row} of {name}" for row, name in zip(rows, names, strict=True))
         error = QueryError(
-            f"{self._catalog.path}: the key {repeat.value!r} is repeated on the right of a join, "
+            f"{self._catalog.path}: the key {key!r} is repeated on the right of a join, "
             f"in {listed}. Leave one out with `where` or `exclude`"
         )
-        error.key = repeat.value
+        error.key = key
         return error
 
     def _spelling(self, name: str) -> str:
@@ -221,26 +230,6 @@ class Columns:
     def _text_is_integer(self, name: str) -> bool:
         kinds = set(_named(name, self._catalog.value_kinds) or ())
         return kinds - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}
-
-    def _matches(
-        self,
-        condition: str,
-        parameters: Parameters,
-        computed: Mapping[str, Computed],
-        stop: ReasonToStop | None,
-    ) -> Iterator[Integers]:
-        # Only one whole condition makes sense both with brackets and without.
-        select = "SELECT number FROM samples WHERE"
-        with run_query(
-            self._catalog,
-            f"{select} ({condition}\n)",  # it may end in a comment
-            parameters,
-            computed={**self._computed(), **computed},
-            must_compile=f"{select} {condition}",
-            stop=stop,
-        ) as result:
-            for rows in result.chunks:
-                yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
 
     def _computed(self) -> dict[str, Computed]:
         if not self._catalog.has_readers:

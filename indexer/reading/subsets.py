@@ -12,7 +12,6 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from indexer.database import query
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow, stored_integer
 from indexer.names import to_bytes
@@ -84,7 +83,7 @@ class Subset:
     def __getitem__(self, positions: Integers) -> Integers:
         """The sample number at each position."""
         if len(positions) > _ROWS_PER_QUERY:  # each takes 64 bytes or more on the way
-            return np.concatenate([self[piece] for piece in _in_pieces(positions)])
+            return np.concatenate([self[half] for half in np.array_split(positions, 2)])
         words = self._before.searchsorted(positions, "right") - 1
         ranks, own = positions - self._before.take(words), self.words.take(words, axis=0)
         seen = (_BITS_SET.take(own).view("<u8") * _RUNNING_SUM).view(np.uint8)
@@ -120,26 +119,16 @@ class Subset:
     def count_below(self, numbers: Integers) -> Integers:
         """For a sample that is in the subset, this is its position."""
         if len(numbers) > _ROWS_PER_QUERY:
-            return np.concatenate([self.count_below(piece) for piece in _in_pieces(numbers)])
+            return np.concatenate([self.count_below(half) for half in np.array_split(numbers, 2)])
         words, bits = np.divmod(numbers, _WORD_BITS)
-        lower = self._bits(words) & (np.arange(_WORD_BITS) < bits[:, None])
+        unpacked = np.unpackbits(self.words[words], axis=1, bitorder="little")
+        lower = unpacked & (np.arange(_WORD_BITS) < bits[:, None])
         counts: Integers = self._before[words] + lower.sum(axis=1, dtype=np.int64)
         return counts
-
-    def _bits(self, words: Integers) -> NDArray[np.uint8]:
-        return np.unpackbits(self.words[words], axis=1, bitorder="little")
 
 
 def _unpickle(compressed: bytes) -> Subset:
     return Subset(np.frombuffer(zlib.decompress(compressed), np.uint8).reshape(-1, _WORD_BITS // 8))
-
-
-def _in_pieces(numbers: Integers) -> Iterator[Integers]:
-    return (numbers[rows.start : rows.stop] for rows in _in_steps(len(numbers)))
-
-
-def matching(catalog: Catalog, *arguments: Any, **keywords: Any) -> Any:
-    return query.columns_of(catalog).where(*arguments, **keywords)
 
 
 def having(shards: OpenShards, choices: Sequence[frozenset[FieldName]]) -> Subset:

@@ -15,6 +15,8 @@ from tdfs.views.table import Array, Table, TableColumn
 LABEL_FIELD = "label"
 
 _FORMATS_WITH_FOLDERS = ("tar", "zip")
+# `rtrim` takes off every character but `/`, which leaves the key's folder.
+_KEY_OF_EACH_FOLDER = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
 
 
 class Labels(TableColumn):
@@ -59,7 +61,7 @@ class _FolderLabels(Labels):
                 cause = "labels='folder', but only tar and zip have folders"
                 raise QueryError(cause, shard=row.name)
         names = set()
-        for shard, key in snapshot.columns.one_key_of_each_folder():
+        for shard, key in map(dict.values, snapshot.columns.query_dicts(_KEY_OF_EACH_FOLDER)):
             if not _folder(key):
                 cause = f"labels='folder', but sample {key!r} is in no folder"
                 raise QueryError(cause, shard=shard)
