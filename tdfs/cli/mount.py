@@ -74,10 +74,9 @@ def mount(
         seconds = mounting.watch_seconds(watch)
     except ValueError as error:
         raise click.UsageError(f"--{error}") from None
-    library = mounting.check_machine(watches=bool(seconds), allow_other=allow_other, kernel=kernel)
-    path = mounting.check_mountpoint(mountpoint, [source])
+    path = mounting.check_request([source], mountpoint, watches=bool(seconds), kernel=kernel)
     index = options.open_source(source, root)
-    job = daemon.Job(index, view, path, library, where, seconds, allow_other, kernel)
+    job = daemon.Job(index, view, path, where, seconds, allow_other, kernel)
     mounting.make_mountpoint(path, index)
     del index  # a watching mount lets its first build go
     if foreground:
@@ -85,7 +84,7 @@ def mount(
         ready = f"Mounted at {path}. Ctrl-C unmounts."
         daemon.serve(job, lambda: say(ready))
     else:
-        mounting.start_daemon(job, daemon.fork)
+        mounting.start_daemon(job)
         say(f"Mounted at {path}. Read errors are explained in {mounting.log_path(path)}")
 
 

@@ -1,6 +1,7 @@
 """`tdfs show` and `tdfs serve`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,7 +11,11 @@ from indexer.units import counted
 from tdfs.cli import options
 from tdfs.cli.terminal import emit, say
 
+if TYPE_CHECKING:
+    from tdfs.rendering.panels import Panel, Preview
+
 _FIRST_FEW = 5
+_WIDEST_NAME = 32
 
 
 @click.command(cls=options.SourceCommand)
@@ -24,7 +29,6 @@ def show(
     """Print samples readably: the first few, unless some are named."""
     from tdfs.rendering.panels import TERMINAL
     from tdfs.rendering.samples import preview_sample
-    from tdfs.rendering.terminal import lines_of
 
     snapshot = open_snapshot(options.open_source(source, root))
     places = (options.named_samples(snapshot, source, name, is_key=are_keys) for name in samples)
@@ -38,9 +42,9 @@ def show(
         count = len(numbers) if named else len(matches)
     shown = numbers if named else numbers[:_FIRST_FEW]
     for position, number in enumerate(shown):
-        for line in [""] * bool(position) + list(
-            lines_of(preview_sample(snapshot, number, TERMINAL))
-        ):
+        if position:
+            emit("")
+        for line in _lines_of(preview_sample(snapshot, number, TERMINAL)):
             emit(line)
     if count > len(shown):
         say(f"These are the first {len(shown)} of {counted(count, 'sample')}.")
@@ -65,3 +69,31 @@ def serve(source: str, port: int | None, root: str | None) -> None:
     emit(f"http://{server.host}:{server.port}/")
     say("Open that address in a browser. Ctrl-C stops the viewer.")
     server.serve_forever()  # which takes Ctrl-C as its end
+
+
+def _lines_of(preview: "Preview") -> Iterator[str]:
+    """A value's own lines are indented, so that none can pass for a field or a sample."""
+    place = f" ({preview.location.shard}, row {preview.location.row})" if preview.location else ""
+    yield f"sample {preview.number}: {preview.title}{place}"
+    rows = [(panel.name, _lines(panel)) for panel in preview.panels]
+    rows += [(f"{panel.name} (column)", _lines(panel)) for panel in preview.columns]
+    width = min(_WIDEST_NAME, max((len(name) for name, _ in rows), default=0))
+    for name, lines in rows:
+        for at, line in enumerate(lines):
+            yield f"  {'' if at else name:{width}}  {line}".rstrip()
+    if preview.note:
+        yield f"  {preview.note}"
+
+
+def _lines(panel: "Panel") -> list[str]:
+    if panel.error:
+        return [f"error: {panel.error}"]
+    lines = panel.text.removesuffix("\n").split("\n")
+    if panel.kind == "json":
+        lines = [" ".join(line.lstrip(" ") for line in lines)]
+    elif panel.kind == "tensor" and len(lines) == 1:
+        lines = [f"{panel.label} = {lines[0]}"]
+    elif panel.kind not in ("text", "number"):
+        has_values = panel.text and not panel.thumbnails
+        lines = [panel.label, *(lines if has_values else [])]
+    return [*lines, f"({panel.note})"] if panel.note else lines

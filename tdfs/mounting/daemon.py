@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +20,9 @@ from typing import IO
 from indexer import Index, Subset, cache_folder, latest_build, open_snapshot
 from indexer.errors import TdfsError, TdfsWarning
 from tdfs.mounting.files import FOREVER, Files, log
-from tdfs.mounting.libfuse import Library, mounted, serve_with_fusepy
+from tdfs.mounting.kernel.image import image_files
+from tdfs.mounting.kernel.linux import serve_image
+from tdfs.mounting.libfuse import find_library, mounted, serve_with_fusepy
 from tdfs.mounting.server import Server
 from tdfs.mounting.tree import Tree, TreeView
 
@@ -50,7 +51,6 @@ class Job:
     index: Index
     view: TreeView
     mountpoint: Path
-    library: Library
     where: str | None = None
     watch: float | None = None
     allow_other: bool = False
@@ -78,16 +78,13 @@ class Job:
 
 def serve(job: Job, on_ready: Callable[[], None]) -> None:
     """Returns once unmounted, which SIGINT and SIGTERM also do."""
-    library, path, allow_other = job.library, job.mountpoint, job.allow_other
+    library, path, allow_other = find_library(), job.mountpoint, job.allow_other
     if library.major_version == 2 and not (job.watch or job.kernel):  # fusepy binds no other
         serve_with_fusepy(library, job.files(), path, on_ready, allow_other=allow_other)
         return
     _interrupt_on_signals()
     with suppress(KeyboardInterrupt):
         if job.kernel:
-            from tdfs.mounting.kernel.image import image_files
-            from tdfs.mounting.kernel.linux import serve_image
-
             serve_image(Server(image_files(job.tree(), is_private=not allow_other)), path, on_ready)
             return
         server = Server(job.files(), min(job.watch, _MOST_CACHE_SECONDS) if job.watch else FOREVER)
@@ -153,7 +150,7 @@ def _interrupt_on_signals() -> None:
             signal.signal(ending, signal.default_int_handler)
 
 
-def _serve_in_background(job: Job) -> None:
+def serve_from_stdin() -> None:
     """Says `_READY` on stdout once the mount answers, and explains errors on stderr."""
 
     def tell_parent() -> None:
@@ -163,13 +160,9 @@ def _serve_in_background(job: Job) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        serve(job, tell_parent)
+        serve(pickle.load(sys.stdin.buffer), tell_parent)
     except TdfsError as error:
         print(error, file=sys.stderr, flush=True)
-
-
-def serve_from_stdin() -> None:
-    _serve_in_background(pickle.load(sys.stdin.buffer))
 
 
 def spawn(job: Job, log_file: IO[bytes]) -> "subprocess.Popen[bytes] | None":
@@ -190,50 +183,11 @@ def spawn(job: Job, log_file: IO[bytes]) -> "subprocess.Popen[bytes] | None":
         with suppress(BrokenPipeError), daemon.stdin:
             pickle.dump(job, daemon.stdin)
         with daemon.stdout:
-            if _says_ready(daemon.stdout):
+            # A site's start-up code may print first.
+            if any(line.endswith(_READY) for line in daemon.stdout):
                 return daemon
     except BaseException:
         daemon.terminate()
         raise
     daemon.wait()
     return None
-
-
-def fork(job: Job, log_file: IO[bytes]) -> bool:
-    """For a process that is about to exit: this spares importing everything a second time."""
-    # Another thread may hold a lock, and a forked child could never let go of its first build.
-    if threading.active_count() > 1 or job.watch:
-        return spawn(job, log_file) is not None
-    reader, writer = os.pipe()
-    if not (child := os.fork()):
-        try:
-            _detach(writer, log_file.fileno())
-            _serve_in_background(job)
-        except BaseException:  # noqa: BLE001  (it must not return into the command)
-            traceback.print_exc()
-        finally:
-            os._exit(0)
-    os.close(writer)
-    try:
-        with open(reader, "rb") as answers:
-            return _says_ready(answers)
-    except BaseException:
-        os.kill(child, signal.SIGTERM)
-        raise
-
-
-def _says_ready(stdout: IO[bytes]) -> bool:
-    return any(line.endswith(_READY) for line in stdout)  # a site's start-up code may print first
-
-
-def _detach(stdout: int, stderr: int) -> None:
-    os.setsid()
-    os.environ["TDFS_CACHE_DIR"] = str(cache_folder())
-    os.chdir("/")
-    for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
-        os.dup2(fd, target)
-    # Whoever handed the command a pipe would otherwise wait for the mount to end.
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            if fd > 2 and (fd == stdout or os.get_inheritable(fd)):
-                os.close(fd)

@@ -26,17 +26,9 @@ from tdfs.mounting.files import (
 )
 
 DEVICE = "/dev/fuse"
-CONFIGURATION = Path("/etc/fuse.conf")
 _FILE_NAMES = {3: ("libfuse3.so.4", "libfuse3.so.3"), 2: ("libfuse.so.2",)}
 _HELPERS = {3: "fusermount3", 2: "fusermount"}
-_INSTALL_COMMANDS = {
-    "apt-get": "apt-get install fuse3",
-    "dnf": "dnf install fuse3 fuse3-libs",
-    "yum": "yum install fuse3 fuse3-libs",
-    "zypper": "zypper install fuse3",
-    "pacman": "pacman -S fuse3",
-    "apk": "apk add fuse3",
-}
+_INSTALL = "install the package fuse3, as with `sudo apt-get install fuse3`"
 _WITHOUT_FUSE = "`tdfs ls`, `tdfs cat` and the Dataset work without FUSE."
 
 _MOUNT_OPTIONS = {"ro": True, "fsname": "tdfs", "subtype": FILESYSTEM_TYPE.removeprefix("fuse.")}
@@ -62,13 +54,13 @@ def find_library() -> Library:
         raise MountError(f"TDFS_LIBFUSE must be 2 or 3, not {wanted!r}")
     found = [lib for lib in _libraries() if not wanted or lib.major_version == int(wanted)]
     if not found:
-        remedy = "install libfuse2" if wanted == "2" else _install_command()
+        remedy = "install libfuse2" if wanted == "2" else _INSTALL
         raise MountError(
             f"libfuse {wanted or '2 or 3'} is not installed: {remedy}. {_WITHOUT_FUSE}"
         )
     usable = [lib for lib in found if not os.geteuid() or shutil.which(_HELPERS[lib.major_version])]
     if not usable:
-        raise MountError(f"fusermount is not installed: {_install_command()}. {_WITHOUT_FUSE}")
+        raise MountError(f"fusermount is not installed: {_INSTALL}. {_WITHOUT_FUSE}")
     _check_device()
     return usable[0]
 
@@ -84,11 +76,6 @@ def _libraries() -> list[Library]:
     return found
 
 
-def _install_command() -> str:
-    command = next((c for tool, c in _INSTALL_COMMANDS.items() if shutil.which(tool)), None)
-    return f"run `{'sudo ' if os.geteuid() else ''}{command}`" if command else "install fuse3"
-
-
 def _check_device() -> None:
     if not os.path.exists(DEVICE):
         raise MountError(
@@ -99,23 +86,6 @@ def _check_device() -> None:
     if not os.access(DEVICE, os.R_OK | os.W_OK):
         raise MountError(
             f"you may not use {DEVICE}: run `sudo chmod 666 {DEVICE}`. {_WITHOUT_FUSE}"
-        )
-
-
-def check_others_allowed() -> None:
-    """fusermount reads the file as root, so one that this user cannot read is left to it."""
-    if not os.geteuid():
-        return
-    try:
-        lines = CONFIGURATION.read_bytes().splitlines()
-    except FileNotFoundError:
-        lines = []
-    except OSError:
-        return
-    if not any(line.partition(b"#")[0].strip() == b"user_allow_other" for line in lines):
-        raise MountError(
-            f"only root may let other users in, unless {CONFIGURATION} has the line "
-            f"user_allow_other: run `echo user_allow_other | sudo tee -a {CONFIGURATION}`"
         )
 
 

@@ -7,11 +7,10 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
-from typing import IO, Self, TypeVar
+from typing import IO, Self
 
 from indexer import (
     Index,
@@ -25,10 +24,9 @@ from indexer import (
 )
 from indexer.errors import MountError, reason
 from tdfs.mounting.daemon import Job, spawn
-from tdfs.mounting.libfuse import Library, check_others_allowed, find_library
+from tdfs.mounting.kernel.linux import check_support
+from tdfs.mounting.libfuse import find_library
 from tdfs.mounting.tree import TreeView, check_view
-
-_T = TypeVar("_T")
 
 WATCH_SECONDS = 5.0
 _EXIT_SECONDS = 5
@@ -84,14 +82,13 @@ def mount(
     """
     check_view(view)
     seconds = watch_seconds(watch)
-    library = check_machine(watches=bool(seconds), allow_other=allow_other, kernel=kernel)
     items = [] if isinstance(source, Index) else Indexer(source).items
-    path = check_mountpoint(mountpoint, items)
+    path = check_request(items, mountpoint, watches=bool(seconds), kernel=kernel)
     chosen = source if isinstance(source, Index) else items
     index = Index(chosen, root=root, storage_options=storage_options)
-    job = Job(index, view, path, library, where, seconds, allow_other, kernel)
+    job = Job(index, view, path, where, seconds, allow_other, kernel)
     make_mountpoint(path, index)
-    return Mount(path, start_daemon(job, spawn))
+    return start_daemon(job)
 
 
 def watch_seconds(watch: float | None) -> float | None:
@@ -103,23 +100,15 @@ def watch_seconds(watch: float | None) -> float | None:
     return float(watch)
 
 
-def check_machine(*, watches: bool, allow_other: bool, kernel: bool) -> Library:
-    """The libfuse to use, if this user can make such a mount here."""
-    if kernel:
-        from tdfs.mounting.kernel.linux import check_support
-
-        if watches:
-            cause = "--kernel cannot be combined with --watch: the kernel's image never changes"
-            raise MountError(cause)
-        check_support()
-    library = find_library()
-    if allow_other:
-        check_others_allowed()
-    return library
-
-
-def check_mountpoint(mountpoint: str | os.PathLike[str], sources: list[str]) -> Path:
+def check_request(
+    sources: list[str], mountpoint: str | os.PathLike[str], *, watches: bool, kernel: bool
+) -> Path:
     """The checks that need no index, so that they fail before a long build."""
+    if kernel and watches:
+        raise MountError("--kernel cannot be combined with --watch: its image never changes")
+    if kernel:
+        check_support()
+    find_library()
     path = Path(os.path.realpath(os.path.expanduser(mountpoint)))
     if str(path) in mount_points():
         if not _is_dead(path):
@@ -146,14 +135,14 @@ def make_mountpoint(path: Path, index: Index) -> None:
         raise MountError(f"{path}: cannot make the mount point: {reason(error)}") from None
 
 
-def start_daemon(job: Job, launch: Callable[[Job, IO[bytes]], _T | None]) -> _T:
+def start_daemon(job: Job) -> Mount:
     path = job.mountpoint
     with _open_log(path) as log:
-        started = launch(job, log)
-        if not started or _is_dead(path):
+        daemon = spawn(job, log)
+        if not daemon or _is_dead(path):
             log.seek(0)
             raise MountError(log.read().decode(errors="replace").strip() or f"{path}: cannot mount")
-    return started
+    return Mount(path, daemon)
 
 
 def unmount(mountpoint: str | os.PathLike[str], *, lazy: bool = False) -> None:

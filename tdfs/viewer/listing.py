@@ -1,4 +1,4 @@
-"""Which samples a grid shows, and in what order. All of it is in the page's address."""
+"""Which samples or episodes a grid shows, and in what order. All of it is in the page's address."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,11 +7,23 @@ from typing import NamedTuple
 import numpy as np
 from werkzeug.datastructures import MultiDict
 
-from indexer import Integers, Permutation, ReasonToStop, Snapshot, Subset
+from indexer import (
+    USUAL_END,
+    USUAL_IDS,
+    Index,
+    Integers,
+    Permutation,
+    ReasonToStop,
+    Snapshot,
+    Subset,
+    Timeline,
+    open_snapshot,
+)
 
 PAGE_SIZE = 48
 
 _MOST_EARLY_MATCHES = 1 << 16
+_STEPS_AT_ONCE = 1 << 18
 
 
 class Address(NamedTuple):
@@ -104,3 +116,46 @@ class Search:
                 self.first = np.concatenate([self.first, numbers])
             self.found += len(numbers)
             yield numbers
+
+
+class EpisodeList(NamedTuple):
+    """Where on the timeline each episode of `IndexedShardDataset.episodes` lies."""
+
+    timeline: Timeline
+    starts: Integers
+    lengths: Integers
+
+    def steps(self, number: int) -> range:
+        return range(int(self.starts[number]), int(self.starts[number] + self.lengths[number]))
+
+    def holding(self, shard: int, sample: int) -> int:
+        """The first episode with a step in a sample of a shard."""
+        first, end = self.timeline.shard_starts[shard : shard + 2].tolist()
+        for start in range(first, end, _STEPS_AT_ONCE):
+            steps = np.arange(start, min(start + _STEPS_AT_ONCE, end))
+            if len(own := steps[self.timeline.place(steps)[0] == sample]):
+                return int(self.starts.searchsorted(own[0], "right")) - 1
+        raise LookupError(f"sample {sample} has no steps")
+
+
+def has_episodes(snapshot: Snapshot) -> bool:
+    """Transitions with nothing to mark their episodes are taken to have one in each shard."""
+    has_next = any(field.name[:-1] == ("next",) for field in snapshot.schema.fields)
+    return has_next or _is_marked(snapshot)
+
+
+def list_episodes(index: Index) -> EpisodeList:
+    from tdfs.dataset.dataset import IndexedShardDataset  # torch takes seconds to load
+
+    snapshot = open_snapshot(index)
+    by = None if _is_marked(snapshot) else "shard"
+    lengths = IndexedShardDataset(index).episodes(by=by).lengths
+    assert lengths.sum() == len(snapshot.timeline)  # they follow one another, with no gaps
+    return EpisodeList(snapshot.timeline, lengths.cumsum() - lengths, lengths)
+
+
+def _is_marked(snapshot: Snapshot) -> bool:
+    names = {field.name for field in snapshot.schema.fields}
+    names |= {(name,) for name in snapshot.columns.declared}
+    usual = ((key,) if isinstance(key, str) else key for key in (*USUAL_IDS, USUAL_END))
+    return not names.isdisjoint(usual)

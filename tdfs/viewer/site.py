@@ -19,8 +19,7 @@ from tdfs.rendering.samples import name_of, preview_sample, stored_panels, store
 from tdfs.viewer.background import Errand, Errands
 from tdfs.viewer.distributions import Distribution, estimated_distribution, exact_distribution
 from tdfs.viewer.downloads import file_of, file_response
-from tdfs.viewer.episodes import EpisodeList, has_episodes, list_episodes
-from tdfs.viewer.listing import Address, Listing, Search
+from tdfs.viewer.listing import Address, EpisodeList, Listing, Search, has_episodes, list_episodes
 
 PATIENCE_SECONDS = 0.6
 QUERY_SECONDS, QUERY_SECONDS_PER_MILLION = 10.0, 5.0

@@ -51,7 +51,7 @@ def test_a_path_deeper_than_pythons_stack():
 def test_a_shard_that_grows_is_one_problem(samples, folder, caplog):
     whole = write_tar(folder.parent / "whole", {"x.bin": bytes(9000)}).read_bytes()
     trees = []
-    watcher = Watcher(Job(Index(folder), "raw", folder, None), trees.append)
+    watcher = Watcher(Job(Index(folder), "raw", folder), trees.append)
     for size in (1000, 2000, 3000, len(whole)):
         (folder / "new.tar").write_bytes(whole[:size])
         assert watcher.look() == (size == len(whole))
@@ -65,20 +65,10 @@ def test_a_missing_device_gets_a_remedy(samples, folder, mountpoint, monkeypatch
         mount(folder, mountpoint)
 
 
-def test_user_allow_other_is_named_when_it_is_missing(tmp_path, monkeypatch):
-    monkeypatch.setattr(libfuse, "CONFIGURATION", tmp_path / "fuse.conf")
-    monkeypatch.setattr(os, "geteuid", lambda: 65534)
-    libfuse.CONFIGURATION.write_text("#user_allow_other\n")
-    with pytest.raises(MountError, match="echo user_allow_other"):
-        libfuse.check_others_allowed()
-    libfuse.CONFIGURATION.write_text("mount_max = 9\n user_allow_other # for tdfs\n")
-    libfuse.check_others_allowed()
-
-
 AS_NOBODY = """
 import os, sys
 from tdfs import Index
-from tdfs.mounting import daemon, libfuse, mount
+from tdfs.mounting import daemon, mount
 
 folder, point = sys.argv[1:]
 index = Index(folder)
@@ -90,7 +80,7 @@ def look():
     os.system(f"cat {point}/a.tar/000007.cls")
     mount.unmount(point)
 
-daemon.serve(daemon.Job(index, "raw", point, libfuse.find_library()), look)
+daemon.serve(daemon.Job(index, "raw", point), look)
 """
 
 
