@@ -217,13 +217,14 @@ def _options_of_named(found: Found) -> BuildOptions:
 
 def _about_displaced(found: Found, last: Catalog) -> list[str]:
     """One zip must not take the place of a whole dataset in silence."""
-    known = {last.location(row): row.format for row in last.shards() if row.format}
-    if not known or any(shard.location in known for shard in found.shards):
-        return []
-    formats = list(map(format_named, set(known.values())))
-    first, highest = found.shards[0], max(formats, key=lambda one: one.priority)
+    rows = [row for row in last.shards() if row.format]
+    formats = map(format_named, {row.format for row in rows})
+    first, highest = found.shards[0], max(formats, key=lambda one: one.priority, default=None)
     promised = format_by_name(first.name)
-    if (promised.priority if promised else Priority.SHARD) <= highest.priority:
+    if not highest or (promised.priority if promised else Priority.SHARD) <= highest.priority:
+        return []
+    known = set(map(last.location, rows))
+    if any(shard.location in known for shard in found.shards):
         return []
     return [
         SourceWarning(

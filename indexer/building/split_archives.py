@@ -18,6 +18,7 @@ from indexer.storage.stream import Origin
 
 _PART = re.compile(r"(.+?)([._-]part[._-]?|[._-])([a-z]{2,6}|[0-9]{1,6})", re.DOTALL)
 _EARLY_COUNT = re.compile(r"a+[a-z]|0[0-9]+")  # unlike `.gz`, `.asc` or wget's `.1`
+_LIKE_A_COUNT = re.compile(r"(?:[._-]|part)a+[a-z]\Z|[0-9]\Z")
 # After any prefix, as in `xaa`, `photos_part_00` and `x.tar.gzaa`.
 _FIRST_PART = re.compile(r"(.*?)([._-]?)(a{2,6}|0{1,5}[01])", re.DOTALL)
 
@@ -35,7 +36,8 @@ class SplitArchive(NamedTuple):
 
 def split_archives(paths: Mapping[str, SourcePath]) -> Iterator[SplitArchive]:
     """Among paths by their locations. A part that is named alone brings those beside it."""
-    named = list(_named_as_parts(_series(paths.values())))
+    has_counts = any(_LIKE_A_COUNT.search(location[-10:]) for location in paths)  # most have none
+    named = list(_named_as_parts(_series(paths.values()))) if has_counts else []
     yield from named
     taken = {file.location for archive in named for file in archive.files}
     for location in sorted(at for at in paths if at.endswith(("aa", "00", "01"))):
