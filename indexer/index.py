@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from indexer.building.attaching import Attachment
+from indexer.building.attach import Attachment
 from indexer.building.discover import FoundShard, shards_in
 from indexer.building.index_files import FOLDER_INDEXES
 from indexer.building.refresh import Indexer, Report, snapshot_of
@@ -24,7 +24,6 @@ from indexer.errors import ShardError, SourceError, StaleIndexError, TdfsWarning
 from indexer.names import Split, escape_key
 from indexer.options import BuildOptions, field_spec
 from indexer.reading.keys import Location, to_number, to_numbers
-from indexer.reading.shards import OpenShards
 from indexer.reading.single import SingleFetcher
 from indexer.reading.snapshot import Snapshot
 from indexer.reading.summary import advice
@@ -91,8 +90,8 @@ class Index:
         selection = None if fields is None else snapshot.schema.select(fields)
         if type(indices) is list and len(indices) == 1 and type(indices[0]) in _INTEGERS:
             number = to_number(indices[0], len(snapshot))
-            if stored := self._fetchers(selection).fetch(number):
-                return [stored[1]]
+            if fetched := self._fetchers(selection).fetch(number):
+                return [fetched[1]]
         numbers = to_numbers(indices, len(self))
         samples: list[dict[str, bytes]] = [{} for _ in range(len(numbers))]
         batch = snapshot.read(numbers, selection, keys=False)
@@ -231,10 +230,6 @@ def open_snapshot(source: Source | Index | Snapshot) -> Snapshot:
     if isinstance(source, Snapshot):
         return source
     return (source if isinstance(source, Index) else Index(source))._snapshot
-
-
-def open_shards(source: Source | Index | Snapshot) -> OpenShards:
-    return open_snapshot(source)._shards
 
 
 def latest_build(index: Index) -> Index:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from indexer.building.attaching import (
+from indexer.building.attach import (
     Attachment,
     TableStep,
     are_current,

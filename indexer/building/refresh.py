@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from indexer.building import unfinished
-from indexer.building.attaching import Attachment, Partners, TableStep, with_changed_files
+from indexer.building.attach import Attachment, Partners, TableStep, with_changed_files
 from indexer.building.columns import check_names
 from indexer.building.discover import (
     Found,

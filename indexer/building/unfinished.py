@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from indexer import tables
-from indexer.building.attaching import TableStep
+from indexer.building.attach import TableStep
 from indexer.building.plan import Plan, Planned, as_indexed
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog

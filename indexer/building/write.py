@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
-from indexer.building.attaching import TablesWritten, write_tables
+from indexer.building.attach import TablesWritten, write_tables
 from indexer.building.columns import indexed_column, near_miss, no_such_field, unknown_columns
 from indexer.building.discover import FoundShard
 from indexer.building.merge import PART_SETTING

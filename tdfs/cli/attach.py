@@ -37,8 +37,8 @@ def attach(
         raise click.UsageError("--on and --prefix go with a TABLE.")
     if not (table or column or drop):
         raise click.UsageError("Give a TABLE, --column or --drop.")
-    columns = options.parse_columns(column)
-    change = indexer.Attachment(table, "key" if on is None else on, prefix or "", columns, drop)
+    specs = options.parse_columns(column)
+    change = indexer.Attachment(table, "key" if on is None else on, prefix or "", specs, drop)
     if drop:  # a refresh would fail on the very table that is to go
         before = indexer.Indexer(source, root=root).as_it_stands()
     else:

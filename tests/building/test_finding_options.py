@@ -259,7 +259,7 @@ def test_parts_that_are_not_surely_parts_are_told_how_to_be_named(folder, name, 
     expected = cut_up_as(folder, name, prefix, size=size)
     parts = sorted(folder.iterdir())
     said = tdfs("index", folder, status=1).err
-    assert f"{prefix}ab look like parts" in said
+    assert "If it is the first part of a split archive" in said
     assert "data.tar.gz.aa" in said
     assert "Replace" not in said
     for part in parts:

@@ -8,9 +8,8 @@ import pytest
 import torch
 from tensordict import NonTensorStack, TensorDict
 
-from indexer.building.verify import verify
+from indexer import Indexer, open_snapshot
 from indexer.errors import QueryError, ShardError, StaleShardError, TdfsWarning
-from indexer.index import open_shards
 from tdfs import Index, IndexedShardDataset, build_index
 from tdfs.mounting.tree import Tree
 from tests.support.shards import copy_case, overwrite, write_tar, write_zip
@@ -28,7 +27,7 @@ MEMBERS = {
 
 
 def problems(index):
-    return list(verify(open_shards(index), deep=True, progress=lambda *_: None))
+    return list(Indexer(index.path).verify(open_snapshot(index), deep=True))
 
 
 def keys(index):
