@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from indexer.building.attach import Attachment
 from indexer.building.discover import FoundShard, shards_in
 from indexer.building.index_files import FOLDER_INDEXES
 from indexer.building.refresh import Indexer, Report, snapshot_of
@@ -142,7 +141,7 @@ class Index:
         if table is None and not columns:
             raise TypeError("attach needs a table, or columns=")
         specs = {name: field_spec(spec) for name, spec in (columns or {}).items()}
-        report = self._indexer().attach(self._snapshot, Attachment(table, on, prefix, specs))
+        report = self._indexer().attach(self._snapshot, table, on=on, prefix=prefix, columns=specs)
         lone = [str(found) for found in report.partners if found.lone_rows or found.lone_samples]
         for warning in lone + (report.snapshot.columns.advice() if report.is_new else []):
             warnings.warn(warning, TdfsWarning, stacklevel=2)

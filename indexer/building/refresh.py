@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from indexer.building import unfinished
 from indexer.building.attach import Attachment, Partners, TableStep, with_changed_files
@@ -163,8 +163,12 @@ class Indexer:
             lambda _: Found(shards, [], is_in_order=True), self._paths(), AS_BEFORE
         )
 
-    def attach(self, snapshot: Snapshot, change: Attachment) -> Report:
-        """Changes the columns of the snapshot's index as it now is, and scans no shard."""
+    def attach(self, snapshot: Snapshot, table: Any, **how: Any) -> Report:
+        """Changes the columns of the snapshot's index as it now is, and scans no shard.
+
+        `how` has the other attributes of an `Attachment`.
+        """
+        change = Attachment(table, **how)
         if snapshot._shards.catalog.is_downloaded:
             raise IndexFileError(
                 "an index behind a URL cannot be changed; attach to a local copy of it"

@@ -38,13 +38,14 @@ def attach(
     if not (table or column or drop):
         raise click.UsageError("Give a TABLE, --column or --drop.")
     specs = options.parse_columns(column)
-    change = indexer.Attachment(table, "key" if on is None else on, prefix or "", specs, drop)
+    on = "key" if on is None else on
     if drop:  # a refresh would fail on the very table that is to go
         before = indexer.Indexer(source, root=root).as_it_stands()
     else:
         before = indexer.open_snapshot(options.open_source(source, root))
     with progress_bar("Attaching") as progress:
-        report = indexer.Indexer(source, root=root, progress=progress).attach(before, change)
+        builder = indexer.Indexer(source, root=root, progress=progress)
+        report = builder.attach(before, table, on=on, prefix=prefix or "", columns=specs, drop=drop)
     for partners in report.partners:
         say(str(partners))
     columns = report.snapshot.columns

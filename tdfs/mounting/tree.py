@@ -50,7 +50,7 @@ class Tree:
     """
 
     def __init__(
-        self, index: Index, view: TreeView = "shards", chosen: Subset | None = None
+        self, index: Index | Snapshot, view: TreeView = "shards", chosen: Subset | None = None
     ) -> None:
         check_view(view)
         self.index, self.view, self.chosen = index, view, chosen
