@@ -133,7 +133,7 @@ class _ArrowSource(Source):
     def _batches(self, offsets: list[int]) -> Iterator[RecordBatch]:
         for message in messages.read_all(self.stream, offsets):
             batch = message.as_record_batch()
-            if len(batch.nodes) != len(self._nodes):
+            if len(batch.nodes) != len(self._nodes) or (batch.nodes[:1, 0] != batch.rows).any():
                 raise ValueError(f"the record batch at {message.offset} does not fit the schema")
             yield batch
 

@@ -15,7 +15,7 @@ from indexer.storage.stream import Stream
 
 _CONTINUATION = b"\xff\xff\xff\xff"  # before a message's length, unless its writer is old
 _HEADER_TYPE, _HEADER, _BODY_LENGTH = 1, 2, 3  # fields of a Message
-_RECORD_BATCH = 3  # a type of header
+_SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3  # types of header
 _LENGTH, _NODES, _BUFFERS, _COMPRESSION, _VARIADIC_COUNTS = range(5)  # fields of a RecordBatch
 _RECORD_BATCHES = 3  # a field of the Footer
 _FILE_TAIL = struct.Struct("<i6s")
@@ -108,6 +108,9 @@ def read(stream: Stream, offset: int) -> Message:
     if not length:
         return Message(offset, start, start, None)
     metadata = _Table(stream.read_within(start, length, "a message"))
+    expected = (_DICTIONARY, _RECORD_BATCH) if offset else (_SCHEMA,)
+    if metadata.number(_HEADER_TYPE, "<B") not in expected:
+        raise damaged(stream.name, offset, "a message is of no type that belongs here")
     body = start + length
     end = body + metadata.number(_BODY_LENGTH, "<q")
     if not body <= end <= stream.size:
