@@ -5,8 +5,8 @@ has pyarrow decode the other columns into the disk cache, when they are first re
 
     leaves      the fields that a schema gives
     source      what the two kinds of file have in common, and what the index keeps of them
-    parquet     row groups; `pages`, `snappy` and `thrift` find the large values in them
-    arrow       record batches, which `messages` describe
+    parquet     row groups; `pages` and `snappy` find the large values in them
+    arrow       record batches
     reader      which rows are cached together, and which of them a process keeps open
     arrays      a column's form in the cache, and its values
 """
@@ -14,7 +14,6 @@ has pyarrow decode the other columns into the disk cache, when they are first re
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 from indexer.errors import ShardError
@@ -35,30 +34,23 @@ class _Columnar(Format):
 
     priority = Priority.TABLE
 
-    _locates_by_group: bool  # whether finding a group's large values means reading them all
-
     @abstractmethod
-    def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source": ...
+    def _source_type(self) -> "type[Source]": ...
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
-        from indexer.formats.columnar.source import named_errors
-
-        with named_errors(stream, self.label):
-            return self._source(stream).scan()
+        with self._source_type().named_errors(stream):
+            return self._source_type()(stream).scan()
 
     def open(self, stream: ShardStream, scan: Scan) -> Reader:
         from indexer.formats.columnar.reader import ColumnarReader
 
-        open_source = partial(self._source, stream, scan)
-        return ColumnarReader(stream, scan, open_source, self.label, self._locates_by_group)
+        return ColumnarReader(stream, scan, self._source_type())
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
         """Decodes everything, which also checks the pages that have checksums."""
-        from indexer.formats.columnar.source import named_errors
-
         try:
-            with named_errors(stream, self.label):
-                self._source(stream).decode_all()
+            with self._source_type().named_errors(stream):
+                self._source_type()(stream).decode_all()
         except ShardError as error:
             yield error.cause
 
@@ -68,7 +60,6 @@ class Parquet(_Columnar):
 
     name, label = "parquet", "Parquet"
     suffixes = (".parquet", ".parq", ".pq")
-    _locates_by_group = True
     bookkeeping = re.compile(r"/(?:tmp[a-z0-9_]{8}|_(?:common_)?metadata|_delta_log/[^/]*)\Z")
     hides_index = True  # pandas, pyarrow and Spark take any other name for data
 
@@ -78,10 +69,10 @@ class Parquet(_Columnar):
     def has_end(self, file: Stream) -> bool:
         return file.size >= 12 and self.recognises(file.read(file.size - 4, 4))
 
-    def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source":
+    def _source_type(self) -> "type[Source]":
         from indexer.formats.columnar.parquet import ParquetSource
 
-        return ParquetSource(stream)
+        return ParquetSource
 
 
 class Arrow(_Columnar):
@@ -89,7 +80,6 @@ class Arrow(_Columnar):
 
     name, label = "arrow", "Arrow"
     suffixes = (".arrow", ".arrows", ".feather")
-    _locates_by_group = False
     bookkeeping = re.compile(r"/(?:cache-[^/]*\.arrow|tmp[a-z0-9_]{8})\Z")  # of `datasets`
 
     def recognises(self, head: bytes) -> bool:
@@ -97,9 +87,7 @@ class Arrow(_Columnar):
         is_stream = head.startswith(_ARROW_MESSAGE) and 0 < root < length < 1 << 31
         return is_stream or head.startswith(_ARROW_FILE)
 
-    def _source(self, stream: ShardStream, scan: Scan | None = None) -> "Source":
-        from indexer.formats.columnar.arrow import ArrowFileSource, ArrowStreamSource
+    def _source_type(self) -> "type[Source]":
+        from indexer.formats.columnar.arrow import ArrowSource
 
-        if stream.read_within(0, len(_ARROW_FILE), "the first message") == _ARROW_FILE:
-            return ArrowFileSource(stream)
-        return ArrowStreamSource(stream, scan)
+        return ArrowSource

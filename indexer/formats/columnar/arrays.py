@@ -7,8 +7,7 @@ The cache has few of Arrow's types, so that a value is a slice of a mapped buffe
     media           struct<bytes, path>, in a large_list for a list of images
     value           whatever the shard has
 
-In place of values that are read where they lie it has struct<offset, size>, or, for those in
-snappy data, struct<segments>.
+In place of values that are read where they lie it has struct<place>.
 
 Slicing buffers costs a tenth of a call of pyarrow's `take`, which counts when a batch has a few
 rows from each of many shards. Arrays are made from buffers too, since `pa.array` imports pandas.
@@ -24,11 +23,10 @@ from numpy.typing import NDArray
 
 from indexer.errors import DecodeError, reason
 from indexer.formats.columnar.leaves import Leaf, is_list, is_uuid, stored
-from indexer.formats.columnar.snappy import SEGMENT_NUMBERS, Segment
 from indexer.schema import ANY_LENGTH, Field, Integers, Kind
 
 Flags: TypeAlias = NDArray[np.bool_]
-# A row's value; None for a null, a `range` for a span, and a `memoryview` for segments.
+# A row's value; None for a null, and a tuple for the `Place` of one that is unread.
 Getter: TypeAlias = Callable[[int], Any]
 
 
@@ -54,17 +52,10 @@ def files_array(contents: Any, paths: Any) -> Any:
     return pa.StructArray.from_arrays([contents, _large_binary(paths)], ["bytes", "path"])
 
 
-def spans_array(offsets: Integers, sizes: Integers, is_present: Flags) -> Any:
-    parts = [_integers(offsets, is_present), _integers(sizes)]
-    return pa.StructArray.from_arrays(parts, ["offset", "size"])
-
-
-def segments_array(rows: list[list[Segment] | None]) -> Any:
-    numbers = np.array([segment for row in rows for segment in row or ()], np.int64)
-    lengths = np.array([SEGMENT_NUMBERS * len(row or ()) for row in rows], np.int64)
-    is_present = np.array([row is not None for row in rows])
-    lists = _large_list(lengths, is_present, _integers(numbers.ravel()))
-    return pa.StructArray.from_arrays([lists], ["segments"])
+def places_array(numbers: Integers, lengths: Integers, is_present: Flags) -> Any:
+    """`numbers` are each row's `Place`, end to end."""
+    items = pa.Array.from_buffers(pa.int64(), numbers.size, [None, pa.py_buffer(numbers.ravel())])
+    return pa.StructArray.from_arrays([_large_list(lengths, is_present, items)], ["place"])
 
 
 def is_valid(array: Any) -> Flags:
@@ -115,19 +106,9 @@ def _in_large_lists(array: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _large_list(lengths: Integers, is_present: Flags, items: Any) -> Any:
-    buffers = [_bitmap(is_present), pa.py_buffer(np.append(0, lengths.cumsum()))]
+    bitmap = None if is_present.all() else pa.py_buffer(np.packbits(is_present, bitorder="little"))
+    buffers = [bitmap, pa.py_buffer(np.append(0, lengths.cumsum()))]
     return pa.Array.from_buffers(pa.large_list(items.type), len(lengths), buffers, children=[items])
-
-
-def _integers(values: Integers, is_present: Flags | None = None) -> Any:
-    buffers = [_bitmap(is_present), pa.py_buffer(np.ascontiguousarray(values, np.int64))]
-    return pa.Array.from_buffers(pa.int64(), len(values), buffers)
-
-
-def _bitmap(flags: Flags | None) -> Any:
-    if flags is None or flags.all():
-        return None
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
 def _numbers(array: Any, dtype: str) -> NDArray[Any]:
@@ -169,13 +150,10 @@ def _getter(array: Any) -> Getter:
     if pa.types.is_large_list(array.type):
         bounds, item = _offsets(array).data, _getter(array.values)
         return _or_null(array, lambda row: list(map(item, range(bounds[row], bounds[row + 1]))))
-    first, name = array.field(0), array.type[0].name
-    if name == "offset":
-        offsets, sizes = (_numbers(part, "int64").data for part in (first, array.field(1)))
-        return _or_null(first, lambda row: range(offsets[row], offsets[row] + sizes[row]))
-    if name == "segments":
+    first = array.field(0)
+    if array.type[0].name == "place":
         bounds, numbers = _offsets(first).data, _numbers(first.values, "int64").data
-        return _or_null(first, lambda row: numbers[bounds[row] : bounds[row + 1]])
+        return _or_null(first, lambda row: tuple(numbers[bounds[row] : bounds[row + 1]]))
     return _file_getter(_getter(first), _getter(array.field(1)))
 
 

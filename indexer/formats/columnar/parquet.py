@@ -10,18 +10,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from indexer.errors import damaged, unsupported
+from indexer.formats.base import Scan
 from indexer.formats.columnar import arrays
-from indexer.formats.columnar.leaves import Leaf, array_at, nodes_of
-from indexer.formats.columnar.pages import Places
-from indexer.formats.columnar.snappy import Segment
+from indexer.formats.columnar.leaves import Leaf, array_at, leaves_of, nodes_of
+from indexer.formats.columnar.pages import Places, Struct, Thrift
+from indexer.formats.columnar.snappy import Place
 from indexer.formats.columnar.source import (
     DECODED_ITEM_BYTES,
     LeafSummary,
     ShardFile,
     Source,
-    not_as_indexed,
 )
-from indexer.formats.columnar.thrift import Struct, Thrift
 from indexer.schema import Kind
 from indexer.storage.extents import ShardStream
 
@@ -61,13 +60,16 @@ class _Chunk(NamedTuple):
 class ParquetSource(Source):
     """Checks the pages that have checksums."""
 
-    def __init__(self, stream: ShardStream) -> None:
+    label, locates_by_group = "Parquet", True
+
+    def __init__(self, stream: ShardStream, scan: Scan | None = None) -> None:
+        super().__init__(stream)
         self._footer = _footer(stream)
         self.held_bytes = _MEMORY_PER_FOOTER_BYTE * len(self._footer)
         whole = b"".join([_MARK, self._footer, len(self._footer).to_bytes(4, "little"), _MARK])
         described = pq.ParquetFile(pa.BufferReader(whole))
         self._metadata, schema = described.metadata, described.schema_arrow
-        super().__init__(stream, schema)
+        self.leaves = leaves_of(schema)
         # Only a node with none inside it is stored, as a column.
         self._first_columns = [0, *accumulate(not kind.num_fields for kind in nodes_of(schema))]
 
@@ -81,12 +83,12 @@ class ParquetSource(Source):
         """A leaf that is in place comes by itself, and one group at a time."""
         for group, rows in group_rows.items():
             if group >= len(self._groups) or self._groups[group][0] != rows:
-                raise not_as_indexed(self.stream, "row groups")
+                raise self.not_as_indexed("row groups")
         if self.stream.origin.is_remote:
             columns = self._columns(leaves)
             chunks = [self._groups[group][1][column] for group in group_rows for column in columns]
             self.stream.prefetch([c.offset for c in chunks], [c.size for c in chunks])
-        if any(in_place) and (located := self._locate(*leaves, *group_rows)):
+        if any(in_place) and (located := self._locate(leaves[0], min(group_rows))):
             yield located
         else:
             yield from self._decode(leaves, list(group_rows))
@@ -160,9 +162,8 @@ class ParquetSource(Source):
     def _locate(self, leaf: Leaf, group: int) -> list[Any] | None:
         """None unless every value has a place."""
         chunk = self._groups[group][1][self._first_columns[leaf.content_node]]
-        is_snappy = chunk.codec == _SNAPPY
-        places = Places(self.stream, chunk.offset, chunk.size, is_snappy=is_snappy)
-        found: list[list[Segment] | None] = []
+        places = Places(self.stream, chunk.offset, chunk.size, is_snappy=chunk.codec == _SNAPPY)
+        found: list[Place | None] = []
         paths = []
         for (array,) in self._decode([leaf], [group]):
             paths += [array.field("path")] if leaf.is_file else []
@@ -170,7 +171,9 @@ class ParquetSource(Source):
                 found.append(None if value is None else places.of(value))
                 if value is not None and found[-1] is None:
                     return None
-        located = arrays.segments_array(found) if is_snappy else _spans_array(found)
+        numbers = np.array([number for place in found for number in place or ()], np.int64)
+        lengths = np.array([len(place or ()) for place in found], np.int64)
+        located = arrays.places_array(numbers, lengths, np.array([p is not None for p in found]))
         return [arrays.files_array(located, pa.concat_arrays(paths)) if paths else located]
 
 
@@ -185,12 +188,6 @@ def _pruned_places(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
         tuple(kept[leaf.places[:depth]][place] for depth, place in enumerate(leaf.places))
         for leaf in leaves
     ]
-
-
-def _spans_array(found: list[list[Segment] | None]) -> Any:
-    """An uncompressed value is one literal, or none if it is empty."""
-    spans = np.array([own[0][:2] if own else (0, 0) for own in found], np.int64)
-    return arrays.spans_array(*spans.T, np.array([own is not None for own in found]))
 
 
 def _footer(stream: ShardStream) -> bytes:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import compress, pairwise
+from itertools import chain, compress, pairwise
 from types import NoneType
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -22,8 +22,8 @@ from xxhash import xxh3_128_hexdigest
 from indexer.batch import Column, Spans
 from indexer.formats.base import Scan
 from indexer.formats.columnar.arrays import Values, values_of
-from indexer.formats.columnar.snappy import SEGMENT_NUMBERS, Segments
-from indexer.formats.columnar.source import Source, named_errors, not_as_indexed
+from indexer.formats.columnar.snappy import Segments, segments_in
+from indexer.formats.columnar.source import Source
 from indexer.names import to_bytes
 from indexer.schema import Field, Integers, Kind
 from indexer.storage.cache import Cache
@@ -36,7 +36,7 @@ _Take: TypeAlias = Callable[[Integers], list[Column]]
 # Larger pieces would be slow to start, and smaller ones too many to keep open.
 _PIECE_BYTES, _MOST_PIECE_ROWS = 32 << 20, 1 << 20
 _PIECES_PER_REMOTE_SHARD, _SMALLEST_REMOTE_PIECE = 64, 256 << 10
-_SPAN_BYTES = 16
+_PLACE_BYTES = 24
 _LARGEST_COPIED_PIECE = 16 << 10  # which is not worth a mapping
 # What one process keeps open. The kernel allows about 65,000 mappings.
 _MOST_MAPPINGS, _MOST_MEMORY, _MEMORY_PER_COLUMN = 16_384, 256 << 20, 2 << 10
@@ -75,40 +75,41 @@ _open_sources, _open_pieces = _Pool(), _Pool()
 
 
 class _Shard:
-    """What the index keeps of a shard. The file is looked into only for what the cache lacks."""
+    """What decoding needs. The file is looked into only for rows that the cache lacks."""
 
-    def __init__(
-        self, stream: ShardStream, scan: Scan, open_source: Callable[[], Source], label: str
-    ) -> None:
-        self.stream, self.label = stream, label
-        self.group_starts: list[int] = scan.arrays["starts"].tolist()
-        leaves = list(zip(scan.fields, scan.arrays["leaves"].tolist(), strict=False))
-        self.in_place = {field for field, (_, is_in_place) in leaves if is_in_place}
-        self.row_bytes = {field: _SPAN_BYTES if flag else size for field, (size, flag) in leaves}
-        values = json.loads(scan.arrays["partitions"].tobytes())
-        self.partitions = dict(zip(list(scan.fields)[len(leaves) :], values, strict=True))
-        self._open_source, self._source = open_source, _Slot[Source]()
+    def __init__(self, stream: ShardStream, scan: Scan, source_type: type[Source]) -> None:
+        self.stream, self.group_starts = stream, scan.arrays["starts"].tolist()
+        self._scan, self._source_type, self._source = scan, source_type, _Slot[Source]()
 
-    def source(self) -> Source:
-        if source := self._source.value:
-            return source
-        source = self._open_source()
-        return _open_sources.fill(self._source, source, source.held_bytes / _MOST_MEMORY)
+    def decode(
+        self, fields: list[Field], in_place: list[bool], groups: range, lengths: list[int]
+    ) -> Iterator[list[Any]]:
+        """For each of so many rows in turn, an array for each field."""
+        with self._source_type.named_errors(self.stream):  # the cache would hide an `OSError`
+            if not (source := self._source.value):
+                source = self._source_type(self.stream, self._scan)
+                _open_sources.fill(self._source, source, source.held_bytes / _MOST_MEMORY)
+            leaves, starts = {leaf.field: leaf for leaf in source.leaves}, self.group_starts
+            if not leaves.keys() >= set(fields):
+                raise source.not_as_indexed("columns")
+            group_rows = {group: starts[group + 1] - starts[group] for group in groups}
+            parts = source.read([leaves[field] for field in fields], in_place, group_rows)
+            for arrays in _with_lengths(parts, lengths):
+                self.stream.origin.check()
+                yield arrays
 
 
 class ColumnarReader:
-    """One open shard. If it `locates_by_group`, each group of large values is a piece by itself."""
+    """One open shard."""
 
-    def __init__(
-        self,
-        stream: ShardStream,
-        scan: Scan,
-        open_source: Callable[[], Source],
-        label: str,
-        locates_by_group: bool,
-    ) -> None:
-        self._shard = _Shard(stream, scan, open_source, label)
-        self._apart = self._shard.in_place if locates_by_group else set()
+    def __init__(self, stream: ShardStream, scan: Scan, source_type: type[Source]) -> None:
+        self._shard = _Shard(stream, scan, source_type)
+        leaves = list(zip(scan.fields, scan.arrays["leaves"].tolist(), strict=False))
+        self._in_place = {field for field, (_, is_in_place) in leaves if is_in_place}
+        self._row_bytes = {field: _PLACE_BYTES if flag else size for field, (size, flag) in leaves}
+        values = json.loads(scan.arrays["partitions"].tobytes())
+        self._partitions = dict(zip(list(scan.fields)[len(leaves) :], values, strict=True))
+        self._apart = self._in_place if source_type.locates_by_group else set()
         self._plans: dict[tuple[Field, ...], list[_Take]] = {}
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> list[Column]:
@@ -118,26 +119,28 @@ class ColumnarReader:
     def _plan(self, fields: tuple[Field, ...]) -> list[_Take]:
         shard, plan, together = self._shard, list[_Take](), []
         for field in fields:
-            if field in shard.partitions:
-                plan.append(partial(_repeated, field, shard.partitions[field]))
+            if field in self._partitions:
+                plan.append(partial(_repeated, field, self._partitions[field]))
             elif field in self._apart:
-                plan.append(_Pieces(shard, [field], sorted(set(shard.group_starts))).take)
+                plan.append(_Pieces(shard, [field], [True], sorted(set(shard.group_starts))).take)
             else:
                 together.append(field)
         if together:
-            row_bytes = max(1, sum(map(shard.row_bytes.__getitem__, together)))
+            row_bytes = max(1, sum(map(self._row_bytes.__getitem__, together)))
+            in_place = [field in self._in_place for field in together]
             starts = _cut(shard.group_starts, row_bytes, shard.stream)
-            plan.append(_Pieces(shard, together, starts).take)
+            plan.append(_Pieces(shard, together, in_place, starts).take)
         return plan
 
 
 class _Pieces:
     """The pieces of some fields that are cached together. `starts` ends with the number of rows."""
 
-    def __init__(self, shard: _Shard, fields: list[Field], starts: list[int]) -> None:
+    def __init__(
+        self, shard: _Shard, fields: list[Field], in_place: list[bool], starts: list[int]
+    ) -> None:
         self._shard, self._fields, self._starts = shard, fields, starts
-        self._group_starts = shard.group_starts
-        self._in_place = [field in shard.in_place for field in fields]
+        self._in_place, self._group_starts = in_place, shard.group_starts
         self._slots = [_Slot[list[Values]]() for _ in self._starts[1:]]
         what = shard.stream.name, shard.stream.origin.stamp, fields, self._in_place
         self._key = f"columns {xxh3_128_hexdigest(repr(what).encode())}"
@@ -178,12 +181,12 @@ class _Pieces:
             for number, piece in self._load(groups):
                 read(number, piece)
 
-        missing = {}
+        missing = set[range]()
         for number in by_piece:
             if piece := self._slots[number].value:
                 read(number, piece)
             else:
-                missing[self._groups_of(number)] = None
+                missing.add(self._groups_of(number))
         stream = self._shard.stream
         if missing:
             (at_once if stream.origin.is_remote else in_turn)(load, list(missing))
@@ -198,7 +201,9 @@ class _Pieces:
         """All the pieces of some groups, since a group can be decoded only from its start."""
         ends = (self._group_starts[group] for group in (groups.start, groups.stop))
         numbers = range(*(bisect_left(self._starts, row) for row in ends))
-        decoded = zip(numbers, self._decode(groups, numbers), strict=True)
+        lengths = [self._starts[number + 1] - self._starts[number] for number in numbers]
+        parts = self._shard.decode(self._fields, self._in_place, groups, lengths)
+        decoded = zip(numbers, parts, strict=True)
 
         def make(number: int) -> memoryview:
             return _serialised(next(arrays for found, arrays in decoded if found == number))
@@ -219,22 +224,6 @@ class _Pieces:
         arrays = zip(pa.ipc.open_stream(data).read_next_batch().columns, self._fields, strict=True)
         piece = [values_of(array, field, self._shard.stream.name) for array, field in arrays]
         return _open_pieces.fill(self._slots[number], piece, share)
-
-    def _decode(self, groups: range, numbers: range) -> Iterator[list[Any]]:
-        """For each piece, an array for each field."""
-        stream, starts = self._shard.stream, self._group_starts
-        with named_errors(stream, self._shard.label):
-            source = self._shard.source()
-            leaves = {leaf.field: leaf for leaf in source.leaves}
-            if not leaves.keys() >= set(self._fields):
-                raise not_as_indexed(stream, "columns")
-            chosen = [leaves[field] for field in self._fields]
-            group_rows = {group: starts[group + 1] - starts[group] for group in groups}
-            parts = source.read(chosen, self._in_place, group_rows)
-            lengths = [self._starts[number + 1] - self._starts[number] for number in numbers]
-            for arrays in _with_lengths(parts, lengths):
-                stream.origin.check()
-                yield arrays
 
 
 def _cut(group_starts: list[int], row_bytes: int, stream: ShardStream) -> list[int]:
@@ -287,7 +276,7 @@ def _columns(field: Field, values: list[Any], stream: ShardStream) -> list[Colum
     if len(types) == 1:
         return [] if NoneType in types else [Column(field, _gathered(field, values, stream))]
     columns = []
-    for alike in types & {range}, types & {memoryview}, types - {range, memoryview, NoneType}:
+    for alike in types & {tuple}, types - {tuple, NoneType}:
         if alike:
             is_alike = [type(value) in alike for value in values]
             own = _gathered(field, list(compress(values, is_alike)), stream)
@@ -296,15 +285,12 @@ def _columns(field: Field, values: list[Any], stream: ShardStream) -> list[Colum
 
 
 def _gathered(field: Field, values: list[Any], stream: ShardStream) -> Any:
-    kind = type(values[0])
-    if kind is range:
-        return Spans(np.array([span.start for span in values]), np.array(list(map(len, values))))
-    if kind is memoryview:
-        rows = [numbers.tolist() for numbers in values]
-        sizes = np.array([sum(row[SEGMENT_NUMBERS - 1 :: SEGMENT_NUMBERS]) for row in rows])
-        steps = ((row, range(0, len(row), SEGMENT_NUMBERS)) for row in rows)
-        segments = [row[at : at + SEGMENT_NUMBERS] for row, own in steps for at in own]
-        return Spans(sizes.cumsum() - sizes, sizes, Segments(stream, segments))
+    if type(values[0]) is tuple:
+        if set(map(len, values)) == {2}:
+            return Spans(*np.array(values).T)
+        rows = list(map(segments_in, values))
+        sizes = np.array([sum(segment[-1] for segment in row) for row in rows], np.int64)
+        return Spans(sizes.cumsum() - sizes, sizes, Segments(stream, list(chain(*rows))))
     if field.kind != Kind.NUMBERS:
         return values
     shapes = {getattr(value, "shape", None) for value in values} if field.shape else {()}

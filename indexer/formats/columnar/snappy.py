@@ -6,7 +6,7 @@ block that would not compress, as most of a JPEG's do not, is one literal and is
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TypeAlias
 
 import pyarrow as pa
@@ -17,7 +17,9 @@ from indexer.storage.stream import Stream
 # Stored bytes that need no others: their offset and length, the size that they decompress to (0
 # if they are not compressed), and the start and size of the part of that which is wanted.
 Segment: TypeAlias = Sequence[int]
-SEGMENT_NUMBERS = 5
+_SEGMENT_NUMBERS = 5
+# Of a value: its offset and size if it is stored as it is, or else its segments end to end.
+Place: TypeAlias = tuple[int, ...]
 
 _BLOCK = 64 << 10
 _SHORT_LITERALS = 60  # longer ones have their length in the bytes after the tag
@@ -37,6 +39,12 @@ _GIVES, _TAKES = zip(*map(_measure, range(256)), strict=True)
 
 def literal(offset: int, size: int) -> Segment:
     return offset, size, 0, 0, size
+
+
+def segments_in(place: Place) -> list[Segment]:
+    if len(place) == 2:
+        return [literal(*place)]
+    return [place[at : at + _SEGMENT_NUMBERS] for at in range(0, len(place), _SEGMENT_NUMBERS)]
 
 
 def blocks(data: bytes, offset: int) -> Iterator[Segment]:
@@ -73,14 +81,18 @@ class Segments(Stream):
         self.name, self.size = source.name, self._starts[-1]
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        ranges = list(map(self.segments_of, offsets, sizes))
+        ranges = list(map(self._segments_of, offsets, sizes))
         wanted = [segment for own in ranges for segment in own]
         stored = iter(self._source.read_many([s[0] for s in wanted], [s[1] for s in wanted]))
         return [b"".join([self._part(next(stored), segment) for segment in own]) for own in ranges]
 
-    def segments_of(self, offset: int, size: int) -> list[Segment]:
+    def place_of(self, offset: int, size: int) -> Place:
+        place = tuple(chain.from_iterable(self._segments_of(offset, size)))
+        return place[:2] if len(place) == _SEGMENT_NUMBERS and not place[2] else place
+
+    def _segments_of(self, offset: int, size: int) -> list[Segment]:
         """Those that give just this range."""
-        found, end = [], offset + size
+        found, end = list[Segment](), offset + size
         number = bisect_right(self._starts, offset) - 1
         while offset < end:
             stored_at, length, whole, start, most = self._segments[number]

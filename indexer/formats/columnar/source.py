@@ -7,6 +7,7 @@ each group and each field, and nothing for each row.
 import json
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -18,9 +19,9 @@ import pyarrow as pa
 
 from indexer.errors import DamagedShardError, ShardError, TdfsError, reason, stale
 from indexer.formats.base import Scan
-from indexer.formats.columnar.leaves import Leaf, leaves_of
+from indexer.formats.columnar.leaves import Leaf
 from indexer.limits import MAX_SHARD_ROWS
-from indexer.schema import Field, Kind
+from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import ShardStream
 from indexer.storage.locations import is_http
 from indexer.storage.stream import Stream, StreamFile
@@ -36,7 +37,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 class LeafSummary(NamedTuple):
     """What a file's metadata says of a leaf in all its groups."""
 
-    count: int | None  # of the rows that are not null, if that is certain
+    present: int | None  # how many rows are not null, if that is certain
     decoded_bytes: int  # an estimate
     is_in_place: bool  # whether its values are read where they lie
     files_elsewhere: int  # at least so many have a path and no bytes
@@ -45,10 +46,15 @@ class LeafSummary(NamedTuple):
 class Source(ABC):
     """An open Parquet or Arrow file. Several threads may read from it at once."""
 
+    label: str
+    locates_by_group: bool  # whether finding a group's large values means reading them all
     held_bytes: int  # about how much memory it takes
+    leaves: list[Leaf]
 
-    def __init__(self, stream: ShardStream, schema: Any) -> None:
-        self.stream, self.leaves = stream, leaves_of(schema)
+    def __init__(self, stream: ShardStream, scan: Scan | None = None) -> None:
+        self.stream = stream
+        self._oddities = Counter[str]()
+        self._kept: dict[str, Integers] = {}  # what it wants back when it is opened again
 
     @abstractmethod
     def summary(self) -> tuple[list[int], list[LeafSummary]]:
@@ -71,7 +77,7 @@ class Source(ABC):
         starts = list(accumulate(group_rows, initial=0))
         if (rows := starts[-1]) > MAX_SHARD_ROWS:
             raise ShardError(f"more rows than the limit of {MAX_SHARD_ROWS:,}", shard=shard)
-        scan = Scan(rows)
+        scan = Scan(rows, oddities=self._oddities)
         for leaf, (count, _, _, elsewhere) in zip(self.leaves, summaries, strict=True):
             # A dictionary may itself hold nulls, and older writers did not count those of its rows.
             is_counted = 0 <= (count or 0) <= rows and not pa.types.is_dictionary(leaf.type)
@@ -90,6 +96,7 @@ class Source(ABC):
             "starts": np.array(starts, np.int32),
             "leaves": np.array(leaves, np.int64),
             "partitions": np.frombuffer(json.dumps(list(partitions.values())).encode(), np.uint8),
+            **self._kept,
         }
         return scan
 
@@ -97,6 +104,22 @@ class Source(ABC):
         group_rows = dict(enumerate(self.summary()[0]))
         for _arrays in self.read(self.leaves, [False] * len(self.leaves), group_rows):
             pass
+
+    @classmethod
+    @contextmanager
+    def named_errors(cls, stream: Stream) -> Iterator[None]:
+        """For those of pyarrow, or of a parser that met nonsense."""
+        try:
+            yield
+        except (TdfsError, MemoryError, Warning):
+            raise
+        except Exception as error:  # noqa: BLE001
+            kind = ShardError if isinstance(error, NotImplementedError) else DamagedShardError
+            cause = f"cannot be read as {cls.label}: {' '.join(reason(error).split())}"
+            raise kind(cause, shard=stream.name) from None
+
+    def not_as_indexed(self, what: str) -> TdfsError:
+        return stale(self.stream.name, f"its {what} are no longer those that were indexed")
 
 
 class ShardFile(StreamFile):
@@ -123,23 +146,6 @@ class ShardFile(StreamFile):
 
     def _read(self, offset: int, size: int) -> Any:
         return self._stream.read(offset, size)
-
-
-@contextmanager
-def named_errors(stream: Stream, label: str) -> Iterator[None]:
-    """Makes any error of pyarrow, or of a parser that met nonsense, name the shard."""
-    try:
-        yield
-    except (TdfsError, Warning):
-        raise
-    except Exception as error:  # noqa: BLE001
-        is_sound = isinstance(error, pa.ArrowNotImplementedError | MemoryError)
-        cause = f"cannot be read as {label}: {' '.join(reason(error).split())}"
-        raise (ShardError if is_sound else DamagedShardError)(cause, shard=stream.name) from None
-
-
-def not_as_indexed(stream: Stream, what: str) -> TdfsError:
-    return stale(stream.name, f"its {what} are no longer those that were indexed")
 
 
 def _partitions(location: str) -> Iterator[tuple[str, int | str]]:
