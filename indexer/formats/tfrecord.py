@@ -322,6 +322,7 @@ class _Reader:
         self._stream, self._arrays = stream, scan.arrays
         self._offsets, self._checksums = scan.arrays["offsets"], scan.arrays["checksums"]
         self._others = scan.arrays.get("others")
+        self._kept = frozenset(scan.arrays)
         self._has_examples = set(scan.fields) != {_RECORD}
         self._renamed = dict(scan.arrays["renamed"].tolist()) if "renamed" in scan.arrays else {}
         # An empty feature list stores no type, so it takes one from the rest of the shard.
@@ -340,9 +341,7 @@ class _Reader:
     ) -> Iterable[Column]:
         """`take` for a row of each reader, since a shuffled batch has few rows in any one shard."""
         places, distinct = list(zip(readers, rows.tolist(), strict=True)), set(readers)
-        kept = {_kept_name(field.path[0], field.dtype) for field in fields}
-        are_single = all(field.kind == _FEATURE and not field.shape for field in fields)
-        if are_single and all(kept <= reader._arrays.keys() for reader in distinct):
+        if _are_kept(fields, {reader._kept for reader in distinct}):
             if any(reader._stream.is_copy for reader in distinct):
                 ends = np.array([reader._offsets.item(row + 1) for reader, row in places])
                 trailers = read(ends - _FRAMING_BYTES, np.full(len(rows), _TRAILER.size))
@@ -368,11 +367,10 @@ class _Reader:
         name = _kept_name(field.path[0], field.dtype)
         if field.dtype != ANY_BYTES:
             return np.array([reader._arrays[name].item(row) for reader, row in places], field.dtype)
-        offsets, sizes = (
-            np.array([reader._arrays[name].item(2 * row + part) for reader, row in places])
-            for part in (0, 1)
+        return Spans(
+            np.array([reader._arrays[name].item(2 * row) for reader, row in places]),
+            np.array([reader._arrays[name].item(2 * row + 1) for reader, row in places]),
         )
-        return Spans(offsets, sizes)
 
     @staticmethod
     def _parsed_columns(
@@ -398,11 +396,20 @@ class _Reader:
         example = _protobuf().SequenceExample.FromString(record)
         wanted = {name: e.value for e in example.context.entries if (name := e.name) in names}
         for name, feature in wanted.items():
-            dtype, values = _typed(feature)
-            yield (_FEATURE, name, dtype), values
+            if kind := feature.WhichOneof("list"):
+                yield (_FEATURE, name, _DTYPES[kind]), getattr(feature, kind).values
         for stored, steps in _feature_lists(example).items() if self._list_dtypes else ():
             name = self._renamed.get(stored, stored)
             yield (_FEATURE_LIST, name, _dtype_of(steps) or self._list_dtypes.get(name)), steps
+
+
+def _are_kept(fields: Sequence[Field], arrays: Collection[frozenset[str]]) -> bool:
+    """Whether every shard, given the names of its arrays, has these fields in the index."""
+    return all(
+        field.kind == _FEATURE and not field.shape and _kept_name(field.path[0], field.dtype) in own
+        for field in fields
+        for own in arrays
+    )
 
 
 def _values(field: Field, found: Collection[Any]) -> Any:
