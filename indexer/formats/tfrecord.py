@@ -196,7 +196,8 @@ def _feature_lists(example: Message) -> dict[str, list[_Typed]]:
 
 
 def _dtype_of(steps: list[_Typed]) -> str:
-    return next((dtype for dtype, _ in steps if dtype), "")
+    """Of steps that mix strings and numbers, a number's, since only that decoder makes tensors."""
+    return max((dtype for dtype, _ in steps), default="")
 
 
 def _shape(dtype: str, length: int) -> Shape:

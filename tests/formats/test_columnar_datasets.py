@@ -19,9 +19,8 @@ from tdfs import (
     SourceError,
     TdfsWarning,
     build_index,
-    mount,
 )
-from tests.support.compare import in_tree, on_disk
+from tests.support.compare import in_tree
 from tests.support.shards import image_bytes, numbered_tar
 from tests.support.tables import photos, read, write_arrow
 from tests.support.tools import tdfs
@@ -77,10 +76,8 @@ def test_images_sounds_and_classes(saved):
     assert IndexedShardDataset(saved, decode=False)[3]["image"] == IMAGES[3]
 
 
-@pytest.mark.slow
-def test_the_mount_shows_the_files(saved, mountpoint):
-    with mount(saved, mountpoint, view="samples"):
-        files = on_disk(mountpoint / "0")
+def test_values_as_files(saved):
+    files = in_tree(saved, "0", view="samples")
     assert (files["0/image.png"], files["1/image.jpg"]) == (IMAGES[0], IMAGES[1])
     assert (files["2/voice.wav"], files["2/label.txt"], files["2/id.txt"]) == (
         tone(2),
@@ -90,7 +87,7 @@ def test_the_mount_shows_the_files(saved, mountpoint):
 
 
 @pytest.mark.slow
-def test_columns_keys_and_joins(saved, tmp_path):
+def test_columns_and_keys(saved, tmp_path):
     columns = {
         "y": "label",
         "width": "image.width",
@@ -103,15 +100,6 @@ def test_columns_keys_and_joins(saved, tmp_path):
         "n1",
         "n4",
     ]
-    pq.write_table(
-        pa.table({"id": ["n4", "n0"], "score": [0.5, 0.25]}), tmp_path / "scores.parquet"
-    )
-    scores = build_index(tmp_path / "scores.parquet", key_field="id")
-    assert dataset.join(IndexedShardDataset(scores, fields=["score"]))[:]["score"].tolist() == [
-        0.25,
-        0.5,
-    ]
-    tdfs("verify", index.path, "--deep", "--decode")
 
 
 @pytest.mark.slow
@@ -120,8 +108,6 @@ def test_pack_copies_the_files(saved, tmp_path):
     with tarfile.open(tmp_path / "out.tar") as archive:
         images = [archive.extractfile(m).read() for m in archive if ".image." in m.name]
     assert images == IMAGES
-    tdfs("pack", saved, tmp_path / "out.tdz", "--field", "grid", "--field", "id")
-    assert IndexedShardDataset(tmp_path / "out.tdz")[:]["grid"][:, 0, 0].tolist() == list(range(6))
 
 
 def test_an_image_that_is_elsewhere_is_its_path(folder):

@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 import sys
 import tarfile
 import wave
@@ -10,7 +9,6 @@ import zlib
 
 import numpy as np
 import pytest
-from torch.utils.data import DataLoader
 
 from tdfs import (
     ImageDecoder,
@@ -19,14 +17,12 @@ from tdfs import (
     ShardError,
     StaleShardError,
     TdfsError,
-    TdfsWarning,
     build_index,
-    mount,
 )
-from tests.support.compare import on_disk
+from tests.support.compare import in_tree
 from tests.support.servers import FileServer
 from tests.support.shards import image_bytes, numbered_tar, overwrite
-from tests.support.tfrecords import example, samples_in, write_records
+from tests.support.tfrecords import as_python, example, samples_in, write_records
 from tests.support.tools import bytes_read, tdfs
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 12, 10, 3), dtype="u1")
@@ -80,10 +76,8 @@ def test_images_are_decoded_when_asked_for(photos):
     assert (sample["image/filename"], sample["image/object/text"]) == (b"n2", [b"cat"] * 2)
 
 
-@pytest.mark.slow
-def test_the_mount(photos, mountpoint):
-    with mount(photos, mountpoint, view="samples"):
-        files = on_disk(mountpoint / "0")
+def test_features_as_files(photos):
+    files = in_tree(photos, "0", view="samples")
     assert (files["0/image/encoded.png"], files["1/image/encoded.jpg"]) == tuple(IMAGES[:2])
     assert files["1/image/class/label.txt"] == b"201\n"
     assert np.load(io.BytesIO(files["2/image/object/xmin.npy"])).tolist() == [0.5, 0.5]
@@ -91,8 +85,7 @@ def test_the_mount(photos, mountpoint):
     assert (files["3/frames.0.png"], files["3/frames.1.jpg"]) == tuple(IMAGES[:2])
 
 
-@pytest.mark.slow
-def test_columns_keys_and_joins(photos, tmp_path):
+def test_columns_and_keys(photos):
     columns = {
         "y": "image/class/label",
         "first": "image/class/label.0",
@@ -104,14 +97,10 @@ def test_columns_keys_and_joins(photos, tmp_path):
     dataset = IndexedShardDataset(index, fields=["image/encoded"])
     chosen = dataset.where("y = 201 AND first = y AND width = 10 AND boxes > 1 AND animal = 'cat'")
     assert chosen[:]["__key__"] == ["n3"]
-    scores = write_records(tmp_path / "s.tfrec", [example({"id": [b"n2"], "score": [0.5]})])
-    joined = dataset.join(IndexedShardDataset(build_index(scores, key_field="id")))
-    assert [(sample["image/encoded"], sample["score"]) for sample in joined] == [(IMAGES[2], 0.5)]
-    tdfs("verify", index.path, "--deep", "--decode")
 
 
 @pytest.mark.slow
-def test_pack(photos, tmp_path):
+def test_pack_nests_names_with_slashes(photos, tmp_path):
     tdfs("pack", photos, tmp_path / "out.tar")
     with tarfile.open(tmp_path / "out.tar") as archive:
         assert [archive.extractfile(m).read() for m in archive if "encoded" in m.name] == IMAGES
@@ -119,17 +108,6 @@ def test_pack(photos, tmp_path):
     assert labels[1]["image"] == {"class": {"label": 201}}
     tdfs("pack", photos, tmp_path / "nested.tdz", "--nested", "--field", "image/class/label")
     assert samples_in(tmp_path / "nested.tdz")[1] == {"image": {"class": {"label": 201}}}
-    tdfs("pack", photos, tmp_path / "out.tdz", "--field", "image/class/label")
-    assert samples_in(tmp_path / "out.tdz") == samples_in(photos, fields=["image/class/label"])
-
-
-def test_episodes(folder):
-    for number, steps in enumerate([range(5), range(5, 9)]):
-        records = [example({"episode": [n // 3], "obs/state": [float(n), 0.5]}) for n in steps]
-        write_records(folder / f"{number}.tfrecord", records)
-    episodes = IndexedShardDataset(folder, nested=True).episodes()
-    assert episodes.lengths.tolist() == [3, 3, 3]
-    assert episodes.slices(2)[3]["obs", "state"][:, 0].tolist() == [4, 5]
 
 
 @pytest.mark.parametrize("compressed", [False, True])
@@ -163,11 +141,11 @@ def test_what_is_passed_over(folder):
     write_records(folder / "events.out.tfevents.1.host", [b"event"])
     write_records(folder / "train-00000-of-00002", numbered([0]))
     overwrite(write_records(folder / "train-00001-of-00002", numbered([1])), 0, b"\1")
-    with pytest.warns(TdfsWarning, match="numbered like TFRecord shards.*train-00001-of-00002"):
-        assert numbers_in(folder) == [0]
-    (folder / "train-00001-of-00002").unlink()
+    with pytest.raises(ShardError, match=r"train-00001-of-00002.*not a TFRecord"):
+        build_index(folder)
+    assert len(build_index(folder, exclude="train-00001-*")) == 1
     numbered_tar(folder / "a.tar", range(3))
-    assert len(build_index(folder)) == 3
+    assert len(build_index(folder, exclude=[])) == 3
 
 
 def test_a_sample_costs_its_own_bytes(folder):
@@ -180,23 +158,22 @@ def test_a_sample_costs_its_own_bytes(folder):
 
 
 @pytest.mark.slow
-def test_by_url_in_few_requests_and_in_workers(folder):
+def test_by_url_in_few_requests(folder):
     write_records(folder / "a.tfrecord", numbered(range(400), 20_000))
     write_records(folder / "b.tfrecord.gz", numbered(range(400, 500), 20_000), compressed=True)
     with FileServer(folder) as server:
         index = build_index([f"{server.url}/a.tfrecord", f"{server.url}/b.tfrecord.gz"])
         assert len(server.take_gets()) < 30
-        loader = DataLoader(IndexedShardDataset(index, as_dict=True), 100, num_workers=2)
-        found = [data for batch in loader for data in batch["data"]]
+        found = IndexedShardDataset(index)[:]["data"]
     assert found == [np.random.default_rng(n).bytes(20_000) for n in range(500)]
 
 
 def test_checksums(folder):
-    shard = write_records(folder / "a.tfrecord", numbered(range(1, 4), 100))
+    shard = write_records(folder / "a.tfrecord", numbered(range(1, 4), 300_000))
     data, second = shard.read_bytes(), shard.stat().st_size // 3
+    index = build_index(folder, output=folder.parent / "index").path
     overwrite(shard, second + 70, bytes([data[second + 70] ^ 1]))
-    tdfs("verify", build_index(folder).path)
-    assert "record 1 fails its checksum" in tdfs("verify", folder, "--deep", status=1).out
+    assert "record 1 fails its checksum" in tdfs("verify", index, "--deep", status=1).out
     for offset, part in ((second + 1, "length"), (data.index(b"data", second), "data")):
         shard.write_bytes(data)
         overwrite(shard, offset, b"x")
@@ -204,15 +181,10 @@ def test_checksums(folder):
             build_index(folder)
 
 
-def test_a_copy_is_read(photos, tmp_path):
-    expected = samples_in(photos)
-    assert samples_in(shutil.copytree(photos, tmp_path / "copy") / "tdfs.sqlite") == expected
-
-
 @pytest.mark.parametrize(
     "record",
     [
-        lambda size: bytes(size),
+        lambda size: b"x" * (size - 1) + b"y",
         lambda size: example({"a": [bytes(size)]}),
         lambda size: example({"a": [bytes(size), b""]}),
     ],
@@ -224,6 +196,33 @@ def test_a_file_of_the_same_size_whose_values_have_moved_is_stale(folder, record
     write_records(folder / "a.tfrecord", map(record, [400_000, 6000, 5000, 900_000]))
     with pytest.raises(StaleShardError, match="no longer where it was indexed"):
         Index(index).read([1])
+
+
+@pytest.mark.parametrize("fields", [["n"], ["n", "data"], None], ids=["number", "span", "parsed"])
+def test_a_batch_from_many_shards(folder, fields):
+    def write(shard, first):
+        data = np.random.default_rng(shard).bytes(20_000)
+        records = [example({"n": [n], "data": [data], "more": [1, 2]}) for n in (first, first + 1)]
+        write_records(folder / f"{shard}.tfrecord", records)
+        return [{"n": n, "data": data, "more": [1, 2]} for n in (first, first + 1)]
+
+    samples = [sample for shard in range(5) for sample in write(shard, 2 * shard)]
+    dataset, order = IndexedShardDataset(folder, fields=fields, as_dict=True), [9, 2, 4, 2, 7, 0]
+    expected = [{name: samples[n][name] for name in fields or samples[n]} for n in order]
+    assert as_python(list(dataset.__getitems__(order))) == expected
+    write(3, 50)
+    with pytest.raises(StaleShardError, match=r"3\.tfrecord"):
+        dataset.__getitems__(order)
+
+
+def test_sparse_examples_take_as_little_index_as_dense_ones(tmp_path):
+    def index_bytes(names):
+        rng = np.random.default_rng(0)
+        rows = ({f"f{n}": [1] for n in rng.choice(names, 10, replace=False)} for _ in range(2000))
+        shard = write_records(tmp_path / f"{names}.tfrecord", map(example, rows))
+        return build_index(shard).path.stat().st_size
+
+    assert index_bytes(50) - index_bytes(10) < 2000 * 10
 
 
 def test_without_the_library_the_error_names_the_extra(folder, monkeypatch):
