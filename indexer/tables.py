@@ -24,8 +24,6 @@ from indexer.storage.stream import Origin
 # Some rows, by column. The column that rows are matched on holds text.
 Chunk: TypeAlias = dict[str, Sequence[Any]]
 
-TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson")
-
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|")  # which has no name in a CSV file
 _ROWS_PER_CHUNK = 8192

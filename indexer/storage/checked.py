@@ -50,7 +50,7 @@ def checked_data(stored: _Buffer, key: str) -> _Buffer | None:
         return None
     data = memoryview(stored)[:size]
     checksums = (xxh3_64_digest(data[start : start + _PAGE]) for start in range(0, size, _PAGE))
-    return stored[:size] if stored[size:] == b"".join([*checksums, _footer(key, size)]) else None
+    return stored[:size] if stored[size:] == b"".join(checksums) + _footer(key, size) else None
 
 
 def _footer(key: str, size: int) -> bytes:

@@ -62,9 +62,8 @@ def pack(
 
     PATTERN is as in out/train-%05d.tar, or .tar.zst, .tdz, .mds or .mds.zst.
     """
-    from tdfs.writing.pack import pack
+    from tdfs.writing.pack import LooseFiles, ShardSource, pack
     from tdfs.writing.series import ShardSeries
-    from tdfs.writing.sources import LooseFiles, ShardSource
     from tdfs.writing.stored import Copier, MdsCopier, TdzCopier
 
     names, limits = _parse_output(pattern, max_samples, max_bytes)

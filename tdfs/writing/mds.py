@@ -1,44 +1,197 @@
-"""Writing a `.mds` or a `.mds.zst`.
+"""Writing a `.mds` or a `.mds.zst`, whose rows are named values in streaming's encodings.
 
 A shard starts with the offsets of all its rows, so they wait in a scratch file until the last.
 """
 
+import json
 import os
-import shutil
+import pickle
+import struct
 import tempfile
 from array import array
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import BinaryIO, ClassVar, Self
+from decimal import Decimal
+from functools import lru_cache
+from math import prod
+from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from tdfs.writing.mds_rows import (
-    MAX_SHARD_BYTES,
-    Columns,
-    MdsRow,
-    description,
-    header_bytes,
-    mds_row,
+from indexer import KEY_FIELD, MAX_MDS_HEADER_BYTES, Field, Kind
+from indexer.limits import MAX_TENSOR_DIMS
+from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, extension_for
+from tdfs.writing.flatten import is_pillow, to_json, to_tensor
+from tdfs.writing.output import Output, ZstdOutput
+from tdfs.writing.target import (
+    ALLOW_PICKLE,
+    BYTES,
+    MDS,
+    RefusedSampleError,
+    Sample,
+    Settings,
+    Target,
+    blaming,
+    leaves,
 )
-from tdfs.writing.seekable import SeekableWriter, cut
-from tdfs.writing.target import RefusedSampleError, Sample, Settings, Target
 
-_READ_ALIKE = {"jpeg": "png", "list[jpeg]": "list[png]"}
+Columns: TypeAlias = tuple[tuple[str, str], ...]  # names and encodings, in the order of the names
+
+MAX_SHARD_BYTES = (1 << 32) - 1  # offsets have 32 bits
+
+_IMAGE_WORDS = ("img", "image")  # extensions that are as likely to be meant as plain words
+_DTYPE_CODES = {
+    f"{kind}{bits}": bits + number
+    for number, kind in enumerate(["uint", "int", "float"])
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("float", 8)
+}
 _WRITTEN_AS = {"int64": "int", "str_int": "int", "str_float": "float64", "pil": "png"}
 _SAME_COLUMNS = (
     "In MDS all samples have the same fields, of the same kinds; a tar or a .tdz lets them differ."
 )
 
 
+class MdsRow(NamedTuple):
+    """A sample as the bytes of a shard."""
+
+    columns: Columns
+    parts: tuple[bytes, ...]  # the lengths that the columns leave open, then each value
+    size: int
+
+
+def _row(sample: Sample, settings: Settings) -> MdsRow:
+    values = leaves(sample.values, "MDS", settings.warn)
+    if sample.key is not None:
+        values.insert(0, (Field((KEY_FIELD,), Kind.VALUE), sample.key))
+    encoded: dict[str, tuple[str, bytes]] = {}
+    for field, value in values:
+        with blaming(field.path):
+            if (name := ".".join(field.name)) in encoded:
+                raise ValueError(
+                    f"two fields would be the column {name!r}; rename one, or write a .tdz"
+                )
+            encode = _numbers if field.kind in (Kind.TENSOR, Kind.NUMBERS) else _other
+            encoded[name] = encode(field, value, sample.is_copy, settings)
+    names = sorted(encoded)
+    columns = tuple((name, encoded[name][0]) for name in names)
+    data = [encoded[name][1] for name in names]
+    sizes = zip(_sizes(columns), data, strict=True)
+    lengths = [len(part) for size, part in sizes if size is None]
+    size = 4 * len(lengths) + sum(map(len, data))
+    if _header_bytes(columns, 1) + size > MAX_SHARD_BYTES:
+        largest = max(names, key=lambda name: len(encoded[name][1]))
+        raise RefusedSampleError("an MDS shard cannot reach 4 GiB; write a tar", field=largest)
+    return MdsRow(columns, (struct.pack(f"<{len(lengths)}I", *lengths), *data), size)
+
+
+def _description(columns: Columns, compression: str | None) -> bytes:
+    """What a shard says of itself, between its table of offsets and its rows."""
+    described = {
+        "column_encodings": [encoding for _, encoding in columns],
+        "column_names": [name for name, _ in columns],
+        "column_sizes": _sizes(columns),
+        "compression": compression,
+        "format": "mds",
+        "hashes": [],
+        "size_limit": None,
+        "version": 2,
+    }
+    return json.dumps(described).encode()
+
+
+def _header_bytes(columns: Columns, rows: int) -> int:
+    """The most that comes before the rows of a shard."""
+    return 4 * (rows + 2) + _description_bytes(columns)
+
+
+@lru_cache(64)
+def _description_bytes(columns: Columns) -> int:
+    size = len(_description(columns, "zstd"))
+    if size > MAX_MDS_HEADER_BYTES:
+        raise RefusedSampleError("the list of its fields is over the limit of 1 MiB")
+    return size
+
+
+@lru_cache(64)
+def _sizes(columns: Columns) -> list[int | None]:
+    return [_fixed_size(encoding) for _, encoding in columns]
+
+
+def _fixed_size(encoding: str) -> int | None:
+    """The size of every value, or None if each row says how long its own is."""
+    name, dtype, dims = f"{encoding}::".split(":")[:3]
+    if name == "ndarray" and dtype and dims:
+        return np.dtype(dtype).itemsize * prod(map(int, dims.split(",")))
+    dtype = "int64" if name == "int" else name
+    return np.dtype(dtype).itemsize if dtype in _DTYPE_CODES else None
+
+
+def _numbers(field: Field, array: Any, is_copy: bool, settings: Settings) -> tuple[str, bytes]:
+    """The encoding that gives the value back, and its bytes."""
+    dtype, shape = field.dtype, field.shape
+    if len(shape) > MAX_TENSOR_DIMS:
+        raise ValueError(f"it has more than {MAX_TENSOR_DIMS} dimensions")
+    if dtype in _DTYPE_CODES:
+        if not shape:
+            return "int" if dtype == "int64" else dtype, array.tobytes()
+        dims = np.array(shape, np.min_scalar_type(max(shape)))
+        codes = [_DTYPE_CODES[dtype], 4 * len(shape) + dims.itemsize.bit_length() - 1]
+        return "ndarray", b"".join([bytes(codes), dims.tobytes(), array.tobytes()])
+    is_plain = field.kind == Kind.NUMBERS and not is_copy
+    if dtype == "bool" and not shape and (is_copy or is_plain):
+        if is_copy:  # whoever packs cannot cast it
+            settings.warn("MDS has no bool dtype, so single booleans are stored as JSON")
+        return "json", to_json(bool(array))
+    remedy = "Write a .tdz" if is_copy else "Convert it, write a .tdz"
+    _require_pickle(settings, f"MDS has no dtype {dtype}. {remedy}, or")
+    return "pkl", pickle.dumps(array[()] if is_plain else to_tensor(field, array))
+
+
+def _other(field: Field, value: Any, is_copy: bool, settings: Settings) -> tuple[str, bytes]:
+    if field.kind == MDS:
+        if field.dtype == "pkl":
+            _require_pickle(settings, "it is a pickle. To keep it,")
+        return field.dtype, value
+    if isinstance(value, str):
+        return "str", value.encode()
+    if isinstance(value, Decimal):
+        return "str_decimal", str(value).encode()
+    if isinstance(value, BYTES):
+        extension = field.name[-1].rpartition(".")[2].lower()
+        is_image = not is_copy and extension in IMAGE_FORMATS and extension not in _IMAGE_WORDS
+        return image_encoding(extension) if is_image else "bytes", bytes(value)
+    if is_pillow(value):
+        return "png", ENCODERS[extension_for(field, value)](value)
+    try:
+        return "json", to_json(value)
+    except TypeError as error:
+        _require_pickle(settings, f"{error}, so MDS would have to pickle it. Convert it, or")
+    return "pkl", pickle.dumps(value)
+
+
+def _require_pickle(settings: Settings, refusal: str) -> None:
+    if not settings.allow_pickle:
+        raise TypeError(f"{refusal} pass {ALLOW_PICKLE}.")
+
+
+def image_encoding(extension: str) -> str:
+    """Readers open an image by its content, so these two encodings serve for every format."""
+    return "jpeg" if IMAGE_FORMATS[extension] == "JPEG" else "png"
+
+
+def image_list(extension: str, files: list[bytes]) -> tuple[str, bytes]:
+    """It starts with four bytes that streaming does not use."""
+    sizes = struct.pack(f"<{2 + len(files)}I", 0, len(files), *map(len, files))
+    return f"list[{image_encoding(extension)}]", b"".join([sizes, *files])
+
+
 class MdsTarget(Target[MdsRow]):
     most_bytes = MAX_SHARD_BYTES
-    _compression: ClassVar[str | None] = None
 
     def __init__(self, file: BinaryIO, settings: Settings) -> None:
         self._file, self._settings = file, settings
         self._scratch = tempfile.TemporaryFile(dir=os.path.dirname(file.name))  # noqa: SIM115
-        self._write: Callable[[bytes], object] = self._scratch.write
+        self._rows = (ZstdOutput if settings.is_compressed else Output)(self._scratch)
         self._bounds = array("q", [0])  # of the rows, from the start of the first
         self._columns: Columns = ()  # those of the first sample of the series
 
@@ -47,19 +200,19 @@ class MdsTarget(Target[MdsRow]):
 
     @staticmethod
     def encode(sample: Sample, settings: Settings) -> MdsRow:
-        return mds_row(sample, settings)
+        return _row(sample, settings)
 
     def fits(self, sample: MdsRow, max_bytes: int) -> bool:
         # Checked here too, so that no shard ends for a refused sample.
         self._require_columns(sample.columns, self._columns)
         size = self._size_with(sample.columns, 1, sample.size)
-        return size <= self.most_bytes and self._file_fits(sample, size, max_bytes)
+        return size <= self.most_bytes and self._rows.has_room(size - self._bounds[-1], max_bytes)
 
     def add(self, sample: MdsRow) -> None:
         self._require_columns(sample.columns, self._columns)
         self._require_room(sample.columns, 1, sample.size)
         for part in sample.parts:
-            self._write(part)
+            self._rows.write(part)
         self._bounds.append(self._bounds[-1] + sample.size)
         self._columns = self._columns or sample.columns
 
@@ -76,7 +229,7 @@ class MdsTarget(Target[MdsRow]):
                 raise
 
     def mark(self) -> Callable[[], None]:
-        bounds, cut_scratch = len(self._bounds), self._mark_scratch()
+        bounds, cut_scratch = len(self._bounds), self._rows.mark()
 
         def take_back() -> None:
             cut_scratch()
@@ -85,22 +238,20 @@ class MdsTarget(Target[MdsRow]):
         return take_back
 
     def finish(self) -> None:
-        self._file.write(self._header())
-        self._scratch.seek(0)
-        shutil.copyfileobj(self._scratch, self._file, 1 << 20)
+        compression = "zstd" if self._settings.is_compressed else None
+        described, rows = _description(self._columns, compression), len(self._bounds) - 1
+        offsets = np.array(self._bounds) + 4 * (rows + 2) + len(described)
+        whole = type(self._rows)(self._file)
+        whole.write(rows.to_bytes(4, "little") + offsets.astype("<u4").tobytes() + described)
+        whole.append(self._rows)
+        whole.finish()
 
     def close(self) -> None:
         self._scratch.close()
 
-    def _file_fits(self, sample: MdsRow, plain_size: int, max_bytes: int) -> bool:
-        return plain_size <= max_bytes
-
-    def _mark_scratch(self) -> Callable[[], None]:
-        return partial(cut, self._scratch, self._scratch.tell())
-
     def _size_with(self, columns: Columns, rows: int, size: int) -> int:
         """Of the shard before compression, with more rows that have this size together."""
-        header = header_bytes(self._columns or columns, len(self._bounds) - 1 + rows)
+        header = _header_bytes(self._columns or columns, len(self._bounds) - 1 + rows)
         return header + self._bounds[-1] + size
 
     def _require_columns(self, columns: Columns, first: Columns) -> None:
@@ -118,34 +269,6 @@ class MdsTarget(Target[MdsRow]):
             )
             raise RefusedSampleError("an MDS shard cannot reach 4 GiB", remedy=remedy)
 
-    def _header(self) -> bytes:
-        described, rows = description(self._columns, self._compression), len(self._bounds) - 1
-        offsets = np.array(self._bounds) + 4 * (rows + 2) + len(described)
-        return b"".join([rows.to_bytes(4, "little"), offsets.astype("<u4").tobytes(), described])
-
-
-class ZstdMdsTarget(MdsTarget):
-    """In frames, which streaming inflates all at once and tdfs as it needs them."""
-
-    _compression = "zstd"
-
-    def __init__(self, file: BinaryIO, settings: Settings) -> None:
-        super().__init__(file, settings)
-        self._frames = SeekableWriter(self._scratch)
-        self._write = self._frames.write
-
-    def finish(self) -> None:
-        whole = SeekableWriter(self._file)
-        whole.write(self._header())
-        whole.append(self._frames)
-        whole.finish()
-
-    def _file_fits(self, sample: MdsRow, plain_size: int, max_bytes: int) -> bool:
-        return self._frames.has_room(plain_size - self._bounds[-1], max_bytes)
-
-    def _mark_scratch(self) -> Callable[[], None]:
-        return self._frames.mark()
-
 
 def _require_alike(columns: Columns, earlier: Columns, model: str) -> None:
     """Shards could each have their own columns, but no loader could batch their samples."""
@@ -153,15 +276,14 @@ def _require_alike(columns: Columns, earlier: Columns, model: str) -> None:
         return
     here, before = dict(columns), dict(earlier)
     for name in sorted(here | before):
-        if name not in here and _has_entries(name, here):
-            cause = f"it holds more than JSON, so each entry is a column, but it is one in {model}"
-        elif name not in before and _has_entries(name, before):
-            cause = f"it is one column, but each of its entries is a column in {model}"
+        is_in_both = name in here and name in before
+        if not is_in_both and any(other.startswith(f"{name}.") for other in here | before):
+            cause = f"it holds more than JSON, and so is several columns, only here or in {model}"
         elif name not in here:
             cause = f"it is missing or null, but {model} has it"
         elif name not in before:
             cause = f"{model} lacks it"
-        elif _read_as(here[name]) != _read_as(before[name]):
+        elif here[name].replace("jpeg", "png") != before[name].replace("jpeg", "png"):
             cause = f"it is stored as {here[name]}, but as {before[name]} in {model}"
         else:
             continue
@@ -174,11 +296,3 @@ def _as_written(columns: Columns) -> Columns:
         (name, "ndarray" if kind.startswith("ndarray:") else _WRITTEN_AS.get(kind, kind))
         for name, kind in columns
     )
-
-
-def _has_entries(name: str, columns: dict[str, str]) -> bool:
-    return any(other.startswith(f"{name}.") for other in columns)
-
-
-def _read_as(encoding: str) -> str:
-    return _READ_ALIKE.get(encoding, encoding)

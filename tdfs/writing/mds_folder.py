@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from indexer import locked, parse_mds_manifest
 from indexer.names import natural_key
 from tdfs.writing.folder import OutputFolder, Pattern, appeared, plain_name
-from tdfs.writing.mds_rows import Columns
+from tdfs.writing.mds import Columns
 from tdfs.writing.target import WriteError
 
 _Json: TypeAlias = dict[str, Any]

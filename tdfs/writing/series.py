@@ -11,21 +11,15 @@ from indexer.errors import ShardError, SourceError, StaleShardError, reason
 from indexer.names import Split
 from indexer.units import counted
 from tdfs.writing.folder import OutputFolder, Pattern
-from tdfs.writing.mds import MdsTarget, ZstdMdsTarget
+from tdfs.writing.mds import MdsTarget
 from tdfs.writing.mds_folder import MdsFolder
-from tdfs.writing.tar import TarTarget, ZstdTarTarget
+from tdfs.writing.tar import TarTarget
 from tdfs.writing.target import ClashError, RefusedSampleError, Sample, Settings, Target, WriteError
 from tdfs.writing.tdz import TdzTarget
 
 DEFAULT_MAX_BYTES = 10**9
 
-_TARGETS: dict[str, type[Target[Any]]] = {
-    ".tar": TarTarget,
-    ".tar.zst": ZstdTarTarget,
-    ".tdz": TdzTarget,
-    ".mds": MdsTarget,
-    ".mds.zst": ZstdMdsTarget,
-}
+_TARGETS: dict[str, type[Target[Any]]] = {".tar": TarTarget, ".tdz": TdzTarget, ".mds": MdsTarget}
 
 
 class ShardLimits(NamedTuple):
@@ -63,7 +57,7 @@ class ShardSeries:
         allow_pickle: bool = False,
         split: Split = "first",
     ) -> None:
-        self.pattern, self._kind = pattern, _TARGETS[pattern.suffix]
+        self.pattern, self._kind = pattern, _TARGETS[pattern.suffix.removesuffix(".zst")]
         if pattern.is_numbered:
             limits = limits._replace(bytes=limits.bytes or self._kind.most_bytes)
         self._limits = limits
@@ -79,10 +73,12 @@ class ShardSeries:
             allow_pickle,
             split,
             self._folder.key_prefix,
+            pattern.suffix.endswith(".zst"),
             not pattern.is_numbered,
             self._folder.earlier_columns if isinstance(self._folder, MdsFolder) else (),
         )
         self.as_file = partial(self._kind.as_file, settings=self.settings)
+        self.encode_batch = self._kind.encode_batch
         self._previous: Target[Any] | None = None
         self._open: tuple[Target[Any], BinaryIO] | None = None
         self._handles = ExitStack()
@@ -103,9 +99,6 @@ class ShardSeries:
     def encode(self, sample: Sample) -> Any:
         self._require_sound()
         return self._kind.encode(sample, self.settings)
-
-    def encode_batch(self, batch: Any, first: Any) -> Sequence[Any] | None:
-        return self._kind.encode_batch(batch, first)
 
     def add(self, sample: Sample) -> None:
         encoded = self.encode(sample)

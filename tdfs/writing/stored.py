@@ -27,7 +27,7 @@ from indexer.errors import ShardError
 from tdfs.decoding.nesting import check_distinct, nested_names
 from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, require_only_rgb
 from tdfs.writing.flatten import flatten, is_torch
-from tdfs.writing.mds_rows import image_encoding, image_list
+from tdfs.writing.mds import image_encoding, image_list
 from tdfs.writing.target import MDS, NESTED, FieldPath, FieldValues, Sample, blaming
 
 _WRITTEN_AS_TEXT = (date, time, timedelta, Decimal, UUID)

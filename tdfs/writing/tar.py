@@ -6,7 +6,7 @@ import tarfile
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 from indexer import Field, Kind
@@ -19,7 +19,7 @@ from tdfs.writing.encoders import (
     encode_exactly,
     extension_for,
 )
-from tdfs.writing.seekable import SeekableWriter, cut
+from tdfs.writing.output import Output, ZstdOutput
 from tdfs.writing.target import (
     BYTES,
     ClashError,
@@ -50,8 +50,8 @@ class TarSample(NamedTuple):
 
 class TarTarget(Target[TarSample]):
     def __init__(self, file: BinaryIO, settings: Settings) -> None:
-        self._file, self._settings = file, settings
-        self._write: Callable[[bytes], object] = file.write
+        self._settings = settings
+        self._output = (ZstdOutput if settings.is_compressed else Output)(file)
         self._fields_by_key: dict[str, frozenset[str]] = {}
         self._last_key: str | None = None
 
@@ -82,13 +82,13 @@ class TarTarget(Target[TarSample]):
         return TarSample(key, blocks, sum(sum(map(len, parts)) for parts in blocks.values()))
 
     def fits(self, sample: TarSample, max_bytes: int) -> bool:
-        return self._file.tell() + sample.size + len(_END) <= max_bytes
+        return self._output.has_room(sample.size + len(_END), max_bytes)
 
     def add(self, sample: TarSample) -> None:
         earlier = self._fields_by_key.get(sample.key)
         for field in self._field_order(sample, self._last_key, earlier):
             for block in sample.blocks[field]:
-                self._write(block)
+                self._output.write(block)
         self._fields_by_key[sample.key] = _shared_set(*sample.blocks)
         self._last_key = sample.key
 
@@ -102,11 +102,12 @@ class TarTarget(Target[TarSample]):
                 raise
             last_key, fields_by_key[sample.key] = sample.key, _shared_set(*sample.blocks)
 
-    def mark(self) -> Callable[[], None]:
-        return partial(cut, self._file, self._file.tell())
+    def mark(self) -> Callable[[], object]:
+        return self._output.mark()
 
     def finish(self) -> None:
-        self._write(_END)
+        self._output.write(_END)
+        self._output.finish()
 
     def _field_order(
         self, sample: TarSample, last_key: str | None, earlier: frozenset[str] | None
@@ -132,23 +133,6 @@ class TarTarget(Target[TarSample]):
             "keeps only the last file of each name"
         )
         return sorted(sample.blocks, key=lambda field: field not in earlier)
-
-
-class ZstdTarTarget(TarTarget):
-    def __init__(self, file: BinaryIO, settings: Settings) -> None:
-        super().__init__(file, settings)
-        self._frames = SeekableWriter(file)
-        self._write = self._frames.write
-
-    def fits(self, sample: TarSample, max_bytes: int) -> bool:
-        return self._frames.has_room(sample.size + len(_END), max_bytes)
-
-    def mark(self) -> Callable[[], None]:
-        return self._frames.mark()
-
-    def finish(self) -> None:
-        super().finish()
-        self._frames.finish()
 
 
 def _blocks(path: str, data: bytes) -> tuple[bytes, bytes, bytes]:

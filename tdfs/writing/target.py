@@ -101,6 +101,7 @@ class Settings:
     allow_pickle: bool = False
     split: Split = "first"
     key_prefix: str = ""  # goes before a number that stands in for a key
+    is_compressed: bool = False
     is_one_shard: bool = False  # the pattern has no number, so no other shard can follow
     earlier_columns: tuple[tuple[str, str], ...] = ()  # of the MDS shards that are appended to
 
@@ -151,7 +152,7 @@ class Target(ABC, Generic[_Encoded]):
         return 0
 
     @abstractmethod
-    def mark(self) -> Callable[[], None]:
+    def mark(self) -> Callable[[], object]:
         """A function that takes back the samples added from now on. Only `finish` may follow it."""
 
     @abstractmethod

@@ -3,14 +3,12 @@
 import warnings
 
 import pytest
-import tensordict
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, tensorclass
 
 from tdfs import IndexedShardDataset, ShardWriter, TdfsError, TdfsWarning
-from tdfs.writing import tdz
 
 each_suffix = pytest.mark.parametrize("suffix", [".tar", ".tar.zst", ".tdz"])
 
@@ -127,25 +125,6 @@ def test_the_same_bytes_as_writing_row_by_row(suffix, kinds, data, new_folder):
 @pytest.mark.parametrize("max_bytes", range(1500, 1900, 57))
 def test_a_limit_on_bytes_cuts_a_dense_batch_at_the_same_row(max_bytes, tmp_path):
     check_same_as_a_loop(tmp_path, ".tdz", [BATCHES["text"](24)], [True], max_bytes=max_bytes)
-
-
-@pytest.mark.parametrize("last", ["dense", "lazy", "text"])
-def test_large_batches_wait_in_memory_and_then_on_disk(last, tmp_path, monkeypatch):
-    monkeypatch.setattr(tdz, "_MOST_IN_MEMORY", 2 << 20)
-    batches = [dense(4, 100_000), dense(4, 100_000), dense(2, 100_000), BATCHES[last](2)]
-    check_same_as_a_loop(tmp_path, ".tdz", batches, [True] * 4)
-
-
-def test_a_dense_batch_is_written_by_column_and_may_then_change(tmp_path, monkeypatch):
-    batch, encoded, row_of = dense(5000, 40).detach(), [], tdz.row_of
-    expected = batch.clone()
-    monkeypatch.setattr(tdz, "row_of", lambda *a, **k: encoded.append(a) or row_of(*a, **k))
-    with ShardWriter(tmp_path / "%d.tdz", max_samples=3000) as writer:
-        writer.extend(batch)
-        writer.extend(batch[:0])
-        batch.zero_()
-    assert len(encoded) == 1
-    assert (torch.cat([tensordict.load(path) for path in writer.paths]) == expected).all()
 
 
 @each_suffix

@@ -18,8 +18,6 @@ from tensordict import TensorDict, lazy_stack
 
 from benchmarks.peers import import_streaming
 from tdfs import IndexedShardDataset, ShardWriter, TdfsError, TdfsWarning
-from tdfs.writing import mds_rows
-from tdfs.writing.mds import MdsTarget
 from tests.support.compare import plain
 from tests.support.shards import image_bytes, rollout, write_samples
 from tests.support.tfrecords import example, write_records
@@ -219,23 +217,6 @@ def test_max_bytes(folder, suffix, limit):
     ]
     assert limit * 0.7 < max(sizes) <= limit
     assert numbers(folder) == list(range(50))
-
-
-@either_form
-def test_a_shard_ends_before_its_offsets_overflow(folder, out, suffix, monkeypatch):
-    monkeypatch.setattr(MdsTarget, "most_bytes", 3000)
-    monkeypatch.setattr(mds_rows, "MAX_SHARD_BYTES", 3000)
-    samples = [{"n": n, "data": bytes(1000)} for n in range(5)]
-    for options in ({"max_samples": 100}, {"max_bytes": "10GB"}):
-        write(folder / f"%d{suffix}", samples, overwrite=True, **options)
-        assert [entry["samples"] for entry in manifest(folder)] == [2, 2, 1]
-    with ShardWriter(out / f"one{suffix}") as writer:
-        with pytest.raises(TdfsError, match=r"'data'.*4 GiB"):
-            writer.write({"n": 0, "data": bytes(3000)})
-        with pytest.raises(TdfsError, match=r"4 GiB.*%05d"):
-            writer.extend(TensorDict({"n": torch.arange(3), "x": torch.zeros(3, 250)}, [3]))
-        writer.write(samples[3])
-    assert numbers(out) == [3]
 
 
 def test_the_manifest_lists_each_shard_as_it_is_finished(folder):

@@ -1,9 +1,9 @@
-"""Zstandard's seekable format: independent frames, then a table of their sizes."""
+"""Where the bytes of a tar or an MDS shard go: into a file as they are, or compressed."""
 
 import shutil
 import struct
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 _FRAME_BYTES = 256 << 10  # what a reader must inflate to reach any one byte
 _SKIPPABLE_HEADER = struct.Struct("<II")
@@ -14,13 +14,37 @@ _SEEKABLE_MAGIC = 0x8F92EAB1
 _FRAME_OVERHEAD = 64  # with a 256th of the content, the most that a frame can grow by
 
 
-class SeekableWriter:
-    """Compresses what it is given into a file, a frame at a time."""
+class Output:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+
+    def append(self, other: Self) -> None:
+        """Go on with what another has written."""
+        other._file.seek(0)
+        shutil.copyfileobj(other._file, self._file, 1 << 20)
+
+    def mark(self) -> Callable[[], object]:
+        """A function that takes back what is written from now on."""
+        size = self._file.tell()
+        return lambda: self._file.truncate(self._file.seek(size))
+
+    def has_room(self, more: int, max_bytes: int) -> bool:
+        return self._file.tell() + more <= max_bytes
+
+    def finish(self) -> None:
+        pass
+
+
+class ZstdOutput(Output):
+    """Zstandard's seekable format: independent frames, then a table of their sizes."""
 
     def __init__(self, file: BinaryIO) -> None:
         import zstandard
 
-        self._file = file
+        super().__init__(file)
         self._compressor = zstandard.ZstdCompressor(write_checksum=True)
         self._pending = bytearray()
         self._table = bytearray()
@@ -40,20 +64,18 @@ class SeekableWriter:
             self._table += _ENTRY.pack(len(frame), len(self._pending))
             self._pending = bytearray()  # a mark may hold the old one
 
-    def append(self, other: "SeekableWriter") -> None:
-        """Go on with the frames that another has written, without compressing them again."""
+    def append(self, other: Self) -> None:
         self.end_frame()
         other.end_frame()
-        other._file.seek(0)
-        shutil.copyfileobj(other._file, self._file)
+        super().append(other)
         self._table += other._table
 
-    def mark(self) -> Callable[[], None]:
-        pending = self._pending
-        size, waiting, entries = self._file.tell(), len(pending), len(self._table)
+    def mark(self) -> Callable[[], object]:
+        pending, cut = self._pending, super().mark()
+        waiting, entries = len(pending), len(self._table)
 
         def take_back() -> None:
-            cut(self._file, size)
+            cut()
             self._pending, self._table = pending[:waiting], self._table[:entries]
 
         return take_back
@@ -75,7 +97,3 @@ class SeekableWriter:
         self.end_frame()
         table = self._table + _FOOTER.pack(len(self._table) // _ENTRY.size, 0, _SEEKABLE_MAGIC)
         self._file.write(_SKIPPABLE_HEADER.pack(_SKIPPABLE_MAGIC, len(table)) + table)
-
-
-def cut(file: BinaryIO, size: int) -> None:
-    file.truncate(file.seek(size))
