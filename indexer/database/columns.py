@@ -8,7 +8,7 @@ for a run of one shard's samples: of numbers, and of text with few distinct valu
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from operator import itemgetter
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, quoted
 from indexer.options import BuildOptions
 from indexer.schema import Integers
 
-Rows: TypeAlias = Callable[..., list[Any]]  # runs a query with its parameters
+Rows: TypeAlias = Callable[..., Iterable[Any]]  # runs a query with its parameters
 
 # For the shard `s`, the record `r` if the sample has one, and the sample's id.
 _BUILT_IN = {
@@ -57,14 +57,14 @@ class ColumnTable(NamedTuple):
     places: Mapping[str, int]  # by name; they are stored as c0, c1 and so on
     origins: Mapping[str, str]  # what each holds, in words that outlast a change of name or place
 
-    def read(self, rows: Rows, names: Sequence[str], ids: Sequence[int]) -> list[Any]:
+    def read(self, rows: Rows, names: Sequence[str], ids: Sequence[int]) -> Iterable[Any]:
         """A row of these columns for each of these samples."""
         select = "SELECT " + ", ".join(f"c{self.places[name]}" for name in names)
         by_id = self.matches or self.name
         join = f"LEFT JOIN {self.name} USING (row)" if self.matches else ""
         if isinstance(ids, range):  # a quarter quicker, if none of them lacks a row
             between = f"WHERE id BETWEEN {ids[0]} AND {ids[-1]}"
-            if rows(f"SELECT count(*) FROM {by_id} {between}") == [(len(ids),)]:
+            if list(rows(f"SELECT count(*) FROM {by_id} {between}")) == [(len(ids),)]:
                 return rows(f"{select} FROM {by_id} {join} {between} ORDER BY id")
         wanted = f"json_each(?) AS wanted LEFT JOIN {by_id} AS m ON m.id = wanted.value"
         return rows(f"{select} FROM {wanted} {join}", str(list(ids)))
@@ -93,9 +93,9 @@ def declared_values(
     values: dict[str, list[Any]] = {}
     for table in tables:
         if own := [name for name in names if name in table.places]:
-            found = table.read(rows, own, ids)
+            found = list(chain.from_iterable(table.read(rows, own, ids)))
             for at, name in enumerate(own):
-                column = list(map(itemgetter(at), found))
+                column = found[at :: len(own)]
                 if name in values:
                     pairs = zip(values[name], column, strict=True)
                     column = [later if first is None else first for first, later in pairs]
@@ -290,7 +290,7 @@ def update_cache(rows: Rows, tables: Sequence[ColumnTable]) -> None:
         json.dumps(list(origins.values())),
     )
     names = list({origin: name for name, origin in origins.items()}.values())
-    shards = rows("SELECT id, samples FROM shard_files ORDER BY id") if names else []
+    shards = list(rows("SELECT id, samples FROM shard_files ORDER BY id")) if names else []
     for first in range(0, len(names), _COLUMNS_PER_QUERY):
         some = names[first : first + _COLUMNS_PER_QUERY]
         query = "SELECT first_id FROM column_arrays WHERE origin = ?"

@@ -119,7 +119,7 @@ class IndexWriter:
             self.db.executemany("INSERT INTO main.field_totals VALUES (?, ?)", self._field_totals())
             self.db.execute(f"CREATE VIEW main.samples AS {samples_view(tables, names)}")
             self.db.text_factory = str  # which is quicker, and the text in a column is all UTF-8
-            update_cache(self.rows, tables)
+            update_cache(lambda sql, *values: self.db.execute(sql, values), tables)
         self.commit()
         if is_sound:
             with self.path.open("rb") as file:
