@@ -13,7 +13,7 @@ from .decoders.media import extension_by_content
 from .decoders.preview import render
 from .decoders.registry import register_decoder
 from .decoders.stored import StoredValue
-from .formats.base import Format, Priority, Reader, Scan
+from .formats.base import Format, Priority, Reader, RecordReader, Scan
 from .formats.mds import MAX_MDS_HEADER_BYTES, parse_mds_manifest
 from .formats.registry import register_format
 from .index import Build, Index, build_index, latest_build, open_snapshot
@@ -70,6 +70,7 @@ __all__ = [
     "Priority",
     "Reader",
     "ReasonToStop",
+    "RecordReader",
     "Report",
     "Scan",
     "Selection",

@@ -4,10 +4,10 @@ import re
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -22,6 +22,9 @@ from indexer.storage.stream import Origin, Stream
 from indexer.units import format_size
 
 HEAD_BYTES = 1024
+
+# Given an offset and a size for each of some readers, those bytes of each one's shard.
+ReadRanges: TypeAlias = Callable[[Integers, Integers], list[bytes]]
 
 
 class NotAManifestError(SourceError):
@@ -89,18 +92,39 @@ def may_be_cut(oddities: Iterable[str]) -> bool:
 
 
 class Reader(Protocol):
-    """One open shard. Several threads may call it at once, and it never crosses a fork.
-
-    A shuffled batch has few rows in any one shard. To be asked once for all its plain local files,
-    a reader adds `take_together(readers, rows, fields, read)`, for a row of each reader. `fields`
-    are then the whole index's, and `read(offsets, sizes)` gives a range of each reader's file.
-    """
+    """One open shard. Several threads may call it at once, and it never crosses a fork."""
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> Iterable[Column]:
         """These fields of these rows, which come in any order and may repeat.
 
         A column's positions count along `rows`. A field may come as several columns, or as none.
         """
+
+
+class RecordReader(ABC):
+    """A reader of rows that are each a range of bytes, which reads a batch across shards at once.
+
+    A shuffled batch has few rows in any one shard, so a `take` for each would be most of its cost.
+    """
+
+    def __init__(self, stream: ShardStream) -> None:
+        self.stream = stream
+
+    @classmethod
+    @abstractmethod
+    def take_together(
+        cls, readers: Sequence[Self], rows: Integers, fields: Sequence[Field], read: ReadRanges
+    ) -> Iterable[Column]:
+        """A row of each reader. Raises `ValueError` for a record that cannot be parsed.
+
+        `fields` may include some that only other shards have.
+        """
+
+    def take(self, rows: Integers, fields: Sequence[Field]) -> Iterable[Column]:
+        def read(offsets: Integers, sizes: Integers) -> list[bytes]:
+            return self.stream.read_many(offsets.tolist(), sizes.tolist())
+
+        return self.take_together([self] * len(rows), rows, fields, read)
 
 
 class Priority(IntEnum):

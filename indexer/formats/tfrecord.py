@@ -12,7 +12,7 @@ import re
 import struct
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import count
 from types import SimpleNamespace
@@ -28,7 +28,7 @@ from indexer.decoders.media import AnyBytes
 from indexer.decoders.registry import register_decoder
 from indexer.errors import damaged, stale, unsupported
 from indexer.extras import import_extra
-from indexer.formats.base import Format, Priority, Scan, ScanStream
+from indexer.formats.base import Format, Priority, ReadRanges, RecordReader, Scan, ScanStream
 from indexer.limits import MAX_FIELD_BYTES, MAX_SHARD_ROWS
 from indexer.options import BuildOptions
 from indexer.schema import ANY_BYTES, ANY_LENGTH, Field, Integers, Kind
@@ -39,7 +39,6 @@ Message: TypeAlias = Any
 _Typed: TypeAlias = tuple[str, Sequence[Any]]  # a feature's dtype, if it has one, and its values
 _Found: TypeAlias = tuple[str, str, str, Shape | None]  # a feature's kind, name, dtype and shape
 _Places: TypeAlias = Sequence[tuple["_Reader", int]]  # the shard and row of some samples
-_Read: TypeAlias = Callable[[Integers, Integers], list[bytes]]  # an offset and size for each
 
 _NUMBERED = re.compile(r"(?:^[^.]*|\.tfrec(?:ords?)?)-[0-9]{3,}-of-[0-9]{3,}\Z")
 
@@ -318,9 +317,10 @@ def _find(string: bytes, data: bytes) -> int:
 # Reading
 
 
-class _Reader:
+class _Reader(RecordReader):
     def __init__(self, stream: ShardStream, scan: Scan) -> None:
-        self._stream, self._arrays = stream, scan.arrays
+        super().__init__(stream)
+        self._arrays = scan.arrays
         self._offsets, self._checksums = scan.arrays["offsets"], scan.arrays["checksums"]
         self._others = scan.arrays.get("others")
         self._kept = frozenset(scan.arrays)
@@ -330,26 +330,19 @@ class _Reader:
         lists = sorted((f for f in scan.fields if f.kind == _FEATURE_LIST), reverse=True)
         self._list_dtypes = {field.path[0]: field.dtype for field in lists}
 
-    def take(self, rows: Integers, fields: Sequence[Field]) -> Iterable[Column]:
-        def read(offsets: Integers, sizes: Integers) -> list[bytes]:
-            return self._stream.read_many(offsets.tolist(), sizes.tolist())
-
-        return self.take_together([self] * len(rows), rows, fields, read)
-
     @classmethod
     def take_together(
-        cls, readers: Sequence[Self], rows: Integers, fields: Sequence[Field], read: _Read
+        cls, readers: Sequence[Self], rows: Integers, fields: Sequence[Field], read: ReadRanges
     ) -> Iterable[Column]:
-        """`take` for a row of each reader, since a shuffled batch has few rows in any one shard."""
         places, distinct = list(zip(readers, rows.tolist(), strict=True)), set(readers)
         if _are_kept(fields, {reader._kept for reader in distinct}):
-            if any(reader._stream.is_copy for reader in distinct):
+            if any(reader.stream.is_copy for reader in distinct):
                 ends = np.array([reader._offsets.item(row + 1) for reader, row in places])
                 trailers = read(ends - _FRAMING_BYTES, np.full(len(rows), _TRAILER.size))
                 cls._check(places, [int.from_bytes(trailer, "little") for trailer in trailers])
             elif all(field.dtype != ANY_BYTES for field in fields):  # so no read will check them
                 for reader in distinct:
-                    reader._stream.origin.check()
+                    reader.stream.origin.check()
             return [Column(field, cls._kept_values(places, field)) for field in fields]
         starts, ends = np.array([r._offsets[row : row + 2] for r, row in places], np.int64).T
         records = read(starts, ends - starts - _FRAMING_BYTES)
@@ -361,7 +354,7 @@ class _Reader:
         for (reader, row), checksum in zip(places, checksums, strict=True):
             if checksum != reader._checksums.item(row):
                 cause = f"record {row} has changed, or is no longer where it was indexed"
-                raise stale(reader._stream.name, cause)
+                raise stale(reader.stream.name, cause)
 
     @staticmethod
     def _kept_values(places: _Places, field: Field) -> Spans | NDArray[Any]:

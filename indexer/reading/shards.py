@@ -12,7 +12,7 @@ from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.database.scans import Scanned
 from indexer.errors import ShardError, StaleShardError, TdfsError, TouchedShardError, reason, stale
-from indexer.formats.base import Format, Reader, Scan
+from indexer.formats.base import Format, Reader, RecordReader, Scan
 from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import OffsetFormat
 from indexer.formats.registry import format_named
@@ -95,26 +95,25 @@ class OpenShards:
     def take_together(
         self, numbers: Integers, rows: Integers, selection: Selection
     ) -> list[Column] | None:
-        """A row of each of these shards, if they are plain files whose readers can do that.
+        """A row of each of these shards, if they are plain local files with one `RecordReader`.
 
-        For whatever is unusual or amiss it gives None, and `Shard.take` reads them or says why not.
+        With None, each is asked alone, which also retries a touched one and names one that fails.
         """
 
         def read(offsets: Integers, sizes: Integers) -> list[bytes]:
             pieces = self.files.read(numbers, offsets[:, None], sizes[:, None])
             if pieces is None:
-                raise OSError("a file has changed")
+                raise StaleShardError
             return pieces
 
-        if self.is_remote:
-            return None
         try:
-            if not hasattr(first := self[numbers.item(0)].opened().reader, "take_together"):
-                return None
-            readers = [self[number].opened().reader for number in numbers.tolist()]
-            if len(set(map(type, readers))) == 1 and self._are_plain(numbers):
-                return list(first.take_together(readers, rows, self._selected(selection), read))
-        except Exception:  # noqa: BLE001
+            first = None if self.is_remote else self[numbers.item(0)].opened().reader
+            if isinstance(first, RecordReader):
+                readers: list[Any] = [self[number].opened().reader for number in numbers.tolist()]
+                if len(set(map(type, readers))) == 1 and self._are_plain(numbers):
+                    columns = first.take_together(readers, rows, self._selected(selection), read)
+                    return _counted(columns, len(rows))
+        except (TdfsError, ValueError):
             for number in numbers.tolist():
                 self.files.dismiss(number)
         return None
@@ -228,19 +227,13 @@ class Shard:
         stream = self.stream()
         try:
             reader, fields = self._reader_for(selection)
-            columns = list(reader.take(rows, fields)) if fields else []
-            for field, values, positions in columns:
-                count = len(values.sizes if isinstance(values, Spans) else values)
-                if count != len(rows if positions is None else positions):
-                    raise ValueError(f"its reader gave {count} values of {'/'.join(field.name)!r}")
+            columns = _counted(reader.take(rows, fields), len(rows)) if fields else []
         except TdfsError as error:
             if type(error) is StaleShardError:
                 self.condemn(stream.origin)
             raise
         except Exception as error:  # a format's library has errors of its own
-            stream.origin.check()
-            cause = f"cannot be read as {self.format.label}: {reason(error)}"
-            raise ShardError(cause, shard=self.location) from error
+            raise self._unreadable(error) from error
         stream.origin.check()  # the reader may have answered from a cache
         return columns
 
@@ -249,9 +242,19 @@ class Shard:
             self._opened = None  # before it opens again, since a library may allow only one
         if (opened := self._opened) is None:
             scan = self.scan()
-            reader = self.format.open(self.stream(), scan)
+            try:
+                reader = self.format.open(self.stream(), scan)
+            except TdfsError:
+                raise
+            except Exception as error:
+                raise self._unreadable(error) from error
             opened = self._opened = _OpenReader(reader, os.getpid(), {None: tuple(scan.fields)})
         return opened
+
+    def _unreadable(self, error: Exception) -> ShardError:
+        self.stream().origin.check()  # a change is the better explanation
+        cause = f"cannot be read as {self.format.label}: {reason(error)}"
+        return ShardError(cause, shard=self.location)
 
     def _reader_for(self, selection: Selection) -> tuple[Reader, tuple[Field, ...]]:
         opened = self.opened()
@@ -382,3 +385,12 @@ class StoredBytes:
 
     def read(self, offset: int, size: int) -> bytes:
         return self.shard.read(self.row, self.offset + offset, size)
+
+
+def _counted(given: Iterable[Column], rows: int) -> list[Column]:
+    columns = list(given)
+    for field, values, positions in columns:
+        count = len(values.sizes if isinstance(values, Spans) else values)
+        if count != (rows if positions is None else len(positions)):
+            raise ValueError(f"its reader gave {count} values of {'/'.join(field.name)!r}")
+    return columns
