@@ -248,7 +248,10 @@ def _collate_node(node: Node, columns: list[Column], count: int, parent: Form) -
 def _collate_column(field: Field, values: Sequence[Any], form: Form) -> Any:
     if not form.is_dict and TUPLE not in form.sorts:
         return stack_column(field, values, form.branch.shape)
-    if not set(map(type, values)) <= _NEVER_CONVERTED:
+    kinds = set(map(type, values))
+    if kinds <= {str, bytes}:
+        return list(values)
+    if not kinds <= _NEVER_CONVERTED:
         values = [as_item(value, field, form) for value in values]
     if TUPLE in form.sorts:
         return _collate_tuple_part(values)

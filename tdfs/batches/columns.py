@@ -151,14 +151,17 @@ def path_in(batch: Batch, name: Name) -> Path:
 
 def moved(batch: Batch, names: Sequence[Name], target: Path) -> list[Column]:
     """At another path, the first of these fields that each sample has. It must have one."""
+    first = paths_of(names)[0]
+    columns = under(batch, first)
+    if any(column.positions is None for column in columns):  # as is usual
+        return _at(target, first, columns)
     found: list[Column] = []
     lacking = np.ones(len(batch), bool)
     for path in paths_of(names):
         columns = under(batch, path)
         has_it = holders(batch, columns)
-        for column in _among(batch, columns, lacking) if (has_it & ~lacking).any() else columns:
-            field = column.field._replace(path=target + column.field.path[len(path) :])
-            found.append(column._replace(field=field))
+        is_shadowed = (has_it & ~lacking).any()
+        found += _at(target, path, _among(batch, columns, lacking) if is_shadowed else columns)
         lacking &= ~has_it
         if not lacking.any():
             return found
@@ -194,6 +197,10 @@ def replaced(batch: Batch, path: Path, columns: list[Column]) -> Batch:
     first = (at for at, c in enumerate(batch.columns) if c.field.path[: len(path)] == path)
     at = next(first, len(kept))
     return Batch(len(batch), [*kept[:at], *columns, *kept[at:]])
+
+
+def _at(target: Path, path: Path, columns: list[Column]) -> list[Column]:
+    return [Column(Field(target + f.path[len(path) :], *f[1:]), v, own) for f, v, own in columns]
 
 
 def _among(batch: Batch, columns: list[Column], mask: NDArray[np.bool_]) -> list[Column]:
@@ -312,6 +319,8 @@ def with_fields(batch: Batch, names: Iterable[Name] = ()) -> Batch:
 
 def opened(batch: Batch, path: Path = ()) -> Batch:
     """With the dicts and TensorDicts that are values at a path taken apart into columns."""
+    if not any(field.path == path and not field.is_branch for field, _, _ in batch.columns):
+        return batch
     batch = batch if path else unpacked(batch)
     columns = []
     for column in batch.columns:

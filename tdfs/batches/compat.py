@@ -30,6 +30,9 @@ _NEED_NO_MEMBERS = frozenset(
 def register_collation(kind: type, collate: Callable[[Any], Any]) -> None:
     """Have torch's `default_collate` pass on each list that starts with an instance of `kind`."""
     default_collate_fn_map[kind] = lambda samples, *, collate_fn_map: collate(samples)
+    # Torch takes the first type that fits, and tensordict's own fits tdfs's samples too.
+    for other in [other for other in default_collate_fn_map if isinstance(TensorDict(), other)]:
+        default_collate_fn_map[other] = default_collate_fn_map.pop(other)
 
 
 def shared_bytes(size: int) -> torch.Tensor:

@@ -12,7 +12,7 @@ from indexer import Source as ShardSource
 from indexer.errors import QueryError, TdfsWarning
 from tdfs.batches.samples import batch_of
 from tdfs.dataset.view import DatasetView
-from tdfs.decoding.fields import Decode
+from tdfs.decoding.fields import Decode, check_decode
 from tdfs.decoding.seeds import Seeds, lending
 from tdfs.views.base import Request, View, ViewSchema
 from tdfs.views.map import Transform
@@ -54,9 +54,9 @@ class IndexedShardDataset(DatasetView):
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, not {transform!r}")
+        check_decode(decode)
         if not isinstance(labels, str | None):
             raise ValueError(f"labels must be 'folder', 'shard' or a column's name, not {labels!r}")
-        self.transform = transform
         self.index = Index(index, root=root, storage_options=storage_options)
         self._stored = Source(
             self.index,
@@ -67,21 +67,21 @@ class IndexedShardDataset(DatasetView):
             allow_pickle=allow_pickle,
             labels=labels,
         )
-        # This makes an unknown field or decoder an error now, and not in a worker.
+        self.transform = transform
+        # This makes an unknown field an error now, and not in a worker.
         if unused := self._stored.decoding.unused_names():
             message = f"{self.index.path}: decode= names no field or extension: {', '.join(unused)}"
             warnings.warn(message, TdfsWarning, stacklevel=2)
 
-    def __len__(self) -> int:
-        return len(self._stored)
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.index.path)!r}, samples={len(self)})"
 
-    @property
-    def _view(self) -> View:  # type: ignore[override]
-        """Made at each use, because `transform` may be assigned at any time."""
-        return self._stored if self.transform is None else Transform(self._stored, self.transform)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`transform` may be assigned at any time."""
+        super().__setattr__(name, value)
+        if name in ("transform", "_stored") and {"transform", "_stored"} <= vars(self).keys():
+            stored, transform = self._stored, self.transform
+            self._view = stored if transform is None else Transform(stored, transform)
 
     @property
     def _parent(self) -> View:

@@ -86,7 +86,10 @@ class DatasetView(Dataset[Any]):
             prepare_worker()
         view = self._view
         if type(index) is int or _is_integer(index):
-            number = to_number(index, len(self))
+            length = len(self)
+            number = (
+                index if type(index) is int and 0 <= index < length else to_number(index, length)
+            )
             if view.is_endless:
                 number += self._epoch_start(index)
             if view.on_error is None or view.on_error.action != "replace":

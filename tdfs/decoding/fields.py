@@ -45,6 +45,14 @@ class _Route(NamedTuple):
     depends_on_content: bool  # whether `decode=` may name the extensions of its values
 
 
+def check_decode(decode: Decode) -> None:
+    """Raises for what no index could be decoded with, which is better before one is built."""
+    if not isinstance(decode, bool | Mapping) and decode != "pil":
+        raise ValueError(f"decode must be True, False, 'pil' or a mapping, not {decode!r}")
+    for name, choice in decode.items() if isinstance(decode, Mapping) else ():
+        check_choice(name, choice)
+
+
 class LazyValues:
     """A column that is decoded a run at a time, as its values are taken.
 
@@ -87,11 +95,8 @@ class Decoding:
         nested: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        if not isinstance(decode, bool | Mapping) and decode != "pil":
-            raise ValueError(f"decode must be True, False, 'pil' or a mapping, not {decode!r}")
+        check_decode(decode)
         self._choices = dict(decode) if isinstance(decode, Mapping) else {}
-        for name, choice in self._choices.items():
-            check_choice(name, choice)
         if fields is not None and not isinstance(fields, str):
             keys = [unravel_key(key) or key if isinstance(key, tuple) else key for key in fields]
             fields = tuple(keys) if isinstance(fields, tuple) else keys

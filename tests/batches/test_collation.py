@@ -4,10 +4,14 @@ from collections import OrderedDict, UserDict
 from itertools import permutations
 from types import MappingProxyType
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack, tensorclass
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
+from torch.utils.data._utils import pin_memory
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tdfs import IndexedShardDataset, QueryError, collate, make_loader, mix
 from tests.support.compare import plain
@@ -83,6 +87,35 @@ def test_a_collate_fn_gets_a_list(dataset):
         assert [len(row) for row in batch.unbind()] == [1, 2, 3]
     for view in (dataset, dataset.to_tuple("cls"), mix([dataset]), ragged):
         assert all(DataLoader(view, 7, collate_fn=lambda samples: isinstance(samples, list)))
+
+
+def test_other_peoples_values_are_left_to_torch(dataset):
+    first_batch = next(iter(DataLoader(dataset, 2)))
+    assert first_batch["cls"].tolist() == [0, 1]
+    assert not {dict, TensorDict, tuple} & default_collate_fn_map.keys()
+    assert pin_memory.pin_memory.__module__.startswith("torch.")
+
+
+def test_a_stock_loader_promotes_nothing(folder):
+    for dtype in (torch.int32, torch.float64):
+        TensorDict(x=torch.ones(1, dtype=dtype), batch_size=[1]).save(folder / f"{dtype}.tdz")
+    dataset = IndexedShardDataset(folder)
+    for view in (dataset, ConcatDataset([dataset]), dataset.map(TensorDict.clone)):
+        (batch,) = DataLoader(view, 2)
+        assert [row["x"].dtype for row in batch] == [torch.float64, torch.int32]
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_a_null_is_absent_from_a_sample_and_none_in_a_batch(as_dict, tmp_path):
+    columns = {"n": [1, None, 3], "text": [None, "b", None], "all": [0.5, 1.5, 2.5]}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    dataset = IndexedShardDataset(tmp_path / "a.parquet", as_dict=as_dict)
+    assert [sorted(sample.keys()) for sample in dataset][:2] == [["all", "n"], ["all", "text"]]
+    assert "text" not in dataset[[0, 2]].keys()  # noqa: SIM118
+    for view in (dataset, dataset.map(lambda sample: sample), ConcatDataset([dataset])):
+        for batch in (collate(list(view)), *DataLoader(view, 3)):
+            assert [None if n is None else int(n) for n in batch["n"]] == columns["n"]
+            assert (batch["text"], batch["all"].tolist()) == (columns["text"], columns["all"])
 
 
 def test_keys_do_not_depend_on_the_order_of_a_batch(folder):

@@ -300,6 +300,27 @@ def test_json_in_a_tuple_stays_one_entry_for_each_sample(ragged, tmp_path):
         assert [batch[0] for batch in loader] == [values[:2], values[2:4], values[4:]]
 
 
+@pytest.mark.parametrize("method", ["map", "map_dict"])
+def test_large_values_are_decoded_as_a_function_needs_them(method, tmp_path):
+    events = []
+    members = {f"{n}.{'ab'[n % 2]}.bin": bytes([n]) * (1 << 20) for n in range(12)}
+
+    def decode(raw):
+        events.append("decode")
+        return raw[0]
+
+    def use(value):
+        events.append("use")
+        return value
+
+    dataset = IndexedShardDataset(write_tar(tmp_path / "a.tar", members), decode={"bin": decode})
+    view = dataset.where("row > 0").rename(x="a.bin;b.bin").with_columns("row")
+    batch = (view.map(use) if method == "map" else view.map_dict(x=use))[:]
+    assert [int(x) for x in batch["x"]] == list(range(1, 12))
+    assert events.count("decode") == 11
+    assert events.index("use") < 8
+
+
 def test_a_single_class_is_warned_of(tmp_path):
     write_tar(tmp_path / "a.tar", {"cat/images/0.txt": b"", "dog/images/0.txt": b""})
     with pytest.warns(TdfsWarning, match="one class.*'images'"):
