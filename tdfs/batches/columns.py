@@ -234,7 +234,7 @@ def extended(batch: Batch, columns: list[Column], remedy: str) -> Batch:
     for top in sorted(taken.intersection(column.field.path[:1] for column in columns)):
         both = holders(batch, under(batch, top)) & holders(new, under(new, top))
         if both.any():
-            raise MisfitError(clash(top[0], remedy), top[0], int(both.argmax()))
+            raise MisfitError(clash(str(top[0]), remedy), str(top[0]), int(both.argmax()))
     return Batch(len(batch), [*batch.columns, *columns])
 
 

@@ -212,10 +212,8 @@ def _each_value(column: Column, count: int) -> Iterable[Any]:
     each = repeat(field, own) if field.is_branch else map(values.__getitem__, range(own))
     if positions is None:
         return each
-    spread = [ABSENT] * count
-    for position, value in zip(positions.tolist(), each, strict=True):
-        spread[position] = value
-    return spread
+    holders = set(positions.tolist())
+    return (next(each) if position in holders else ABSENT for position in range(count))
 
 
 def _form_in(node: Node, row: Sequence[Any], parent: Form) -> Form:

@@ -68,6 +68,9 @@ class LazyValues:
     def __len__(self) -> int:
         return len(self._runs)
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
     def __getitem__(self, position: int) -> Any:
         if not 0 <= position - self._start < len(self._decoded):
             run, self._decoded = self._runs[position], ()

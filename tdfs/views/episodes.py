@@ -284,7 +284,7 @@ def _folded(steps: Batch, lengths: Integers) -> Batch | None:
         elif field.is_branch or field.kind in (MADE, RETURNED):
             return None
         elif type(values) is torch.Tensor:
-            values = values.unflatten(0, (count, sizes[0])) if is_even else [*values.split(sizes)]
+            values = _timed(values, runs, is_even)
             columns.append(Column(Field(field.path, Kind.TENSOR), values))
         else:
             shape = branch_around(steps, field.path).shape
@@ -299,3 +299,9 @@ def _folded(steps: Batch, lengths: Integers) -> Batch | None:
             timed = node._replace(shape=(length, *node.shape), dim_names=names)
             columns.append(Column(timed, (), positions))
     return Batch(count, columns)
+
+
+def _timed(values: torch.Tensor, runs: list[slice], is_even: bool) -> Any:
+    if is_even:
+        return values.reshape(len(runs), runs[0].stop, *values.shape[1:])
+    return [values[run] for run in runs]

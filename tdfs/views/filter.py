@@ -89,10 +89,12 @@ def choose(view: View, method: str, which: Any) -> View:
         which = [plain(which)]
     elif isinstance(which, Iterable) and not hasattr(which, "__array__"):
         which = list(which)
-    listed = which if isinstance(which, list | slice) else np.asarray(which)
+    listed: Any = which if isinstance(which, list | slice) else np.asarray(which)
     is_empty_list = isinstance(listed, list) and not listed
-    if is_empty_list or (not isinstance(listed, slice) and len(listed) and _is_text(listed[0])):
-        for odd in (key for key in listed if not _is_text(key)):
+    if is_empty_list or (
+        not isinstance(listed, slice) and len(listed) and isinstance(listed[0], str)
+    ):
+        for odd in (key for key in listed if not isinstance(key, str)):
             raise TypeError(f"{method} takes keys or numbers, but not both: {odd!r} is no key")
         # As one value, because a view may hold no Python object for each sample.
         packed = zlib.compress(json.dumps(list(listed)).encode(), 1)
@@ -178,10 +180,6 @@ def _chosen(table: Table, method: str, named: Subset) -> Table:
     if method == "select":
         return table.within(named)
     return table.within(Subset.of_mask(np.ones(table.total, bool)) - named)
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)
 
 
 def _key_error(table: Table, key: str, cause: str) -> SampleKeyError:

@@ -95,7 +95,8 @@ class Source(View):
         numbers = request.numbers
         stored = self._snapshot.read(numbers, self._selection(request.fields))
         seeds = self._seeds(request)
-        batch = self.decoding.apply(stored, numbers, seeds, is_lazy=request.one_by_one)
+        is_lazy = request.one_by_one and len(numbers) > 1
+        batch = self.decoding.apply(stored, numbers, seeds, is_lazy=is_lazy)
         return self._completed(batch, numbers)
 
     def take_one(self, number: int, seeds: Seeds | None) -> Any:

@@ -167,10 +167,9 @@ class StepField:
         """An array with a row for each step, which loses its last dimensions if they are 1."""
         values = self.at(steps)
         try:
-            array = np.array(list(map(_to_array, values))) if type(values) is list else values
+            array = np.asarray(_to_array(values))
         except ValueError:
             raise self.error(steps[0], "its values differ in shape") from None
-        array = _to_array(array)
         while array.ndim > 1 and array.shape[-1] == 1:
             array = array[..., 0]
         return array
@@ -189,6 +188,6 @@ class StepField:
 
 def _to_array(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
-        return value
+        return list(map(_to_array, value)) if isinstance(value, list) else value
     is_narrow = value.is_floating_point() and value.element_size() < 4  # NumPy lacks most
     return (value.float() if is_narrow else value).numpy()
