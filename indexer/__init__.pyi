@@ -18,11 +18,10 @@ from .formats.mds import MAX_MDS_HEADER_BYTES, parse_mds_manifest
 from .formats.registry import register_format
 from .index import Build, Index, build_index, latest_build, open_snapshot
 from .options import BuildOptions
-from .permutation import Permutation, scramble
 from .reading.keys import Location, to_number, to_numbers
 from .reading.members import Members
 from .reading.snapshot import Snapshot
-from .reading.subsets import Subset
+from .reading.subsets import Subset, scramble
 from .reading.summary import FieldSummary, Summary
 from .reading.timeline import USUAL_END, USUAL_IDS, Timeline
 from .schema import ANY_BYTES, KEY, KEY_FIELD, Field, FieldName, Fields, Integers, Kind, Selection
@@ -65,7 +64,6 @@ __all__ = [
     "Location",
     "Member",
     "Members",
-    "Permutation",
     "PickleNeededError",
     "Priority",
     "Reader",

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow, stored_integer
 from indexer.names import to_bytes
-from indexer.permutation import scramble
 from indexer.reading.findings import found_once
 from indexer.reading.shards import OpenShards, Shard
 from indexer.records import Layout
@@ -257,3 +256,10 @@ def _salt(catalog: Catalog, shard: ShardRow, seed: Sequence[int]) -> np.uint64:
     # Without their content, `0/episode.tdz` and `1/episode.tdz` would all be one sample.
     is_nameless = shard.samples == 1 and not catalog.has_keys(shard)
     return np.uint64(xxhash.xxh64_intdigest(name + (shard.fingerprint if is_nameless else b"")))
+
+
+def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser: each bit of a result depends on every bit of its value."""
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> np.uint64(31)

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import Integers, Permutation
+from indexer import Integers
+from tdfs.permutation import Permutation
 from tdfs.views.table import digest
 
 _LIKENESS = 0.9  # a pool's smallest sample beside its largest, so under a tenth is padding

@@ -14,10 +14,11 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import Integers, Permutation
+from indexer import Integers
 from tdfs.decoding.seeds import Seeds
 from tdfs.loading.buckets import BucketBatch, Buckets
 from tdfs.loading.state import Position, Stage
+from tdfs.permutation import Permutation
 from tdfs.views.table import digest
 
 _CHUNK = 4096

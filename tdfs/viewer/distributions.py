@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer import Permutation, ReasonToStop, Snapshot
+from indexer import ReasonToStop, Snapshot
 from indexer.errors import QueryError
 from indexer.names import to_bytes
+from tdfs.permutation import Permutation
 
 _SAMPLED = 10_000
 _PER_LOOK_UP = 500

@@ -12,13 +12,13 @@ from indexer import (
     USUAL_IDS,
     Index,
     Integers,
-    Permutation,
     ReasonToStop,
     Snapshot,
     Subset,
     Timeline,
     open_snapshot,
 )
+from tdfs.permutation import Permutation
 
 PAGE_SIZE = 48
 

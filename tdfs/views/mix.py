@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from indexer import Batch, Integers, Permutation
+from indexer import Batch, Integers
 from tdfs.arguments import NamedFunction, integer, positive, proportion
 from tdfs.batches.columns import interleaved
+from tdfs.permutation import Permutation
 from tdfs.views.base import Origin, Request, View, ViewSchema
 from tdfs.views.on_error import strictest
 from tdfs.views.pad import padded_again

@@ -6,11 +6,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from indexer import Batch, Integers, Permutation
+from indexer import Batch, Integers
 from indexer.errors import DecodeError, TdfsWarning
 from tdfs.arguments import proportion
 from tdfs.batches.columns import interleaved, merged
 from tdfs.decoding.seeds import Seeds
+from tdfs.permutation import Permutation
 from tdfs.views.base import Request, View
 
 Action: TypeAlias = Literal["replace", "skip"]

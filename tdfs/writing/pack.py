@@ -19,13 +19,13 @@ from indexer import (
     FieldName,
     Integers,
     Kind,
-    Permutation,
     Snapshot,
     SortedEntries,
 )
 from indexer.errors import QueryError, SourceError, describe_place, reason
 from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
 from indexer.names import Split, split_path, to_bytes
+from tdfs.permutation import Permutation
 from tdfs.writing.series import ShardSeries
 from tdfs.writing.stored import Copier
 from tdfs.writing.target import ClashError, FieldValues, RefusedSampleError, Sample

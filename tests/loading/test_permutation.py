@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from indexer.permutation import Permutation
+from tdfs.permutation import Permutation
 
 UNLIKELY = 1e-4
 

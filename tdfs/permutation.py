@@ -9,7 +9,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.schema import Integers
+from indexer import Integers, scramble
 
 _ROUNDS = 8
 _LARGEST_SORTED = 1024  # a Feistel network mixes few bits poorly, and sorting so few is free
@@ -43,10 +43,3 @@ class Permutation:
             values = low << np.uint64(high_bits) | high
             low_bits, high_bits = high_bits, low_bits
         return values
-
-
-def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser: each bit of a result depends on every bit of its value."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
