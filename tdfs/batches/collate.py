@@ -145,9 +145,12 @@ class SampleList(list[Any]):
 
     def _put(self, start: int, stop: int, built: Iterable[Any]) -> None:
         samples = list(built)
-        first = samples[0] if samples and not start else None
-        if isinstance(first, TensorDictBase) and not isinstance(first, SampleTensorDict):
-            samples[0] = as_sample(first.copy())  # so that torch leaves the list to tdfs
+        if samples and not start:  # so that torch leaves the list to tdfs
+            first = samples[0]
+            is_unmarked = isinstance(first, TensorDictBase) and not isinstance(
+                first, SampleTensorDict
+            )
+            samples[0] = as_sample(first.copy() if is_unmarked else first, is_row(first))
         list.__setitem__(self, slice(start, stop), samples)
 
 

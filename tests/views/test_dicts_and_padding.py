@@ -75,6 +75,15 @@ def test_dict_batches_stack_tensors_and_list_the_rest(make, shard):
         assert values(batch) == values(expected)
 
 
+def test_a_subclass_may_copy_a_sample(shard):
+    class Copying(IndexedShardDataset):
+        def __getitem__(self, index):
+            return {**super().__getitem__(index), "one": 1}
+
+    (batch,) = DataLoader(Copying(shard, as_dict=True), 4)
+    assert (batch["json"][3], batch["one"].tolist()) == ({"box": [3, 3]}, [1] * 4)
+
+
 def test_other_dicts_are_collated_by_torch_as_before(shard):
     made = IndexedShardDataset(shard, transform=lambda s: {"json": s["json"], "npy": s["npy"]})
     with pytest.raises(RuntimeError, match="equal size"):
