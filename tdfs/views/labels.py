@@ -60,21 +60,25 @@ class _FolderLabels(Labels):
             if row.samples and row.format not in _FORMATS_WITH_FOLDERS:
                 cause = "labels='folder', but only tar and zip have folders"
                 raise QueryError(cause, shard=row.name)
-        names = set()
+        keys = {}  # one from each folder
         for shard, key in map(dict.values, snapshot.columns.query_dicts(_KEY_OF_EACH_FOLDER)):
             if not _folder(key):
                 cause = f"labels='folder', but sample {key!r} is in no folder"
                 raise QueryError(cause, shard=shard)
-            names.add(_folder(key))
-        self._snapshot, self.classes = snapshot, sorted(names)
+            keys[folder_of(key)] = key
+        self._snapshot, self.classes = snapshot, sorted(set(map(_folder, keys.values())))
         self._labels = {name: label for label, name in enumerate(self.classes)}
-        if len(names) == 1:
-            warnings.warn(
-                f"{snapshot.path}: labels='folder' gives one class, since every sample is in a "
-                f"folder named {self.classes[0]!r}",
-                TdfsWarning,
-                stacklevel=5,
+        if len(self.classes) == 1:
+            doubt = (
+                f"there is one class, since every sample is in a folder named {self.classes[0]!r}"
             )
+        elif inner := next((folder for folder in keys if folder_of(folder) in keys), None):
+            doubt = (
+                f"the class of {keys[inner]!r} is a folder in that of {keys[folder_of(inner)]!r}"
+            )
+        else:
+            return
+        warnings.warn(f"{snapshot.path}: with labels='folder', {doubt}", TdfsWarning, stacklevel=5)
 
     def of(self, batch: Batch, numbers: Integers) -> Array:
         return self._of_keys(key for c in batch.columns if c.field == KEY for key in c.values)

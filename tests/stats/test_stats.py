@@ -24,6 +24,7 @@ from tdfs import (
     build_index,
     mix,
 )
+from tdfs.dataset.foreign import view_of
 from tdfs.stats.survey import Survey
 from tdfs.stats.tally import Block, Tally
 from tests.support.shards import copy_case, image_bytes, rollout, write_samples, write_tar
@@ -296,7 +297,7 @@ def test_memory_follows_the_read_and_progress_is_told(folder, monkeypatch):
     monkeypatch.setattr("tdfs.stats.survey._BYTES_PER_READ", 1 << 20)
     dataset, seen = saved(folder, x=torch.zeros(400, 100_000, dtype=torch.uint8)), []
     tracemalloc.start()
-    survey = Survey(dataset, [])
+    survey = Survey(view_of(dataset), [])
     survey.run(lambda *counts: seen.append(counts))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

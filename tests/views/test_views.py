@@ -325,3 +325,9 @@ def test_a_single_class_is_warned_of(tmp_path):
     write_tar(tmp_path / "a.tar", {"cat/images/0.txt": b"", "dog/images/0.txt": b""})
     with pytest.warns(TdfsWarning, match="one class.*'images'"):
         IndexedShardDataset(tmp_path / "a.tar", labels="folder")
+
+
+def test_a_class_inside_another_is_warned_of(tmp_path):
+    write_tar(tmp_path / "a.tar", {"cat/boxes.txt": b"", "cat/images/0.txt": b""})
+    with pytest.warns(TdfsWarning, match="'cat/images/0' is a folder in that of 'cat/boxes'"):
+        IndexedShardDataset(tmp_path / "a.tar", labels="folder")
