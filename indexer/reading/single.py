@@ -4,16 +4,19 @@ Every check is the one that a batch makes. For whatever is unusual or amiss the 
 the batch path then reads the sample or says why it cannot.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from indexer.batch import Batch, Column
+import numpy as np
+
+from indexer.batch import Batch, Column, Spans
 from indexer.errors import TouchedShardError
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.reading.locate import chosen_parts
 from indexer.reading.shards import OpenShards
-from indexer.schema import KEY, Field, Selection
+from indexer.schema import KEY, Field, Kind, Selection
 from indexer.storage.extents import INDIRECT
 from indexer.storage.stream import Stream
 
@@ -35,7 +38,7 @@ StoredSample: TypeAlias = tuple[ChosenFields, dict[Any, Any], str | None, int, i
 
 
 class SingleFetcher:
-    """Fetches samples of local shards that have records. Safe to share between threads.
+    """Fetches samples of local shards. Safe to share between threads.
 
     `names` says what some fields are called in a sample. If it gives None, they are numbered.
     """
@@ -48,10 +51,11 @@ class SingleFetcher:
     ) -> None:
         self._source, self._selection, self._names = source, selection, names
         self._catalog, self._is_remote = source.catalog, source.is_remote
+        self._has_offsets = not (self._is_remote or self._catalog.arrays.has_reader.all())
         self._by_layout: dict[int, ChosenFields] = {}
 
     def fetch(self, number: int) -> StoredSample | None:
-        record = None if self._is_remote else self._catalog.sample_record(number)
+        record = self._catalog.sample_record(number) if self._has_offsets else None
         if record is None:
             return None
         shard, row, layout, numbers, key = record
@@ -79,12 +83,30 @@ class SingleFetcher:
         return chosen, values, key, shard, row
 
     def batch(self, number: int, with_key: bool) -> Batch | None:
-        """What `fetch` gives, as a batch of one."""
+        """What `fetch` gives, or a shard's reader, as a batch of one."""
         if (stored := self.fetch(number)) is None:
-            return None
+            return None if self._is_remote else self._from_reader(number, with_key)
         chosen, values, key, _, _ = stored
         columns = [Column(f, [raw]) for f, raw in zip(chosen.fields, values.values(), strict=True)]
         return Batch(1, [*columns, Column(KEY, [key])] if with_key and key is not None else columns)
+
+    def _from_reader(self, number: int, with_key: bool) -> Batch | None:
+        _, starts, _ = self._catalog.plain_arrays
+        shard = self._source[bisect_right(starts, number) - 1]
+        if not shard.row.has_reader or (with_key and shard.has_keys):
+            return None
+        row, columns = number - starts[shard.number], []
+        for field, values, positions in shard.take(np.array([row]), self._selection):
+            if positions is not None and not len(positions):
+                continue
+            if isinstance(values, Spans):
+                offset, size = values.offsets.item(), values.sizes.item()
+                if field.kind == Kind.NUMBERS or size > MAX_FIELD_BYTES:
+                    return None
+                own = values.stream
+                values = [own.read(offset, size) if own else shard.read(row, offset, size)]
+            columns.append(Column(field, values))
+        return Batch(1, columns)
 
     def _choose(self, identifier: int) -> ChosenFields:
         layout = self._catalog.layout(identifier)
