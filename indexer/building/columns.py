@@ -159,7 +159,7 @@ def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
     # Spans, and not `Snapshot.read_lazily`, so that the headers of many rows take one request.
     def take(rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
         numbers, names = catalog.starts[number] + rows, frozenset(field.name for field in fields)
-        located = locate(catalog, numbers, names, with_keys=False, source=shards)
+        located = locate(shards, numbers, names, with_keys=False)
         for own, positions, offsets, sizes in located.groups:
             stream = shard.stream_for(rows[positions].tolist())
             for field, *spans in zip(own, offsets.T, sizes.T, strict=True):

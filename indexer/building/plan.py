@@ -32,7 +32,7 @@ from indexer.formats.base import Priority
 from indexer.formats.detect import format_by_name
 from indexer.formats.registry import check_format_options, format_named
 from indexer.options import BuildOptions
-from indexer.reading.verdicts import verdict
+from indexer.reading.copies import verdict
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
 from indexer.storage.origins import JoinedFile, open_whole

@@ -33,7 +33,6 @@ from indexer.database.query import (
 )
 from indexer.database.rows import ROW_BITS, ValueKind, stored_integer
 from indexer.errors import QueryError
-from indexer.reading.findings import found_once
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
 from indexer.schema import Integers
@@ -246,7 +245,7 @@ class Columns:
         def sizes_in(shard: int) -> Integers:
             numbers = np.arange(starts[shard], starts[shard + 1])
             with while_reading():
-                return found_once(self._shards[shard], "sizes", partial(self._sizes, numbers))
+                return self._shards[shard].found_once("sizes", partial(self._sizes, numbers))
 
         def size_of(number: int) -> int:
             shard = bisect_right(starts, number) - 1

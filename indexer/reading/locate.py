@@ -44,20 +44,15 @@ class Located(NamedTuple):
 
 
 def locate(
-    catalog: Catalog,
-    numbers: Integers,
-    selection: Selection = None,
-    *,
-    with_keys: bool = True,
-    source: OpenShards | None = None,
+    source: OpenShards, numbers: Integers, selection: Selection, *, with_keys: bool
 ) -> Located:
     """Asks the index once for the shards that it has offsets of, and each other shard's reader."""
+    catalog = source.catalog
     shards, rows = catalog.place(numbers)
     if not len(numbers):
         return Located(shards, rows, [], [])
     if not catalog.has_readers:
         return Located(shards, rows, *_from_index(catalog, shards, rows, selection, with_keys))
-    assert source
     has_reader = catalog.arrays.has_reader[shards]
     keys: list[str | None] = []
     groups, taken = [], []

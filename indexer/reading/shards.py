@@ -1,26 +1,24 @@
 """The shards of a build that this process has open, each checked to be what was indexed."""
 
-import math
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from indexer.batch import Column, Spans
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
-from indexer.database.scans import Scanned
 from indexer.errors import ShardError, StaleShardError, TdfsError, TouchedShardError, reason, stale
 from indexer.formats.base import Format, Reader, RecordReader, Scan
-from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import OffsetFormat
 from indexer.formats.registry import format_named
-from indexer.reading.verdicts import keep_verdict, verdict
-from indexer.records import Record
+from indexer.reading.copies import HeaderCheck, keep_verdict, verdict
 from indexer.schema import Field, Integers, Selection, is_selected
 from indexer.storage import locations
-from indexer.storage.extents import INDIRECT, InnerFile, ShardStream
+from indexer.storage.cache import Cache
+from indexer.storage.extents import InnerFile, ShardStream
 from indexer.storage.gather import FileSet
 from indexer.storage.local import LocalFile
 from indexer.storage.locations import Access
@@ -29,10 +27,6 @@ from indexer.storage.stream import Origin, at_once
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-
-_FEWEST_ROWS_WORTH_A_SCAN = 256
-_MOST_SCANNED_MEMBERS = 200_000
-_LARGEST_SCANNED_SAMPLE = 32 << 10
 
 
 class _OpenReader(NamedTuple):
@@ -177,8 +171,7 @@ class Shard:
         self.number, self.row, self.location = number, row, location
         self._catalog, self._access, self._outer = catalog, access, outer
         self._stream: ShardStream | None = None
-        self._checks_rows, self._rows_checked = False, 0
-        self._last_checked: Sequence[int] = ()
+        self._row_check: HeaderCheck | None = None
         self._opened: _OpenReader | None = None
 
     @property
@@ -195,12 +188,8 @@ class Shard:
     def stream_for(self, rows: Sequence[int]) -> ShardStream:
         """The stream, once it is sure to have these records where the index says."""
         stream = self._stream or self._open()
-        if self._checks_rows and rows != self._last_checked:
-            self._check_headers(stream, self._catalog.records(self.number, rows))
-            self._last_checked, before = rows, self._rows_checked
-            self._rows_checked += len(rows)
-            if before <= self._rows_worth_a_scan() < self._rows_checked:
-                self._checks_rows = not self._scans_as_indexed(stream)
+        if (check := self._row_check) and check.check_rows(rows):
+            self._row_check = None
         return stream
 
     def read(self, row: int, offset: int, size: int) -> bytes:
@@ -265,14 +254,27 @@ class Shard:
 
     def check_headers(self) -> None:
         """Raises unless the shard's own headers put every record where the index does."""
-        assert isinstance(self.format, OffsetFormat)
-        first_row = 0 if self.format.samples_have_headers else self.row.samples
-        self._check_headers_from(self.stream(), first_row)
+        self._header_check(self.stream()).check_headers()
+
+    def found_once(self, question: str, find: Callable[[], Integers]) -> Integers:
+        """What `find` gives for this version of the shard. Of ranks that ask, only one calls it."""
+        answer, row = cache(lambda: find().astype("<i8").tobytes()), self.row
+
+        def chunks() -> Iterator[bytes]:
+            yield answer()
+
+        key = f"finding {self.location!r} {row.stamp} {row.samples} {row.ring} {question}"
+        try:
+            entry = Cache().ensure(key, chunks())
+            (stored,) = entry.read_many([0], [entry.size])
+        except OSError:
+            stored = answer()
+        return np.frombuffer(stored, "<i8")
 
     def plain_file(self) -> LocalFile | None:
         """The file, if it has the offsets below `INDIRECT` as they are and no row needs a check."""
         origin = self.stream().origin
-        is_plain = self.row.inflated_size is None and not self._checks_rows
+        is_plain = self.row.inflated_size is None and not self._row_check
         return origin if is_plain and isinstance(origin, LocalFile) else None
 
     def close(self) -> None:
@@ -306,73 +308,23 @@ class Shard:
         stream = ShardStream(
             origin, partial(self._catalog.extent, self.number), self.row.inflated_size
         )
-        self._checks_rows = False
         stream.is_copy = origin.stamp != indexed or bool(self.row.is_copy)
         # A reader goes by the file's own headers, so only the index's offsets can be out of date.
-        own = self.format if stream.is_copy else None
+        own, check = self.format if stream.is_copy else None, None
         if isinstance(own, OffsetFormat) and not verdict(self.location, indexed, origin.stamp):
             if own.samples_have_headers:
-                self._checks_rows = True
+                check = self._header_check(stream)
             else:
-                self._check_whole(stream)
-        self._stream, self._last_checked = stream, ()
+                self._header_check(stream).check_whole()
+        self._row_check, self._stream = check, stream
         return stream
 
-    def _check_whole(self, stream: ShardStream) -> None:
-        if not self.row.is_reproducible:
-            self._check_headers_from(stream, self.row.samples)
-        elif not self._scans_as_indexed(stream):
-            raise self._no_copy(stream, "its contents are no longer those that were indexed")
+    def _header_check(self, stream: ShardStream) -> HeaderCheck:
+        def no_copy(cause: str) -> StaleShardError:
+            self.condemn(stream.origin)
+            return stale(self.location, cause)
 
-    def _check_headers_from(self, stream: ShardStream, first_row: int) -> None:
-        for records in self._catalog.records_from(self.number, first_row):
-            self._check_headers(stream, records)
-
-    def _check_headers(self, stream: ShardStream, records: list[Record]) -> None:
-        assert isinstance(self.format, OffsetFormat)
-        if stream.origin.is_remote:
-            headers = [
-                (offset - part.header, part.header)
-                for record in records
-                for part, offset in zip(record.layout, record.spans[::2], strict=True)
-                if offset < INDIRECT
-            ]
-            stream.prefetch([start for start, _ in headers], [size for _, size in headers])
-        for record in records:
-            with suppress(ShardError):
-                if self.format.headers_match(stream, record):
-                    continue
-            what = record.key or f"row {record.row}"
-            raise self._no_copy(stream, f"{what} is no longer where it was indexed")
-
-    def _rows_worth_a_scan(self) -> float:
-        """A scan costs about as much as checking an eighth of the rows, if they are small."""
-        row = self.row
-        is_cheap = (
-            locations.is_local(self.location)
-            and row.is_reproducible
-            and row.inflated_size is None
-            and row.members <= _MOST_SCANNED_MEMBERS
-            and row.size <= row.samples * _LARGEST_SCANNED_SAMPLE
-        )
-        return max(_FEWEST_ROWS_WORTH_A_SCAN, row.samples // 8) if is_cheap else math.inf
-
-    def _scans_as_indexed(self, stream: ShardStream) -> bool:
-        try:
-            _, scanned, contents = open_and_scan(stream.origin, self._access, self._catalog.options)
-        except ShardError:
-            return False
-        stream.origin.check()
-        if not self._catalog.agrees_with(
-            self.number, Scanned.of(self.row, contents, scanned.extents)
-        ):
-            return False
-        keep_verdict(self.location, self.row.stamp, stream.origin.stamp, is_same=True)
-        return True
-
-    def _no_copy(self, stream: ShardStream, cause: str) -> StaleShardError:
-        self.condemn(stream.origin)
-        return stale(self.location, cause)
+        return HeaderCheck(self._catalog, self.number, self.location, stream, self._access, no_copy)
 
 
 class StoredBytes:

@@ -37,7 +37,7 @@ def in_pieces(source: OpenShards, numbers: Integers, selection: Selection) -> It
 
 
 def _sizes(source: OpenShards, numbers: Integers, selection: Selection) -> Integers:
-    located = locate(source.catalog, numbers, selection, with_keys=False, source=source)
+    located = locate(source, numbers, selection, with_keys=False)
     sizes = located.sizes()
     for column in located.taken:
         sizes[column.positions] += _stored_sizes(column)

@@ -11,7 +11,6 @@ from indexer.options import BuildOptions
 from indexer.reading import keys, sizes, subsets
 from indexer.reading.columns import Columns
 from indexer.reading.fetch import fetch, leave_unread
-from indexer.reading.findings import found_once
 from indexer.reading.locate import Located, locate
 from indexer.reading.members import Members
 from indexer.reading.shards import OpenShards
@@ -102,7 +101,7 @@ class Snapshot:
 
     def found_once(self, shard: int, question: str, find: Callable[[], Integers]) -> Integers:
         """What `find` gives for this version of a shard, which the disk cache keeps."""
-        return found_once(self._shards[shard], question, find)
+        return self._shards[shard].found_once(question, find)
 
     # Finding samples
 
@@ -198,4 +197,4 @@ class Snapshot:
         return lru_cache(64)(partial(SingleFetcher, self._shards, names=lambda _: None))
 
     def _locate(self, numbers: Integers, selection: Selection, with_keys: bool) -> Located:
-        return locate(self._catalog, numbers, selection, with_keys=with_keys, source=self._shards)
+        return locate(self._shards, numbers, selection, with_keys=with_keys)

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow, stored_integer
 from indexer.names import to_bytes
-from indexer.reading.findings import found_once
 from indexer.reading.shards import OpenShards, Shard
 from indexer.records import Layout
 from indexer.schema import FieldName, Integers
@@ -173,7 +172,7 @@ def _rows_having(shard: Shard, names: frozenset[FieldName]) -> Integers:
                 has_any[rows if positions is None else rows[positions]] = True
         return np.flatnonzero(has_any)
 
-    return found_once(shard, f"rows with {sorted(names)}", find)
+    return shard.found_once(f"rows with {sorted(names)}", find)
 
 
 def _in_steps(samples: int) -> Iterator[range]:
