@@ -58,7 +58,7 @@ from tdfs.batches.samples import (
 )
 from tdfs.decoding.tensors import is_numeric, to_tensor
 
-_NEVER_CONVERTED = {str, bytes, torch.Tensor}
+_NEVER_CONVERTED = {str, bytes, type(None), torch.Tensor}
 _NEED_EVERY_SAMPLE = (
     *("__add__", "__iadd__", "__mul__", "__imul__", "__rmul__", "__contains__"),
     *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
@@ -252,7 +252,7 @@ def _collate_column(field: Field, values: Sequence[Any], form: Form) -> Any:
     if not form.is_dict and TUPLE not in form.sorts:
         return stack_column(field, values, form.branch.shape)
     kinds = set(map(type, values))
-    if kinds <= {str, bytes}:
+    if kinds <= {str, bytes, type(None)}:
         return list(values)
     if not kinds <= _NEVER_CONVERTED:
         values = [as_item(value, field, form) for value in values]

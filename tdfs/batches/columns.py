@@ -255,21 +255,24 @@ def merged(batch: Batch) -> Batch:
 
 
 def with_nulls(batch: Batch) -> Batch:
-    """Merged. If the samples are rows of tables, those that lack a field have None for it."""
+    """Merged. Samples that are dicts or rows of tables have None for the fields that they lack."""
     batch = merged(batch)
-    rows = container((), ROW).field
-    if is_full(batch) or not any(c.field == rows and c.positions is None for c in batch.columns):
+    sorts = {top.field.dtype for top in top_branches(batch) if top.positions is None}
+    if is_full(batch) or not sorts & {ROW, DICT} or TUPLE in sorts:
         return batch
     paths = [column.field.path for column in batch.columns]
     nodes = {path[:depth] for path in paths for depth in range(len(path))}
+    if any(c.field.kind == Kind.STACK for c in batch.columns):
+        return batch
     if len({c.field.path for c in batch.columns if not c.field.is_branch} - nodes) < sum(
         not column.field.is_branch for column in batch.columns
     ):
         return batch  # the samples disagree on what a name stands for
-    return Batch(len(batch), [_filled(column, len(batch)) for column in batch.columns])
+    form = Form(is_dict=DICT in sorts)
+    return Batch(len(batch), [_filled(column, len(batch), form) for column in batch.columns])
 
 
-def _filled(column: Column, count: int) -> Column:
+def _filled(column: Column, count: int, form: Form) -> Column:
     field, values, positions = column
     if field.is_branch:
         return column if field.dtype or field.shape else Column(field, values)
@@ -277,7 +280,7 @@ def _filled(column: Column, count: int) -> Column:
         return column
     spread = [None] * count
     for position, value in zip(positions.tolist(), values, strict=True):
-        spread[position] = as_item(value, field, Form(is_dict=field.kind == MADE))
+        spread[position] = value if field.kind == MADE else as_item(value, field, form)
     return Column(field._replace(kind=NULLABLE), spread)
 
 

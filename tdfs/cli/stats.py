@@ -16,8 +16,7 @@ from tdfs.cli.terminal import emit, progress_bar, say
 if TYPE_CHECKING:
     from indexer import Index
     from tdfs.dataset.dataset import IndexedShardDataset
-    from tdfs.stats.moments import Moments
-    from tdfs.stats.tally import Tally
+    from tdfs.stats.tally import Moments, Tally
 
 _HEADINGS = ("count", "min", "max", "mean", "std", "nans", "infs")
 _MOST_DIMENSIONS_UNASKED = 16

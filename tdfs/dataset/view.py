@@ -3,15 +3,26 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, get_worker_info
 
-from indexer import KEY_FIELD, Batch, Index, Integers, Location, to_number, to_numbers
+from indexer import (
+    KEY_FIELD,
+    Batch,
+    Build,
+    Index,
+    Integers,
+    Location,
+    latest_build,
+    to_number,
+    to_numbers,
+)
 from indexer.extras import import_extra
 from tdfs.arguments import check_picklable
 from tdfs.batches.collate import SampleList, collated, for_trainer
@@ -19,7 +30,6 @@ from tdfs.batches.columns import Choice, Name
 from tdfs.batches.samples import each_sample
 from tdfs.batches.transfer import prepare_worker
 from tdfs.dataset.contents import field_names, frame_of
-from tdfs.dataset.refresh import LatestBuilds
 from tdfs.decoding.seeds import LENT_SEEDS
 from tdfs.stats.results import DatasetStats, stats_of
 from tdfs.views import filter as filters
@@ -242,7 +252,7 @@ class DatasetView(Dataset[Any]):
 
         Under a process group every rank must call it, and all get the samples that rank 0 found.
         """
-        return self._refreshed(LatestBuilds())
+        return self._refreshed(cache(_latest))  # an index that is used twice is refreshed once
 
     # What is in it
 
@@ -357,6 +367,33 @@ class Episodes(DatasetView):
 
     def _filtered(self, view: View) -> "Episodes":
         return Episodes(view)
+
+
+def _latest(index: Index) -> Index:
+    """Ranks that each listed the source could see other shards, and then fall out of step.
+
+    If any rank fails, all raise its error, or the others would wait for it for ever.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return latest_build(index)
+    message: list[Any] = [None]
+    failure = None
+    try:
+        if dist.get_rank() == 0:
+            index = latest_build(index)
+            message = [Build.of(index)]
+    except Exception as error:  # noqa: BLE001 - it is raised below
+        failure = error
+    dist.broadcast_object_list(message)
+    try:
+        index = index if message[0] is None else message[0].matching(index)
+    except Exception as error:  # noqa: BLE001 - it is raised below
+        failure = error
+    failures: list[Exception | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(failures, failure)
+    for first in filter(None, [failure, *failures]):
+        raise first
+    return index
 
 
 def _is_integer(index: Any) -> bool:

@@ -1,7 +1,7 @@
 """`Decoding`: what a dataset's `fields=`, `decode=` and `nested=` make of a stored batch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -104,12 +104,6 @@ class Decoding:
             keys = [unravel_key(key) or key if isinstance(key, tuple) else key for key in fields]
             fields = tuple(keys) if isinstance(fields, tuple) else keys
         self._snapshot = snapshot
-        self._arguments = {
-            "fields": fields,
-            "decode": self._choices or decode,
-            "nested": nested,
-            "allow_pickle": allow_pickle,
-        }
         self._keeps_bytes = decode is False
         self._options = TorchOptions(allow_pickle, "pil" if decode == "pil" else "rgb")
         self._routes: dict[tuple[Field, str] | Field, _Route] = {}
@@ -120,9 +114,6 @@ class Decoding:
         check_distinct(self.renamed)
         self.is_random = any(map(is_random, self._choices.values()))
         self.rates = self._rate_names()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Decoding, **self._arguments), (self._snapshot,)  # type: ignore[arg-type]
 
     @cached_property
     def fields(self) -> dict[Field, FieldName]:

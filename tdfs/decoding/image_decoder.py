@@ -1,25 +1,40 @@
 """`ImageDecoder`: decoding, cropping and resizing in one step, straight into the batch."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from random import Random
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import ExifTags, Image
 from torch.nn.functional import interpolate
 
 from indexer import Field, Kind
 from indexer.decoders.base import DecodeOptions
 from indexer.decoders.images import OpenImage
+from indexer.decoders.jpeg import decode_jpeg
 from indexer.errors import TdfsWarning
 from tdfs.arguments import plain, positive, proportion
-from tdfs.decoding.crops import Bounds, Box, Size, Stretch, centred_box, random_box, reduction
-from tdfs.decoding.pictures import Orientation, Picture, picture_of
 from tdfs.decoding.seeds import take_seeds
 
+Warn: TypeAlias = Callable[[str], None]
+Pixels: TypeAlias = NDArray[np.uint8]  # [height, width, 3]
+Size: TypeAlias = tuple[int, int]  # height, width
+Bounds: TypeAlias = tuple[float, float]
+
+_TRIES = 10
+_FACTORS = (8, 4, 2)  # by which a JPEG can be reduced cheaply as it is decoded
+# Reducing is not the filter that was asked for, and moves a box's edges onto a coarser grid. These
+# keep a detailed photo within 3 of 255 of one that was decoded whole.
+_SPARE_RESOLUTION = 1.5  # decoded pixels along each side of a pixel of the result
+_SPARE_IF_GRAINY = 2.25
+_LARGEST_SHIFT = 1 / 8  # of an edge, in pixels of the result
+_GRAINY_BITS = 2  # a pixel; most large photos take fewer, and noise more even at a low quality
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ANY_FILE = Field(("",), Kind.FILE)
 _Side = TypeVar("_Side")
@@ -74,6 +89,149 @@ def is_random(decoder: object) -> bool:
     return isinstance(decoder, ImageDecoder) and (decoder.crop == "random" or bool(decoder.flip))
 
 
+# Which box of an image to take, and how small to decode it
+
+
+class Stretch(NamedTuple):
+    """The rows or the columns of a box."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def mirrored(self, side: int) -> "Stretch":
+        return Stretch(side - self.stop, side - self.start)
+
+    def reduced(self, factor: int) -> "Stretch":
+        return Stretch(round(self.start / factor), round(self.stop / factor))
+
+
+Box: TypeAlias = tuple[Stretch, Stretch]  # rows, columns
+
+
+def centred_box(image: Size, lowest_ratio: float, highest_ratio: float) -> Box:
+    """The largest whose width over its height is within the two."""
+    height = max(1, min(image[0], round(image[1] / lowest_ratio)))
+    width = max(1, min(image[1], round(image[0] * highest_ratio)))
+    top, left = (image[0] - height) // 2, (image[1] - width) // 2
+    return Stretch(top, top + height), Stretch(left, left + width)
+
+
+def random_box(image: Size, result: Size, scale: Bounds, ratio: Bounds, chance: Random) -> Box:
+    """As torchvision's RandomResizedCrop draws it, but on the grid that it will be decoded on."""
+    for _ in range(_TRIES):
+        area = image[0] * image[1] * chance.uniform(*scale)
+        aspect = math.exp(chance.uniform(*map(math.log, ratio)))
+        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < height <= image[0] and 0 < width <= image[1]:
+            top = int(chance.random() * (image[0] - height + 1))
+            left = int(chance.random() * (image[1] - width + 1))
+            box = Stretch(top, top + height), Stretch(left, left + width)
+            grid = max(_affordable_factors(box, result, _SPARE_RESOLUTION), default=1)
+            return _on_grid(box[0], grid, image[0]), _on_grid(box[1], grid, image[1])
+    return centred_box(image, *ratio)
+
+
+def reduction(box: Box, result: Size, is_grainy: bool) -> int:
+    """The largest factor by which an image can be reduced before this box of it is resized."""
+    spare = _SPARE_IF_GRAINY if is_grainy else _SPARE_RESOLUTION
+    for factor in _affordable_factors(box, result, spare):
+        shifts = (
+            abs(edge - factor * round(edge / factor)) * side / stretch.length
+            for stretch, side in zip(box, result, strict=True)
+            for edge in stretch
+        )
+        if max(shifts) <= _LARGEST_SHIFT:
+            return factor
+    return 1
+
+
+def _affordable_factors(box: Box, result: Size, spare: float) -> list[int]:
+    shrinkage = min(box[0].length / result[0], box[1].length / result[1])
+    return [factor for factor in _FACTORS if factor * spare <= shrinkage]
+
+
+def _on_grid(stretch: Stretch, grid: int, side: int) -> Stretch:
+    start, stop = stretch.reduced(grid)
+    return Stretch(start * grid, side if stretch.stop == side else min(stop * grid, side))
+
+
+# Images as 8-bit RGB, of which only a box is wanted, and often at a smaller size
+
+
+class Orientation(NamedTuple):
+    """What turns stored pixels upright: first the mirrors, and then the transposition."""
+
+    mirrors_rows: bool = False  # the top row goes to the bottom
+    mirrors_columns: bool = False
+    transposes: bool = False
+
+
+_BY_EXIF_VALUE = {
+    2: Orientation(False, True, False),
+    3: Orientation(True, True, False),
+    4: Orientation(True, False, False),
+    5: Orientation(False, False, True),
+    6: Orientation(True, False, True),
+    7: Orientation(True, True, True),
+    8: Orientation(False, True, True),
+}
+
+
+class Picture(NamedTuple):
+    """An image whose size, as it is stored, is known, and whose pixels may not be decoded yet.
+
+    `decode(factor, rows)` gives at least the first `rows` rows, and the factor that they have
+    been reduced by, which is the one that was asked for or 1.
+    """
+
+    height: int
+    width: int
+    orientation: Orientation
+    decode: Callable[[int, int], tuple[Pixels, int]]
+    is_grainy: bool = False  # whether its file is so large that the finest detail must be strong
+
+
+def picture_of(opened: OpenImage, exif: bool) -> Picture:
+    """It refuses what the image's own decoder refuses, in the same words."""
+    warn = opened.warn
+    if not opened.is_plain_jpeg:
+        pixels = _as_bytes(opened.shown(), warn)
+        orientation = _orientation(opened.image, warn) if exif else Orientation()
+        return Picture(pixels.shape[0], pixels.shape[1], orientation, lambda *_: (pixels, 1))
+
+    def decode(factor: int, rows: int) -> tuple[Pixels, int]:
+        return decode_jpeg(opened.raw, factor, rows) or (_as_bytes(opened.shown(), warn), 1)
+
+    opened.warn_of_frames()
+    width, height = opened.image.size
+    orientation = _orientation(opened.image, warn) if exif else Orientation()
+    is_grainy = 8 * len(opened.raw) > _GRAINY_BITS * height * width
+    return Picture(height, width, orientation, decode, is_grainy)
+
+
+def _as_bytes(channels: NDArray[Any], warn: Warn) -> Pixels:
+    """From any dtype, channels first."""
+    if channels.dtype.name == "uint16":
+        channels = channels >> 8
+    elif channels.dtype != np.uint8:
+        warn(f"some images are {channels.dtype.name}, and their values are clipped to 0 to 255")
+        channels = np.nan_to_num(channels.astype(np.float32)).clip(0, 255)
+    return channels.astype(np.uint8, copy=False).transpose(1, 2, 0)
+
+
+def _orientation(image: Image.Image, warn: Warn) -> Orientation:
+    if image.format == "TIFF":  # which Pillow has turned already
+        return Orientation()
+    with suppress(Exception):  # Pillow's parser raises many kinds, and the pixels may be sound
+        return _BY_EXIF_VALUE.get(image.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
+    warn("some images have EXIF data that cannot be read, and are not turned")
+    return Orientation()
+
+
 class ImageBatch:
     """An `ImageDecoder` at work on one column, which it decodes straight into one tensor."""
 
@@ -84,7 +242,7 @@ class ImageBatch:
         count: int,
         seeds: Sequence[str] | None,
     ) -> None:
-        self._options, self._size = options, _sides(options.size)
+        self._options, self._size = options, cast(Size | None, options.size)
         self._open, self._seeds = open_images, seeds
         self._batch = np.empty((count, 3, *(self._size or (0, 0))), np.uint8)
         self._rows, self._filled = iter(range(count)), 0

@@ -18,8 +18,7 @@ from tdfs.decoding.seeds import LENT_SEEDS, Seeds, lending
 from tdfs.loading.buckets import Buckets
 from tdfs.loading.devices import Destination, checked_device
 from tdfs.loading.options import Limits, LoaderOptions, PerSample, parse_limits
-from tdfs.loading.order import RankOrder
-from tdfs.loading.sampler import BucketBatchSampler, LoaderSampler
+from tdfs.loading.sampler import BucketBatchSampler, LoaderSampler, RankOrder
 from tdfs.loading.threads import ReadAhead
 
 _SUSPICIOUS_ATTEMPTS = 3  # the first may be a look at one batch

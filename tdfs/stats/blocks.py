@@ -13,8 +13,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase, is_non_tensor
 from indexer import Batch, Integers, Kind
 from tdfs.batches.columns import branch_around, unpacked
 from tdfs.batches.samples import below, parts_of
-from tdfs.stats.moments import Array
-from tdfs.stats.tally import Block
+from tdfs.stats.tally import Array, Block
 
 _PLAIN_NUMBERS = (int, float, Decimal)
 _NUMBERS = (*_PLAIN_NUMBERS, np.ndarray, np.generic, torch.Tensor)

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from tdfs.batches.columns import Name, flat_key
-from tdfs.stats.moments import Array
 from tdfs.stats.survey import Survey
-from tdfs.stats.tally import Tally
+from tdfs.stats.tally import Array, Tally
 from tdfs.views.base import View
 
 

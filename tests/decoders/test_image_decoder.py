@@ -15,7 +15,7 @@ import torch
 from PIL import Image, ImageFile, ImageOps
 
 from tdfs import DecodeError, ImageDecoder, IndexedShardDataset, TdfsWarning
-from tdfs.decoding.crops import random_box
+from tdfs.decoding.image_decoder import random_box
 from tests.support.decoding import decode_image
 from tests.support.photos import distance, photo, ruler, saved
 from tests.support.shards import one_mds_value, write_tar

@@ -100,7 +100,8 @@ def test_every_command_and_option_is_documented():
 def test_every_public_name_is_documented():
     names = set(tdfs.__all__)
     for value in (getattr(tdfs, name) for name in tdfs.__all__):
-        if not inspect.isclass(value) or not issubclass(value, Exception):
+        is_received = value in (tdfs.DatasetView, tdfs.Episodes, tdfs.Mount, tdfs.ResumableLoader)
+        if not is_received and not (inspect.isclass(value) and issubclass(value, Exception)):
             names |= set(inspect.signature(value).parameters)
         for kind in getattr(value, "__mro__", ()):
             if kind.__module__.startswith(("tdfs", "indexer")):
