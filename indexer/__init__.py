@@ -1,7 +1,7 @@
-"""Bytes and offsets: the half of tdfs that needs no torch.
+"""Indexes and shards: the half of tdfs that needs no torch.
 
-This package is private, and programs import its public names from `tdfs`. `tdfs` in turn imports
-only this module, whose names are listed in `__init__.pyi`. Each is loaded when it is first used, so
+This package is private, and programs import its public names from `tdfs`. `tdfs` in turn reaches an
+index or a shard only through the names in `__init__.pyi`. Each is loaded when it is first used, so
 that a command pays for no more than it needs.
 """
 

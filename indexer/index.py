@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from indexer.batch import to_number, to_numbers
 from indexer.building.discover import FoundShard, shards_in
 from indexer.building.index_files import FOLDER_INDEXES
 from indexer.building.refresh import Indexer, Report, snapshot_of
@@ -22,7 +23,7 @@ from indexer.decoders.stored import stored_bytes
 from indexer.errors import ShardError, SourceError, StaleIndexError, TdfsWarning
 from indexer.names import Split, escape_key
 from indexer.options import BuildOptions, field_spec
-from indexer.reading.keys import Location, to_number, to_numbers
+from indexer.reading.keys import Location
 from indexer.reading.single import SingleFetcher
 from indexer.reading.snapshot import Snapshot
 from indexer.reading.summary import advice

@@ -9,7 +9,8 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import Integers, scramble
+from indexer import scramble
+from indexer.schema import Integers
 
 _ROUNDS = 8
 _LARGEST_SORTED = 1024  # a Feistel network mixes few bits poorly, and sorting so few is free

@@ -296,7 +296,9 @@ def _read(spans: Spans, head: int | None) -> Iterator[Any]:
 
 def _offset(values: Any, at: int) -> str:
     """Words for where a value lies, if that is a place in the shard's own bytes."""
-    is_in_place = isinstance(values, Spans) and values.offsets[at] < values.stream.size
+    is_in_place = (
+        isinstance(values, Spans) and values.stream and values.offsets[at] < values.stream.size
+    )
     return f"at offset {values.offsets[at]}: " if is_in_place else ""
 
 

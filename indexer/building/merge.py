@@ -53,7 +53,7 @@ def in_merging_order(indexes: list[Catalog]) -> list[Catalog]:
 
 def merged_options(indexes: list[Catalog]) -> BuildOptions:
     options = [index.options for index in indexes]
-    on_error = "skip" if any(own.on_error == "skip" for own in options) else "fail"
+    on_error = next((own.on_error for own in options if own.on_error == "skip"), "fail")
     formats = {own.format for own in options}
     return replace(options[0], on_error=on_error, format="" if len(formats) > 1 else formats.pop())
 

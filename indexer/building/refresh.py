@@ -109,7 +109,7 @@ class Indexer:
     def at_hand(self) -> Snapshot | None:
         """A local source's index as it stands, if it has one. Nothing is scanned or fetched."""
         catalog = self._existing() if all(map(is_local, self.items)) else None
-        return catalog and Snapshot(OpenShards(catalog, self._root, self._access))
+        return Snapshot(OpenShards(catalog, self._root, self._access)) if catalog else None
 
     def as_it_stands(self) -> Snapshot:
         """The index, however the shards have changed. It is built only if there is none."""

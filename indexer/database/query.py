@@ -51,6 +51,13 @@ class Result(NamedTuple):
     names: list[str]
     chunks: Iterator[list[Any]]
 
+    def dicts(self) -> Iterator[dict[str, Any]]:
+        """Each row by the names of its columns. A second column called `a` is `a_2`."""
+        from sqlite_utils.utils import dedupe_keys
+
+        names = dedupe_keys(self.names)
+        return (dict(zip(names, row, strict=True)) for rows in self.chunks for row in rows)
+
 
 @contextmanager
 def run_query(

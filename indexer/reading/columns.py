@@ -114,13 +114,8 @@ class Columns:
         return run_query(self._catalog, sql, parameters, computed=self._computed(), stop=stop)
 
     def query_dicts(self, sql: str, parameters: Parameters = ()) -> Iterator[dict[str, Any]]:
-        """Each row by the names of its columns. A second column called `a` is `a_2`."""
-        from sqlite_utils.utils import dedupe_keys
-
         with self.query(sql, parameters) as result:
-            names = dedupe_keys(result.names)
-            for row in chain.from_iterable(result.chunks):
-                yield dict(zip(names, row, strict=True))
+            yield from result.dicts()
 
     def where(
         self, condition: str, parameters: Parameters = (), added: Mapping[str, NDArray[Any]] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
 
 from indexer.batch import Batch
 from indexer.database.rows import ShardRow
@@ -19,6 +19,9 @@ from indexer.reading.subsets import Subset
 from indexer.reading.summary import Summary, summarise
 from indexer.reading.timeline import Timeline, one_step_each
 from indexer.schema import Field, FieldName, Integers, Schema, Selection
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 class Snapshot:
@@ -98,6 +101,10 @@ class Snapshot:
     def fields_of(self, shard: int) -> set[Field]:
         """Those that any of a shard's samples has."""
         return self._catalog.fields_of(shard)
+
+    def each(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+        """For calls that read shards. Remote ones wait together."""
+        return self._shards.each(function, items)
 
     def found_once(self, shard: int, question: str, find: Callable[[], Integers]) -> Integers:
         """What `find` gives for this version of a shard, which the disk cache keeps."""

@@ -18,10 +18,6 @@ from indexer.schema import Field, FieldName, Integers, Kind
 
 Shape = tuple[int, ...]
 
-# The fields or columns that usually mark episodes.
-USUAL_IDS: tuple[str | FieldName, ...] = (("collector", "traj_ids"), "episode", "episode_index")
-USUAL_END: FieldName = ("next", "done")
-
 
 class _Stretch(NamedTuple):
     """Neighbouring samples of one shard that have the same batch size."""
@@ -44,6 +40,10 @@ class Timeline:
     buffer is taken one environment at a time, from its oldest row. This holds a few numbers for
     each shard, and for each row whose length differs from that of the row before.
     """
+
+    # The fields or columns that usually mark episodes.
+    USUAL_IDS: tuple[str | FieldName, ...] = (("collector", "traj_ids"), "episode", "episode_index")
+    USUAL_END: FieldName = ("next", "done")
 
     def __init__(self, shards: OpenShards) -> None:
         catalog = shards.catalog

@@ -22,8 +22,9 @@ from tensordict import (
 )
 from torch.utils.data import get_worker_info
 
-from indexer import Batch, Column, Field, Kind
+from indexer.batch import Batch, Column
 from indexer.errors import TdfsError
+from indexer.schema import Field, Kind
 from tdfs.batches.columns import Collated, opened, with_nulls
 from tdfs.batches.compat import (
     keep_text_whole,

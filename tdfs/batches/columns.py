@@ -21,7 +21,8 @@ from tensordict import (
     unravel_key,
 )
 
-from indexer import Batch, Column, Field, Integers, Kind
+from indexer.batch import Batch, Column
+from indexer.schema import Field, Integers, Kind
 from tdfs.batches.compat import is_opaque_stack, non_tensor
 from tdfs.batches.samples import (
     DICT,

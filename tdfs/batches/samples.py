@@ -21,7 +21,8 @@ from tensordict import (
     is_tensorclass,
 )
 
-from indexer import KEY_FIELD, Batch, Column, Field, Integers, Kind
+from indexer.batch import Batch, Column
+from indexer.schema import KEY_FIELD, Field, Integers, Kind
 from tdfs.batches.compat import non_tensor, unchecked_tensordict
 from tdfs.decoding.tensors import is_numeric, to_tensor
 

@@ -66,10 +66,11 @@ def stats(source: str, names: Sequence[str], as_json: bool, root: str | None) ->
 def _dataset(index: "Index", names: Sequence[str]) -> "IndexedShardDataset":
     """A named field that would stay bytes gets the decoder for its extension, or for images."""
     from indexer.decoders.registry import decoder_for, named_decoders
+    from indexer.schema import ANY_BYTES, Field
     from tdfs.dataset.dataset import IndexedShardDataset
     from tdfs.decoding.image_decoder import ImageDecoder
 
-    def is_named(field: indexer.Field) -> bool:
+    def is_named(field: Field) -> bool:
         own = "/".join([*field.name, ""]).replace(".", "/")
         paths = (f"{name}/".replace(".", "/") for name in names)
         return any(path.startswith(own) or own.startswith(path) for path in paths)
@@ -77,7 +78,7 @@ def _dataset(index: "Index", names: Sequence[str]) -> "IndexedShardDataset":
     optional = [decoder for decoder in named_decoders().values() if not decoder.is_default]
     decode: dict[str | tuple[str, ...], Any] = {}
     for field in indexer.open_snapshot(index).schema.fields:
-        if field.dtype == indexer.ANY_BYTES:
+        if field.dtype == ANY_BYTES:
             if (is_named(field) or not names) and _holds_images(index, "/".join(field.name)):
                 decode[field.name] = ImageDecoder()
         elif is_named(field) and not field.is_branch and decoder_for(field).gives == "unchanged":

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from tensordict import LazyStackedTensorDict, is_non_tensor
 
-from indexer import KEY_FIELD
 from indexer.errors import DecodeError
 from indexer.extras import import_extra
+from indexer.schema import KEY_FIELD
 from tdfs.batches.samples import below, is_node, parts_of
 from tdfs.views.base import View
 from tdfs.views.mix import Mix

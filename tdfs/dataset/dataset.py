@@ -7,9 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
-from indexer import Batch, Fields, Index, Integers, StorageOptions
+from indexer import Index, StorageOptions
 from indexer import Source as ShardSource
+from indexer.batch import Batch
 from indexer.errors import QueryError, TdfsWarning
+from indexer.schema import Fields, Integers
 from tdfs.batches.samples import batch_of
 from tdfs.dataset.view import DatasetView
 from tdfs.decoding.fields import Decode, check_decode

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from indexer import Batch, Index
+from indexer import Index
+from indexer.batch import Batch
 from tdfs.arguments import NamedFunction
 from tdfs.batches.collate import SampleList
 from tdfs.batches.samples import batch_of

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensorclass
 
-from indexer import KEY_FIELD
+from indexer.schema import KEY_FIELD
 from indexer.units import counted
 from tdfs.decoding.seeds import lending
 from tdfs.rendering.arrays import LazyArray

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.data import Storage, TensorStorage
 
-from indexer import USUAL_END, USUAL_IDS
+from indexer import Timeline
 from tdfs.batches.columns import MisfitError, Name, flat_key, paths_of, values_of
 from tdfs.batches.samples import batch_of
 from tdfs.views.base import Request, View, overlaps
@@ -54,7 +54,11 @@ class DatasetStorage(TensorStorage):  # type: ignore[misc]
     @cached_property
     def _storage(self) -> TensorDict:
         """Samplers look here for the keys that mark episodes."""
-        keys = [key for key in (*USUAL_IDS, USUAL_END, "is_init") if key in self._everything]
+        keys = [
+            key
+            for key in (*Timeline.USUAL_IDS, Timeline.USUAL_END, "is_init")
+            if key in self._everything
+        ]
         return TensorDict({key: self._everything[key] for key in keys}, self.shape)
 
     def get(self, index: Any) -> Any:
@@ -146,7 +150,7 @@ class _Everything:
 
     def _is_stored(self, key: Name) -> bool:
         """A mark of episodes is taken as it is stored, or any `map` would read all the data."""
-        is_mark = key in (*USUAL_IDS, USUAL_END, *_FLAGS)
+        is_mark = key in (*Timeline.USUAL_IDS, Timeline.USUAL_END, *_FLAGS)
         return is_mark and self._steps is not None and self._steps.is_stored(key)
 
     def _stored(self, key: Name) -> torch.Tensor:

@@ -12,18 +12,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, get_worker_info
 
-from indexer import (
-    KEY_FIELD,
-    Batch,
-    Build,
-    Index,
-    Integers,
-    Location,
-    latest_build,
-    to_number,
-    to_numbers,
-)
+from indexer import Build, Index, Location, latest_build
+from indexer.batch import Batch, to_number, to_numbers
 from indexer.extras import import_extra
+from indexer.schema import KEY_FIELD, Integers
 from tdfs.arguments import check_picklable
 from tdfs.batches.collate import SampleList, collated, for_trainer
 from tdfs.batches.columns import Choice, Name

@@ -8,22 +8,14 @@ import numpy as np
 import PIL.Image  # noqa: F401  (so that forked workers do not each import it)
 from tensordict import unravel_key
 
-from indexer import (
-    KEY_FIELD,
-    Batch,
-    Column,
-    Field,
-    FieldName,
-    Fields,
-    Integers,
-    Kind,
-    Snapshot,
-)
+from indexer import Snapshot
+from indexer.batch import Batch, Column
 from indexer.decoders.base import PickleNeededError
 from indexer.decoders.lfs import real_failure
 from indexer.decoders.registry import decoder_for
 from indexer.decoders.stored import StoredValue
 from indexer.errors import DecodeError, QueryError, ShardError, TdfsError, reason
+from indexer.schema import KEY_FIELD, Field, FieldName, Fields, Integers, Kind
 from tdfs.decoding.image_decoder import ImageBatch, is_random
 from tdfs.decoding.nesting import check_distinct, nested_names
 from tdfs.decoding.plans import Choice, Plan, check_choice, plan_for, split_audio

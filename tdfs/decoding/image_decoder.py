@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from torch.nn.functional import interpolate
 
-from indexer import Field, Kind
 from indexer.decoders.base import DecodeOptions
 from indexer.decoders.images import OpenImage
 from indexer.decoders.jpeg import decode_jpeg
 from indexer.errors import TdfsWarning
+from indexer.schema import Field, Kind
 from tdfs.arguments import plain, positive, proportion
 from tdfs.decoding.seeds import take_seeds
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from indexer import Field, FieldName, Kind
 from indexer.errors import QueryError
+from indexer.schema import Field, FieldName, Kind
 
 
 def nested_names(fields: Iterable[Field]) -> dict[FieldName, FieldName]:

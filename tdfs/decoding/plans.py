@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from indexer import Field, Kind
 from indexer.decoders.base import Decoder
 from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.decoders.stored import for_stored
+from indexer.schema import Field, Kind
 from tdfs.decoding.image_decoder import ImageDecoder
 from tdfs.decoding.tensors import TorchOptions, from_arrays, to_tensor, to_tensors
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from indexer import Integers
+from indexer.schema import Integers
 
 
 @dataclass(slots=True)

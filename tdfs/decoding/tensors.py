@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-from indexer import Field, FieldName
 from indexer.decoders.base import DecodeOptions
 from indexer.errors import TdfsWarning
+from indexer.schema import Field, FieldName
 
 _TORCH_TYPECODES = "?bBhHiIlLqQefdFD"  # of the NumPy dtypes that torch has too
 _shape_and_dtype = attrgetter("shape", "dtype")

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from indexer import Field, FieldName, Integers, Kind, Snapshot
-from indexer.building.workers import ProcessPool
+from indexer import ProcessPool, Snapshot
 from indexer.decoders.base import PickleNeededError
 from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.errors import ShardError, TdfsError, reason
 from indexer.extras import MissingExtraError
+from indexer.schema import Field, FieldName, Integers, Kind
 from tdfs.decoding.fields import Decode, Decoding
 
 _MOST_IN_A_TASK, _FEWEST_IN_A_TASK = 2048, 32

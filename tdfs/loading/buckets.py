@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import Integers
+from indexer.schema import Integers
 from tdfs.permutation import Permutation
 from tdfs.views.table import digest
 

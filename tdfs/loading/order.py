@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import Integers
+from indexer.schema import Integers
 from tdfs.loading.buckets import Buckets
 from tdfs.loading.state import Stage
 from tdfs.permutation import Permutation

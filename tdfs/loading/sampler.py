@@ -15,8 +15,8 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from indexer import Integers
 from indexer.errors import QueryError
+from indexer.schema import Integers
 from tdfs.arguments import integer, positive
 from tdfs.dataset.foreign import view_of
 from tdfs.dataset.view import EpochIndex

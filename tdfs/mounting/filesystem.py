@@ -47,11 +47,12 @@ class TdfsFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 remedy="Pass source=..., which pandas takes as storage_options={'source': ...}",
             )
         check_view(view)
-        self._tree = Tree(Index(source, root=root, storage_options=storage_options), view)
+        self._index = Index(source, root=root, storage_options=storage_options)
+        self._tree = Tree(self._index, view)
 
     def __reduce__(self) -> tuple[Callable[[], "TdfsFileSystem"], tuple[()]]:
         """The copy shows the same build, from any working directory."""
-        return partial(type(self), self._tree.index, view=self._tree.view), ()
+        return partial(type(self), self._index, view=self._tree.view), ()
 
     def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
         """Each store has its own names for secrets, so its options are left out as a whole."""

@@ -7,19 +7,11 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from indexer import (
-    Content,
-    Field,
-    Index,
-    Location,
-    Member,
-    Members,
-    Snapshot,
-    StoredValue,
-    Subset,
-    open_snapshot,
-)
+from indexer import Index, Location, Member, Members, Snapshot, Subset, open_snapshot
+from indexer.content import Content
+from indexer.decoders.stored import StoredValue
 from indexer.names import escape_key, to_bytes
+from indexer.schema import Field
 from tdfs.mounting.nodes import (
     DIRECTORY_MODE,
     DerivedFile,

@@ -6,23 +6,20 @@ Nothing here imports torch. `tdfs.plugins.testing` has the tests that a format s
 
 from indexer import (
     BuildOptions,
-    Column,
-    DecodeOptions,
-    Decoder,
-    Field,
     Format,
-    Kind,
     Priority,
     Reader,
     RecordReader,
     Scan,
     ShardStream,
     SourcePath,
-    Spans,
-    register_decoder,
     register_format,
 )
+from indexer.batch import Column, Spans
+from indexer.decoders.base import DecodeOptions, Decoder
+from indexer.decoders.registry import register_decoder
 from indexer.errors import DamagedShardError
+from indexer.schema import Field, Kind
 
 __all__ = [
     "BuildOptions",

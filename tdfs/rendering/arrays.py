@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import ITEM_SIZES, Content, numpy_dtype, peek, render
+from indexer.content import Content, peek
+from indexer.decoders.dtypes import ITEM_SIZES, numpy_dtype
+from indexer.decoders.preview import render
 from indexer.units import counted
 from tdfs.rendering.panels import MOST_CURVES, MOST_READ_BYTES, Detail, Panel, plot_of
 

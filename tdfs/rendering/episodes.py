@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import KEY, FieldName, Selection, Snapshot, StoredValue
+from indexer import Snapshot
+from indexer.decoders.stored import StoredValue
+from indexer.schema import KEY, FieldName, Selection
 from indexer.units import counted
 from tdfs.rendering.arrays import FRAME_SIDE, LazyArray, about_values, array_panel, spread
 from tdfs.rendering.panels import MOST_CURVES, Detail, Panel, Preview, explained, plot_of

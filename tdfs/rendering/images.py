@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from indexer import DecodeOptions, StoredValue
+from indexer.decoders.base import DecodeOptions
+from indexer.decoders.stored import StoredValue
 from indexer.units import format_size
 from tdfs.rendering.panels import MOST_READ_BYTES, PAGE, Detail, Panel, Thumbnail
 

@@ -11,19 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from indexer import (
-    Content,
-    ContentFile,
-    DecodeOptions,
-    Field,
-    InMemory,
-    Kind,
-    PickleNeededError,
-    Selection,
-    Snapshot,
-    StoredValue,
-    peek,
-)
+from indexer import Snapshot
+from indexer.content import Content, ContentFile, InMemory, peek
+from indexer.decoders.base import DecodeOptions, PickleNeededError
+from indexer.decoders.stored import StoredValue
+from indexer.schema import Field, Kind, Selection
 from indexer.units import counted, format_size
 from tdfs.rendering.arrays import LazyArray, array_panel
 from tdfs.rendering.panels import MOST_READ_BYTES, Detail, Panel, Preview, explained

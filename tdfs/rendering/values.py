@@ -13,17 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from indexer import (
-    ITEM_SIZES,
-    Content,
-    Field,
-    InMemory,
-    Kind,
-    StoredValue,
-    extension_by_content,
-    peek,
-)
+from indexer.content import Content, InMemory, peek
+from indexer.decoders.dtypes import ITEM_SIZES
+from indexer.decoders.media import extension_by_content
+from indexer.decoders.stored import StoredValue
 from indexer.extras import MissingExtraError
+from indexer.schema import Field, Kind
 from indexer.units import format_size
 from tdfs.rendering.arrays import LazyArray, array_panel
 from tdfs.rendering.panels import Detail, Panel, explained, plot_of

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase, is_non_tensor
 
-from indexer import Batch, Integers, Kind
+from indexer.batch import Batch
+from indexer.schema import Integers, Kind
 from tdfs.batches.columns import branch_around, unpacked
 from tdfs.batches.samples import below, parts_of
 from tdfs.stats.tally import Array, Block

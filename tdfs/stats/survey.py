@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from indexer import Integers, PickleNeededError
+from indexer.decoders.base import PickleNeededError
 from indexer.errors import DecodeError, QueryError, TdfsWarning
+from indexer.schema import Integers
 from indexer.units import counted
 from tdfs.stats.blocks import as_array, blocks_in
 from tdfs.stats.tally import Block, Tally

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import Integers
+from indexer.schema import Integers
 
 Array: TypeAlias = NDArray[Any]
 # The last dimensions of a value. None is one whose entries are all taken together.

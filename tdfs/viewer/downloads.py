@@ -7,7 +7,9 @@ from urllib.parse import quote
 from flask import Response, request
 from werkzeug.exceptions import RequestedRangeNotSatisfiable
 
-from indexer import Content, InMemory, StoredValue, extension_by_content
+from indexer.content import Content, InMemory
+from indexer.decoders.media import extension_by_content
+from indexer.decoders.stored import StoredValue
 from indexer.names import to_bytes
 from tdfs.rendering.values import MEDIA_TYPES
 

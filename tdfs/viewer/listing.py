@@ -7,17 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from werkzeug.datastructures import MultiDict
 
-from indexer import (
-    USUAL_END,
-    USUAL_IDS,
-    Index,
-    Integers,
-    ReasonToStop,
-    Snapshot,
-    Subset,
-    Timeline,
-    open_snapshot,
-)
+from indexer import Index, ReasonToStop, Snapshot, Subset, Timeline, open_snapshot
+from indexer.schema import Integers
 from tdfs.permutation import Permutation
 
 PAGE_SIZE = 48
@@ -157,5 +148,7 @@ def list_episodes(index: Index) -> EpisodeList:
 def _is_marked(snapshot: Snapshot) -> bool:
     names = {field.name for field in snapshot.schema.fields}
     names |= {(name,) for name in snapshot.columns.declared}
-    usual = ((key,) if isinstance(key, str) else key for key in (*USUAL_IDS, USUAL_END))
+    usual = (
+        (key,) if isinstance(key, str) else key for key in (*Timeline.USUAL_IDS, Timeline.USUAL_END)
+    )
     return not names.isdisjoint(usual)

@@ -10,7 +10,8 @@ import numpy as np
 from flask import Response, redirect, request, url_for
 from werkzeug.exceptions import HTTPException, NotFound
 
-from indexer import Index, StoredValue, Subset, Summary, open_snapshot
+from indexer import Index, Subset, Summary, open_snapshot
+from indexer.decoders.stored import StoredValue
 from tdfs.mounting.nodes import numbered
 from tdfs.rendering.episodes import preview_episode
 from tdfs.rendering.markup import html_of, stylesheet

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer import Batch, FieldName, Index, Integers, Selection, Snapshot, Subset
+from indexer import Index, Snapshot, Subset
+from indexer.batch import Batch
 from indexer.errors import QueryError
+from indexer.schema import FieldName, Integers, Selection
 from tdfs.arguments import NamedFunction
 from tdfs.batches.columns import MisfitError, Name, clash
 from tdfs.batches.samples import each_sample

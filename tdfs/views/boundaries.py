@@ -7,9 +7,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from indexer import USUAL_END, USUAL_IDS, Integers, Subset, at_once, in_turn
+from indexer import Subset, Timeline
 from indexer.errors import QueryError
 from indexer.names import to_bytes
+from indexer.schema import Integers
 from tdfs.batches.columns import Name
 from tdfs.views.steps import StepField
 from tdfs.views.table import Table
@@ -25,7 +26,7 @@ class _Marks(NamedTuple):
 
 def usual_keys(table: Table) -> list[Name]:
     """Those of the keys that usually mark episodes that are there."""
-    return [name for name in (*USUAL_IDS, USUAL_END) if _is_known(table, name)]
+    return [name for name in (*Timeline.USUAL_IDS, Timeline.USUAL_END) if _is_known(table, name)]
 
 
 def find_episodes(table: Table, by: Name | None, end: Name | None) -> tuple[Integers, Integers]:
@@ -37,7 +38,10 @@ def find_episodes(table: Table, by: Name | None, end: Name | None) -> tuple[Inte
             table.stored_names(name)  # says what there is instead
     if not is_given:
         usual = usual_keys(table)
-        ids, ends = [n for n in usual if n != USUAL_END], [n for n in usual if n == USUAL_END]
+        ids, ends = (
+            [n for n in usual if n != Timeline.USUAL_END],
+            [n for n in usual if n == Timeline.USUAL_END],
+        )
     starts = [table.snapshot.timeline.breaks(), _after_gaps(table.subset)]
     if ids and _is_column(table, ids[0]):
         starts.append(_by_column(table, str(ids[0])))
@@ -113,7 +117,7 @@ def _by_fields(
         )
 
     used = np.flatnonzero(np.diff(table.positions(bounds)))
-    found = (at_once if table.snapshot.is_remote else in_turn)(marks, used.tolist())
+    found = table.snapshot.each(marks, used.tolist())
     firsts, lasts = (np.array([by[at] for by, _ in found], np.int64) for at in (1, 2))
     between = bounds[used[1:]][firsts[1:] != lasts[:-1]]
     return [between, *(each.starts for pair in found for each in pair)]

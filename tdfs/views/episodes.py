@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from indexer import Batch, Column, Field, FieldName, Integers, Kind
+from indexer.batch import Batch, Column
 from indexer.errors import QueryError
+from indexer.schema import Field, FieldName, Integers, Kind
 from tdfs.arguments import integer, positive
 from tdfs.batches.collate import collated_as_sample, stack_column
 from tdfs.batches.columns import (

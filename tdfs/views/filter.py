@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from indexer import Batch, Integers, Subset, to_numbers
+from indexer import Subset
+from indexer.batch import Batch, to_numbers
 from indexer.errors import QueryError, SampleKeyError, TdfsWarning
+from indexer.schema import Integers
 from indexer.units import counted
 from tdfs.arguments import plain
 from tdfs.batches.columns import Choice, Name, alternatives

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from indexer import KEY_FIELD, Batch, Column, Field, FieldName, Integers, Kind, Subset
+from indexer import Subset
+from indexer.batch import Batch, Column
 from indexer.errors import QueryError, TdfsWarning
+from indexer.schema import KEY_FIELD, Field, FieldName, Integers, Kind
 from tdfs.batches.columns import Name, extended, placed, with_fields
 from tdfs.decoding.tensors import is_numeric, to_tensor
 from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema, cannot_refresh

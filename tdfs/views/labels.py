@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from indexer import KEY, Batch, Integers, Selection, Snapshot
+from indexer import Snapshot
+from indexer.batch import Batch
 from indexer.errors import QueryError, TdfsWarning
 from indexer.names import folder_of, to_text
+from indexer.schema import KEY, Integers, Selection
 from indexer.units import counted
 from tdfs.views.table import Array, Table, TableColumn
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensorclass
 
-from indexer import KEY_FIELD, Batch, Column, Field
+from indexer.batch import Batch, Column
+from indexer.schema import KEY_FIELD, Field
 from tdfs.arguments import NamedFunction, name_of
 from tdfs.batches.collate import Ragged, as_node, collated
 from tdfs.batches.columns import (

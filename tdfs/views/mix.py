@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from indexer import Batch, Integers
+from indexer.batch import Batch
+from indexer.schema import Integers
 from tdfs.arguments import NamedFunction, integer, positive, proportion
 from tdfs.batches.columns import interleaved
 from tdfs.permutation import Permutation

@@ -6,8 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from indexer import Batch, Integers
+from indexer.batch import Batch
 from indexer.errors import DecodeError, TdfsWarning
+from indexer.schema import Integers
 from tdfs.arguments import proportion
 from tdfs.batches.columns import interleaved, merged
 from tdfs.decoding.seeds import Seeds

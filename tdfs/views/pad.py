@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from indexer import Batch, Column, Field, Kind
+from indexer.batch import Batch, Column
+from indexer.schema import Field, Kind
 from tdfs.arguments import plain
 from tdfs.batches.columns import (
     MisfitError,

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
-from indexer import Batch, FieldName
+from indexer.batch import Batch
+from indexer.schema import FieldName
 from tdfs.batches.columns import (
     Choice,
     Name,

@@ -7,21 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from indexer import (
-    KEY_FIELD,
-    Batch,
-    Column,
-    Field,
-    FieldName,
-    Fields,
-    Index,
-    Integers,
-    Kind,
-    Selection,
-    Snapshot,
-    Subset,
-    open_snapshot,
-)
+from indexer import Index, Snapshot, Subset, open_snapshot
+from indexer.batch import Batch, Column
+from indexer.schema import KEY_FIELD, Field, FieldName, Fields, Integers, Kind, Selection
 from tdfs.arguments import NamedFunction
 from tdfs.batches.columns import Name
 from tdfs.batches.samples import DICT, ROW, container, raw_sample_maker

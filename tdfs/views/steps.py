@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
 
-from indexer import Batch, Integers, Kind
+from indexer.batch import Batch
 from indexer.errors import QueryError
+from indexer.schema import Integers, Kind
 from tdfs.batches.collate import collated
 from tdfs.batches.columns import MisfitError, Name, columns_of, spelled, values_of
 from tdfs.batches.compat import non_tensor

@@ -14,8 +14,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from indexer import FieldName, Index, Integers, Snapshot, Subset, open_snapshot
+from indexer import Index, Snapshot, Subset, open_snapshot
 from indexer.errors import QueryError
+from indexer.schema import FieldName, Integers
 from tdfs.batches.columns import Name, flat_key, spelled
 from tdfs.decoding.nesting import nested_names
 

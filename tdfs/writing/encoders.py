@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import Field, Kind
+from indexer.schema import Field, Kind
 from tdfs.writing.flatten import is_pillow, numpy_lacks, to_json, to_tensor, typed
 
 if TYPE_CHECKING:

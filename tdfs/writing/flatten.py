@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import ITEM_SIZES, KEY_FIELD, Field, Kind
+from indexer.decoders.dtypes import ITEM_SIZES
 from indexer.limits import MAX_KEY_DEPTH
+from indexer.schema import KEY_FIELD, Field, Kind
 from tdfs.writing.target import NESTED, FieldPath, FieldValues, blaming
 
 if TYPE_CHECKING:

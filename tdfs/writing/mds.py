@@ -17,8 +17,9 @@ from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from indexer import KEY_FIELD, MAX_MDS_HEADER_BYTES, Field, Kind
+from indexer import MAX_MDS_HEADER_BYTES
 from indexer.limits import MAX_TENSOR_DIMS
+from indexer.schema import KEY_FIELD, Field, Kind
 from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, extension_for
 from tdfs.writing.flatten import is_pillow, to_json, to_tensor
 from tdfs.writing.output import Output, ZstdOutput

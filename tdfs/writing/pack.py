@@ -13,18 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from indexer import (
-    KEY_FIELD,
-    Field,
-    FieldName,
-    Integers,
-    Kind,
-    Snapshot,
-    SortedEntries,
-)
+from indexer import Snapshot, SortedEntries
 from indexer.errors import QueryError, SourceError, describe_place, reason
 from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
 from indexer.names import Split, split_path, to_bytes
+from indexer.schema import KEY_FIELD, Field, FieldName, Integers, Kind
 from tdfs.permutation import Permutation
 from tdfs.writing.series import ShardSeries
 from tdfs.writing.stored import Copier

@@ -12,18 +12,11 @@ from uuid import UUID
 
 import numpy as np
 
-from indexer import (
-    ANY_BYTES,
-    KEY_FIELD,
-    Batch,
-    DecodeOptions,
-    Field,
-    FieldName,
-    Kind,
-    PickleNeededError,
-    StoredValue,
-)
+from indexer.batch import Batch
+from indexer.decoders.base import DecodeOptions, PickleNeededError
+from indexer.decoders.stored import StoredValue
 from indexer.errors import ShardError
+from indexer.schema import ANY_BYTES, KEY_FIELD, Field, FieldName, Kind
 from tdfs.decoding.nesting import check_distinct, nested_names
 from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, require_only_rgb
 from tdfs.writing.flatten import flatten, is_torch

@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
-from indexer import Field, Kind
 from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_BYTES, MAX_PATH_DEPTH
 from indexer.names import METADATA_FOLDER, normalise, split_path, to_bytes, without_dot_slash
+from indexer.schema import Field, Kind
 from tdfs.writing.encoders import (
     ENCODERS,
     IMAGE_FORMATS,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
-from indexer import Field, Kind
 from indexer.errors import TdfsError, reason
 from indexer.names import Split
+from indexer.schema import Field, Kind
 
 FieldPath: TypeAlias = tuple[str | int, ...]
 FieldValues: TypeAlias = list[tuple[Field, Any]]

@@ -18,8 +18,8 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from indexer import Field, Kind
 from indexer.names import escape_key
+from indexer.schema import Field, Kind
 from tdfs.writing.target import NESTED, ClashError, FieldPath, Sample, Settings, Target
 from tdfs.writing.tdz_rows import (
     JSON,

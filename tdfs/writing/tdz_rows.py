@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer import KEY_FIELD, Field, Kind
 from indexer.limits import MAX_FIELD_BYTES, MAX_METADATA_BYTES, MAX_PATH_BYTES, MAX_TENSOR_DIMS
 from indexer.names import escape_key
+from indexer.schema import KEY_FIELD, Field, Kind
 from tdfs.writing.encoders import rgb_pixels
 from tdfs.writing.flatten import is_pillow, tensor_bytes, to_json, typed
 from tdfs.writing.target import ALLOW_PICKLE, BYTES, NESTED, FieldPath, Sample, blaming

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import inflate64
 import pytest
 
-from indexer.errors import ShardError, TdfsError
-from tdfs import Index
+from tdfs import Index, ShardError, TdfsError
 from tests.support.shards import overwrite
 from tests.support.tools import run
 

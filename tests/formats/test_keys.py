@@ -9,8 +9,15 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 from indexer import Indexer, open_snapshot
-from indexer.errors import QueryError, ShardError, StaleShardError, TdfsWarning
-from tdfs import Index, IndexedShardDataset, build_index
+from tdfs import (
+    Index,
+    IndexedShardDataset,
+    QueryError,
+    ShardError,
+    StaleShardError,
+    TdfsWarning,
+    build_index,
+)
 from tdfs.mounting.tree import Tree
 from tests.support.shards import copy_case, overwrite, write_tar, write_zip
 

@@ -14,8 +14,8 @@ from pyftpdlib.ioloop import IOLoop
 from pyftpdlib.servers import FTPServer
 from torch.utils.data import DataLoader
 
-from indexer.errors import MissingShardError, SourceError
-from tdfs import Index, IndexedShardDataset, StaleShardError, build_index
+from indexer.errors import MissingShardError
+from tdfs import Index, IndexedShardDataset, SourceError, StaleShardError, build_index
 from tests.support.shards import numbered_tar
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("waits")]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from indexer.errors import TdfsError
 from indexer.storage.locations import Access
 from indexer.storage.origins import open_origin
+from tdfs import TdfsError
 
 
 def failure(location, access):

@@ -11,10 +11,9 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from indexer.errors import RemoteError, SourceError
 from indexer.storage.listing import matches
 from indexer.storage.locations import Access
-from tdfs import Index, StaleShardError, build_index
+from tdfs import Index, RemoteError, SourceError, StaleShardError, build_index
 from tests.support.shards import numbered_tar
 
 pytestmark = pytest.mark.usefixtures("waits")

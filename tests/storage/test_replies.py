@@ -8,9 +8,8 @@ import shutil
 
 import pytest
 
-from indexer.errors import RemoteError
 from indexer.storage.cache import Cache
-from tdfs import Index, StaleShardError, TdfsError, TdfsWarning, build_index
+from tdfs import Index, RemoteError, StaleShardError, TdfsError, TdfsWarning, build_index
 from tests.support.servers import FileServer
 from tests.support.shards import overwrite
 from tests.support.tools import FIXTURES, tdfs

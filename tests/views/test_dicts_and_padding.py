@@ -9,8 +9,7 @@ from tensordict import TensorDict, TensorDictBase, lazy_stack
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, default_collate
 
-from indexer.errors import QueryError
-from tdfs import IndexedShardDataset, collate, make_loader, mix
+from tdfs import IndexedShardDataset, QueryError, collate, make_loader, mix
 from tests.support.shards import rollout, write_samples
 
 WAVES = [torch.arange(2.0 * length).reshape(length, 2) for length in (3, 0, 5, 1)]

@@ -9,8 +9,16 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
-from indexer.errors import CheckpointError, QueryError
-from tdfs import IndexedShardDataset, TdfsWarning, build_index, collate, make_loader, mix
+from tdfs import (
+    CheckpointError,
+    IndexedShardDataset,
+    QueryError,
+    TdfsWarning,
+    build_index,
+    collate,
+    make_loader,
+    mix,
+)
 from tests.support.compare import plain
 from tests.support.shards import rollout, write_samples, write_tar
 

@@ -8,8 +8,16 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from indexer.errors import QueryError, SampleKeyError
-from tdfs import IndexedShardDataset, TdfsWarning, build_index, collate, make_loader, mix
+from tdfs import (
+    IndexedShardDataset,
+    QueryError,
+    SampleKeyError,
+    TdfsWarning,
+    build_index,
+    collate,
+    make_loader,
+    mix,
+)
 from tests.support.compare import plain
 from tests.support.shards import numbered_tar, rollout, write_tar
 

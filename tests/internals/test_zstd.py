@@ -8,10 +8,10 @@ import tracemalloc
 import pytest
 import zstandard
 
-from indexer.errors import ShardError
 from indexer.storage import compression
 from indexer.storage.compression import CHUNK, Feed, inflate
 from indexer.storage.stream import Stream
+from tdfs import ShardError
 from tests.support.tools import run
 
 
