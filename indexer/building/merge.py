@@ -53,9 +53,9 @@ def in_merging_order(indexes: list[Catalog]) -> list[Catalog]:
 
 def merged_options(indexes: list[Catalog]) -> BuildOptions:
     options = [index.options for index in indexes]
-    on_error = next((own.on_error for own in options if own.on_error == "skip"), "fail")
-    formats = {own.format for own in options}
-    return replace(options[0], on_error=on_error, format="" if len(formats) > 1 else formats.pop())
+    skips, formats = any(own.on_error == "skip" for own in options), {own.format for own in options}
+    shared_format = "" if len(formats) > 1 else formats.pop()
+    return replace(options[0], on_error="skip" if skips else "fail", format=shared_format)
 
 
 def _ordered_parts(indexes: list[Catalog], labels: list[list[Any]]) -> list[Catalog]:

@@ -45,7 +45,7 @@ class Tree:
         self, index: Index | Snapshot, view: TreeView = "shards", chosen: Subset | None = None
     ) -> None:
         check_view(view)
-        self.index, self.view, self.chosen = index, view, chosen
+        self.view, self.chosen = view, chosen
         self.snapshot = snapshot = open_snapshot(index)
         members = snapshot.members if chosen is None else snapshot.members.of_samples(chosen)
         shards = {
