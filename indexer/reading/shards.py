@@ -103,8 +103,10 @@ class OpenShards:
         try:
             first = None if self.is_remote else self[numbers.item(0)].opened().reader
             if isinstance(first, RecordReader):
-                readers: list[Any] = [self[number].opened().reader for number in numbers.tolist()]
-                if len(set(map(type, readers))) == 1 and self._are_plain(numbers):
+                listed = numbers.tolist()
+                opened: dict[int, Any] = {n: self[n].opened().reader for n in set(listed)}
+                if len(set(map(type, opened.values()))) == 1 and self._are_plain(numbers):
+                    readers = list(map(opened.__getitem__, listed))
                     columns = first.take_together(readers, rows, self._selected(selection), read)
                     return _counted(columns, len(rows))
         except (TdfsError, ValueError):

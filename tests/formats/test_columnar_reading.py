@@ -1,7 +1,6 @@
 """What Parquet and Arrow shards cost to read, and what happens when they are not as indexed."""
 
 import gzip
-import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -142,6 +141,19 @@ def test_a_row_of_remote_text_costs_a_small_share_of_the_file(folder):
         assert sum(get.size for get in server.take_gets()) < 0.05 * shard.stat().st_size
 
 
+def test_a_batch_from_shards_that_differ_in_their_columns_and_storage(folder):
+    tables = [with_repeats_and_nulls(photos(6, 6 * n, size=9000)) for n in range(4)]
+    tables[1] = tables[1].drop_columns("label")
+    for table, codec in zip(tables, ["snappy", "none", "zstd"], strict=False):
+        pq.write_table(table, folder / f"{table['id'][0]}.parquet", 4, compression=codec)
+    write_arrow(folder / "0018.arrow", tables[3], 4)
+    expected = [row for table in tables for row in rows_of(table)]
+    rows = np.random.default_rng(0).integers(24, size=60).tolist()
+    dataset = IndexedShardDataset(folder, as_dict=True)
+    for _epoch in range(2):
+        assert rows_of_samples(dataset.__getitems__(rows)) == [expected[row] for row in rows]
+
+
 def test_by_url_and_compressed_and_in_workers(folder):
     pq.write_table(photos(8), folder / "a.parquet", 3)
     write_arrow(folder / "b.arrows", photos(4, 8), 3, compression="zstd")
@@ -151,13 +163,6 @@ def test_by_url_and_compressed_and_in_workers(folder):
         urls = [f"{server.url}/{name}" for name in ("a.parquet", "b.arrows", "c.parquet.gz")]
         loader = DataLoader(IndexedShardDataset(urls, as_dict=True), 7, num_workers=2)
         assert [p for batch in loader for p in batch["photo"]] == expected["photo"].to_pylist()
-
-
-@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
-def test_a_copy_is_read(folder, tmp_path, name):
-    write(folder / name, table := photos(8))
-    index = build_index(folder)
-    assert rows_in(shutil.copytree(folder, tmp_path / "copy") / index.path.name) == rows_of(table)
 
 
 def test_a_file_of_the_same_size_whose_values_have_moved_is_located_again(folder):

@@ -67,6 +67,7 @@ def test_partition_folders_are_columns_and_pandas_still_reads_them(folder):
     )
     pq.write_to_dataset(table, folder, ["year", "kind"])
     assert sorted(rows_in(folder)) == sorted(rows_of(table))
+    assert sorted(IndexedShardDataset(folder, fields=["year"])[:]["year"]) == [-1, 7, 2020, 2020]
     assert (
         len(IndexedShardDataset(folder).refreshed()) == len(IndexedShardDataset(f"{folder}/*")) == 4
     )

@@ -7,22 +7,22 @@ record batch in Arrow's IPC format. It is whole groups of rows, or a part of one
 import json
 import weakref
 from bisect import bisect_left, bisect_right
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, compress, pairwise
+from itertools import chain, pairwise
 from types import NoneType
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from indexer.batch import Column, Spans
-from indexer.formats.base import Scan
+from indexer.formats.base import ReadRanges, RecordReader, Scan
 from indexer.formats.columnar.arrays import Values, values_of
-from indexer.formats.columnar.snappy import Segments, segments_in
+from indexer.formats.columnar.snappy import Place, Segments, segments_in
 from indexer.formats.columnar.source import Source
 from indexer.names import to_bytes
 from indexer.schema import Field, Integers, Kind
@@ -31,7 +31,7 @@ from indexer.storage.extents import ShardStream
 from indexer.storage.stream import at_once, in_turn
 
 _T = TypeVar("_T")
-_Take: TypeAlias = Callable[[Integers], list[Column]]
+_Found: TypeAlias = dict[Field, list[Any]]  # what a `Getter` gave for each row of a batch
 
 # Larger pieces would be slow to start, and smaller ones too many to keep open.
 _PIECE_BYTES, _MOST_PIECE_ROWS = 32 << 20, 1 << 20
@@ -99,10 +99,11 @@ class _Shard:
                 yield arrays
 
 
-class ColumnarReader:
+class ColumnarReader(RecordReader):
     """One open shard."""
 
     def __init__(self, stream: ShardStream, scan: Scan, source_type: type[Source]) -> None:
+        super().__init__(stream)
         self._shard = _Shard(stream, scan, source_type)
         leaves = list(zip(scan.fields, scan.arrays["leaves"].tolist(), strict=False))
         self._in_place = {field for field, (_, is_in_place) in leaves if is_in_place}
@@ -110,27 +111,63 @@ class ColumnarReader:
         values = json.loads(scan.arrays["partitions"].tobytes())
         self._partitions = dict(zip(list(scan.fields)[len(leaves) :], values, strict=True))
         self._apart = self._in_place if source_type.locates_by_group else set()
-        self._plans: dict[tuple[Field, ...], list[_Take]] = {}
+        self._plans: dict[tuple[Field, ...], list[_Pieces | _Partition]] = {}
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> list[Column]:
-        plan = self._plans.get(key := tuple(fields)) or self._plans.setdefault(key, self._plan(key))
-        return [column for take in plan for column in take(rows)] if len(rows) else []
+        parts = self._parts(tuple(fields)) if len(rows) else []
+        return [column for part in parts for column in part.take(rows)]
 
-    def _plan(self, fields: tuple[Field, ...]) -> list[_Take]:
-        shard, plan, together = self._shard, list[_Take](), []
-        for field in fields:
+    @classmethod
+    def take_together(
+        cls, readers: Sequence[Self], rows: Integers, fields: Sequence[Field], read: ReadRanges
+    ) -> list[Column]:
+        by_reader: dict[Self, list[tuple[int, int]]] = defaultdict(list)
+        fields = tuple(fields)
+        for reader, wanted in zip(readers, enumerate(rows.tolist()), strict=True):
+            by_reader[reader].append(wanted)
+        if len(by_reader) == 1:
+            columns = readers[0].take(rows, fields)
+        else:
+            found: _Found = defaultdict(lambda: [None] * len(rows))
+            for reader, own in by_reader.items():
+                for part in reader._parts(fields):
+                    part.fill(found, own)
+            columns = _columns(found, lambda position: readers[position].stream)
+        for reader in by_reader:
+            reader.stream.origin.check()
+        return columns
+
+    def _parts(self, fields: tuple[Field, ...]) -> "list[_Pieces | _Partition]":
+        if (parts := self._plans.get(fields)) is not None:
+            return parts
+        shard, chosen, parts, together = self._shard, set(fields), [], []
+        for field in filter(chosen.__contains__, [*self._row_bytes, *self._partitions]):
             if field in self._partitions:
-                plan.append(partial(_repeated, field, self._partitions[field]))
+                parts.append(_Partition(field, self._partitions[field]))
             elif field in self._apart:
-                plan.append(_Pieces(shard, [field], [True], sorted(set(shard.group_starts))).take)
+                parts.append(_Pieces(shard, [field], [True], sorted(set(shard.group_starts))))
             else:
                 together.append(field)
         if together:
             row_bytes = max(1, sum(map(self._row_bytes.__getitem__, together)))
             in_place = [field in self._in_place for field in together]
             starts = _cut(shard.group_starts, row_bytes, shard.stream)
-            plan.append(_Pieces(shard, together, in_place, starts).take)
-        return plan
+            parts.append(_Pieces(shard, together, in_place, starts))
+        return self._plans.setdefault(fields, parts)
+
+
+class _Partition:
+    """A field that a folder's name gives to every row."""
+
+    def __init__(self, field: Field, value: int | str) -> None:
+        self._field, self._value = field, to_bytes(value) if isinstance(value, str) else value
+
+    def take(self, rows: Integers) -> list[Column]:
+        return [Column(self._field, _stacked(self._field, [self._value] * len(rows)))]
+
+    def fill(self, found: _Found, wanted: Iterable[tuple[int, int]]) -> None:
+        for position, _ in wanted:
+            found[self._field][position] = self._value
 
 
 class _Pieces:
@@ -146,36 +183,42 @@ class _Pieces:
         self._key = f"columns {xxh3_128_hexdigest(repr(what).encode())}"
 
     def take(self, rows: Integers) -> list[Column]:
+        """Numbers come by NumPy if the rows are all in one open piece."""
         starts, listed = self._starts, rows.tolist()
-        number = bisect_right(starts, min(listed)) - 1 if len(starts) > 2 else 0
-        piece, first = self._slots[number].value, starts[number]
-        if not piece or (len(starts) > 2 and max(listed) >= starts[number + 1]):
-            return self._row_by_row(listed)
-        if first:
-            listed = (rows := rows - first).tolist()
-        columns, bits = [], None
+        number = bisect_right(starts, min(listed)) - 1
+        piece, columns, bits = self._slots[number].value, [], None
+        found: _Found = defaultdict(lambda: [None] * len(rows))
+        if not piece or max(listed) >= starts[number + 1]:
+            self.fill(found, enumerate(listed))
+            return _columns(found, lambda _: self._shard.stream)
+        listed = (rows := rows - starts[number]).tolist()
         for field, (get, tensor, bitmap) in zip(self._fields, piece, strict=True):
             if tensor is None:
-                columns += _columns(field, list(map(get, listed)), self._shard.stream)
+                columns += _columns({field: list(map(get, listed))}, lambda _: self._shard.stream)
             elif bitmap is None:
                 columns.append(Column(field, tensor.take(rows, 0)))
             else:
                 places, masks = bits = bits or (rows >> 3, (1 << (rows & 7)).astype(np.uint8))
                 (having,) = (bitmap.take(places) & masks).nonzero()
-                columns.append(Column(field, tensor.take(rows.take(having)), having))
+                if len(having):
+                    columns.append(Column(field, tensor.take(rows.take(having)), having))
         return columns
 
-    def _row_by_row(self, rows: list[int]) -> list[Column]:
-        """Its cost does not grow with the number of pieces, and it holds few of them at a time."""
-        starts, by_piece = self._starts, dict[int, list[int]]()
-        for position, row in enumerate(rows):
-            by_piece.setdefault(bisect_right(starts, row) - 1, []).append(position)
-        found: list[Any] = [None] * len(rows)
+    def fill(self, found: _Found, wanted: Iterable[tuple[int, int]]) -> None:
+        """For each position in a batch and its row. It holds few pieces at a time."""
+        starts, lists = self._starts, [found[field] for field in self._fields]
+        by_piece: dict[int, Any] = defaultdict(list)
+        if len(starts) == 2:
+            by_piece[0] = list(wanted)
+        else:
+            for position, row in wanted:
+                number = bisect_right(starts, row) - 1
+                by_piece[number].append((position, row - starts[number]))
 
         def read(number: int, piece: list[Values]) -> None:
-            for position in by_piece.get(number, ()):
-                row = rows[position] - starts[number]
-                found[position] = [values.get(row) for values in piece]
+            for values, (get, _, _) in zip(lists, piece, strict=True):
+                for position, row in by_piece.get(number, ()):
+                    values[position] = get(row)
 
         def load(groups: range) -> None:
             for number, piece in self._load(groups):
@@ -187,11 +230,8 @@ class _Pieces:
                 read(number, piece)
             else:
                 missing.add(self._groups_of(number))
-        stream = self._shard.stream
         if missing:
-            (at_once if stream.origin.is_remote else in_turn)(load, list(missing))
-        by_field = zip(self._fields, zip(*found, strict=True), strict=True)
-        return [one for field, values in by_field for one in _columns(field, list(values), stream)]
+            (at_once if self._shard.stream.origin.is_remote else in_turn)(load, list(missing))
 
     def _groups_of(self, piece: int) -> range:
         first = bisect_right(self._group_starts, self._starts[piece]) - 1
@@ -264,33 +304,42 @@ def _serialised(arrays: list[Any]) -> memoryview:
     return memoryview(file.getvalue())
 
 
-def _repeated(field: Field, value: int | str, rows: Integers) -> list[Column]:
-    if isinstance(value, str):
-        return [Column(field, [to_bytes(value)] * len(rows))]
-    return [Column(field, np.full(len(rows), value, np.int64))]
-
-
-def _columns(field: Field, values: list[Any], stream: ShardStream) -> list[Column]:
-    """From what a `Getter` gave for each row."""
-    types = set(map(type, values))
-    if len(types) == 1:
-        return [] if NoneType in types else [Column(field, _gathered(field, values, stream))]
+def _columns(found: _Found, stream_at: Callable[[int], ShardStream]) -> list[Column]:
     columns = []
-    for alike in types & {tuple}, types - {tuple, NoneType}:
-        if alike:
-            is_alike = [type(value) in alike for value in values]
-            own = _gathered(field, list(compress(values, is_alike)), stream)
-            columns.append(Column(field, own, np.flatnonzero(is_alike)))
+    for field, values in found.items():
+        if {tuple, NoneType}.isdisjoint(map(type, values)):
+            columns.append(Column(field, _stacked(field, values)))
+            continue
+        present, spans = list[int](), list[int]()
+        by_stream = defaultdict[ShardStream, list[int]](list)
+        for position, value in enumerate(values):
+            if type(value) is tuple:
+                (spans if len(value) == 2 else by_stream[stream_at(position)]).append(position)
+            elif value is not None:
+                present.append(position)
+        forms: list[tuple[Callable[[list[Any]], Any], list[int]]] = [
+            (partial(_stacked, field), present),
+            (_as_spans, spans),
+            *((partial(_in_segments, stream), own) for stream, own in by_stream.items()),
+        ]
+        for form, own in forms:
+            if own:
+                columns.append(Column(field, form([values[at] for at in own]), np.array(own)))
     return columns
 
 
-def _gathered(field: Field, values: list[Any], stream: ShardStream) -> Any:
-    if type(values[0]) is tuple:
-        if set(map(len, values)) == {2}:
-            return Spans(*np.array(values).T)
-        rows = list(map(segments_in, values))
-        sizes = np.array([sum(segment[-1] for segment in row) for row in rows], np.int64)
-        return Spans(sizes.cumsum() - sizes, sizes, Segments(stream, list(chain(*rows))))
+def _as_spans(places: list[Place]) -> Spans:
+    return Spans(*np.array(places).T)
+
+
+def _in_segments(stream: ShardStream, places: list[Place]) -> Spans:
+    rows = list(map(segments_in, places))
+    sizes = np.array([sum(segment[-1] for segment in row) for row in rows], np.int64)
+    return Spans(sizes.cumsum() - sizes, sizes, Segments(stream, list(chain(*rows))))
+
+
+def _stacked(field: Field, values: list[Any]) -> Any:
+    """As one array, if they are numbers of one shape."""
     if field.kind != Kind.NUMBERS:
         return values
     shapes = {getattr(value, "shape", None) for value in values} if field.shape else {()}

@@ -42,8 +42,6 @@ def literal(offset: int, size: int) -> Segment:
 
 
 def segments_in(place: Place) -> list[Segment]:
-    if len(place) == 2:
-        return [literal(*place)]
     return [place[at : at + _SEGMENT_NUMBERS] for at in range(0, len(place), _SEGMENT_NUMBERS)]
 
 
