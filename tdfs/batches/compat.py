@@ -61,6 +61,13 @@ def non_tensor(value: Any, batch_size: Sequence[int] = ()) -> NonTensorData:
     return NonTensorData(data=value, batch_size=batch_size)
 
 
+def text_tensordict(values: dict[str, str | bytes]) -> TensorDict:
+    """With no batch dimensions."""
+    if not _HAS_SHORTCUTS:
+        return TensorDict({key: non_tensor(value) for key, value in values.items()})
+    return TensorDict._new_unsafe({k: _wrapped(v) for k, v in values.items()}, _NO_DIMENSIONS)
+
+
 def opaque_stack(values: Sequence[Any]) -> NonTensorStack:
     """One or more values as an entry of a batch, which gives them back as a list."""
     return _deferred_stack(values) if _HAS_SHORTCUTS else _ordinary_stack(values)

@@ -23,7 +23,7 @@ from tensordict import (
 
 from indexer.batch import Batch, Column
 from indexer.schema import KEY_FIELD, Field, Integers, Kind
-from tdfs.batches.compat import non_tensor, unchecked_tensordict
+from tdfs.batches.compat import non_tensor, text_tensordict, unchecked_tensordict
 from tdfs.decoding.tensors import is_numeric, to_tensor
 
 Path: TypeAlias = tuple[Any, ...]
@@ -91,7 +91,7 @@ class SampleTensorDict(metaclass=_ByMark):
 
 def as_sample(value: Any, is_row: bool = False) -> Any:
     """A TensorDict, or a dict with fields of tdfs's, in the form that torch leaves to tdfs."""
-    if isinstance(value, TensorDictBase):
+    if type(value) is TensorDict or isinstance(value, TensorDictBase):
         vars(value)[_MARK] = is_row
     elif type(value) is dict and is_node(value):
         return SampleDict(value)
@@ -136,8 +136,9 @@ def raw_sample_maker(containers: list[Column]) -> tuple[Callable[..., Any], Call
             values[key_name] = key
         if name is FieldKey:
             return SampleDict(values)
-        entries = {name: non_tensor(value) for name, value in values.items()}
-        return as_sample(unchecked_tensordict(entries, ()), is_a_row)
+        sample = text_tensordict(values)
+        vars(sample)[_MARK] = is_a_row
+        return sample
 
     return lambda fields: [name(field.path[0]) for field in fields], make
 
@@ -289,7 +290,7 @@ def as_entry(value: Any, field: Field, batch_size: tuple[int, ...]) -> Any:
     """A value as a TensorDict of this batch size holds it."""
     if field.kind == NULLABLE:
         return non_tensor(value)
-    if not is_opaque(value):
+    if type(value) in (torch.Tensor, TensorDict) or not is_opaque(value):
         return value
     if field.kind in (MADE, RETURNED):
         return _made_entry(value, batch_size)
