@@ -29,7 +29,7 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
 
 def as_values(raw: NDArray[np.uint8], dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
     """Stored bytes as an array, which shares them. A dtype that NumPy lacks is void of its size."""
-    return raw.reshape(-1).view(_STORED_DTYPES[dtype]).reshape(shape)
+    return raw.reshape(-1).view(STORED_DTYPES[dtype]).reshape(shape)
 
 
 def to_array(raw: bytes, dtype: str) -> NDArray[Any]:
@@ -52,7 +52,7 @@ def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
 
 
-_STORED_DTYPES = {
+STORED_DTYPES = {
     name: np.dtype(name if numpy_dtype(name).name == name else f"V{size}")
     for name, size in ITEM_SIZES.items()
 }

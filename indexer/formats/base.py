@@ -12,10 +12,11 @@ from typing import Any, Protocol, Self, TypeAlias
 from numpy.typing import NDArray
 
 from indexer.batch import Column
+from indexer.decoders.dtypes import ITEM_SIZES
 from indexer.errors import SourceError, unsupported
 from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
 from indexer.options import BuildOptions
-from indexer.schema import Field, FieldName, Integers
+from indexer.schema import Field, FieldName, Integers, Kind
 from indexer.storage.extents import INDIRECT, Extent, ShardStream, finder
 from indexer.storage.listing import SourcePath
 from indexer.storage.stream import Origin, Stream
@@ -85,6 +86,16 @@ class Scan:
     classes: dict[FieldName, tuple[str, ...]] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     oddities: Counter[str] = field(default_factory=Counter)
+
+    def check(self) -> None:
+        """Raises `ValueError` for the mistakes of a plug-in that would give wrong samples."""
+        if self.keys is not None and len(self.keys) != self.samples:
+            raise ValueError(f"it gave {len(self.keys)} keys for {self.samples} samples")
+        for path, kind, dtype, *_ in self.fields:
+            if not isinstance(path, tuple):
+                raise ValueError(f"a field's path is a tuple of names, not {path!r}")
+            if kind == Kind.NUMBERS and dtype not in ITEM_SIZES:
+                raise ValueError(f"the dtype of {path} is a name such as 'int64', not {dtype!r}")
 
 
 def may_be_cut(oddities: Iterable[str]) -> bool:

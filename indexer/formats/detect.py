@@ -112,7 +112,10 @@ def labels(formats: Sequence[Format]) -> str:
 
 def _scan(shard_format: Format, stream: ScanStream, options: BuildOptions) -> Scan | None:
     try:
-        return shard_format.scan(stream, options)
+        scan = shard_format.scan(stream, options)
+        if scan:
+            scan.check()
+        return scan
     except (TdfsError, MemoryError):
         raise
     except Exception as error:  # a plug-in's library has errors of its own

@@ -3,19 +3,21 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, lru_cache, partial
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from indexer.batch import Column, Spans
+from indexer.batch import Column, Spans, Values
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
+from indexer.decoders.dtypes import STORED_DTYPES
 from indexer.errors import ShardError, StaleShardError, TdfsError, TouchedShardError, reason, stale
 from indexer.formats.base import Format, Reader, RecordReader, Scan
 from indexer.formats.offset_tables import OffsetFormat
 from indexer.formats.registry import format_named
 from indexer.reading.copies import HeaderCheck, keep_verdict, verdict
-from indexer.schema import Field, Integers, Selection, is_selected
+from indexer.schema import ANY_LENGTH, Field, Integers, Kind, Selection, is_selected
 from indexer.storage import locations
 from indexer.storage.cache import Cache
 from indexer.storage.extents import InnerFile, ShardStream
@@ -108,7 +110,7 @@ class OpenShards:
                 if len(set(map(type, opened.values()))) == 1 and self._are_plain(numbers):
                     readers = list(map(opened.__getitem__, listed))
                     columns = first.take_together(readers, rows, self._selected(selection), read)
-                    return _counted(columns, len(rows))
+                    return _checked(columns, len(rows))
         except (TdfsError, ValueError):
             for number in numbers.tolist():
                 self.files.dismiss(number)
@@ -218,7 +220,7 @@ class Shard:
         stream = self.stream()
         try:
             reader, fields = self._reader_for(selection)
-            columns = _counted(reader.take(rows, fields), len(rows)) if fields else []
+            columns = _checked(reader.take(rows, fields), len(rows)) if fields else []
         except TdfsError as error:
             if type(error) is StaleShardError:
                 self.condemn(stream.origin)
@@ -341,10 +343,24 @@ class StoredBytes:
         return self.shard.read(self.row, self.offset + offset, size)
 
 
-def _counted(given: Iterable[Column], rows: int) -> list[Column]:
+def _checked(given: Iterable[Column], rows: int) -> list[Column]:
+    """A plug-in's mistake must not become a wrong sample."""
     columns = list(given)
     for field, values, positions in columns:
         count = len(values.sizes if isinstance(values, Spans) else values)
         if count != (rows if positions is None else len(positions)):
             raise ValueError(f"its reader gave {count} values of {'/'.join(field.name)!r}")
+        is_fixed = field.kind == Kind.NUMBERS and ANY_LENGTH not in field.shape
+        if is_fixed and not _are_as_declared(field, values):
+            declared = f"{field.dtype} {list(field.shape)}"
+            raise ValueError(f"its reader's values of {'/'.join(field.name)!r} are not {declared}")
     return columns
+
+
+def _are_as_declared(field: Field, values: Values) -> bool:
+    dtype = STORED_DTYPES[field.dtype]
+    if isinstance(values, Spans):
+        return not np.count_nonzero(values.sizes != prod(field.shape) * dtype.itemsize)
+    if isinstance(values, np.ndarray):
+        return bool(values.dtype == dtype) and values.shape[1:] == field.shape
+    return True

@@ -4,7 +4,6 @@ A test module subclasses `FormatTests`, and says how to write a shard with the f
 """
 
 import html
-import io
 import json
 import os
 import pickle
@@ -28,10 +27,11 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_equal
-from PIL import Image
 from torch.utils.data import DataLoader
 
 import tdfs
+from indexer.decoders.stored import StoredValue
+from indexer.schema import Field, Kind
 from tdfs.cli import app
 
 Sample: TypeAlias = dict[str, Any]
@@ -304,22 +304,19 @@ def _assert_samples(found: Any, expected: list[Sample]) -> None:
 def _assert_files(files: dict[str, bytes], sample: Sample) -> None:
     """Each field is a file of its own name, with or without an extension."""
     for field in sample.keys() - {_KEY}:
-        own = [data for name, data in files.items() if f"{name}.".startswith(f"{field}.")]
-        if _plain(sample[field]) not in [_parsed(data, like=sample[field]) for data in own]:
+        own = [file for file in files.items() if f"{file[0]}.".startswith(f"{field}.")]
+        if _plain(sample[field]) not in [_parsed(*file, like=sample[field]) for file in own]:
             pytest.fail(f"none of {sorted(files)} holds {field} = {sample[field]!r}")
 
 
-def _parsed(file: bytes, like: Any) -> Any:
+def _parsed(name: str, file: bytes, like: Any) -> Any:
     if isinstance(like, bytes):
         return file
     with suppress(ValueError, OSError):
         if isinstance(like, str):
             return file.decode()
-        if file.startswith(b"\x93NUMPY"):
-            return np.load(io.BytesIO(file)).tolist()
-        if isinstance(like, np.ndarray):
-            return np.array(Image.open(io.BytesIO(file)).convert("RGB")).transpose(2, 0, 1).tolist()
-        return json.loads(file)
+        value = StoredValue(Field((name,), Kind.FILE), file).decode()
+        return json.loads(value) if isinstance(value, bytes | str) else _plain(value)
     return None
 
 

@@ -70,6 +70,19 @@ def test_a_registered_format_of_folders_with_every_kind_of_field(folder):
         Box.take = lambda self, rows, fields: [Column(fields[0], [])]
         with pytest.raises(tdfs.ShardError, match=r"a.box.*gave 0 values"):
             dataset[0]
+        for wrong in (np.zeros(1), np.zeros((1, 1), int), Spans(*np.ones((2, 1), int))):
+            Box.take = lambda *_: [Column(Field(("label",), Kind.NUMBERS, "int64"), wrong)]
+            with pytest.raises(tdfs.ShardError, match=r"a.box.*'label' are not int64"):
+                dataset[0]
+        for scan, cause in [
+            (Scan(1, {Field("label", Kind.TEXT): 1}), "tuple of names, not 'label'"),
+            (Scan(1, {Field(("x",), Kind.NUMBERS, ">i4"): 1}), "not '>i4'"),
+            (Scan(1, {Field(("x",), Kind.NUMBERS, np.int64): 1}), "such as 'int64'"),
+            (Scan(2, keys=["only"]), "1 keys for 2 samples"),
+        ]:
+            Boxes.scan = lambda *_: scan
+            with pytest.raises(tdfs.ShardError, match=f"a.box.*{cause}"):
+                tdfs.build_index(sys.argv[1], output=f"{sys.argv[1]}.sqlite", jobs=1)
     """
     python(code, folder)
 

@@ -74,14 +74,19 @@ def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
 
 @pytest.mark.slow
 def test_the_package_in_the_plug_in_guide_passes_its_tests(tmp_path, monkeypatch):
-    for code, name in re.findall(
-        r"^```\w+\n(# (\S+)\n.*?)^```", PLUGIN_GUIDE.read_text(), re.M | re.S
-    ):
+    blocks = re.findall(
+        r"^```\w+\n(# ([\w.]+)(.*?)\n.*?)^```", PLUGIN_GUIDE.read_text(), re.M | re.S
+    )
+    for code, name, _ in [block for block in blocks if not block[2]]:
         (tmp_path / name).write_text(code)
     install = "-m pip install --no-index --no-deps --no-build-isolation --target site ."
     run(sys.executable, *install.split(), cwd=tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     run(sys.executable, "-m", "pytest", "test_notes.py", cwd=tmp_path)
+    ((code, name, _),) = [block for block in blocks if block[2]]
+    with (tmp_path / name).open("a") as module:  # which pytest finds before the installed one
+        module.write(code)
+    run(sys.executable, "-m", "pytest", "test_notes.py", "-k", "batches", cwd=tmp_path)
 
 
 def test_every_name_for_plug_ins_is_in_their_guide():
