@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _LEASE_SECONDS = 30.0  # every process must agree on it, so another length needs other file names
 _POLL_SECONDS = 0.02
+_SECONDS_TO_WRITE = 2.0  # between making a lock's file and naming its holder there
 
 _held: set[tuple[int, int, Path]] = set()  # by process and thread
 
@@ -47,22 +48,24 @@ def _acquire(path: Path) -> "SoftFileLease":
     lease = SoftFileLease(path, lease_duration=_LEASE_SECONDS, poll_interval=_POLL_SECONDS)
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
-        renewed = _last_renewal(path)
+        before = _time_and_size(path)
+        is_empty = before and not before[1]
         try:
-            lease.acquire(timeout=2 * _LEASE_SECONDS)
+            lease.acquire(timeout=_SECONDS_TO_WRITE if is_empty else 2 * _LEASE_SECONDS)
         except FileNotFoundError:  # the last holder has removed the folder
             continue
         except Timeout:
             # filelock waits for ever on a file that a crash left empty, or that it may not read.
-            if _last_renewal(path) == renewed:
+            if _time_and_size(path) == before:
                 path.unlink(missing_ok=True)
         else:
             return lease
 
 
-def _last_renewal(path: Path) -> int | None:
+def _time_and_size(path: Path) -> tuple[int, int] | None:
     with suppress(FileNotFoundError):
-        return path.lstat().st_mtime_ns
+        status = path.lstat()
+        return status.st_mtime_ns, status.st_size
     return None
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from indexer import public
+import indexer
 from indexer.errors import TdfsError, reason
 from indexer.names import natural_key
 from tdfs.cli import completion, options
@@ -69,7 +69,7 @@ def _resolve(
         return tree.find(path, follow_last=follow_last)
     except OSError as error:
         raise TdfsError(
-            f"{path}: {reason(error)}, in the {view} view of {public(source)}"
+            f"{path}: {reason(error)}, in the {view} view of {indexer.public(source)}"
         ) from None
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from indexer import open_snapshot, public
+import indexer
 from indexer.extras import import_extra
 from indexer.units import counted
 from tdfs.cli import options
@@ -30,7 +30,7 @@ def show(
     from tdfs.rendering.panels import TERMINAL
     from tdfs.rendering.samples import preview_sample
 
-    snapshot = open_snapshot(options.open_source(source, root))
+    snapshot = indexer.open_snapshot(options.open_source(source, root))
     places = (options.named_samples(snapshot, source, name, is_key=are_keys) for name in samples)
     named = [location.index for found in places for location in found]
     numbers: Sequence[int] = named or range(len(snapshot))
@@ -65,7 +65,7 @@ def serve(source: str, port: int | None, root: str | None) -> None:
     import_extra("flask", "viewer")
     from tdfs.viewer.server import listen
 
-    server = listen(options.open_source(source, root), public(source), port)
+    server = listen(options.open_source(source, root), indexer.public(source), port)
     emit(f"http://{server.host}:{server.port}/")
     say("Open that address in a browser. Ctrl-C stops the viewer.")
     server.serve_forever()  # which takes Ctrl-C as its end

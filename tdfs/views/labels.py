@@ -1,7 +1,8 @@
 """`labels=`: classes from the folders or shards that samples are in, or from a column."""
 
 import warnings
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from tdfs.views.table import Array, Table, TableColumn
 
 LABEL_FIELD = "label"
 
-_FORMATS_WITH_FOLDERS = ("tar", "zip")
 # `rtrim` takes off every character but `/`, which leaves the key's folder.
 _KEY_OF_EACH_FOLDER = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
 
@@ -59,8 +59,8 @@ class _FolderLabels(Labels):
 
     def __init__(self, snapshot: Snapshot) -> None:
         for row in snapshot.shards():
-            if row.samples and row.format not in _FORMATS_WITH_FOLDERS:
-                cause = "labels='folder', but only tar and zip have folders"
+            if row.samples and not snapshot.has_keys(row):
+                cause = "labels='folder', but its samples have no paths, as those of tar and zip do"
                 raise QueryError(cause, shard=row.name)
         keys = {}  # one from each folder
         for shard, key in map(dict.values, snapshot.columns.query_dicts(_KEY_OF_EACH_FOLDER)):
@@ -70,17 +70,9 @@ class _FolderLabels(Labels):
             keys[folder_of(key)] = key
         self._snapshot, self.classes = snapshot, sorted(set(map(_folder, keys.values())))
         self._labels = {name: label for label, name in enumerate(self.classes)}
-        if len(self.classes) == 1:
-            doubt = (
-                f"there is one class, since every sample is in a folder named {self.classes[0]!r}"
-            )
-        elif inner := next((folder for folder in keys if folder_of(folder) in keys), None):
-            doubt = (
-                f"the class of {keys[inner]!r} is a folder in that of {keys[folder_of(inner)]!r}"
-            )
-        else:
-            return
-        warnings.warn(f"{snapshot.path}: with labels='folder', {doubt}", TdfsWarning, stacklevel=5)
+        if doubt := next(_doubts(keys, self.classes), None):
+            message = f"{snapshot.path}: with labels='folder', {doubt}"
+            warnings.warn(message, TdfsWarning, stacklevel=5)
 
     def of(self, batch: Batch, numbers: Integers) -> Array:
         return self._of_keys(key for c in batch.columns if c.field == KEY for key in c.values)
@@ -112,6 +104,21 @@ class _ColumnLabels(Labels):
 
 def _folder(key: str) -> str:
     return folder_of(key).rstrip("/").rpartition("/")[2]
+
+
+def _doubts(keys: dict[str, str], classes: list[str]) -> Iterator[str]:
+    """What would make labels wrong without a word, given a key from each folder."""
+    if len(classes) == 1:
+        yield f"there is one class, since every sample is in a folder named {classes[0]!r}"
+    for inner in (folder for folder in keys if folder_of(folder) in keys):
+        yield f"the class of {keys[inner]!r} is a folder in that of {keys[folder_of(inner)]!r}"
+    spellings = Counter(name.casefold().strip() for name in classes)
+    for name in (name for name in classes if spellings[name.casefold().strip()] > 1):
+        yield f"classes such as {name!r} differ from another only in case or spaces"
+    numbers = sorted(classes, key=int) if all(map(str.isdecimal, classes)) else classes
+    for label, name in enumerate(classes):
+        if name != numbers[label]:
+            yield f"numbered folders are sorted as text, so {name!r} has the label {label}"
 
 
 def _by_shard(snapshot: Snapshot) -> tuple[list[Any], Array]:

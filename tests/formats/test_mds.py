@@ -122,7 +122,7 @@ def test_other_streaming_formats_are_refused(tmp_path):
 )
 def test_a_missing_codec_names_its_extra(name, module, extra, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(TdfsError, match=f"`{extra}` extra.*pip install {module}"):
+    with pytest.raises(TdfsError, match=f"`{extra}` extra.*pip install 'tdfs"):
         build_index(copy_case(name, tmp_path)[0])
 
 

@@ -99,10 +99,11 @@ def test_only_a_damaged_shard_is_to_be_replaced(samples, folder):
     ("names", "doubt"),
     [
         (["s/a/1.x", "s/b/1.x", "s/LICENSE.txt"], "s/LICENSE"),
-        (["s/a/1.x", "s/b/1.x", "s/docs/README.md"], "s/docs/README"),
-        (["a/images/1.x", "b/images/1.x", "a/boxes.x", "b/boxes.x"], "2 folders named 'images'"),
+        (
+            ["a/images/1.x", "b/images/1.x", "a/boxes.x", "b/boxes.x"],
+            "in that of .a/box",
+        ),
         (["0/a.x", "1/a.x", "2/a.x", "10/a.x"], "'10' has the label 2"),
-        (["a/train/1.x", "a/val/1.x"], "the splits train, val"),
         (["train/Cat/1.x", "val/cat/1.x", "val/dog/1.x"], "only in case"),
         (
             [

@@ -70,7 +70,7 @@ def test_a_member_over_8_gib(dialect, tmp_path):
     index = Index(tmp_path / "a.tar")
     assert node_at(index, "a.tar/big.bin").read(big.size - 6, 6) == b"\0\0tail"
     assert index.read([1]) == [{"txt": b"next"}]
-    with pytest.raises(TdfsError, match=r"'bin' is over the limit"):
+    with pytest.raises(TdfsError, match=r"'bin': it is over the limit"):
         index.read([0])
 
 
@@ -188,7 +188,7 @@ def test_any_sqlite_client_can_find_the_bytes(folder):
     connection = sqlite3.connect(build_index(folder).path)
     assert connection.execute("SELECT * FROM members ORDER BY offset").fetchall() == expected
     assert connection.execute("PRAGMA application_id").fetchone() == (0x74646673,)
-    assert connection.execute("PRAGMA user_version").fetchone() == (2,)
+    assert connection.execute("PRAGMA user_version").fetchone() == (3,)
     connection.close()
 
 

@@ -59,14 +59,15 @@ def test_a_batch_that_takes_the_kernel_several_copies(is_forbidden, folder, monk
 
 
 @pytest.mark.parametrize("rows", [8, 341, 342, 512, 1023, 1024, 1025])
-def test_a_kernel_copy_may_end_anywhere_in_a_tensor(rows, folder, caplog):
+def test_a_kernel_copy_may_end_anywhere_in_a_tensor(rows, folder, monkeypatch):
     saved = rollout(2000)
     for number, shard in enumerate(saved.chunk(10)):
         shard.save(folder / f"{number}.tdz")
     order = torch.randperm(2000, generator=torch.Generator().manual_seed(0))[:rows]
-    with caplog.at_level("DEBUG", "tdfs.read"):
-        assert plain(IndexedShardDataset(folder)[order]) == plain(saved[order])
-    assert any(message.startswith("gathered") for message in caplog.messages)
+    dataset = IndexedShardDataset(folder)
+    dataset[::200]  # which opens every shard
+    monkeypatch.delattr("os.pread")  # the way that a failed copy would fall back to
+    assert plain(dataset[order]) == plain(saved[order])
 
 
 @pytest.mark.slow
