@@ -84,7 +84,7 @@ def mount(
         ready = f"Mounted at {path}. Ctrl-C unmounts."
         daemon.serve(job, lambda: say(ready))
     else:
-        mounting.start_daemon(job)
+        mounting.start_daemon(job, daemon.fork)
         say(f"Mounted at {path}. Read errors are explained in {mounting.log_path(path)}")
 
 

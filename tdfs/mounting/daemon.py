@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -151,6 +152,10 @@ def _interrupt_on_signals() -> None:
 
 
 def serve_from_stdin() -> None:
+    _serve_in_background(pickle.load(sys.stdin.buffer))
+
+
+def _serve_in_background(job: Job) -> None:
     """Says `_READY` on stdout once the mount answers, and explains errors on stderr."""
 
     def tell_parent() -> None:
@@ -160,7 +165,7 @@ def serve_from_stdin() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        serve(pickle.load(sys.stdin.buffer), tell_parent)
+        serve(job, tell_parent)
     except TdfsError as error:
         print(error, file=sys.stderr, flush=True)
 
@@ -183,11 +188,50 @@ def spawn(job: Job, log_file: IO[bytes]) -> "subprocess.Popen[bytes] | None":
         with suppress(BrokenPipeError), daemon.stdin:
             pickle.dump(job, daemon.stdin)
         with daemon.stdout:
-            # A site's start-up code may print first.
-            if any(line.endswith(_READY) for line in daemon.stdout):
+            if _says_ready(daemon.stdout):
                 return daemon
     except BaseException:
         daemon.terminate()
         raise
     daemon.wait()
     return None
+
+
+def fork(job: Job, log_file: IO[bytes]) -> bool:
+    """For a process that is about to exit: this spares importing everything a second time."""
+    # Another thread may hold a lock, and a forked child could never let go of its first build.
+    if threading.active_count() > 1 or job.watch:
+        return spawn(job, log_file) is not None
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            _detach(writer, log_file.fileno())
+            _serve_in_background(job)
+        except BaseException:  # noqa: BLE001  (it must not return into the command)
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(writer)
+    try:
+        with open(reader, "rb") as answers:
+            return _says_ready(answers)
+    except BaseException:
+        os.kill(child, signal.SIGTERM)
+        raise
+
+
+def _says_ready(stdout: IO[bytes]) -> bool:
+    return any(line.endswith(_READY) for line in stdout)  # a site's start-up code may print first
+
+
+def _detach(stdout: int, stderr: int) -> None:
+    os.setsid()
+    os.environ["TDFS_CACHE_DIR"] = str(cache_folder())
+    os.chdir("/")
+    for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
+        os.dup2(fd, target)
+    # Whoever handed the command a pipe would otherwise wait for the mount to end.
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if fd > 2 and (fd == stdout or os.get_inheritable(fd)):
+                os.close(fd)

@@ -174,17 +174,17 @@ class _Operations:
     def init(self, path: bytes) -> None:
         self._on_ready()
 
-    def getattr(self, path: bytes, handle: int | None) -> dict[str, int]:
+    def getattr(self, path: bytes, handle: int | None) -> dict[str, Any]:
         node = self._files[path]
-        time = node.mtime * 10**9
+        time = node.mtime, 0  # as a `timespec`, which fusepy takes longer to make
         return {
             "st_mode": node.mode,
             "st_nlink": 1,
             "st_size": node.size,
             "st_blocks": blocks_in(node.size),
-            "st_atime": time,
-            "st_mtime": time,
-            "st_ctime": time,
+            "st_atimespec": time,
+            "st_mtimespec": time,
+            "st_ctimespec": time,
         }
 
     def readdir(self, path: bytes, handle: int) -> list[tuple[str, dict[str, int], int]]:

@@ -7,10 +7,11 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Self, TypeVar
 
 from indexer import (
     Index,
@@ -27,6 +28,8 @@ from tdfs.mounting.daemon import Job, spawn
 from tdfs.mounting.kernel.linux import check_support
 from tdfs.mounting.libfuse import find_library
 from tdfs.mounting.tree import TreeView, check_view
+
+_T = TypeVar("_T")
 
 WATCH_SECONDS = 5.0
 _EXIT_SECONDS = 5
@@ -88,7 +91,7 @@ def mount(
     index = Index(chosen, root=root, storage_options=storage_options)
     job = Job(index, view, path, where, seconds, allow_other, kernel)
     make_mountpoint(path, index)
-    return start_daemon(job)
+    return Mount(path, start_daemon(job, spawn))
 
 
 def watch_seconds(watch: float | None) -> float | None:
@@ -135,14 +138,14 @@ def make_mountpoint(path: Path, index: Index) -> None:
         raise MountError(f"{path}: cannot make the mount point: {reason(error)}") from None
 
 
-def start_daemon(job: Job) -> Mount:
+def start_daemon(job: Job, launch: Callable[[Job, IO[bytes]], _T | None]) -> _T:
     path = job.mountpoint
     with _open_log(path) as log:
-        daemon = spawn(job, log)
+        daemon = launch(job, log)
         if not daemon or _is_dead(path):
             log.seek(0)
             raise MountError(log.read().decode(errors="replace").strip() or f"{path}: cannot mount")
-    return Mount(path, daemon)
+    return daemon
 
 
 def unmount(mountpoint: str | os.PathLike[str], *, lazy: bool = False) -> None:

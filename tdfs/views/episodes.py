@@ -166,7 +166,10 @@ class Slices(_SliceView):
 
     def take(self, request: Request) -> Batch:
         numbers, length = request.numbers, self._length
-        steps, is_pad = self._around(numbers, np.arange(length))
+        if self._pad:
+            steps, is_pad = self._around(numbers, np.arange(length))
+        else:
+            steps = self._ranges.first_steps(numbers)[:, None] + np.arange(length)
         batch = self._read(steps.ravel(), _seeds(request).repeated(length), request.fields)
         if self._pad and len(batch):
             with self.naming_misfits(numbers.repeat(length)):
@@ -271,7 +274,6 @@ def in_runs(steps: Batch, lengths: Integers) -> Batch:
 def _folded(steps: Batch, lengths: Integers) -> Batch | None:
     """Without copying a tensor. None for steps that a function has made, or that do not stack."""
     count, sizes = len(lengths), lengths.tolist()
-    runs = [slice(*ends) for ends in pairwise([0, *lengths.cumsum().tolist()])]
     is_even = sizes.count(sizes[0]) == count
     paths = (column.field.path for column in steps.columns)
     nodes = {path[:at]: Field(path[:at], Kind.NODE) for path in paths for at in range(len(path))}
@@ -285,11 +287,12 @@ def _folded(steps: Batch, lengths: Integers) -> Batch | None:
         elif field.is_branch or field.kind in (MADE, RETURNED):
             return None
         elif type(values) is torch.Tensor:
-            values = _timed(values, runs, is_even)
+            values = values.unflatten(0, (count, sizes[0])) if is_even else [*values.split(sizes)]
             columns.append(Column(Field(field.path, Kind.TENSOR), values))
         else:
             shape = branch_around(steps, field.path).shape
-            stacks = [stack_column(field, values[run], shape) for run in runs]
+            runs = pairwise([0, *lengths.cumsum().tolist()])
+            stacks = [stack_column(field, values[a:b], shape) for a, b in runs]
             if any(stack is None for stack in stacks):
                 return None
             columns.append(Column(Field(field.path, Kind.TENSOR), stacks))
@@ -300,9 +303,3 @@ def _folded(steps: Batch, lengths: Integers) -> Batch | None:
             timed = node._replace(shape=(length, *node.shape), dim_names=names)
             columns.append(Column(timed, (), positions))
     return Batch(count, columns)
-
-
-def _timed(values: torch.Tensor, runs: list[slice], is_even: bool) -> Any:
-    if is_even:
-        return values.reshape(len(runs), runs[0].stop, *values.shape[1:])
-    return [values[run] for run in runs]
