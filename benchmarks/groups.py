@@ -49,7 +49,7 @@ TIMED = {
         rows.parquet,  # last, since Lance does not survive a fork
     )
 }
-DEFAULT = TIMED | {"memory": memory.memory}
+DEFAULT = TIMED | {"memory": memory.memory, "wide": scale.wide}
 GROUPS = DEFAULT | {
     group.__name__: group
     for group in (scale.scale, viewing.viewer, published.attach, published.columns)

@@ -44,12 +44,11 @@ _HUGE_ROW_BYTES = 1 << 20
 
 
 def scale(workloads: Workloads) -> Rows:
-    yield _ten_times_as_many(workloads)
     yield from _extremes(workloads)
     yield _many_columns(workloads)
 
 
-def _ten_times_as_many(workloads: Workloads) -> Row:
+def wide(workloads: Workloads) -> Rows:
     (source,) = workloads.small(1, workloads.sized(10_000))
 
     def linked(shards: int) -> Measure:
@@ -89,7 +88,7 @@ def _many_columns(workloads: Workloads) -> Row:
         return timed(lambda: dataset.where("c0 < 100"))
 
     peer = Peer("an index with one column", partial(filtering, 1), "floors")
-    return Row("`where` on one of 900 columns, 500 samples", filtering(900), [peer])
+    yield Row("`where` on one of 900 columns, 500 samples", filtering(900), [peer])
 
 
 def _probe(workloads: Workloads, shards: list[Path]) -> dict[str, float]:
