@@ -44,11 +44,11 @@ _HUGE_ROW_BYTES = 1 << 20
 
 
 def scale(workloads: Workloads) -> Rows:
+    yield _ten_times_as_many(workloads)
     yield from _extremes(workloads)
-    yield _many_columns(workloads)
 
 
-def wide(workloads: Workloads) -> Rows:
+def _ten_times_as_many(workloads: Workloads) -> Row:
     (source,) = workloads.small(1, workloads.sized(10_000))
 
     def linked(shards: int) -> Measure:
@@ -76,7 +76,7 @@ def _extremes(workloads: Workloads) -> Rows:
     yield row("One `.tdz` of 4.6 GB", huge)
 
 
-def _many_columns(workloads: Workloads) -> Row:
+def wide(workloads: Workloads) -> Rows:
     shards = workloads.small(1, 500)
 
     def filtering(columns: int) -> Measure:
