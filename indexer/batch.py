@@ -102,7 +102,8 @@ def to_numbers(indices: Any, length: int) -> Integers:
     if array.dtype.kind not in "iu" or not len(array):
         return np.array([to_number(index, length) for index in array.tolist()], np.int64)
     numbers = array.astype(np.int64, copy=False)
-    if numbers.view(np.uint64).max() < length:  # none is negative either
+    unsigned = numbers.view(np.uint64)
+    if unsigned.item(unsigned.argmax()) < length:  # none is negative either; `max` is slower
         return numbers
     for extreme in (array.min(), array.max()):
         to_number(extreme, length)

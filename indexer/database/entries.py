@@ -82,6 +82,11 @@ class ShardEntries:
     def has_readers(self) -> bool:
         return bool(self.arrays.has_reader.any())
 
+    @cached_property
+    def has_only_readers(self) -> bool:
+        """Whether a batch needs nothing from the index, not even keys."""
+        return bool(self.arrays.has_reader.all() and not self.arrays.has_records.any())
+
     def shards(self) -> list[ShardRow]:
         """All of them in order, with those that were skipped."""
         shards = self._all_shards or list(self.shards_where("1").values())

@@ -3,7 +3,7 @@
 The index has those of archives. Any other shard's reader is asked, and may give values instead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -53,51 +53,53 @@ def locate(
         return Located(shards, rows, [], [])
     if not catalog.has_readers:
         return Located(shards, rows, *_from_index(catalog, shards, rows, selection, with_keys))
-    has_reader = catalog.arrays.has_reader[shards]
     keys: list[str | None] = []
     groups, taken = [], []
-    # The index also has the keys of rows that a reader gives.
-    (indexed,) = np.nonzero(catalog.arrays.has_records[shards] | (has_reader == 0))
-    if len(indexed):
-        own, found = _from_index(catalog, shards[indexed], rows[indexed], selection, with_keys)
-        groups += [group._replace(positions=indexed[group.positions]) for group in found]
-        keys = [None] * len(rows)
-        for position, key in zip(indexed.tolist(), own, strict=True):
-            keys[position] = key
-    for column in _from_readers(source, shards, rows, has_reader.nonzero()[0], selection):
+    if catalog.has_only_readers:
+        columns = _from_readers(source, shards, rows, selection)
+    else:
+        has_reader = catalog.arrays.has_reader[shards]
+        # The index also has the keys of rows that a reader gives.
+        (indexed,) = np.nonzero(catalog.arrays.has_records[shards] | (has_reader == 0))
+        if len(indexed):
+            own, found = _from_index(catalog, shards[indexed], rows[indexed], selection, with_keys)
+            groups += [group._replace(positions=indexed[group.positions]) for group in found]
+            keys = [None] * len(rows)
+            for position, key in zip(indexed.tolist(), own, strict=True):
+                keys[position] = key
+        (read,) = has_reader.nonzero()
+        columns = _at(read, _from_readers(source, shards[read], rows[read], selection))
+    for column in columns:
         field, spans, positions = column
         if isinstance(spans, Spans) and spans.stream is None:
-            assert positions is not None
-            groups.append(
-                SpanGroup((field,), positions, spans.offsets[:, None], spans.sizes[:, None])
-            )
+            at = np.arange(len(rows)) if positions is None else positions
+            groups.append(SpanGroup((field,), at, spans.offsets[:, None], spans.sizes[:, None]))
         else:
             taken.append(column)
     return Located(shards, rows, keys, merged_groups(groups), taken)
 
 
 def _from_readers(
-    source: OpenShards, shards: Integers, rows: Integers, positions: Integers, selection: Selection
-) -> Iterator[Column]:
-    """For the samples at some positions of a batch. A field may come as several columns."""
-    if not len(positions):
-        return iter(())
-    together = source.take_together(shards[positions], rows[positions], selection)
+    source: OpenShards, shards: Integers, rows: Integers, selection: Selection
+) -> list[Column]:
+    """A field may come as several columns."""
+    together = source.take_together(shards, rows, selection) if len(rows) else []
     if together is not None:
-        return (
-            Column(field, values, positions if having is None else positions[having])
-            for field, values, having in together
-        )
+        return together
 
     def take(run: tuple[int, Integers]) -> list[Column]:
-        own = positions[run[1]]
-        return [
-            Column(field, values, own if having is None else own[having])
-            for field, values, having in source[run[0]].take(rows[own], selection)
-            if having is None or len(having)
-        ]
+        shard, own = run
+        return _at(own, source[shard].take(rows[own], selection))
 
-    return chain.from_iterable(source.each(take, list(positions_by_value(shards[positions]))))
+    return list(chain(*source.each(take, list(positions_by_value(shards)))))
+
+
+def _at(positions: Integers, columns: list[Column]) -> list[Column]:
+    """Columns of some samples, as columns of the batch in which they have these positions."""
+    return [
+        Column(field, values, positions if having is None else positions[having])
+        for field, values, having in columns
+    ]
 
 
 def _from_index(

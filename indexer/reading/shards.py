@@ -354,7 +354,7 @@ def _checked(given: Iterable[Column], rows: int) -> list[Column]:
         if is_fixed and not _are_as_declared(field, values):
             declared = f"{field.dtype} {list(field.shape)}"
             raise ValueError(f"its reader's values of {'/'.join(field.name)!r} are not {declared}")
-    return columns
+    return [column for column in columns if column.positions is None or len(column.positions)]
 
 
 def _are_as_declared(field: Field, values: Values) -> bool:

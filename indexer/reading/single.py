@@ -96,9 +96,7 @@ class SingleFetcher:
         if not shard.row.has_reader or (with_key and shard.has_keys):
             return None
         row, columns = number - starts[shard.number], []
-        for field, values, positions in shard.take(np.array([row]), self._selection):
-            if positions is not None and not len(positions):
-                continue
+        for field, values, _ in shard.take(np.array([row]), self._selection):
             if isinstance(values, Spans):
                 offset, size = values.offsets.item(), values.sizes.item()
                 if field.kind == Kind.NUMBERS or size > MAX_FIELD_BYTES:

@@ -40,7 +40,8 @@ def _sizes(source: OpenShards, numbers: Integers, selection: Selection) -> Integ
     located = locate(source, numbers, selection, with_keys=False)
     sizes = located.sizes()
     for column in located.taken:
-        sizes[column.positions] += _stored_sizes(column)
+        having = slice(None) if column.positions is None else column.positions
+        sizes[having] += _stored_sizes(column)
     return sizes
 
 

@@ -8,7 +8,7 @@ import json
 import weakref
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, pairwise
@@ -121,17 +121,17 @@ class ColumnarReader(RecordReader):
     def take_together(
         cls, readers: Sequence[Self], rows: Integers, fields: Sequence[Field], read: ReadRanges
     ) -> list[Column]:
-        by_reader: dict[Self, list[tuple[int, int]]] = defaultdict(list)
-        fields = tuple(fields)
-        for reader, wanted in zip(readers, enumerate(rows.tolist()), strict=True):
-            by_reader[reader].append(wanted)
+        by_reader: dict[Self, list[int]] = defaultdict(list)
+        fields, listed = tuple(fields), rows.tolist()
+        for position, reader in enumerate(readers):
+            by_reader[reader].append(position)
         if len(by_reader) == 1:
             columns = readers[0].take(rows, fields)
         else:
             found: _Found = defaultdict(lambda: [None] * len(rows))
             for reader, own in by_reader.items():
                 for part in reader._parts(fields):
-                    part.fill(found, own)
+                    part.fill(found, own, listed)
             columns = _columns(found, lambda position: readers[position].stream)
         for reader in by_reader:
             reader.stream.origin.check()
@@ -165,8 +165,8 @@ class _Partition:
     def take(self, rows: Integers) -> list[Column]:
         return [Column(self._field, _stacked(self._field, [self._value] * len(rows)))]
 
-    def fill(self, found: _Found, wanted: Iterable[tuple[int, int]]) -> None:
-        for position, _ in wanted:
+    def fill(self, found: _Found, positions: Sequence[int], rows: list[int]) -> None:
+        for position in positions:
             found[self._field][position] = self._value
 
 
@@ -189,7 +189,7 @@ class _Pieces:
         piece, columns, bits = self._slots[number].value, [], None
         found: _Found = defaultdict(lambda: [None] * len(rows))
         if not piece or max(listed) >= starts[number + 1]:
-            self.fill(found, enumerate(listed))
+            self.fill(found, range(len(listed)), listed)
             return _columns(found, lambda _: self._shard.stream)
         listed = (rows := rows - starts[number]).tolist()
         for field, (get, tensor, bitmap) in zip(self._fields, piece, strict=True):
@@ -204,21 +204,20 @@ class _Pieces:
                     columns.append(Column(field, tensor.take(rows.take(having)), having))
         return columns
 
-    def fill(self, found: _Found, wanted: Iterable[tuple[int, int]]) -> None:
-        """For each position in a batch and its row. It holds few pieces at a time."""
+    def fill(self, found: _Found, positions: Sequence[int], rows: list[int]) -> None:
+        """For some positions of a batch that has these rows. It holds few pieces at a time."""
         starts, lists = self._starts, [found[field] for field in self._fields]
-        by_piece: dict[int, Any] = defaultdict(list)
-        if len(starts) == 2:
-            by_piece[0] = list(wanted)
-        else:
-            for position, row in wanted:
-                number = bisect_right(starts, row) - 1
-                by_piece[number].append((position, row - starts[number]))
+        by_piece: dict[int, Any] = {0: positions}
+        if len(starts) > 2:
+            by_piece = defaultdict(list)
+            for position in positions:
+                by_piece[bisect_right(starts, rows[position]) - 1].append(position)
 
         def read(number: int, piece: list[Values]) -> None:
+            own, start = by_piece.get(number, ()), starts[number]
             for values, (get, _, _) in zip(lists, piece, strict=True):
-                for position, row in by_piece.get(number, ()):
-                    values[position] = get(row)
+                for position in own:
+                    values[position] = get(rows[position] - start)
 
         def load(groups: range) -> None:
             for number, piece in self._load(groups):
