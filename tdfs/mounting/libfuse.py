@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from tdfs.mounting.files import (
     link_text,
     read_exactly,
 )
+from tdfs.mounting.nodes import Node
 
 DEVICE = "/dev/fuse"
 _FILE_NAMES = {3: ("libfuse3.so.4", "libfuse3.so.3"), 2: ("libfuse.so.2",)}
@@ -141,12 +142,33 @@ def serve_with_fusepy(
     os.environ["FUSE_LIBRARY_PATH"] = library.path  # read when fusepy is imported
     import fuse
 
+    class Binding(fuse.FUSE):  # type: ignore[misc]
+        """Setting attributes one by one from a dict, as fusepy does, is a fifth of `ls -l`."""
+
+        def fgetattr(self, path: bytes, status: Any, _: Any) -> None:  # its `getattr` calls this
+            status[0] = status_of(self.operations("getattr", path.decode(_ANY_BYTES)))
+
+        def readdir(self, path: bytes, buffer: Any, add: Any, *_: Any) -> None:
+            for name, node in self.operations("readdir", path.decode(_ANY_BYTES)):
+                if add(buffer, name, shared_status(node.mode, 0), 0):
+                    break
+
+    @lru_cache(1024)
+    def shared_status(mode: int, mtime: int) -> Any:
+        times = dict.fromkeys(["st_atimespec", "st_mtimespec", "st_ctimespec"], (mtime, 0))
+        return fuse.c_stat(st_mode=mode, st_nlink=1, **times)
+
+    def status_of(node: Node) -> Any:
+        status = fuse.c_stat.from_buffer_copy(shared_status(node.mode, node.mtime))
+        status.st_size, status.st_blocks = node.size, blocks_in(node.size)
+        return status
+
     timeouts = dict.fromkeys(["entry_timeout", "attr_timeout", "negative_timeout"], FOREVER)
     options = _mount_options(allow_other) | timeouts | {"kernel_cache": True, "foreground": True}
     options |= {"uid": os.getuid(), "gid": os.getgid()}
     path = os.fsencode(mountpoint).decode(_ANY_BYTES)
     try:
-        fuse.FUSE(_Operations(files, on_ready), path, encoding=_ANY_BYTES, **options)
+        Binding(_Operations(files, on_ready), path, encoding=_ANY_BYTES, **options)
     except RuntimeError:
         raise _refusal(mountpoint) from None
 
@@ -174,22 +196,11 @@ class _Operations:
     def init(self, path: bytes) -> None:
         self._on_ready()
 
-    def getattr(self, path: bytes, handle: int | None) -> dict[str, Any]:
-        node = self._files[path]
-        time = node.mtime, 0  # as a `timespec`, which fusepy takes longer to make
-        return {
-            "st_mode": node.mode,
-            "st_nlink": 1,
-            "st_size": node.size,
-            "st_blocks": blocks_in(node.size),
-            "st_atimespec": time,
-            "st_mtimespec": time,
-            "st_ctimespec": time,
-        }
+    def getattr(self, path: bytes) -> Node:
+        return self._files[path]
 
-    def readdir(self, path: bytes, handle: int) -> list[tuple[str, dict[str, int], int]]:
-        entries = self._files.listing(path)
-        return [(name.decode(_ANY_BYTES), _with_mode(node.mode), 0) for name, node in entries]
+    def readdir(self, path: bytes) -> list[tuple[bytes, Node]]:
+        return list(self._files.listing(path))
 
     def readlink(self, path: bytes) -> str:
         return link_text(self._files[path]).decode(_ANY_BYTES)
@@ -204,11 +215,6 @@ class _Operations:
     def statfs(self, path: bytes) -> dict[str, int]:
         blocks = blocks_in(self._files.size)
         return {"f_bsize": BLOCK, "f_frsize": BLOCK, "f_namemax": LONGEST_NAME, "f_blocks": blocks}
-
-
-@cache
-def _with_mode(mode: int) -> dict[str, int]:
-    return {"st_mode": mode}
 
 
 def _refusal(mountpoint: Path) -> MountError:
