@@ -38,6 +38,8 @@ class Kind:
     STACK = "stack"  # no value: a lazy stack along dimension `shape[0]`
 
     MDS = "mds"  # an MDS column; `dtype` holds its MDS encoding
+
+    # The other values that a TensorDict holds.
     NESTED = "nested"  # a nested tensor; `shape` is the rank, then each component's shape
     JSON = "json"  # a non-tensor value; `shape` is the batch dimensions it is stacked along
     PICKLE = "pickle"  # the same, pickled

@@ -17,12 +17,12 @@ from indexer.decoders.registry import register_decoder
 from indexer.errors import ShardError, SourceError, StaleShardError, damaged
 from indexer.formats import foreign
 from indexer.formats.base import NotAManifestError, ScanStream, read_side_file
-from indexer.formats.mds.decoders import MDS, MdsColumns
+from indexer.formats.mds.decoders import MdsColumns
 from indexer.formats.offset_tables import OffsetFormat, OffsetScan, Records
 from indexer.limits import MAX_METADATA_BYTES
 from indexer.options import BuildOptions
 from indexer.records import Part, Record
-from indexer.schema import Field, Integers
+from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import ShardStream
 from indexer.storage.listing import SourcePath
 from indexer.storage.locations import PIPE
@@ -69,7 +69,7 @@ class Mds(OffsetFormat):
         # `header` marks the columns whose length is written before each row.
         layout = contents.add_layout(
             tuple(
-                Part(Field((name,), MDS, encoding), header=4 if size is None else 0)
+                Part(Field((name,), Kind.MDS, encoding), header=4 if size is None else 0)
                 for name, encoding, size in zip(names, encodings, sizes, strict=True)
             )
         )

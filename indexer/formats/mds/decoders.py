@@ -18,9 +18,7 @@ from indexer.decoders.base import DecodeOptions, Decoder, Files, Shape, files_by
 from indexer.decoders.media import Bytes, ImageFile
 from indexer.decoders.pickles import Pickle
 from indexer.decoders.text import Json, TextColumn
-from indexer.schema import Field
-
-MDS = "mds"  # the kind of every column
+from indexer.schema import Field, Kind
 
 _KINDS = ("uint", "int", "float")
 SCALARS = {"int": "int64"} | {
@@ -36,8 +34,8 @@ _NO_PALETTE = "MDS's `pil` encoding does not save palettes, so colour numbers ar
 class MdsColumns(Bytes):
     """A column whose encoding is unknown stays bytes."""
 
-    name = MDS
-    kinds = (MDS,)
+    name = Kind.MDS
+    kinds = (Kind.MDS,)
 
     def for_field(self, field: Field) -> Decoder:
         is_array = field.dtype.startswith("ndarray:")

@@ -21,13 +21,6 @@ LEAF_SUFFIX = ".memmap"
 META = "meta.json"
 RESERVED_KEYS = ("shape", "device", "_type")  # which its metadata uses for itself
 
-# The kinds of field, besides tensors and branches.
-NESTED = "nested"  # a nested tensor; `shape` is the rank, then each component's shape
-JSON = "json"  # a non-tensor value; `shape` is the batch dimensions it is stacked along
-PICKLE = "pickle"  # the same, pickled
-PICKLED_DATA = "pickled-data"  # a pickled dict with the value under "data"
-PICKLED_ROWS = "pickled-rows"  # a pickled list with one value per row of the shard
-LOST = "lost"  # a value that cannot be recovered; `dtype` says why
 
 # Every row of a shard is in the one pickle, so it is not loaded again for each.
 _load_once = lru_cache(8)(pickle.loads)
@@ -43,8 +36,8 @@ class _Tensor(Numbers):
 
 
 class _NestedTensor(Decoder):
-    name = NESTED
-    kinds = (NESTED,)
+    name = Kind.NESTED
+    kinds = (Kind.NESTED,)
     gives = "object"
     measures = ("length",)
     is_required = True
@@ -65,7 +58,7 @@ class _NestedTensor(Decoder):
 
 class _Json(Decoder):
     name = "tensordict-json"
-    kinds = (JSON,)
+    kinds = (Kind.JSON,)
     is_required = True
 
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
@@ -81,30 +74,32 @@ class _Json(Decoder):
 
 class _Pickled(Decoder):
     name = "tensordict-pickle"
-    kinds = (PICKLE, PICKLED_DATA, PICKLED_ROWS)
+    kinds = (Kind.PICKLE, Kind.PICKLED_DATA, Kind.PICKLED_ROWS)
     gives = "object"
     is_required = needs_row = True
 
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
         options.check_pickle()
-        if field.kind == PICKLED_ROWS:
+        if field.kind == Kind.PICKLED_ROWS:
             data = copy.deepcopy(_load_once(value)[options.row])
         else:
             data = (
-                pickle.loads(value)["data"] if field.kind == PICKLED_DATA else pickle.loads(value)
+                pickle.loads(value)["data"]
+                if field.kind == Kind.PICKLED_DATA
+                else pickle.loads(value)
             )
         return options.stack(data, field.shape) if field.shape else data
 
     def describe(self, field: Field) -> tuple[str, None]:
-        return PICKLE, None
+        return Kind.PICKLE, None
 
     def files(self, stored: Content, field: Field) -> Files:
         return {".pkl": stored}
 
 
 class _Lost(Decoder):
-    name = LOST
-    kinds = (LOST,)
+    name = Kind.LOST
+    kinds = (Kind.LOST,)
     gives = "object"
     is_required = True
 
@@ -119,7 +114,7 @@ class _Lost(Decoder):
         )
 
     def describe(self, field: Field) -> tuple[str, None]:
-        return LOST, None
+        return Kind.LOST, None
 
     def files(self, stored: Content, field: Field) -> Files:
         return {}

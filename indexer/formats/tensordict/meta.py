@@ -15,10 +15,11 @@ from indexer.decoders.lfs import LARGEST_POINTER, LFS_CAUSE, USUAL_POINTER_SIZES
 from indexer.errors import ShardError, damaged
 from indexer.formats.archive import Unpacked
 from indexer.formats.tensordict import saved
-from indexer.formats.tensordict.decoders import JSON, LEAF_SUFFIX, META, PICKLED_DATA, RESERVED_KEYS
+from indexer.formats.tensordict.decoders import LEAF_SUFFIX, META, RESERVED_KEYS
 from indexer.formats.tensordict.saved import Saved, Shape
 from indexer.limits import MAX_KEY_DEPTH, MAX_METADATA_BYTES, MAX_SHARD_ROWS, MAX_TENSOR_DIMS
 from indexer.names import escape_key
+from indexer.schema import Kind
 from indexer.storage.extents import ShardStream
 
 _NEWEST_VERSION = 1
@@ -231,11 +232,11 @@ class MetaReader:
     def _shared_value(self, folder: str, meta: dict[str, Any], raw: bytes) -> Saved:
         if "data" in meta:
             return self._json_value(folder + META, raw, "data")
-        return saved.SharedValue(PICKLED_DATA, *self._span(f"{folder}other.pickle"))
+        return saved.SharedValue(Kind.PICKLED_DATA, *self._span(f"{folder}other.pickle"))
 
     def _json_value(self, path: str, raw: bytes, key: str) -> Saved:
         start, end = json_members(raw.decode("latin-1"))[key]
-        return saved.SharedValue(JSON, self._span(path)[0] + start, end - start)
+        return saved.SharedValue(Kind.JSON, self._span(path)[0] + start, end - start)
 
     def _stacked_values(self, folder: str, meta: dict[str, Any], raw: bytes, batch: Shape) -> Saved:
         data = meta.get("data")

@@ -8,7 +8,6 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 from indexer.decoders.dtypes import ITEM_SIZES
-from indexer.formats.tensordict.decoders import JSON, LOST, NESTED, PICKLE, PICKLED_ROWS
 from indexer.schema import Field, Kind
 
 Path: TypeAlias = tuple[str | int, ...]
@@ -76,7 +75,7 @@ class SavedNestedTensor(Saved):
     def whole(self, path: Path) -> Iterator[Cell]:
         table = (len(self.shapes[0]), *(dim for shape in self.shapes for dim in shape))
         size = sum(map(prod, self.shapes)) * ITEM_SIZES[self.dtype]
-        yield Cell(Field(path, NESTED, self.dtype, table), self.offset, size)
+        yield Cell(Field(path, Kind.NESTED, self.dtype, table), self.offset, size)
 
     def by_row(self, path: Path) -> Iterator[Cells]:
         sizes = (prod(shape) * ITEM_SIZES[self.dtype] for shape in self.shapes)
@@ -115,15 +114,15 @@ class StackedValues(Saved):
     rows: list[tuple[int, int]] | None
 
     def whole(self, path: Path) -> Iterator[Cell]:
-        encoding = PICKLE if self.rows is None else JSON
+        encoding = Kind.PICKLE if self.rows is None else Kind.JSON
         yield Cell(Field(path, encoding, shape=self.batch), self.offset, self.size)
 
     def by_row(self, path: Path) -> Iterator[Cells]:
         if self.rows is None:
-            field = Field(path, PICKLED_ROWS, shape=self.batch[1:])
+            field = Field(path, Kind.PICKLED_ROWS, shape=self.batch[1:])
             yield Cell(field, self.offset, self.size)
         else:
-            field = Field(path, JSON, shape=self.batch[1:])
+            field = Field(path, Kind.JSON, shape=self.batch[1:])
             yield [[Cell(field, offset, size)] for offset, size in self.rows]
 
 
@@ -132,7 +131,7 @@ class Lost(Saved):
     cause: str
 
     def whole(self, path: Path) -> Iterator[Cell]:
-        yield Cell(Field(path, LOST, self.cause))
+        yield Cell(Field(path, Kind.LOST, self.cause))
 
 
 @dataclass
