@@ -287,7 +287,8 @@ def _folded(steps: Batch, lengths: Integers) -> Batch | None:
         elif field.is_branch or field.kind in (MADE, RETURNED):
             return None
         elif type(values) is torch.Tensor:
-            values = values.unflatten(0, (count, sizes[0])) if is_even else [*values.split(sizes)]
+            even_shape = count, sizes[0], *values.shape[1:]
+            values = values.reshape(even_shape) if is_even else list(torch.split(values, sizes))
             columns.append(Column(Field(field.path, Kind.TENSOR), values))
         else:
             shape = branch_around(steps, field.path).shape
