@@ -29,6 +29,7 @@ def _write_tars(folder: Path, workloads: Workloads, shards: int) -> None:
         with tdfs.ShardWriter(folder / f"shard-{shard:03}.tar") as writer:
             for row in rows.tolist():
                 writer.write({"__key__": f"{row:09}", "jpg": images[row], "cls": row % 1000})
+    (folder / "tdfs.sqlite").unlink()  # which two checkouts must not share
 
 
 def _images(workloads: Workloads, shards: int, work: str) -> Row:
