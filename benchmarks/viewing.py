@@ -39,7 +39,9 @@ def _seconds_for(index: Path, path: str) -> float:
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             address, start = server.stdout.readline().decode().strip(), time.perf_counter()
-            while b"data-late" in (page := get(address + path).read()):
+            root, token = address.split("?")
+            address = f"{root}{path}{'&' if '?' in path else '?'}{token}"
+            while b"data-late" in (page := get(address).read()):
                 pass
             require_equal(b'class="card"' in page, True, "whether a page has samples")
             return time.perf_counter() - start

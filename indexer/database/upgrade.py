@@ -8,7 +8,6 @@ into the cache if the index cannot be replaced. A step that fails leaves the ind
 
 import json
 import os
-import shutil
 import sqlite3
 import warnings
 import zlib
@@ -171,8 +170,6 @@ def _next_build(workspace: Workspace, last: Database, change: object) -> Iterato
             yield new
             new.set(**kept, **({} if last.is_original() else {"home": None}))
             new.finish(is_sound=not isinstance(last, _OldIndex) or last.is_sound())
-        if workspace.index == last.path:
-            shutil.copymode(last.path, draft)
         workspace.publish(draft, build_id, last.build_id if workspace.index.exists() else None)
     finally:
         workspace.discard(draft)

@@ -6,6 +6,7 @@ Correctness rests on unique names, fsync and rename alone. The lock only saves d
 import os
 import shutil
 import sqlite3
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -18,6 +19,7 @@ from indexer.names import SIDE_FOLDER
 from indexer.storage.locks import locked, remove_unless_held
 
 _DRAFT_FILE = "index"
+_ACL = "system.posix_acl_access"
 
 
 class Workspace:
@@ -38,7 +40,8 @@ class Workspace:
 
     def new_draft(self) -> Path:
         folder = self._draft_folder()
-        folder.mkdir()
+        is_private = self.index.exists() and not self.index.stat().st_mode & stat.S_IROTH
+        folder.mkdir(0o700 if is_private else 0o777)
         return folder / _DRAFT_FILE
 
     def claim_drafts(self) -> list[Catalog]:
@@ -65,6 +68,10 @@ class Workspace:
 
     def publish(self, draft: Path, build_id: str, previous_id: str | None) -> None:
         """The previous build stays even if no hold shows, since another machine's may not."""
+        if self.index.exists():
+            for path in draft, *self._siblings("build-"), *self._siblings("format-"):
+                with suppress(OSError):  # it is another user's, or the file system has no modes
+                    _copy_permissions(self.index, path)
         _sync(draft)
         kept = {pinned_path(self.index, build_id): draft}
         if previous_id:
@@ -90,6 +97,23 @@ class Workspace:
     def _siblings(self, kind: str) -> list[Path]:
         prefix = f"{self.index.name}.{kind}"
         return [path for path in self._folder.iterdir() if path.name.startswith(prefix)]
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    if source.samefile(target):
+        return
+    status = source.stat()
+    for owners in (-1, status.st_gid), (status.st_uid, -1):
+        with suppress(OSError):  # only root may give a file away
+            os.chown(target, *owners)
+    with suppress(OSError, AttributeError):  # there is none, or this is not Linux
+        os.removexattr(target, _ACL)
+    with suppress(OSError, AttributeError):
+        os.setxattr(target, _ACL, os.getxattr(source, _ACL))
+    mode = stat.S_IMODE(status.st_mode)
+    if target.stat().st_gid != status.st_gid:  # another group gets only what everyone has
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    target.chmod(mode)
 
 
 def _sync(path: Path) -> None:

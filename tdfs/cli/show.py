@@ -65,8 +65,8 @@ def serve(source: str, port: int | None, root: str | None) -> None:
     import_extra("flask", "viewer")
     from tdfs.viewer.server import listen
 
-    server = listen(options.open_source(source, root), indexer.public(source), port)
-    emit(f"http://{server.host}:{server.port}/")
+    server, address = listen(options.open_source(source, root), indexer.public(source), port)
+    emit(address)
     say("Open that address in a browser. Ctrl-C stops the viewer.")
     server.serve_forever()  # which takes Ctrl-C as its end
 

@@ -177,9 +177,9 @@ class FormatTests:
         _assert_shown(_run("show", self._index.path, 8), self._samples[8])
 
     def test_the_viewer(self) -> None:
-        with _viewer(self._index.path) as connection:
+        with _viewer(self._index.path) as (connection, token):
             for path in ("/", "/samples", "/samples/8"):
-                connection.request("GET", path)
+                connection.request("GET", f"{path}?{token}")
                 reply = connection.getresponse()
                 page = reply.read().decode()
                 assert_equal(reply.status, 200, page)
@@ -339,14 +339,14 @@ def _run(*arguments: object, status: int = 0) -> str:
 
 
 @contextmanager
-def _viewer(index: Path) -> Iterator[HTTPConnection]:
+def _viewer(index: Path) -> Iterator[tuple[HTTPConnection, str]]:
     command = [sys.executable, "-m", "tdfs", "serve", str(index), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             address = process.stdout.readline() if process.stdout else ""
             if not address:
                 pytest.fail("`tdfs serve` did not start")
-            yield HTTPConnection(address.split("/")[2], timeout=60)
+            yield HTTPConnection(address.split("/")[2], timeout=60), address.split("?")[1].strip()
         finally:
             process.kill()
 

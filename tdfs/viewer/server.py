@@ -1,13 +1,15 @@
-"""The viewer's server, which listens on loopback and keeps the data from other sites."""
+"""The viewer's server, which listens on loopback and keeps the data from other users and sites."""
 
 import logging
 import os
+import secrets
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from flask import Flask, Response, request
+from flask import Flask, Response, after_this_request, request
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import BaseWSGIServer, make_server
 
@@ -34,18 +36,21 @@ _HEADERS = {
 }
 
 
-def listen(index: Index, title: str, port: int | None = None) -> BaseWSGIServer:
-    """With no port, the usual one if it is free, so that an address lasts from run to run."""
+def listen(index: Index, title: str, port: int | None = None) -> tuple[BaseWSGIServer, str]:
+    """The server and its secret address. With no port, the usual one if it is free."""
+    token = secrets.token_hex(24)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)  # and not a line for each request
     with _bind(port) as bound:  # since Werkzeug would answer a port that is taken by exiting
-        app, taken = make_app(index, title), bound.getsockname()[1]
-        return make_server(HOST, taken, app, threaded=True, fd=bound.fileno())
+        app, taken = make_app(index, title, token), bound.getsockname()[1]
+        server = make_server(HOST, taken, app, threaded=True, fd=bound.fileno())
+    return server, f"http://{HOST}:{taken}/?token={token}"
 
 
-def make_app(index: Index, title: str) -> Flask:
+def make_app(index: Index, title: str, token: str) -> Flask:
     app, site = Flask(__package__), Site(index, title)
     app.config["TRUSTED_HOSTS"] = _LOOPBACK_NAMES
     app.before_request(_refuse_other_sites)
+    app.before_request(partial(_require_token, token))
     app.after_request(_add_headers)
     views: dict[str, Callable[..., Any]] = {
         "/": site.overview,
@@ -83,6 +88,22 @@ def _refuse_other_sites() -> Response | None:
     is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
     if is_foreign and request.headers.get("Sec-Fetch-Dest") != "document":
         return Response("Other sites may not load this.\n", 403, mimetype="text/plain")
+    return None
+
+
+def _require_token(token: str) -> Response | None:
+    """Any user of the machine can reach the port. The first address leaves a cookie."""
+    name = f"tdfs-{request.host.rpartition(':')[2]}"  # all the ports of a host share cookies
+
+    def remember(response: Any) -> Any:
+        response.set_cookie(name, token, httponly=True, samesite="Lax")
+        return response
+
+    if secrets.compare_digest(request.args.get("token", "").encode(), token.encode()):
+        after_this_request(remember)
+    elif not secrets.compare_digest(request.cookies.get(name, "").encode(), token.encode()):
+        advice = "Open the whole address that `tdfs serve` printed, with its token.\n"
+        return Response(advice, 403, mimetype="text/plain")
     return None
 
 

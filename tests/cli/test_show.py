@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import numpy as np
 import pytest
@@ -82,8 +82,10 @@ def test_serve_prints_its_address_and_ctrl_c_ends_it_during_a_query(folder):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server:
         try:
             address = server.stdout.readline().decode().strip()
-            assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", address)
-            get = build_opener(ProxyHandler({})).open
+            assert re.fullmatch(r"http://127\.0\.0\.1:\d+/\?token=\w{48}", address)
+            get = build_opener(ProxyHandler({}), HTTPCookieProcessor).open
+            get(address).close()
+            address = address.partition("?")[0]
             assert b"2 samples" in get(f"{address}samples").read()
             assert b"so far" in get(f"{address}samples?where={endless.replace(' ', '+')}").read()
             server.send_signal(signal.SIGINT)

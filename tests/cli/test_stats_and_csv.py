@@ -85,6 +85,19 @@ def test_csv_keeps_any_text(folder):
     invoke("sql", folder, "SELECT 1", "--csv", "--json", status=2)
 
 
+def test_csv_keeps_formulas_from_running(folder):
+    write_tar(folder / "a.tar", {"a.txt": b"a"})
+    formulas = ["=1+1", " =A1", "\t=A1", "-2+3", "+SUM(A1)", "@SUM(A1)", "-A1|B1"]
+    others = ["-a3Xk", "-a_3-Xk", "@name", "+49", "-1.5e+30", "-", "a=b"]
+    query = 'SELECT -1e30 AS "=n", ' + ", ".join(f"'{text}'" for text in formulas + others)
+    result = invoke("sql", folder, query, "--csv")
+    names, row = csv.reader(io.StringIO(result.stdout))
+    assert (names[0], row) == ("'=n", ["-1e+30", *(f"'{text}" for text in formulas), *others])
+    assert "8 values" in result.stderr
+    exact = json.loads(invoke("sql", folder, query, "--json").stdout)
+    assert list(exact.values())[1:] == formulas + others
+
+
 def test_a_tfrecord_s_images_are_told_from_its_other_bytes(folder):
     Image.new("RGB", (4, 2), (10, 20, 30)).save(file := io.BytesIO(), "PNG")
     images = {"image/encoded": [file.getvalue()], "frames": [file.getvalue()] * 2}

@@ -26,10 +26,10 @@ SCRIPT = b"<script>window.ran = 1</script>"
 
 @contextmanager
 def serving(index):
-    server = listen(index, "shards", 0)
+    server, address = listen(index, "shards", 0)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
-        yield f"http://127.0.0.1:{server.port}"
+        yield address
     finally:
         server.shutdown()
 
@@ -68,9 +68,20 @@ def indexes(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sites(indexes):
+def addresses(indexes):
     with ExitStack() as stack:
         yield {name: stack.enter_context(serving(index)) for name, index in indexes.items()}
+
+
+@pytest.fixture
+def sites(addresses, page):
+    return {name: admitted(page, address) for name, address in addresses.items()}
+
+
+def admitted(page, address):
+    """The site's root, once the browser has its cookie."""
+    assert page.request.get(address.replace("/?", "/static/icon.svg?")).ok
+    return address.partition("/?")[0]
 
 
 @pytest.fixture
@@ -137,7 +148,7 @@ def test_what_is_late_fills_in_and_disturbs_no_typing(page, indexes, monkeypatch
     go, preview_sample = threading.Event(), site.preview_sample
     monkeypatch.setattr(site, "preview_sample", held)
     with serving(indexes["kinds"]) as address:
-        page.goto(f"{address}/samples")
+        page.goto(address.replace("/?", "/samples?"))
         expect(page.locator(".skeleton")).to_have_count(3)
         page.get_by_label("where").fill("half a condi")
         go.set()

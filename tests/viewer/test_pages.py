@@ -23,7 +23,9 @@ ENDLESS = "(WITH RECURSIVE n(i) AS (SELECT number UNION ALL SELECT i FROM n) SEL
 
 
 def client_of(source):
-    return make_app(Index(source), "my data").test_client()
+    client = make_app(Index(source), "my data", "secret").test_client()
+    client.get("/static/icon.svg?token=secret")
+    return client
 
 
 def page(client, path, **arguments):
@@ -280,13 +282,29 @@ def test_other_hosts_and_sites_are_refused(client, path):
         assert "my data" not in got.text
 
 
+@pytest.mark.parametrize("path", ["/", "/samples", "/samples/0/files/2", "/nothing"])
+def test_a_request_without_the_token_is_refused(client, path):
+    stranger = client.application.test_client()
+    for query in ("", "?token=", "?token=secre", "?token=%C3%A9"):
+        got = stranger.get(path + query)
+        assert (got.status_code, got.headers.get("Set-Cookie")) == (403, None)
+        assert got.text.startswith("Open the whole address")
+
+
+def test_viewers_on_two_ports_keep_a_cookie_each(client):
+    browser = client.application.test_client()
+    for port in (1, 2):
+        got = browser.get(f"http://localhost:{port}/?token=secret")
+        assert got.headers["Set-Cookie"].startswith(f"tdfs-{port}=secret; HttpOnly")
+
+
 def test_a_link_from_elsewhere_and_a_forwarded_port_work(client):
     headers = {
         "Host": "localhost:9999",
         "Sec-Fetch-Site": "cross-site",
         "Sec-Fetch-Dest": "document",
     }
-    assert client.get("/samples", headers=headers).status_code == 200
+    assert client.get("/samples?token=secret", headers=headers).status_code == 200
 
 
 def test_nothing_is_changed(folder):
