@@ -33,6 +33,7 @@ from indexer.database.query import (
 )
 from indexer.database.rows import ROW_BITS, ValueKind, stored_integer
 from indexer.errors import QueryError
+from indexer.reading.keys import RowKeys
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
 from indexer.schema import Integers
@@ -95,6 +96,18 @@ class Columns:
         is_integer = self._text_is_integer(name)
         return not is_integer and any(run.objects for run in self._runs(name, None))
 
+    def lacks_row(self, name: str, numbers: Integers) -> NDArray[np.bool_]:
+        """Whether each sample has no row in the attached table that a column comes from."""
+        catalog, name = self._catalog, self._spelling(name)
+        tables = [t.matches for t in catalog.column_tables if t.matches and name in t.places]
+        if not tables:
+            return np.zeros(len(numbers), bool)
+        shards, rows = catalog.place(numbers)
+        ids = catalog.arrays.ids[shards] << ROW_BITS | rows
+        lacks = " AND ".join(f"value NOT IN (SELECT id FROM {table})" for table in tables)
+        query = f"SELECT value FROM json_each(?) WHERE {lacks}"
+        return np.isin(ids, [one for (one,) in catalog.database.rows(query, str(ids.tolist()))])
+
     def with_large_integers(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
         """Some stored values of a column, with the integers that are stored as text restored."""
         if ValueKind.LARGE_INTEGER not in (_named(name, self._catalog.value_kinds) or ()):
@@ -155,7 +168,7 @@ class Columns:
 
     def with_keys(self, keys: Sequence[str]) -> tuple[Subset, list[str]]:
         """The samples that have any of the keys, and the keys that no sample has."""
-        distinct = list(dict.fromkeys(keys))
+        distinct = list(dict.fromkeys(map(RowKeys(self._catalog).own, keys)))
         is_unknown = np.ones(len(distinct), bool)
 
         def found() -> Iterator[Integers]:

@@ -1,15 +1,19 @@
 """From what users name samples by, numbers and keys, to the samples, and back."""
 
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
 from indexer.batch import to_number
 from indexer.database.catalog import Catalog
+from indexer.database.rows import ShardRow
 from indexer.errors import SampleKeyError
-from indexer.names import to_text
+from indexer.names import folder_of, to_text
 from indexer.reading.shards import OpenShards, Shard
-from indexer.schema import KEY_FIELD, Field
+from indexer.schema import KEY_FIELD, Field, Integers
 
 _LISTED_IN_ERRORS = 5
 
@@ -21,6 +25,95 @@ class Location(NamedTuple):
     shard: str
     row: int
     key: str
+
+
+class RowKeys:
+    """SHARD/ROW has more or fewer folders before it, as the source is spelled, merged or grown."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._names = catalog, dict[str, str]()
+
+    def own(self, key: str) -> str:
+        """A key as this index spells it."""
+        name, _, row = key.rpartition("/")
+        if not name or not row.isdecimal() or not self._paths:
+            return key
+        if name not in self._names:
+            paths = self._paths.get(name.rpartition("/")[2], {})
+            found = [
+                own for own, ends in paths.items() if any(e.endswith(f"/{name}") for e in ends)
+            ]
+            if len(found) > 1 and name not in found:
+                cause = f"the key {key!r} is ambiguous: it may be in {found[0]} or {found[1]}"
+                raise key_error(self._catalog, key, f"{cause}. Put its folder before it")
+            self._names[name] = found[0] if len(found) == 1 else name
+        return f"{self._names[name]}/{row}"
+
+    @cached_property
+    def _paths(self) -> dict[str, dict[str, tuple[str, str]]]:
+        """By file name, and then by name in the index."""
+        catalog, paths = self._catalog, dict[str, dict[str, tuple[str, str]]]()
+        for row in catalog.shards():
+            if row.samples and not catalog.has_keys(row):
+                same = paths.setdefault(row.name.rpartition("/")[2], {})
+                same[row.name] = f"/{row.name}", catalog.location(row)
+        return paths
+
+
+def numbers_of(old: Catalog, new: Catalog, rewritten_rows: bool) -> Integers:
+    """The number that each sample of an earlier build has now, or -1.
+
+    A shard is followed through a rename by its content, and a sample through a repack by its key.
+    A row with no key is followed by its place if its shard is compressed, or, with
+    `rewritten_rows`, saved again.
+    """
+    now = np.full(len(old), -1)
+    gone, came = ({n: row for n, row in enumerate(c.shards()) if row.samples} for c in (old, new))
+
+    def pairs(same: Callable[[ShardRow], object]) -> Iterator[tuple[int, int]]:
+        known = {same(row): number for number, row in came.items()}
+        for number in [number for number, row in gone.items() if same(row) in known]:
+            if (other := known.pop(same(gone[number]), None)) is not None:
+                del gone[number], came[other]
+                yield number, other
+
+    def by_row(one: int, other: int) -> None:
+        rows = np.arange(min(old.shard(one).samples, new.shard(other).samples))
+        now[old.starts[one] + rows] = new.starts[other] + rows
+
+    def by_key(ones: Iterable[int], others: Iterable[int]) -> None:
+        (before, keys), (after, later) = _hashed_keys(old, ones), _hashed_keys(new, others)
+        _, here, there = np.intersect1d(keys, later, return_indices=True)
+        now[before[here]] = after[there]
+
+    for pair in pairs(lambda row: (row.location, row.size, row.fingerprint)):
+        by_row(*pair)
+    for pair in pairs(lambda row: (row.samples, row.size, row.fingerprint or row.location)):
+        by_row(*pair)
+    changed = [dict(gone), dict(came)]
+    in_place = list(pairs(lambda row: row.location))
+    converted = list(pairs(lambda row: (folder_of(row.location), _stem(row), row.samples)))
+    by_key(*changed)
+    for one, other in in_place + converted:  # keys may be repeated in other shards
+        if old.has_keys(old.shard(one)):
+            by_key([one], [other])
+        elif rewritten_rows or (one, other) in converted:
+            by_row(one, other)
+    return now
+
+
+def _stem(row: ShardRow) -> str:
+    return re.sub(r"(\.[a-z]\w*)+$", "", row.name.rpartition("/")[2])
+
+
+def _hashed_keys(catalog: Catalog, shards: Iterable[int]) -> tuple[Integers, Integers]:
+    """The numbers of the samples that have keys, and a hash of each."""
+    numbers, hashes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for shard in shards:
+        if catalog.has_keys(row := catalog.shard(shard)):
+            numbers.append(catalog.starts[shard] + np.arange(row.samples))
+            hashes.append(np.array(list(map(hash, catalog.keys(shard, range(row.samples))))))
+    return np.concatenate(numbers), np.concatenate(hashes)
 
 
 def location_of(shards: OpenShards, index: SupportsIndex) -> Location:
@@ -36,7 +129,10 @@ def location_of(shards: OpenShards, index: SupportsIndex) -> Location:
 
 def samples_with_key(shards: OpenShards, key: str, shard_name: str | None = None) -> list[Location]:
     """Every sample with this key, in order."""
-    places = sorted(shards.catalog.with_key(key) + _by_shard_and_row(shards, key))
+    places = shards.catalog.with_key(key)
+    is_own = places or shards.catalog.shard_named(key.rpartition("/")[0]) is not None
+    spelled = key if is_own else RowKeys(shards.catalog).own(key)  # which looks at every shard
+    places = sorted(places + _by_shard_and_row(shards, spelled))
     found = [
         Location(int(shards.catalog.starts[number]) + row, shard.row.name, row, key)
         for number, row in places

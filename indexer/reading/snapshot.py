@@ -126,6 +126,10 @@ class Snapshot:
     def find_all(self, key: str, shard: str | None = None) -> list[keys.Location]:
         return keys.samples_with_key(self._shards, key, shard)
 
+    def numbers_of(self, earlier: "Snapshot", *, rewritten_rows: bool) -> Integers:
+        """The number here of each sample of an earlier build, or -1."""
+        return keys.numbers_of(earlier._catalog, self._catalog, rewritten_rows)
+
     def error_place(self, number: int, field: Field | None = None) -> dict[str, Any]:
         """The keywords that tell a `TdfsError` which shard, sample and field it is about."""
         return keys.error_place(self._shards, number, field)

@@ -100,8 +100,10 @@ class IndexedShardDataset(DatasetView):
         if vars(new).get("classes") == before:  # as cached, and not a subclass's own
             del new.classes
         if after[: len(before)] != before:
-            message = "the classes have changed, and so have the labels' numbers"
-            warnings.warn(f"{self.index.path}: {message}", TdfsWarning, stacklevel=3)
+            raise QueryError(
+                f"{self.index.path}: the classes have changed, and refreshing would change the "
+                "labels' numbers. Give new classes names that sort last, or open a new dataset"
+            )
         return new
 
 

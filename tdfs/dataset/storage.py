@@ -1,5 +1,6 @@
 """A dataset as a TorchRL storage. Only `as_storage` imports this, since torchrl is an extra."""
 
+import sys
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDict
-from torchrl.data import Storage, TensorStorage
+from torchrl.data import ReplayBuffer, Storage, TensorStorage
 
 from indexer import Timeline
 from tdfs.batches.columns import MisfitError, Name, flat_key, paths_of, values_of
@@ -60,6 +61,12 @@ class DatasetStorage(TensorStorage):  # type: ignore[misc]
             if key in self._everything
         ]
         return TensorDict({key: self._everything[key] for key in keys}, self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A buffer asks for `[:]` as its sampler does, but its transform needs real samples."""
+        caller = sys._getframe(1).f_locals.get("self")
+        is_transformed = isinstance(caller, ReplayBuffer) and len(caller._transform or ())
+        return self._dataset[index] if is_transformed and type(index) is slice else self.get(index)
 
     def get(self, index: Any) -> Any:
         if isinstance(index, tuple) and len(index) == 1:

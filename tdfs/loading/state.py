@@ -79,7 +79,8 @@ def check_growth(saved: Run, view: View) -> None:
     raise CheckpointError(
         f"the loader's state is for a dataset of {saved.samples} samples, and {cause}. "
         "allow_growth needs the old shards unchanged, the same of their samples kept by each "
-        "filter and split, a join's right side unchanged, and all new samples after the old. If "
+        "filter and split, a join's right side unchanged, the old classes' labels unchanged, "
+        "and all new samples after the old. If "
         "new shards sort among the old ones, index with `--order arrival`, which puts them last."
     )
 

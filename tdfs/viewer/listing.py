@@ -151,4 +151,4 @@ def _is_marked(snapshot: Snapshot) -> bool:
     usual = (
         (key,) if isinstance(key, str) else key for key in (*Timeline.USUAL_IDS, Timeline.USUAL_END)
     )
-    return not names.isdisjoint(usual)
+    return any({key, (".".join(key),)} & names for key in usual)

@@ -31,7 +31,7 @@ from tdfs.batches.columns import (
 from tdfs.batches.samples import DICT, MADE, RETURNED, ROW, batch_of, is_full
 from tdfs.decoding.seeds import Seeds
 from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema, overlaps
-from tdfs.views.boundaries import find_episodes
+from tdfs.views.boundaries import Marks
 from tdfs.views.steps import StepField, Steps
 from tdfs.views.table import Array, Ranges, Table, chunks_of
 
@@ -82,8 +82,9 @@ class EpisodeView(_RangeView):
 
     def __init__(self, parent: View, by: Name | None, end: Name | None) -> None:
         steps, self._marks = Steps(parent, "episodes"), (by, end)
-        starts, lengths = find_episodes(steps.table, by, end)
-        super().__init__(parent, steps, Ranges("episodes", steps.table, starts, lengths))
+        marks = Marks(steps.table, by, end)
+        ranges = Ranges("episodes", steps.table, *marks.episodes(), marks=marks)
+        super().__init__(parent, steps, ranges)
 
     def take(self, request: Request) -> Batch:
         starts, lengths = (
@@ -141,7 +142,9 @@ class _SliceView(_RangeView):
 
     def __init__(self, episodes: View, reach: int) -> None:
         steps = _steps_under(episodes)
-        super().__init__(episodes, steps, Ranges("slices", steps.table, *runs_of(episodes), reach))
+        whole = episodes.table_for("slices").ranges
+        ranges = Ranges("slices", steps.table, *runs_of(episodes), reach, whole and whole.marks)
+        super().__init__(episodes, steps, ranges)
 
 
 class Slices(_SliceView):

@@ -26,18 +26,17 @@ _LEFT_BY_TEXT_FILES = "\ufeff \t\r\n"  # around the keys of a list that was read
 
 
 class Filter(View):
-    """The samples that a rule keeps. `table` is what the rule gives, if that is known already.
+    """The samples of a table. `again` makes the same filter of newer data.
 
-    A filter of a filter is one filter with both rules, which costs one look-up and one subset.
+    A filter of a filter is one filter, which costs one look-up and one subset.
     """
 
     table: Table
 
-    def __init__(self, parent: View, rule: Rule, table: Table | None = None) -> None:
-        table = rule(parent) if table is None else table
-        self._rules: tuple[Rule, ...] = (rule,)
+    def __init__(self, parent: View, again: Callable[[View], View], table: Table) -> None:
+        self._again: tuple[Callable[[View], View], ...] = (again,)
         if isinstance(parent, Filter):
-            self._rules, parent = (*parent._rules, rule), parent.parent
+            self._again, parent = (*parent._again, again), parent.parent
         super().__init__(parent)
         self._unfiltered, self.table = parent.table_for("filter"), table
 
@@ -48,7 +47,7 @@ class Filter(View):
         return self.parent.take(self._for_parent(request))
 
     def over(self, *parents: View) -> View:
-        return reduce(Filter, self._rules, *parents)
+        return reduce(lambda view, again: again(view), self._again, *parents)
 
     def take_one(self, number: int, seeds: Seeds | None) -> Any:
         return self.parent.take_one(self._in_parent(number), seeds)
@@ -69,19 +68,23 @@ class Filter(View):
         return number if parents is None else parents.position_of(number) or 0
 
 
+def filtered(view: View, rule: Rule) -> View:
+    return Filter(view, partial(filtered, rule=rule), rule(view))
+
+
 def where(view: View, condition: str, values: Sequence[Any] | Mapping[str, Any]) -> View:
     # sqlite3 would bind a NumPy number as its bytes, which equal nothing.
     if isinstance(values, Mapping):
         values = {name: _parameter(value) for name, value in values.items()}
     else:
         values = list(map(_parameter, values))
-    return Filter(view, partial(_matching, condition, values))
+    return filtered(view, partial(_matching, condition, values))
 
 
 def having(view: View, fields: Sequence[Choice]) -> View:
     if not fields:
         raise TypeError("having needs at least one field")
-    return Filter(view, partial(_having, list(map(alternatives, fields))))
+    return filtered(view, partial(_having, list(map(alternatives, fields))))
 
 
 def choose(view: View, method: str, which: Any) -> View:
@@ -100,7 +103,7 @@ def choose(view: View, method: str, which: Any) -> View:
             raise TypeError(f"{method} takes keys or numbers, but not both: {odd!r} is no key")
         # As one value, because a view may hold no Python object for each sample.
         packed = zlib.compress(json.dumps(list(listed)).encode(), 1)
-        return Filter(view, partial(_with_keys, method, packed))
+        return filtered(view, partial(_with_keys, method, packed))
     positions = to_numbers(listed, len(table))
     pieces = (table.numbers(positions[chunk]) for chunk in chunks_of(len(positions)))
     chosen = _chosen(table, method, Subset.of(table.total, pieces))
@@ -174,7 +177,7 @@ def _with_keys(method: str, packed: bytes, view: View) -> Table:
     return _chosen(table, method, subset)
 
 
-def _with_numbers(method: str, view: View) -> Table:
+def _with_numbers(method: str, view: View) -> View:
     raise cannot_refresh(view, method, "numbers or a mask")
 
 

@@ -18,7 +18,7 @@ from indexer.schema import KEY_FIELD, Field, FieldName, Integers, Kind
 from tdfs.batches.columns import Name, extended, placed, with_fields
 from tdfs.decoding.tensors import is_numeric, to_tensor
 from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema, cannot_refresh
-from tdfs.views.filter import Filter
+from tdfs.views.filter import filtered
 from tdfs.views.on_error import strictest
 from tdfs.views.table import Array, ArrayColumn, Table, TableColumn
 
@@ -33,7 +33,7 @@ def join(left: View, right: View, how: str, prefix: str) -> View:
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be text, not {prefix!r}")
     joined = Join(left, right, prefix, needs_partners=how == "inner")
-    return Filter(joined, _with_partners) if how == "inner" else joined
+    return filtered(joined, _with_partners) if how == "inner" else joined
 
 
 class Join(View):
@@ -51,6 +51,7 @@ class Join(View):
         own, other = left.table_for("join"), right.table_for("join")
         for table in (own, other):
             table.check_has_keys("join")
+        _check_positions(own, other)
         self.check_new_fields(map(self._prefixed, right.schema or ()), _USE_A_PREFIX)
 
         # For each sample of the whole left index, its partner's position on the right.
@@ -143,9 +144,40 @@ class Join(View):
             f"{own.index.path}: no sample has a partner in {other.index.path}. The keys "
             f"are like {first_key(own)!r} on the left, and on the right {others}"
         )
-        if self._needs_partners:
+        # Keys by position differ whenever the sources are spelled otherwise.
+        if by_position := [*_by_position(own), *_by_position(other)]:
+            message += ". To join rows by a field, index them with key_field="
+        if self._needs_partners or (by_position and len(other)):
             raise QueryError(message)
         warnings.warn(message, TdfsWarning, stacklevel=5)
+
+
+def _by_position(table: Table) -> dict[str, int]:
+    """The number of each shard in use whose keys are SHARD/ROW, by its name."""
+    snapshot, used = table.snapshot, np.flatnonzero(np.diff(table.shard_starts())).tolist()
+    return {row.name: n for n in used if not snapshot.has_keys(row := snapshot.shard(n))}
+
+
+def _check_positions(own: Table, other: Table) -> None:
+    left, right, theirs = own.snapshot, other.snapshot, _by_position(other)
+    for name, number in _by_position(own).items():
+        if name not in theirs:
+            continue
+        one, two = left.shard(number), right.shard(theirs[name])
+        if left.location(one) == right.location(two) and one.stamp == two.stamp:
+            continue
+        fields = left.fields_of(number) | right.fields_of(theirs[name])
+        if any(field.name == (KEY_FIELD,) for field in fields):
+            cause, field = f"rows have a field {KEY_FIELD}", repr(KEY_FIELD)
+        elif one.samples != two.samples:
+            cause, field = f"they have {one.samples:,} and {two.samples:,} rows", ""
+        else:
+            continue
+        raise QueryError(
+            f"it cannot be joined with {right.location(two)} by position, since {cause}",
+            shard=left.location(one),
+            remedy=f"Index both with key_field={field}, to join by that field.",
+        )
 
 
 def _with_partners(view: Any) -> Table:
@@ -175,6 +207,12 @@ class _PartnerColumn(TableColumn):
             missing = np.array([np.nan] if values.dtype.kind in "biuf" else [None])
             values = np.concatenate([values, missing])
         return values.take(partners)
+
+    def lacks_row(self, numbers: Integers) -> Array:
+        partners = self.partners[numbers].astype(np.int64)
+        lacks = partners == _NO_PARTNER
+        lacks[~lacks] = self.column.lacks_row(self.right.numbers(partners[~lacks]))
+        return np.asarray(lacks)
 
     def holds_text(self) -> bool:
         return self.column.holds_text()

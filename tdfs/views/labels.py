@@ -30,6 +30,10 @@ class Labels(TableColumn):
         """For samples that have been read, with their keys."""
         return self.at(numbers)
 
+    def is_as_before(self, table: Table, count: int) -> bool:
+        used = np.unique(self.array(Table(table.index))[:count])
+        return bool((used == np.arange(len(used))).all())  # no later class sorts among them
+
 
 def labels_by(snapshot: Snapshot, name: str) -> Labels:
     if any(field.name == (LABEL_FIELD,) for field in snapshot.schema.fields):

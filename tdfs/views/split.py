@@ -1,25 +1,46 @@
 """`split`: parts that follow from a hash. A change to it would leak test data into training."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from indexer import Subset, scramble
-from indexer.errors import QueryError, TdfsWarning
-from indexer.names import to_bytes
+from indexer.errors import QueryError
+from indexer.schema import Integers
 from tdfs.arguments import integer, proportion
-from tdfs.batches.columns import spelled
 from tdfs.views.base import View
-from tdfs.views.boundaries import usual_keys
+from tdfs.views.boundaries import Marks
 from tdfs.views.filter import Filter
-from tdfs.views.table import Ranges, Table
+from tdfs.views.steps import Steps
+from tdfs.views.table import Array, Ranges, Table
+
+
+class _Part(NamedTuple):
+    """`chosen` has stored samples, or else the runs of a table of episodes or slices."""
+
+    whole: Table
+    chosen: Subset
+
+    @property
+    def table(self) -> Table:
+        deeper, ranges = replace(self.whole, splits=self.whole.splits + 1), _episodes(self.whole)
+        if ranges is None:
+            return deeper.starting_in(self.chosen)
+        kept = (numbers[self.chosen.holds(ranges.runs(numbers))] for numbers in deeper.chunks())
+        return deeper.within(Subset.of(deeper.total, kept))
+
+    def places(self) -> tuple[Integers, Integers, Array]:
+        """The stored sample and the step in it of all that was dealt, and whether each is chosen."""
+        if ranges := _episodes(self.whole):
+            samples, steps = self.whole.snapshot.timeline.place(ranges.starts)
+            return samples, steps, self.chosen.holds(np.arange(len(samples)))
+        samples = self.whole.stored.numbers()
+        return samples, np.zeros_like(samples), self.chosen.holds(samples)
 
 
 def split(view: View, fractions: Mapping[str, Any], seed: int, by: str | None) -> dict[str, View]:
@@ -28,61 +49,99 @@ def split(view: View, fractions: Mapping[str, Any], seed: int, by: str | None) -
     fractions = {name: proportion(name, value) for name, value in fractions.items()}
     if not math.isclose(sum(fractions.values()), 1, abs_tol=1e-6):
         raise ValueError(f"the fractions of a split must add up to 1, not {fractions}")
-    rule = partial(_part, fractions, integer("seed", seed), by)
-    tables = _parts(view.table_for("split"), *rule.args)
-    return {name: Filter(view, partial(rule, name), table) for name, table in tables.items()}
+    options = fractions, integer("seed", seed), by
+    return {name: _view(view, options, name, part) for name, part in _parts(view, *options).items()}
 
 
-def _part(fractions: dict[str, float], seed: int, by: str | None, name: str, view: View) -> Table:
-    return _parts(view.table_for("split"), fractions, seed, by)[name]
+def _view(view: View, options: Any, name: str, part: _Part) -> View:
+    return Filter(view, partial(_refreshed, options, name, part), part.table)
 
 
-def _parts(
-    table: Table, fractions: dict[str, float], seed: int, by: str | None
-) -> dict[str, Table]:
-    names = sorted(fractions)  # so that the order of the arguments does not matter
-    shares = [fractions[name] for name in names]
-    deeper, stored = replace(table, splits=table.splits + 1), table.stored
-    if by is None and table.ranges and table.ranges.kind != "steps":
-        parts = list(map(deeper.within, _deal_episodes(table, table.ranges, shares, seed)))
-    else:
-        if by is None:
-            _warn_of_leak(table)
-        elif table.has_column(by) and not stored.has_column(by):
-            raise QueryError(f"split(by={by!r}) needs a column of the rows, not an added array")
-        values = None if by is None else stored.column(by).chunks(stored)
-        subsets = table.snapshot.partition(shares, seed, table.splits, by=values)
-        parts = list(map(deeper.starting_in, subsets))
-    return {name: parts[names.index(name)] for name in fractions}
-
-
-def _warn_of_leak(table: Table) -> None:
-    if keys := usual_keys(table):
-        warnings.warn(
-            f"{table.index.path}: the data has episodes, by its key {spelled(keys[0])!r}, and "
-            "this split puts steps of one episode in several parts. Use episodes().split(...), or "
-            "by= with a column such as 'shard'",
-            TdfsWarning,
-            stacklevel=5,
+def _refreshed(options: Any, name: str, before: _Part, view: View) -> View:
+    part = _parts(view, *options)[name]
+    old, new = before.whole.snapshot, part.whole.snapshot
+    (samples, steps, was_in), (new_samples, new_steps, is_in) = before.places(), part.places()
+    # A shard that is saved again may have other episodes in the same rows.
+    now = new.numbers_of(old, rewritten_rows=_episodes(part.whole) is None)[samples]
+    width = max(steps.max(initial=0), new_steps.max(initial=0)) + 1
+    _, then, later = np.intersect1d(
+        now * width + steps, new_samples * width + new_steps, return_indices=True
+    )
+    if len(moved := then[was_in[then] != is_in[later]]):
+        raise QueryError(
+            f"refreshing would move it and {len(moved) - 1:,} more into or out of the part "
+            f"{name!r}, since a shard's name, or a value that the split goes by, has changed",
+            **new.error_place(int(now[moved[0]])),
+            remedy="Undo that change, or make a new split and train from the start.",
         )
+    return _view(view, options, name, part)
+
+
+def _episodes(table: Table) -> Ranges | None:
+    return table.ranges if table.ranges and table.ranges.kind != "steps" else None
+
+
+def _parts(view: View, fractions: dict[str, float], seed: int, by: str | None) -> dict[str, _Part]:
+    table, names = view.table_for("split"), sorted(fractions)  # in whatever order they are given
+    shares, ranges = [fractions[name] for name in names], _episodes(table)
+    if by is None or (table.has_column(by) and table.column(by).is_built_in):
+        _check_no_copies(table)
+    if by is None and ranges is None:
+        if Marks(table) and (table.ranges or Marks(Steps(view).table).span_samples()):
+            raise QueryError(
+                f"{table.index.path}: the data has episodes, and this split would put steps of one "
+                "in several parts. Use episodes().split(...), or by= with a column such as 'shard'"
+            )
+    if by is None and ranges:
+        subsets = _deal_episodes(table, ranges, shares, seed)
+    else:
+        values = None if by is None else _values(table, by)
+        subsets = table.snapshot.partition(shares, seed, table.splits, by=values)
+        if ranges:  # all the pieces of an episode go by the first
+            _, firsts, owners = np.unique(
+                ranges.marks.names(ranges.starts)[0], return_index=True, return_inverse=True
+            )
+            samples = table.snapshot.timeline.place(ranges.starts[firsts][owners])[0]
+            subsets = [Subset.of_mask(subset.holds(samples)) for subset in subsets]
+    return {name: _Part(table, subsets[names.index(name)]) for name in fractions}
+
+
+def _check_no_copies(table: Table) -> None:
+    snapshot, names = table.snapshot, dict[tuple[int, int, bytes], str]()
+    for row, used in zip(snapshot.shards(), np.diff(table.stored.shard_starts()), strict=True):
+        content = row.samples, row.size, row.fingerprint
+        if used and row.fingerprint and names.setdefault(content, row.name) != row.name:
+            raise QueryError(
+                f"it is a copy of {names[content]}, so a split could put a sample in two parts",
+                shard=snapshot.location(row),
+                remedy="Remove one of them, or leave it out with --exclude or where().",
+            )
+
+
+def _values(table: Table, by: str) -> Any:
+    stored = table.stored
+    if table.has_column(by) and not stored.has_column(by):
+        raise QueryError(f"split(by={by!r}) needs a column of the rows, not an added array")
+    column = stored.column(by)
+    for numbers in stored.chunks():
+        for number in numbers[column.lacks_row(numbers)][:1].tolist():
+            raise QueryError(
+                f"the table with the column {by!r} has no row for it, so its part is not known yet",
+                **table.snapshot.error_place(number),
+                remedy=f"Add its row, or put where('{by} IS NOT NULL') before the split.",
+            )
+    return column.chunks(stored)
 
 
 def _deal_episodes(table: Table, ranges: Ranges, shares: list[float], seed: int) -> list[Subset]:
+    firsts, names = ranges.marks.names(ranges.starts)
+    if len(np.unique(firsts)) > 2 and len(np.unique(names)) == 1:
+        raise QueryError(
+            f"{table.index.path}: all the episodes have one id, so they would be in one part. "
+            "Find them with end=, or with by='shard' if each shard is an episode"
+        )
+    salt = np.uint64(xxhash.xxh64_intdigest(f"{seed}/{table.splits}".encode()))
+    fractions = (scramble(names.astype(np.uint64) ^ salt) >> np.uint64(11)) / 2**53
     edges = np.cumsum(shares)
-    fractions = (_episode_hashes(table, ranges, seed) >> np.uint64(11)) / 2**53
     parts = (edges / edges[-1]).searchsorted(fractions, "right")
-    dealt = ((numbers, parts[ranges.runs(numbers)]) for numbers in table.chunks())
-    return Subset.several(table.total, len(shares), dealt)
-
-
-def _episode_hashes(table: Table, ranges: Ranges, seed: int) -> NDArray[np.uint64]:
-    """No other shard than an episode's first has a say in it."""
-    # Files in many folders may all be `episode.tdz`, so their content has a say too.
-    names = (
-        to_bytes(f"{seed}/{table.splits}/{row.name.rpartition('/')[2]}") + row.fingerprint
-        for row in table.snapshot.shards()
-    )
-    salts = np.array(list(map(xxhash.xxh64_intdigest, names)), np.uint64)
-    bounds = table.snapshot.timeline.shard_starts
-    shards = bounds.searchsorted(ranges.starts, "right") - 1
-    return scramble(scramble((ranges.starts - bounds[shards]).astype(np.uint64)) ^ salts[shards])
+    return [Subset.of_mask(parts == part) for part in range(len(shares))]

@@ -175,6 +175,10 @@ class StepField:
             array = array[..., 0]
         return array
 
+    def is_scalar(self, steps: Integers) -> bool:
+        array = self.numbers(steps)
+        return array.ndim == 1 and array.dtype != object
+
     def scalars(self, steps: Integers) -> Array:
         array = self.numbers(steps)
         if array.ndim > 1 or array.dtype == object:

@@ -172,9 +172,15 @@ class Table:
     def earlier_identities(self, length: int) -> Iterator[str]:
         """What `identity` may have been at this length. Some shards add nothing to a view."""
         if self.ranges is not None:
-            return iter([self._identity_of_ranges(self.ranges, length)])
+            counts = np.flatnonzero(self.shard_starts() == length).tolist()
+            is_same = not counts or any(map(self._is_as_before, counts))
+            return iter([self._identity_of_ranges(self.ranges, length)] if is_same else [])
         counts = np.flatnonzero(self.shard_starts() == length).tolist()
-        return (self._identity_of_shards(count, length) for count in counts)
+        return (self._identity_of_shards(n, length) for n in counts if self._is_as_before(n))
+
+    def _is_as_before(self, shard_count: int) -> bool:
+        stored, count = self.stored, int(self.snapshot.starts[shard_count])
+        return all(column.is_as_before(stored, count) for column in stored.added.values())
 
     def _identity_of_shards(self, count: int, length: int) -> str:
         parts, total = self._contents(count), int(self.snapshot.starts[count])
@@ -209,6 +215,7 @@ class Ranges:
         lengths: How many steps each run has.
         reach: A sample begins at every step that has this many left in its run. With None, each
             run is one sample.
+        marks: The `Marks` by which the episodes were found.
     """
 
     kind: Literal["steps", "episodes", "slices"]
@@ -216,6 +223,7 @@ class Ranges:
     starts: Integers
     lengths: Integers
     reach: int | None = None
+    marks: Any = None
 
     def __len__(self) -> int:
         return len(self.starts) if self.reach is None else int(self._before[-1])
@@ -269,6 +277,14 @@ class TableColumn:
     def holds_text(self) -> bool:
         return False
 
+    def lacks_row(self, numbers: Integers) -> Array:
+        """Whether each is absent from the attached or joined table that the column comes from."""
+        return np.zeros(len(numbers), bool)
+
+    def is_as_before(self, table: Table, count: int) -> bool:
+        """Whether the index's first samples had these values when they were all that it had."""
+        return True
+
     def reader(self, table: Table) -> Callable[[Integers], Array]:
         """Like `at`, for every batch. Numbers are kept in an array, and text stays in the index."""
         return self.at if self.holds_text() else ArrayColumn(self.array(table), table.subset).at
@@ -306,6 +322,9 @@ class _StoredColumn(TableColumn):
 
     def holds_text(self) -> bool:
         return self._snapshot.columns.holds_text(self._name)
+
+    def lacks_row(self, numbers: Integers) -> Array:
+        return self._snapshot.columns.lacks_row(self._name, numbers)
 
 
 class _FirstStepColumn(TableColumn):
