@@ -161,7 +161,7 @@ class Marks:
         return np.concatenate([_NONE, *snapshot.each(restart, steps.tolist() if counters else [])])
 
     def _found(self, table: Table, *, is_strict: bool = False) -> _Found:
-        """Each shard is marked by the first of the ids that it has, and by the end if it has that."""
+        """A shard is marked by the first of the ids that it has, and by the end if it has one."""
         snapshot, bounds = table.snapshot, table.snapshot.timeline.shard_starts
 
         def of_shard(shard: int) -> _Found:

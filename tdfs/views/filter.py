@@ -103,7 +103,7 @@ def choose(view: View, method: str, which: Any) -> View:
             raise TypeError(f"{method} takes keys or numbers, but not both: {odd!r} is no key")
         # As one value, because a view may hold no Python object for each sample.
         packed = zlib.compress(json.dumps(list(listed)).encode(), 1)
-        return filtered(view, partial(_with_keys, method, packed))
+        return _with_keys(method, packed, None, view)
     positions = to_numbers(listed, len(table))
     pieces = (table.numbers(positions[chunk]) for chunk in chunks_of(len(positions)))
     chosen = _chosen(table, method, Subset.of(table.total, pieces))
@@ -157,10 +157,14 @@ def _having(choices: Sequence[Sequence[Name]], view: View) -> Table:
     return reduce(Table.starting_in, map(view.having, choices), view.table_for("having"))
 
 
-def _with_keys(method: str, packed: bytes, view: View) -> Table:
+def _with_keys(method: str, packed: bytes, before: tuple[Table, Subset] | None, view: View) -> View:
+    """`before` has the samples that the keys named before a refresh."""
     table, keys = view.table_for(method), json.loads(zlib.decompress(packed))
     if not keys:
-        return _chosen(table, method, Subset.of(table.total, ()))
+        nothing = Subset.of(table.total, ())
+        return Filter(
+            view, partial(_with_keys, method, packed, None), _chosen(table, method, nothing)
+        )
     table.check_has_keys(f"{method} by key")
     columns = table.snapshot.columns
     subset, unknown = columns.with_keys(keys)
@@ -168,13 +172,21 @@ def _with_keys(method: str, packed: bytes, view: View) -> Table:
     if tidied != unknown:
         more, unknown = columns.with_keys(tidied)
         subset |= more
+    if before and unknown:
+        now = table.snapshot.numbers_of(before[0].snapshot, rewritten_rows=True)
+        now = now[before[1][np.arange(len(before[1]))]]
+        for number in now[(now >= 0) & ~subset.holds(now.clip(0))][:1].tolist():
+            cause = f"{method} was given its old key, which changed with its shard's name"
+            remedy = "Undo that change, or give the new keys."
+            raise QueryError(cause, **table.snapshot.error_place(number), remedy=remedy)
     if unknown and (method == "select" or not len(subset)):  # a list to block is often wider
         cause = f"no sample has {counted(len(unknown), 'key')} given to {method}"
         error = _key_error(table, unknown[0], f"{cause}, such as {unknown[0]!r}")
         if method == "select" and not len(subset):
             raise error
-        warnings.warn(str(error), TdfsWarning, stacklevel=5)
-    return _chosen(table, method, subset)
+        warnings.warn(str(error), TdfsWarning, stacklevel=4)
+    again = partial(_with_keys, method, packed, (table, subset))
+    return Filter(view, again, _chosen(table, method, subset))
 
 
 def _with_numbers(method: str, view: View) -> View:

@@ -35,7 +35,7 @@ class _Part(NamedTuple):
         return deeper.within(Subset.of(deeper.total, kept))
 
     def places(self) -> tuple[Integers, Integers, Array]:
-        """The stored sample and the step in it of all that was dealt, and whether each is chosen."""
+        """Where each sample or run begins, as a stored sample and a step, and if it is chosen."""
         if ranges := _episodes(self.whole):
             samples, steps = self.whole.snapshot.timeline.place(ranges.starts)
             return samples, steps, self.chosen.holds(np.arange(len(samples)))
@@ -86,12 +86,12 @@ def _parts(view: View, fractions: dict[str, float], seed: int, by: str | None) -
     shares, ranges = [fractions[name] for name in names], _episodes(table)
     if by is None or (table.has_column(by) and table.column(by).is_built_in):
         _check_no_copies(table)
-    if by is None and ranges is None:
-        if Marks(table) and (table.ranges or Marks(Steps(view).table).span_samples()):
-            raise QueryError(
-                f"{table.index.path}: the data has episodes, and this split would put steps of one "
-                "in several parts. Use episodes().split(...), or by= with a column such as 'shard'"
-            )
+    has_steps = by is None and ranges is None and Marks(table)
+    if has_steps and (table.ranges or Marks(Steps(view).table).span_samples()):
+        raise QueryError(
+            f"{table.index.path}: the data has episodes, and this split would put steps of one "
+            "in several parts. Use episodes().split(...), or by= with a column such as 'shard'"
+        )
     if by is None and ranges:
         subsets = _deal_episodes(table, ranges, shares, seed)
     else:

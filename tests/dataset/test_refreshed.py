@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Subset
 
 from indexer import Build, latest_build
-from tdfs import IndexedShardDataset, QueryError, TdfsWarning, build_index, mix
+from tdfs import IndexedShardDataset, QueryError, build_index, mix
 from tests.support.compare import plain
 from tests.support.shards import numbered_tar, write_samples
 from tests.support.tools import torchrun
@@ -118,13 +118,13 @@ def test_a_machine_with_an_index_of_its_own_takes_the_order_of_rank_zero(folder,
     assert IndexedShardDataset(build.matching(second))[:]["cls"].tolist() == [0, 1, 2]
 
 
-def test_a_new_class_that_moves_the_labels_warns(folder):
+def test_a_new_class_that_moves_the_labels_is_refused(folder):
     write_samples(folder / "a.tar", [{"__key__": "dog/1", "txt": b"x"}])
     dataset = IndexedShardDataset(folder, labels="folder")
     assert dataset.classes == ["dog"]
     write_samples(folder / "b.tar", [{"__key__": "cat/1", "txt": b"x"}])
-    with pytest.warns(TdfsWarning, match="classes have changed"):
-        assert dataset.refreshed().classes == ["cat", "dog"]
+    with pytest.raises(QueryError, match="classes have changed"):
+        dataset.refreshed()
 
 
 @pytest.mark.slow

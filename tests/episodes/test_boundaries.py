@@ -8,7 +8,7 @@ import pytest
 import torch
 from tensordict import NonTensorStack, TensorDict
 
-from tdfs import IndexedShardDataset, QueryError, ShardWriter, TdfsWarning, build_index
+from tdfs import IndexedShardDataset, QueryError, ShardWriter, build_index
 from tests.episodes.rollouts import rollout, save
 
 
@@ -123,8 +123,8 @@ def test_a_shard_without_the_key_is_named_unless_the_view_leaves_it_out(folder):
     assert dataset.having("t").episodes().lengths.tolist() == [2, 2]
 
 
-def test_a_split_of_steps_warns(dataset):
-    with pytest.warns(TdfsWarning, match=r"episodes\(\).split"):
+def test_a_split_of_steps_is_refused(dataset):
+    with pytest.raises(QueryError, match=r"episodes\(\).split"):
         dataset.steps().split(train=0.5, val=0.5)
     with warnings.catch_warnings(action="error"):
         dataset.split(train=0.5, val=0.5, by="shard")
