@@ -78,17 +78,16 @@ class Marks:
         for mark in (*self._ids, *self._ends):
             if isinstance(mark, StepField) and mark.is_in(shard) and not mark.is_scalar(first):
                 return False  # so a sample is more than a step
-        found = self._found(table)
-        for steps in table.chunks():
-            ids, samples = found.ids_at(steps), timeline.place(steps)[0]
-            has_id = ids != _NO_ID
-            pairs = np.unique(np.stack([ids[has_id], samples[has_id]]), axis=1)
-            if len(np.unique(pairs[0])) < pairs.shape[1]:
-                return True
-            goes_on = not timeline.has_wide_rows and not np.isin(steps, found.ended).all()
-            if self._ends and goes_on and not has_id.all():
-                return True
-        return False
+        (firsts, ids, ended), bounds = self._found(table), timeline.shard_starts
+        stops = np.minimum(
+            np.append(firsts[1:], bounds[-1]), bounds[bounds.searchsorted(firsts, "right")]
+        )
+        has_id = ids != _NO_ID
+        samples = timeline.place(np.append(firsts[has_id], stops[has_id] - 1))[0]
+        pairs = np.unique(np.stack([np.tile(ids[has_id], 2), samples]), axis=1)
+        goes_on = (ended.searchsorted(stops) - ended.searchsorted(firsts) < stops - firsts)[~has_id]
+        is_flat = bool(self._ends) and not timeline.has_wide_rows
+        return len(np.unique(pairs[0])) < pairs.shape[1] or (is_flat and bool(goes_on.any()))
 
     def names(self, steps: Integers) -> tuple[Integers, Integers]:
         """For the episode of each step, its first step and a hash that tells it from others.
@@ -145,20 +144,18 @@ class Marks:
         table, snapshot = self._table, self._table.snapshot
         counters = [StepField(table, name) for name in _COUNTERS if table.is_stored(name)]
 
-        def restart(step: int) -> Integers:
-            shard = int(snapshot.timeline.shard_starts.searchsorted(step, "right")) - 1
-            own = [counter for counter in counters if counter.is_in(shard)]
-            return step + snapshot.found_once(
-                shard,
-                "restart",
-                lambda: (
-                    _NONE
-                    if not own or own[0].numbers(np.array([step])).any()
-                    else np.zeros(1, np.int64)
-                ),
-            )
+        def restarts(step: Integers) -> bool:
+            shard = int(snapshot.timeline.shard_starts.searchsorted(step[0], "right")) - 1
+            counts = (c.numbers(step).ravel() for c in counters if c.is_in(shard))
+            return not snapshot.found_once(
+                shard, "first count", lambda: next(counts, np.ones(1))
+            ).any()
 
-        return np.concatenate([_NONE, *snapshot.each(restart, steps.tolist() if counters else [])])
+        return (
+            steps[np.array(snapshot.each(restarts, list(steps[:, None])), bool)]
+            if counters
+            else _NONE
+        )
 
     def _found(self, table: Table, *, is_strict: bool = False) -> _Found:
         """A shard is marked by the first of the ids that it has, and by the end if it has one."""

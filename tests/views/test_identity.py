@@ -121,7 +121,7 @@ def test_a_copy_of_a_shard_is_not_split(folder):
 def test_a_split_by_a_table_needs_each_samples_row(folder, tmp_path):
     numbered_tar(folder / "0.tar", range(4))
     table = pa.table({"key": ["000000", "000001", "000002"], "who": ["a", "b", None]})
-    with pytest.warns(UserWarning, match="no row"):
+    with pytest.warns(UserWarning, match="no partner"):
         dataset = IndexedShardDataset(build_index(folder).attach(table))
     joined = dataset.join(dataset.where("row < 2"), how="left", prefix="r_")
     for view, by, key in (dataset, "who", "000003"), (joined, "r_who", "000002"):

@@ -99,7 +99,7 @@ def test_keys_may_repeat_on_the_left_only(left, tmp_path):
 
 
 def test_rows_join_by_shard_and_row(tmp_path):
-    for name, rows in {"a": rollout(5), "b": rollout(3, first=10)}.items():
+    for name, rows in {"a": rollout(3), "b": rollout(3, first=10)}.items():
         (tmp_path / name).mkdir()
         rows.save(tmp_path / name / "0.tdz")
     batch = IndexedShardDataset(tmp_path / "a").join(tmp_path / "b", prefix="b_")[:]

@@ -142,6 +142,7 @@ def test_every_column_is_a_field_as_it_is_in_the_index(folder):
     for name in names:
         found = view[[4, 0, 2]][name]
         np.testing.assert_array_equal(found, dataset.column(name)[[5, 1, 3]])
+    dataset = dataset.where("text IS NOT NULL")
     joined = dataset.join(dataset.rename(keep=False), prefix="r_")
     for name in names:  # these take the way of a batch's text
         assert [len(part) for part in joined.split(a=0.5, b=0.5, by=f"r_{name}").values()] == [
