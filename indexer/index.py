@@ -50,25 +50,28 @@ class Index:
     `source` is an index file, which is opened, or shards, whose index is first brought up to
     date. `root` is the folder or URL that the shards are in now, if they have moved without the
     index. `storage_options` go to fsspec, for shards or an index behind URLs. `progress` is
-    called as in `build_index`.
+    called as in `build_index`. `config` is one configuration of a Hub repository.
     """
 
     def __init__(
         self,
         source: "Source | Index",
         *,
+        config: str | None = None,
         root: str | os.PathLike[str] | None = None,
         storage_options: StorageOptions | None = None,
         progress: Progress | None = None,
     ) -> None:
         if isinstance(source, Index):
+            if config not in (None, source._snapshot.options.config):
+                raise SourceError(f"{source.path}: not an index of the configuration {config!r}")
             self._snapshot: Snapshot = _reopened(source._snapshot, root, storage_options)
             self._source: MadeFrom | None = source._source
         else:
             access = Access().with_options(storage_options)
             indexer = Indexer(source, root=root, access=access, progress=progress)
-            self._snapshot = _with_warnings(indexer.open())
-            self._source = _made_from(indexer, self.path)
+            self._snapshot = _with_warnings(indexer.open(config))
+            self._source = _made_from(indexer, self._snapshot)
 
     @property
     def path(self) -> Path:
@@ -188,6 +191,7 @@ def build_index(
     order: Literal["name", "arrival"] | None = None,
     format: str | None = None,
     format_options: Mapping[str, Any] | None = None,
+    config: str | None = None,
     columns: ColumnSpecs | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
@@ -201,6 +205,7 @@ def build_index(
     `recursive` makes a shard of each tar or zip inside an archive.
     `exclude` has globs of files to leave out, and `order="arrival"` puts new shards last.
     `format` takes only the files of one format as shards, and `format_options` go to the format.
+    `config` is one configuration of a Hub repository, which has an index of its own.
     `progress` is called with the number of shards done and the number in all.
     `executor` scans the shards in place of local processes; `jobs` then says how many it can take.
     """
@@ -215,6 +220,7 @@ def build_index(
         order=order,
         format=format,
         format_options=format_options,
+        config=config,
         columns=columns,
     )
     access = Access().with_options(storage_options)
@@ -222,7 +228,7 @@ def build_index(
         source, output=output, access=access, jobs=jobs, executor=executor, progress=progress
     )
     snapshot = _with_warnings(indexer.update(options))
-    return _index_of(snapshot, _made_from(indexer, snapshot.path))
+    return _index_of(snapshot, _made_from(indexer, snapshot))
 
 
 def open_snapshot(source: Source | Index | Snapshot) -> Snapshot:
@@ -292,14 +298,14 @@ def _index_of(snapshot: Snapshot, source: MadeFrom | None) -> Index:
     return index
 
 
-def _made_from(indexer: Indexer, path: Path) -> MadeFrom | None:
+def _made_from(indexer: Indexer, snapshot: Snapshot) -> MadeFrom | None:
     """None for the folder that the index is in, which keeps a pickle small."""
-    whole = list(map(from_any_folder, indexer.items))
+    whole, path = list(map(from_any_folder, indexer.items)), snapshot.path
     if len(whole) == 1 and Path(whole[0]) == path.parent and path.name in FOLDER_INDEXES:
         return None
     # The place of a glob's index follows from its spelling, which may now be another.
     has_globs = any(map(is_pattern, filter(is_local, indexer.items)))
-    return MadeFrom(whole, indexer.output is not None or has_globs)
+    return MadeFrom(whole, indexer.output is not None or has_globs or bool(snapshot.options.config))
 
 
 def _with_warnings(report: Report) -> Snapshot:

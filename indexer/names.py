@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Collection
 from typing import Literal, TypeAlias
 
 Split: TypeAlias = Literal["first", "last"]
@@ -69,3 +70,21 @@ def escape_key(key: str) -> str:
     if key in ("", ".", ".."):
         return key.replace(".", "%2E") or "%"
     return re.sub(r'[\x00-\x20\x7f%/\\<>:"|?*]', lambda match: f"%{ord(match[0]):02X}", key)
+
+
+_SPLIT_WORD = re.compile(
+    r"(?:^|[-._ /0-9]|\bsplit=)(train|training|val|valid|validation|dev|eval|test)(?![^-._ /0-9])",
+    re.IGNORECASE,
+)
+
+
+def split_in(path: str) -> str | None:
+    """The outermost word of a path that names a split, as the Hugging Face Hub finds it."""
+    word = _SPLIT_WORD.search(path)
+    return word[1] if word else None
+
+
+def mixes_training(splits: Collection[str]) -> bool:
+    """Whether there is a training split, such as `train` or `train_sft`, and another one."""
+    words = ((split_in(split) or "").lower() for split in splits)
+    return len(splits) > 1 and any(word.startswith("train") for word in words)

@@ -22,6 +22,7 @@ class BuildOptions:
         recursive: Whether an archive in an archive is a shard, and so in no sample.
         format: The only one whose files are shards.
         format_options: For the formats themselves. The values are JSON's.
+        config: The configuration of a Hub repository, if not its default.
         given: The names of those that the user gave just now.
     """
 
@@ -36,6 +37,7 @@ class BuildOptions:
     order: Literal["name", "arrival"] = "name"
     format: str = ""
     format_options: dict[str, Any] = field(default_factory=dict)
+    config: str = ""
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:

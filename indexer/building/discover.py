@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
 from indexer.building import passed_over
 from indexer.building.index_files import FOLDER_INDEXES, is_index_file, open_index
+from indexer.building.manifests import DEFAULT_CONFIG, Manifest, manifest_of, table_with_log
 from indexer.building.passed_over import Reason
 from indexer.building.sources import (
     HUB_FOLDERS,
@@ -23,10 +24,11 @@ from indexer.errors import SourceError
 from indexer.formats.base import Format, NotAManifestError
 from indexer.formats.detect import format_by_name, format_of_folder, labels
 from indexer.formats.registry import known_formats
-from indexer.names import folder_of, natural_key
+from indexer.names import folder_of, natural_key, split_in
 from indexer.options import AS_BEFORE, BuildOptions
 from indexer.storage.cache import cache_folder
 from indexer.storage.listing import (
+    DiskPath,
     SourcePath,
     absolute,
     is_pattern,
@@ -44,6 +46,7 @@ class FoundShard(NamedTuple):
     location: str
     is_indexed: bool = False  # named by an index, whose word for it is taken
     endings: tuple[str, ...] = ()  # of a split archive: what each part adds to its location
+    split: str | None = None
 
     @property
     def files(self) -> list[str]:
@@ -58,6 +61,7 @@ class Found:
     indexes: list[Catalog]
     notes: list[str] = field(default_factory=list)  # on what was passed over
     is_in_order: bool = False  # already, whatever order the index keeps
+    outranked: list[FoundShard] = field(default_factory=list)  # by shards of other formats
 
 
 class _Candidate(NamedTuple):
@@ -66,8 +70,10 @@ class _Candidate(NamedTuple):
     top: SourcePath | None = None  # the folder that its name starts from, if not its own
     is_chosen: bool = False  # named alone or in a list that no shell made, so never a leftover
     endings: tuple[str, ...] = ()
-    searched: str = ""  # the folder that a glob found it under
+    searched: SourcePath | None = None  # the folder that a glob or a walk found it under
     claimed_by: Format | None = None
+    is_declared: bool = False  # by the manifest of a folder above it
+    split: str | None = None  # if that gives one
 
 
 def sole_index(items: list[str], access: Access) -> Catalog | None:
@@ -95,7 +101,12 @@ def find_shards(items: list[str], access: Access, options: BuildOptions = AS_BEF
         # `shards/*` also matches the folder's own index.
         elif os.path.basename(one) not in FOLDER_INDEXES or folder_of(one) not in folders:
             naming.add_index(open_index(one, access))
-    return naming.found(", ".join(map(public, items[:3])), search.passed_over)
+    source = ", ".join(map(public, items[:3]))
+    if "config" in options.given and options.config not in ("", *search.configs):
+        cause = f"has no configuration {options.config!r}, since no README.md lists `configs`"
+        raise SourceError(f"{source}: {cause}")
+    whole = naming.found(source, search.passed_over)
+    return replace(whole, notes=whole.notes + search.notes, outranked=search.outranked)
 
 
 def shards_of_indexes(indexes: list[Catalog], options: BuildOptions) -> Found:
@@ -108,7 +119,10 @@ def shards_of_indexes(indexes: list[Catalog], options: BuildOptions) -> Found:
 def shards_in(index: Catalog, *, is_believed: bool) -> list[FoundShard]:
     """Under the names that they have there."""
     rows = [row for row in index.shards() if not row.inside]
-    return [FoundShard(r.name, index.location(r), is_believed, tuple(r.part_stamps)) for r in rows]
+    return [
+        FoundShard(r.name, index.location(r), is_believed, tuple(r.part_stamps), r.declared_split)
+        for r in rows
+    ]
 
 
 def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate | str]:
@@ -117,7 +131,7 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
     for text in [item] if is_literal else expand_braces(item):
         if is_pattern(text):
             paths, top = matches(text, access)
-            searched = top.location if top else absolute(re.split(r"[^/]*[*?\[]", text)[0])
+            searched = top or DiskPath(absolute(re.split(r"[^/]*[*?\[]", text)[0]), access)
             for path in paths:
                 is_index = not path.is_remote and is_index_file(path.location)
                 yield path.location if is_index else _Candidate(path, False, top, searched=searched)
@@ -154,7 +168,13 @@ class _Search:
         self._visited: set[str] = set()
         self._named = {candidate.path.location for candidate in named}
         self._listed: set[str] = set()  # manifests whose shards have been given
+        self._logged: dict[str, str] = {}  # the kind of each folder that is a table with a log
         self.passed_over: dict[SourcePath, Reason] = {}
+        self.outranked: list[FoundShard] = []
+        self.notes: list[str] = []
+        self.configs = {DEFAULT_CONFIG}  # that have been found
+        for folder in {candidate.searched for candidate in named if candidate.searched}:
+            self._note_log(folder)
 
     def shards_of_each(self, named: list[_Candidate]) -> list[tuple[str, list[_Candidate]]]:
         """The folder that the shards' names start from, and the shards."""
@@ -178,14 +198,40 @@ class _Search:
                 del formats[path]
             else:
                 formats[path] = verdict
+        for one in candidates:
+            if one.searched and one.path in formats and not (one.is_declared or one.claimed_by):
+                below = _below(one.searched, one.path)
+                if reason := passed_over.by_place(below, formats[one.path]):
+                    self.passed_over[one.path] = reason
+                    del formats[one.path]
         if not self._options.format:
-            self.passed_over |= passed_over.outranked(formats)
+            outranked = passed_over.outranked(formats)
+            self.passed_over |= outranked
+            self.outranked = [FoundShard(path.name, path.location) for path in outranked]
+        kept = [c.path for c in candidates if not (c.is_chosen or c.path in self.passed_over)]
+        self.notes += passed_over.check_series(path.location for path in kept)
+        for folder, kind in self._logged.items():
+            if any(as_path(path.location).startswith(f"{as_path(folder)}/") for path in kept):
+                raise SourceError(
+                    f"{folder}: {kind} table, whose log tdfs does not read. Its files may hold "
+                    "rows that were deleted",
+                    remedy="Export it as plain Parquet files.",
+                )
+
+    def _note_log(self, folder: SourcePath) -> None:
+        """It matters only if the table's files turn out to be shards."""
+        if kind := table_with_log(folder):
+            self._logged[folder.location.rstrip("/")] = kind
 
     def _unless_excluded(self, named: _Candidate) -> tuple[SourcePath, list[_Candidate]]:
-        if not self._is_kept(named.path, named.searched):
+        if not self._is_kept(named.path, named.searched.location if named.searched else ""):
             return named.path, []
         top, inside = self._candidates_in(named)
-        return top, [one for one in inside if one is named or self._is_kept(one.path, top.location)]
+        return top, [
+            one if one is named else one._replace(searched=named.searched or top)
+            for one in inside
+            if one is named or self._is_kept(one.path, top.location)
+        ]
 
     def _is_kept(self, path: SourcePath, top: str = "") -> bool:
         is_excluded = self._exclusion.covers(path.location, top or path.location)
@@ -198,9 +244,11 @@ class _Search:
     ) -> list[tuple[SourcePath, list[_Candidate]]]:
         """A split archive takes the place of the first of its parts."""
         paths = {one.path.location: one.path for _, inside in found for one in inside}
+        splits = {one.path.location: one.split for _, inside in found for one in inside}
         parts: dict[str, list[_Candidate]] = {}
         for whole, endings, files in split_archives(paths):
-            joined = [_Candidate(whole, True, endings=endings)]
+            split = splits.get(files[0].location)
+            joined = [_Candidate(whole, True, endings=endings, split=split)]
             if whole.location in paths:
                 self.passed_over |= dict.fromkeys(files, passed_over.JOINED)
             if whole.location in paths or not self._is_kept(whole):
@@ -253,8 +301,40 @@ class _Search:
             found.sort(key=lambda candidate: natural_key(as_path(candidate.path.location)))
         return found
 
-    def _walk(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
+    def _walk(self, folder: SourcePath, real_top: str) -> Iterable[_Candidate]:
+        self._note_log(folder)
         children = [child for child in folder.children() if not child.name.startswith(".")]
+        manifest = manifest_of(folder, {child.name for child in children}, self._options.config)
+        found = self._all_in(folder, children, real_top)
+        return self._listed_by(manifest, folder, list(found)) if manifest else found
+
+    def _listed_by(
+        self, manifest: Manifest, folder: SourcePath, found: list[_Candidate]
+    ) -> list[_Candidate]:
+        if manifest.file.name == "README.md":
+            self.configs.add(self._options.config)
+        listed, others = [], []
+        for one in found:
+            splits = manifest.splits_of(_below(folder, one.path))
+            if len(splits) > 1:
+                names = " and ".join(sorted(map(str, splits)))
+                raise SourceError(
+                    f"{manifest.file.location}: puts {one.path.name} in the splits {names}",
+                    remedy="Name the files of one split with a glob.",
+                )
+            listed += [one._replace(is_declared=True, split=s or one.split) for s in splits]
+            others += [] if splits else [one.path]
+        if self._options.format and not self._options.config:
+            named = {format_by_name(one.path.name) for one in listed}
+            if named and self._formats[0] not in named:  # it describes the files of another format
+                return found
+        self.passed_over |= dict.fromkeys(others, passed_over.UNLISTED)
+        absent = (folder / name for name in manifest.required if not (folder / name).exists())
+        return listed + [_Candidate(path, True, is_declared=True) for path in absent]
+
+    def _all_in(
+        self, folder: SourcePath, children: list[SourcePath], real_top: str
+    ) -> Iterator[_Candidate]:
         names = {child.name for child in children}
         asked = [found for found in self._formats if not found.manifest or found.manifest in names]
         claimed, owners = self._claimed(asked, folder, must_be_manifest=False)
@@ -302,6 +382,10 @@ class _Search:
         return shards, owners
 
 
+def _below(folder: SourcePath, path: SourcePath) -> str:
+    return as_path(path.location).removeprefix(as_path(folder.location)).lstrip("/")
+
+
 class _Naming:
     """Shards are named by their paths from the deepest folder that holds all the sources."""
 
@@ -309,6 +393,7 @@ class _Naming:
         self._exclusion, self._format = Exclusion(options.exclude), options.format
         self._endings: dict[str, tuple[str, ...]] = {}
         self._is_indexed: dict[str, bool] = {}
+        self._splits: dict[str, str | None] = {}
         self._roots: list[str] = []
         self._indexes: list[Catalog] = []
 
@@ -321,6 +406,7 @@ class _Naming:
             if self._format and row.format not in ("", self._format):
                 continue
             self._is_indexed.setdefault(location, True)
+            self._splits.setdefault(location, row.declared_split)
             self._endings.setdefault(location, tuple(row.part_stamps))
             path = as_path(location)
             is_own_name = path.endswith(f"/{name}")
@@ -330,7 +416,7 @@ class _Naming:
         self._roots += [root] if shards else []
         for shard in shards:
             location = shard.path.location
-            self._endings[location] = shard.endings
+            self._endings[location], self._splits[location] = shard.endings, shard.split
             if self._is_indexed.get(location) is False and location == named_as:
                 raise SourceError(f"{location}: the shard is listed twice")
             self._is_indexed[location] = False
@@ -352,9 +438,10 @@ class _Naming:
                 as_path(location).removeprefix(root).lstrip("/"),
                 self._endings[location],
             )
+            split = self._splits[location] or split_in(path)
             if is_local(location):
                 location = os.path.join(real_root, path)
             names = (path + (f"~{number}" if number > 1 else "") for number in count(1))
             name = next(name for name in names if name not in shards)  # only remote ones clash
-            shards[name] = FoundShard(name, location, is_indexed, endings)
+            shards[name] = FoundShard(name, location, is_indexed, endings, split)
         return Found(list(shards.values()), self._indexes, notes)

@@ -13,8 +13,9 @@ from indexer.database.workspace import Workspace
 from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import IndexFileError, reason
 from indexer.formats import foreign
-from indexer.formats.base import HEAD_BYTES, Priority
+from indexer.formats.base import HEAD_BYTES
 from indexer.formats.detect import format_by_name, format_of_folder
+from indexer.formats.registry import known_formats
 from indexer.names import INDEX_SUFFIXES, folder_of
 from indexer.options import AS_BEFORE
 from indexer.storage.cache import cache_folder
@@ -23,43 +24,44 @@ from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, publi
 from indexer.storage.locks import remove_unless_held
 
 FOLDER_INDEX = "tdfs.sqlite"
-_HIDDEN_FOLDER_INDEX = "_tdfs.sqlite"  # see `Format.hides_index`
-FOLDER_INDEXES = (FOLDER_INDEX, _HIDDEN_FOLDER_INDEX)
+FOLDER_INDEXES = (FOLDER_INDEX, "_tdfs.sqlite")  # the second is one that pyarrow passes over
 _KEPT_COPIES = 2
 
 
-def index_paths(items: list[str]) -> list[Path]:
+def index_paths(items: list[str], config: str = "") -> list[Path]:
     """Where a source's index may be when nobody names a file for it. A new one goes in the last."""
     first = DiskPath(absolute(items[0]), Access())
     is_one_folder = len(items) == 1 and first.is_folder and not format_of_folder(first, AS_BEFORE)
     folder = Path(items[0]).resolve() if is_one_folder else None
-    if folder and os.access(folder, os.W_OK):
-        return [_own_index(folder)]
     names = [str(folder)] if folder else list(map(_lasting_name, items))
+    names += ["", config] if config else []
     cached = (cache_folder() / "indexes" / _digest("\0".join(names))).resolve() / FOLDER_INDEX
-    return [_own_index(folder), cached] if folder else [cached]
+    if not folder or config:
+        return [cached]
+    own = [folder / name for name in FOLDER_INDEXES if os.path.exists(folder / name)][:1]
+    if not os.access(folder, os.W_OK):
+        return [*own, cached]
+    return own or [
+        cached if os.path.exists(cached) or _has_tables(folder) else folder / FOLDER_INDEX
+    ]
 
 
-def _own_index(folder: Path) -> Path:
-    for name in FOLDER_INDEXES:
-        if os.path.exists(folder / name):
-            return folder / name
-    return folder / (_HIDDEN_FOLDER_INDEX if _is_read_whole(folder) else FOLDER_INDEX)
-
-
-def _is_read_whole(folder: Path) -> bool:
-    """Whether its shards are tables that other tools read by the folder. Their names tell."""
-    found = False
+def _has_tables(folder: Path) -> bool:
+    """Whether they are most of its shards' bytes. Any other file among them breaks polars."""
+    lead, unnamed = 0, None
     for path, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        formats = {
-            format_of_folder(DiskPath(path, Access()), AS_BEFORE),
-            *map(format_by_name, names),
-        }
-        if any(one and one.priority > Priority.TABLE for one in formats):
-            return False
-        found = found or any(one and one.hides_index for one in formats)
-    return found
+        owner = format_of_folder(DiskPath(path, Access()), AS_BEFORE)
+        for name in names:
+            file = os.path.join(path, name)
+            if found := owner or format_by_name(name):
+                with suppress(OSError):
+                    lead += os.path.getsize(file) * (1 if found.is_table else -1)
+            elif not unnamed and "." not in name and name[0] != "_" and not name.isupper():
+                unnamed = file  # as Hive and Athena name theirs
+    if not lead and unnamed:
+        return any(one.is_table and one.recognises(_head(unnamed)) for one in known_formats())
+    return lead > 0
 
 
 def is_index_file(source: str) -> bool:

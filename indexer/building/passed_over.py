@@ -2,7 +2,7 @@
 
 import mimetypes
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from itertools import chain, compress
 from typing import NamedTuple, TypeVar
@@ -27,6 +27,8 @@ _AWS_DOWNLOAD = re.compile(r"\.(?!\d+\Z)[0-9a-fA-F]{8}\Z")
 _WGET_COPY = re.compile(r"\.[1-9][0-9]?\Z")  # `.001` is a part of a split archive
 _CHECKPOINT_ENDING = ".tar"  # which PyTorch's tutorials give them
 _CHECKPOINT_NAME = re.compile(r"\.pth?\.|ckpt|checkpoint|model|weights", re.IGNORECASE)
+_METADATA_NAME = re.compile(r"metadata(?:\.[a-z][a-z0-9]*)+")
+_PART = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)(?:-[0-9a-f]{16})?([^/]*)", re.DOTALL)
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 _MOST_REMOTE_LOOKS = 16  # past which the names are too irregular for an odd one to mean anything
 _EXAMPLES = 3
@@ -46,6 +48,9 @@ EXCLUDED = Reason("files and folders that --exclude names")
 OTHER_FORMAT = Reason("files of other formats than --format names")
 JOINED = Reason("parts of an archive that is also there whole")
 BOOKKEEPING = Reason("caches, logs and summaries that are in the formats of shards")
+UNLISTED = Reason("files that the manifest of their folder does not list")
+UNCOMMITTED = Reason("tables in folders that start with _")
+METADATA = Reason("files named metadata.*")
 NO_SHARD = Reason("files that are not shards")
 
 
@@ -103,6 +108,34 @@ def outranked(formats: Mapping[SourcePath, Format | None]) -> dict[SourcePath, R
         for path, found in formats.items()
         if found and found.priority < highest
     }
+
+
+def by_place(path: str, found: Format | None) -> Reason | None:
+    """For a shard that no manifest lists, by its path below the source."""
+    *folders, name = path.split("/")
+    if found and found.is_table and any(folder.startswith("_") for folder in folders):
+        return UNCOMMITTED
+    return METADATA if _METADATA_NAME.fullmatch(name) else None
+
+
+def check_series(locations: Iterable[str]) -> list[str]:
+    """Refuses two generations of files named like `00001-of-00004`, and notes absent parts."""
+    series: dict[tuple[str, str], tuple[int, dict[int, str]]] = {}
+    for location in locations:
+        if "of" in location and (part := _PART.fullmatch(location)):
+            number, count = int(part[2]), int(part[3])
+            expected, parts = series.setdefault((part[1], part[4]), (count, {}))
+            if count != expected or parts.setdefault(number, location) != location:
+                raise SourceError(
+                    f"{parts.get(number) or min(parts.values())} and {location} are of two "
+                    "generations of one series",
+                    remedy="Remove the older files, or leave them out with `tdfs index --exclude`.",
+                )
+    return [
+        SourceWarning(f"{min(parts.values())}: only {len(parts)} of the {count} parts are there")
+        for count, parts in series.values()
+        if len(parts) < count
+    ]
 
 
 def notes_on(reasons: dict[SourcePath, Reason]) -> list[str]:

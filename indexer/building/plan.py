@@ -21,23 +21,27 @@ from indexer.building.columns import check_names, no_such_field, unknown_columns
 from indexer.building.discover import Found, FoundShard, shards_in
 from indexer.building.index_files import sound_index_at
 from indexer.building.merge import PART_SETTING, SourcePart
-from indexer.building.passed_over import SourceWarning
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.rows import ShardRow
 from indexer.database.scans import Scanned
 from indexer.database.upgrade import open_catalog
-from indexer.errors import IndexFileError, RemoteError, SourceError, TdfsError
-from indexer.formats.base import Priority
-from indexer.formats.detect import format_by_name
-from indexer.formats.registry import check_format_options, format_named
+from indexer.errors import (
+    IndexFileError,
+    MissingShardError,
+    RemoteError,
+    ShardError,
+    SourceError,
+    TdfsError,
+)
+from indexer.formats.registry import check_format_options
+from indexer.names import split_in
 from indexer.options import BuildOptions
 from indexer.reading.copies import verdict
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
 from indexer.storage.origins import JoinedFile, open_whole
 from indexer.storage.stream import Origin, at_once, in_turn
-from indexer.units import counted
 
 Discover: TypeAlias = Callable[[BuildOptions], Found]
 HASHES_IN_DOUBT = "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)"
@@ -58,11 +62,14 @@ class IndexedShard(NamedTuple):
         for number, row in self.inner:
             path = row.name.removeprefix(self.row.name)
             inner = IndexedShard(self.catalog, number, row, self.version_now)
-            yield FoundShard(shard.name + path, shard.location + path), inner
+            split = shard.split or split_in(path)
+            yield FoundShard(shard.name + path, shard.location + path, split=split), inner
 
     def row_for(self, shard: FoundShard) -> ShardRow:
         """Its entry in the next build."""
-        row = self.row._replace(name=shard.name, location=shard.location)
+        row = self.row._replace(
+            name=shard.name, location=shard.location, declared_split=shard.split
+        )
         return row._replace(version=self.version_now, is_copy=1) if self.version_now else row
 
 
@@ -114,7 +121,10 @@ class Plan:
             (index.options, index.setting(PART_SETTING)) == (self.options, self.part_label)
             and len(rows) == len(self.steps)
             and all(
-                known and (row.name, index.location(row)) == wanted[:2] and row[2:] == known.row[2:]
+                known
+                and (row.name, index.location(row)) == wanted[:2]
+                and row.declared_split == wanted.split
+                and row[2:] == known.row[2:]
                 for row, (wanted, known) in zip(rows, self.steps, strict=True)
             )
             and are_current(self.tables, index)
@@ -153,6 +163,7 @@ def plan_refresh(
     check_clashes([step.table for step in tables if step.donor], options)
 
     found = without_tables(found, tables, last)
+    _check_outranked(found, tables, last, access)
     shards = part.of(found.shards) if part else found.shards
     steps = plan_steps(shards, own + named, options, access)
     if options.order == "arrival" and last and not found.is_in_order:
@@ -167,7 +178,7 @@ def plan_refresh(
         previous,
         donors=own + named,
         part_label=part.label(found.shards) if part else None,
-        notes=found.notes + (_about_displaced(found, last) if last and not options.format else []),
+        notes=found.notes,
         warnings=[_about_rebuilding(paths[-1], remains)] if is_damaged else [],
         dropped_columns=[name for name in earlier.columns if name not in options.columns],
     )
@@ -191,15 +202,7 @@ def plan_attachment(path: Path, change: Attachment, access: Access) -> Plan:
 
 def without_tables(found: Found, tables: Sequence[TableStep], last: Catalog | None) -> Found:
     """A file that is attached is no shard, unless all the shards are attached to themselves."""
-    files = {file.name for step in tables for file in step.files}
-    files |= {file.location for step in tables for file in step.table.files if file.location}
-    names = {file.rpartition("/")[2] for file in files}
-    files = set(map(_real, files))
-    attached = {
-        shard.location
-        for shard in found.shards
-        if shard.location.rpartition("/")[2] in names and _real(shard.location) in files
-    }
+    attached = _attached(found.shards, tables)
     if not attached:
         return found
     if others := [shard for shard in found.shards if shard.location not in attached]:
@@ -210,29 +213,53 @@ def without_tables(found: Found, tables: Sequence[TableStep], last: Catalog | No
     return found
 
 
+def _attached(shards: list[FoundShard], tables: Sequence[TableStep]) -> set[str]:
+    files = {file.name for step in tables for file in step.files}
+    files |= {file.location for step in tables for file in step.table.files if file.location}
+    names = {file.rpartition("/")[2] for file in files}
+    files = set(map(_real, files))
+    return {
+        shard.location
+        for shard in shards
+        if shard.location.rpartition("/")[2] in names and _real(shard.location) in files
+    }
+
+
+def _check_outranked(
+    found: Found, tables: Sequence[TableStep], last: Catalog | None, access: Access
+) -> None:
+    """A zip of scripts must not take the place of a whole dataset."""
+    attached = _attached(found.outranked, tables)
+    others = [one for one in found.outranked if one.location not in attached]
+    if not others:
+        return
+
+    def size(shard: FoundShard) -> int:
+        with suppress(MissingShardError, ShardError, SourceError):  # which is for a scan to say
+            return open_whole(shard.location, dict.fromkeys(shard.endings), access).stamp.size
+        return 0
+
+    each = in_turn if is_local(others[0].location) else at_once
+    known = set(map(last.location, last.shards())) if last else set()
+    if any(_real(one.location) in known for one in others):
+        cause = "were the dataset until now"
+    elif sum(each(size, others)) > sum(each(size, found.shards)):
+        cause = "have more bytes"
+    else:
+        return
+    raise SourceError(
+        f"{found.shards[0].location} is a shard, but the files of another format beside it, "
+        f"such as {others[0].name}, {cause}",
+        remedy="Say which are the dataset with `tdfs index --format NAME`, or format= in "
+        "build_index.",
+    )
+
+
 def _options_of_named(found: Found) -> BuildOptions:
     """A new index starts from the options of the first one in its source, for any format."""
-    return replace(found.indexes[0].options, format="") if found.indexes else BuildOptions()
-
-
-def _about_displaced(found: Found, last: Catalog) -> list[str]:
-    """One zip must not take the place of a whole dataset in silence."""
-    rows = [row for row in last.shards() if row.format]
-    formats = map(format_named, {row.format for row in rows})
-    first, highest = found.shards[0], max(formats, key=lambda one: one.priority, default=None)
-    promised = format_by_name(first.name)
-    if not highest or (promised.priority if promised else Priority.SHARD) <= highest.priority:
-        return []
-    known = set(map(last.location, rows))
-    if any(shard.location in known for shard in found.shards):
-        return []
-    return [
-        SourceWarning(
-            f"{first.location} is a shard of another format, so the {counted(len(known), 'shard')} "
-            f"of {highest.label} no longer count. To keep them, move it away or index with "
-            f"--exclude, or with --format {highest.name}"
-        )
-    ]
+    return (
+        replace(found.indexes[0].options, format="", config="") if found.indexes else BuildOptions()
+    )
 
 
 def _remains_of(path: Path) -> Catalog | None:

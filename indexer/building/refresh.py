@@ -134,9 +134,9 @@ class Indexer:
 
     # Changing it. Nothing is written if it already is what it would become.
 
-    def open(self) -> Report:
+    def open(self, config: str | None = None) -> Report:
         """Updates it for a reader, who would rather wait for an unfinished shard than fail."""
-        return self._update(AS_BEFORE, waits=True)
+        return self._update(BuildOptions.of(config=config), waits=True)
 
     def update(
         self,
@@ -179,10 +179,12 @@ class Indexer:
     def _update(self, options: BuildOptions, part: SourcePart | None = None, **how: bool) -> Report:
         self._access = self._access.unpinned()
         given = sole_index(self.items, self._access)
-        if given and not (self.output or options.given or part):
+        if given and options.config not in ("", given.options.config):
+            raise SourceError(f"{given.path}: not an index of the configuration {options.config!r}")
+        if given and not (self.output or options.given - {"config"} or part):
             return Report(self._snapshot(given))
         is_own_index = given and is_local(self.items[0]) and not self.output
-        paths = [given.path.resolve()] if given and is_own_index else self._paths()
+        paths = [given.path.resolve()] if given and is_own_index else self._paths(options.config)
         if part and not self.output:
             paths = [paths[-1].with_suffix(".part-{}-of-{}.sqlite".format(*part))]
 
@@ -262,10 +264,10 @@ class Indexer:
         _warn(unfinished.possible_cuts(plan, built.catalog))
         return built
 
-    def _paths(self) -> list[Path]:
+    def _paths(self, config: str = "") -> list[Path]:
         """A current index at any of them will do; a new one goes in the last."""
         if not self.output:
-            return index_paths(self.items)
+            return index_paths(self.items, config)
         if re.match(r"\w\w+:/", str(self.output)) and not self.output.parent.exists():
             raise IndexFileError("an index is written to a local file; upload it afterwards")
         if self.output.is_dir():

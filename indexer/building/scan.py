@@ -24,7 +24,7 @@ from indexer.errors import (
 from indexer.formats.base import ScanStream, may_be_cut
 from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import InnerArchive, OffsetScan
-from indexer.names import natural_key
+from indexer.names import natural_key, split_in
 from indexer.options import BuildOptions
 from indexer.storage.extents import FILE, INDIRECT, InnerFile
 from indexer.storage.local import LocalFolder
@@ -40,7 +40,7 @@ _INFLATED = "shards that are inflated into the disk cache when read (see `tdfs c
 
 
 def scan_shard(wanted: FoundShard, options: BuildOptions, access: Access) -> Scanned:
-    row = ShardRow(wanted.name, wanted.location)
+    row = ShardRow(wanted.name, wanted.location, declared_split=wanted.split)
 
     def scan() -> Scanned:
         nonlocal row
@@ -147,6 +147,7 @@ def _scan_inner(
     name, location = f"{outer.name}/{member.path}", f"{outer.location}/{member.path}"
     origin = InnerFile(location, stream, member.offset, member.size)
     row = ShardRow(name, location, inside=json.dumps(member))._replace(**origin.stamp._asdict())
+    row = row._replace(declared_split=outer.declared_split or split_in(member.path))
     try:
         if depth > _DEEPEST_ARCHIVE:
             raise ShardError(f"archives nest more than {_DEEPEST_ARCHIVE} deep", shard=location)

@@ -30,6 +30,7 @@ from indexer.storage.locations import (
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _MOST_EXPANSIONS = 1_000_000
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
 _FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))")
 _FSSPEC_CACHE = re.compile(r"(?:simplecache|filecache|blockcache|cached)::")
 _FSSPEC_CHAIN = re.compile(r"(?:zip|tar|libarchive|dir|reference|dask)://")
@@ -59,9 +60,13 @@ def from_any_folder(item: str) -> str:
 
 def expand_braces(item: str) -> list[str]:
     patterns = [item]
-    with suppress(ValueError):  # unbalanced braces are part of a name
-        patterns = list(islice(braceexpand(item, escape=False), _MOST_EXPANSIONS + 1))
-    if len(patterns) > _MOST_EXPANSIONS:
+    # braceexpand holds all of a range in memory before it gives the first name.
+    steps = (abs(int(b) - int(a)) // (int(by or 1) or 1) for a, b, by in _RANGE.findall(item))
+    is_long = max(steps, default=0) >= _MOST_EXPANSIONS
+    if not is_long:
+        with suppress(ValueError):  # unbalanced braces are part of a name
+            patterns = list(islice(braceexpand(item, escape=False), _MOST_EXPANSIONS + 1))
+    if is_long or len(patterns) > _MOST_EXPANSIONS:
         raise SourceError(f"{public(item)}: expands to more than {_MOST_EXPANSIONS:,} names")
     return patterns
 
@@ -85,14 +90,16 @@ class Exclusion:
 
 
 def _compiled(glob: str) -> re.Pattern[str]:
+    path = as_path(glob) if is_url(glob) else without_dot_slash(glob).rstrip("/")
+    return glob_pattern(path, "" if path.startswith("/") else ".*/")
+
+
+def glob_pattern(path: str, prefix: str = "") -> re.Pattern[str]:
     from fsspec.utils import glob_translate
 
-    path = as_path(glob) if is_url(glob) else without_dot_slash(glob).rstrip("/")
     # `**` within a name means no more than `*`, and fsspec refuses it.
     names = (name if name == "**" else re.sub(r"\*+", "*", name) for name in path.split("/"))
-    return re.compile(
-        ("" if path.startswith("/") else ".*/") + glob_translate("/".join(names)), re.S
-    )
+    return re.compile(prefix + glob_translate("/".join(names)), re.S)
 
 
 def _split_at_colons(text: str) -> list[str]:

@@ -18,9 +18,11 @@ from indexer.building.scan import require_present, scan_shard
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft, WriteFailure
+from indexer.database.rows import ShardRow
 from indexer.database.scans import Scanned
 from indexer.database.workspace import Workspace
-from indexer.errors import TdfsWarning
+from indexer.errors import SourceError, TdfsWarning
+from indexer.formats.registry import format_named
 from indexer.reading.shards import OpenShards
 from indexer.schema import Field
 from indexer.storage.locations import Access
@@ -85,6 +87,7 @@ def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str 
     earlier = _EarlierHashes([] if plan.options.asks_for_hashes else plan.donors)
     open_shards = cache(lambda catalog: OpenShards(catalog, root, access))
     has_seen_fields = bool(plan.part_label) or len(plan.unknown) < len(plan.steps)
+    tables = _Tables()
     with closing(scans):
         for done, (wanted, known) in enumerate(plan.steps):
             workers.progress(done, len(plan.steps))
@@ -96,9 +99,13 @@ def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str 
                 if not has_seen_fields and (fields := _fields_of(scanned)):
                     has_seen_fields = True
                     _check_columns_early(plan, fields, access)
+                tables.add(wanted, scanned.row, scanned.fields)
                 for scan in [earlier.kept_in(scanned), *scanned.inner]:
                     draft.add_scan(scan)
             draft.checkpoint()
+    for wanted, known in plan.steps if tables else ():
+        if known and not known.row.awaits_scan:
+            tables.add(wanted, known.row, known.catalog.fields_of(known.shard))
     workers.progress(len(plan.steps), len(plan.steps))
     if plan.part_label:
         draft.set(**{PART_SETTING: plan.part_label})
@@ -106,6 +113,22 @@ def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str 
         fields = draft.fields()
         for name, spec in unknown_columns(plan.options.columns, fields).items():
             raise no_such_field(name, spec, fields)
+
+
+class _Tables(dict[frozenset[object], str]):
+    """A table for each set of columns. Two that share none are not rows of one dataset."""
+
+    def add(self, shard: FoundShard, row: ShardRow, fields: Iterable[Field]) -> None:
+        if shard.is_indexed or not row.samples or not format_named(row.format).is_table:
+            return
+        columns = frozenset[object](field.path[0] for field in fields if field.path)
+        if columns and columns not in self:
+            for other in (self[known] for known in self if known.isdisjoint(columns)):
+                raise SourceError(
+                    f"{other} and {shard.location} share no column, so they are not one dataset",
+                    remedy="Move one away, or leave it out with `tdfs index --exclude`.",
+                )
+            self[columns] = shard.location
 
 
 class _EarlierHashes:

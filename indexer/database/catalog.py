@@ -63,6 +63,11 @@ class Catalog(OffsetTables):
         """Whether a shard's samples have keys of their own, rather than SHARD/ROW."""
         return bool(row.has_keys or self.options.key_field)
 
+    @cached_property
+    def splits(self) -> list[str]:
+        query = "SELECT DISTINCT declared_split FROM shard_files WHERE declared_split IS NOT NULL"
+        return sorted(name for (name,) in self.database.rows(query))
+
     # Fields and scans
 
     @cached_property

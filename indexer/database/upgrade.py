@@ -37,7 +37,7 @@ from indexer.errors import (
 )
 from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import Ring
-from indexer.names import SIDE_FOLDER
+from indexer.names import SIDE_FOLDER, split_in
 from indexer.options import BuildOptions
 from indexer.records import layout_id, seal
 from indexer.storage import locations
@@ -244,7 +244,7 @@ class _OldIndex(Database):
 
     def _entry(self, shard: int, values: dict[str, Any], folder: str) -> ShardRow:
         is_from_format_1 = values.pop("scanner", 1) == 1
-        row = ShardRow(**values)
+        row = ShardRow(**values, declared_split=split_in(values["name"]))
         oddities = {_ODDITIES.get(name, name): n for name, n in json.loads(row.oddities).items()}
         row = row._replace(oddities=json.dumps(oddities), has_keys=int(row.format in _KEYED))
         if row.format in _READ_BY_READERS:

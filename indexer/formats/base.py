@@ -154,8 +154,8 @@ class Format(ABC):
         manifest: The name of a file that says which shards of its folder count. `claim` is then
             asked only about folders that have it, and a source may name it in place of the folder.
         bookkeeping: Finds the locations of caches and logs that tools keep in this format.
-        hides_index: Whether other tools take each file in a folder of these for data, unless its
-            name starts with `_`. The index is then named so.
+        is_table: Whether other tools read a folder of these as one table. Then no index is put
+            there, folders that start with `_` are passed over, and the files must share a column.
         options: The keys that it takes from `format_options`.
         has_keys: Whether its scans give keys. If not, a sample is SHARD/ROW, or has a key field.
     """
@@ -164,7 +164,7 @@ class Format(ABC):
     suffixes: tuple[str, ...] = ()
     manifest: str | None = None
     bookkeeping: re.Pattern[str] | None = None
-    hides_index = False
+    is_table = False
     options: tuple[str, ...] = ()
     has_keys = False
     reads_in_blocks = False  # whether a compressed shard is entered midway where it can be

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain, compress
 from typing import Any, TypeVar
 
@@ -40,6 +40,7 @@ from indexer.schema import Integers
 from indexer.units import counted
 
 _T = TypeVar("_T")
+SPLIT_COLUMN = "split"
 _REMEMBERED_SIZES = 4  # of shards
 
 
@@ -55,7 +56,17 @@ class Columns:
     @property
     def names(self) -> list[str]:
         """Every column of the `samples` view."""
-        return [*BUILT_IN_COLUMNS, *self._catalog.columns]
+        return [*BUILT_IN_COLUMNS, *[SPLIT_COLUMN] * self.has_split, *self._catalog.columns]
+
+    @property
+    def has_split(self) -> bool:
+        """Whether there is a column of the source's splits. One of the user's comes first."""
+        return bool(self._catalog.splits) and not _named(SPLIT_COLUMN, self._catalog.columns)
+
+    @property
+    def shown(self) -> list[str]:
+        """Those that are shown beside a sample."""
+        return self.names[len(BUILT_IN_COLUMNS) :]
 
     @property
     def declared(self) -> dict[str, str]:
@@ -216,6 +227,8 @@ class Columns:
     def _stored(self, name: str, numbers: Integers) -> list[Any]:
         catalog = self._catalog
         shards, rows = catalog.place(numbers)
+        if name == SPLIT_COLUMN and self.has_split:
+            return list(map(self._splits.__getitem__, shards.tolist()))
         ids = (catalog.arrays.ids[shards] << ROW_BITS | rows).tolist()
         if name in BUILT_IN_COLUMNS:
             return built_in_values(catalog.database.rows, name, ids)
@@ -239,9 +252,20 @@ class Columns:
         return kinds - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}
 
     def _computed(self) -> dict[str, Computed]:
-        if not self._catalog.has_readers:
-            return {}
-        return {"size": Computed(self._size_reader(outside_the_gate), "coalesce(size, {}(number))")}
+        computed = {}
+        if self._catalog.has_readers:
+            size_of = self._size_reader(outside_the_gate)
+            computed["size"] = Computed(size_of, "coalesce(size, {}(number))")
+        if self.has_split:
+            starts, splits = self._catalog.plain_arrays[1], self._splits
+            computed[SPLIT_COLUMN] = Computed(
+                lambda number: splits[bisect_right(starts, number) - 1], "{}(number)"
+            )
+        return computed
+
+    @cached_property
+    def _splits(self) -> list[str | None]:
+        return [row.declared_split for row in self._catalog.shards()]
 
     def _size_reader(
         self, while_reading: Callable[[], AbstractContextManager[None]] = nullcontext

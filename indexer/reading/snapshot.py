@@ -5,6 +5,8 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar
 
+import numpy as np
+
 from indexer.batch import Batch
 from indexer.database.rows import ShardRow
 from indexer.options import BuildOptions
@@ -133,6 +135,15 @@ class Snapshot:
     def error_place(self, number: int, field: Field | None = None) -> dict[str, Any]:
         """The keywords that tell a `TdfsError` which shard, sample and field it is about."""
         return keys.error_place(self._shards, number, field)
+
+    @property
+    def splits(self) -> list[str]:
+        """Those that the source declares, by a manifest or in its shards' paths."""
+        return list(self._catalog.splits)
+
+    def in_split(self, name: str) -> Subset:
+        is_in = np.array([row.declared_split == name for row in self.shards()], bool)
+        return Subset.of_mask(np.repeat(is_in, np.diff(self.starts)))
 
     def having(self, choices: Sequence[frozenset[FieldName]]) -> Subset:
         """The samples that have at least one field of each choice."""

@@ -22,6 +22,8 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(?:([^/?]*)@)?(.*)", re.DOTALL)
 _FILE_NAME = re.compile(r"[\w.+-]+\.(?:tar|tgz|zip|tdz|mds)(?:\.\w+)?\b")
 _VERSION = re.compile(r"(?<=[?&])(versionId|generation)=([^&]+)&?")  # as S3 and GCS name one
 _HTTP = ("http", "https")
+_HTTP_QUERY = re.compile(r"\?")
+_STORE_QUERY = re.compile(r"\?[^/?=]+=(?!.*/\*)")  # and not a wildcard among `key=value` folders
 _HUB_URL = re.compile(
     r"(?i:hf)://(?!buckets/)(?:(dataset|model|space|kernel)s/)?+([\w.-]+/[\w.-]+)"
     r"(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(.*))?",
@@ -47,10 +49,9 @@ class Url(NamedTuple):
         # Elsewhere, `container@account` is an address and `?` a wildcard.
         if login is not None and scheme not in _HTTP and ":" not in login:
             login, rest = None, f"{login}@{rest}"
-        path, mark, query = rest.partition("?")
-        if scheme not in _HTTP and "=" not in query:
-            path, mark, query = rest, "", ""
-        return cls(scheme, path, f"{login}@" if login else "", mark + query)
+        query = (_HTTP_QUERY if scheme in _HTTP else _STORE_QUERY).search(rest)
+        end = query.start() if query else len(rest)
+        return cls(scheme, rest[:end], f"{login}@" if login else "", rest[end:])
 
     @property
     def public(self) -> str:

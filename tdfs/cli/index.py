@@ -65,6 +65,7 @@ _FILE = click.Path(path_type=Path, readable=False)
     multiple=True,
     help="An option for the format. Repeatable.",
 )
+@click.option("--config", metavar="NAME", help="One configuration of a Hub repository.")
 @click.option(
     "--column",
     metavar="NAME=FIELD",

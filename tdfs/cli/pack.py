@@ -9,7 +9,7 @@ import click
 
 import indexer
 from indexer.errors import SourceError
-from indexer.names import Split
+from indexer.names import Split, mixes_training
 from indexer.units import counted, format_size, parse_size
 from tdfs.cli import completion, options
 from tdfs.cli.terminal import emit, progress_bar, say
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 @click.option(
     "--split", type=options.SPLITS, help="With --files, the dot that ends a key. Default: first."
 )
+@click.option("--all-splits", is_flag=True, help="Merge a training split with the others.")
 @click.option("--nested", is_flag=True, help="For .tdz or .mds, name fields as nested=True does.")
 @click.option("--overwrite", is_flag=True, help="Replace all shards that have the pattern's names.")
 @click.option("--allow-pickle", is_flag=True, help="Load pickles, which can run code; write them.")
@@ -53,6 +54,7 @@ def pack(
     field: tuple[str, ...],
     files: bool,
     split: Split | None,
+    all_splits: bool,
     nested: bool,
     overwrite: bool,
     allow_pickle: bool,
@@ -92,6 +94,12 @@ def pack(
             snapshot, copier, where=where, fields=list(field), for_tar=names.has_files, warn=_warn
         )
         together = None if keep_together is None else samples.values(keep_together)
+    if not all_splits and mixes_training(splits := samples.splits()):
+        how = "its folder" if files else f"--where \"split = '{splits[0]}'\""
+        raise SourceError(
+            f"{indexer.public(source)}: packing would merge the splits {', '.join(splits)}",
+            remedy=f"Choose one with {how}, or pass --all-splits.",
+        )
     for what in samples.left_out():
         _warn(f"not packed: {what}")
     if not len(samples):

@@ -13,10 +13,11 @@ from indexer.batch import Batch
 from indexer.errors import QueryError, TdfsWarning
 from indexer.schema import Fields, Integers
 from tdfs.batches.samples import batch_of
-from tdfs.dataset.view import DatasetView
+from tdfs.dataset.view import DatasetView, _Assignable
 from tdfs.decoding.fields import Decode, check_decode
 from tdfs.decoding.seeds import Seeds, lending
 from tdfs.views.base import Request, View, ViewSchema
+from tdfs.views.filter import declared_split
 from tdfs.views.map import Transform
 from tdfs.views.source import Source
 
@@ -26,6 +27,8 @@ class IndexedShardDataset(DatasetView):
 
     Args:
         index: An `Index`, an index file, or shards to index.
+        split: One of the source's `splits`, or "all". Needed if one of several is for training.
+        config: One configuration of a Hugging Face repository.
         fields: The fields, nested keys or subtrees to read. All by default.
         decode: True for tensors, text and parsed JSON; "pil" to leave images as Pillow images;
             False to leave tar and MDS fields as bytes; or, by field or extension, functions of
@@ -44,6 +47,8 @@ class IndexedShardDataset(DatasetView):
         self,
         index: ShardSource | Index,
         *,
+        split: str | None = None,
+        config: str | None = None,
         fields: Fields | None = None,
         decode: Decode = True,
         nested: bool = False,
@@ -59,7 +64,8 @@ class IndexedShardDataset(DatasetView):
         check_decode(decode)
         if not isinstance(labels, str | None):
             raise ValueError(f"labels must be 'folder', 'shard' or a column's name, not {labels!r}")
-        self.index = Index(index, root=root, storage_options=storage_options)
+        self.index = Index(index, config=config, root=root, storage_options=storage_options)
+        self._source_split = split
         self._stored = Source(
             self.index,
             fields=fields,
@@ -68,6 +74,7 @@ class IndexedShardDataset(DatasetView):
             as_dict=as_dict,
             allow_pickle=allow_pickle,
             labels=labels,
+            split=split,
         )
         self.transform = transform
         # This makes an unknown field an error now, and not in a worker.
@@ -78,11 +85,16 @@ class IndexedShardDataset(DatasetView):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.index.path)!r}, samples={len(self)})"
 
+    @_Assignable
+    def splits(self) -> list[str]:
+        """The names of the splits that the source has."""
+        return self._stored.table.snapshot.splits
+
     def __setattr__(self, name: str, value: Any) -> None:
         """`transform` may be assigned at any time."""
         super().__setattr__(name, value)
         if name in ("transform", "_stored") and {"transform", "_stored"} <= vars(self).keys():
-            stored, transform = self._stored, self.transform
+            stored, transform = declared_split(self._stored, self._source_split), self.transform
             self._view = stored if transform is None else Transform(stored, transform)
 
     @property
@@ -111,7 +123,7 @@ class _ThroughDataset(View):
     """Reads with the dataset's `transform` as it is now, and with a subclass's `__getitem__`."""
 
     def __init__(self, dataset: IndexedShardDataset) -> None:
-        self._dataset, self.table = dataset, dataset._stored.table
+        self._dataset, self.table = dataset, dataset._view.table
         self._is_overridden = type(dataset).__getitem__ is not DatasetView.__getitem__
 
     @property

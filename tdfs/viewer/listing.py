@@ -147,7 +147,7 @@ def list_episodes(index: Index) -> EpisodeList:
 
 def _is_marked(snapshot: Snapshot) -> bool:
     names = {field.name for field in snapshot.schema.fields}
-    names |= {(name,) for name in snapshot.columns.declared}
+    names |= {(name,) for name in snapshot.columns.shown}
     usual = (
         (key,) if isinstance(key, str) else key for key in (*Timeline.USUAL_IDS, Timeline.USUAL_END)
     )

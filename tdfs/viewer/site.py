@@ -49,7 +49,7 @@ class Site:
     def overview(self) -> str:
         snapshot, deadline = self._snapshot, _deadline()
         summary = self._summary.ask((), lambda _: snapshot.summary())
-        columns = [*snapshot.columns.declared, "size"] if len(snapshot) else []
+        columns = [*snapshot.columns.shown, "size"] if len(snapshot) else []
         for column in columns[:_MOST_CHARTS]:
             self._estimate(column)
         firsts = snapshot.starts[:-1][:_MOST_SHARDS].tolist()
@@ -154,7 +154,7 @@ class Site:
             page=page,
             cards=None if numbers is None else cards,
             new_seed=random.SystemRandom().randrange(1, 10_000),
-            columns=[*self._snapshot.columns.declared, "key", "shard", "size", "number", "row"],
+            columns=[*self._snapshot.columns.shown, "key", "shard", "size", "number", "row"],
         )
 
     def _listing(self, address: Address, deadline: float) -> Listing:

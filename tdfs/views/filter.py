@@ -12,6 +12,7 @@ import numpy as np
 from indexer import Subset
 from indexer.batch import Batch, to_numbers
 from indexer.errors import QueryError, SampleKeyError, TdfsWarning
+from indexer.names import mixes_training
 from indexer.schema import Integers
 from indexer.units import counted
 from tdfs.arguments import plain
@@ -22,6 +23,7 @@ from tdfs.views.table import Array, Table, chunks_of
 
 Rule: TypeAlias = Callable[[View], Table]  # gives the view's table, with fewer samples
 
+ALL_SPLITS = "all"
 _LEFT_BY_TEXT_FILES = "\ufeff \t\r\n"  # around the keys of a list that was read from one
 
 
@@ -85,6 +87,27 @@ def having(view: View, fields: Sequence[Choice]) -> View:
     if not fields:
         raise TypeError("having needs at least one field")
     return filtered(view, partial(_having, list(map(alternatives, fields))))
+
+
+def declared_split(view: View, name: str | None) -> View:
+    """`split=`. Without it, training samples must not come with those of another split."""
+    snapshot = view.table_for("split=").snapshot
+    splits = snapshot.splits
+    if name == ALL_SPLITS or (name is None and not mixes_training(splits)):
+        return view
+    if name in splits:
+        return Filter(view, partial(_in_split, name))
+    known = f"the splits {', '.join(splits)}" if splits else "no splits"
+    remedy = f"Choose one, as with split={splits[0]!r}, or all with split='all'." if splits else ""
+    raise QueryError(
+        f"{snapshot.path}: the source has {known}" + (f", so not {name!r}" if name else ""),
+        remedy=remedy or "Leave split= out.",
+    )
+
+
+def _in_split(name: str, view: View) -> Table:
+    table = view.table_for("split=")
+    return table.within(table.snapshot.in_split(name))
 
 
 def choose(view: View, method: str, which: Any) -> View:

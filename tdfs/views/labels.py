@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from indexer import Snapshot
+from indexer import Snapshot, Subset
 from indexer.batch import Batch
 from indexer.errors import QueryError, TdfsWarning
 from indexer.names import folder_of, to_text
@@ -18,7 +18,9 @@ from tdfs.views.table import Array, Table, TableColumn
 LABEL_FIELD = "label"
 
 # `rtrim` takes off every character but `/`, which leaves the key's folder.
-_KEY_OF_EACH_FOLDER = "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', ''))"
+_KEY_OF_EACH_FOLDER = (
+    "SELECT shard, key FROM samples GROUP BY rtrim(key, replace(key, '/', '')), shard"
+)
 
 
 class Labels(TableColumn):
@@ -35,12 +37,16 @@ class Labels(TableColumn):
         return bool((used == np.arange(len(used))).all())  # no later class sorts among them
 
 
-def labels_by(snapshot: Snapshot, name: str) -> Labels:
+def labels_by(snapshot: Snapshot, name: str, split: str | None = None) -> Labels:
+    """The classes come from every split, though only the samples of `split` need to have one."""
+    split = split if split in snapshot.splits else None
     if any(field.name == (LABEL_FIELD,) for field in snapshot.schema.fields):
         raise QueryError(
             f"{snapshot.path}: labels={name!r} would hide the samples' own field {LABEL_FIELD!r}"
         )
-    return _FolderLabels(snapshot) if name == "folder" else _ColumnLabels(snapshot, name)
+    return (
+        _FolderLabels(snapshot, split) if name == "folder" else _ColumnLabels(snapshot, name, split)
+    )
 
 
 def stored_classes(snapshot: Snapshot, selection: Selection) -> list[str] | None:
@@ -61,13 +67,16 @@ def stored_classes(snapshot: Snapshot, selection: Selection) -> list[str] | None
 class _FolderLabels(Labels):
     """Numbers the innermost folders in sorted order, as torchvision's ImageFolder does."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, split: str | None) -> None:
+        splits = {row.name: row.declared_split for row in snapshot.shards()}
         for row in snapshot.shards():
-            if row.samples and not snapshot.has_keys(row):
+            if row.samples and split in (None, row.declared_split) and not snapshot.has_keys(row):
                 cause = "labels='folder', but its samples have no paths, as those of tar and zip do"
                 raise QueryError(cause, shard=row.name)
         keys = {}  # one from each folder
         for shard, key in map(dict.values, snapshot.columns.query_dicts(_KEY_OF_EACH_FOLDER)):
+            if split and splits[shard] != split and not (splits[shard] and _folder(key)):
+                continue
             if not _folder(key):
                 cause = f"labels='folder', but sample {key!r} is in no folder"
                 raise QueryError(cause, shard=shard)
@@ -86,7 +95,7 @@ class _FolderLabels(Labels):
 
     def array(self, table: Table) -> Array:
         labels = np.empty(table.total, np.int64)
-        for numbers, keys in self._snapshot.columns.chunks("key"):
+        for numbers, keys in self._snapshot.columns.chunks("key", table.subset):
             labels[numbers] = self._of_keys(keys)
         return labels[table.numbers()]
 
@@ -98,8 +107,10 @@ class _FolderLabels(Labels):
 class _ColumnLabels(Labels):
     """Numbers the values of a column in sorted order."""
 
-    def __init__(self, snapshot: Snapshot, name: str) -> None:
-        self.classes, labels = _by_shard(snapshot) if name == "shard" else _by_value(snapshot, name)
+    def __init__(self, snapshot: Snapshot, name: str, split: str | None) -> None:
+        self.classes, labels = (
+            _by_shard(snapshot) if name == "shard" else _by_value(snapshot, name, split)
+        )
         self._labels = labels.astype(np.int64, copy=False)
 
     def at(self, numbers: Integers) -> Array:
@@ -131,7 +142,7 @@ def _by_shard(snapshot: Snapshot) -> tuple[list[Any], Array]:
     return names.tolist(), np.repeat(places, [row.samples for row in rows])
 
 
-def _by_value(snapshot: Snapshot, name: str) -> tuple[list[Any], Array]:
+def _by_value(snapshot: Snapshot, name: str, split: str | None) -> tuple[list[Any], Array]:
     names = snapshot.columns.names
     if name.lower() not in map(str.lower, names):
         raise QueryError(
@@ -139,12 +150,20 @@ def _by_value(snapshot: Snapshot, name: str) -> tuple[list[Any], Array]:
             f"The columns are {', '.join(names)}"
         )
     values = snapshot.columns.array(name)
-    missing = np.flatnonzero(
-        np.equal(values, np.array(None)) if values.dtype == object else np.isnan(values)
-    )
+    is_null = np.equal(values, np.array(None)) if values.dtype == object else np.isnan(values)
+    missing = np.flatnonzero(is_null)
+    missing = missing[snapshot.in_split(split).holds(missing)] if split else missing
     if len(missing):
         lacking = f"{counted(len(missing), 'sample')}, such as {snapshot.locate(missing[0]).key!r}"
         raise QueryError(f"{snapshot.path}: labels={name!r}, but it has no value for {lacking}")
+    places = np.full(len(values), -1)
+    if is_null.any():  # read again, since a null makes floats of integers
+        values = snapshot.columns.array(name, Subset.of_mask(~is_null))
+    classes, places[~is_null] = _numbered(values)
+    return classes, places
+
+
+def _numbered(values: Array) -> tuple[list[Any], Array]:
     if values.dtype != object:
         classes, places = np.unique(values, return_inverse=True)
         return classes.tolist(), places

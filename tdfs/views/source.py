@@ -24,7 +24,10 @@ _NEVER_NUMERIC = ("unchanged", "text")
 
 
 class Source(View):
-    """All the samples of an index. The arguments are those of `IndexedShardDataset`."""
+    """All the samples of an index. The arguments are those of `IndexedShardDataset`.
+
+    `split` only says which samples must have a label.
+    """
 
     table: Table
 
@@ -38,6 +41,7 @@ class Source(View):
         as_dict: bool = False,
         allow_pickle: bool = False,
         labels: str | None = None,
+        split: str | None = None,
     ) -> None:
         if fields is not None:
             listed = [fields] if isinstance(fields, str) else fields
@@ -49,8 +53,10 @@ class Source(View):
             "nested": nested,
             "allow_pickle": allow_pickle,
         }
-        self._as_dict, self._labelled_by = as_dict, labels
-        self._labels = labels_by(open_snapshot(index), labels) if labels is not None else None
+        self._as_dict, self._labelled_by, self._split = as_dict, labels, split
+        self._labels = (
+            labels_by(open_snapshot(index), labels, split) if labels is not None else None
+        )
         self.table = Table(index, nested, {LABEL_FIELD: self._labels} if self._labels else {})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -116,7 +122,13 @@ class Source(View):
 
     def refreshed(self, latest: Callable[[Index], Index]) -> "Source":
         index = latest(self.table.index)
-        return Source(index, as_dict=self._as_dict, labels=self._labelled_by, **self._options)
+        return Source(
+            index,
+            as_dict=self._as_dict,
+            labels=self._labelled_by,
+            split=self._split,
+            **self._options,
+        )
 
     def origins(self, number: int) -> list[Origin]:
         return [Origin(self._snapshot, number, self.decoding.selection)]

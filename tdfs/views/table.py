@@ -137,6 +137,8 @@ class Table:
     def with_columns(self, columns: Mapping[str, "TableColumn"]) -> "Table":
         """A name that is taken goes on meaning what it did."""
         taken = set(map(str.lower, self.column_names()))
+        if self.snapshot.columns.has_split and "split" not in self.added:
+            taken.remove("split")  # which gives way to the user's
         new = {name.lower(): new for name, new in columns.items() if name.lower() not in taken}
         return replace(self, added={**self.added, **new})
 

@@ -16,7 +16,7 @@ import numpy as np
 from indexer import Snapshot, SortedEntries
 from indexer.errors import QueryError, SourceError, describe_place, reason
 from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
-from indexer.names import Split, split_path, to_bytes
+from indexer.names import Split, split_in, split_path, to_bytes
 from indexer.schema import KEY_FIELD, Field, FieldName, Integers, Kind
 from tdfs.permutation import Permutation
 from tdfs.writing.series import ShardSeries
@@ -91,6 +91,11 @@ class ShardSource:
         """What the source holds besides its samples."""
         counts = self._snapshot.summary().outside_samples
         return [f"{words}: {count:,}" for words, count in counts.items()]
+
+    def splits(self) -> list[str]:
+        """The source's splits that its samples are in."""
+        snapshot, subset = self._snapshot, self._subset
+        return [s for s in snapshot.splits if subset is None or len(subset & snapshot.in_split(s))]
 
     def _undotted(self, sample: Sample) -> Sample:
         if sample.key is None or (key := _without_dots(sample.key)) == sample.key:
@@ -185,6 +190,7 @@ class LooseFiles:
         self._folder, self._copier, self._output = folder, copier, output
         self._left_out: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
+        self._splits: set[str] = set()
         try:
             names = (split_path(path, split) for path in self._walk("", (folder.resolve(),)))
             files = SortedEntries((_natural_rank(key), key, suffix) for key, suffix in names)
@@ -220,6 +226,9 @@ class LooseFiles:
             for what, count in self._left_out.items()
         ]
 
+    def splits(self) -> list[str]:
+        return sorted(self._splits)
+
     def _walk(self, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[str]:
         with os.scandir(self._folder / prefix) as entries:
             for entry in entries:
@@ -238,6 +247,7 @@ class LooseFiles:
                 elif real:
                     yield from self._walk(f"{path}/", (*ancestors, real))
                 else:
+                    self._splits.update(filter(None, [split_in(path)]))
                     yield path
 
 

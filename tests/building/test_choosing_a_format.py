@@ -1,10 +1,12 @@
 """`format=` and `format_options=`, and the priority of formats without them."""
 
+import random
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tdfs import Index, TdfsError, TdfsWarning, build_index
+from tdfs import Index, TdfsError, build_index
 from tests.support.shards import numbered_tar, rollout, write_zip
 from tests.support.tools import python, tdfs
 
@@ -60,10 +62,10 @@ def test_a_choice_that_cannot_be_met(mixed, name, options, message):
 
 def test_a_zip_does_not_displace_tables_in_silence(folder):
     pq.write_table(pa.table({"n": [1, 2]}), folder / "a.parquet")
-    assert Index(folder).path.name == "_tdfs.sqlite"
-    write_zip(folder / "b.zip", {"x.txt": b"x"})
-    with pytest.warns(TdfsWarning, match="no longer count.*--format parquet"):
-        assert len(Index(folder)) == 1
+    Index(folder)
+    write_zip(folder / "b.zip", {"x.txt": random.randbytes(10_000)})
+    with pytest.raises(TdfsError, match=r"the dataset until now.*--format"):
+        Index(folder)
     assert len(build_index(folder, format="parquet")) == 2
 
 

@@ -197,8 +197,7 @@ def test_beside_a_tar_they_are_no_shards(folder, spelling):
 
 
 def test_alone_they_are_shards_but_for_bookkeeping(folder):
-    (folder / "_delta_log").mkdir()
-    for name in ("a.parquet", "part-0", "_metadata", "_delta_log/0.checkpoint.parquet"):
+    for name in ("a.parquet", "part-0", "_metadata"):
         pq.write_table(photos(1, size=9), folder / name)
     for name in ("b.arrow", "cache-5f3a.arrow", "tmp2bz0ov_q"):
         write_arrow(folder / name, photos(1, size=9))

@@ -33,6 +33,7 @@ class _Columnar(Format):
     """Its modules are imported late, since they import pyarrow."""
 
     priority = Priority.TABLE
+    is_table = True
 
     @abstractmethod
     def _source_type(self) -> "type[Source]": ...
@@ -60,8 +61,7 @@ class Parquet(_Columnar):
 
     name, label = "parquet", "Parquet"
     suffixes = (".parquet", ".parq", ".pq")
-    bookkeeping = re.compile(r"/(?:tmp[a-z0-9_]{8}|_(?:common_)?metadata|_delta_log/[^/]*)\Z")
-    hides_index = True  # pandas, pyarrow and Spark take any other name for data
+    bookkeeping = re.compile(r"/(?:tmp[a-z0-9_]{8}|_(?:common_)?metadata)\Z")
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(_PARQUET_MARKS)
