@@ -72,8 +72,7 @@ class _Candidate(NamedTuple):
     endings: tuple[str, ...] = ()
     searched: SourcePath | None = None  # the folder that a glob or a walk found it under
     claimed_by: Format | None = None
-    is_declared: bool = False  # by the manifest of a folder above it
-    split: str | None = None  # if that gives one
+    split: str | None = None  # if a manifest gives it one
 
 
 def sole_index(items: list[str], access: Access) -> Catalog | None:
@@ -199,7 +198,7 @@ class _Search:
             else:
                 formats[path] = verdict
         for one in candidates:
-            if one.searched and one.path in formats and not (one.is_declared or one.claimed_by):
+            if one.searched and one.path in formats and not (one.split or one.claimed_by):
                 below = _below(one.searched, one.path)
                 if reason := passed_over.by_place(below, formats[one.path]):
                     self.passed_over[one.path] = reason
@@ -322,7 +321,7 @@ class _Search:
                     f"{manifest.file.location}: puts {one.path.name} in the splits {names}",
                     remedy="Name the files of one split with a glob.",
                 )
-            listed += [one._replace(is_declared=True, split=s or one.split) for s in splits]
+            listed += [one._replace(split=s or one.split) for s in splits]
             others += [] if splits else [one.path]
         if self._options.format and not self._options.config:
             named = {format_by_name(one.path.name) for one in listed}
@@ -330,7 +329,7 @@ class _Search:
                 return found
         self.passed_over |= dict.fromkeys(others, passed_over.UNLISTED)
         absent = (folder / name for name in manifest.required if not (folder / name).exists())
-        return listed + [_Candidate(path, True, is_declared=True) for path in absent]
+        return listed + [_Candidate(path, True) for path in absent]
 
     def _all_in(
         self, folder: SourcePath, children: list[SourcePath], real_top: str

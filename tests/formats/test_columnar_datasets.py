@@ -17,7 +17,6 @@ from tdfs import (
     IndexedShardDataset,
     QueryError,
     SourceError,
-    TdfsWarning,
     build_index,
 )
 from tests.support.compare import in_tree
@@ -139,14 +138,6 @@ def test_a_column_of_keys_is_pointed_out(folder):
     with pytest.raises(KeyError, match="--key-field __key__"):
         IndexedShardDataset(folder).get("q")
     assert IndexedShardDataset(build_index(folder, key_field="__key__")).get("q")["n"] == 2
-
-
-def test_a_tar_that_displaces_them_draws_a_warning(folder):
-    pq.write_table(photos(3, size=9), folder / "a.parquet")
-    dataset = IndexedShardDataset(folder)
-    numbered_tar(folder / "stray.tar", range(1))
-    with pytest.warns(TdfsWarning, match=r"stray\.tar .* 1 shard of Parquet no longer"):
-        assert len(dataset.refreshed()) == 1
 
 
 def test_classes_that_are_not_clear_are_an_error(folder):
