@@ -143,9 +143,10 @@ def test_what_is_passed_over(folder):
     overwrite(write_records(folder / "train-00001-of-00002", numbered([1])), 0, b"\1")
     with pytest.raises(ShardError, match=r"train-00001-of-00002.*not a TFRecord"):
         build_index(folder)
-    assert len(build_index(folder, exclude="train-00001-*")) == 1
+    with pytest.warns(UserWarning, match="only 1 of the 2 parts"):
+        assert len(build_index(folder, exclude="train-00001-*")) == 1
     numbered_tar(folder / "a.tar", range(3))
-    assert len(build_index(folder, exclude=[])) == 3
+    assert len(build_index(folder / "*")) == 3
 
 
 def test_a_sample_costs_its_own_bytes(folder):

@@ -60,7 +60,7 @@ def files_fetched(hub):
 )
 def test_a_source_costs_two_api_calls_and_a_resolve_for_each_shard(source, pets, hub):
     assert everything(Index(URL + source)) == pets
-    assert hub.take_calls() == (2, 3)
+    assert hub.take_calls() == (2, 3 if source.strip("/") else 5)  # two are for the card
     assert everything(Index(URL + source)) == pets
     assert hub.take_calls() == (1, 0)
 
@@ -153,7 +153,7 @@ def test_a_push_changes_nothing_until_a_refresh(pets, hub, folder, tmp_path, els
     assert everything(Index(old)) == pets
     elsewhere()
     newer = running.refreshed()
-    assert (hub.take_calls(), files_fetched(hub)) == ((2, 2), 2)
+    assert (hub.take_calls(), files_fetched(hub)) == ((2, 4), 2)
     assert everything(newer.index) == pets[:10] + changed + added
     assert everything(running.index) == pets
 
@@ -173,7 +173,7 @@ def test_keys_splits_and_checkpoints_outlast_a_commit(pets, hub, folder, elsewhe
     commit = hub.push(folder)
     elsewhere()
     after = IndexedShardDataset(URL)
-    assert (hub.take_calls(), files_fetched(hub)) == ((2, 0), 0)
+    assert (hub.take_calls(), files_fetched(hub)) == ((2, 2), 0)
     hub.site.requests.clear()
     resumed = make_loader(after, batch_size=10)
     resumed.load_state_dict(state)
@@ -315,7 +315,7 @@ def test_the_endpoint_may_be_an_option(pets, hub, monkeypatch):
     [
         (URL, False, None, "org/pets does not exist, or it is private and no token.*HF_TOKEN"),
         (URL, False, "hf_wr0ng", "private and your token is not valid for it"),
-        (URL, True, None, r"s-\d.tar: the dataset org/pets is gated, and no token.*HF_TOKEN"),
+        (URL, True, None, r"README\.md: the dataset org/pets is gated, and no token.*HF_TOKEN"),
         (URL, True, "hf_wr0ng", "gated, and your token has no access to it"),
         (URL, True, True, "no Hugging Face token was found"),
         ("hf://datasets/org/cats/{0..99}.tar", False, "hf_g00d", "org/cats does not exist"),
@@ -347,7 +347,7 @@ def test_commands(pets, hub, folder):
     tdfs("index", URL, "--hash")
     assert tdfs("cat", URL, "data/s-1.tar/000012.cls").stdout == b"12"
     tdfs("verify", URL, "--deep")
-    assert hub.take_calls()[1] == 3
+    assert hub.take_calls()[1] == 5
 
 
 @pytest.mark.parametrize("name", ["top.tar", "data/top.tar"])
