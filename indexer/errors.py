@@ -35,6 +35,14 @@ class SourceError(TdfsError):
     """A source names no shards, or names something that cannot be reached."""
 
 
+class AttachedValueError(SourceError):
+    """A refresh would remove an attached value, or give it to another sample."""
+
+
+class ChangedValueError(AttachedValueError):
+    """A refresh would change an attached value."""
+
+
 class ShardError(TdfsError):
     """A shard is damaged, unreadable, or of a kind that tdfs does not read."""
 

@@ -347,7 +347,6 @@ _KINDS = {
 _NUMBERS = {"whole", "fraction", "truth"}
 _MISSING = {"missing", "missing or word"}
 _ANY_KIND = "|".join(f"({pattern})" for pattern in _KINDS.values())
-_SAMPLED_CELLS = 64  # of each chunk
 
 
 def _column_kinds(sheets: Iterable[Csv], on: str) -> dict[str, dict[str, str]]:
@@ -401,26 +400,3 @@ def _values(texts: list[str], kinds: set[str]) -> list[Any]:
 def _kind(text: str) -> str:
     found = re.fullmatch(_ANY_KIND, text.strip(), re.IGNORECASE)
     return list(_KINDS)[found.lastindex - 1] if found and found.lastindex else "word"
-
-
-class TextSurvey:
-    """Tells from a sample of a column's text whether it was meant to be numbers."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
-
-    def see(self, values: Sequence[Any]) -> None:
-        texts = [value for value in values if type(value) is str]
-        step = len(texts) // _SAMPLED_CELLS + 1
-        for bare in filter(None, map(str.strip, texts[::step])):
-            kind = _kind(bare)
-            kind = "missing" if kind in _MISSING else "word" if kind == "word" else "number"
-            self._counts[kind] += step
-            self._examples.setdefault(kind, bare[:40])
-
-    def misleading_examples(self) -> list[str]:
-        """There are none if it is plainly a column of words."""
-        counts = self._counts
-        is_words = counts["word"] and counts["word"] >= counts["number"]
-        return [] if is_words else list(self._examples.values())

@@ -4,21 +4,23 @@ import glob
 import os
 import warnings
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from indexer import tables
-from indexer.building.columns import RESERVED_NAMES, add_kinds, stored_values
+from indexer.building import binding
+from indexer.building.columns import KEYWORDS, RESERVED_NAMES, add_kinds, stored_values
 from indexer.database.catalog import Catalog
-from indexer.database.connection import fork_gate
+from indexer.database.connection import DamagedIndexError, fork_gate
 from indexer.database.draft import Draft
-from indexer.database.key_join import RepeatedKeyError, TableWriter
-from indexer.database.rows import Attached, TableFile, ValueKind
+from indexer.database.key_join import RepeatedKeyError, TableWriter, checksum_of
+from indexer.database.rows import Attached, TableFile
 from indexer.errors import (
+    IndexFileError,
     MissingShardError,
     QueryError,
     SourceError,
@@ -32,7 +34,7 @@ from indexer.options import BuildOptions
 from indexer.storage.listing import absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
 from indexer.storage.stream import Origin, at_once, in_turn
-from indexer.tables import Chunk, TextSurvey, spelling_of
+from indexer.tables import Chunk, spelling_of
 from indexer.units import counted
 
 
@@ -45,6 +47,9 @@ class Attachment:
     prefix: str = ""
     columns: Mapping[str, str] = field(default_factory=dict)
     drop: Sequence[str] = ()
+    reads_again: bool = False  # even if its files are unchanged
+    packed: Collection[str] = ()  # shards that a pack has written, whose older tables go
+    carried: Sequence["TableStep"] = ()  # their new ones
 
 
 class TableStep(NamedTuple):
@@ -53,12 +58,14 @@ class TableStep(NamedTuple):
     table: Attached
     donor: Catalog | None = None  # which has `table`
     files: Sequence[Origin] = ()  # to read
-    arrow: Any = None
+    chunks: Callable[[], Iterator[Chunk]] | None = None  # of a table in memory
     is_asked_for: bool = False
+    earlier: Attached | None = None  # the donor's table, whose other rows stay
+    is_salvaged: bool = False  # the rest of the donor is damaged
 
     @property
     def is_fresh(self) -> bool:
-        return bool(self.files) or self.arrow is not None
+        return bool(self.files) or self.chunks is not None
 
     @property
     def changed_files(self) -> list[Origin]:
@@ -94,45 +101,61 @@ class TablesWritten(NamedTuple):
     concerns: list[str]  # each is a warning
 
 
-def inherited_tables(own: Catalog | None, named: Sequence[Catalog]) -> list[TableStep]:
+def inherited_tables(
+    own: Catalog | None, named: Sequence[Catalog], access: Access, damaged: Collection[str] = ()
+) -> list[TableStep]:
     """Those of the index that is being replaced, and those of the indexes that its source names."""
-    steps = {_identity(table): TableStep(table, own) for table in (own.tables if own else ())}
-    holders: dict[object, list[tuple[Catalog, Attached]]] = {}
+
+    def step_of(table: Attached, index: Catalog) -> TableStep:
+        is_sound = index.build_id not in damaged
+        return TableStep(table, index) if is_sound else _salvaged(table, index, access)
+
+    named = [index for index in named if not own or index.build_id != own.build_id]
+    holders: dict[str, list[Catalog]] = {}
     for index in named:
-        for table in index.tables:
-            holders.setdefault(_identity(table), []).append((index, table))
-    for identity, held in holders.items():
-        index, table = held[0]
-        if len(held) < len(named) or any(t.shards is not None for _, t in held):
-            # Another index may use the same keys for other samples.
-            shards = (t.shards or map(i.location, i.shards()) for i, t in held)
-            table = table._replace(shards=list(chain.from_iterable(shards)))
-        if identity not in steps or not _is_same(steps[identity].table, table):
-            steps[identity] = TableStep(table, index)
-    return list(steps.values())
+        held = [(_essence(table._replace(shards=None)), table.owners) for table in index.tables]
+        holders.setdefault(repr(held), []).append(index)
+    carried = []
+    for indexes in holders.values():
+        for alike in zip(*(index.tables for index in indexes), strict=True):
+            table = alike[0]._replace(is_carried=True)
+            if len(holders) > 1 or any(one.shards is not None for one in alike):
+                # Another index may use the same keys for other samples.
+                pairs = zip(indexes, alike, strict=True)
+                shards = (t.shards or map(i.location, i.shards()) for i, t in pairs)
+                table = table._replace(shards=list(chain.from_iterable(shards)))
+            carried.append(step_of(table, indexes[0]))
+    if not own:
+        return carried
+    theirs = {index.location(row) for index in named for row in index.shards()}
+    return (
+        _carried_last(
+            step_of(table, own)
+            for table in own.tables
+            if not (table.is_carried and theirs.intersection(table.shards or theirs))
+        )
+        + carried
+    )
+
+
+def _carried_last(steps: Iterable[TableStep]) -> list[TableStep]:
+    """Of the tables that share a column, the first one that has a value gives it."""
+    return sorted(steps, key=lambda step: step.table.is_carried)
 
 
 def with_changed_files(steps: list[TableStep], access: Access) -> list[TableStep]:
     """Marks the tables that must be read again, and warns of files that are gone."""
     checked = []
     for step in steps:
-        table, files = step.table, list[Origin]()
-        if table.source:
-            with suppress(SourceError, StaleShardError):  # also if one changes as it is opened
-                files = _open(table.source, access)
-        now = {file.name: _version(file) for file in files}
-        then = {file.location: file.version for file in table.files if file.location}
-        missing = [location for location in then if location not in now]
-        if missing or not (step.donor or files):
-            fate = "kept" if step.donor else "lost with the damaged index"
-            more = f" and {counted(len(missing) - 1, 'other file')}" if missing[1:] else ""
-            what = f"{missing[0]}{more}: missing or unreachable" if missing else table.label
-            warnings.warn(
-                f"{what}; the values attached from it are {fate}", TdfsWarning, stacklevel=1
-            )
-        if not step.donor or not now.items() <= then.items():
-            step = step._replace(files=files)
-        checked += [step] if step.donor or files else []
+        if step.table.source and not (step.is_fresh or step.is_salvaged):
+            files = _present_files(step.table, access)
+            present = {file.name for file in files}
+            if gone := [file.location for file in step.table.files if file.location not in present]:
+                more = f" and {counted(len(gone) - 1, 'other file')}" if gone[1:] else ""
+                message = "missing or unreachable; the values attached from it are kept"
+                warnings.warn(f"{gone[0]}{more}: {message}", TdfsWarning, stacklevel=1)
+            step = step._replace(files=files).without(())
+        checked.append(step)
     return checked
 
 
@@ -140,17 +163,22 @@ def with_attachment(
     steps: list[TableStep], columns: Mapping[str, str], change: Attachment, access: Access
 ) -> tuple[list[TableStep], dict[str, str]]:
     """The tables, and the columns of fields, after a change."""
-    columns = dict(columns)
+    columns, packed = dict(columns), set(change.packed)
     for name in change.drop:
         steps = _without(name, steps, is_column=columns.pop(name, None) is not None)
+    steps = [
+        s for s in steps if not (s.table.is_by_row and packed.intersection(s.table.shards or ()))
+    ]
     if change.table is not None:
         new = _new_table(change, access)
-        old = next((step for step in steps if _is_replaced(step.table, new.table)), None)
+        old = [step for step in steps if _is_replaced(step.table, new.table)]
+        if old and not new.table.source:
+            new = new._replace(donor=old[0].donor, earlier=old[0].table)
         if not old:
             steps = [*steps, new]
-        elif not _is_same(old.table, new.table):
-            steps = [new if step is old else step for step in steps]
-    return steps, columns | dict(change.columns)
+        elif change.reads_again or not _is_same(old[0].table._replace(checksum=""), new.table):
+            steps = [new if step is old[0] else step for step in steps if step not in old[1:]]
+    return _carried_last([*steps, *change.carried]), columns | dict(change.columns)
 
 
 def are_current(steps: list[TableStep], index: Catalog) -> bool:
@@ -163,61 +191,106 @@ def are_current(steps: list[TableStep], index: Catalog) -> bool:
 def write_tables(draft: Draft, steps: list[TableStep], options: BuildOptions) -> TablesWritten:
     """Once the draft has all its shards."""
     written: list[tuple[TableStep, Attached, TableWriter]] = []
-    concerns: list[str] = []
     for step in steps:
         with fork_gate():
-            if step.donor and not step.is_fresh:
-                table, writer = draft.keep_table(step.table, step.donor)
-            else:
-                table, writer = _read(draft, step, concerns)
-        written.append((step, table, writer))
+            written.append((step, *_write(draft, step)))
     check_clashes([table for _, table, _ in written], options)
-    draft.set_tables([(table, writer) for _, table, writer in written])
+    draft.set_tables([table for _, table, _ in written])
     with fork_gate():
         partners = [_report(draft, *one) for one in written if one[0].is_fresh]
+    concerns: list[str] = []
     for step, table, writer in written:
-        if not step.is_asked_for:  # else its partners are reported in full
+        if not (step.is_asked_for or step.is_salvaged):  # its partners are reported in full
             concerns += [*_useless_files(step, table, writer), *_lone_samples(step, writer)]
     return TablesWritten(partners, concerns)
 
 
 def check_clashes(attached: Sequence[Attached], options: BuildOptions) -> None:
-    """Tables may share a name only if a merge has made them tables of different shards."""
-    owners = dict.fromkeys(RESERVED_NAMES, "every index")
+    """A carried table may share its names with others of its kind, or with one that updates it."""
+    owners = dict.fromkeys(RESERVED_NAMES, "every index") | dict.fromkeys(
+        KEYWORDS, "an SQL keyword"
+    )
     owners |= {
         name.lower(): f"the column {name}={spec}" for name, spec in options.stored_columns.items()
     }
-    merged: set[str] = set()
+    holders: dict[str, Attached] = {}
     for table in attached:
-        for name in table.names:
-            if name.lower() in owners and (table.shards is None or name.lower() not in merged):
+        for name in (names := table.names):
+            first = holders.get(name.lower())
+            is_shared = first and first is not table and table.is_carried and name in first.names
+            if first and is_shared and (first.is_carried or names.keys() <= first.names.keys()):
+                continue
+            if name.lower() in owners:
                 raise QueryError(
                     f"{table.label}: its column {name!r} has a name that {owners[name.lower()]} "
                     "has too. Attach it with a prefix, or drop the other with `tdfs attach --drop`"
                 )
-            owners[name.lower()] = table.label
-            merged |= set() if table.shards is None else {name.lower()}
-    if len(owners) > MAX_COLUMNS:
+            owners[name.lower()], holders[name.lower()] = table.label, table
+    if len(owners) - len(KEYWORDS) > MAX_COLUMNS:
         raise QueryError(f"{attached[-1].label}: over the limit of {MAX_COLUMNS} columns in all")
 
 
-def _identity(table: Attached) -> object:
-    return table.source or table.files[0].version
+def _write(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
+    donor, table = step.donor, step.table
+    is_vouched_for = donor and not (step.is_asked_for or step.is_salvaged)
+    if donor and is_vouched_for:
+        table = binding.followed(table, donor, draft)
+    if donor and not step.is_fresh:
+        table, writer = draft.keep_table(table, donor)
+    else:
+        table, writer = _read(draft, step._replace(table=table))
+        table = table._replace(checksum=checksum_of(draft.rows, table))
+    table = binding.bind(table, writer, draft)
+    if donor and is_vouched_for:
+        if step.is_fresh:
+            binding.check_values(table, writer, draft, donor, step.table)
+        binding.check_samples(table, writer, draft, donor, step.table)
+    return table, writer
+
+
+def _salvaged(table: Attached, index: Catalog, access: Access) -> TableStep:
+    """From its files if they are unchanged, or else from the damaged index if its rows are sound."""
+    files = _present_files(table, access)
+    if {(file.name, _version(file)) for file in files} == {file[:2] for file in table.files}:
+        return TableStep(table, files=files)
+    with suppress(DamagedIndexError):
+        if table.checksum in (checksum_of(index.database.rows, table), ""):
+            return TableStep(table, index, is_salvaged=True)
+    raise IndexFileError(
+        f"the index is damaged, and so is its only copy of the columns {', '.join(table.names)}",
+        index=index.path,
+        remedy="Restore it from a backup, or move it away, index again and `attach` them anew.",
+    )
+
+
+def _present_files(table: Attached, access: Access) -> list[Origin]:
+    with suppress(SourceError, StaleShardError):  # also if one changes as it is opened
+        return _open(table.source, access) if table.source else []
+    return []
+
+
+def _essence(table: Attached) -> object:
+    files = [file[:2] for file in table.files if file.version]
+    return (
+        table.source,
+        table.on,
+        table.prefix,
+        files,
+        [*table.dropped],
+        table.shards,
+        table.checksum,
+    )
 
 
 def _is_same(one: Attached, other: Attached) -> bool:
-    def essence(table: Attached) -> object:
-        files = [file[:2] for file in table.files]
-        return table.source, table.on, table.prefix, files, list(table.dropped), table.shards
-
-    return essence(one) == essence(other)
+    return _essence(one) == _essence(other)
 
 
 def _is_replaced(old: Attached, new: Attached) -> bool:
     """A table from memory has no name, so it is known by its columns."""
-    if old.source or new.source:
-        return old.source == new.source
-    return {old.prefix + column for column in old.columns} == set(new.names)
+    if old.source or new.source or old.is_carried:
+        return bool(old.source) and old.source == new.source
+    return set(new.names) in (set(old.names), {old.prefix + column for column in old.columns})
 
 
 def _without(name: str, steps: list[TableStep], *, is_column: bool) -> list[TableStep]:
@@ -246,7 +319,8 @@ def _new_table(change: Attachment, access: Access) -> TableStep:
         key = spelling_of(change.on, arrow.column_names)
         columns = [c for c in arrow.column_names if c != key and not tables.is_unnamed(c)]
         table = Attached(None, change.on, change.prefix, [TableFile("", digest)], columns)
-        return TableStep(table, arrow=arrow, is_asked_for=True)
+        chunks = partial(tables.read_arrow, arrow, table.label, table.on)
+        return TableStep(table, chunks=chunks, is_asked_for=True)
     source = os.fspath(change.table)
     try:
         files = _open(os.path.expanduser(source), access)
@@ -279,10 +353,10 @@ def _version(file: Origin) -> str:
     return f"{size} {tag if file.is_remote else mtime_ns} {fingerprint.hex()}"
 
 
-def _read(draft: Draft, step: TableStep, concerns: list[str]) -> tuple[Attached, TableWriter]:
+def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
     table, writer = step.table, draft.new_table()
     files, kinds, has_paths = [], dict[str, Any](), False
-    surveys, spellings = defaultdict[str, TextSurvey](TextSurvey), dict[str, tuple[str, str]]()
+    spellings = dict[str, tuple[str, str]]()
     for file, chunks in _files_and_rows(step):
         rows = 0
         for chunk in chunks:
@@ -297,8 +371,6 @@ def _read(draft: Draft, step: TableStep, concerns: list[str]) -> tuple[Attached,
                 _check_spelling(column, file.location, spellings)
                 cells[column], found = stored_values(chunk[column], column)
                 add_kinds(kinds.setdefault(column, {}), found)
-                if ValueKind.TEXT in found or ValueKind.NUMERIC_TEXT in found:
-                    surveys[column].see(chunk[column])
             if len(kinds) > MAX_COLUMNS:
                 raise QueryError(f"{table.label}: over the limit of {MAX_COLUMNS} columns")
             writer.add(values if joined.isascii() else stored_values(values, table.on)[0], cells)
@@ -308,10 +380,20 @@ def _read(draft: Draft, step: TableStep, concerns: list[str]) -> tuple[Attached,
         writer.index_values()
     except RepeatedKeyError as error:
         raise _repeated(table, files, *error.args) from None
-    concerns += _misleading_text(table, kinds, surveys)
-    if step.donor:
-        gone = list(_copy_missing_files(step, writer, {file.location for file in files}))
-        files, has_paths = files + gone, has_paths or (bool(gone) and table.has_paths)
+    old, kept = step.earlier or table, []
+    if step.donor and step.earlier:
+        shards, owners = binding.renamed(binding.followed(old, step.donor, draft), draft)
+        table = table._replace(owners=owners)
+        columns = {name.removeprefix(table.prefix): at for name, at in old.names.items()}
+        rows = writer.copy(step.donor.database, old, range(1, old.rows + 1), columns, shards)
+        kept = [TableFile("", "", rows)] if rows else []
+    elif step.donor:
+        columns = {column: at for at, column in enumerate(old.columns)}
+        kept = list(_copy_missing_files(step, writer, {file.location for file in files}))
+    if kept:
+        files, has_paths = files + kept, has_paths or old.has_paths
+        for column, at in columns.items():
+            kinds[column] = {**old.kinds[at], **kinds.get(column, {})}
     return table._replace(
         id=writer.id,
         files=files,
@@ -331,31 +413,11 @@ def _check_spelling(column: str, file: str, spellings: dict[str, tuple[str, str]
         )
 
 
-def _misleading_text(
-    table: Attached, kinds: Mapping[str, Any], surveys: Mapping[str, TextSurvey]
-) -> Iterator[str]:
-    for column, survey in surveys.items():
-        counts = Counter({kind: count for kind, (count, _) in kinds[column].items()})
-        # `column_advice` speaks of these, at every attach.
-        is_plain = (
-            counts[ValueKind.NUMBER] or counts[ValueKind.NUMERIC_TEXT] > counts[ValueKind.TEXT]
-        )
-        name, examples = table.prefix + column, survey.misleading_examples()
-        if examples and not is_plain and name not in table.dropped:
-            yield (
-                f"{table.label}: the column {name} is text, with values such as "
-                f"{' and '.join(map(repr, examples))}, so a filter that takes it for numbers keeps "
-                "the wrong samples. If it is meant to be numbers, write them as in 1234.5, and "
-                "leave missing ones out"
-            )
-
-
 def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[Chunk]]]:
-    table = step.table
-    if step.arrow is not None:
-        return [(table.files[0], tables.read_arrow(step.arrow, table.label, table.on))]
+    if step.chunks:
+        return [(step.table.files[0], step.chunks())]
     stamps = (TableFile(file.name, _version(file)) for file in step.files)
-    return zip(stamps, tables.read_files(step.files, table.on), strict=True)
+    return zip(stamps, tables.read_files(step.files, step.table.on), strict=True)
 
 
 def _copy_missing_files(
@@ -365,7 +427,7 @@ def _copy_missing_files(
     files = step.table.files
     for file, first in zip(files, accumulate((f.rows for f in files), initial=1), strict=False):
         if file.location not in present:
-            rows = writer.copy(step.donor.database, step.table, first, file.rows)
+            rows = writer.copy(step.donor.database, step.table, range(first, first + file.rows))
             if rows:  # none if it was only renamed
                 yield file._replace(rows=rows)
 
@@ -385,10 +447,11 @@ def _repeated(table: Attached, files: list[TableFile], value: str, *rows: int) -
 
 
 def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter) -> Partners:
-    samples, rows, total = writer.matched_samples, int(writer.has_sample.sum()), table.rows
+    total = table.files[0].rows if step.earlier else table.rows  # of an update, only its own count
+    samples, rows = sum(writer.matched_in.values()), int(writer.has_sample[:total].sum())
     if step.is_asked_for and not total:
         raise QueryError(f"{table.label}: it has a header, but no rows")
-    if step.is_asked_for and not samples:
+    if step.is_asked_for and not rows:
         value, key = writer.examples()
         if value is None:
             raise QueryError(f"{table.label}: its column {table.on!r} is empty in every row")

@@ -35,6 +35,8 @@ _MOST_COMPARED_NAMES, _LISTED_NAMES = 1000, 20
 _NUMBER = re.compile(r"\s*[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\s*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 RESERVED_NAMES = ("number", "shard", "row", "key", "size")
+# SQL would take these for its own constants, and not for a column.
+KEYWORDS = ("true", "false", "null", "current_date", "current_time", "current_timestamp")
 
 # As `Reader.take`, but all spans have their stream.
 _Take: TypeAlias = Callable[[Integers, Sequence[Field]], Iterable[Column]]
@@ -48,7 +50,7 @@ class StoredValues(NamedTuple):
 
 
 def check_names(columns: Mapping[str, str]) -> None:
-    taken = set(RESERVED_NAMES)
+    taken = {*RESERVED_NAMES, *KEYWORDS}
     for name, spec in columns.items():
         if not name.isidentifier() or not spec:
             raise QueryError(f"{name}={spec}: a column is NAME=FIELD, with NAME an identifier")

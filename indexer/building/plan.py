@@ -138,6 +138,7 @@ def plan_refresh(
     part: SourcePart | None,
     access: Access,
     damaged: set[str],
+    change: Attachment | None = None,
 ) -> Plan:
     """For an index that goes in the last of `paths`. The rows of `damaged` builds are not used."""
 
@@ -157,8 +158,11 @@ def plan_refresh(
 
     named = [index for index in found.indexes if usable(index)]
     is_merge = all(shard.is_indexed for shard in found.shards) and named[1:]
-    tables = inherited_tables(own[0] if own and not is_merge else None, named)
-    tables = tables or [TableStep(table) for table in (remains.tables if remains else ())]
+    unsound = {*damaged, remains.build_id} if remains else damaged
+    tables = inherited_tables(last, found.indexes, access, unsound)
+    if change:
+        tables, columns = with_attachment(tables, options.columns, change, access)
+        options = replace(options, columns=columns)
     tables = tables if is_merge else with_changed_files(tables, access)
     check_clashes([step.table for step in tables if step.donor], options)
 
@@ -188,7 +192,7 @@ def plan_attachment(path: Path, change: Attachment, access: Access) -> Plan:
     """The index's word is taken for its shards, and so for the fields that a column may name."""
     index = open_catalog(path)
     tables, columns = with_attachment(
-        inherited_tables(index, []), index.options.columns, change, access
+        inherited_tables(index, [], access), index.options.columns, change, access
     )
     options = replace(index.options, columns=columns)
     check_names(options.stored_columns)
@@ -273,6 +277,7 @@ def _remains_of(path: Path) -> Catalog | None:
 
 def _about_rebuilding(path: Path, remains: Catalog | None) -> str:
     how = "with the options that it had" if remains else "without any columns or hashes it had"
+    how += f". The damaged file is kept as .tdfs/{path.name}.damaged"
     return f"{path}: the index is damaged, so it is built afresh, {how}"
 
 

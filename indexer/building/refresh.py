@@ -35,6 +35,7 @@ from indexer.database.draft import WriteFailure
 from indexer.database.upgrade import open_catalog, with_scans
 from indexer.database.workspace import Workspace
 from indexer.errors import (
+    ChangedValueError,
     IndexFileError,
     QueryError,
     SourceError,
@@ -176,7 +177,11 @@ class Indexer:
         path, self._access = snapshot.path.resolve(), snapshot._shards.access.unpinned()
         return self._publish(lambda _: plan_attachment(path, change, self._access), path)
 
-    def _update(self, options: BuildOptions, part: SourcePart | None = None, **how: bool) -> Report:
+    def attach_anew(self, table: str, **how: Any) -> Report:
+        """Refreshes the index in the same build, which the table as it was attached may forbid."""
+        return self._update(AS_BEFORE, change=Attachment(table, reads_again=True, **how))
+
+    def _update(self, options: BuildOptions, part: SourcePart | None = None, **how: Any) -> Report:
         self._access = self._access.unpinned()
         given = sole_index(self.items, self._access)
         if given and options.config not in ("", given.options.config):
@@ -201,11 +206,12 @@ class Indexer:
         paths: list[Path],
         options: BuildOptions,
         part: SourcePart | None = None,
+        change: Attachment | None = None,
         **how: bool,
     ) -> Report:
         def plan(damaged: set[str]) -> Plan:
             self._access = self._access.unpinned()
-            return plan_refresh(discover, paths, options, part, self._access, damaged)
+            return plan_refresh(discover, paths, options, part, self._access, damaged, change)
 
         return self._publish(plan, paths[-1], **how)
 
@@ -257,7 +263,7 @@ class Indexer:
             built = self._build(workspace, plan)
         except (QueryError, SourceError, StaleShardError) as error:
             plan, left_for_later = unfinished.without_recent_tables(plan, str(error))
-            if not left_for_later:
+            if not left_for_later or isinstance(error, ChangedValueError):
                 raise
             built = self._build(workspace, plan)
             _warn(left_for_later)

@@ -177,6 +177,10 @@ class Catalog(OffsetTables):
         attached = {name: table.label for table in self.tables for name in table.names}
         return self.options.stored_columns | attached
 
+    def matched_samples(self, table: Attached, shard: int) -> int:
+        query = f"SELECT count(*) FROM matches_{table.id} WHERE id BETWEEN ? AND ?"
+        return int(self.database.rows(query, *self.id_range(shard))[0][0])
+
     def column_values(self, shard: int, column: int) -> list[Any]:
         """Of one of `options.stored_columns`, as they are stored."""
         query = f"SELECT c{column} FROM column_values WHERE id BETWEEN ? AND ? ORDER BY id"

@@ -46,7 +46,7 @@ class Draft(IndexWriter):
     ) -> None:
         super().__init__(path, options, build_id)
         self._index_folder = index_folder
-        self._added: list[tuple[int, ShardRow]] = []  # with their ids
+        self.shards: list[tuple[int, ShardRow]] = []  # with their ids
         self._next_id = self._first_new_id = self._next_table = 0
         self._kept_tables: set[int] = set()
         self._base: Catalog | None = None
@@ -128,22 +128,21 @@ class Draft(IndexWriter):
             self._kept_tables.add(table.id)
             return table, TableWriter(self, table.id)
         writer = self.new_table(table.columns)
-        writer.copy(donor.database, table, 1, table.rows)
+        writer.copy(donor.database, table, range(1, table.rows + 1))
         writer.index_values()
         return table._replace(id=writer.id), writer
 
+    def shards_new_to(self, table: Attached) -> list[tuple[int, ShardRow]]:
+        """Those whose samples have yet to be matched with its rows."""
+        first_id = self._first_new_id if table.id in self._kept_tables else 0
+        return [(shard, row) for shard, row in self.shards if shard >= first_id]
+
     @gated()
-    def set_tables(self, tables: Sequence[tuple[Attached, TableWriter]]) -> None:
-        """Matches their rows with the samples that are new to them."""
+    def set_tables(self, tables: Sequence[Attached]) -> None:
         for table in self._base.tables if self._base else ():
             if table.id not in self._kept_tables:
                 TableWriter(self, table.id).drop()
-        for position, (table, writer) in enumerate(tables):
-            first_id = self._first_new_id if table.id in self._kept_tables else 0
-            own = None if table.shards is None else set(table.shards)
-            for shard, row in self._added:
-                if shard >= first_id and (own is None or row.location in own):
-                    writer.match(table, shard, row)
+        for position, table in enumerate(tables):
             described = table.id, position, table.relocated(self._relative).to_json()
             self.rows("INSERT INTO main.attached_tables VALUES (?, ?, ?)", *described)
 
@@ -157,7 +156,7 @@ class Draft(IndexWriter):
             columns = dict(zip(self.value_columns, values, strict=True))
             insert(self.db, "INSERT INTO column_values", {"id": ids, **columns})
         self.add_entry(shard, row._replace(location=self._relative(row.location)))
-        self._added.append((shard, row))
+        self.shards.append((shard, row))
 
     def _add_records(self, first_id: int, columns: dict[str, Sequence[Any]]) -> None:
         """Binding values is most of the cost, so those that SQLite can supply are left out.

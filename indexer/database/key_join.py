@@ -7,15 +7,18 @@ Attached table N keeps all its rows in `attached_N`, whether or not they have a 
 shards which come later find theirs without the file. `matches_N` binds each sample to its row.
 """
 
+import marshal
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from indexer.database.catalog import Catalog
+from indexer.database.columns import Rows
 from indexer.database.connection import Database, text_parameter
 from indexer.database.query import explaining, own_connection
 from indexer.database.records import numbers_in
@@ -72,11 +75,24 @@ def _pairs(
     return " UNION ".join(ways).format(table=table), parameters
 
 
+def _table_pairs(rows: str, table: Attached, shard_id: int, shard: ShardRow) -> tuple[str, Any]:
+    shard = shard._replace(has_sample_records=0) if table.is_by_row else shard
+    return _pairs(rows, shard_id, shard, range(shard.samples), by_path=table.has_paths)
+
+
+def checksum_of(rows: Rows, table: Attached) -> str:
+    digest, step = xxhash.xxh3_64(), _SAMPLES_PER_QUERY // (len(table.columns) + 1)
+    query = f"SELECT * FROM main.attached_{table.id} WHERE row >= ? ORDER BY row LIMIT {step}"
+    for first in range(1, table.rows + 1, step):
+        digest.update(marshal.dumps(rows(query, first), 2))  # later versions vary with references
+    return digest.hexdigest()
+
+
 class TableWriter:
     """The rows and matches of one table. Use it only inside the `fork_gate`.
 
     Attributes:
-        matched_samples: How many have found a row.
+        matched_in: How many samples have found a row, by the location of their shard.
         lone_samples: How many have found none, in each shard that it was matched with.
     """
 
@@ -84,7 +100,8 @@ class TableWriter:
         self.id, self._index, self._db = table_id, index, index.db
         self._rows, self._matches = f"attached_{table_id}", f"matches_{table_id}"
         self.columns: list[str] = []
-        self.matched_samples = self._count = 0
+        self._count = 0
+        self.matched_in: dict[str, int] = {}
         self.lone_samples: list[tuple[ShardRow, int]] = []
 
     @cached_property
@@ -111,15 +128,33 @@ class TableWriter:
         insert(self._db, f"INSERT INTO main.{self._rows}", {"value": values, **stored})
         self._count += len(values)
 
-    def copy(self, donor: Database, theirs: Attached, first: int, count: int) -> int:
-        """Rows of another build's table, less those whose value is here. Says how many."""
-        ours = "".join(f", c{self._place(column)}" for column in theirs.columns)
-        their = "".join(f", c{at}" for at in range(len(theirs.columns)))
+    def copy(
+        self,
+        donor: Database,
+        theirs: Attached,
+        rows: range,
+        columns: Mapping[str, int] | None = None,
+        shards: Mapping[str, str | None] = {},
+    ) -> int:
+        """Rows of another build's table, less those whose value is here. Says how many.
+
+        `columns` has their place for each of ours, and `shards` new names for those in SHARD/ROW.
+        """
+
+        def renamed(value: str | None) -> str | None:
+            shard, _, row = (value or "").rpartition("/")
+            return value if shard not in shards else shards[shard] and f"{shards[shard]}/{row}"
+
+        columns = columns or {column: at for at, column in enumerate(theirs.columns)}
+        ours = "".join(f", c{self._place(column)}" for column in columns)
+        their = "".join(f", c{at}" for at in columns.values())
+        self._db.create_function("renamed", 1, renamed)
+        value = "value" if all(old == new for old, new in shards.items()) else "renamed(value)"
         with self._index.reading(donor):
             copied = self._db.execute(
-                f"INSERT OR IGNORE INTO main.{self._rows} (value{ours}) "
-                f"SELECT value{their} FROM donor.attached_{theirs.id} WHERE row BETWEEN ? AND ?",
-                (first, first + count - 1),
+                f"INSERT OR IGNORE INTO main.{self._rows} (value{ours}) SELECT {value}{their} "
+                f"FROM donor.attached_{theirs.id} WHERE row >= ? AND row < ?",
+                (rows.start, rows.stop),
             ).rowcount
         self._count += copied
         return copied
@@ -129,12 +164,9 @@ class TableWriter:
         with self._index.sorting_here():
             _index_values(self._db, "main", self._rows)
 
-    def match(self, table: Attached, shard_id: int, shard: ShardRow) -> None:
-        """Gives each sample of a shard its row."""
-        if not shard.samples:
-            return
-        rows = range(shard.samples)
-        pairs, named = _pairs(f"main.{self._rows}", shard_id, shard, rows, by_path=table.has_paths)
+    def match(self, table: Attached, shard_id: int, shard: ShardRow) -> int:
+        """Gives each sample of a shard its row. Says how many have one."""
+        pairs, named = _table_pairs(f"main.{self._rows}", table, shard_id, shard)
         try:
             count = self._db.execute(f"INSERT INTO main.{self._matches} {pairs}", named).rowcount
         except sqlite3.IntegrityError:
@@ -146,13 +178,58 @@ class TableWriter:
             ).fetchall()
             cause = f"the rows for {one!r} and {other!r} both belong to one sample of {shard.name}"
             raise QueryError(f"{table.label}: {cause}") from None
-        self.matched_samples += count
+        self.matched_in[shard.location] = count
         if count < shard.samples:
             self.lone_samples.append((shard, shard.samples - count))
         if count and self._count:  # a table that stays as it is has no rows added to it
             query = f"SELECT group_concat(row) FROM main.{self._matches} WHERE id BETWEEN ? AND ?"
             ((found,),) = self._index.rows(query, named["first"], named["last"])
             self.has_sample[numbers_in(found) - 1] = True
+        return count
+
+    def lost_value(
+        self, donor: Database, theirs: Attached, shards: Iterable[tuple[int, ShardRow]]
+    ) -> tuple[str, bool] | None:
+        """The key of a sample that had a value there and lacks it here, and if it has a row."""
+        ours = {column: f"n.c{at}" for at, column in enumerate(self.columns)}
+        new = {at: ours.get(theirs.columns[at], "NULL") for at in theirs.names.values()}
+        old = "".join(f", coalesce(o.c{at}, {cell})" for at, cell in new.items())
+        rows, found = self._index.rows, []
+        with self._index.reading(donor), self._index.sorting_here():
+            rows(
+                "CREATE TABLE main.lost AS SELECT o.row, o.value, n.row NOTNULL AS has_row "
+                f"FROM donor.attached_{theirs.id} AS o LEFT JOIN main.{self._rows} AS n "
+                f"USING (value) WHERE (0{old}) IS NOT ({', '.join(['0', *new.values()])}) "
+                f"AND +o.row IN (SELECT row FROM donor.matches_{theirs.id})"
+            )
+            _index_values(self._db, "main", "lost")
+        for shard_id, shard in shards if rows("SELECT 1 FROM main.lost LIMIT 1") else ():
+            pairs, named = _table_pairs("main.lost", theirs, shard_id, shard)
+            query = f"SELECT value, has_row FROM main.lost WHERE row = (SELECT row FROM ({pairs}))"
+            if found := self._db.execute(query, named).fetchall():
+                break
+        rows("DROP TABLE main.lost")
+        return found[0] if found else None
+
+    def newly_shared(self, donor: Database, theirs: Attached, first_shard: int) -> str | None:
+        """The key of a row that had a sample there, and has more here, from that shard on."""
+        with self._index.reading(donor), self._index.sorting_here():
+            found = self._index.rows(
+                f"""
+                WITH shared AS (
+                    SELECT o.row, o.value, m.samples FROM (
+                        SELECT row, count(*) AS samples FROM main.{self._matches}
+                        WHERE row IN (SELECT row FROM main.{self._matches} WHERE id >= ?)
+                        GROUP BY row HAVING samples > 1
+                    ) AS m CROSS JOIN main.{self._rows} AS n ON n.row = m.row
+                    CROSS JOIN donor.attached_{theirs.id} AS o ON o.value = n.value
+                )
+                SELECT value FROM shared JOIN donor.matches_{theirs.id} USING (row)
+                GROUP BY row HAVING count(*) < samples LIMIT 1
+                """,
+                first_shard << ROW_BITS,
+            )
+        return found[0][0] if found else None
 
     def examples(self) -> tuple[str | None, str | None]:
         """An `on` value, and a sample's key."""

@@ -93,12 +93,17 @@ class Attached(NamedTuple):
     dropped: Sequence[str] = ()
     kinds: Sequence[Mapping[str, Any]] = ()  # of each column's values
     has_paths: bool = False  # whether any `on` value has a dot, and so may be a member's path
-    shards: Sequence[str] | None = None  # after a merge, the locations of those that it is for
+    shards: Sequence[str] | None = None  # the locations of those that it is for, if not all
     id: int = -1
+    # What each shard held when its rows got values as SHARD/ROW, by the name that it had then.
+    owners: Mapping[str, str] | None = None
+    is_carried: bool = False  # from another index, by a merge or a pack
+    is_by_row: bool = False  # it names samples as SHARD/ROW even if they have keys
+    checksum: str = ""  # of its rows, so that they can outlast damage to the rest of the index
 
     @property
     def label(self) -> str:
-        return self.source or "the table in memory"
+        return self.source or ("the packed table" if self.is_by_row else "the table in memory")
 
     @property
     def rows(self) -> int:
@@ -122,7 +127,8 @@ class Attached(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> "Attached":
-        table = cls(**json.loads(text))
+        saved = json.loads(text)
+        table = cls(**{"is_carried": saved["shards"] is not None} | saved)
         return table._replace(files=[TableFile(*file) for file in table.files])
 
 

@@ -76,6 +76,8 @@ class Workspace:
         kept = {pinned_path(self.index, build_id): draft}
         if previous_id:
             kept[pinned_path(self.index, previous_id)] = self.index
+        elif self.index.exists():  # it is damaged, and may hold values that can be rescued by hand
+            kept[self._folder / f"{self.index.name}.damaged"] = self.index
         for link, target in kept.items():
             with suppress(OSError):  # the file system may have no hard links
                 if link.exists() and not link.samefile(target):  # as `cp -r` leaves it

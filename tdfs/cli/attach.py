@@ -1,10 +1,12 @@
 """`tdfs attach`."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 
 import click
 
 import indexer
+from indexer.errors import AttachedValueError
 from tdfs.cli import completion, options
 from tdfs.cli.terminal import emit, progress_bar, say
 
@@ -39,13 +41,19 @@ def attach(
         raise click.UsageError("Give a TABLE, --column or --drop.")
     specs = options.parse_columns(column)
     on = "key" if on is None else on
+    how = {"on": on, "prefix": prefix or "", "columns": specs, "drop": drop}
+    before = None
     if drop:  # a refresh would fail on the very table that is to go
         before = indexer.Indexer(source, root=root).as_it_stands()
     else:
-        before = indexer.open_snapshot(options.open_source(source, root))
+        with suppress(AttachedValueError) if table else nullcontext():
+            before = indexer.open_snapshot(options.open_source(source, root))
     with progress_bar("Attaching") as progress:
         builder = indexer.Indexer(source, root=root, progress=progress)
-        report = builder.attach(before, table, on=on, prefix=prefix or "", columns=specs, drop=drop)
+        if before is None:
+            report = builder.attach_anew(str(table), **how)
+        else:
+            report = builder.attach(before, table, **how)
     for partners in report.partners:
         say(str(partners))
     columns = report.snapshot.columns
