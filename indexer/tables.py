@@ -387,7 +387,7 @@ def _values(texts: list[str], kinds: set[str]) -> list[Any]:
     is_text = kinds - _NUMBERS - _MISSING or ("missing or word" in kinds and not kinds & _NUMBERS)
     if is_text:
         return [text or None for text in texts]
-    parse = float if "fraction" in kinds else int
+    parse = _number if "fraction" in kinds else int
     if kinds <= {"whole", "fraction"}:
         return list(map(parse, texts))
     marks: dict[str, int | None] = {}
@@ -395,6 +395,13 @@ def _values(texts: list[str], kinds: set[str]) -> list[Any]:
         if (kind := _kind(text)) in _MISSING or kind == "truth":
             marks[text] = None if kind in _MISSING else int(text.strip().lower() == "true")
     return [marks[text] if text in marks else parse(text) for text in texts]
+
+
+def _number(text: str) -> float:
+    """An integer stays one if a float would round it."""
+    number = float(text)
+    whole = abs(number) >= 1 << 53 and re.fullmatch(r"\s*([-+]?[0-9]+)(?:\.0*)?\s*", text)
+    return int(whole[1]) if whole else number
 
 
 def _kind(text: str) -> str:

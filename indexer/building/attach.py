@@ -249,7 +249,7 @@ def _write(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
 
 
 def _salvaged(table: Attached, index: Catalog, access: Access) -> TableStep:
-    """From its files if they are unchanged, or else from the damaged index if its rows are sound."""
+    """From its files if they are unchanged, or else from the index if those rows are sound."""
     files = _present_files(table, access)
     if {(file.name, _version(file)) for file in files} == {file[:2] for file in table.files}:
         return TableStep(table, files=files)

@@ -105,10 +105,10 @@ def check_samples(
         if number is not None and now < row.samples and now < donor.matched_samples(theirs, number):
             cause = f"samples of {row.location} would lose their values, as their keys have changed"
             raise _refusal(table, cause)
-    if new := [shard for shard, row in shards if row.location not in numbers]:
-        if (key := writer.newly_shared(donor.database, theirs, min(new))) is not None:
-            cause = f"a new sample has the key {key!r} too, and would get the other one's values"
-            raise _refusal(table, cause)
+    new = [shard for shard, row in shards if row.location not in numbers]
+    if new and (key := writer.newly_shared(donor.database, theirs, min(new))):
+        cause = f"a new sample has the key {key!r} too, and would get the other one's values"
+        raise _refusal(table, cause)
 
 
 def _earlier_numbers(donor: Catalog, draft: Draft) -> dict[str, int]:

@@ -19,7 +19,7 @@ from indexer.decoders.lfs import real_failure
 from indexer.decoders.media import as_text
 from indexer.decoders.registry import decoder_for
 from indexer.decoders.stored import StoredValue, for_stored
-from indexer.errors import DecodeError, QueryError, TdfsError, reason
+from indexer.errors import QueryError, TdfsError, reason
 from indexer.formats.base import Format, Scan, ScanStream
 from indexer.formats.offset_tables import OffsetScan
 from indexer.names import to_text
@@ -131,7 +131,7 @@ def column_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, spec: s
             yield Column(field, values._replace(stream=stream) if is_own else values, positions)
 
     reader = shard_format.open(stream, scan)
-    return _read_column(take, _fields_of(scan), scan.samples, spec, stream.name)
+    return _read_column(take, _fields_of(scan), scan.samples, spec)
 
 
 def keys_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, field: str) -> list[str]:
@@ -168,7 +168,7 @@ def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
                 yield Column(field, Spans(spans[0], spans[1], stream), positions)
         yield from located.taken
 
-    return _read_column(take, catalog.fields_of(number), shard.row.samples, spec, shard.location)
+    return _read_column(take, catalog.fields_of(number), shard.row.samples, spec)
 
 
 def stored_values(values: Sequence[Any], name: str) -> StoredValues:
@@ -195,6 +195,8 @@ def stored_values(values: Sequence[Any], name: str) -> StoredValues:
         ValueKind.TEXT: (len(texts) - len(numeric), filterfalse(_NUMBER.fullmatch, texts)),
     }
     if large:
+        if (least := min(large)) < -(1 << 63):
+            raise QueryError(f"the column {name} has {least}, which is below -2**63; make it text")
         values = [stored_integer(value) if type(value) is int else value for value in values]
     if any(map(_SURROGATE.search, filterfalse(str.isascii, texts))):  # JSON can hold those
         values = [_SURROGATE.sub("?", value) if type(value) is str else value for value in values]
@@ -216,11 +218,11 @@ def _fields_of(scan: Scan) -> list[Field]:
 
 
 def _read_column(
-    take: _Take, fields: Iterable[Field], samples: int, spec: str, shard: str
+    take: _Take, fields: Iterable[Field], samples: int, spec: str
 ) -> StoredValues:
     targets = {field: target for field in fields if (target := _target(field, spec))}
     found: list[Any] = [None] * samples
-    unreadable: dict[int, str] = {}  # headers, by row
+    unreadable: dict[int, str] = {}  # why, by row
     for field, values, rows in _chosen_values(take, targets, samples):
         decoder, measure = decoder_for(field), ".".join(targets[field].path)
         is_measure = measure in decoder.measures
@@ -232,22 +234,14 @@ def _read_column(
             # The shape of an array is in its field, and any other header is at the start.
             head = 0 if decoder.is_required else _HEADER_BYTES
             stored = _read(values, head if is_measure and not field.is_gzipped else None)
-        for at, (row, value) in enumerate(zip(rows, stored, strict=True)):
+        for row, value in zip(rows, stored, strict=True):
             try:
                 found[row] = extract(value)
             except TdfsError:
                 raise
             except Exception as error:  # noqa: BLE001  (each decoder has errors of its own)
                 start = peek(value, 0, _HEADER_BYTES) if isinstance(value, _PartlyRead) else value
-                cause = reason(real_failure(error, start))
-                if not is_measure:
-                    raise DecodeError(
-                        f"{_offset(values, at)}cannot take the column {spec} from row {row}: "
-                        f"{cause}",
-                        shard=shard,
-                        remedy="Leave the column out, or such shards with --on-error skip.",
-                    ) from None
-                unreadable[row] = cause
+                unreadable[row] = reason(real_failure(error, start))
     values, kinds = stored_values(found, spec)
     if unreadable:
         row = min(unreadable)
@@ -296,12 +290,6 @@ def _read(spans: Spans, head: int | None) -> Iterator[Any]:
             yield from map(partial(_PartlyRead, stream), starts, sizes[part].tolist(), read)
 
 
-def _offset(values: Any, at: int) -> str:
-    """Words for where a value lies, if that is a place in the shard's own bytes."""
-    is_in_place = (
-        isinstance(values, Spans) and values.stream and values.offsets[at] < values.stream.size
-    )
-    return f"at offset {values.offsets[at]}: " if is_in_place else ""
 
 
 class _PartlyRead:
@@ -367,7 +355,7 @@ def _plain(value: Any, name: str) -> Any:
             raise QueryError(f"the column {name} is {value.dtype} {shape}, not one real number")
         value = value.item()
     if isinstance(value, Decimal):
-        return float(value)
+        return int(value) if value.is_finite() and value == int(value) else float(value)
     if isinstance(value, int | float | str | bytes | None):
         return value
     if isinstance(value, dict | list | tuple):

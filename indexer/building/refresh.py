@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from indexer.building import unfinished
 from indexer.building.attach import Attachment, Partners, TableStep, with_changed_files
+from indexer.building.carry import packed_tables
 from indexer.building.columns import check_names
 from indexer.building.discover import (
     Found,
@@ -46,6 +47,7 @@ from indexer.errors import (
 from indexer.options import AS_BEFORE, BuildOptions
 from indexer.reading.shards import OpenShards
 from indexer.reading.snapshot import Snapshot
+from indexer.schema import Integers
 from indexer.storage.locations import Access, is_local
 
 _Planner: TypeAlias = Callable[[set[str]], Plan]  # is told which builds are damaged
@@ -180,6 +182,25 @@ class Indexer:
     def attach_anew(self, table: str, **how: Any) -> Report:
         """Refreshes the index in the same build, which the table as it was attached may forbid."""
         return self._update(AS_BEFORE, change=Attachment(table, reads_again=True, **how))
+
+    def after_pack(
+        self,
+        paths: Sequence[Path],
+        update: Callable[[], Snapshot],
+        source: Snapshot | None,
+        numbers: Callable[[Integers], Integers],
+    ) -> Snapshot:
+        """Indexes new shards with `update`, and gives them the attached values of their source.
+
+        What an earlier pack gave to the shards that they replace goes first.
+        """
+        packed = list(map(os.path.realpath, paths))
+        with suppress(IndexFileError):
+            if before := self.at_hand():
+                self.attach(before, None, packed=packed)
+        snapshot = update()
+        carried = source and packed_tables(source, numbers, snapshot._shards.catalog, packed)
+        return self.attach(snapshot, None, carried=carried).snapshot if carried else snapshot
 
     def _update(self, options: BuildOptions, part: SourcePart | None = None, **how: Any) -> Report:
         self._access = self._access.unpinned()

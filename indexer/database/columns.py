@@ -165,6 +165,7 @@ _NULL, _INTEGER, _FLOAT, _OBJECT, _UNSIGNED = range(5)
 _TAGS = {type(None): _NULL, int: _INTEGER, float: _FLOAT, str: _OBJECT, bytes: _OBJECT}
 _INSERT = "INSERT INTO column_arrays VALUES (?, ?, ?)"
 _COLUMNS_PER_QUERY = 32
+_EXACT_IN_A_FLOAT = 1 << 53
 _MOST_TEXTS, _LONGEST_TEXT = 2048, 200
 
 
@@ -231,7 +232,7 @@ class Values(NamedTuple):
 
 
 def one_array(length: int, runs: Iterable[Values]) -> NDArray[Any]:
-    """int64 or uint64 for integers; float64 for other numbers, with NaN for NULL; else objects."""
+    """int64 or uint64 for integers; float64, with NaN for NULL, if that is exact; else objects."""
     tags, bits = np.empty(length, np.uint8), np.empty(length, np.int64)
     objects: NDArray[Any] | None = None
     end = 0
@@ -247,9 +248,11 @@ def one_array(length: int, runs: Iterable[Values]) -> NDArray[Any]:
         return bits
     if present <= {_INTEGER, _UNSIGNED} and not ((bits < 0) & (tags == _INTEGER)).any():
         return bits.view(np.uint64)
-    if present <= {_INTEGER, _FLOAT, _NULL}:
+    integers = bits[tags == _INTEGER]
+    is_exact = not ((integers > _EXACT_IN_A_FLOAT) | (integers < -_EXACT_IN_A_FLOAT)).any()
+    if present <= {_INTEGER, _FLOAT, _NULL} and is_exact:
         floats = bits.view(np.float64)
-        floats[tags == _INTEGER] = bits[tags == _INTEGER]
+        floats[tags == _INTEGER] = integers
         floats[tags == _NULL] = np.nan
         return floats
     objects = np.empty(length, object) if objects is None else objects

@@ -9,14 +9,16 @@ import sqlite3
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial, reduce
 from itertools import pairwise
+from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from indexer.database.catalog import Catalog
 from indexer.database.columns import BUILT_IN_COLUMNS, samples_view
+from indexer.database.comparisons import MixedTypesError, Term, Type, check_types
 from indexer.database.connection import STEPS_BETWEEN_PAUSES, Connection, fork_gate, pause_for_forks
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import QueryError, TdfsWarning
@@ -31,6 +33,13 @@ _ALLOWED = {
     sqlite3.SQLITE_RECURSIVE,
 }
 _ALLOWED_PRAGMAS = ("table_info", "table_xinfo", "table_list", "user_version", "application_id")
+_TYPES = {
+    ValueKind.NUMBER: Type.NUMBER,
+    ValueKind.LARGE_INTEGER: Type.NUMBER,
+    ValueKind.NUMERIC_TEXT: Type.TEXT,
+    ValueKind.TEXT: Type.TEXT,
+    ValueKind.UNREADABLE: Type.UNKNOWN,
+}
 _ROWS_PER_FETCH = 4096
 _ROWS_OF_EARLY_FETCHES = (64, 64, 128, 256, 512, 1024, 2048)
 _LARGE_INTEGER_DIGITS = 19
@@ -43,6 +52,7 @@ class Computed(NamedTuple):
 
     function: Callable[[Any], Any]
     sql: str
+    type: Type = Type.UNKNOWN
 
 
 class Result(NamedTuple):
@@ -70,6 +80,7 @@ def run_query(
     stop: ReasonToStop | None = None,
 ) -> Iterator[Result]:
     """`stop` is for a query that someone is watching, who also gets the first rows sooner."""
+    _check_types(catalog, sql, parameters, computed)
     sql, parameters = _with_stored_integers(catalog, sql, parameters)
     named = _columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
     computed = {name: computed[name] for name in named if name in computed}
@@ -203,6 +214,62 @@ def _with_stored_integers(
     if isinstance(parameters, Mapping):
         return sql, {name: stored(value) for name, value in parameters.items()}
     return sql, list(map(stored, parameters))
+
+
+def _check_types(
+    catalog: Catalog, sql: str, parameters: Parameters, computed: Mapping[str, Computed]
+) -> None:
+    tokens = _tokens(sql)
+    words = [(t.unquoted if t.text[0] in '"`[' else t.text).lower() for t in tokens]
+    names = {name.lower(): name for name in [*BUILT_IN_COLUMNS, *catalog.columns, *computed]}
+    # An alias may hide a column, and `typeof` tells its kinds of value apart.
+    guarded = {word for last, word in pairwise(words) if last == "as"}
+    guarded |= {word for call, word in zip(words, words[2:], strict=False) if call == "typeof"}
+    given = iter(() if isinstance(parameters, Mapping) else parameters)
+
+    def type_of(name: str) -> Type:
+        if name in computed and name not in BUILT_IN_COLUMNS:
+            return computed[name].type
+        if name in BUILT_IN_COLUMNS:
+            return Type.TEXT if name in ("key", "shard") else Type.NUMBER
+        return reduce(or_, map(_TYPES.__getitem__, catalog.value_kinds[name]), Type.UNKNOWN)
+
+    def term(token: _Token, word: str) -> Term:
+        if token.kind in ("name", "quoted") and word in names and word not in guarded:
+            return Term(word if token.text[0].isalpha() else "", type_of(names[word]), names[word])
+        if token.kind == "number" or word in ("true", "false"):
+            return Term("", Type.NUMBER)
+        if token.kind == "other" and word[0] in "?:@$":
+            is_named = isinstance(parameters, Mapping)
+            value = dict(parameters).get(token.text[1:]) if is_named else next(given, None)
+            is_number = isinstance(value, int | float)
+            kind = Type.TEXT if isinstance(value, str) else Type.NUMBER if is_number else None
+            return Term("", kind if kind and (is_named or word == "?") else Type.UNKNOWN)
+        return Term("", Type.TEXT) if token.text[0] == "'" else Term(word)
+
+    try:
+        with suppress(RecursionError):  # SQLite refuses so many brackets
+            check_types(list(map(term, tokens, words)))
+    except MixedTypesError as error:
+        raise _mixed_types(catalog, error.args[0], type_of(error.args[0])) from None
+
+
+def _mixed_types(catalog: Catalog, name: str, held: Type) -> QueryError:
+    kinds = catalog.value_kinds.get(name, {})
+    text = kinds.get(ValueKind.TEXT) or kinds.get(ValueKind.NUMERIC_TEXT)
+    example = f", such as {text.example!r} in {text.shard}," if text else ""
+    if held == Type.NUMBER:
+        cause, remedy = "holds numbers, and is compared with text", "Leave out the quotes."
+    elif held == Type.TEXT:
+        cause = f"holds text{example} and is used as a number"
+        remedy = (
+            f"Put text in single quotes. For numbers, mend the source or write CAST({name} AS REAL),"
+            " in which a word is 0."
+        )
+    else:
+        cause = f"holds text{example} among its numbers"
+        remedy = f"Mend the source, or add typeof({name}) <> 'text' to the condition."
+    return QueryError(f"{catalog.path}: the column {name} {cause}", remedy=remedy)
 
 
 def _check_quotes(catalog: Catalog, sql: str, compiles: Callable[[str], bool]) -> None:

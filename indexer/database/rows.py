@@ -139,7 +139,7 @@ class ValueKind(StrEnum):
     LARGE_INTEGER = "large integer"
     NUMERIC_TEXT = "numeric text"
     TEXT = "text"
-    UNREADABLE = "unreadable"  # NULL, because the header that it should come from is bad
+    UNREADABLE = "unreadable"  # NULL, because the field that it should come from is bad
 
 
 def stored_integer(number: int) -> int | float | str:

@@ -21,6 +21,7 @@ from indexer.database.columns import (
     one_array,
     origin_of,
 )
+from indexer.database.comparisons import Type
 from indexer.database.connection import outside_the_gate
 from indexer.database.key_join import RepeatedKeyError, samples_with_keys
 from indexer.database.query import (
@@ -126,7 +127,7 @@ class Columns:
         return np.array(list(map(_restored, values.tolist())), object)
 
     def advice(self) -> list[str]:
-        """Warnings of values that are missing, or that SQL compares in a way that nobody means."""
+        """Warnings of values that are missing."""
         return column_advice(self._catalog)
 
     # SQL
@@ -155,7 +156,7 @@ class Columns:
         stop: ReasonToStop | None = None,
     ) -> Iterator[Integers]:
         """The numbers of the samples that meet a condition, as they are found."""
-        computed = {n: Computed(partial(_as_stored, v), "{}(number)") for n, v in added.items()}
+        computed = {name: _as_computed(values) for name, values in added.items()}
         # Only one whole condition makes sense both with brackets and without.
         select = "SELECT number FROM samples WHERE"
         with run_query(
@@ -292,21 +293,8 @@ def column_advice(catalog: Catalog) -> list[str]:
     for name, kinds in catalog.value_kinds.items():
         if bad := kinds.get(ValueKind.UNREADABLE):
             advice.append(
-                f"the column {name} is NULL for {counted(bad.samples, 'sample')} whose header "
+                f"the column {name} is NULL for {counted(bad.samples, 'sample')} whose field "
                 f"cannot be read, such as in {bad.shard}, {bad.example}"
-            )
-        text, numeric = kinds.get(ValueKind.TEXT), kinds.get(ValueKind.NUMERIC_TEXT)
-        if text and ValueKind.NUMBER in kinds:
-            advice.append(
-                f"the column {name} holds text among its numbers, in "
-                f"{counted(text.samples, 'sample')}, such as {text.example!r} in {text.shard}. SQL "
-                f"puts text above every number; add typeof({name}) <> 'text' to a filter"
-            )
-        elif numeric and (not text or text.samples < numeric.samples):
-            advice.append(
-                f"the column {name} holds numbers written as text, in "
-                f"{counted(numeric.samples, 'sample')}, such as {numeric.example!r} in "
-                f"{numeric.shard}. To compare them as numbers, write CAST({name} AS REAL)"
             )
     return advice
 
@@ -321,6 +309,14 @@ def _in_runs(total: int, subset: Subset | None) -> Iterator[Integers]:
     for first in range(0, length, SAMPLES_PER_RUN):
         positions = np.arange(first, min(first + SAMPLES_PER_RUN, length))
         yield positions if subset is None else subset[positions]
+
+
+def _as_computed(values: NDArray[Any]) -> Computed:
+    types = set(map(type, values)) if values.dtype == object else {values.dtype.type}
+    held = Type.UNKNOWN
+    for classes, own in ((str, Type.TEXT), ((int, float, np.number, np.bool_), Type.NUMBER)):
+        held |= own if any(issubclass(one, classes) for one in types) else Type.UNKNOWN
+    return Computed(partial(_as_stored, values), "{}(number)", held)
 
 
 def _as_stored(values: NDArray[Any], number: int) -> Any:
