@@ -24,7 +24,9 @@ def packed_tables(
     """`numbers` gives the source's samples for places in the shards at `paths`, which are real."""
     rows = {os.path.realpath(target.location(row)): row for row in target.shards()}
     if missing := [path for path in paths if path not in rows]:
-        raise SourceError(f"{missing[0]}: {target.path} leaves it out, so it has no attached values")
+        raise SourceError(
+            f"{missing[0]}: {target.path} leaves it out, so it has no attached values"
+        )
     shards, columns = [rows[path] for path in paths], source.columns
 
     def values(name: str, some: Integers) -> list[object]:

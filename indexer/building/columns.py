@@ -217,9 +217,7 @@ def _fields_of(scan: Scan) -> list[Field]:
     return list(dict.fromkeys(part.field for layout in layouts for part in layout if part.field))
 
 
-def _read_column(
-    take: _Take, fields: Iterable[Field], samples: int, spec: str
-) -> StoredValues:
+def _read_column(take: _Take, fields: Iterable[Field], samples: int, spec: str) -> StoredValues:
     targets = {field: target for field in fields if (target := _target(field, spec))}
     found: list[Any] = [None] * samples
     unreadable: dict[int, str] = {}  # why, by row
@@ -288,8 +286,6 @@ def _read(spans: Spans, head: int | None) -> Iterator[Any]:
             yield from read
         else:
             yield from map(partial(_PartlyRead, stream), starts, sizes[part].tolist(), read)
-
-
 
 
 class _PartlyRead:

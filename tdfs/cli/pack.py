@@ -15,7 +15,10 @@ from tdfs.cli import completion, options
 from tdfs.cli.terminal import emit, progress_bar, say
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from indexer import Snapshot
+    from indexer.schema import Integers
     from tdfs.writing.folder import Pattern
     from tdfs.writing.series import ShardLimits, ShardSeries
 
@@ -82,7 +85,7 @@ def pack(
     kind = Copier if names.has_files else MdsCopier if names.is_mds else TdzCopier
     copier = kind(nested=nested, allow_pickle=allow_pickle)
     samples: LooseFiles | ShardSource
-    together = None
+    snapshot = together = None
     if files:
         key_split = split or "first"
         samples = LooseFiles(Path(source), copier, split=key_split, output=names.folder)
@@ -114,8 +117,8 @@ def pack(
         split=key_split,
     )
     with progress_bar("Packing") as progress:
-        pack(samples, series, seed=shuffle, progress=progress, together=together)
-    _index_and_report(series)
+        numbers = pack(samples, series, seed=shuffle, progress=progress, together=together)
+    _index_and_report(series, snapshot, numbers)
 
 
 def _parse_output(
@@ -142,7 +145,9 @@ def _check_overlap(source: str, snapshot: "Snapshot", pattern: "Pattern") -> Non
         _warn(f"the new shards are inside {source}, which will then hold their samples twice")
 
 
-def _index_and_report(series: "ShardSeries") -> None:
+def _index_and_report(
+    series: "ShardSeries", source: "Snapshot | None", numbers: "Callable[[Integers], Integers]"
+) -> None:
     from tdfs.writing.series import index_folder
 
     size = format_size(sum(path.stat().st_size for path in series.paths))
@@ -150,7 +155,10 @@ def _index_and_report(series: "ShardSeries") -> None:
     say(f"Wrote {counted(series.samples, 'sample')} in {shards}, {size}")
     if series.settings.split == "last" and series.pattern.has_files:
         _warn("keys end at the last dot here; any other index of these shards needs --split last")
-    emit(str(index_folder(series).path))
+    built = indexer.Indexer(series.pattern.folder).after_pack(
+        series.paths, lambda: indexer.open_snapshot(index_folder(series)), source, numbers
+    )
+    emit(str(built.path))
 
 
 def _warn(message: str) -> None:

@@ -57,13 +57,15 @@ class ShardSource:
         if not self._has_extensions:
             self._learn_extensions()
             self._has_extensions = True
-        numbers = positions if self._subset is None else self._subset[positions]
-        for values, number, row in self._stored(numbers, self._selection):
+        for values, number, row in self._stored(self.numbers(positions), self._selection):
             try:
                 sample = self._copier.sample(values, number, row)
                 yield self._undotted(sample) if self._replaces_dots else sample
             except RefusedSampleError as error:
                 raise self.blame(number, error) from None
+
+    def numbers(self, positions: Integers) -> Integers:
+        return positions if self._subset is None else self._subset[positions]
 
     def values(self, name: str) -> Iterator[Any]:
         """Each sample's value in a column, or in a field if no column has the name."""
@@ -111,8 +113,7 @@ class ShardSource:
     def _steps(self) -> Iterator[Integers]:
         """The numbers of all the samples, a few at a time."""
         for start in range(0, len(self), _SAMPLES_PER_STEP):
-            step = np.arange(start, min(start + _SAMPLES_PER_STEP, len(self)))
-            yield step if self._subset is None else self._subset[step]
+            yield self.numbers(np.arange(start, min(start + _SAMPLES_PER_STEP, len(self))))
 
     def _stored(
         self, numbers: Integers, selection: frozenset[FieldName] | None
@@ -204,6 +205,9 @@ class LooseFiles:
     def __len__(self) -> int:
         return len(self._samples)
 
+    def numbers(self, positions: Integers) -> Integers:
+        return positions
+
     def read(self, positions: Integers) -> Iterator[Sample]:
         for number in positions.tolist():
             _, key, suffixes = self._samples[number]
@@ -292,8 +296,11 @@ def pack(
     seed: int | None,
     progress: Callable[[int, int], None],
     together: Iterable[Any] | None = None,
-) -> None:
-    """`together` has a value for each sample, and no run of equal ones is parted."""
+) -> Callable[[Integers], Integers]:
+    """Gives the source's numbers for places in the output.
+
+    `together` has a value for each sample, and no run of equal ones is parted.
+    """
     total, number = len(source), 0
 
     def samples_from(first: int) -> Iterator[Sample]:
@@ -321,6 +328,7 @@ def pack(
         if isinstance(error, RefusedSampleError) and error.key is None and error.shard is None:
             raise source.blame(number, error) from None
         raise
+    return lambda places: source.numbers(places if order is None else order[places])
 
 
 class Runs:

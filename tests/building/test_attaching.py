@@ -217,13 +217,6 @@ def test_a_table_that_is_not_there(name, index, tmp_path):
         index.attach(tmp_path / name)
 
 
-def test_text_among_numbers_is_warned_of(folder, tmp_path):
-    numbered_tar(folder / "a.tar", range(3))
-    (tmp_path / "t.csv").write_text("key,score\n000000,1\n000001,soon\n000002,0.5\n")
-    with pytest.warns(TdfsWarning, match="score holds numbers written as text"):
-        build_index(folder).attach(tmp_path / "t.csv")
-
-
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_attaching_again_writes_only_what_changed(in_memory, index, csv):
     table = frame(range(30))

@@ -58,9 +58,10 @@ def test_a_half_written_file_waits_alone(name, length, suffix, folder):
 
 def test_patience_ends(folder, wait):
     dataset = start(folder)
-    (folder / "0.csv").write_text("key,x\n000000,1\n000001,2")
+    (folder / "0.csv").write_text("key,x\n000000,1000\n000001,1001\n000002,2")
+    numbered_tar(folder / "1.tar", [2])
     wait(30)
-    assert dataset.refreshed().column("x").tolist() == [1, 2]
+    assert dataset.refreshed().column("x").tolist() == [1000, 1001, 2]
     (folder / "1.csv").touch()
     with pytest.raises(SourceError, match="empty"):
         build_index(folder)
@@ -86,9 +87,17 @@ def test_a_refresh_says_what_found_no_partner(folder, wait):
     assert "2 new samples found no row, such as in 1.tar" in refreshed(dataset)[1]
     numbered_tar(folder / "2.tar", [7])
     assert len(dataset.refreshed()) == 3  # with no word of those again
-    write(folder / "0.csv", [])
+    write(folder / "2.csv", [])
     wait(30)
-    values, said = refreshed(dataset)
-    assert values == [1007]
-    assert "0.csv: it has no rows" in said
-    assert "4 samples found no row" in said
+    said = refreshed(dataset)[1]
+    assert "2.csv: it has no rows" in said
+    assert "2 samples found no row" in said
+
+
+def test_a_file_that_is_cut_short_waits_and_then_is_an_error(folder, wait):
+    dataset = start(folder)
+    write(folder / "0.csv", [0])
+    assert refreshed(dataset)[0] == [1000, 1001]
+    wait(600)
+    with pytest.raises(SourceError, match="no longer has the row for '000001'"):
+        dataset.refreshed()

@@ -1,11 +1,12 @@
-"""What the cells of a table are read as, and what is said where that is in doubt."""
+"""What the cells of a table are read as, and which comparisons of them are refused."""
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from tdfs import IndexedShardDataset, QueryError, TdfsWarning, build_index
+from tdfs import IndexedShardDataset, QueryError, build_index
 from tests.support.shards import numbered_tar
 
 pytestmark = pytest.mark.filterwarnings("error::tdfs.TdfsWarning")
@@ -71,10 +72,58 @@ def test_truth_values_are_numbers(cells, attach, tmp_path):
         ("t.jsonl", ["true", "false", None]),
     ],
 )
-def test_text_that_may_be_meant_as_numbers_is_warned_of_once(name, cells, attach, tmp_path):
-    with pytest.warns(TdfsWarning, match="the column x .*text") as said:
-        assert attach(write(tmp_path / name, cells)).column("x").tolist() == cells
-    assert len(said) == 1
+def test_text_that_may_be_meant_as_numbers_is_not_compared_with_them(name, cells, attach, tmp_path):
+    dataset = attach(write(tmp_path / name, cells))
+    assert dataset.column("x").tolist() == cells
+    with pytest.raises(QueryError, match=f"the column x holds text, such as .* in .*{name}"):
+        dataset.where("x > 0.5")
+
+
+def test_each_way_to_compare_text_with_numbers(attach, tmp_path):
+    write(tmp_path / "x.csv", ["0.1", "0.9", "error"])
+    write(tmp_path / "n.csv", ["1", "2", "3"], name="n")
+    write(tmp_path / "m.jsonl", [0.1, 0.9, "error"], name="m")
+    dataset = [attach(name) for name in ("x.csv", "n.csv", "m.jsonl")][-1]
+    refused = (
+        'x; NOT x; n > 0 AND x; x = TRUE; .5 < "X"; (x) >= -1; samples.x > 0; x > n; x * 2 > 1; '
+        "x BETWEEN 0 AND 1; x NOT IN (1, 2); abs(x) > 0; coalesce(x, 0) > 0.5; max(x, 0) = x; "
+        "x > (SELECT avg(n) FROM samples); CASE WHEN n > 1 THEN x END > 0; n > '1'; key = 1; "
+        "n IN (SELECT x FROM samples); n BETWEEN 1 AND '2'; m > 0.5; m > 'a'; lower(x) < n"
+    )
+    for condition in refused.split("; "):
+        with pytest.raises(QueryError, match="the column .* holds"):
+            dataset.where(condition)
+    for condition, value in [("x > ?", 0.5), ("n > ?", "1")]:
+        with pytest.raises(QueryError, match="the column .* holds"):
+            dataset.where(condition, value)
+    with pytest.raises(QueryError, match="the column word holds text"):
+        dataset.with_columns(word=np.array(list("abc"))).where("word > 0")
+    for condition in (
+        "CAST(x AS REAL) > 0.5; typeof(m) <> 'text' AND m > 0.5; x LIKE '%9'; x || n = '0.92'; "
+        "length(x) = 3 AND n BETWEEN 2 AND 3 AND x <> 'error'; (x = '0.9') = 1; x IN ('0.9'); "
+        "m IS NOT NULL AND n = 2; CASE x WHEN '0.9' THEN 1 ELSE 0 END; iif(x = '0.9', n, 0); "
+        "n = (SELECT n FROM samples WHERE x = '0.9'); (x) = '0.9'; x = '0.9' = 1"
+    ).split("; "):
+        assert kept(dataset, condition) == [1], condition
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
+@pytest.mark.parametrize("other", [None, 0.5])
+def test_no_integer_is_rounded(other, name, attach, tmp_path):
+    cells = [2**60 + 1, -(2**60) - 1, other]
+    written = cells if name == "t.jsonl" else [str(cell or "") for cell in cells]
+    dataset = attach(write(tmp_path / name, written))
+    assert dataset.column("x").tolist() == cells
+    assert dataset.with_columns("x")[0]["x"] == cells[0]
+    assert (kept(dataset, f"x = {cells[0]}"), kept(dataset, f"x = {2**60}")) == ([0], [])
+
+
+@pytest.mark.parametrize("name", ["true", "False", "null"])
+def test_a_name_that_sql_takes_for_a_constant(name, attach, folder, tmp_path):
+    with pytest.raises(QueryError, match=f"'{name}' has a name that an SQL keyword.*prefix"):
+        attach(write(tmp_path / "t.csv", ["0", "1", "0"], name=name))
+    with pytest.raises(QueryError, match="is taken"):
+        build_index(folder, columns={name: "cls"})
 
 
 @pytest.mark.parametrize(
