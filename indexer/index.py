@@ -170,6 +170,11 @@ class Index:
     def _fetchers(self) -> Callable[[Selection], SingleFetcher]:
         return lru_cache(64)(partial(self._snapshot.single_reader, names=_flat_names))
 
+    def _followed_by(self, snapshot: Snapshot) -> "Index":
+        """A later build of the same source, which may be in another file."""
+        folder = MadeFrom([str(self.path.parent)], has_own_path=False)
+        return _index_of(snapshot, self._source or (None if snapshot.path == self.path else folder))
+
     def _indexer(self, *, keeps_path: bool = False) -> Indexer:
         items, has_own_path = self._source or MadeFrom([str(self.path.parent)], has_own_path=False)
         shards, output = self._snapshot._shards, self.path if has_own_path or keeps_path else None
@@ -240,9 +245,9 @@ def open_snapshot(source: Source | Index | Snapshot) -> Snapshot:
 
 def latest_build(index: Index) -> Index:
     """Refreshes the index of the same source. It gives `index` itself if nothing has changed."""
-    latest = _with_warnings(index._indexer().open())
+    latest = _with_warnings(index._indexer().reopen(index._snapshot))
     is_the_same = latest.build_id == index._snapshot.build_id
-    return index if is_the_same else _index_of(latest, index._source)
+    return index if is_the_same else index._followed_by(latest)
 
 
 class Build(NamedTuple):
@@ -283,7 +288,7 @@ class Build(NamedTuple):
             raise StaleIndexError(
                 f"{index.path}: the source changed while the ranks read it; try again"
             )
-        return _index_of(snapshot, index._source)
+        return index._followed_by(snapshot)
 
 
 def _contents(catalog: Catalog) -> list[tuple[object, ...]]:

@@ -8,6 +8,11 @@ from typing import Literal, TypeAlias
 Split: TypeAlias = Literal["first", "last"]
 
 INDEX_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+DRAFTS_PREFIX = ".tdfs-writing-"  # of the folders in which a writer's shards wait for their names
+REPLACING = "replacing.json"  # is in such a folder while its shards take the place of older ones
+# A writer's mark on a shard that does not go on from the one before it, and a scan's note of that.
+NEW_EPISODE = "__new_episode__"
+NEW_EPISODE_NOTE = "shards that are marked as starting a new episode"
 SIDE_FOLDER = ".tdfs"  # beside an index, for its drafts and earlier builds
 
 METADATA_FOLDER = re.compile(r"__[^/]*__/|(?:.*/)?__MACOSX/", re.DOTALL)  # holds no samples

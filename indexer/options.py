@@ -88,6 +88,11 @@ class BuildOptions:
         """Whether a scan of a shard gives the same under both."""
         return self._scan_options() == other._scan_options()
 
+    def includes(self, other: "BuildOptions") -> bool:
+        """Whether these give the same samples and values, with at most more columns or hashes."""
+        is_alike = replace(self, columns=other.columns, hashes=other.hashes) == other
+        return is_alike and other.columns.items() <= self.columns.items()
+
     def has_columns_of(self, other: "BuildOptions") -> bool:
         """Whether the stored columns hold the same under both, whatever they are called."""
         return list(self.stored_columns.values()) == list(other.stored_columns.values())

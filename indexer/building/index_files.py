@@ -34,8 +34,7 @@ def index_paths(items: list[str], config: str = "") -> list[Path]:
     is_one_folder = len(items) == 1 and first.is_folder and not format_of_folder(first, AS_BEFORE)
     folder = Path(items[0]).resolve() if is_one_folder else None
     names = [str(folder)] if folder else list(map(_lasting_name, items))
-    names += ["", config] if config else []
-    cached = (cache_folder() / "indexes" / _digest("\0".join(names))).resolve() / FOLDER_INDEX
+    cached = cached_index([*names, "", config] if config else names)
     if not folder or config:
         return [cached]
     own = [folder / name for name in FOLDER_INDEXES if os.path.exists(folder / name)][:1]
@@ -44,6 +43,10 @@ def index_paths(items: list[str], config: str = "") -> list[Path]:
     return own or [
         cached if os.path.exists(cached) or _has_tables(folder) else folder / FOLDER_INDEX
     ]
+
+
+def cached_index(names: list[str]) -> Path:
+    return (cache_folder() / "indexes" / _digest("\0".join(names))).resolve() / FOLDER_INDEX
 
 
 def _has_tables(folder: Path) -> bool:

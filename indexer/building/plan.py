@@ -139,6 +139,7 @@ def plan_refresh(
     access: Access,
     damaged: set[str],
     change: Attachment | None = None,
+    held: Catalog | None = None,
 ) -> Plan:
     """For an index that goes in the last of `paths`. The rows of `damaged` builds are not used."""
 
@@ -147,7 +148,7 @@ def plan_refresh(
 
     # The index is opened first, so that it cannot be newer than the listing.
     previous, *read_only = (usable(sound_index_at(path)) for path in reversed(paths))
-    own = list(filter(None, [previous, *read_only]))
+    own = list(filter(None, [previous, *read_only, usable(held)]))
     remains = None if previous else _remains_of(paths[-1])
     last = remains or next(iter(own), None)
     found = discover(asked.over(last.options) if last else asked)

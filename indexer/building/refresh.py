@@ -22,11 +22,11 @@ from indexer.building.discover import (
     shards_of_indexes,
     sole_index,
 )
-from indexer.building.index_files import index_paths, sound_index_at
+from indexer.building.index_files import cached_index, index_paths, is_index_file, sound_index_at
 from indexer.building.merge import SourcePart, in_merging_order, merged_options
 from indexer.building.passed_over import SourceWarning
 from indexer.building.plan import Discover, Plan, plan_attachment, plan_refresh, without_tables
-from indexer.building.sources import Source, items_of
+from indexer.building.sources import Source, from_any_folder, items_of
 from indexer.building.verify import Problem, verify
 from indexer.building.workers import Progress, Workers
 from indexer.building.write import write_build
@@ -40,6 +40,7 @@ from indexer.errors import (
     IndexFileError,
     QueryError,
     SourceError,
+    StaleIndexError,
     StaleShardError,
     TdfsWarning,
     reason,
@@ -141,6 +142,30 @@ class Indexer:
         """Updates it for a reader, who would rather wait for an unfinished shard than fail."""
         return self._update(BuildOptions.of(config=config), waits=True)
 
+    def reopen(self, snapshot: Snapshot) -> Report:
+        """Opens it for a reader that has an earlier build, whose options it keeps.
+
+        If another job has given the index other options, the reader gets one of its own.
+        """
+        own = snapshot._shards.catalog
+        if len(self.items) == 1 and is_index_file(self.items[0]) and not self.output:
+            report = self.open()
+            _require_options_of(own, report.snapshot._shards.catalog)
+            return report
+        shared = next(filter(None, map(sound_index_at, reversed(self._paths()))), None)
+        if not shared or shared.options.includes(own.options):
+            report = self._update(AS_BEFORE if shared else own.options.in_full(), waits=True)
+            if report.snapshot.options.includes(own.options):
+                return report
+        path = cached_index([*map(from_any_folder, self.items), own.options.to_json()])
+        return self._refresh(
+            lambda options: find_shards(self.items, self._access, options),
+            [path],
+            own.options.in_full(),
+            earlier=own,
+            waits=True,
+        )
+
     def update(
         self,
         options: BuildOptions = AS_BEFORE,
@@ -177,6 +202,7 @@ class Indexer:
                 "an index behind a URL cannot be changed; attach to a local copy of it"
             )
         path, self._access = snapshot.path.resolve(), snapshot._shards.access.unpinned()
+        _require_options_of(snapshot._shards.catalog, open_catalog(path))
         return self._publish(lambda _: plan_attachment(path, change, self._access), path)
 
     def attach_anew(self, table: str, **how: Any) -> Report:
@@ -219,7 +245,7 @@ class Indexer:
                 return shards_of_indexes([sole_index(self.items, self._access) or given], options)
             return find_shards(self.items, self._access, options)
 
-        return self._refresh(discover, paths, options, part, **how)
+        return self._refresh(discover, paths, options, part, earlier=None, **how)
 
     def _refresh(
         self,
@@ -227,12 +253,15 @@ class Indexer:
         paths: list[Path],
         options: BuildOptions,
         part: SourcePart | None = None,
+        *,
         change: Attachment | None = None,
+        earlier: Catalog | None = None,
         **how: bool,
     ) -> Report:
         def plan(damaged: set[str]) -> Plan:
             self._access = self._access.unpinned()
-            return plan_refresh(discover, paths, options, part, self._access, damaged, change)
+            access = self._access
+            return plan_refresh(discover, paths, options, part, access, damaged, change, earlier)
 
         return self._publish(plan, paths[-1], **how)
 
@@ -271,15 +300,19 @@ class Indexer:
     def _build(self, workspace: Workspace, plan: Plan) -> _Built:
         if plan.current:
             return _Built(plan.current, plan)
+        unfinished.require_all_there(plan)
         _warn(plan.warnings)
         scanned, tables = write_build(plan, workspace, self._workers, self._access, self._root)
         _warn(tables.concerns)
         return _Built(open_catalog(workspace.index), plan, scanned, tables.partners)
 
     def _build_what_is_finished(self, workspace: Workspace, plan: Plan) -> _Built:
-        if plan.current or not plan.previous:
+        if plan.current:
             return self._build(workspace, plan)
-        plan = unfinished.without_unfinished(plan, plan.previous, self._access)
+        if plan.previous:
+            plan = unfinished.without_unfinished(plan, plan.previous, self._access)
+        else:
+            plan = unfinished.require_settled(plan, self._access)
         try:
             built = self._build(workspace, plan)
         except (QueryError, SourceError, StaleShardError) as error:
@@ -313,6 +346,14 @@ def snapshot_of(catalog: Catalog, root: str | os.PathLike[str] | None, access: A
     """The shards are reached now if the upgrade of an older index still needs them."""
     catalog = with_scans(catalog, OpenShards(catalog, root, access).location, access)
     return Snapshot(OpenShards(catalog, root, access))
+
+
+def _require_options_of(own: Catalog, now: Catalog) -> None:
+    if not now.options.includes(own.options):
+        raise StaleIndexError(
+            f"{now.path}: the index has been built again with other options since it was opened",
+            remedy="Give each job an index of its own with output=, or open this one again.",
+        )
 
 
 def _warn(messages: Iterable[str]) -> None:

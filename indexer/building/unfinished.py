@@ -1,11 +1,13 @@
 """Shards and tables that are still being written, which must not stop a reader."""
 
+import json
 import os
 import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from indexer import tables
 from indexer.building.attach import TableStep
@@ -15,6 +17,7 @@ from indexer.database.catalog import Catalog
 from indexer.errors import SourceError, StaleShardError, TdfsWarning
 from indexer.formats.base import may_be_cut
 from indexer.formats.registry import format_named
+from indexer.names import DRAFTS_PREFIX, REPLACING
 from indexer.storage.locations import Access, is_local
 from indexer.storage.stream import Origin
 from indexer.units import counted
@@ -26,6 +29,46 @@ _PATIENCE_SECONDS = 600
 _PATIENCE_FOR_AN_END_SECONDS = 30
 _NO_END = "it does not end as a finished shard does"
 _MOST_HELD_SAMPLES = 1_000_000  # in scans that wait in memory; later ones are made again
+
+
+def require_settled(plan: Plan, access: Access) -> Plan:
+    """For a reader's first build, which has no earlier state to go on with."""
+    fresh, causes = _without_unfinished_shards(plan, None, access)
+    for location, cause in causes.items():
+        remedy = "Try again when it is whole, or run `tdfs index` to take it as it is."
+        raise SourceError(f"it may still be being written ({cause})", shard=location, remedy=remedy)
+    return fresh
+
+
+def require_all_there(plan: Plan) -> None:
+    """Raises if shards are absent because a writer was stopped, or a disk is not mounted."""
+    wanted = {shard.location for shard, _ in plan.steps}
+    for folder in {os.path.dirname(location) for location in wanted if is_local(location)}:
+        for file in Path(folder).glob(f"{DRAFTS_PREFIX}*/{REPLACING}"):
+            with suppress(FileNotFoundError):
+                listed = json.loads(file.read_bytes())
+                if wanted & {f"{folder}/{name}" for name in (*listed["old"], *listed["new"])}:
+                    raise SourceError(
+                        f"{listed['pattern']}: a writer has not finished replacing these shards",
+                        remedy="If it was stopped, the next writer with this pattern finishes.",
+                    )
+    if (last := next(iter(plan.own), None)) and last.options.exclude == plan.options.exclude:
+        gone = (path for path in as_indexed(last) if path not in wanted and is_local(path))
+        for shard in {os.path.dirname(path): Path(path) for path in gone}.values():
+            place = next(path for path in shard.parents if os.path.lexists(path))
+            if _is_unmounted(place, last):
+                raise SourceError(
+                    f"{place}: it leads to nothing, but had shards such as {shard.name}",
+                    remedy="Mount its disk, or remove it to go on without them.",
+                )
+
+
+def _is_unmounted(folder: Path, index: Catalog) -> bool:
+    """A link to nothing, or an empty folder from which nothing was deleted since indexing."""
+    if not folder.is_dir():
+        return not folder.exists()
+    is_unchanged = folder.stat().st_ctime_ns < index.database.status().st_mtime_ns
+    return is_unchanged and not os.listdir(folder)
 
 
 def without_unfinished(plan: Plan, previous: Catalog, access: Access) -> Plan:
@@ -65,32 +108,50 @@ def possible_cuts(plan: Plan, built: Catalog) -> Iterator[str]:
 
 
 def _without_unfinished_shards(
-    plan: Plan, previous: Catalog, access: Access
+    plan: Plan, previous: Catalog | None, access: Access
 ) -> tuple[Plan, dict[str, str]]:
     """Scans the shards that changed lately. Says why each one must wait, by location."""
     ages = {shard: _seconds_since_change(shard.files) for shard in plan.unknown}
-    recent = [shard for shard, age in ages.items() if age < _PATIENCE_SECONDS]
+    patience = _PATIENCE_SECONDS if previous else _PATIENCE_FOR_AN_END_SECONDS
+    recent = [shard for shard, age in ages.items() if age < patience]
+    nested = _nested_keys(plan) if recent else set()
     lenient = replace(plan.options, on_error="skip")
     scans, causes, room = {}, {}, _MOST_HELD_SAMPLES
     with closing(Workers().scan(recent, lenient, access)) as results:
         for shard, scan in zip(recent, results, strict=True):
             is_fresh = ages[shard] < _PATIENCE_FOR_AN_END_SECONDS
             if scan.row.error is not None:
+                if not previous:
+                    continue  # the build raises its own error
                 causes[shard.location] = scan.row.error
             elif is_fresh and may_be_cut(scan.row.oddity_counts()):
                 causes[shard.location] = _NO_END
             elif cause := format_named(scan.row.format).why_unfinished(shard.location):
                 causes[shard.location] = cause
+            elif os.path.basename(shard.location) in nested:
+                causes[shard.location] = "in other shards, a folder of this name is a nested key"
             elif room > 0 and not any(inner.row.error for inner in scan.inner):
                 scans[shard.location] = scan
                 room -= sum(each.row.samples for each in (scan, *scan.inner))
-    earlier = as_indexed(previous) if causes else {}
+    earlier = as_indexed(previous) if previous and causes else {}
     steps = [
         Planned(wanted, earlier[wanted.location] if wanted.location in causes else known)
         for wanted, known in plan.steps
         if wanted.location not in causes or wanted.location in earlier
     ]
     return replace(plan, steps=steps, scans=scans), causes
+
+
+def _nested_keys(plan: Plan) -> set[str]:
+    """The names of the folders inside shards that are folders. One of each parent's is asked."""
+    shards = [Path(shard.location) for shard, _ in plan.steps if is_local(shard.location)]
+    return {
+        name
+        for shard in {shard.parent: shard for shard in reversed(shards)}.values()
+        for _, names, _ in os.walk(shard)
+        for name in names
+        if name != shard.name and not name.isdigit()  # as the members of a stack are called
+    }
 
 
 def _recent_files(step: TableStep) -> list[Origin]:

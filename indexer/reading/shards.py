@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple, TypeVar
@@ -268,6 +269,8 @@ class Shard:
             yield answer()
 
         key = f"finding {self.location!r} {row.stamp} {row.samples} {row.ring} {question}"
+        with suppress(OSError):  # a shard that is rewritten in place may still pass for a copy
+            key += f" {os.stat(self.location).st_mtime_ns}"
         try:
             entry = Cache().ensure(key, chunks())
             (stored,) = entry.read_many([0], [entry.size])
@@ -309,6 +312,8 @@ class Shard:
             if self._outer:  # whose own sampled blocks may not show it
                 self.condemn(origin)
             raise stale(self.location, "the shard's content has changed since it was indexed")
+        if origin.stamp.mtime_ns != indexed.mtime_ns and self._may_have_other_values():
+            raise stale(self.location, "the shard has been written to since it was indexed")
         stream = ShardStream(
             origin, partial(self._catalog.extent, self.number), self.row.inflated_size
         )
@@ -322,6 +327,16 @@ class Shard:
                 self._header_check(stream).check_whole()
         self._row_check, self._stream = check, stream
         return stream
+
+    def _may_have_other_values(self) -> bool:
+        """Headers cannot vouch for values that the index keeps. A copy has a new time anyway."""
+        catalog = self._catalog
+        return (
+            bool(catalog.options.columns or catalog.options.key_field)
+            and locations.is_local(self.location)
+            and self.location == catalog.location(self.row)
+            and catalog.database.is_original()
+        )
 
     def _header_check(self, stream: ShardStream) -> HeaderCheck:
         def no_copy(cause: str) -> StaleShardError:

@@ -11,6 +11,7 @@ import numpy as np
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.formats.offset_tables import Ring
+from indexer.names import NEW_EPISODE_NOTE
 from indexer.reading.locate import Located, SpanGroup, merged_groups
 from indexer.reading.shards import OpenShards
 from indexer.records import Layout
@@ -61,6 +62,8 @@ class Timeline:
         self._firsts, self._rows, self._widths, self._is_ring, self._oldest = columns
         self._starts = np.concatenate([[0], (self._rows * self._widths).cumsum()])
         self.shard_starts: Integers = self._starts[self._firsts.searchsorted(catalog.starts)]
+        notes = (row.oddities or "" for row in catalog.shards())
+        self._marked = [n for n, own in enumerate(notes) if NEW_EPISODE_NOTE in own]
         self.has_wide_rows = any(stretch.shape for stretch in self._stretches)
         self.steps_are_samples = not self.has_wide_rows and not self._oldest.any()
 
@@ -88,7 +91,7 @@ class Timeline:
         """The steps that cannot follow the one before, whatever their values are."""
         bounds = zip(self._stretches, pairwise(self._starts.tolist()), strict=True)
         found = [np.arange(a, b + 1, each.period) for each, (a, b) in bounds if each.period]
-        return np.concatenate([np.zeros(1, np.int64), *found])
+        return np.concatenate([np.zeros(1, np.int64), self.shard_starts[self._marked], *found])
 
 
 def _stretches_of(

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -13,10 +14,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from indexer import hold_alone
+from indexer.names import DRAFTS_PREFIX, REPLACING
 from indexer.units import counted
 from tdfs.writing.target import ShardExistsError, WriteError
-
-_DRAFTS_PREFIX = ".tdfs-writing-"
 
 _SUFFIXES = (".tar", ".tar.zst", ".tdz", ".mds", ".mds.zst")
 # streaming inflates a shard beside its compressed file, so all these are one shard.
@@ -120,13 +120,16 @@ class OutputFolder:
             raise ValueError(f"{pattern.text}: appending needs a number in the name, such as %05d")
         self._pattern, self._overwrite, self._append = pattern, overwrite, append
         digest = hashlib.sha256(os.fsencode(plain_name(pattern.path(0).name))).hexdigest()[:16]
-        self._drafts = pattern.folder / f"{_DRAFTS_PREFIX}{digest}"
+        self._drafts_name = f"{DRAFTS_PREFIX}{digest}"
+        self._drafts, self._is_shared = pattern.folder / self._drafts_name, False
         self.published: list[Path] = []
         self._held_back: list[Path] = []
         self._lock: weakref.finalize[[int], OutputFolder] | None = None
         self._number, self.key_prefix = 0, ""  # of the next shard to be published
         if append:
             self._start_appending()
+        elif (self._drafts / REPLACING).exists() and self._claim(self._drafts):
+            self.release()
         existing = [] if append else pattern.existing()
         if existing and not overwrite:
             in_all = f" ({counted(len(existing), 'shard')} in all)" if existing[1:] else ""
@@ -138,7 +141,6 @@ class OutputFolder:
                 "this is a folder, which is never overwritten", shard=str(folders[0])
             )
         self.is_replacing = bool(existing)
-        self._is_half_replaced = False
 
     @property
     def _next_number(self) -> int:
@@ -147,6 +149,15 @@ class OutputFolder:
     @property
     def next_path(self) -> Path:
         return self._pattern.path(self._next_number)
+
+    def is_shared(self) -> bool:
+        """Whether another writer has appended since this one began, or is about to."""
+        self._is_shared = (
+            self._is_shared
+            or len(list(self._pattern.folder.glob(f"{self._drafts_name}*"))) > 1
+            or self._pattern.next_number() > self._number
+        )
+        return self._is_shared
 
     def new_draft(self) -> BinaryIO:
         if self._lock is None and not self._claim(self._drafts):
@@ -171,24 +182,44 @@ class OutputFolder:
         """Replace the older shards, so that at no moment are old and new side by side."""
         if not self._held_back:
             return
-        self._is_half_replaced = True
-        self._replace()
-        self._is_half_replaced = False
+        new = {self._pattern.path(n).name: draft.name for n, draft in enumerate(self._held_back)}
+        old = [path.name for path in self._pattern.existing()]
+        with open(self._drafts / "list", "w") as file:
+            json.dump({"pattern": self._pattern.text, "old": old, "new": new}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        # From here on, the next writer of the pattern finishes whatever this one does not.
+        os.replace(file.name, self._drafts / REPLACING)
+        self._sync(self._drafts)
+        self._held_back, self.published = [], self._finish_replacing()
 
     def release(self) -> None:
         """Remove whatever was not published, unless the shards that it replaces are gone."""
         if self._lock and self._lock.alive:
-            if not self._is_half_replaced:
+            if not (self._drafts / REPLACING).exists():
                 shutil.rmtree(self._drafts, ignore_errors=True)
             self._lock()
+        self._lock = None
 
-    def _replace(self) -> None:
-        for path in reversed(self._pattern.existing()):
-            if path != self._pattern.path(0):
-                path.unlink()
+    def _finish_replacing(self) -> list[Path]:
+        listed = json.loads((self._drafts / REPLACING).read_bytes())
+        folder = self._pattern.folder
+        new = {folder / name: self._drafts / draft for name, draft in listed["new"].items()}
+        self._replace([folder / name for name in listed["old"]], new)
+        (self._drafts / REPLACING).unlink()
+        return list(new)
+
+    def _replace(self, old: list[Path], new: dict[Path, Path]) -> None:
+        """`new` has the draft of each shard. This can be repeated from wherever it was stopped."""
+        waiting = {path: draft for path, draft in new.items() if draft.exists()}
+        first = next(iter(new))  # which stays until it is replaced, so the folder is never empty
+        for path in reversed(old):
+            if path != first and (path in waiting or path not in new):
+                path.unlink(missing_ok=True)
         self._sync()
-        while self._held_back:
-            self._name(self._held_back.pop(0))
+        for path, draft in waiting.items():
+            draft.replace(path)
+        self._sync()
 
     def _start_appending(self) -> None:
         """Writers that append at the same time each take a slot, with a folder for its drafts."""
@@ -216,6 +247,9 @@ class OutputFolder:
                 return False
             unless_claimed.pop_all()
         self._drafts, self._lock = drafts, weakref.finalize(self, os.close, descriptor)
+        self._lock.atexit = False  # a writer that was never closed needs it then
+        if (drafts / REPLACING).exists():
+            self._finish_replacing()
         for draft in abandoned:
             draft.unlink(missing_ok=True)
         return True
@@ -243,8 +277,8 @@ class OutputFolder:
         while not _move_if_free(draft, pattern.path(self._number)):
             self._number = max(self._number + 1, pattern.next_number())
 
-    def _sync(self) -> None:
-        descriptor = os.open(self._pattern.folder, os.O_RDONLY)
+    def _sync(self, folder: Path | None = None) -> None:
+        descriptor = os.open(folder or self._pattern.folder, os.O_RDONLY)
         with suppress(OSError):  # not every file system can sync a directory
             os.fsync(descriptor)
         os.close(descriptor)

@@ -19,6 +19,7 @@ import numpy as np
 
 from indexer import MAX_MDS_HEADER_BYTES
 from indexer.limits import MAX_TENSOR_DIMS
+from indexer.names import NEW_EPISODE
 from indexer.schema import KEY_FIELD, Field, Kind
 from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, extension_for
 from tdfs.writing.flatten import is_pillow, to_json, to_tensor
@@ -85,7 +86,7 @@ def _row(sample: Sample, settings: Settings) -> MdsRow:
     return MdsRow(columns, (struct.pack(f"<{len(lengths)}I", *lengths), *data), size)
 
 
-def _description(columns: Columns, compression: str | None) -> bytes:
+def _description(columns: Columns, compression: str | None, **more: bool) -> bytes:
     """What a shard says of itself, between its table of offsets and its rows."""
     described = {
         "column_encodings": [encoding for _, encoding in columns],
@@ -97,7 +98,7 @@ def _description(columns: Columns, compression: str | None) -> bytes:
         "size_limit": None,
         "version": 2,
     }
-    return json.dumps(described).encode()
+    return json.dumps(described | more).encode()
 
 
 def _header_bytes(columns: Columns, rows: int) -> int:
@@ -238,9 +239,10 @@ class MdsTarget(Target[MdsRow]):
 
         return take_back
 
-    def finish(self) -> None:
+    def finish(self, is_new_episode: bool) -> None:
         compression = "zstd" if self._settings.is_compressed else None
-        described, rows = _description(self._columns, compression), len(self._bounds) - 1
+        mark = {NEW_EPISODE: True} if is_new_episode else {}
+        described, rows = _description(self._columns, compression, **mark), len(self._bounds) - 1
         offsets = np.array(self._bounds) + 4 * (rows + 2) + len(described)
         whole = type(self._rows)(self._file)
         whole.write(rows.to_bytes(4, "little") + offsets.astype("<u4").tobytes() + described)

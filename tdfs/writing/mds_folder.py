@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from indexer import locked, parse_mds_manifest
-from indexer.names import natural_key
+from indexer.names import NEW_EPISODE, natural_key
 from tdfs.writing.folder import OutputFolder, Pattern, appeared, plain_name
 from tdfs.writing.mds import Columns
 from tdfs.writing.target import WriteError
@@ -61,13 +61,13 @@ class MdsFolder(OutputFolder):
                 self._number -= 1
                 raise
 
-    def _replace(self) -> None:
+    def _replace(self, old: list[Path], new: dict[Path, Path]) -> None:
         with locked(self._pattern.folder / _LOCK):
             manifest = self._read()
             manifest["shards"] = [e for e in manifest["shards"] if not self._is_own(_name_in(e))]
             self._write(manifest)
-            super()._replace()
-            self._write(_with_shards(manifest, self.published))
+            super()._replace(old, new)
+            self._write(_with_shards(manifest, list(new)))
 
     def _in_another_form(self, path: Path) -> Path | None:
         others = (other for other in self._pattern.existing() if other != path)
@@ -159,6 +159,7 @@ def _entry(shard: Path) -> _Json:
     (size,) = struct.unpack_from("<I", rest, 4 * (samples - 1))
     stored = {"basename": shard.name, "bytes": shard.stat().st_size, "hashes": {}}
     described: _Json = json.loads(rest[4 * samples :])
+    described.pop(NEW_EPISODE, None)  # streaming refuses a key that it does not know
     return described | {
         "samples": samples,
         "raw_data": {"basename": name, "bytes": size, "hashes": {}},

@@ -10,7 +10,9 @@ from indexer import Index, build_index, open_snapshot
 from indexer.errors import ShardError, SourceError, StaleShardError, reason
 from indexer.names import Split
 from indexer.units import counted
+from tdfs.writing.episodes import EpisodeCuts
 from tdfs.writing.folder import OutputFolder, Pattern
+from tdfs.writing.interrupts import Interrupts
 from tdfs.writing.mds import MdsTarget
 from tdfs.writing.mds_folder import MdsFolder
 from tdfs.writing.tar import TarTarget
@@ -85,6 +87,8 @@ class ShardSeries:
         self._counts: list[int] = []  # of samples in each finished shard
         self._in_open_shard = 0
         self._is_abandoned = False
+        self._episodes = EpisodeCuts() if append else None
+        self._interrupts = Interrupts()
         self.samples = 0
 
     @property
@@ -100,27 +104,29 @@ class ShardSeries:
         self._require_sound()
         return self._kind.encode(sample, self.settings)
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: Sample, given: Any = None) -> None:
+        """`given` is the sample as the user gave it."""
         encoded = self.encode(sample)
+        cuts = (self._episodes and self._episodes.of(given, 1)) or (True, True)
         with self._writing():
-            self._target_with_room(encoded, self.settings.warn).add(encoded)
-            self._count(1)
+            self._target_with_room(encoded, self.settings.warn, cuts[0]).add(encoded)
+            self._count(1, cuts[1])
 
-    def extend(self, batch: Sequence[Any]) -> None:
+    def extend(self, batch: Sequence[Any], given: Any) -> None:
         """Add all of a batch's encoded rows, or none."""
         remarks: list[str] = []  # held back, since a warning may be raised as an error
         with self._writing():
             self._target().check(batch)
-            row = 0
+            row, cuts = 0, self._episodes and self._episodes.of(given, len(batch))
             while row < len(batch):
                 encoded = batch[row]
-                target = self._target_with_room(encoded, remarks.append)
+                target = self._target_with_room(encoded, remarks.append, not cuts or cuts[row])
                 target.add(encoded)
-                room = self._limits.samples and self._limits.samples - self._in_open_shard - 1
+                room = (most := self._limits.samples) and max(most - self._in_open_shard - 1, 0)
                 following = range(row + 1, len(batch))[:room]
                 added = 1 + target.add_following(batch, following, self._limits.bytes)
-                self._count(added)
                 row += added
+                self._count(added, not cuts or cuts[row])
         for remark in remarks:
             self.settings.warn(remark)
 
@@ -164,12 +170,21 @@ class ShardSeries:
             self._end_shard()
 
     def finish(self) -> None:
-        self.end_shard()
+        self._require_sound()
         with self._writing():
+            self._end_shard()
             self._folder.commit()
-        self._release()
+            self._release()
         if self._folder.is_replacing and not self.samples:
             self.settings.warn("no samples were written, so the older shards were kept")
+
+    def stop(self) -> None:
+        """Keep all that was added, unless it would take the place of older shards."""
+        try:
+            if not self._is_abandoned and not self._folder.is_replacing:
+                self.end_shard()
+        finally:
+            self.abandon()
 
     def abandon(self) -> None:
         """Keep the shards that have appeared, and drop the rest."""
@@ -186,9 +201,12 @@ class ShardSeries:
             self._open, self._previous = (target, file), target
         return self._open[0]
 
-    def _target_with_room(self, encoded: Any, warn: Callable[[str], None]) -> Target[Any]:
+    def _target_with_room(
+        self, encoded: Any, warn: Callable[[str], None], is_between: bool
+    ) -> Target[Any]:
+        self._count(0, is_between)
         limit = self._limits.bytes
-        if limit and not self._target().fits(encoded, limit):
+        if limit and not self._target().fits(encoded, limit) and self._may_end(is_between):
             self._end_shard()
             if not self._target().fits(encoded, limit):
                 warn(
@@ -207,16 +225,28 @@ class ShardSeries:
             return False
         return True
 
-    def _count(self, added: int) -> None:
+    def _count(self, added: int, is_between: bool = True) -> None:
         self._in_open_shard += added
         self.samples += added
-        if self._in_open_shard == self._limits.samples:
+        most = self._limits.samples
+        if most and self._in_open_shard >= most and self._may_end(is_between):
             self._end_shard()
+
+    def _may_end(self, is_between: bool) -> bool:
+        """Only between episodes, if another writer's shard may come next."""
+        return is_between or not self._folder.is_shared()
+
+    def _is_new_episode(self) -> bool:
+        """Whether a reader must be told that the open shard does not go on from the one before."""
+        episodes = self._episodes
+        if not episodes or not (episodes.has_ids or episodes.has_ends):
+            return False
+        return self._folder.is_shared() or not (episodes.has_ids or self._counts)
 
     def _end_shard(self) -> None:
         if self._open and self._in_open_shard:
             target, file = self._open
-            target.finish()
+            target.finish(self._is_new_episode())
             self._counts.append(self._in_open_shard)
             self._folder.accept(file)
             self._handles.close()
@@ -224,20 +254,23 @@ class ShardSeries:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (RefusedSampleError, Warning):
-            raise  # both come before any of the sample is written
-        except BaseException as error:
-            self.abandon()
-            if isinstance(error, WriteError) or not isinstance(error, OSError):
-                raise
-            cause, path = f"cannot write: {reason(error)}", str(self._folder.next_path)
-            raise WriteError(cause, shard=path, remedy=self._kept()) from error
+        with self._interrupts:
+            try:
+                yield
+            except (RefusedSampleError, Warning):
+                raise  # both come before any of the sample is written
+            except BaseException as error:
+                self.abandon()
+                if isinstance(error, WriteError) or not isinstance(error, OSError):
+                    raise
+                cause, path = f"cannot write: {reason(error)}", str(self._folder.next_path)
+                raise WriteError(cause, shard=path, remedy=self._kept()) from error
 
     def _require_sound(self) -> None:
         if self._is_abandoned:
-            raise WriteError(f"{self.pattern.text}: writing has failed. {self._kept()}")
+            raise WriteError(
+                f"{self.pattern.text}: writing has failed or was stopped. {self._kept()}"
+            )
 
     def _published_samples(self) -> int:
         return sum(self._counts[: len(self._folder.published)])
@@ -250,6 +283,7 @@ class ShardSeries:
         with suppress(OSError):  # closing flushes, which fails again on a full disk
             self._handles.close()
         self._folder.release()
+        self._interrupts.close()
 
 
 def index_folder(series: ShardSeries) -> Index:

@@ -10,7 +10,14 @@ from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_BYTES, MAX_PATH_DEPTH
-from indexer.names import METADATA_FOLDER, normalise, split_path, to_bytes, without_dot_slash
+from indexer.names import (
+    METADATA_FOLDER,
+    NEW_EPISODE,
+    normalise,
+    split_path,
+    to_bytes,
+    without_dot_slash,
+)
 from indexer.schema import Field, Kind
 from tdfs.writing.encoders import (
     ENCODERS,
@@ -105,7 +112,11 @@ class TarTarget(Target[TarSample]):
     def mark(self) -> Callable[[], object]:
         return self._output.mark()
 
-    def finish(self) -> None:
+    def finish(self, is_new_episode: bool) -> None:
+        if is_new_episode:
+            mark = tarfile.TarInfo(NEW_EPISODE)
+            mark.type, mark.mode, mark.mtime = tarfile.DIRTYPE, 0o755, _MTIME
+            self._output.write(mark.tobuf())
         self._output.write(_END)
         self._output.finish()
 

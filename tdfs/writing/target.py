@@ -156,8 +156,8 @@ class Target(ABC, Generic[_Encoded]):
         """A function that takes back the samples added from now on. Only `finish` may follow it."""
 
     @abstractmethod
-    def finish(self) -> None:
-        """Write the rest of the file."""
+    def finish(self, is_new_episode: bool) -> None:
+        """Write the rest of the file, with the mark `NEW_EPISODE` if that is asked for."""
 
     def close(self) -> None:
         """Give up what it holds besides the file."""

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from indexer.names import escape_key
+from indexer.names import NEW_EPISODE, escape_key
 from indexer.schema import Field, Kind
 from tdfs.writing.target import NESTED, ClashError, FieldPath, Sample, Settings, Target
 from tdfs.writing.tdz_rows import (
@@ -136,7 +136,7 @@ class TdzTarget(Target[Row]):
 
         return take_back
 
-    def finish(self) -> None:
+    def finish(self, is_new_episode: bool) -> None:
         self._scratch.flush()
         columns = self._columns
         files = self._by_column(columns) if columns and columns.is_loadable else self._by_row()
@@ -145,6 +145,8 @@ class TdzTarget(Target[Row]):
                 with archive.open(self._member(path), "w", force_zip64=True) as member:
                     for chunk in chunks:
                         member.write(chunk)
+            if is_new_episode:
+                archive.filelist[-1].comment = NEW_EPISODE.encode()
 
     def close(self) -> None:
         self._scratch.close()

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from indexer import Index
 from indexer.errors import TdfsWarning
-from indexer.units import counted, parse_size
+from indexer.units import parse_size
 from tdfs.writing.flatten import flatten, is_torch, key_of
 from tdfs.writing.folder import Pattern
 from tdfs.writing.series import ShardLimits, ShardSeries, holds_only, index_alone, index_folder
@@ -28,7 +28,8 @@ class ShardWriter:
         max_bytes: The largest size of a shard's file, as a number or as in "500MB".
             With neither limit, shards are of 1 GB.
         overwrite: Replace all the shards that have the pattern's names, on closing.
-        append: Keep those shards, and go on from the highest number.
+        append: Keep those shards, and go on from the highest number. While others append too,
+            a full shard ends only where an episode does.
         allow_pickle: Let a `.tdz` or `.mds` pickle the values that it has no other form for.
     """
 
@@ -55,7 +56,7 @@ class ShardWriter:
         self._is_closed = False
         self._index: Index | None = None
         self._index_has_others = False
-        weakref.finalize(self, _warn_if_unfinished, self._series, os.getpid())
+        weakref.finalize(self, _stop_if_open, self._series, os.getpid())
 
     def __repr__(self) -> str:
         return f"ShardWriter({self._series.pattern.text!r}, samples={self._series.samples})"
@@ -81,7 +82,7 @@ class ShardWriter:
         if not isinstance(sample, Mapping) and not hasattr(sample, "batch_size"):
             raise TypeError(f"a sample is a dict or a TensorDict, not {type(sample).__name__}")
         with self._as_sample(sample) as prepared:
-            self._series.add(prepared)
+            self._series.add(prepared, sample)
 
     def extend(self, batch: Any) -> None:
         """Write `batch[0]`, `batch[1]` and so on. If any row is refused, none is written."""
@@ -101,7 +102,7 @@ class ShardWriter:
         dense = self._series.encode_batch(batch, first)
         rows = dense or [first, *map(encoded, range(1, len(batch)))]
         try:
-            self._series.extend(rows)
+            self._series.extend(rows, batch)
         except RefusedSampleError as error:
             with self._as_sample(batch[error.row], error.row):
                 raise
@@ -127,7 +128,7 @@ class ShardWriter:
         if error is None:
             self.close()
         elif not self._is_closed:
-            self._series.abandon()
+            self._series.stop()
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -151,7 +152,11 @@ def _warn(message: str) -> None:
     warnings.warn(message, TdfsWarning, stacklevel=2)
 
 
-def _warn_if_unfinished(series: ShardSeries, owner: int) -> None:
-    if series.unpublished_samples and os.getpid() == owner:
-        lost = counted(series.unpublished_samples, "sample")
-        _warn(f"{series.pattern.text}: the writer was never closed, so it dropped its last {lost}")
+def _stop_if_open(series: ShardSeries, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    was_waiting = series.unpublished_samples
+    series.stop()
+    if was_waiting:
+        kept = "its samples were kept" if series.paths else "the older shards were kept"
+        _warn(f"{series.pattern.text}: the writer was never closed; {kept}")

@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -169,3 +170,43 @@ def test_a_tar_with_no_end_is_taken_in_with_a_warning(samples, folder, wait):
     wait(30)
     with pytest.warns(TdfsWarning, match=r"z\.tar: taken in, though it does not end"):
         assert len(Index(folder)) > 30
+
+
+def test_a_first_open_refuses_half_a_tar(samples, folder):
+    os.truncate(folder / "s-1.tar", 4096)
+    with pytest.raises(TdfsError, match=r"s-1\.tar: it may still be being written"):
+        Index(folder)
+
+
+def test_a_nested_key_with_nothing_beside_it_is_no_shard(folder):
+    rollout(10).memmap(folder / "0")
+    shutil.copytree(folder / "0" / "obs", folder / "1" / "obs")
+    with pytest.raises(TdfsError, match="nested key"):
+        Index(folder)
+    build_index(folder / "0", output=folder / "tdfs.sqlite")
+    with pytest.warns(TdfsWarning, match="nested key"):
+        assert len(Index(folder)) == 10
+    shutil.copytree(folder / "0", folder / "1", dirs_exist_ok=True)
+    assert len(Index(folder)) == 20
+
+
+@pytest.mark.parametrize("leaves_a_folder", [False, True])
+def test_a_disk_that_is_not_mounted_is_an_error(leaves_a_folder, samples, folder, tmp_path):
+    (tmp_path / "mount point").mkdir()
+    numbered_tar(tmp_path / "disk" / "part" / "a.tar", [30])
+    (folder / "more").symlink_to(tmp_path / "disk")
+    assert len(Index(folder)) == 31
+    (folder / "more").unlink()
+    (folder / "more").symlink_to(tmp_path / ("mount point" if leaves_a_folder else "nothing"))
+    for refresh in (Index, build_index):
+        with pytest.raises(TdfsError, match=r"more: it leads to nothing.*a\.tar"):
+            refresh(folder)
+    (folder / "more").unlink()
+    assert len(Index(folder)) == 30
+
+
+def test_shards_that_are_deleted_may_leave_their_folder_empty(samples, folder):
+    numbered_tar(folder / "old" / "a.tar", [30])
+    build_index(folder)
+    (folder / "old" / "a.tar").unlink()
+    assert len(Index(folder)) == 30

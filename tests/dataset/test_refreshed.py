@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Subset
 
 from indexer import Build, latest_build
-from tdfs import IndexedShardDataset, QueryError, build_index, mix
+from tdfs import IndexedShardDataset, QueryError, StaleIndexError, build_index, mix
 from tests.support.compare import plain
 from tests.support.shards import numbered_tar, write_samples
 from tests.support.tools import torchrun
@@ -158,3 +158,22 @@ def test_every_rank_gets_the_build_of_rank_zero(samples, folder, tmp_path):
     for rank in range(2):
         assert json.loads((tmp_path / f"{rank}.json").read_text()) == list(range(31))
         assert "same source" in (tmp_path / f"{rank}.error").read_text()
+
+
+@pytest.mark.parametrize("other", [{"exclude": "train"}, {"exclude": []}, {"columns": {}}])
+def test_a_dataset_keeps_its_options_whatever_another_job_does(other, folder):
+    numbered_tar(folder / "train" / "0.tar", [0, 1])
+    numbered_tar(folder / "val" / "0.tar", [8, 9])
+    index = build_index(folder, exclude="val", columns={"n": "cls"})
+    index = index.attach({"key": ["000000", "000001"], "score": [5, 6]})
+    train, by_file = IndexedShardDataset(index), IndexedShardDataset(index.path)
+    theirs = len(build_index(folder, **other))
+    for number in (2, 3):
+        numbered_tar(folder / "train" / f"{number}.tar", [number])
+        train = train.refreshed()
+        assert train.column("n").tolist() == list(range(number + 1))
+        assert train.column("score").tolist()[:2] == [5, 6]
+    assert len(IndexedShardDataset(index.path)) == theirs
+    for change in (by_file.refreshed, lambda: index.attach(columns={"m": "cls"})):
+        with pytest.raises(StaleIndexError, match="other options"):
+            change()

@@ -143,3 +143,19 @@ def test_an_older_memmap_directory_moved_in_while_open(moved, folder, tmp_path):
 def test_an_index_inside_its_memmap_directory_is_no_change(name, folder):
     rollout(4).memmap(folder)
     assert IndexedShardDataset(build_index(folder, output=folder / name))[3]["step"] == 3
+
+
+def test_a_rewritten_shard_is_not_served_under_its_old_columns(folder, tmp_path):
+    def write(label):
+        write_tar(
+            folder / "a.tar", {f"{n:04}.cls": label if n == 100 else b"1" for n in range(999)}
+        )
+
+    write(b"1")
+    path = build_index(folder, columns={"label": "cls"}).path
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)
+    write(b"2")
+    with pytest.raises(StaleShardError, match=r"a\.tar.*tdfs index"):
+        IndexedShardDataset(path).where("label = 1")[100]
+    assert IndexedShardDataset(copy / path.name).where("label = 1")[100]["cls"] == 1
+    assert len(IndexedShardDataset(folder).where("label = 1")) == 998

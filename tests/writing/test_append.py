@@ -2,9 +2,12 @@
 
 import os
 import signal
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from tensordict import TensorDict
 
 from tdfs import Index, IndexedShardDataset, ShardWriter
 from tests.support.tools import python
@@ -110,3 +113,37 @@ def test_writers_that_come_and_go_at_once_lose_nothing(folder):
     assert sorted(numbers_in(folder)) == list(range(36))
     assert len(set(keys_in(folder))) == 36
     assert not [name for name in os.listdir(folder) if name.startswith(".tdfs-writing")]
+
+
+def steps(run, count, marks):
+    """The first steps of an episode of five. Every collector counts its episodes alike."""
+    done = (torch.arange(count) == 4).byte()
+    known = {"episode": torch.full([count], run % 100), ("next", "done"): done}
+    return TensorDict({"run": torch.full([count], run), marks: known[marks]}, [count])
+
+
+def runs_in(folder):
+    episodes = IndexedShardDataset(folder, nested=True).episodes()
+    return sorted(episodes[number]["run"].tolist() for number in range(len(episodes)))
+
+
+@pytest.mark.parametrize("suffix", [".tar", ".tdz", ".mds"])
+@pytest.mark.parametrize("marks", ["episode", ("next", "done")])
+@pytest.mark.parametrize("limit", [{"max_samples": 7}, {"max_bytes": 3000}])
+def test_collectors_episodes_stay_whole_and_apart(suffix, marks, limit, folder):
+    pattern, lengths = folder / f"%d{suffix}", [5, 5, 5, 5, 3]
+    one, other = (ShardWriter(pattern, append=True, **limit) for _ in range(2))
+    with one, other, warnings.catch_warnings(action="ignore"):
+        for run, count in enumerate(lengths):
+            one.extend(steps(run, count, marks))
+            for step in steps(100 + run, count, marks):
+                other.write(step)
+    assert runs_in(folder) == [[n + run] * k for n in (0, 100) for run, k in enumerate(lengths)]
+
+
+def test_a_collector_does_not_finish_the_episode_of_one_that_stopped(folder):
+    for run, count in enumerate([3, 5]):
+        with ShardWriter(folder / "%d.tdz", append=True, max_samples=2) as writer:
+            writer.extend(steps(run, count, ("next", "done")))
+    assert runs_in(folder) == [[0] * 3, [1] * 5]
+    assert len(writer.paths) == 3  # alone, it keeps to the limit

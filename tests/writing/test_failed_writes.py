@@ -8,11 +8,13 @@ import sys
 import tarfile
 import textwrap
 import tracemalloc
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from tdfs import Index, IndexedShardDataset, ShardWriter, TdfsError
+from tdfs.writing.series import ShardSeries
 from tests.support.shards import numbered_tars
 from tests.support.tools import python, run, tdfs
 
@@ -82,12 +84,44 @@ def test_a_killed_writer_leaves_whole_shards_and_can_be_run_again(suffix, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_killed_overwrite_never_mixes_old_and_new(tmp_path):
+@pytest.mark.parametrize("name", ["s-%d.tar", "s-%d.mds"])
+def test_a_killed_overwrite_leaves_all_the_old_or_all_the_new(name, tmp_path):
     old = [f"old {number}" for number in range(8)]
-    write_texts(tmp_path / "old" / "s-%d.tar", old)
-    outcomes = list(map(texts_in, killed_folders(tmp_path / "runs", "s-%d.tar", tmp_path / "old")))
-    assert (outcomes[0], outcomes[-1]) == (old, NEW)
-    assert all(texts and texts in (old[: len(texts)], NEW[: len(texts)]) for texts in outcomes)
+    write_texts(tmp_path / "old" / name, old)
+    outcomes = []
+    for number, folder in enumerate(killed_folders(tmp_path / "runs", name, tmp_path / "old")):
+        with suppress(TdfsError):
+            assert texts_in(folder) in (old, NEW)
+        with suppress(FileExistsError):
+            ShardWriter(folder / name, **[{}, {"append": True}, {"overwrite": True}][number % 3])
+        outcomes.append(texts_in(folder))
+    first_new = outcomes.index(NEW)
+    assert outcomes == [old] * first_new + [NEW] * (len(outcomes) - first_new)
+
+
+@pytest.mark.parametrize("suffix", [".tar.zst", ".tdz", ".mds"])
+@pytest.mark.parametrize("during", ["_count", "_end_shard", "encode"])
+def test_ctrl_c_at_any_moment_keeps_whole_samples(suffix, during, folder):
+    def interrupted(series, *arguments):
+        if series.samples >= 3:
+            monkeypatch.undo()
+            signal.raise_signal(signal.SIGINT)
+        return original(series, *arguments)
+
+    original, handler = getattr(ShardSeries, during), signal.getsignal(signal.SIGINT)
+    monkeypatch = pytest.MonkeyPatch()
+    monkeypatch.setattr(ShardSeries, during, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write_texts(folder / f"s-%d{suffix}", NEW)
+    assert texts_in(folder) == NEW[: 3 if during == "encode" else 4]
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_writers_that_close_in_any_order_give_ctrl_c_back(folder):
+    handler = signal.getsignal(signal.SIGINT)
+    for writer in [ShardWriter(folder / f"{name}.tar") for name in "abc"]:
+        writer.close()
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_shard_is_on_disk_before_it_has_its_name(folder, monkeypatch):
@@ -187,9 +221,10 @@ def test_a_shard_is_not_held_in_memory(suffix, folder):
     assert (len(writer.index), peak < 24 << 20) == (256, True)
 
 
-def test_a_writer_that_is_never_closed_says_so(folder):
+def test_a_writer_that_is_never_closed_keeps_its_samples(folder):
     code = f"""import tdfs
-writer = tdfs.ShardWriter({str(folder / "s-%d.tar")!r}, max_samples=2)
-for number in range(5):
-    writer.write({{"cls": number}})"""
-    assert b"dropped its last 1 sample" in run(sys.executable, "-c", code).stderr
+writers = [tdfs.ShardWriter({str(folder)!r} + name) for name in ("/s-%d.tar", "/s-%d.mds")]
+for writer in writers:
+    writer.write({{"txt": "kept"}})"""
+    assert b"never closed" in run(sys.executable, "-c", code).stderr
+    assert texts_in(folder) == ["kept", "kept"]

@@ -195,11 +195,11 @@ def failing_after(count):
 
 
 @each_suffix
-def test_an_exception_keeps_whole_shards_and_drops_the_open_one(suffix, folder):
+def test_an_exception_keeps_all_that_was_written(suffix, folder):
     with pytest.raises(KeyError, match="caller's own"):
         write_numbers(folder / f"s-%d{suffix}", failing_after(3), max_samples=2)
-    assert names_in(folder) == [f"s-0{suffix}"]
-    assert numbers_in(folder) == [100, 101]
+    assert names_in(folder) == [f"s-0{suffix}", f"s-1{suffix}"]
+    assert numbers_in(folder) == [100, 101, 102]
 
 
 def test_an_exception_while_overwriting_keeps_the_old_shards(folder):
@@ -215,18 +215,6 @@ def test_overwriting_with_nothing_keeps_the_old_shards(folder):
     with pytest.warns(TdfsWarning, match="older shards were kept"):
         write_numbers(folder / "s-%d.tar", [], overwrite=True)
     assert numbers_in(folder / "tdfs.sqlite") == [1]
-
-
-def test_an_interrupted_replacement_keeps_the_new_shards(folder, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    write_numbers(folder / "s-%d.tar", range(4), max_samples=2)
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            write_numbers(folder / "s-%d.tar", [7, 8, 9], max_samples=2, overwrite=True)
-    assert numbers_in(sorted(folder.glob(".tdfs-writing-*/*"))) == [7, 8, 9]
 
 
 def test_two_series_in_one_folder(folder):

@@ -20,6 +20,7 @@ from indexer.formats.base import NotAManifestError, ScanStream, read_side_file
 from indexer.formats.mds.decoders import MdsColumns
 from indexer.formats.offset_tables import OffsetFormat, OffsetScan, Records
 from indexer.limits import MAX_METADATA_BYTES
+from indexer.names import NEW_EPISODE, NEW_EPISODE_NOTE
 from indexer.options import BuildOptions
 from indexer.records import Part, Record
 from indexer.schema import Field, Integers, Kind
@@ -64,8 +65,11 @@ class Mds(OffsetFormat):
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan:
         samples, bounds = _sample_bounds(stream)
-        names, encodings, sizes = _columns(stream, samples, int(bounds[0]))
+        header = _header(stream, samples, int(bounds[0]))
+        names, encodings, sizes = (header[key] for key in _COLUMN_KEYS)
         contents = OffsetScan(samples, base_mtime=stream.origin.stamp.mtime_ns // 10**9)
+        if NEW_EPISODE in header:
+            contents.oddities[NEW_EPISODE_NOTE] += 1
         # `header` marks the columns whose length is written before each row.
         layout = contents.add_layout(
             tuple(
@@ -126,7 +130,7 @@ def _sample_bounds(stream: Stream) -> tuple[int, Integers]:
     return samples, bounds
 
 
-def _columns(stream: ScanStream, samples: int, end: int) -> list[list[Any]]:
+def _header(stream: ScanStream, samples: int, end: int) -> Any:
     start = 4 * (samples + 2)
     try:
         header = json.loads(stream.read(start, min(end - start, MAX_METADATA_BYTES)))
@@ -146,7 +150,7 @@ def _columns(stream: ScanStream, samples: int, end: int) -> list[list[Any]]:
         if expected != [samples, *columns]:
             cause = f"at offset {start}: its rows or columns differ from {MDS_MANIFEST}"
             raise ShardError(cause, shard=stream.name)  # either may be the one out of date
-    return columns
+    return header
 
 
 def _spans(stream: Stream, bounds: Integers, fixed_sizes: list[int | None]) -> Integers:

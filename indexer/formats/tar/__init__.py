@@ -7,7 +7,7 @@ from indexer.formats.grouping import group_samples
 from indexer.formats.offset_tables import OffsetFormat, OffsetScan, stored_members
 from indexer.formats.tar import bulk
 from indexer.formats.tar.entry import BLOCK, MAGIC, USTAR, Entry, EntryReader, is_header, padded
-from indexer.names import normalise
+from indexer.names import NEW_EPISODE, NEW_EPISODE_NOTE, normalise
 from indexer.options import BuildOptions
 from indexer.records import Record
 from indexer.storage.extents import RUN, SPARSE, ShardStream
@@ -41,6 +41,8 @@ class Tar(OffsetFormat):
             return None
         listing = _Scanner(stream).scan()
         listing.check_depth(stream)
+        if listing.names and listing.names[-1].rstrip("/") == NEW_EPISODE:
+            listing.oddities[NEW_EPISODE_NOTE] += 1
         return group_samples(stream, listing, options)
 
     def has_end(self, file: Stream) -> bool:

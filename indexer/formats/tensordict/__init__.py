@@ -19,7 +19,7 @@ from indexer.formats.tensordict.decoders import DECODERS, LEAF_SUFFIX, META
 from indexer.formats.tensordict.meta import MetaReader, is_tensordict_meta
 from indexer.formats.tensordict.saved import Cell, Cells
 from indexer.formats.zip import Zip, ZipArchive, ZipEntry, read_directory
-from indexer.names import to_bytes
+from indexer.names import NEW_EPISODE, NEW_EPISODE_NOTE, to_bytes
 from indexer.options import BuildOptions
 from indexer.records import Part
 from indexer.schema import Field
@@ -73,6 +73,7 @@ class TensorDictFormat(Zip):
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> OffsetScan | None:
         is_promised = stream.name.endswith(self.suffixes)
+        is_marked = False
         if isinstance(stream.origin, LocalFolder):
             replay.refuse_unread_folder(stream)
             unpacked = Unpacked(_list_folder(stream, stream.origin))
@@ -81,6 +82,7 @@ class TensorDictFormat(Zip):
             directory = read_directory(stream)
             if META.encode() not in directory.data and not is_promised:
                 return None
+            is_marked = directory.data.endswith(NEW_EPISODE.encode())  # the last member's comment
             archive = ZipArchive(stream, directory)
             unpacked = Unpacked(archive.listing)
             reader, top = MetaReader(stream, unpacked, archive.passes_crc), _top_folder(unpacked)
@@ -96,6 +98,8 @@ class TensorDictFormat(Zip):
             root, rows = reader.read_root(top), None
             cells = root.by_row(()) if root.batch else root.whole(())
             contents = _contents(list(cells), root.batch[0] if root.batch else 1)
+        if is_marked:
+            contents.oddities[NEW_EPISODE_NOTE] += 1
         shown = root.leaf_files(rows)
         add_files(contents, unpacked, options.split, dict(shown))
         return contents
