@@ -2,9 +2,10 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,15 +29,16 @@ class Kind:
 
     FILE = "file"  # bytes, understood by the extension in the field's name
     MEDIA = "media"  # the bytes of a file with no name; `dtype` is image, audio, video or pdf
-    TEXT = "text"  # UTF-8 bytes
+    TEXT = "text"  # UTF-8 bytes, which are parsed if `dtype` is json
     BYTES = "bytes"
     NUMBERS = "numbers"  # of `dtype` and `shape`, in which a length may be `ANY_LENGTH`
     TENSOR = "tensor"  # the same, as a leaf of a TensorDict
-    VALUE = "value"  # Python values that need no decoding, such as dates
+    VALUE = "value"  # Python values that need no decoding, such as dates; see `Field.inner`
     KEY = "key"  # a sample's key, as `str`
     NODE = "node"  # no value: a TensorDict whose batch size is `shape`
     STACK = "stack"  # no value: a lazy stack along dimension `shape[0]`
 
+    FEATURE = "feature"  # a list in a TFRecord; with no shape if each record has one value
     MDS = "mds"  # an MDS column; `dtype` holds its MDS encoding
 
     # The other values that a TensorDict holds.
@@ -93,6 +95,12 @@ class Field(NamedTuple):
         """Whether a name such as `image/encoded` is meant as a path, as it is in a table."""
         return self.is_flat and self.kind not in (Kind.FILE, Kind.MDS)
 
+    @property
+    def inner(self) -> list["Field"]:
+        """The files and JSON that a value's lists and dicts hold, as its `dtype` lists them."""
+        listed = json.loads(self.dtype) if self.kind == Kind.VALUE and self.dtype else []
+        return [Field((*self.path, *keys), kind, dtype) for keys, kind, dtype in listed]
+
     @classmethod
     def from_json(cls, text: str) -> "Field":
         path, kind, dtype, shape, dim_names = json.loads(text)
@@ -108,11 +116,23 @@ class Schema:
 
     Attributes:
         fields: How many samples have each.
-        classes: For a label, each list of names that some shard gives to its numbers.
+        classes: For a label, each list of names that its numbers have, and a shard that says so.
     """
 
     fields: Mapping[Field, int]
-    classes: Mapping[FieldName, list[tuple[str, ...]]]
+    classes: Mapping[FieldName, Mapping[tuple[str, ...], str]]
+
+    def check_classes(self, selection: Selection) -> None:
+        """Raises if a number in one of these fields stands for different classes."""
+        for name, lists in self.classes.items():
+            if len(lists) > 1 and is_within(name, selection):
+                (one, first), (other, second), *_ = sorted(lists.items(), key=itemgetter(1))
+                at = next(n for n, own in enumerate(one) if own != other[n])
+                raise QueryError(
+                    f"the shards disagree about the classes of {'/'.join(name)}: {at} is "
+                    f"{one[at]!r} in {first} and {other[at]!r} in {second}",
+                    remedy="Open them as separate datasets, or leave the field out with fields=.",
+                )
 
     def select(
         self, fields: Fields | None, renamed: Mapping[FieldName, FieldName] = {}
@@ -154,6 +174,20 @@ def _unknown(wanted: str, names: set[FieldName]) -> QueryError:
     more = ", ..." if len(known) > _LISTED_IN_ERRORS else ""
     listed = ", ".join(known[:_LISTED_IN_ERRORS])
     return QueryError(f"no sample has a field {wanted!r}.{hint} The fields are: {listed}{more}")
+
+
+def dicts_with(path: tuple[str | int, ...], value: Any) -> Iterator[dict[Any, Any]]:
+    """Those that have a value at the last key of a path, which passes through any lists."""
+    if isinstance(value, list):
+        for item in value:
+            yield from dicts_with(path, item)
+    elif value is not None and value[path[0]] is not None:
+        yield from dicts_with(path[1:], value[path[0]]) if path[1:] else [value]
+
+
+def is_within(name: FieldName, selection: Selection) -> bool:
+    """Whether it is one of these fields, or a key inside one."""
+    return selection is None or any(name[: len(chosen)] == chosen for chosen in selection)
 
 
 def is_selected(field: Field, selection: Selection) -> bool:

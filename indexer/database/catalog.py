@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,14 +80,19 @@ class Catalog(OffsetTables):
         return dict(totals)
 
     @cached_property
-    def classes(self) -> dict[FieldName, list[tuple[str, ...]]]:
-        """For a label, each list of names that some shard gives to its numbers."""
-        query = "SELECT DISTINCT blob FROM shard_blobs WHERE name = ?"
-        found: dict[FieldName, set[tuple[str, ...]]] = {}
-        for (identifier,) in self.database.rows(query, scans.CLASSES):
+    def classes(self) -> dict[FieldName, dict[tuple[str, ...], str]]:
+        """For a label, each list of names that no other shard's goes on from, with a shard."""
+        query = """SELECT blob, min(f.name) FROM shard_blobs b JOIN shard_files f ON f.id = b.shard
+            WHERE b.name = ? GROUP BY blob"""
+        found: dict[FieldName, dict[tuple[str, ...], str]] = {}
+        for identifier, shard in self.database.rows(query, scans.CLASSES):
             for name, classes in json.loads(self.blob(identifier)):
-                found.setdefault(tuple(name), set()).add(tuple(classes))
-        return {name: sorted(lists) for name, lists in sorted(found.items())}
+                found.setdefault(tuple(name), {})[tuple(classes)] = shard
+        for lists in found.values():
+            for shorter, longer in pairwise(sorted(lists)):
+                if longer[: len(shorter)] == shorter:
+                    del lists[shorter]
+        return dict(sorted(found.items()))
 
     def scan(self, shard: int) -> Scan:
         """Of a shard that has a reader, with its fields as the whole index gives them."""

@@ -10,12 +10,13 @@ from typing import IO, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from indexer.content import Content, ContentFile, peek
 from indexer.decoders.base import DecodeOptions
 from indexer.decoders.image_faults import PillowFault, data_offset, decoder_arguments, find_fault
-from indexer.schema import Field
+from indexer.decoders.orientation import orientation_of
+from indexer.schema import Field, Kind
 
 Warn: TypeAlias = Callable[[str], None]  # is told what a result leaves out of its file
 _Result = TypeVar("_Result")
@@ -37,11 +38,12 @@ class OpenImage:
     Attributes:
         image: Pillow's, which is not loaded yet.
         raw: Its file, or nothing if it was made from pixels.
+        is_turned: Whether its EXIF orientation applies unasked, as `datasets` has it for `Image`.
     """
 
     def __init__(self, source: bytes | Image.Image, field: Field, options: DecodeOptions) -> None:
         self.warn: Warn = partial(options.warn, field)
-        self._form = options.images
+        self._form, self.is_turned = options.images, field.kind == Kind.MEDIA
         self.raw = source if isinstance(source, bytes) else b""
         self.image: Any = source
         if isinstance(source, bytes):
@@ -51,7 +53,10 @@ class OpenImage:
         """In the form that the options ask for."""
         if self._form == "open":
             return self
-        return self._despite_metadata(self._pillow if self._form == "pil" else self._pixels)
+        found: Any = self._despite_metadata(self._pillow if self._form == "pil" else self._pixels)
+        if not self.is_turned or not any(turn := orientation_of(self.image, self.warn)):
+            return found
+        return ImageOps.exif_transpose(found) if self._form == "pil" else turn.applied(found)
 
     @property
     def is_plain_jpeg(self) -> bool:
@@ -109,6 +114,17 @@ def size_of(content: Content) -> tuple[int, int]:
         return size
     with ContentFile(content) as file:
         return _open_file(io.BufferedReader(file, _HEADER_BUFFER), head).size
+
+
+def upright_size_of(content: Content) -> tuple[int, int]:
+    """Once its EXIF orientation is applied."""
+    width, height = size_of(content)
+    with ContentFile(content) as file, suppress(ValueError):  # metadata that Pillow refuses
+        image = _open_file(io.BufferedReader(file, _HEADER_BUFFER), peek(content, 0, 33))
+        needs_pixels = image.format == "PNG" and "exif" not in image.info  # to look any further
+        if not needs_pixels and orientation_of(image, lambda _: None).transposes:
+            return height, width
+    return width, height
 
 
 def _webp_size(head: bytes) -> tuple[int, int] | None:

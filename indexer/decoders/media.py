@@ -185,6 +185,13 @@ class MediaImages(Media):
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
         return _IMAGE.decode(value, field, options)
 
+    def measure(self, name: str, stored: Any, field: Field) -> float:
+        from indexer.decoders.images import upright_size_of
+
+        if not is_content(stored):
+            return super().measure(name, stored, field)
+        return upright_size_of(stored)[self.measures.index(name)]
+
 
 _ANY_BYTES = AnyBytes()
 _MEDIA = {

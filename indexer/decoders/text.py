@@ -18,6 +18,9 @@ class TextColumn(Decoder):
     kinds = (Kind.TEXT,)
     gives = "text"
 
+    def for_field(self, field: Field) -> Decoder:
+        return Json() if field.dtype == Json.name else self
+
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> str:
         return read_utf8(value)
 
@@ -46,6 +49,9 @@ class PythonValue(Decoder):
 
     def decode_all(self, values: Sequence[Any], field: Field) -> Sequence[Any]:
         return values
+
+    def describe(self, field: Field) -> tuple[str, None]:
+        return field.kind, None
 
 
 class Text(Decoder):

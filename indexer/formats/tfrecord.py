@@ -47,7 +47,7 @@ _FRAMING_BYTES = _HEADER.size + _TRAILER.size
 _CASTAGNOLI = 0x82F63B78
 _KEPT_SHARE = 0.01
 
-_FEATURE, _FEATURE_LIST = "feature", "feature-list"  # the kinds of field
+_FEATURE, _FEATURE_LIST = Kind.FEATURE, "feature-list"  # the kinds of field
 _RECORD = Field(("record",), Kind.BYTES)
 _LIST, _RAGGED = (ANY_LENGTH,), (ANY_LENGTH, ANY_LENGTH)  # the second has a list for each step
 _DTYPES = {"bytes_list": ANY_BYTES, "float_list": "float32", "int64_list": "int64"}

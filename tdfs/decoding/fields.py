@@ -15,10 +15,18 @@ from indexer.decoders.lfs import real_failure
 from indexer.decoders.registry import decoder_for
 from indexer.decoders.stored import StoredValue
 from indexer.errors import DecodeError, QueryError, ShardError, TdfsError, reason
-from indexer.schema import KEY_FIELD, Field, FieldName, Fields, Integers, Kind
+from indexer.schema import KEY_FIELD, Field, FieldName, Fields, Integers, Kind, dicts_with
 from tdfs.decoding.image_decoder import ImageBatch, is_random
 from tdfs.decoding.nesting import check_distinct, nested_names
-from tdfs.decoding.plans import Choice, Plan, check_choice, plan_for, split_audio
+from tdfs.decoding.plans import (
+    Choice,
+    Plan,
+    check_choice,
+    is_decoder,
+    only_a_path,
+    plan_for,
+    split_audio,
+)
 from tdfs.decoding.tensors import TorchOptions, from_column
 
 Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Choice]
@@ -35,6 +43,7 @@ class _Route(NamedTuple):
     shown: Field
     plan: Plan
     depends_on_content: bool  # whether `decode=` may name the extensions of its values
+    files: list[Field]  # inside its lists and dicts, which have routes of their own
 
 
 def check_decode(decode: Decode) -> None:
@@ -76,7 +85,7 @@ class Decoding:
 
     Attributes:
         selection: The stored names of the fields to read; None for all.
-        renamed: The keys that `nested=True` gives, by stored name.
+        renamed: The keys that are not the stored names, by those.
         rates: The fields that decoded audio adds.
         is_random: Whether `apply` needs a seed for each sample.
     """
@@ -104,6 +113,7 @@ class Decoding:
         self.selection = snapshot.schema.select(fields, renamed)
         self.renamed = {name: key for name, key in renamed.items() if self._selects(name)}
         check_distinct(self.renamed)
+        self._paths = self._join_files()
         self.is_random = any(map(is_random, self._choices.values()))
         self.rates = self._rate_names()
 
@@ -127,7 +137,7 @@ class Decoding:
     def unused_names(self) -> list[str]:
         """The keys of `decode=`, if not one is for any field of the index."""
         fields = self._snapshot.schema.fields if self._choices else ()
-        is_used = any(self._choose(field)[0] is not None for field in fields)
+        is_used = any(self._choose(f)[0] is not None for own in fields for f in (own, *own.inner))
         return [] if is_used else list(map(repr, self._choices))
 
     def gives(self, field: Field) -> str:
@@ -136,7 +146,7 @@ class Decoding:
 
     def is_raw(self, field: Field) -> bool:
         """Whether a stored field stays bytes, under its own name, which is not nested."""
-        shown, plan, depends_on_content = self._route(field)
+        shown, plan, depends_on_content, _ = self._route(field)
         is_as_named = shown is field and len(field.path) == 1 and field != _KEY_MEMBER
         return is_as_named and plan.gives == "unchanged" and not depends_on_content
 
@@ -161,12 +171,65 @@ class Decoding:
                 place = self._snapshot.error_place(numbers[batch.positions(column)[0]], field)
                 cause = "this member would hide its sample's key; leave it out with fields="
                 raise QueryError(cause, **place)
+            if self._paths and field.name in self._paths:
+                self._check_paths(batch, column, numbers, on_failure)
+                continue
             route = self._routes.get(field) or self._route(field)
+            if route.files:
+                self._decode_inside(route.files, batch, column, numbers, seeds, on_failure)
             parts = self._by_content(batch, column) if route.depends_on_content else None
             for own_route, part in parts or [(route, column)]:
                 lazy = self._lazily(own_route, part, numbers, seeds) if is_lazy else None
                 columns += lazy or self._decode(own_route, part, numbers, seeds, on_failure)
         return Batch(batch.length, columns)
+
+    def _decode_inside(
+        self,
+        files: list[Field],
+        batch: Batch,
+        column: Column,
+        numbers: Integers,
+        seeds: Sequence[str] | None,
+        on_failure: OnFailure | None,
+    ) -> None:
+        """In place. The files at each key are decoded as a column, with their samples' seeds."""
+        rows = list(zip(batch.positions(column).tolist(), column.values, strict=True))
+        for file in files:
+            keys = file.path[len(column.field.path) :]
+            found = [(at, holder) for at, value in rows for holder in dicts_with(keys, value)]
+            if found:
+                owners = [at for at, _ in found]
+                stored = Batch(len(found), [Column(file, [one[keys[-1]] for _, one in found])])
+                own_seeds = seeds and [seeds[at] for at in owners]
+                decoded = self.apply(stored, numbers[owners], own_seeds, on_failure)
+                for (_, holder), values in zip(found, decoded.samples(), strict=True):
+                    holder.update((field.path[-1], value) for field, value in values)
+
+    def _join_files(self) -> frozenset[FieldName]:
+        """A struct of `bytes` and `path` that `decode=` names is one file. Gives the paths."""
+        fields = self._snapshot.schema.fields if self._choices else ()
+        paths = set()
+        for struct in {f.name[:-1] for f in fields if f.kind == Kind.BYTES and f.name[1:]}:
+            parts = {f.name for f in fields if f.name[: len(struct)] == struct}
+            content, path = (*struct, "bytes"), (*struct, "path")
+            is_named = struct in self._choices or "/".join(struct) in self._choices
+            if is_named and parts - {path} == {content} and self._selects(content):
+                self.renamed |= dict.fromkeys(parts, struct)
+                paths.add(path)
+        return frozenset(paths)
+
+    def _check_paths(
+        self, batch: Batch, paths: Column, numbers: Integers, on_failure: OnFailure | None
+    ) -> None:
+        content = (*paths.field.name[:-1], "bytes")
+        own = (batch.positions(c).tolist() for c in batch.columns if c.field.name == content)
+        stored = set[int]().union(*own)
+        for at, path in zip(batch.positions(paths).tolist(), paths.values, strict=True):
+            if at not in stored:
+                failure = only_a_path(path.decode(errors="replace"))
+                if on_failure is None:
+                    raise self._error(int(numbers[at]), paths.field, failure)
+                on_failure(int(numbers[at]), paths.field, failure)
 
     def _lazily(
         self, route: _Route, column: Column, numbers: Integers, seeds: Sequence[str] | None
@@ -194,7 +257,7 @@ class Decoding:
         seeds: Sequence[str] | None,
         on_failure: OnFailure | None,
     ) -> list[Column]:
-        (field, values, positions), (shown, plan, _) = column, route
+        (field, values, positions), (shown, plan, *_) = column, route
         decode, finish = plan.decode, plan.finish
         if decode is None:
             return [Column(shown, values, positions)]
@@ -231,8 +294,9 @@ class Decoding:
 
     def _error(self, number: int, field: Field, error: Exception) -> TdfsError:
         place = self._snapshot.error_place(number, field)
-        if isinstance(error, ShardError) and not error.shard:
-            return ShardError(error.cause, remedy=error.remedy, **place)
+        if isinstance(error, ShardError | DecodeError) and not error.shard:
+            kind = ShardError if isinstance(error, ShardError) else DecodeError
+            return kind(error.cause, remedy=error.remedy, **place)
         if isinstance(error, PickleNeededError):
             return DecodeError(
                 f"{error}. Pass allow_pickle=True if you trust the shard, or leave the field out "
@@ -250,6 +314,8 @@ class Decoding:
         parts: dict[int, tuple[_Route, list[int]]] = {}
         for at, value in enumerate(values):
             extension = StoredValue(field, value).extension() or ""
+            if isinstance(value, str):  # the path of a file that lies elsewhere
+                extension = value.rpartition(".")[2].lower()
             route = self._route(field, extension)
             parts.setdefault(id(route.plan.choice), (route, []))[1].append(at)
         for route, places in parts.values():
@@ -260,9 +326,14 @@ class Decoding:
         key = field if extension is None else (field, extension)
         if key not in self._routes:
             choice, is_by_name = self._choose(field, extension)
+            files = [inner for inner in field.inner if inner.kind == Kind.MEDIA]
+            if files and is_decoder(choice):  # which is for those files
+                choice = None
+            elif choice is not None:  # a function gets them as they are stored
+                files = []
             plan = plan_for(field, choice, is_by_name, self._options, self._keeps_bytes)
             is_open = field.kind == Kind.MEDIA and choice is not None and not is_by_name
-            self._routes[key] = _Route(self._shown(field), plan, is_open)
+            self._routes[key] = _Route(self._shown(field), plan, is_open, files)
         return self._routes[key]
 
     def _choose(self, field: Field, extension: str | None = None) -> tuple[Choice | None, bool]:
@@ -276,12 +347,19 @@ class Decoding:
         for name in (field.name, shown, "/".join(field.name), "/".join(shown)):
             if name in self._choices:
                 return self._choices[name], True
+        if field.kind == Kind.MEDIA and (outer := self._decoder_around(field)):
+            return outer, True
         extensions: Sequence[str] = [field.extension] if field.kind == Kind.FILE else []
         if field.kind == Kind.MEDIA:
             extensions = decoder_for(field).extensions if extension is None else [extension]
         types = [dot + one for one in extensions for dot in ("", ".")]
         types += [field.dtype] if field.is_flat and field.dtype else []
         return next((self._choices[name] for name in types if name in self._choices), None), False
+
+    def _decoder_around(self, file: Field) -> Choice | None:
+        """That of the list of dicts that a file is in."""
+        around = (self._choose(f)[0] for f in self._snapshot.schema.fields if file in f.inner)
+        return next(filter(is_decoder, around), None)
 
     def _shown(self, field: Field) -> Field:
         key = self.renamed.get(field.name) if field.is_flat and field.kind != Kind.KEY else None

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from random import Random
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
@@ -11,12 +10,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
 from torch.nn.functional import interpolate
 
 from indexer.decoders.base import DecodeOptions
 from indexer.decoders.images import OpenImage
 from indexer.decoders.jpeg import decode_jpeg
+from indexer.decoders.orientation import Orientation, orientation_of
 from indexer.errors import TdfsWarning
 from indexer.schema import Field, Kind
 from tdfs.arguments import plain, positive, proportion
@@ -162,25 +161,6 @@ def _on_grid(stretch: Stretch, grid: int, side: int) -> Stretch:
 # Images as 8-bit RGB, of which only a box is wanted, and often at a smaller size
 
 
-class Orientation(NamedTuple):
-    """What turns stored pixels upright: first the mirrors, and then the transposition."""
-
-    mirrors_rows: bool = False  # the top row goes to the bottom
-    mirrors_columns: bool = False
-    transposes: bool = False
-
-
-_BY_EXIF_VALUE = {
-    2: Orientation(False, True, False),
-    3: Orientation(True, True, False),
-    4: Orientation(True, False, False),
-    5: Orientation(False, False, True),
-    6: Orientation(True, False, True),
-    7: Orientation(True, True, True),
-    8: Orientation(False, True, True),
-}
-
-
 class Picture(NamedTuple):
     """An image whose size, as it is stored, is known, and whose pixels may not be decoded yet.
 
@@ -200,7 +180,9 @@ def picture_of(opened: OpenImage, exif: bool) -> Picture:
     warn = opened.warn
     if not opened.is_plain_jpeg:
         pixels = _as_bytes(opened.shown(), warn)
-        orientation = _orientation(opened.image, warn) if exif else Orientation()
+        orientation = (
+            orientation_of(opened.image, warn) if exif or opened.is_turned else Orientation()
+        )
         return Picture(pixels.shape[0], pixels.shape[1], orientation, lambda *_: (pixels, 1))
 
     def decode(factor: int, rows: int) -> tuple[Pixels, int]:
@@ -208,7 +190,7 @@ def picture_of(opened: OpenImage, exif: bool) -> Picture:
 
     opened.warn_of_frames()
     width, height = opened.image.size
-    orientation = _orientation(opened.image, warn) if exif else Orientation()
+    orientation = orientation_of(opened.image, warn) if exif or opened.is_turned else Orientation()
     is_grainy = 8 * len(opened.raw) > _GRAINY_BITS * height * width
     return Picture(height, width, orientation, decode, is_grainy)
 
@@ -221,15 +203,6 @@ def _as_bytes(channels: NDArray[Any], warn: Warn) -> Pixels:
         warn(f"some images are {channels.dtype.name}, and their values are clipped to 0 to 255")
         channels = np.nan_to_num(channels.astype(np.float32)).clip(0, 255)
     return channels.astype(np.uint8, copy=False).transpose(1, 2, 0)
-
-
-def _orientation(image: Image.Image, warn: Warn) -> Orientation:
-    if image.format == "TIFF":  # which Pillow has turned already
-        return Orientation()
-    with suppress(Exception):  # Pillow's parser raises many kinds, and the pixels may be sound
-        return _BY_EXIF_VALUE.get(image.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
-    warn("some images have EXIF data that cannot be read, and are not turned")
-    return Orientation()
 
 
 class ImageBatch:
@@ -266,7 +239,7 @@ class ImageBatch:
     def _tensors(self, opened: Any, seed: str | None) -> Any:
         if isinstance(opened, list):
             return [self._tensors(item, seed) for item in opened]
-        if not isinstance(opened, OpenImage):  # a null, or the path of a file that lies elsewhere
+        if not isinstance(opened, OpenImage):  # a null
             return opened
         return torch.from_numpy(self._result(picture_of(opened, self._options.exif), seed).copy())
 
@@ -277,9 +250,7 @@ class ImageBatch:
         size = self._size or upright
         is_flipped = chance.random() < 0.5 and options.flip
         box = _as_stored(self._box(upright, size, chance), picture)
-        pixels = _resized(picture, box, _swapped(size, turn))
-        pixels = pixels[:, :: -1 if turn.mirrors_rows else 1, :: -1 if turn.mirrors_columns else 1]
-        pixels = pixels.swapaxes(1, 2) if turn.transposes else pixels
+        pixels = turn.applied(_resized(picture, box, _swapped(size, turn)))
         return pixels[..., ::-1] if is_flipped else pixels
 
     def _box(self, image: Size, size: Size, chance: Random) -> Box:

@@ -10,6 +10,7 @@ import torch
 from indexer.decoders.base import Decoder
 from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.decoders.stored import for_stored
+from indexer.errors import DecodeError
 from indexer.schema import Field, Kind
 from tdfs.decoding.image_decoder import ImageDecoder
 from tdfs.decoding.tensors import TorchOptions, from_arrays, to_tensor, to_tensors
@@ -80,7 +81,19 @@ def plan_for(
         plan = _by_decoder(field, own, named_decoders()[choice], options)
     else:
         plan = Plan("value", _by_function(field, own, choice, is_by_name, options))
+    if field.kind == Kind.MEDIA and is_decoder(choice) and plan.decode:
+        plan = plan._replace(decode=partial(_for_each_file, plan.decode))
     return plan._replace(choice=choice)
+
+
+def is_decoder(choice: Choice | None) -> bool:
+    """Rather than a user's function."""
+    return isinstance(choice, str | ImageDecoder)
+
+
+def only_a_path(path: str) -> DecodeError:
+    cause = f"the shard has only the path {path!r}, and not that file"
+    return DecodeError(cause, remedy="Leave the field out of decode=, and open the path in `map`.")
 
 
 def split_audio(values: list[Any]) -> tuple[Any, Any]:
@@ -94,7 +107,7 @@ def split_audio(values: list[Any]) -> tuple[Any, Any]:
             return [part(item, at) for item in value]
         if isinstance(value, tuple):
             return torch.as_tensor(value[at])
-        return None if at else value  # a null, or the path of a file that lies elsewhere
+        return None  # a null
 
     return part(values, 0), part(values, 1)
 
@@ -125,7 +138,7 @@ def _by_decoder(field: Field, own: Decoder, decoder: Decoder, options: TorchOpti
     if decoder is own or not own.is_required:
         return Plan(decoder.gives, for_stored(field, decode), finish)
     if field.is_flat:
-        return Plan(decoder.gives, partial(_for_each_string, decode), finish)
+        return Plan(decoder.gives, partial(_for_each_file, decode), finish)
     return Plan(decoder.gives, lambda value: decode(own.to_bytes(value, field)), finish)
 
 
@@ -146,10 +159,14 @@ def _by_function(
     return lambda value: (for_list if isinstance(value, list) else for_one)(value)
 
 
-def _for_each_string(decode: Function, value: Any) -> Any:
-    """For Python values, which a decoder of files can read only if they are lists of bytes."""
+def _for_each_file(decode: Function, value: Any) -> Any:
+    """For a decoder that was asked for, which can read only bytes, and lists of them."""
     if isinstance(value, list):
-        return [_for_each_string(decode, item) for item in value]
+        return [_for_each_file(decode, item) for item in value]
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # as `datasets` has a file
+        value = value["path"] if value["bytes"] is None else value["bytes"]
+    if isinstance(value, str):
+        raise only_a_path(value)
     if not isinstance(value, bytes | None):
         raise TypeError("it holds other values than bytes")
     return None if value is None else decode(value)

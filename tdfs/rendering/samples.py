@@ -76,7 +76,7 @@ def column_panels(snapshot: Snapshot, number: int, detail: Detail) -> list[Panel
 
 def name_classes(snapshot: Snapshot, panels: list[Panel]) -> None:
     """As in `2 (dog)`, where all the shards that name a field's classes agree."""
-    agreed = {"/".join(n): own[0] for n, own in snapshot.schema.classes.items() if len(own) == 1}
+    agreed = {"/".join(n): min(own) for n, own in snapshot.schema.classes.items() if len(own) == 1}
     for panel in panels:
         classes = agreed.get(panel.name, ())
         if panel.kind == "number" and panel.text.isdecimal() and int(panel.text) < len(classes):

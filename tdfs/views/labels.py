@@ -11,7 +11,7 @@ from indexer import Snapshot, Subset
 from indexer.batch import Batch
 from indexer.errors import QueryError, TdfsWarning
 from indexer.names import folder_of, to_text
-from indexer.schema import KEY, Integers, Selection
+from indexer.schema import KEY, Integers, Selection, is_within
 from indexer.units import counted
 from tdfs.views.table import Array, Table, TableColumn
 
@@ -52,16 +52,14 @@ def labels_by(snapshot: Snapshot, name: str, split: str | None = None) -> Labels
 def stored_classes(snapshot: Snapshot, selection: Selection) -> list[str] | None:
     """Those that the shards' own schema names: for the field `label`, or else for the only one."""
     known = snapshot.schema.classes
-    names = sorted(name for name in known if selection is None or name in selection)
+    names = sorted(name for name in known if is_within(name, selection))
     names = [(LABEL_FIELD,)] if (LABEL_FIELD,) in names else names
     listed = ", ".join(map("/".join, names))
     if len(names) > 1:
         raise QueryError(
             f"{snapshot.path}: the fields {listed} each have classes; choose with fields="
         )
-    if names and len(known[names[0]]) > 1:
-        raise QueryError(f"{snapshot.path}: the shards disagree about the classes of {listed}")
-    return list(known[names[0]][0]) if names else None
+    return list(min(known[names[0]])) if names else None
 
 
 class _FolderLabels(Labels):

@@ -72,7 +72,9 @@ class Source(View):
 
     @cached_property
     def decoding(self) -> Decoding:
-        return Decoding(self._snapshot, **self._options)
+        decoding = Decoding(self._snapshot, **self._options)
+        self._snapshot.schema.check_classes(decoding.selection)
+        return decoding
 
     @cached_property
     def schema(self) -> ViewSchema:

@@ -47,6 +47,7 @@ class ShardSource:
         self._replaces_dots = for_tar and is_keyed and options.split == "first"
         self._subset = None if where is None else snapshot.columns.where(where)
         self._selection = snapshot.schema.select([*fields, KEY_FIELD] if fields else None)
+        snapshot.schema.check_classes(self._selection)
         self._has_extensions = False
 
     def __len__(self) -> int:

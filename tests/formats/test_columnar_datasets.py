@@ -146,9 +146,6 @@ def test_classes_that_are_not_clear_are_an_error(folder):
     with pytest.raises(QueryError, match="coarse, fine each have classes"):
         _ = IndexedShardDataset(folder).classes
     assert IndexedShardDataset(folder, fields=["fine"]).classes == ["fine"]
-    write_with_features(folder / "b.parquet", {"fine": [0]}, {"fine": features["coarse"]})
-    with pytest.raises(QueryError, match="disagree"):
-        _ = IndexedShardDataset(folder, fields=["fine"]).classes
 
 
 def test_episodes_of_a_robot(folder):

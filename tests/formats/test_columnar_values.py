@@ -1,5 +1,7 @@
 """Every kind of Arrow value, in every way of storing it, comes back as pyarrow reads it."""
 
+import datetime as dt
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -51,6 +53,59 @@ def test_a_tensor_column_has_its_shape(folder):
         pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(values)}), folder / "a.pq"
     )
     assert IndexedShardDataset(folder)[:]["x"].tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("name", ["snappy.parquet", "file.arrow"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1)])
+def test_tensors_keep_their_shape_when_permuted_or_in_lists(name, order, folder):
+    stored = np.arange(4 * 60, dtype="f4").reshape(4, 3, 4, 5)
+    kind = pa.fixed_shape_tensor(pa.float32(), (3, 4, 5), permutation=order)
+    flat = pa.array(stored.reshape(4, -1).tolist(), kind.storage_type)
+    tensors = pa.ExtensionArray.from_storage(kind, flat)
+    lists = pa.ListArray.from_arrays([0, 1, 1, 4, 4], tensors)
+    WRITERS[name](folder / name, pa.table({"one": tensors, "some": lists}))
+    expected = stored.transpose(0, *np.add(order, 1))  # as Arrow's specification has it
+    samples = list(IndexedShardDataset(folder))
+    assert [sample["one"].tolist() for sample in samples] == expected.tolist()
+    assert samples[2]["some"].tolist() == expected[1:].tolist()
+    assert samples[1]["some"].shape == (0, *expected.shape[1:])
+
+
+@pytest.mark.parametrize("words", [["cat", "a" * 40], [b"\xff", b""]])
+def test_a_dictionary_of_views(words, folder):
+    views = pa.array(words, pa.string_view() if words[0] == "cat" else pa.binary_view())
+    column = pa.DictionaryArray.from_arrays(pa.array([1, None, 0], "uint32"), views)
+    write_arrow(folder / "a.arrow", pa.table({"k": column}))
+    assert list(IndexedShardDataset(folder)[:]["k"]) == [words[1], None, words[0]]
+
+
+def test_a_part_of_a_struct_with_an_extension_type(folder):
+    import pandas as pd
+
+    pd.DataFrame({"n": [5, 6], "span": pd.interval_range(0, 2)}).to_parquet(folder / "a.parquet")
+    dataset = IndexedShardDataset(folder, fields=["span/right", "n"], as_dict=True)
+    assert dataset[1] == {"n": 6, "span": {"right": 2}}
+
+
+def test_int96_times_neither_wrap_round_nor_lose_digits(folder):
+    far = [dt.datetime(9999, 12, 31), None, dt.datetime(1, 1, 1)]
+    nanos = pa.array([1, 2_000_000_003, None], pa.timestamp("ns"))
+    table = pa.table({"far": far, "near": nanos, "list": [far, [], None], "n": [1, 2, 3]})
+    as_spark = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(table, folder / "a.parquet", **as_spark)
+    assert rows_in(folder) == rows_of(table)
+
+
+@pytest.mark.parametrize("names", [["09", "10", "-1"], ["007", "7", "a"], ["1", "1.5"]])
+def test_partition_folders_have_one_type(names, folder):
+    for name in names:
+        (folder / f"part={name}").mkdir()
+        pq.write_table(pa.table({"x": [1]}), folder / f"part={name}/0.parquet")
+    expected = pq.read_table(folder)
+    assert sorted(rows_in(folder)) == sorted(rows_of(expected))
+    assert set(np.array(list(IndexedShardDataset(folder)[:]["part"])).tolist()) == set(
+        expected["part"].to_pylist()
+    )
 
 
 def test_an_empty_list_has_the_inner_shape_of_the_others(folder):

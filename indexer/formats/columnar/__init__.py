@@ -4,6 +4,7 @@ A scan reads only the file's description of itself. A reader finds large values 
 has pyarrow decode the other columns into the disk cache, when they are first read.
 
     leaves      the fields that a schema gives
+    partitions  the fields that folders give
     source      what the two kinds of file have in common, and what the index keeps of them
     parquet     row groups; `pages` and `snappy` find the large values in them
     arrow       record batches
@@ -13,12 +14,14 @@ has pyarrow decode the other columns into the disk cache, when they are first re
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from indexer.errors import ShardError
 from indexer.formats.base import Format, Priority, Reader, Scan, ScanStream
+from indexer.formats.columnar.partitions import with_one_type
 from indexer.options import BuildOptions
+from indexer.schema import Field
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
 
@@ -46,6 +49,9 @@ class _Columnar(Format):
         from indexer.formats.columnar.reader import ColumnarReader
 
         return ColumnarReader(stream, scan, self._source_type())
+
+    def reconcile(self, fields: Collection[Field]) -> Mapping[Field, Field]:
+        return with_one_type(fields)
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
         """Decodes everything, which also checks the pages that have checksums."""

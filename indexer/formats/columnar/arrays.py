@@ -4,8 +4,8 @@ The cache has few of Arrow's types, so that a value is a slice of a mapped buffe
 
     text, bytes     large_binary
     numbers         themselves, with uint8 for bool, in a large_list for each level of lists
-    media           struct<bytes, path>, in a large_list for a list of images
-    value           whatever the shard has
+    media           struct<bytes, path>, in a large_list for each level of lists
+    value           whatever the shard has, or struct<micros, nanos> for Parquet's INT96 times
 
 In place of values that are read where they lie it has struct<place>.
 
@@ -13,8 +13,10 @@ Slicing buffers costs a tenth of a call of pyarrow's `take`, which counts when a
 rows from each of many shards. Arrays are made from buffers too, since `pa.array` imports pandas.
 """
 
+import json
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,12 +24,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from indexer.errors import DecodeError, reason
-from indexer.formats.columnar.leaves import Leaf, is_list, is_uuid, stored
-from indexer.schema import ANY_LENGTH, Field, Integers, Kind
+from indexer.formats.columnar.leaves import Leaf, dimensions, is_list, is_uuid, stored, tensor_order
+from indexer.schema import ANY_LENGTH, Field, Integers, Kind, dicts_with
 
 Flags: TypeAlias = NDArray[np.bool_]
 # A row's value; None for a null, and a tuple for the `Place` of one that is unread.
 Getter: TypeAlias = Callable[[int], Any]
+
+_TIME_UNITS, _YEARS_IN_NANOS = ["micros", "nanos"], range(1678, 2262)
 
 
 def cached_form(leaf: Leaf, array: Any) -> Any:
@@ -54,8 +58,15 @@ def files_array(contents: Any, paths: Any) -> Any:
 
 def places_array(numbers: Integers, lengths: Integers, is_present: Flags) -> Any:
     """`numbers` are each row's `Place`, end to end."""
-    items = pa.Array.from_buffers(pa.int64(), numbers.size, [None, pa.py_buffer(numbers.ravel())])
-    return pa.StructArray.from_arrays([_large_list(lengths, is_present, items)], ["place"])
+    lists = _large_list(lengths, is_present, _integers(numbers))
+    return pa.StructArray.from_arrays([lists], ["place"])
+
+
+def times_array(micros: Any, nanos: Any) -> Any:
+    """One column as read in each unit, since nanoseconds wrap round outside `_YEARS_IN_NANOS`."""
+    if micros.type == nanos.type or not pa.types.is_timestamp(micros.type):
+        return micros
+    return pa.StructArray.from_arrays([micros, nanos], _TIME_UNITS)
 
 
 def is_valid(array: Any) -> Flags:
@@ -73,7 +84,9 @@ def strings_in(array: Any) -> Iterator[memoryview | None]:
 
 def _expanded(array: Any) -> Any:
     if pa.types.is_dictionary(array.type):
-        return _expanded(array.dictionary_decode())
+        values = array.dictionary
+        is_view = pa.types.is_string_view(values.type) or pa.types.is_binary_view(values.type)
+        return _expanded((_large_binary(values) if is_view else values).take(array.indices))
     if pa.types.is_run_end_encoded(array.type):
         import pyarrow.compute as pc
 
@@ -95,14 +108,29 @@ def _files(array: Any) -> Any:
 
 
 def _in_large_lists(array: Any, convert: Callable[[Any], Any]) -> Any:
-    array = stored(array)
+    kind, array = array.type, stored(array)
     if not is_list(array.type):
         return convert(array)
     import pyarrow.compute as pc
 
     is_present = is_valid(array)
     lengths = _numbers(pc.list_value_length(array).cast(pa.int64()), "int64") * is_present
-    return _large_list(lengths, is_present, _in_large_lists(array.flatten(), convert))
+    items, shape = array.flatten(), dimensions(kind)
+    if len(shape) > 1:  # a tensor, which is stored as one list
+        rows = int(is_present.sum())
+        if order := tensor_order(kind):
+            places = np.arange(len(items)).reshape(rows, *kind.shape)
+            items = items.take(_integers(places.transpose(0, *(at + 1 for at in order))))
+        items, lengths = convert(items), shape[0] * is_present
+        for depth in range(len(shape) - 1, 0, -1):
+            count = rows * prod(shape[:depth])
+            items = _large_list(np.full(count, shape[depth]), np.ones(count, bool), items)
+        return _large_list(lengths, is_present, items)
+    return _large_list(lengths, is_present, _in_large_lists(items, convert))
+
+
+def _integers(numbers: Integers) -> Any:
+    return pa.Array.from_buffers(pa.int64(), numbers.size, [None, pa.py_buffer(numbers.ravel())])
 
 
 def _large_list(lengths: Integers, is_present: Flags, items: Any) -> Any:
@@ -169,14 +197,37 @@ def _file_getter(content: Getter, path: Getter) -> Getter:
 
 
 def _python_getter(array: Any, field: Field, shard: str) -> Getter:
+    inner, above = field.inner, len(field.path) - 1
+    is_time = pa.types.is_struct(array.type) and array.type.names == _TIME_UNITS
+
+    def time(row: int) -> Any:
+        found = array[row][0].as_py()
+        return array[row][1].as_py() if found and found.year in _YEARS_IN_NANOS else found
+
+    def with_features(row: int) -> Any:
+        whole = {field.path[-1]: array[row].as_py()}
+        for path, kind, *_ in inner:
+            for holder in dicts_with(path[above:], whole):
+                holder[path[-1]] = _feature_value(holder[path[-1]], kind)
+        return whole[field.path[-1]]
+
     def get(row: int) -> Any:
         try:
-            return array[row].as_py()
+            return time(row) if is_time else with_features(row) if inner else array[row].as_py()
         except (ValueError, OverflowError, LookupError, pa.ArrowException) as error:
             cause = f"it has no Python value: {reason(error)}"
             raise DecodeError(cause, shard=shard, field="/".join(field.name)) from None
 
     return get
+
+
+def _feature_value(value: Any, kind: str) -> Any:
+    """JSON is parsed, and a file is its bytes or else its path."""
+    if isinstance(value, list):
+        return [None if item is None else _feature_value(item, kind) for item in value]
+    if kind != Kind.MEDIA:
+        return json.loads(value)
+    return value["path"] if value["bytes"] is None else value["bytes"]
 
 
 def _or_null(array: Any, get: Getter) -> Getter:
@@ -191,17 +242,13 @@ def _lists_of_numbers(array: Any, field: Field) -> Values:
     while pa.types.is_large_list(levels[-1].type):
         levels.append(levels[-1].values)
     numbers = _numbers(levels[-1], field.dtype)
-    lengths: list[Any] = list(map(_common_length, levels[:-1]))
-    has_each_level = len(lengths) == len(field.shape)  # a tensor type is stored as one list
-    if has_each_level:
-        fixed = zip(field.shape, lengths, strict=True)
-        lengths = [found if size == ANY_LENGTH else size for size, found in fixed]
+    fixed = zip(field.shape, map(_common_length, levels[:-1]), strict=True)
+    lengths: list[Any] = [found if size == ANY_LENGTH else size for size, found in fixed]
     is_regular = None not in lengths[1:] and not any(level.null_count for level in levels[1:])
     if is_regular and lengths[0] is not None and not array.null_count:
-        shape = lengths if ANY_LENGTH in field.shape else field.shape
-        tensor = numbers.reshape(len(array), *shape)
+        tensor = numbers.reshape(len(array), *lengths)
         return Values(lambda row: tensor[row].copy(), tensor)
-    if is_regular and has_each_level:
+    if is_regular:
         bounds, items = _offsets(array).data, numbers.reshape(len(levels[1]), *lengths[1:])
         return Values(_or_null(array, lambda row: items[bounds[row] : bounds[row + 1]].copy()))
     return Values(_or_null(array, _ragged_getter(levels, lengths, field)))
@@ -227,8 +274,6 @@ def _ragged_getter(levels: list[Any], lengths: list[int | None], field: Field) -
             if len(found) > 1 or (inner.null_count and inner.slice(start, end - start).null_count):
                 return levels[0].slice(row, 1).cast(as_stored)[0].as_py()
             shape.append(found.pop() if found else usual or 0)
-        return (
-            numbers[start:end].reshape(shape if ANY_LENGTH in field.shape else field.shape).copy()
-        )
+        return numbers[start:end].reshape(shape).copy()
 
     return get

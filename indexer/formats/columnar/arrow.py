@@ -18,7 +18,7 @@ from indexer.formats.base import Scan
 from indexer.formats.columnar import arrays
 from indexer.formats.columnar.leaves import Leaf, array_at, leaves_of, nodes_of
 from indexer.formats.columnar.source import DECODED_ITEM_BYTES, LeafSummary, ShardFile, Source
-from indexer.schema import ANY_LENGTH, Integers, Kind
+from indexer.schema import Integers, Kind
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
 
@@ -264,7 +264,8 @@ class ArrowSource(Source):
         if leaf.field.kind == Kind.NUMBERS:
             return (
                 (pa.types.is_fixed_size_list(leaf.type) or _has_offsets(leaf.type))
-                and ANY_LENGTH not in leaf.field.shape[1:]
+                and all(pa.types.is_fixed_size_list(self._nodes[at]) for at in leaf.nodes[1:-1])
+                and not leaf.is_permuted
                 and leaf.field.dtype != "bool"
                 and not nulls[leaf.nodes[1:]].any()
             )

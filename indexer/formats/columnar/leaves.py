@@ -12,6 +12,7 @@ from indexer.limits import MAX_KEY_DEPTH
 from indexer.schema import ANY_LENGTH, Field, FieldName, Kind
 
 _MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "pdf"}
+_ARRAYS = ("Array2D", "Array3D", "Array4D", "Array5D")
 _TEXT_TYPES = ("string", "large_string", "string_view")
 _BINARY_TYPES = ("binary", "large_binary", "binary_view")
 
@@ -24,6 +25,7 @@ class Leaf(NamedTuple):
         places: Its column's place, and then its own in each struct on the way.
         nodes: Its own and those inside it, as `nodes_of` numbers them.
         parents: The nodes of the structs that it is in.
+        classes: The names of each `ClassLabel` that it is or holds.
     """
 
     field: Field
@@ -31,7 +33,8 @@ class Leaf(NamedTuple):
     places: tuple[int, ...]
     nodes: range
     parents: tuple[int, ...]
-    classes: tuple[str, ...]
+    classes: dict[FieldName, tuple[str, ...]]
+    is_permuted: bool  # whether it has tensors whose dimensions are stored in another order
 
     @property
     def is_file(self) -> bool:
@@ -86,9 +89,22 @@ def is_list(kind: Any) -> bool:
     return str(kind).startswith(("list", "large_list", "fixed_size_list"))
 
 
+def dimensions(kind: Any) -> list[int]:
+    """Of one level of lists, which has several if it is a tensor."""
+    if isinstance(kind, pa.FixedShapeTensorType) and kind.shape:
+        return [kind.shape[at] for at in tensor_order(kind) or range(len(kind.shape))]
+    return [getattr(stored_type(kind), "list_size", ANY_LENGTH)]
+
+
+def tensor_order(kind: Any) -> list[int]:
+    """For each of a tensor's dimensions, the stored one; or nothing if they are the same."""
+    order = list(kind.permutation or []) if isinstance(kind, pa.FixedShapeTensorType) else []
+    return [] if order == sorted(order) else order
+
+
 def _leaves(
     fields: list[Any],
-    features: dict[str, Any],
+    features: Any,
     above: FieldName,
     places: tuple[int, ...],
     parents: tuple[int, ...],
@@ -100,32 +116,54 @@ def _leaves(
         names = (field.name + (f"~{number}" if number > 1 else "") for number in count(1))
         taken.add(last := next(name for name in names if name not in taken))
         name, own = (*above, last), (*places, place)
-        kind, feature = stored_type(field.type), features.get(field.name)
+        kind, feature = stored_type(field.type), _part(features, field.name)
         nodes = range(first, first := first + len(nodes_of([field])))
-        media = _media_field(name, kind, feature)
-        if pa.types.is_struct(kind) and not media:
-            yield from _leaves(list(kind), _as_dict(feature), name, own, (*parents, nodes.start))
-        else:
-            found = media or _plain_field(name, field.type)
-            yield Leaf(found, kind, own, nodes, parents, _classes(_as_dict(feature)))
+        if pa.types.is_struct(kind) and not _meaning(kind, feature):
+            yield from _leaves(list(kind), feature, name, own, (*parents, nodes.start))
+            continue
+        classes = {
+            (*name, *keys): tuple(map(str, inner["names"]))
+            for keys, _, inner in _inside(kind, feature)
+            if _type_of(inner) == "ClassLabel" and isinstance(inner.get("names"), list)
+        }
+        is_permuted = any(tensor_order(level) for level in _levels(field.type))
+        yield Leaf(
+            _field(name, field.type, feature), kind, own, nodes, parents, classes, is_permuted
+        )
 
 
-def _plain_field(name: FieldName, kind: Any) -> Field:
+def _field(name: FieldName, kind: Any, feature: Any) -> Field:
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
-        return _plain_field(name, kind.value_type)
-    if is_uuid(kind):
+        return _field(name, kind.value_type, feature)
+    *lists, items = _levels(kind)
+    items, inside = stored_type(items), _inside(kind, feature)
+    inner = [(keys, *found) for keys, *both in inside if (found := _meaning(*both))]
+    if inner:
+        keys, own_kind, dtype = inner[0]
+        if keys or (lists and own_kind != Kind.MEDIA):
+            return Field(name, Kind.VALUE, json.dumps(inner))
+        return Field(name, own_kind, dtype, (ANY_LENGTH,) * len(lists))
+    if dtype := _number_dtype(items) or "":
+        return Field(name, Kind.NUMBERS, dtype, _shape(lists, feature))
+    if lists or is_uuid(kind):
         return Field(name, Kind.VALUE)
-    items, shape = stored_type(kind), []
     if str(items) in _TEXT_TYPES:
         return Field(name, Kind.TEXT)
-    if str(items) in _BINARY_TYPES or pa.types.is_fixed_size_binary(items):
-        return Field(name, Kind.BYTES)
-    while is_list(items):
-        shape.append(getattr(items, "list_size", ANY_LENGTH))
-        items = stored_type(items.value_type)
-    if dtype := _number_dtype(items):
-        return Field(name, Kind.NUMBERS, dtype, _tensor_shape(kind) or tuple(shape))
-    return Field(name, Kind.VALUE)
+    is_binary = str(items) in _BINARY_TYPES or pa.types.is_fixed_size_binary(items)
+    return Field(name, Kind.BYTES if is_binary else Kind.VALUE)
+
+
+def _levels(kind: Any) -> list[Any]:
+    """The types of lists from the outermost in, and then that of their items."""
+    plain = stored_type(kind)
+    return [kind, *_levels(plain.value_type)] if is_list(plain) else [kind]
+
+
+def _shape(lists: list[Any], feature: Any) -> tuple[int, ...]:
+    declared = feature.get("shape") if _type_of(feature) in _ARRAYS else None
+    if isinstance(declared, list) and len(declared) == len(lists):
+        return tuple(ANY_LENGTH if size is None else int(size) for size in declared)
+    return tuple(size for level in lists for size in dimensions(level))
 
 
 def _number_dtype(kind: Any) -> str | None:
@@ -134,20 +172,41 @@ def _number_dtype(kind: Any) -> str | None:
     return str(kind) if pa.types.is_integer(kind) or pa.types.is_boolean(kind) else None
 
 
-def _tensor_shape(kind: Any) -> tuple[int, ...]:
-    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
-    is_in_order = is_tensor and sorted(order := kind.permutation or []) == order
-    return tuple(kind.shape) if is_in_order else ()
+# The features of `datasets`, which describe a type level by level
 
 
-def _media_field(name: FieldName, kind: Any, feature: Any) -> Field | None:
-    if _holds_files(kind) and (media := _MEDIA.get(str(_as_dict(feature).get("_type")))):
-        return Field(name, Kind.MEDIA, media)
-    # Older releases of `datasets` wrote a list's feature as a list of one.
-    item = feature[0] if isinstance(feature, list) and feature else _as_dict(feature).get("feature")
-    if is_list(kind) and _holds_files(kind.value_type) and _as_dict(item).get("_type") == "Image":
-        return Field(name, Kind.MEDIA, "image", (ANY_LENGTH,))
-    return None
+def _meaning(kind: Any, feature: Any) -> tuple[str, str] | None:
+    """The kind and dtype of a field, if its feature says more than its type."""
+    if (media := _MEDIA.get(_type_of(feature))) and _holds_files(kind):
+        return Kind.MEDIA, media
+    is_json = _type_of(feature) == "Json" and feature.get("decode", True)
+    return (Kind.TEXT, "json") if is_json and str(kind) in _TEXT_TYPES else None
+
+
+def _inside(kind: Any, feature: Any) -> Iterator[tuple[FieldName, Any, Any]]:
+    """The keys, type and feature of what is at the bottom of a type's lists and structs."""
+    kind = stored_type(kind)
+    if is_list(kind) and feature:
+        # Older releases wrote a list's feature as a list of one.
+        item = feature[0] if isinstance(feature, list) else _as_dict(feature).get("feature")
+        yield from _inside(kind.value_type, item)
+    elif pa.types.is_struct(kind) and not _meaning(kind, feature):
+        for part in kind:
+            for keys, inner, own in _inside(part.type, _part(feature, part.name)):
+                yield (part.name, *keys), inner, own
+    else:
+        yield (), kind, feature
+
+
+def _part(feature: Any, name: str) -> Any:
+    """Of a struct. Older releases stored a `Sequence` of a dict as a struct of lists."""
+    if _type_of(feature) == "Sequence":
+        return [_part(feature.get("feature"), name)]
+    return _as_dict(feature).get(name)
+
+
+def _type_of(feature: Any) -> str:
+    return str(_as_dict(feature).get("_type"))
 
 
 def _holds_files(kind: Any) -> bool:
@@ -161,12 +220,6 @@ def _features(schema: Any) -> dict[str, Any]:
     with suppress(LookupError, TypeError, ValueError, RecursionError):
         return _as_dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     return {}
-
-
-def _classes(feature: dict[str, Any]) -> tuple[str, ...]:
-    if feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
-        return tuple(map(str, feature["names"]))
-    return _classes(_as_dict(feature["feature"])) if "feature" in feature else ()
 
 
 def _as_dict(feature: Any) -> dict[str, Any]:

@@ -69,7 +69,7 @@ class ParquetSource(Source):
         whole = b"".join([_MARK, self._footer, len(self._footer).to_bytes(4, "little"), _MARK])
         described = pq.ParquetFile(pa.BufferReader(whole))
         self._metadata, schema = described.metadata, described.schema_arrow
-        self.leaves = leaves_of(schema)
+        self.leaves, self._schema = leaves_of(schema), schema
         # Only a node with none inside it is stored, as a column.
         self._first_columns = [0, *accumulate(not kind.num_fields for kind in nodes_of(schema))]
 
@@ -138,14 +138,30 @@ class ParquetSource(Source):
         return LeafSummary(count, size, is_in_place, elsewhere)
 
     def _decode(self, leaves: Sequence[Leaf], groups: list[int]) -> Iterator[list[Any]]:
+        if not any(map(self._is_int96, leaves)):
+            yield from self._arrays(leaves, groups, None)
+            return
+        in_units = (self._arrays(leaves, groups, unit) for unit in ("us", "ns"))
+        for micros, nanos in zip(*in_units, strict=True):
+            yield list(map(arrays.times_array, micros, nanos))
+
+    def _is_int96(self, leaf: Leaf) -> bool:
+        described = self._metadata.schema
+        return any(described.column(at).physical_type == "INT96" for at in self._columns([leaf]))
+
+    def _arrays(
+        self, leaves: Sequence[Leaf], groups: list[int], int96_unit: str | None
+    ) -> Iterator[list[Any]]:
         # Columns go by number, since `a.b` may be a column's name as well as a part of a struct.
-        columns, places = self._columns(leaves), _pruned_places(leaves)
+        read = list({leaf.places: leaf for leaf in [*leaves, *self._inseparable(leaves)]}.values())
+        columns, places = self._columns(read), _pruned_places(read)[: len(leaves)]
         with ShardFile(self.stream) as file:
             reader = pq.ParquetFile(
                 file,
                 metadata=self._metadata,
                 buffer_size=_READ_BYTES,
                 pre_buffer=False,
+                coerce_int96_timestamp_unit=int96_unit,
                 page_checksum_verification=True,
             ).reader
             for group in groups:
@@ -158,6 +174,16 @@ class ParquetSource(Source):
                     yield list(map(arrays.cached_form, leaves, found))
                 if rows and columns:
                     raise ValueError(f"row group {group} has other rows than the footer says")
+
+    def _inseparable(self, leaves: Sequence[Leaf]) -> Iterator[Leaf]:
+        """pyarrow reads a struct of an extension type, such as pandas's intervals, only whole."""
+        for leaf in leaves:
+            kind = self._schema.field(leaf.places[0]).type
+            for depth, place in enumerate(leaf.places[1:], 1):
+                if isinstance(kind, pa.BaseExtensionType):
+                    yield from (o for o in self.leaves if o.places[:depth] == leaf.places[:depth])
+                    break
+                kind = kind.field(place).type
 
     def _locate(self, leaf: Leaf, group: int) -> list[Any] | None:
         """None unless every value has a place."""

@@ -159,8 +159,8 @@ class ColumnarReader(RecordReader):
 class _Partition:
     """A field that a folder's name gives to every row."""
 
-    def __init__(self, field: Field, value: int | str) -> None:
-        self._field, self._value = field, to_bytes(value) if isinstance(value, str) else value
+    def __init__(self, field: Field, value: str) -> None:
+        self._field, self._value = field, to_bytes(value) if field.kind == Kind.TEXT else int(value)
 
     def take(self, rows: Integers) -> list[Column]:
         return [Column(self._field, _stacked(self._field, [self._value] * len(rows)))]

@@ -5,14 +5,12 @@ each group and each field, and nothing for each row.
 """
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -20,18 +18,16 @@ import pyarrow as pa
 from indexer.errors import DamagedShardError, ShardError, TdfsError, reason, stale
 from indexer.formats.base import Scan
 from indexer.formats.columnar.leaves import Leaf
+from indexer.formats.columnar.partitions import partitions_of
 from indexer.limits import MAX_SHARD_ROWS
-from indexer.schema import Field, Integers, Kind
+from indexer.schema import Integers
 from indexer.storage.extents import ShardStream
-from indexer.storage.locations import is_http
 from indexer.storage.stream import Stream, StreamFile
 
 # Numbers and offsets are taken to be this large when decoded, however few bytes store them.
 DECODED_ITEM_BYTES = 8
 
 _FILES_ELSEWHERE = "images or sounds that are not in their shard, and are given as paths"
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 class LeafSummary(NamedTuple):
@@ -82,15 +78,12 @@ class Source(ABC):
             # A dictionary may itself hold nulls, and older writers did not count those of its rows.
             is_counted = 0 <= (count or 0) <= rows and not pa.types.is_dictionary(leaf.type)
             scan.fields[leaf.field] = count if is_counted else None
-            if leaf.classes:
-                scan.classes[leaf.field.name] = leaf.classes
+            scan.classes |= {name: own for name, own in leaf.classes.items() if own}
             if elsewhere > 0:
                 scan.oddities[_FILES_ELSEWHERE] += elsewhere
         taken = {field.name[0] for field in scan.fields}
-        partitions = {name: value for name, value in _partitions(shard) if name not in taken}
-        for name, value in partitions.items():
-            kind = (Kind.TEXT, "") if isinstance(value, str) else (Kind.NUMBERS, "int64")
-            scan.fields[Field((name,), *kind)] = rows
+        partitions = {f: value for f, value in partitions_of(shard) if f.name[0] not in taken}
+        scan.fields |= dict.fromkeys(partitions, rows)
         leaves = [(found.decoded_bytes // max(1, rows), found.is_in_place) for found in summaries]
         scan.arrays = {
             "starts": np.array(starts, np.int32),
@@ -146,16 +139,3 @@ class ShardFile(StreamFile):
 
     def _read(self, offset: int, size: int) -> Any:
         return self._stream.read(offset, size)
-
-
-def _partitions(location: str) -> Iterator[tuple[str, int | str]]:
-    """Columns that a writer has moved out of its files and into folders such as `label=3/`."""
-    found: dict[str, str] = {}
-    for folder in reversed(location.split("/")[:-1]):
-        name, equals, value = (unquote(folder) if is_http(location) else folder).partition("=")
-        if not (name and equals):
-            break
-        found.setdefault(unquote(name), unquote(value))
-    for name, value in reversed(found.items()):
-        if value != _NULL_PARTITION:
-            yield name, int(value) if _INTEGER.fullmatch(value) else value
