@@ -80,7 +80,7 @@ class AudioFile(Decoder):
     measures = ("duration",)
 
     def check_installed(self) -> None:
-        import_extra("soundfile", "audio")
+        import_extra("av", "audio")
 
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
         from indexer.decoders.audio import read_audio

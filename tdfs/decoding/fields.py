@@ -21,6 +21,7 @@ from tdfs.decoding.nesting import check_distinct, nested_names
 from tdfs.decoding.plans import (
     Choice,
     Plan,
+    by_rate,
     check_choice,
     is_decoder,
     only_a_path,
@@ -289,7 +290,10 @@ class Decoding:
         if plan.gives == "audio":
             frames, rates = split_audio(results)
             rate = Field((*shown.path[:-1], f"{shown.path[-1]}{_RATE}"), Kind.NUMBERS, "int64")
-            return [Column(shown, frames, positions), Column(rate, rates, positions)]
+            return [
+                *by_rate(Column(shown, frames, positions), rates),
+                Column(rate, rates, positions),
+            ]
         return [Column(shown, finish(results), positions)]
 
     def _error(self, number: int, field: Field, error: Exception) -> TdfsError:

@@ -179,14 +179,14 @@ def picture_of(opened: OpenImage, exif: bool) -> Picture:
     """It refuses what the image's own decoder refuses, in the same words."""
     warn = opened.warn
     if not opened.is_plain_jpeg:
-        pixels = _as_bytes(opened.shown(), warn)
+        pixels = _as_bytes(opened.shown())
         orientation = (
             orientation_of(opened.image, warn) if exif or opened.is_turned else Orientation()
         )
         return Picture(pixels.shape[0], pixels.shape[1], orientation, lambda *_: (pixels, 1))
 
     def decode(factor: int, rows: int) -> tuple[Pixels, int]:
-        return decode_jpeg(opened.raw, factor, rows) or (_as_bytes(opened.shown(), warn), 1)
+        return decode_jpeg(opened.raw, factor, rows) or (_as_bytes(opened.shown()), 1)
 
     opened.warn_of_frames()
     width, height = opened.image.size
@@ -195,13 +195,15 @@ def picture_of(opened: OpenImage, exif: bool) -> Picture:
     return Picture(height, width, orientation, decode, is_grainy)
 
 
-def _as_bytes(channels: NDArray[Any], warn: Warn) -> Pixels:
-    """From any dtype, channels first."""
+def _as_bytes(channels: NDArray[Any]) -> Pixels:
+    """From channels first. Only unsigned numbers of up to 16 bits say what white is."""
     if channels.dtype.name == "uint16":
         channels = channels >> 8
     elif channels.dtype != np.uint8:
-        warn(f"some images are {channels.dtype.name}, and their values are clipped to 0 to 255")
-        channels = np.nan_to_num(channels.astype(np.float32)).clip(0, 255)
+        raise ValueError(
+            f"an image of {channels.dtype.name} does not say what white is, so ImageDecoder cannot "
+            "make it uint8. Decode it by default, which is exact, and scale it in a transform"
+        )
     return channels.astype(np.uint8, copy=False).transpose(1, 2, 0)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from indexer.batch import Column, positions_by_value
 from indexer.decoders.base import Decoder
 from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.decoders.stored import for_stored
@@ -110,6 +111,20 @@ def split_audio(values: list[Any]) -> tuple[Any, Any]:
         return None  # a null
 
     return part(values, 0), part(values, 1)
+
+
+def by_rate(column: Column, rates: Any) -> list[Column]:
+    """A column for each rate, which its field's dtype names, so that it outlasts a rename."""
+    if not isinstance(rates, torch.Tensor):
+        return [column]
+    field, frames, positions = column
+    groups = [(field._replace(dtype=f"{r} Hz"), at) for r, at in positions_by_value(rates.numpy())]
+    if len(groups) == 1:
+        return [Column(groups[0][0], frames, positions)]
+    return [
+        Column(own, [frames[n] for n in at], at if positions is None else positions[at])
+        for own, at in groups
+    ]
 
 
 def _by_own_decoder(field: Field, own: Decoder, options: TorchOptions) -> Plan:

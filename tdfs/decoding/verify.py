@@ -21,6 +21,10 @@ from tdfs.decoding.fields import Decode, Decoding
 _MOST_IN_A_TASK, _FEWEST_IN_A_TASK = 2048, 32
 _TASKS_FOR_A_CORE = 8
 _PICKLES = "it holds pickles, which can run any code"
+_UNREAD_MEDIA = {
+    *("mp4", "m4v", "mov", "webm", "mkv", "avi", "mpg", "mpeg", "ogv", "flv", "wmv", "3gp"),
+    *("m4a", "aac", "wma", "video"),
+}
 
 
 class BadField(NamedTuple):
@@ -53,6 +57,10 @@ class DecodeCheck:
         # Plain tensors and bytes cannot fail, and are not read.
         tried = (field for field in decoding.fields if decoding.gives(field) != "unchanged")
         selection = frozenset(f.name for f in tried if f.kind != Kind.TENSOR and not f.is_branch)
+        for field, samples in snapshot.schema.fields.items():
+            kind = field.dtype if field.kind == Kind.MEDIA else field.extension
+            if kind in _UNREAD_MEDIA and field.name not in selection:
+                self.untried["/".join(field.name), f"tdfs has no decoder for {kind}"] += samples
         has_affinity = hasattr(os, "sched_getaffinity")
         cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
         step = min(len(snapshot) // (_TASKS_FOR_A_CORE * cores), _MOST_IN_A_TASK)

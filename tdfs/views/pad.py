@@ -92,8 +92,25 @@ def _padded(batch: Batch, name: str, fill: Any) -> tuple[Batch, list[int]]:
         # A list is stored, even if each record of this dataset has one value in it.
         values = [torch.atleast_1d(v) if torch.is_tensor(v) else v for v in values]
     rows = [_as_tensor(name, value, at) for at, value in enumerate(values)]
-    column = Column(Field(path, Kind.TENSOR), _stacked(name, rows, fill))
+    column = Column(Field(path, Kind.TENSOR, _one_rate(batch, name)), _stacked(name, rows, fill))
     return replaced(batch, path, [column]), list(map(len, rows))
+
+
+def _one_rate(batch: Batch, name: str) -> str:
+    """Of a field of audio. After a function has seen the samples, only FIELD_rate tells."""
+    path = path_in(batch, name)
+    rates = {c.field.dtype for c in under(batch, path) if c.field.dtype.endswith(" Hz")}
+    if not rates:
+        beside = (c.values for c in under(batch, suffixed(path, "_rate")))
+        values = (plain(rate) for values in beside if values is not None for rate in values)
+        rates = {f"{rate} Hz" for rate in values if isinstance(rate, int)}
+    if len(rates) > 1:
+        cause = (
+            f"its batch has {name} at {' and '.join(sorted(rates))}, which one tensor cannot hold. "
+            "Resample in `map`, and set the field of the rate to match"
+        )
+        raise MisfitError(cause, name)
+    return rates.pop() if rates else ""
 
 
 def _stacked(name: str, rows: Sequence[torch.Tensor], fill: Any) -> torch.Tensor:

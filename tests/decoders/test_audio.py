@@ -4,7 +4,9 @@ import io
 import struct
 import sys
 import wave
+from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -43,11 +45,28 @@ def read(raw):
     return audio.read_audio(raw)[0]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "WAV FLOAT", "WAV ULAW", "WAV GSM610", "WAV PCM_U8"])
+def piped(container, codec, rate=16000):
+    """As ffmpeg writes to a pipe, where it cannot go back to state a length."""
+    chunks = []
+    with av.open(SimpleNamespace(write=chunks.append), "w", container) as output:
+        stream = output.add_stream(codec, rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(NOISE.reshape(1, -1), "flt", "stereo")
+        frame.rate = rate
+        output.mux(stream.encode(frame) + stream.encode(None))
+    return b"".join(chunks)
+
+
+SUBTYPES = ["FLOAT", "DOUBLE", "ULAW", "ALAW", "GSM610", "PCM_U8", "PCM_24", "PCM_32"]
+OTHERS = ["FLAC PCM_24", "FLAC PCM_S8", "AIFF PCM_S8", "AIFF FLOAT", "CAF ALAC_16"]
+
+
+@pytest.mark.parametrize("kind", [*KINDS, *OTHERS, *(f"WAV {name}" for name in SUBTYPES)])
 def test_a_whole_sound(kind):
-    raw = encoded(kind, NOISE[:, 0] if "GSM" in kind else NOISE)
+    tone = np.sin(np.arange(48000)[:, None] / [9, 14]) / 2
+    raw = encoded(kind, tone[:, 0] if "GSM" in kind else tone)
     expected, rate = soundfile.read(io.BytesIO(raw), dtype="float32")
-    assert np.allclose(read(raw), expected, atol=1e-6)
+    error = {"OGG": 1e-5, "MP3": 1e-4, "OGG OPUS": 0.1}.get(kind, 0)
+    np.testing.assert_allclose(read(raw), expected, rtol=0, atol=error)
     assert audio.read_audio(raw)[1] == rate == 16000
     assert audio.duration(InMemory(raw)) == 3
 
@@ -68,6 +87,43 @@ def test_a_hole_in_a_compressed_sound(kind, place):
     at = int(place * len(raw))
     with pytest.raises(ValueError, match="sound"):
         read(raw[:at] + bytes(600) + raw[at + 600 :])
+
+
+@pytest.mark.parametrize(("kind", "channels"), [("WAV", 3), ("WAVEX", 6), ("FLAC", 8), ("WAV", 70)])
+def test_channels_keep_their_order(kind, channels):
+    raw = encoded(kind, NOISE.ravel()[: 100 * channels].reshape(100, channels))
+    assert np.array_equal(read(raw), soundfile.read(io.BytesIO(raw), dtype="float32")[0])
+
+
+@pytest.mark.parametrize("between", [b"", b"TAG" + bytes(125), b"ID3\4\0\0\0\0\0\2\xff\xfb"])
+def test_mp3_files_that_were_joined(between):
+    files = [encoded("MP3"), encoded("MP3", NOISE[:800]), piped("mp3", "mp3")]
+    for some in files, files[:2], files[::-1]:
+        assert np.array_equal(read(between.join(some)), np.concatenate(list(map(read, some))))
+        assert (
+            audio.duration(InMemory(between.join(some))) == sum(map(len, map(read, some))) / 16000
+        )
+    with pytest.raises(ValueError, match="changes its rate"):
+        read(files[0] + between + piped("mp3", "mp3", 22050))
+
+
+@pytest.mark.parametrize(
+    "kind", ["mp3 mp3", "flac flac", "wav pcm_s16le", "au pcm_s16be", "ogg libopus"]
+)
+def test_what_ffmpeg_wrote_to_a_pipe(kind):
+    raw = piped(*kind.split())
+    assert 48000 <= len(read(raw)) <= (50000 if "mp3" in kind else 48000)
+    assert audio.duration(InMemory(raw)) == len(read(raw)) / 16000
+    for damaged in () if "pcm" in kind else (raw[:-3], raw[:12000] + raw[12100:]):
+        with pytest.raises(ValueError, match="sound"):
+            read(damaged)
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.wav").write_bytes(encoded("WAV"))
+    with pytest.raises(ValueError, match="not a sound"):
+        read(b"ffconcat version 1.0\nfile a.wav\n")
 
 
 def test_ogg_files_that_were_joined():
@@ -93,8 +149,7 @@ def test_a_wav_that_was_written_to_a_pipe(size):
 
 def test_a_wav_whose_header_was_never_finished():
     raw = encoded("WAV")
-    with pytest.raises(ValueError, match="never finished"):
-        read(raw[:4] + struct.pack("<I", 36) + raw[8:40] + bytes(4) + raw[44:])
+    assert len(read(raw[:4] + struct.pack("<I", 36) + raw[8:40] + bytes(4) + raw[44:])) == 48000
     assert read(encoded("WAV", NOISE[:0])).shape == (0, 2)
 
 
@@ -108,14 +163,14 @@ def pcm(values, rate, channels=1):
 
 @pytest.mark.parametrize("as_dict", [False, True])
 def test_a_dataset_gives_frames_and_their_rate(as_dict, tmp_path):
-    files = [pcm([16384, -32768], 8000), pcm([8192], 44100), pcm([0, 16384], 8000, channels=2)]
+    files = [pcm([16384, -32768], 8000), pcm([8192], 8000), pcm([0, 16384], 8000, channels=2)]
     members = {f"{n}.wav": raw for n, raw in enumerate([*files, files[0][:-1]])}
     tar = write_tar(tmp_path / "a.tar", members)
     dataset = IndexedShardDataset(tar, decode={"wav": "audio"}, as_dict=as_dict)
     assert (dataset[2]["wav"].tolist(), dataset[2]["wav_rate"]) == ([[0, 0.5]], 8000)
     batch = dataset.padded(wav=0.0)[[0, 1]]
     assert (batch["wav"].dtype, batch["wav"].tolist()) == (torch.float32, [[0.5, -1], [0.25, 0]])
-    assert (batch["wav_rate"].tolist(), batch["wav_length"].tolist()) == ([8000, 44100], [2, 1])
+    assert (batch["wav_rate"].tolist(), batch["wav_length"].tolist()) == ([8000, 8000], [2, 1])
     with pytest.raises(DecodeError, match=r"sample '3', field 'wav'.*cut short"):
         dataset[3]
 
@@ -130,7 +185,7 @@ def test_a_rate_lies_beside_its_sound_and_hides_nothing(tmp_path):
 
 def test_a_missing_extra_is_named_and_is_no_bad_sample(tmp_path, monkeypatch):
     tar = write_tar(tmp_path / "a.tar", {"a.wav": encoded("WAV")})
-    monkeypatch.setitem(sys.modules, "soundfile", None)
+    monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(TdfsError, match=r"tdfs\[audio\]") as caught:
         IndexedShardDataset(tar, decode={"wav": "audio"})
     assert not isinstance(caught.value, DecodeError)

@@ -179,10 +179,10 @@ def test_deep_images_are_scaled_to_8_bits():
         assert distance(ImageDecoder()(raw), Image.fromarray(expected)) < 0.6
 
 
-def test_numbers_with_no_white_are_clipped_with_a_warning():
-    raw = saved(np.array([[-5, 7, 300, np.nan]], np.float32), "tiff")
-    with pytest.warns(TdfsWarning, match="float32.*clipped"):
-        assert ImageDecoder()(raw).tolist() == [[[0, 7, 255, 0]]] * 3
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_numbers_with_no_white_are_refused(dtype):
+    with pytest.raises(ValueError, match=f"{dtype} does not say what white is"):
+        ImageDecoder()(saved(np.array([[0, 0.4, 1]], dtype), "tiff"))
 
 
 def test_what_is_left_out_is_warned_of(monkeypatch):
