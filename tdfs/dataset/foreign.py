@@ -12,7 +12,7 @@ from indexer.batch import Batch
 from tdfs.arguments import NamedFunction
 from tdfs.batches.collate import SampleList
 from tdfs.batches.samples import batch_of
-from tdfs.dataset.view import DatasetView
+from tdfs.dataset.view import DatasetView, EpochIndex
 from tdfs.decoding.seeds import lending
 from tdfs.views.base import Origin, Request, View, blame, cannot_refresh
 from tdfs.views.mix import Mix
@@ -55,6 +55,12 @@ class _Foreign(View):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
+        self.is_endless = any(view_of(part).is_endless for part in self._parts())
+
+    def _parts(self) -> Iterable[Any]:
+        """What it may pass its indices on to, and with them the epoch that a mix needs."""
+        held = getattr(self._dataset, "__dict__", {}).values()
+        return [part for part in held if isinstance(part, DatasetView | ConcatDataset)]
 
     def __repr__(self) -> str:
         return f"a {type(self._dataset).__name__}"
@@ -68,9 +74,11 @@ class _Foreign(View):
 
     def take(self, request: Request) -> Batch:
         dataset, numbers = self._dataset, request.numbers.tolist()
+        if self.is_endless:
+            numbers = [EpochIndex(n % len(self), n // len(self)) for n in numbers]
         with lending(request.seeds):
             # A wrapper's `__getattr__` would give the method of what it wraps.
-            if not getattr(type(dataset), "__getitems__", None):
+            if self.is_endless or not getattr(type(dataset), "__getitems__", None):
                 return batch_of(dataset[number] for number in numbers)
             try:
                 samples = dataset.__getitems__(numbers)
@@ -99,6 +107,9 @@ class _Foreign(View):
 
 
 class _Subset(_Foreign):
+    def _parts(self) -> Iterable[Any]:
+        return ()  # its numbers name the same samples in every epoch
+
     def refreshed(self, latest: Callable[[Index], Index]) -> View:
         if isinstance(self._dataset.dataset, DatasetView):
             raise cannot_refresh(self._dataset.dataset, "a Subset of it", "numbers")
@@ -113,6 +124,9 @@ class _Subset(_Foreign):
 
 
 class _Concatenation(_Foreign):
+    def _parts(self) -> Iterable[Any]:
+        return list(self._dataset.datasets)
+
     def refreshed(self, latest: Callable[[Index], Index]) -> View:
         if type(self._dataset) is not ConcatDataset:
             return self

@@ -59,6 +59,10 @@ class EpochIndex(int):
         self.epoch = epoch
         return self
 
+    def __sub__(self, start: int) -> "EpochIndex":
+        """As a ConcatDataset finds the index within one of its parts."""
+        return EpochIndex(int(self) - start, self.epoch)
+
 
 class DatasetView(Dataset[Any]):
     """A map-style dataset that reads many samples at once. Its methods and `mix` make these.

@@ -3,14 +3,14 @@
 import multiprocessing
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast, overload
 
 import torch
 from torch.utils.data import DataLoader
 
-from indexer.errors import TdfsWarning
+from indexer.errors import CheckpointError, TdfsWarning
 from tdfs.arguments import check_picklable, positive
 from tdfs.batches.collate import collate
 from tdfs.dataset.foreign import view_of
@@ -42,6 +42,9 @@ _FOR_WORKERS_ONLY = (
 class ResumableLoader(DataLoader[Any]):
     """What `make_loader` returns. Finishing an epoch moves it to the next."""
 
+    _remake: Callable[[Any], "ResumableLoader"]  # the same loader over another dataset
+    _lightning_step: int | None = None  # the samples in a step when Lightning saved the state
+
     def __new__(cls, *args: Any, **options: Any) -> Any:
         """A copy with another sampler, as Lightning's `overfit_batches` makes, has no position."""
         if isinstance(options.get("sampler"), LoaderSampler | None):
@@ -55,7 +58,20 @@ class ResumableLoader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. Naming the current one keeps the position."""
-        self._shard_sampler.set_epoch(epoch)
+        sampler = self._shard_sampler
+        if epoch == sampler.epoch and not sampler.attempts:
+            sampler.keep_epoch()
+        sampler.set_epoch(epoch)
+
+    def refreshed(self) -> "ResumableLoader":
+        """A loader over `dataset.refreshed()`, which goes on from where this one is."""
+        loader, state = self._remake(cast(Any, self.dataset).refreshed()), self.state_dict()
+        if state["delivered"]:
+            loader.load_state_dict(state, allow_growth=True)
+        else:  # between epochs the samples may change in any way
+            loader._shard_sampler.seed = state["seed"]
+            loader.set_epoch(state["epoch"])
+        return loader
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: plain JSON, the same on every rank."""
@@ -68,15 +84,17 @@ class ResumableLoader(DataLoader[Any]):
         `allow_growth` accepts new samples after the old ones, and takes them in at the next epoch.
         """
         self._shard_sampler.restore(state, allow_growth=allow_growth)
-        now = self._samples_per_step
-        if _is_called_by_lightning() and state["delivered"] and state.get(_STEP, now) < now:
-            warnings.warn(
-                f"epoch {self.epoch} was saved at {state[_STEP]} samples a step and resumes at "
-                f"{now}. Lightning ends an epoch by its count of steps, so it may leave out some "
-                "of this one's samples. Resume with the same batch size and number of devices, "
-                "or from the end of an epoch.",
-                TdfsWarning,
-                stacklevel=2,
+        self._lightning_step = state.get(_STEP) if _is_called_by_lightning() else None
+
+    def _check_step(self) -> None:
+        """Not on loading: a state from an epoch's end is known by the `set_epoch` that follows."""
+        sampler, saved, now = self._shard_sampler, self._lightning_step, self._samples_per_step
+        if saved and saved < now and sampler.is_restored and sampler.order().start.delivered:
+            raise CheckpointError(
+                f"the checkpoint is from the middle of an epoch of {saved} samples a step, and "
+                f"there are now {now}. Lightning ends an epoch by its count of steps, so it would "
+                "leave samples out. Finish the epoch with the same batch size and number of "
+                "devices, or resume from the end of an epoch."
             )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -122,7 +140,8 @@ class _Batches(Iterator[Any]):
     def _started(self) -> tuple[RankOrder, Iterator[Any], Destination]:
         """Put off until the first batch, because Lightning calls `iter` before `set_epoch`."""
         sampler = self._sampler
-        sampler.attempts += 1
+        self._loader._check_step()
+        sampler.begin()
         if sampler.attempts == _SUSPICIOUS_ATTEMPTS and sampler.shuffle:
             warnings.warn(_SAME_BATCHES, TdfsWarning, stacklevel=4)
         destination = Destination(sampler.options.device)
@@ -283,6 +302,9 @@ def _loader(dataset: Any, own: LoaderOptions, stock: Mapping[str, Any]) -> Resum
     loader: ResumableLoader = ResumableLoader(dataset, **batching, **stock)
     # DataLoader takes no sampler beside a batch sampler, but Lightning looks for one there.
     vars(loader)["sampler"] = sampler
+    # Transformers' Trainer looks for this when it resumes, with a loader of its own over ours.
+    vars(loader.batch_sampler)["set_epoch"] = sampler.set_epoch
+    loader._remake = partial(_loader, own=own, stock=stock)
     if loader.num_workers and _start_method(loader) != "fork":
         given = [(name, getattr(loader, name)) for name in ("collate_fn", "worker_init_fn")]
         check_picklable([*view_of(dataset).functions(), *given])

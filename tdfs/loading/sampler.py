@@ -15,7 +15,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from indexer.errors import QueryError
+from indexer.errors import CheckpointError, QueryError
 from indexer.schema import Integers
 from tdfs.arguments import integer, positive
 from tdfs.dataset.foreign import view_of
@@ -24,6 +24,7 @@ from tdfs.decoding.seeds import Seeds
 from tdfs.loading.buckets import BucketBatch, Buckets
 from tdfs.loading.options import LoaderOptions
 from tdfs.loading.order import Draws, Items, WindowedOrder
+from tdfs.loading.prepared import prepared_epoch
 from tdfs.loading.state import (
     Position,
     Run,
@@ -37,6 +38,10 @@ from tdfs.permutation import Permutation
 
 _CHUNK = 4096
 _SAMPLER_OPTIONS = ("num_replicas", "rank", "shuffle", "seed", "drop_last", "pad", "window")
+_PREPARED = (
+    "this loader is read through accelerator.prepare, which keeps a position of its own. Leave the "
+    "loader out of prepare, or use only the prepared one and resume it with skip_first_batches"
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -154,6 +159,7 @@ class ShardSampler(DistributedSampler[int]):
         self._replicas = None if num_replicas is None else positive("num_replicas", num_replicas)
         self._rank = None if rank is None else integer("rank", rank)
         self._start = Position()  # of the next iteration
+        self._named: int | None = None  # the epoch that `set_epoch` was last given
         if num_replicas is not None and rank is not None:
             self._order(Position())  # a rank out of range is an error now
 
@@ -190,14 +196,26 @@ class ShardSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next iteration gives."""
-        self._start = Position(integer("epoch", epoch))
+        self._named = integer("epoch", epoch)
+        self._start = Position(self._named)
+        prepared_epoch(self)  # a stateful loader has begun to read before Accelerate shows it
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
         return len(self._order(Position()))
 
     def __iter__(self) -> Iterator[int]:
+        self._follow_accelerate()
         return _Indices(self)
+
+    def _on_read(self) -> None:
+        """An epoch that has been read from no longer overrules a state that is loaded."""
+        self._named = None
+
+    def _follow_accelerate(self) -> None:
+        """Its own call of `set_epoch` does not get through `skip_first_batches`."""
+        if (epoch := prepared_epoch(self)) is not None:
+            self.set_epoch(epoch)
 
     def _order(self, start: Position) -> RankOrder:
         replicas, rank = self.num_replicas, self.rank
@@ -262,6 +280,7 @@ class LoaderSampler(ShardSampler):
     Attributes:
         items: The draws or the batches of an epoch, under the options that ask for those.
         attempts: How many iterations have begun where the next one will.
+        is_restored: The next one begins where a saved state says.
     """
 
     def __init__(self, dataset: Sized, options: LoaderOptions) -> None:
@@ -275,11 +294,31 @@ class LoaderSampler(ShardSampler):
     def set_epoch(self, epoch: int) -> None:
         """Naming the current one keeps the position."""
         epoch, start = integer("epoch", epoch), self._start
-        if self._is_restored and start.follows_end and epoch == start.epoch - 1:
-            # A script that saved during an epoch's last step enters that epoch again.
-            self._start = Position(epoch, self._length)
-        elif epoch != start.epoch:
+        before = start.epoch - start.follows_end if self._named is None else self._named
+        is_prepared = prepared_epoch(self) is not None
+        if is_prepared and self.is_restored:
+            raise CheckpointError(_PREPARED)
+        if self.is_restored and epoch == before:
+            # The script enters the epoch that it saved in, where it may have cycled this loader.
+            if start.follows_end and epoch < start.epoch:
+                self._start = Position(start.epoch - 1, self._length)
+        elif epoch != start.epoch or start.delivered:
             self._move(Position(epoch))
+        self._named, self._is_prepared = epoch, is_prepared
+
+    def _on_read(self) -> None:
+        """A loader that is cycled reads several epochs under one name."""
+
+    def keep_epoch(self) -> None:
+        """Takes the current epoch for the script's, however often it has cycled the loader."""
+        self._named = self.epoch
+
+    def begin(self) -> None:
+        """Notes that the loader itself starts an iteration."""
+        if prepared_epoch(self) is not None:
+            raise CheckpointError(_PREPARED)
+        self._is_prepared = False
+        self.attempts += 1
 
     def order(self) -> RankOrder:
         """What an iteration that starts now will read."""
@@ -295,14 +334,19 @@ class LoaderSampler(ShardSampler):
             self._move(reached)
 
     def save(self) -> dict[str, Any]:
-        return self._save(self._reached)
+        if self._is_prepared:
+            raise CheckpointError(_PREPARED)
+        at = self._reached
+        is_cycled = self._named not in (None, at.epoch, at.epoch - at.follows_end)
+        return self._save(at) | ({"set_epoch": self._named} if is_cycled else {})
 
     def restore(self, state: Mapping[str, Any], *, allow_growth: bool) -> None:
         self._move(self._restore(state, allow_growth=allow_growth), is_restored=True)
+        self._named = state.get("set_epoch")
 
     def _move(self, position: Position, *, is_restored: bool = False) -> None:
         self._start = self._reached = position
-        self._is_restored, self.attempts = is_restored, 0
+        self.is_restored, self._is_prepared, self.attempts = is_restored, False, 0
 
     def _items_at(self, position: Position) -> Items | None:
         """An epoch that began before the dataset grew ends with the items that it began with."""
@@ -332,6 +376,7 @@ class BucketBatchSampler:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[BucketBatch]:
+        self.sampler._follow_accelerate()
         return self.sampler.order().batches()
 
 
@@ -343,6 +388,8 @@ class _Indices(Iterator[int]):
         self._begin(sampler._start)
 
     def __next__(self) -> int:
+        if not self._taken:
+            self._sampler._on_read()
         self._taken += 1  # also at the end, which a rank with one sample fewer meets early
         return next(self._indices)
 
@@ -350,8 +397,13 @@ class _Indices(Iterator[int]):
         return self._sampler._save(self._order.after(self._taken))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position = self._sampler._restore(state)
-        self._sampler.set_epoch(position.epoch)
+        """torchdata calls this only as it starts to iterate, and so after any `set_epoch`."""
+        sampler = self._sampler
+        position, named = sampler._restore(state), sampler._named
+        if named is None:
+            sampler._start = Position(position.epoch)
+        elif named > position.epoch - position.follows_end:
+            position = Position(named)
         if position.follows_end:  # this iteration is over, and the next is the new epoch
             position = Position(position.epoch - 1, self._sampler._length)
         self._begin(position)

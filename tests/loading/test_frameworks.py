@@ -1,13 +1,13 @@
-"""Whole jobs: torchrun with gloo on loopback, Lightning and Accelerate."""
+"""Whole jobs: torchrun with gloo on loopback, Lightning, Accelerate and transformers."""
 
 import json
 import re
-import warnings
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
-from tdfs import IndexedShardDataset, TdfsWarning, make_loader
+from tdfs import CheckpointError, IndexedShardDataset, ShardSampler, TdfsError, make_loader, mix
 from tests.support.tools import torchrun
 
 
@@ -75,12 +75,17 @@ def test_lightning_and_accelerate_do_not_split_again(samples, tmp_path):
 
         whole = tdfs.make_loader(dataset, batch_size=5, num_replicas=1, rank=0)
         seen["prepared"] = read(accelerator.prepare(whole))
+        try:
+            read(accelerator.prepare(tdfs.make_loader(dataset, batch_size=5)))
+        except tdfs.TdfsError as error:
+            seen["divided twice"] = str(error)
         with open(f"{os.environ['RANK']}.json", "w") as file:
             json.dump(seen, file)
         torch.distributed.destroy_process_group()
     """
     torchrun(2, code, tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert "num_replicas=1" in first["divided twice"]
     for way in ("lightning", "accelerate", "prepared"):
         assert len(first[way]) == len(second[way])
         assert sorted(first[way] + second[way]) == list(range(30)), way
@@ -115,21 +120,58 @@ def test_lightning_can_copy_the_loader_to_predict(samples, folder):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("batch_size", [2, 4, 10])
-def test_lightning_resumes_with_every_sample_or_a_warning(batch_size, samples, folder, tmp_path):
+@pytest.mark.parametrize("limit", [None, 3])
+def test_lightning_resumes_with_a_larger_batch_only_between_epochs(limit, tmp_path):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     from tests.support.recorder import Recorder, trainer
 
-    dataset, first, rest = IndexedShardDataset(folder), Recorder(), Recorder()
-    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2)
-    trainer(max_epochs=1, callbacks=[saver]).fit(first, make_loader(dataset, batch_size=4))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TdfsWarning)
-        loader = make_loader(dataset, batch_size=batch_size)
-        trainer(max_epochs=1).fit(rest, loader, ckpt_path=tmp_path / "step=2.ckpt")
-    is_warned = any(warning.category is TdfsWarning for warning in caught)
-    assert is_warned == (batch_size > 4) == (rest.seen != first.seen[8:])
+    def fit(batch_size, checkpoint=None, **options):
+        model = Recorder()
+        loader = make_loader([{"cls": n} for n in range(30)], batch_size=batch_size)
+        fitter = trainer(max_epochs=2, **options)
+        fitter.fit(model, loader, ckpt_path=checkpoint and tmp_path / checkpoint)
+        return model.seen
+
+    whole = fit(4)
+    savers = [
+        ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2),
+        ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
+    ]
+    fit(4, callbacks=savers, limit_train_batches=limit)
+    assert fit(2, "step=2.ckpt") == whole[8:]
+    assert fit(10, "epoch=0.ckpt") == whole[30:]
+    with pytest.raises(CheckpointError, match="4 samples a step, and there are now 10"):
+        fit(10, "step=2.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("short", "accumulation"), [(8, 1), (11, 1), (3, 2)])
+def test_lightning_resumes_a_loader_that_it_cycles(short, accumulation, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.support.recorder import Recorder, trainer
+
+    class Pairs(Recorder):
+        def training_step(self, batch):
+            self.seen.append([part.tolist() for part in batch.values()])
+            return self.weight**2
+
+    def fit(checkpoint=None, **options):
+        model = Pairs()
+        loaders = make_loader({"long": range(16), "short": range(short)}, batch_size=4)
+        fitter = trainer(max_epochs=3, accumulate_grad_batches=accumulation, **options)
+        fitter.fit(model, loaders, ckpt_path=checkpoint and tmp_path / checkpoint)
+        return model.seen
+
+    savers = [
+        ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1),
+        ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
+    ]
+    whole = fit(callbacks=savers)
+    for step in range(1, 9 // accumulation):
+        assert fit(f"step={step}.ckpt") == whole[step * accumulation :], step
+    assert fit("epoch=0.ckpt") == whole[4:]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -174,3 +216,104 @@ def test_lightning_converts_a_ragged_batch_only_as_a_tuple(samples, folder):
     rows, keys = convert(ragged.to_tuple("cls", "__key__")[1:3])
     assert [(len(row), row.dtype) for row in rows] == [(1, torch.bfloat16), (2, torch.bfloat16)]
     assert keys == ["000001", "000002"]
+
+
+def prepared(loader, rank=0, ranks=2, **options):
+    from accelerate import PartialState
+    from accelerate.data_loader import prepare_data_loader
+
+    PartialState(cpu=True)
+    return prepare_data_loader(loader, num_processes=ranks, process_index=rank, **options)
+
+
+def numbers(batches):
+    return [number for batch in batches for number in batch.tolist()]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"split_batches": True},
+        {"use_seedable_sampler": True},
+        {"use_stateful_dataloader": True},
+    ],
+)
+def test_accelerate_may_not_divide_the_samples_again(options):
+    from accelerate import skip_first_batches
+
+    data, ranks = range(24), {"num_replicas": 2, "rank": 1}
+    for loader in (
+        make_loader(data, batch_size=2, **ranks),
+        make_loader(data, batch_size=2, bucket_by=[n % 2 for n in data], **ranks),
+        DataLoader(data, 2, sampler=ShardSampler(data, **ranks), num_workers=1),
+    ):
+        twice = prepared(loader, **options)
+        for each in (twice, skip_first_batches(twice, 1)):
+            with pytest.raises(TdfsError, match="num_replicas=1"):
+                next(iter(each))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_accelerate_resumes_a_loader_that_it_divides(ranks):
+    from accelerate import skip_first_batches
+
+    unprepared, seen = make_loader(range(24), batch_size=2), []
+    unprepared.set_epoch(5)
+    for rank in range(ranks):
+        loader = make_loader(range(24), batch_size=2, num_replicas=1)
+        resumed = skip_first_batches(prepared(loader, rank, ranks), 1)
+        resumed.set_epoch(5)
+        seen += numbers(resumed)
+        with pytest.raises(CheckpointError, match="prepare"):
+            loader.state_dict()
+    assert sorted(seen) == sorted(numbers(unprepared)[2 * ranks :])
+
+
+def test_a_loader_and_its_prepared_copy_do_not_share_a_position():
+    loader = make_loader(range(24), batch_size=2)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    copy = prepared(loader, ranks=1)
+    for each in (copy, loader):
+        with pytest.raises(CheckpointError, match="prepare"):
+            next(iter(each))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("options", "before", "after"),
+    [
+        ({}, (4, 1), (4, 1)),
+        ({"num_workers": 1}, (2, 2), (4, 1)),
+        ({"bucket_by": [n % 2 for n in range(10)], "threads": 1}, (2, 2), (2, 2)),
+    ],
+)
+def test_the_trainer_of_transformers_resumes(options, before, after, tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    data = [{"x": n} for n in range(14)]
+    data = data[:10] if "bucket_by" in options else mix([data], length=10)
+
+    def train(batch_size, accumulation, checkpoint=None):
+        steps = {}
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                steps.setdefault(trainer.state.global_step, []).extend(x.tolist())
+                return {"loss": self.weight.sum()}
+
+        saving = {"save_strategy": "no"} if checkpoint else {"save_steps": 1}
+        arguments = TrainingArguments(
+            tmp_path, gradient_accumulation_steps=accumulation, use_cpu=True, **saving
+        )
+        trainer = Trainer(Model(1, 1), arguments)
+        trainer.get_train_dataloader = lambda: make_loader(data, batch_size=batch_size, **options)
+        trainer.train(checkpoint and str(tmp_path / f"checkpoint-{checkpoint}"))
+        return list(steps.values())
+
+    whole = train(*before)
+    assert len(whole) == 9
+    for step in (1, 3, 5):
+        assert train(*after, step) == whole[step:]
