@@ -11,8 +11,7 @@ from unittest import mock
 _UNUSED_BY_STREAMING = (
     "streaming.vision",
     "streaming.text",
-    "transformers.feature_extraction_utils",
-    "transformers.tokenization_utils_base",
+    "streaming.base.dataloader",
 )
 
 

@@ -197,6 +197,7 @@ def build_index(
     format: str | None = None,
     format_options: Mapping[str, Any] | None = None,
     config: str | None = None,
+    locate: bool | None = None,
     columns: ColumnSpecs | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
@@ -211,6 +212,7 @@ def build_index(
     `exclude` has globs of files to leave out, and `order="arrival"` puts new shards last.
     `format` takes only the files of one format as shards, and `format_options` go to the format.
     `config` is one configuration of a Hub repository, which has an index of its own.
+    `locate` finds the large values of Parquet now, and not on each machine that reads them.
     `progress` is called with the number of shards done and the number in all.
     `executor` scans the shards in place of local processes; `jobs` then says how many it can take.
     """
@@ -226,6 +228,7 @@ def build_index(
         format=format,
         format_options=format_options,
         config=config,
+        locate=locate,
         columns=columns,
     )
     access = Access().with_options(storage_options)

@@ -22,6 +22,7 @@ class BuildOptions:
         recursive: Whether an archive in an archive is a shard, and so in no sample.
         format: The only one whose files are shards.
         format_options: For the formats themselves. The values are JSON's.
+        locate: Whether scans find the large values of Parquet, which readers would do otherwise.
         config: The configuration of a Hub repository, if not its default.
         given: The names of those that the user gave just now.
     """
@@ -38,6 +39,7 @@ class BuildOptions:
     format: str = ""
     format_options: dict[str, Any] = field(default_factory=dict)
     config: str = ""
+    locate: bool = False
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -90,8 +92,8 @@ class BuildOptions:
 
     def includes(self, other: "BuildOptions") -> bool:
         """Whether these give the same samples and values, with at most more columns or hashes."""
-        is_alike = replace(self, columns=other.columns, hashes=other.hashes) == other
-        return is_alike and other.columns.items() <= self.columns.items()
+        alike = replace(self, columns=other.columns, hashes=other.hashes, locate=other.locate)
+        return alike == other and other.columns.items() <= self.columns.items()
 
     def has_columns_of(self, other: "BuildOptions") -> bool:
         """Whether the stored columns hold the same under both, whatever they are called."""
@@ -104,7 +106,7 @@ class BuildOptions:
         # Inner shards come from the scan of the outer one, so `exclude` then bears on that.
         inner = self.recursive and (self.exclude,)
         keys, columns = (self.split, self.key, self.key_field), list(self.columns.items())
-        return keys, self.hashes, columns, inner, self.format_options
+        return keys, self.hashes, columns, inner, self.format_options, self.locate
 
 
 AS_BEFORE = BuildOptions()  # none is given

@@ -10,12 +10,13 @@ import json
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple, TypeAlias
 
+import numpy as np
 import xxhash
 
 from indexer.errors import SourceError, reason
@@ -47,6 +48,8 @@ def in_memory(data: Any) -> tuple[Any, str]:
     import pyarrow as pa
 
     try:
+        if isinstance(data, Mapping):
+            data = {name: _as_column(values) for name, values in data.items()}
         table = pa.table(data)
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise SourceError(f"a {type(data).__name__} cannot be attached: {reason(error)}") from None
@@ -54,6 +57,15 @@ def in_memory(data: Any) -> tuple[Any, str]:
     for batch in table.to_batches(_ROWS_PER_CHUNK):
         digest.update(batch.serialize())
     return table, digest.hexdigest()
+
+
+def _as_column(values: Any) -> Any:
+    """A tensor may need a gradient, be on a GPU, or have a dtype that NumPy lacks."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        is_small_float = values.is_floating_point() and values.element_size() < 4
+        values = (values.float() if is_small_float else values).numpy()
+    return values.tolist() if isinstance(values, np.ndarray) and values.ndim > 1 else values
 
 
 def read_arrow(table: Any, name: str, on: str) -> Iterator[Chunk]:
@@ -99,7 +111,8 @@ def _checked_columns(name: str, columns: Sequence[str], on: str) -> list[str]:
         listed = ", ".join(map(repr, columns[:30])) or "none"
         raise SourceError(
             f"{name}: there is no column {on!r} to match samples by. Its columns are "
-            f"{listed:.600}; name the one that holds keys or file names with on= (--on)"
+            f"{listed:.600}; name the one that holds keys or file names with on= (--on). "
+            "If those are values, the file needs a header as its first line"
         )
     if repeated := [column for column, count in Counter(columns).items() if column and count > 1]:
         raise SourceError(f"{name}: two columns are called {repeated[0]!r}")

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from indexer import tables
 from indexer.building import binding
-from indexer.building.columns import KEYWORDS, RESERVED_NAMES, add_kinds, stored_values
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError, fork_gate
 from indexer.database.draft import Draft
@@ -31,6 +30,7 @@ from indexer.errors import (
 from indexer.limits import MAX_COLUMNS
 from indexer.names import without_dot_slash
 from indexer.options import BuildOptions
+from indexer.reading.extract import KEYWORDS, RESERVED_NAMES, add_kinds, stored_values
 from indexer.storage.listing import absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
 from indexer.storage.stream import Origin, at_once, in_turn
@@ -241,11 +241,31 @@ def _write(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
         table, writer = _read(draft, step._replace(table=table))
         table = table._replace(checksum=checksum_of(draft.rows, table))
     table = binding.bind(table, writer, draft)
+    if step.is_asked_for and not table.folder and (folder := _folder_of_paths(step, table, writer)):
+        writer.drop()
+        return _write(draft, step._replace(table=step.table._replace(folder=folder)))
     if donor and is_vouched_for:
         if step.is_fresh:
             binding.check_values(table, writer, draft, donor, step.table)
         binding.check_samples(table, writer, draft, donor, step.table)
     return table, writer
+
+
+def _folder_of_paths(step: TableStep, table: Attached, writer: TableWriter) -> str:
+    """If no row matches a sample as it is: the one folder under which some do."""
+    rows = _own_rows(step, table)
+    folders = [] if writer.has_sample[:rows].any() else sorted(writer.folders_that_fit(rows))
+    if len(folders) > 1:
+        raise QueryError(
+            f"{table.label}: its column {table.on!r} names files in several folders, such as "
+            f"{folders[0]} and {folders[1]}. Give each value its whole path"
+        )
+    return "".join(folders)
+
+
+def _own_rows(step: TableStep, table: Attached) -> int:
+    """Without those that an update keeps of the earlier table."""
+    return table.files[0].rows if step.earlier else table.rows
 
 
 def _salvaged(table: Attached, index: Catalog, access: Access) -> TableStep:
@@ -362,8 +382,8 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
         for chunk in chunks:
             values = chunk.pop(table.on)
             joined = "".join(filter(None, values))
-            if "./" in joined:
-                values = [value and without_dot_slash(value) for value in values]
+            if "./" in joined or table.folder:
+                values = [value and table.folder + without_dot_slash(value) for value in values]
                 joined = "".join(filter(None, values))
             has_paths |= "." in joined
             cells = {}
@@ -447,7 +467,7 @@ def _repeated(table: Attached, files: list[TableFile], value: str, *rows: int) -
 
 
 def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter) -> Partners:
-    total = table.files[0].rows if step.earlier else table.rows  # of an update, only its own count
+    total = _own_rows(step, table)
     samples, rows = sum(writer.matched_in.values()), int(writer.has_sample[:total].sum())
     if step.is_asked_for and not total:
         raise QueryError(f"{table.label}: it has a header, but no rows")

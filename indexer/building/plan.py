@@ -17,7 +17,6 @@ from indexer.building.attach import (
     with_attachment,
     with_changed_files,
 )
-from indexer.building.columns import check_names, no_such_field, unknown_columns
 from indexer.building.discover import Found, FoundShard, shards_in
 from indexer.building.index_files import sound_index_at
 from indexer.building.merge import PART_SETTING, SourcePart
@@ -38,6 +37,7 @@ from indexer.formats.registry import check_format_options
 from indexer.names import split_in
 from indexer.options import BuildOptions
 from indexer.reading.copies import verdict
+from indexer.reading.extract import check_names, no_such_field, unknown_columns
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
 from indexer.storage.origins import JoinedFile, open_whole

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeAlias
 from indexer.building import unfinished
 from indexer.building.attach import Attachment, Partners, TableStep, with_changed_files
 from indexer.building.carry import packed_tables
-from indexer.building.columns import check_names
 from indexer.building.discover import (
     Found,
     FoundShard,
@@ -46,6 +45,7 @@ from indexer.errors import (
     reason,
 )
 from indexer.options import AS_BEFORE, BuildOptions
+from indexer.reading.extract import check_names
 from indexer.reading.shards import OpenShards
 from indexer.reading.snapshot import Snapshot
 from indexer.schema import Integers

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from indexer.building.columns import column_of_scan, keys_of_scan, stored_values
 from indexer.building.discover import FoundShard
 from indexer.building.sources import Exclusion
 from indexer.building.split_archives import require_last_part, require_not_first_part
@@ -26,6 +25,7 @@ from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import InnerArchive, OffsetScan
 from indexer.names import natural_key, split_in
 from indexer.options import BuildOptions
+from indexer.reading.extract import column_of_scan, keys_of_scan, stored_values
 from indexer.storage.extents import FILE, INDIRECT, InnerFile
 from indexer.storage.local import LocalFolder
 from indexer.storage.locations import Access, is_local

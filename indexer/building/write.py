@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cache
 
 from indexer.building.attach import TablesWritten, write_tables
-from indexer.building.columns import indexed_column, near_miss, no_such_field, unknown_columns
 from indexer.building.discover import FoundShard
 from indexer.building.merge import PART_SETTING
 from indexer.building.plan import HASHES_IN_DOUBT, IndexedShard, Plan, plan_steps
@@ -23,6 +22,7 @@ from indexer.database.scans import Scanned
 from indexer.database.workspace import Workspace
 from indexer.errors import SourceError, TdfsWarning
 from indexer.formats.registry import format_named
+from indexer.reading.extract import indexed_column, near_miss, no_such_field, unknown_columns
 from indexer.reading.shards import OpenShards
 from indexer.schema import Field
 from indexer.storage.locations import Access

@@ -72,12 +72,17 @@ def _group(function: str, rest: Iterator[Term], *, is_condition: bool) -> Term:
     if not is_condition or len(values) > 1:  # else the brackets may hold only an operand
         for value in (value for word, value in values if word in _CONDITIONS):
             _joined([value, _NUMBER])
+    return _result(function, values, parts[-1][1])
+
+
+def _result(function: str, values: list[tuple[str, Term]], last: list[Term]) -> Term:
+    """`values` has each argument or clause with the word before it. `last` is the last one's."""
     if function in _OF_NUMBERS:
         return _joined([*(value for _, value in values), _NUMBER])
     if function in _COUNTS | _OF_TEXT:
         return _NUMBER if function in _COUNTS else Term("", Type.TEXT)
-    if function == "cast" and parts[-1][1]:
-        is_text = parts[-1][1][0].word in ("text", "char", "varchar")
+    if function == "cast" and last:
+        is_text = last[0].word in ("text", "char", "varchar")
         return Term("", Type.TEXT) if is_text else _NUMBER
     if not values or function not in _CHOICES | {"case", "nullif"}:
         return Term("")
@@ -93,7 +98,7 @@ def _expression(terms: list[Term]) -> Term:
     operands = [_operand(terms[start + 1 : stop]) for start, stop in pairwise(cuts)]
     if len(operands) == 1:
         return operands[0]
-    if all(terms[at].word in ("between", terms[cuts[1]].word) for at in cuts[1:-1]):
+    if all(terms[at].word == "between" for at in cuts[2:-1]):  # `a = b = 1` compares a truth value
         is_null_test = terms[-1].word == "null"
         _joined(operands, is_compared=not is_null_test)
     return _NUMBER

@@ -8,10 +8,11 @@ shards which come later find theirs without the file. `matches_N` binds each sam
 """
 
 import marshal
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import xxhash
@@ -25,6 +26,7 @@ from indexer.database.records import numbers_in
 from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow
 from indexer.database.writer import IndexWriter, insert
 from indexer.errors import QueryError
+from indexer.names import Split, split_path
 from indexer.schema import Integers
 
 _SAMPLES_PER_QUERY = 1 << 16
@@ -230,6 +232,16 @@ class TableWriter:
                 first_shard << ROW_BITS,
             )
         return found[0][0] if found else None
+
+    def folders_that_fit(self, rows: int) -> set[str]:
+        """Those under which a value of the first so many rows names a sample, or its file."""
+        query = f"SELECT value FROM main.{self._rows} WHERE row <= ? AND value NOTNULL"
+        values = [value for (value,) in self._index.rows(query, rows)]
+        stems = {split_path(value, dot)[0] for value in values for dot in get_args(Split)}
+        stems.update(values)
+        keys = self._db.execute("SELECT key FROM main.records WHERE typeof(key) = 'text'")
+        cuts = ((key, slash.end()) for (key,) in keys for slash in re.finditer("/", key))
+        return {key[:cut] for key, cut in cuts if key[cut:] in stems}
 
     def examples(self) -> tuple[str | None, str | None]:
         """An `on` value, and a sample's key."""

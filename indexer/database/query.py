@@ -53,6 +53,7 @@ class Computed(NamedTuple):
     function: Callable[[Any], Any]
     sql: str
     type: Type = Type.UNKNOWN
+    has_large_integers: bool = False
 
 
 class Result(NamedTuple):
@@ -81,7 +82,7 @@ def run_query(
 ) -> Iterator[Result]:
     """`stop` is for a query that someone is watching, who also gets the first rows sooner."""
     _check_types(catalog, sql, parameters, computed)
-    sql, parameters = _with_stored_integers(catalog, sql, parameters)
+    sql, parameters = _with_stored_integers(catalog, sql, parameters, computed)
     named = _columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
     computed = {name: computed[name] for name in named if name in computed}
     calls = {name: c.sql.format(f"computed_{at}") for at, (name, c) in enumerate(computed.items())}
@@ -199,7 +200,7 @@ def _stoppable(database: sqlite3.Connection, index: Path, why: ReasonToStop) -> 
 
 
 def _with_stored_integers(
-    catalog: Catalog, sql: str, parameters: Parameters
+    catalog: Catalog, sql: str, parameters: Parameters, computed: Mapping[str, Computed]
 ) -> tuple[str, Parameters]:
     """Integers too large for SQLite are text in a column, so they must be text to equal it."""
 
@@ -207,7 +208,8 @@ def _with_stored_integers(
         return stored_integer(value) if isinstance(value, int) and has_large_integers() else value
 
     def has_large_integers() -> bool:
-        return any(ValueKind.LARGE_INTEGER in kinds for kinds in catalog.value_kinds.values())
+        stored = (ValueKind.LARGE_INTEGER in kinds for kinds in catalog.value_kinds.values())
+        return any(stored) or any(column.has_large_integers for column in computed.values())
 
     if sum(map(str.isdigit, sql)) >= _LARGE_INTEGER_DIGITS and has_large_integers():
         sql = _with_large_integers_as_text(sql)
@@ -263,8 +265,8 @@ def _mixed_types(catalog: Catalog, name: str, held: Type) -> QueryError:
     elif held == Type.TEXT:
         cause = f"holds text{example} and is used as a number"
         remedy = (
-            f"Put text in single quotes. For numbers, mend the source or write CAST({name} AS REAL),"
-            " in which a word is 0."
+            "Put text in single quotes. For numbers, mend the source or write "
+            f"CAST({name} AS REAL), in which a word is 0."
         )
     else:
         cause = f"holds text{example} among its numbers"
@@ -372,6 +374,12 @@ def _quoted_strings(sql: str, compiles: Callable[[str], bool]) -> list[tuple[str
     for at in strings:
         tokens[at] = tokens[at]._replace(kind="string")
     return [(tokens[at].unquoted, _is_matched(tokens, at)) for at in strings]
+
+
+def names_in(sql: str) -> set[str]:
+    """The words of a statement that may be names, in lower case and without their quotes."""
+    names = (token for token in _tokens(sql) if token.kind in ("name", "quoted"))
+    return {(name.unquoted if name.text[0] in '"`[' else name.text).lower() for name in names}
 
 
 def _columns_named(sql: str, names: Iterable[str]) -> list[str]:

@@ -99,6 +99,7 @@ class Attached(NamedTuple):
     owners: Mapping[str, str] | None = None
     is_carried: bool = False  # from another index, by a merge or a pack
     is_by_row: bool = False  # it names samples as SHARD/ROW even if they have keys
+    folder: str = ""  # of the samples, with its slash, if the table's own paths start below it
     checksum: str = ""  # of its rows, so that they can outlast damage to the rest of the index
 
     @property

@@ -29,11 +29,13 @@ from indexer.database.query import (
     Parameters,
     ReasonToStop,
     Result,
+    names_in,
     no_such_column,
     run_query,
 )
 from indexer.database.rows import ROW_BITS, ValueKind, stored_integer
 from indexer.errors import QueryError
+from indexer.reading.field_columns import FieldColumn, field_columns
 from indexer.reading.keys import RowKeys
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
@@ -43,6 +45,7 @@ from indexer.units import counted
 _T = TypeVar("_T")
 SPLIT_COLUMN = "split"
 _REMEMBERED_SIZES = 4  # of shards
+_REMEMBERED_FIELDS = 8
 
 
 class Columns:
@@ -62,7 +65,8 @@ class Columns:
     @property
     def has_split(self) -> bool:
         """Whether there is a column of the source's splits. One of the user's comes first."""
-        return bool(self._catalog.splits) and not _named(SPLIT_COLUMN, self._catalog.columns)
+        is_taken = _named(SPLIT_COLUMN, self._catalog.columns) or SPLIT_COLUMN in self._fields
+        return bool(self._catalog.splits) and not is_taken
 
     @property
     def shown(self) -> list[str]:
@@ -79,6 +83,8 @@ class Columns:
     def at(self, name: str, numbers: Integers) -> list[Any]:
         """For one batch, exactly as they are stored. A sample with no value has None."""
         name = self._spelling(name)
+        if self._field(name):
+            return list(self._whole_field(name)[numbers])
         values = self._stored(name, numbers)
         if name == "size" and None in values:
             unknown = np.flatnonzero([size is None for size in values])
@@ -91,8 +97,9 @@ class Columns:
     ) -> Iterator[tuple[Integers, Sequence[Any]]]:
         """Sample numbers in order, and their values exactly as they are stored."""
         name, size_of = self._spelling(name), self._size_reader()
+        value_of = field.reader(self._shards) if (field := self._field(name)) else None
         for numbers in _in_runs(len(self._catalog), subset):
-            values = self._stored(name, numbers)
+            values = [*map(value_of, numbers.tolist())] if value_of else self._stored(name, numbers)
             if name == "size" and None in values:
                 pairs = zip(numbers.tolist(), values, strict=True)
                 values = [size_of(number) if size is None else size for number, size in pairs]
@@ -122,7 +129,8 @@ class Columns:
 
     def with_large_integers(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
         """Some stored values of a column, with the integers that are stored as text restored."""
-        if ValueKind.LARGE_INTEGER not in (_named(name, self._catalog.value_kinds) or ()):
+        kinds = _named(name, self._catalog.value_kinds) or ()
+        if ValueKind.LARGE_INTEGER not in kinds and not self._text_is_integer(name):
             return values
         return np.array(list(map(_restored, values.tolist())), object)
 
@@ -136,7 +144,7 @@ class Columns:
         self, sql: str, parameters: Parameters = (), *, stop: ReasonToStop | None = None
     ) -> AbstractContextManager[Result]:
         """A SELECT over the public views. It ends with an error once `stop` gives a reason."""
-        return run_query(self._catalog, sql, parameters, computed=self._computed(), stop=stop)
+        return run_query(self._catalog, sql, parameters, computed=self._computed(sql), stop=stop)
 
     def query_dicts(self, sql: str, parameters: Parameters = ()) -> Iterator[dict[str, Any]]:
         with self.query(sql, parameters) as result:
@@ -157,13 +165,14 @@ class Columns:
     ) -> Iterator[Integers]:
         """The numbers of the samples that meet a condition, as they are found."""
         computed = {name: _as_computed(values) for name, values in added.items()}
+        self._check_unambiguous(names_in(condition))
         # Only one whole condition makes sense both with brackets and without.
         select = "SELECT number FROM samples WHERE"
         with run_query(
             self._catalog,
             f"{select} ({condition}\n)",  # it may end in a comment
             parameters,
-            computed=self._computed() | computed,
+            computed=self._computed(condition) | computed,
             must_compile=f"{select} {condition}",
             stop=stop,
         ) as result:
@@ -219,11 +228,37 @@ class Columns:
         return error
 
     def _spelling(self, name: str) -> str:
-        if name in BUILT_IN_COLUMNS or name in self._catalog.columns:
+        if name in BUILT_IN_COLUMNS or name in self._catalog.columns or self._field(name):
             return name
         if (own := _named(name, dict(zip(self.names, self.names, strict=True)))) is None:
             raise no_such_column(self._catalog, name)
         return own
+
+    @cached_property
+    def _fields(self) -> dict[str, FieldColumn]:
+        return field_columns(self._catalog.fields)
+
+    def _field(self, name: str) -> FieldColumn | None:
+        """Any other column of that name comes first."""
+        is_taken = name.lower() in BUILT_IN_COLUMNS or name in self._catalog.columns
+        field = None if is_taken else self._fields.get(name.lower())
+        return None if field and _named(name, self._catalog.columns) else field
+
+    @cached_property
+    def _whole_field(self) -> Callable[[str], NDArray[Any]]:
+        """A batch may touch every shard, and a shard's values come only all together."""
+        return lru_cache(_REMEMBERED_FIELDS)(
+            lambda name: np.array([v for _, values in self.chunks(name) for v in values], object)
+        )
+
+    def _check_unambiguous(self, names: set[str]) -> None:
+        for name in sorted(names.intersection(BUILT_IN_COLUMNS, self._fields)):
+            field = self._fields[name].spec
+            if (name, field) != ("key", self._catalog.options.key_field):
+                raise QueryError(
+                    f"{self._catalog.path}: {name} is both a field and a column of every index",
+                    remedy=f"Give the field a new name, as in columns={{'own_{name}': {field!r}}}.",
+                )
 
     def _stored(self, name: str, numbers: Integers) -> list[Any]:
         catalog = self._catalog
@@ -238,7 +273,8 @@ class Columns:
     def _runs(self, name: str, subset: Subset | None) -> Iterator[Values]:
         """From the index's cache if it has the column, and else through SQL."""
         catalog = self._catalog
-        cached = cached_runs(catalog, origin_of(self._spelling(name), catalog.column_tables))
+        origin = origin_of(self._spelling(name), catalog.column_tables)
+        cached = None if self._field(name) else cached_runs(catalog, origin)
         if cached is None:
             runs = (Values.of(values) for _, values in self.chunks(name, subset))
         elif subset is None:
@@ -249,11 +285,17 @@ class Columns:
         return map(Values.with_text_as_integers, runs) if is_integer else runs
 
     def _text_is_integer(self, name: str) -> bool:
+        if field := self._field(name):
+            return field.is_unsigned and field.type == Type.NUMBER
         kinds = set(_named(name, self._catalog.value_kinds) or ())
         return kinds - {ValueKind.NUMBER} == {ValueKind.LARGE_INTEGER}
 
-    def _computed(self) -> dict[str, Computed]:
+    def _computed(self, sql: str) -> dict[str, Computed]:
         computed = {}
+        for name in sorted(names_in(sql)):
+            if field := self._field(name):
+                value_of = field.reader(self._shards, outside_the_gate)
+                computed[name] = Computed(value_of, "{}(number)", field.type, field.is_unsigned)
         if self._catalog.has_readers:
             size_of = self._size_reader(outside_the_gate)
             computed["size"] = Computed(size_of, "coalesce(size, {}(number))")

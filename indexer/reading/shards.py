@@ -1,9 +1,9 @@
 """The shards of a build that this process has open, each checked to be what was indexed."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +23,7 @@ from indexer.storage import locations
 from indexer.storage.cache import Cache
 from indexer.storage.extents import InnerFile, ShardStream
 from indexer.storage.gather import FileSet
-from indexer.storage.local import LocalFile
+from indexer.storage.local import LocalFile, is_same_inode
 from indexer.storage.locations import Access
 from indexer.storage.origins import open_whole
 from indexer.storage.stream import Origin, at_once
@@ -262,21 +262,17 @@ class Shard:
         self._header_check(self.stream()).check_headers()
 
     def found_once(self, question: str, find: Callable[[], Integers]) -> Integers:
+        return np.frombuffer(self.kept(question, lambda: find().astype("<i8").tobytes()), "<i8")
+
+    def kept(self, question: str, find: Callable[[], bytes]) -> bytes:
         """What `find` gives for this version of the shard. Of ranks that ask, only one calls it."""
-        answer, row = cache(lambda: find().astype("<i8").tobytes()), self.row
-
-        def chunks() -> Iterator[bytes]:
-            yield answer()
-
-        key = f"finding {self.location!r} {row.stamp} {row.samples} {row.ring} {question}"
+        row = self.row
+        key = (
+            f"finding {self.location!r} {row.stamp} {row.samples} {row.ring} {row.scan} {question}"
+        )
         with suppress(OSError):  # a shard that is rewritten in place may still pass for a copy
             key += f" {os.stat(self.location).st_mtime_ns}"
-        try:
-            entry = Cache().ensure(key, chunks())
-            (stored,) = entry.read_many([0], [entry.size])
-        except OSError:
-            stored = answer()
-        return np.frombuffer(stored, "<i8")
+        return Cache().get_or_make(key, find)
 
     def plain_file(self) -> LocalFile | None:
         """The file, if it has the offsets below `INDIRECT` as they are and no row needs a check."""
@@ -312,7 +308,7 @@ class Shard:
             if self._outer:  # whose own sampled blocks may not show it
                 self.condemn(origin)
             raise stale(self.location, "the shard's content has changed since it was indexed")
-        if origin.stamp.mtime_ns != indexed.mtime_ns and self._may_have_other_values():
+        if origin.stamp.mtime_ns != indexed.mtime_ns and self._may_have_other_values(origin):
             raise stale(self.location, "the shard has been written to since it was indexed")
         stream = ShardStream(
             origin, partial(self._catalog.extent, self.number), self.row.inflated_size
@@ -328,14 +324,13 @@ class Shard:
         self._row_check, self._stream = check, stream
         return stream
 
-    def _may_have_other_values(self) -> bool:
+    def _may_have_other_values(self, origin: Origin) -> bool:
         """Headers cannot vouch for values that the index keeps. A copy has a new time anyway."""
-        catalog = self._catalog
+        options = self._catalog.options
         return (
-            bool(catalog.options.columns or catalog.options.key_field)
+            bool(options.columns or options.key_field)
             and locations.is_local(self.location)
-            and self.location == catalog.location(self.row)
-            and catalog.database.is_original()
+            and is_same_inode(self.row.version, origin.stamp.version)
         )
 
     def _header_check(self, stream: ShardStream) -> HeaderCheck:

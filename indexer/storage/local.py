@@ -123,6 +123,10 @@ def unreadable(path: str, error: OSError) -> TdfsError:
     return ShardError(f"cannot read: {reason(error)}", shard=path)
 
 
+def is_same_inode(version: str, other: str) -> bool:
+    return version.partition(":")[0] == other.partition(":")[0]
+
+
 def differs_in_attributes(then: str, now: str) -> bool:
     """Whether two versions are of one file, and a chmod, a chown or a new link lies between them.
 

@@ -67,6 +67,9 @@ _FILE = click.Path(path_type=Path, readable=False)
 )
 @click.option("--config", metavar="NAME", help="One configuration of a Hub repository.")
 @click.option(
+    "--locate/--no-locate", default=None, help="Keep the places of Parquet's large values."
+)
+@click.option(
     "--column",
     metavar="NAME=FIELD",
     multiple=True,

@@ -96,7 +96,7 @@ def declared_split(view: View, name: str | None) -> View:
     if name == ALL_SPLITS or (name is None and not mixes_training(splits)):
         return view
     if name in splits:
-        return Filter(view, partial(_in_split, name))
+        return filtered(view, partial(_in_split, name))
     known = f"the splits {', '.join(splits)}" if splits else "no splits"
     remedy = f"Choose one, as with split={splits[0]!r}, or all with split='all'." if splits else ""
     raise QueryError(
@@ -171,7 +171,7 @@ def _matching(condition: str, parameters: Any, view: View) -> Table:
 def _for_whole_index(table: Table, name: str) -> Array:
     """A column in which the samples that the table lacks have any value."""
     values = table.array(name)
-    spread = np.zeros(table.total, values.dtype)
+    spread = np.full(table.total, None if values.dtype == object else 0, values.dtype)
     spread[table.numbers()] = values
     return spread
 

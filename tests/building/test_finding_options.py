@@ -280,4 +280,4 @@ def test_separate_shards_with_counted_names_stay_apart(folder, mode):
 def test_tars_with_no_end_mark_and_counted_names_stay_apart(folder):
     for name in ("xaa", "xab"):
         os.truncate(write_tar(folder / name, {"a.txt": b"a"}), 1024)
-    assert names(Index(folder)) == ["xaa", "xab"]
+    assert names(build_index(folder)) == ["xaa", "xab"]

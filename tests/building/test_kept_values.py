@@ -6,8 +6,9 @@ from contextlib import closing
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
-from tdfs import Index, IndexedShardDataset, IndexFileError, SourceError, build_index
+from tdfs import Index, IndexedShardDataset, IndexFileError, QueryError, SourceError, build_index
 from tests.support.shards import numbered_tar, overwrite, write_tar
 from tests.support.tools import tdfs
 
@@ -157,7 +158,7 @@ def test_pack_carries_the_values(suffix, folder):
     build_index(folder).attach(scores(range(9))).attach(scores(range(9)).set_column(1, "id", ids))
     for seed in "12":
         options = "--where", "score > 1", "--max-samples", "3", "--shuffle", seed, "--overwrite"
-        tdfs("pack", folder, f"out/%d.{suffix}", *options)
+        tdfs("pack", folder, f"out/%d.{suffix}", "--field", "cls", *options)
         packed = IndexedShardDataset("out")
         numbers = [int(packed[n]["cls"]) for n in range(7)]
         assert packed.column("score").tolist() == numbers != sorted(numbers)
@@ -168,3 +169,21 @@ def test_a_malformed_field_costs_only_its_own_value(folder):
     write_tar(folder / "a.tar", {"a.json": b'{"s": 1}', "b.json": b'{"s": ', "c.json": b'{"s": 3}'})
     with pytest.warns(Warning, match="score is NULL for 1 sample .* a.tar, row 1"):
         assert column(build_index(folder, columns={"score": "json.s"})) == [1, None, 3]
+
+
+def test_bare_file_names_find_their_folder(folder, tmp_path):
+    write_tar(folder / "a.tar", {"corpus/clips/a.wav": b"", "corpus/clips/b.1.wav": b""})
+    (tmp_path / "t.tsv").write_text("path\tscore\nb.1.wav\t2\na.wav\t1\nc.wav\t3\n")
+    assert column(build_index(folder).attach("t.tsv", on="path")) == [1, 2]
+    write_tar(folder / "b.tar", {"other/a.wav": b"", "corpus/clips/c.wav": b""})
+    assert column(folder) == [1, 2, None, 3]
+    with pytest.raises(QueryError, match="several folders, such as corpus/clips/ and other/"):
+        Index(folder).attach({"key": ["a"], "more": [1]})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_of_losses_is_attached(dtype, folder):
+    numbered_tar(folder / "a.tar", range(2))
+    losses = torch.tensor([0.5, 2], dtype=dtype, requires_grad=True)
+    index = build_index(folder).attach({"key": ["000001", "000000"], "score": losses})
+    assert column(index) == [2, 0.5]

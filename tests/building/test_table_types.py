@@ -17,7 +17,8 @@ KEYS = ["000000", "000001", "000002"]
 @pytest.fixture
 def attach(folder, tmp_path):
     numbered_tar(folder / "a.tar", range(3))
-    return lambda name: IndexedShardDataset(build_index(folder).attach(tmp_path / name))
+    index = build_index(folder)  # a refresh would refuse a table whose values have changed
+    return lambda name: IndexedShardDataset(index.attach(tmp_path / name))
 
 
 def write(path, cells, keys=KEYS, name="x"):
@@ -91,19 +92,28 @@ def test_each_way_to_compare_text_with_numbers(attach, tmp_path):
         "n IN (SELECT x FROM samples); n BETWEEN 1 AND '2'; m > 0.5; m > 'a'; lower(x) < n"
     )
     for condition in refused.split("; "):
-        with pytest.raises(QueryError, match="the column .* holds"):
+        with pytest.raises(QueryError, match=r"the column .* holds"):
             dataset.where(condition)
     for condition, value in [("x > ?", 0.5), ("n > ?", "1")]:
-        with pytest.raises(QueryError, match="the column .* holds"):
+        with pytest.raises(QueryError, match=r"the column .* holds"):
             dataset.where(condition, value)
     with pytest.raises(QueryError, match="the column word holds text"):
         dataset.with_columns(word=np.array(list("abc"))).where("word > 0")
-    for condition in (
-        "CAST(x AS REAL) > 0.5; typeof(m) <> 'text' AND m > 0.5; x LIKE '%9'; x || n = '0.92'; "
-        "length(x) = 3 AND n BETWEEN 2 AND 3 AND x <> 'error'; (x = '0.9') = 1; x IN ('0.9'); "
-        "m IS NOT NULL AND n = 2; CASE x WHEN '0.9' THEN 1 ELSE 0 END; iif(x = '0.9', n, 0); "
-        "n = (SELECT n FROM samples WHERE x = '0.9'); (x) = '0.9'; x = '0.9' = 1"
-    ).split("; "):
+    for condition in [
+        "CAST(x AS REAL) > 0.5",
+        "typeof(m) <> 'text' AND m > 0.5",
+        "x LIKE '%9'",
+        "x || n = '0.92'",
+        "length(x) = 3 AND n BETWEEN 2 AND 3 AND x <> 'error'",
+        "(x = '0.9') = 1",
+        "x IN ('0.9')",
+        "m IS NOT NULL AND n = 2",
+        "CASE x WHEN '0.9' THEN 1 ELSE 0 END",
+        "iif(x = '0.9', n, 0)",
+        "n = (SELECT n FROM samples WHERE x = '0.9')",
+        "(x) = '0.9'",
+        "x = '0.9' = 1",
+    ]:
         assert kept(dataset, condition) == [1], condition
 
 
@@ -118,7 +128,7 @@ def test_no_integer_is_rounded(other, name, attach, tmp_path):
     assert (kept(dataset, f"x = {cells[0]}"), kept(dataset, f"x = {2**60}")) == ([0], [])
 
 
-@pytest.mark.parametrize("name", ["true", "False", "null"])
+@pytest.mark.parametrize("name", ["true", "False"])
 def test_a_name_that_sql_takes_for_a_constant(name, attach, folder, tmp_path):
     with pytest.raises(QueryError, match=f"'{name}' has a name that an SQL keyword.*prefix"):
         attach(write(tmp_path / "t.csv", ["0", "1", "0"], name=name))

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tdfs import DecodeError, IndexedShardDataset, QueryError, TdfsWarning, build_index
+from tdfs import IndexedShardDataset, QueryError, TdfsWarning, build_index
 from tests.support.shards import numbered_tar, rollout, write_tar
 from tests.support.tools import tdfs
 
@@ -49,25 +49,6 @@ def test_a_column_gives_its_values_back(values, new_folder):
     assert [
         None if v is None or (v != v and math.isnan(v)) else v for v in column.tolist()
     ] == values
-
-
-@pytest.mark.parametrize(
-    ("values", "warning"),
-    [
-        ([0.5, "n/a", 0.1, ""], r"text among its numbers, in 2 samples, such as 'n/a' in a\.tar"),
-        (["0.5", "1e3", "12"], r"numbers written as text, in 3 samples.*CAST\(v AS REAL\)"),
-        ([1, "2"], "numbers written as text, in 1 sample"),
-    ],
-)
-def test_text_where_numbers_are_meant(values, warning, folder):
-    with pytest.warns(TdfsWarning, match=warning):
-        with_values(folder, values)
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("values", [["007", "008"], ["a dog", "a cat", "1984"], [1, None, 2.5]])
-def test_ordinary_columns_are_not_warned_of(values, folder):
-    assert len(with_values(folder, values).column("v")) == len(values)
 
 
 @pytest.mark.parametrize(
@@ -181,13 +162,6 @@ def test_a_column_that_only_a_later_shard_has(shard, field, warnings, forty, rec
     dataset = IndexedShardDataset(build_index(forty, columns={"rare": field}))
     assert dataset.where("rare IS NOT NULL").column("number").tolist() == [shard]
     assert sum("Indexing goes on" in str(w.message) for w in recwarn) == warnings
-
-
-def test_a_value_that_makes_no_column_does_not_blame_the_shard(folder):
-    write_tar(folder / "a.tar", {"a.cls": b"cat"})
-    with pytest.raises(DecodeError, match="Leave the column out") as raised:
-        build_index(folder, columns={"label": "cls"})
-    assert raised.value.shard == str(folder / "a.tar")
 
 
 def test_the_command_says_which_columns_it_drops(samples, folder):

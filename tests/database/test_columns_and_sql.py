@@ -161,12 +161,11 @@ def test_the_command_line_takes_columns_and_a_refresh_keeps_them(samples, folder
         ({"x": "nothing"}, "names no field"),
         ({"x": "bin"}, "no number or text"),
         ({"x": "obs.state"}, "not one real number"),
-        ({"x": "json.a"}, r"bad\.tar.*cannot take the column json\.a from row 0"),
+        ({f"c{n}": "cls" for n in range(1001)}, "over the limit"),
     ],
 )
 def test_bad_columns(columns, message, samples, folder):
     rollout(2).save(folder / "t.tdz")
-    write_tar(folder / "bad.tar", {"k.json": b"{"})
     with pytest.raises(TdfsError, match=message):
         build_index(folder, columns=columns, jobs=1)
 

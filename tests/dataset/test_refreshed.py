@@ -173,7 +173,7 @@ def test_a_dataset_keeps_its_options_whatever_another_job_does(other, folder):
         train = train.refreshed()
         assert train.column("n").tolist() == list(range(number + 1))
         assert train.column("score").tolist()[:2] == [5, 6]
-    assert len(IndexedShardDataset(index.path)) == theirs
+    assert len(IndexedShardDataset(index.path, split="all")) == theirs
     for change in (by_file.refreshed, lambda: index.attach(columns={"m": "cls"})):
         with pytest.raises(StaleIndexError, match="other options"):
             change()

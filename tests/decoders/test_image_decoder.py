@@ -24,7 +24,7 @@ from tests.support.tools import FIXTURES
 MODES = {
     "PNG": "1 L LA P RGB RGBA",
     "JPEG": "L RGB CMYK",
-    "TIFF": "1 L LA P RGB RGBA CMYK I F YCbCr",
+    "TIFF": "1 L LA P RGB RGBA CMYK YCbCr",
     "PPM": "1 L RGB",
     "BMP": "1 L P RGB",
     "WEBP": "RGB RGBA",

@@ -6,7 +6,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from tdfs import DecodeError, IndexedShardDataset, ShardError, TdfsError, build_index
+from tdfs import DecodeError, IndexedShardDataset, ShardError, build_index
 from tests.support.shards import write_tar
 from tests.support.tools import run
 
@@ -31,7 +31,7 @@ def test_a_member_that_the_users_function_fails_on(tmp_path):
 
 def test_a_column(tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"k.json": POINTER})
-    with pytest.raises(TdfsError, match="Git LFS pointer"):
+    with pytest.warns(Warning, match="width is NULL.*Git LFS pointer"):
         build_index(tar, columns={"width": "json.width"})
 
 

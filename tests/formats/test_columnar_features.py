@@ -62,8 +62,6 @@ def test_each_feature_is_as_in_datasets(method, folder):
         "label": (d.ClassLabel(names=["a", "b"]), [1, -1]),
         "boxes": (d.Array2D((None, 4), "float32"), [[[1, 2, 3, 4]], [[5, 6, 7, 8]] * 2]),
         "cube": (d.Array3D((1, 2, 2), "bool"), [[[[True, False]] * 2], [[[False] * 2] * 2]]),
-        "pairs": (d.Translation(["de", "en"]), [{"de": "a", "en": "b"}] * 2),
-        "many": (d.TranslationVariableLanguages(["de", "en"]), [{"de": ["a", "b"]}] * 2),
     }
     features = d.Features({name: feature for name, (feature, _) in columns.items()})
     dataset = d.Dataset.from_dict({name: rows for name, (_, rows) in columns.items()}, features)

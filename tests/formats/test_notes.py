@@ -13,7 +13,7 @@ from indexer.building.discover import FoundShard
 from indexer.building.scan import scan_shard
 from indexer.options import BuildOptions
 from indexer.storage.locations import Access
-from tdfs import Index, IndexedShardDataset, TdfsError, TdfsWarning
+from tdfs import Index, IndexedShardDataset, TdfsError, TdfsWarning, build_index
 from tests.support.shards import numbered_tar, rollout, write_tar, write_zip
 from tests.support.tools import FIXTURES, run, tdfs
 
@@ -62,6 +62,7 @@ def test_notes_name_their_shards(samples, folder):
     os.truncate(folder / "u.tar", 4096 * 10)
     os.truncate(folder / "u.tar", size)
     write_tar(folder / "v.tar", {"a.txt": b""})
+    build_index(folder)
     assert summary(folder).oddity_shards == {
         "shards that look identical to an earlier one": ["s-1.tar", "t.tar"],
         "tars that end in a long run of zeros, as an unfinished download does, "

@@ -90,7 +90,7 @@ def test_tars_joined_with_cat_are_all_read(tmp_path):
 def test_unusual_endings(ending, tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"a.txt": b"a"})
     tar.write_bytes(tar.read_bytes()[:1024] + ending)
-    assert Index(tar).read(slice(None)) == [{"txt": b"a"}]
+    assert build_index(tar).read(slice(None)) == [{"txt": b"a"}]
 
 
 def test_modes_and_times_are_the_archives(tmp_path):

@@ -223,10 +223,9 @@ def test_columns(folder):
     check(dataset.where("row > 0").stats("size")["size"], [len(json.dumps(v)) for v in values[1:]])
 
 
-@pytest.mark.filterwarnings("ignore:.*the data has episodes")
 def test_views_are_followed(steps, folder):
     dataset, state = IndexedShardDataset(folder), steps["obs", "state"]
-    part = dataset.split(a=0.5, b=0.5)["a"].where("number > 9")
+    part = dataset.split(a=0.5, b=0.5, by="row")["a"].where("number > 9")
     check(part.stats()["obs/state"], state[part.column("number")])
     check(dataset.map(lambda s: {"y": s["obs", "state"] * 2}).stats()["y"], state * 2)
     check(dataset.map_batches(lambda b: b.apply(torch.neg)).stats()["obs/state"], -state)

@@ -43,7 +43,7 @@ class _Columnar(Format):
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
         with self._source_type().named_errors(stream):
-            return self._source_type()(stream).scan()
+            return self._source_type()(stream).scan(locate=options.locate)
 
     def open(self, stream: ShardStream, scan: Scan) -> Reader:
         from indexer.formats.columnar.reader import ColumnarReader

@@ -69,6 +69,18 @@ def times_array(micros: Any, nanos: Any) -> Any:
     return pa.StructArray.from_arrays([micros, nanos], _TIME_UNITS)
 
 
+def serialised(arrays: list[Any]) -> memoryview:
+    batch = pa.RecordBatch.from_arrays(arrays, list(map(str, range(len(arrays)))))
+    file = pa.BufferOutputStream()
+    with pa.ipc.new_stream(file, batch.schema) as writer:
+        writer.write_batch(batch)
+    return memoryview(file.getvalue())
+
+
+def deserialised(data: memoryview) -> list[Any]:
+    return list(pa.ipc.open_stream(data).read_next_batch().columns)
+
+
 def is_valid(array: Any) -> Flags:
     if not array.null_count:
         return np.ones(len(array), bool)

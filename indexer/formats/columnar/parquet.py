@@ -64,6 +64,7 @@ class ParquetSource(Source):
 
     def __init__(self, stream: ShardStream, scan: Scan | None = None) -> None:
         super().__init__(stream)
+        self._kept = dict(scan.arrays) if scan else {}
         self._footer = _footer(stream)
         self.held_bytes = _MEMORY_PER_FOOTER_BYTE * len(self._footer)
         whole = b"".join([_MARK, self._footer, len(self._footer).to_bytes(4, "little"), _MARK])
@@ -84,6 +85,9 @@ class ParquetSource(Source):
         for group, rows in group_rows.items():
             if group >= len(self._groups) or self._groups[group][0] != rows:
                 raise self.not_as_indexed("row groups")
+        if any(in_place) and (kept := self._kept_places(leaves[0], min(group_rows))):
+            yield kept
+            return
         if self.stream.origin.is_remote:
             columns = self._columns(leaves)
             chunks = [self._groups[group][1][column] for group in group_rows for column in columns]
@@ -92,6 +96,21 @@ class ParquetSource(Source):
             yield located
         else:
             yield from self._decode(leaves, list(group_rows))
+
+    def keep_places(self, leaves: list[int]) -> None:
+        for at in leaves:
+            found = (self._locate(self.leaves[at], group) for group in range(len(self._groups)))
+            parts = [arrays.serialised(own) if own else b"" for own in found]
+            self._kept[f"places {at}"] = np.frombuffer(b"".join(parts), np.uint8)
+            self._kept[f"place ends {at}"] = np.cumsum([0, *map(len, parts)])
+
+    def _kept_places(self, leaf: Leaf, group: int) -> list[Any] | None:
+        at = self.leaves.index(leaf)
+        if f"places {at}" not in self._kept:
+            return None
+        start, end = self._kept[f"place ends {at}"][group : group + 2]
+        kept = self._kept[f"places {at}"][start:end]
+        return arrays.deserialised(kept.data) if len(kept) else None
 
     @cached_property
     def _groups(self) -> list[tuple[int, list[_Chunk]]]:

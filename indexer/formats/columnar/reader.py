@@ -21,7 +21,7 @@ from xxhash import xxh3_128_hexdigest
 
 from indexer.batch import Column, Spans
 from indexer.formats.base import ReadRanges, RecordReader, Scan
-from indexer.formats.columnar.arrays import Values, values_of
+from indexer.formats.columnar.arrays import Values, deserialised, serialised, values_of
 from indexer.formats.columnar.snappy import Place, Segments, segments_in
 from indexer.formats.columnar.source import Source
 from indexer.names import to_bytes
@@ -245,7 +245,7 @@ class _Pieces:
         decoded = zip(numbers, parts, strict=True)
 
         def make(number: int) -> memoryview:
-            return _serialised(next(arrays for found, arrays in decoded if found == number))
+            return serialised(next(arrays for found, arrays in decoded if found == number))
 
         for number in numbers:
             yield number, self._slots[number].value or self._open(number, partial(make, number))
@@ -260,7 +260,7 @@ class _Pieces:
         share = memory / _MOST_MEMORY
         if is_mapped:  # and keeps its room on the disk after the cache has dropped it
             share = max(share, 1 / _MOST_MAPPINGS, len(data) / cache.limit)
-        arrays = zip(pa.ipc.open_stream(data).read_next_batch().columns, self._fields, strict=True)
+        arrays = zip(deserialised(data), self._fields, strict=True)
         piece = [values_of(array, field, self._shard.stream.name) for array, field in arrays]
         return _open_pieces.fill(self._slots[number], piece, share)
 
@@ -293,14 +293,6 @@ def _with_lengths(parts: Iterator[list[Any]], lengths: list[int]) -> Iterator[li
         if number == len(lengths):
             deque(parts, maxlen=0)
         yield [pa.concat_arrays(arrays) for arrays in zip(*taken, strict=True)]
-
-
-def _serialised(arrays: list[Any]) -> memoryview:
-    batch = pa.RecordBatch.from_arrays(arrays, list(map(str, range(len(arrays)))))
-    file = pa.BufferOutputStream()
-    with pa.ipc.new_stream(file, batch.schema) as writer:
-        writer.write_batch(batch)
-    return memoryview(file.getvalue())
 
 
 def _columns(found: _Found, stream_at: Callable[[int], ShardStream]) -> list[Column]:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from indexer.errors import DamagedShardError, ShardError, TdfsError, reason, stale
 from indexer.formats.base import Scan
 from indexer.formats.columnar.leaves import Leaf
 from indexer.formats.columnar.partitions import partitions_of
 from indexer.limits import MAX_SHARD_ROWS
-from indexer.schema import Integers
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream, StreamFile
 
@@ -50,7 +50,7 @@ class Source(ABC):
     def __init__(self, stream: ShardStream, scan: Scan | None = None) -> None:
         self.stream = stream
         self._oddities = Counter[str]()
-        self._kept: dict[str, Integers] = {}  # what it wants back when it is opened again
+        self._kept: dict[str, NDArray[Any]] = {}  # what it wants back when it is opened again
 
     @abstractmethod
     def summary(self) -> tuple[list[int], list[LeafSummary]]:
@@ -65,7 +65,7 @@ class Source(ABC):
         `group_rows` has the numbers of the groups, and the rows that the index says each has.
         """
 
-    def scan(self) -> Scan:
+    def scan(self, *, locate: bool) -> Scan:
         """Its fields are the leaves, as in the array `leaves`, and then the partitions."""
         (group_rows, summaries), shard = self.summary(), self.stream.name
         if min(group_rows, default=0) < 0:
@@ -81,6 +81,8 @@ class Source(ABC):
             scan.classes |= {name: own for name, own in leaf.classes.items() if own}
             if elsewhere > 0:
                 scan.oddities[_FILES_ELSEWHERE] += elsewhere
+        if locate:
+            self.keep_places([at for at, found in enumerate(summaries) if found.is_in_place])
         taken = {field.name[0] for field in scan.fields}
         partitions = {f: value for f, value in partitions_of(shard) if f.name[0] not in taken}
         scan.fields |= dict.fromkeys(partitions, rows)
@@ -92,6 +94,9 @@ class Source(ABC):
             **self._kept,
         }
         return scan
+
+    def keep_places(self, leaves: list[int]) -> None:  # noqa: B027
+        """Finds the values of these leaves for the index, if that is work worth saving."""
 
     def decode_all(self) -> None:
         group_rows = dict(enumerate(self.summary()[0]))

@@ -12,6 +12,8 @@ from urllib.parse import quote, urlencode
 
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
+from gcsfs.retry import HttpError
+from google.auth.exceptions import RefreshError, TransportError
 from yarl import URL
 
 from indexer.storage.locations import Url
@@ -23,12 +25,13 @@ from indexer.storage.remote.store import (
     Page,
     Range,
     Response,
-    bucket_and_key,
 )
 
 
 class GcsStore(BucketStore, HttpStore):
     """An object's version is its generation. Its etag changes with its metadata too."""
+
+    transient_errors = (*HttpStore.transient_errors, RefreshError, TransportError)
 
     def _connect(self) -> Any:
         self._gcs = self._filesystem(**self._options, skip_instance_cache=True)
@@ -69,14 +72,17 @@ class GcsStore(BucketStore, HttpStore):
     def _request_options(self, headers: dict[str, str]) -> dict[str, Any]:
         # Otherwise an object stored with Content-Encoding: gzip is inflated on its way.
         headers = headers | {"Accept-Encoding": "gzip"}
-        self._gcs.credentials.apply(headers)
+        try:
+            self._gcs.credentials.apply(headers)
+        except HttpError as error:  # gcsfs calls any failure to renew a token "Invalid Credentials"
+            raise error.__cause__ or error from None
         return {"headers": headers}
 
     def _identity(self, response: aiohttp.ClientResponse, size: int) -> Identity:
         return Identity(size, response.headers.get("X-Goog-Generation", ""))
 
     def _object(self, url: str, **arguments: str) -> str:
-        bucket, key = bucket_and_key(url)
+        bucket, key = self._bucket_and_key(url)
         query = self._query(generation=Url.parse(url).version, **arguments)
         return f"{self._gcs.base}b/{bucket}/o/{quote(key, safe='')}?{query}"
 

@@ -275,11 +275,11 @@ def _has_environment() -> bool:
     return bool(getproxies().keys() - {"no"}) or os.path.exists(netrc)
 
 
-def check_status(response: aiohttp.ClientResponse) -> None:
+def check_status(response: aiohttp.ClientResponse, reason: str = "") -> None:
     if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
         response.close()
         wait = asked_wait(response.status, response.headers)
-        raise StatusError(response.status, retry_after=wait)
+        raise StatusError(response.status, reason, wait)
 
 
 def _part(response: aiohttp.ClientResponse, start: int | None) -> Part:

@@ -173,7 +173,10 @@ class HubApi(HttpStore):
 def _check(location: str, place: HubPath, response: aiohttp.ClientResponse) -> None:
     """Raises for a refusal, in words that say what to do about it."""
     code, name = response.headers.get("X-Error-Code"), f"the {place.kind} {place.repository}"
-    has_token = "Authorization" in response.request_info.headers
+    token = response.request_info.headers.get("Authorization", "").removeprefix("Bearer ")
+    has_token, said = bool(token), response.headers.get("X-Error-Message", "")
+    said = re.sub(rf"(?<!\w){re.escape(token)}(?!\w)", "...", said) if token else said
+    reason = f" ({said})" if said else ""
     if code == "RevisionNotFound":
         cause = f"{name} has no branch, tag or commit {place.revision!r}"
         remedy = "If a branch's name has a slash in it, write that as %2F"
@@ -181,12 +184,12 @@ def _check(location: str, place: HubPath, response: aiohttp.ClientResponse) -> N
     if code == "GatedRepo":
         remedy = "Ask for access on its page" + ("" if has_token else f". {_TOKEN_ADVICE}")
         cause = "your token has no access to it" if has_token else "no token was found"
-        raise SourceError(f"{name} is gated, and {cause}", shard=location, remedy=remedy)
+        raise SourceError(f"{name} is gated, and {cause}{reason}", shard=location, remedy=remedy)
     if code == "RepoNotFound" or response.status == HTTPStatus.UNAUTHORIZED:
         cause = "your token is not valid for it" if has_token else "no token was found"
-        cause = f"{name} does not exist, or it is private and {cause}"
+        cause = f"{name} does not exist, or it is private and {cause}{reason}"
         raise SourceError(cause, shard=location, remedy=_TOKEN_ADVICE)
-    check_status(response)
+    check_status(response, said)
 
 
 def _proxy_for(scheme: str, host: str) -> str | None:

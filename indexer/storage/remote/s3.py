@@ -43,7 +43,12 @@ class S3Store(BucketStore):
         return options | {"config_kwargs": defaults | options.get("config_kwargs", {})}
 
     def _identify(self, url: str) -> Identity:
-        response = self._call("head_object", url)
+        try:
+            response = self._call("head_object", url)
+        except OSError as error:
+            if (refusal := self._status(error)) and refusal.status in (400, 401, 403):
+                self._fetch(url, 0, 1, 1)  # whose refusal has a body, with the reason
+            raise
         if "ETag" not in response:  # perhaps a proxy's page
             response = self._call("head_object", url)
         return _identity(response, response["ContentLength"])
@@ -88,6 +93,11 @@ class S3Store(BucketStore):
         return StatusError(
             408 if code == "RequestTimeout" else status, code.strip("0123456789"), wait
         )
+
+    def _bucket_and_key(self, url: str) -> tuple[str, str]:
+        """The name of an access point has slashes of its own."""
+        bucket, key, _ = self._fs.split_path(Url.parse(url).rest.rstrip("/"))
+        return bucket, key
 
     def _call(self, method: str, url: str, **arguments: str) -> Any:
         parsed = Url.parse(url)

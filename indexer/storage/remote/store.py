@@ -45,8 +45,11 @@ _S3 = _Kind("s3", "S3Store", "s3", ("s3fs",))
 _HTTP = _Kind("http", "HttpStore", "http", ("aiohttp",))
 _HUB = _Kind("hub", "HubStore", "hub", ("aiohttp", "huggingface_hub"))
 _GCS, _SFTP = _Kind("gcs", "GcsStore"), _Kind("sftp", "SftpStore")
+_AZURE = _Kind("azure", "AzureStore")
 _ANY = _Kind("store", "Store")
 _KINDS = {
+    "abfs": _AZURE,
+    "az": _AZURE,
     "ftp": _Kind("ftp", "FtpStore"),
     "gcs": _GCS,
     "gs": _GCS,
@@ -272,7 +275,7 @@ class BucketStore(Store):
     """A page that fails is asked for again by itself."""
 
     def is_folder(self, url: str) -> bool:
-        if not bucket_and_key(url)[1]:
+        if not self._bucket_and_key(url)[1]:
             return True
         with suppress(SourceError):  # who may not list may still read
             return not Url.parse(url).version and any(self._names(url, "", "/"))
@@ -285,7 +288,7 @@ class BucketStore(Store):
         return list(filter(None, self._names(url, folder, "/")))
 
     def _names(self, url: str, folder: str, delimiter: str) -> Iterator[str]:
-        bucket, key = bucket_and_key(url)
+        bucket, key = self._bucket_and_key(url)
         prefix, token = (f"{key.rstrip('/')}/" if key else "") + folder, ""
         while True:
             keys, token = self._attempt(url, partial(self._page, bucket, prefix, delimiter, token))
@@ -293,13 +296,12 @@ class BucketStore(Store):
             if not token:
                 return
 
+    def _bucket_and_key(self, url: str) -> tuple[str, str]:
+        bucket, _, key = Url.parse(url).rest.partition("/")
+        return bucket, key
+
     @abstractmethod
     def _page(self, bucket: str, prefix: str, delimiter: str, token: str) -> Page: ...
-
-
-def bucket_and_key(url: str) -> tuple[str, str]:
-    bucket, _, key = Url.parse(url).rest.partition("/")
-    return bucket, key
 
 
 class Part(NamedTuple):

@@ -1,4 +1,4 @@
-"""Values taken from each sample at indexing, for SQL to filter by."""
+"""Taking a value from a field of each sample, for SQL to filter by."""
 
 import difflib
 import json
@@ -22,6 +22,7 @@ from indexer.decoders.stored import StoredValue, for_stored
 from indexer.errors import QueryError, TdfsError, reason
 from indexer.formats.base import Format, Scan, ScanStream
 from indexer.formats.offset_tables import OffsetScan
+from indexer.limits import MAX_COLUMNS
 from indexer.names import to_text
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
@@ -35,8 +36,7 @@ _MOST_COMPARED_NAMES, _LISTED_NAMES = 1000, 20
 _NUMBER = re.compile(r"\s*[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\s*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 RESERVED_NAMES = ("number", "shard", "row", "key", "size")
-# SQL would take these for its own constants, and not for a column.
-KEYWORDS = ("true", "false", "null", "current_date", "current_time", "current_timestamp")
+KEYWORDS = ("true", "false")  # SQLite renames such a column in a view, even if it is quoted
 
 # As `Reader.take`, but all spans have their stream.
 _Take: TypeAlias = Callable[[Integers, Sequence[Field]], Iterable[Column]]
@@ -51,6 +51,8 @@ class StoredValues(NamedTuple):
 
 def check_names(columns: Mapping[str, str]) -> None:
     taken = {*RESERVED_NAMES, *KEYWORDS}
+    if len(columns) + len(RESERVED_NAMES) > MAX_COLUMNS:
+        raise QueryError(f"{len(columns):,} columns are over the limit of {MAX_COLUMNS} in all")
     for name, spec in columns.items():
         if not name.isidentifier() or not spec:
             raise QueryError(f"{name}={spec}: a column is NAME=FIELD, with NAME an identifier")

@@ -1,0 +1,78 @@
+"""The scalar fields of rows as columns. Each is read from a shard when it is first used."""
+
+import marshal
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache, reduce
+from operator import or_
+from typing import Any, NamedTuple
+
+from indexer.database.comparisons import Type
+from indexer.database.rows import ValueKind
+from indexer.errors import DecodeError
+from indexer.reading.extract import KEYWORDS, indexed_column
+from indexer.reading.shards import OpenShards
+from indexer.schema import ANY_BYTES, Field, Kind
+
+_REMEMBERED_SHARDS = 4
+
+
+class FieldColumn(NamedTuple):
+    """`spec` names the field as `columns=` would."""
+
+    spec: str
+    type: Type
+    is_unsigned: bool  # and of 64 bits, so that it may have integers that SQLite lacks
+
+    def reader(
+        self,
+        shards: OpenShards,
+        while_reading: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> Callable[[int], Any]:
+        """From a sample's number to its value, for a pass over many samples."""
+        starts = shards.catalog.plain_arrays[1]
+
+        def read(shard: int) -> bytes:
+            values, kinds = indexed_column(shards, shard, self.spec)
+            if failure := kinds.get(ValueKind.UNREADABLE):
+                raise DecodeError(failure[1], shard=shards[shard].location, field=self.spec)
+            return marshal.dumps(values, 2)
+
+        @lru_cache(_REMEMBERED_SHARDS)
+        def values_in(shard: int) -> Any:
+            with while_reading():
+                question = f"column {self.spec!r} {self.type}"
+                return marshal.loads(shards[shard].kept(question, lambda: read(shard)))
+
+        def value_of(number: int) -> Any:
+            shard = bisect_right(starts, number) - 1
+            return values_in(shard)[number - starts[shard]]
+
+        return value_of
+
+
+def field_columns(all_fields: Iterable[Field]) -> dict[str, FieldColumn]:
+    """By their names in lower case, with `/` or `.` between nested keys."""
+    by_name = defaultdict[str, list[Field]](list)
+    for field in all_fields:
+        if field.kind != Kind.FILE and not (field.is_branch or field.shape):
+            for name in {"/".join(field.name), ".".join(field.name)}:
+                by_name[name.lower()].append(field)
+    return {
+        name: FieldColumn(
+            "/".join(fields[0].name),
+            reduce(or_, map(_type_of, fields)),
+            any(field.dtype == "uint64" for field in fields),
+        )
+        for name, fields in by_name.items()
+        if name and name not in KEYWORDS and len({field.name for field in fields}) == 1
+    }
+
+
+def _type_of(field: Field) -> Type:
+    if (field.kind, field.dtype) == (Kind.TEXT, "") or field.dtype in ("str", ANY_BYTES):
+        return Type.TEXT
+    is_number = field.dtype.startswith(("int", "uint", "float", "bfloat", "bool"))
+    return Type.NUMBER if is_number else Type.UNKNOWN
