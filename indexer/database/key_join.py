@@ -86,7 +86,8 @@ def checksum_of(rows: Rows, table: Attached) -> str:
     digest, step = xxhash.xxh3_64(), _SAMPLES_PER_QUERY // (len(table.columns) + 1)
     query = f"SELECT * FROM main.attached_{table.id} WHERE row >= ? ORDER BY row LIMIT {step}"
     for first in range(1, table.rows + 1, step):
-        digest.update(marshal.dumps(rows(query, first), 2))  # later versions vary with references
+        # Later versions of marshal vary with references.
+        digest.update(marshal.dumps(list(rows(query, first)), 2))
     return digest.hexdigest()
 
 

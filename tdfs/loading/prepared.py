@@ -15,7 +15,7 @@ def prepared_epoch(sampler: Any) -> int | None:
     layers = [loader]
     while (inner := getattr(layers[-1], "batch_sampler", None)) is not None:
         layers.append(inner)
-    if getattr(layers[-1], "sampler", None) is not sampler:
+    if id(getattr(layers[-1], "sampler", None)) != id(sampler):
         return None
     # A loader that dispatches batches from the first process has the count in its `state`.
     counts = [getattr(each, "num_processes", 1) for each in (*layers, vars(loader).get("state"))]

@@ -148,7 +148,7 @@ class Marks:
             shard = int(snapshot.timeline.shard_starts.searchsorted(step[0], "right")) - 1
             counts = (c.numbers(step).ravel() for c in counters if c.is_in(shard))
             return not snapshot.found_once(
-                shard, "first count", lambda: next(counts, np.ones(1))
+                shard, "first count", lambda: next(counts, np.ones(1, np.int64))
             ).any()
 
         return (
@@ -281,12 +281,10 @@ def _first_values(snapshot: Snapshot, shard: int) -> int:
     def raw(value: Any) -> bytes:
         if isinstance(value, list):
             return b"".join(map(raw, value))
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return raw(value.tolist())
         if isinstance(value, np.ndarray | bytes | bytearray | memoryview):
-            return (
-                raw(value.tolist())
-                if getattr(value, "dtype", 0) == "O"
-                else np.asarray(value).tobytes()
-            )
+            return np.asarray(value).tobytes()
         return to_bytes(str(value))
 
     def find() -> Integers:

@@ -90,7 +90,7 @@ def _padded(batch: Batch, name: str, fill: Any) -> tuple[Batch, list[int]]:
     path, values = path_in(batch, name), values_of(batch, name)
     if any(column.field.kind == Kind.FEATURE for column in under(batch, path)):
         # A list is stored, even if each record of this dataset has one value in it.
-        values = [torch.atleast_1d(v) if torch.is_tensor(v) else v for v in values]
+        values = [v[None] if torch.is_tensor(v) and not v.ndim else v for v in values]
     rows = [_as_tensor(name, value, at) for at, value in enumerate(values)]
     column = Column(Field(path, Kind.TENSOR, _one_rate(batch, name)), _stacked(name, rows, fill))
     return replaced(batch, path, [column]), list(map(len, rows))

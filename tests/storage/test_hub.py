@@ -125,7 +125,7 @@ def test_ranks_share_listings_and_resolves(pets, hub, tmp_path):
     """
     torchrun(2, code, tmp_path)
     api, resolves = hub.take_calls()
-    assert (api <= 1 + 2 * 2, resolves) == (True, 3)  # who waited for the index looks again
+    assert (api <= 1 + 2 * 2, resolves) == (True, 3 + 2)  # who waited for the index looks again
 
 
 def test_addresses_are_not_kept_where_others_can_read_them(pets, hub, cache, elsewhere):

@@ -55,7 +55,7 @@ async def is_page(response: aiohttp.ClientResponse) -> bool:
 class HttpStore(Store):
     """A web server. Its folders are the pages that list them."""
 
-    transient_errors = (
+    transient_errors: tuple[type[Exception], ...] = (
         OSError,
         EOFError,
         aiohttp.ClientConnectionError,
