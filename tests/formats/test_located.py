@@ -16,9 +16,6 @@ def test_values_are_fetched_without_their_row_groups(compression, folder, tmp_pa
     with FileServer(folder) as server:
         index = build_index(f"{server.url}/a.parquet", output=tmp_path / "i.sqlite", locate=True)
         monkeypatch.setenv("TDFS_CACHE_DIR", str(tmp_path / "another machine"))
-        sent = []
-        server.alter = lambda request, *reply: (
-            sent.append(len(reply[2]) * (request.method == "GET")) or reply
-        )
+        server.take_gets()
         assert IndexedShardDataset(index.path)[[70, 3]]["data"] == [values[70], values[3]]
-        assert 200_000 < sum(sent) < 2_000_000
+        assert 200_000 < sum(request.size for request in server.take_gets()) < 2_000_000

@@ -111,7 +111,8 @@ def test_faults_are_retried_and_refusals_are_not(folder):
         server.requests.clear()
         with pytest.raises(TdfsError, match="403 Forbidden") as caught:
             Index("s3://bucket/b.tar", storage_options=options)
-        assert (len(server.requests), SECRET in str(caught.value)) == (1, False)
+        assert [request.method for request in server.requests] == ["HEAD", "GET"]  # for the reason
+        assert SECRET not in str(caught.value)
 
 
 def test_any_other_store(samples, folder):

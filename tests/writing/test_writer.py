@@ -24,7 +24,7 @@ def write_numbers(pattern, numbers, **options):
 
 
 def numbers_in(source):
-    return IndexedShardDataset(source, fields=["cls"])[:]["cls"].tolist()
+    return IndexedShardDataset(source, split="all", fields=["cls"])[:]["cls"].tolist()
 
 
 def names_in(folder):
