@@ -19,6 +19,7 @@ Selection: TypeAlias = frozenset[FieldName] | None  # None for all
 
 KEY_FIELD = "__key__"  # holds a sample's key beside its fields
 ANY_LENGTH = -1  # in a shape
+NOT_LEARNED = -100  # the label that PyTorch's losses pass over
 ANY_BYTES = "any"  # the dtype of bytes that may be text or a file, since their format does not say
 
 _LISTED_IN_ERRORS = 20
@@ -33,6 +34,7 @@ class Kind:
     BYTES = "bytes"
     NUMBERS = "numbers"  # of `dtype` and `shape`, in which a length may be `ANY_LENGTH`
     TENSOR = "tensor"  # the same, as a leaf of a TensorDict
+    TOKENS = "tokens"  # a list of integers that are stored as `dtype`, and are given as int64
     VALUE = "value"  # Python values that need no decoding, such as dates; see `Field.inner`
     KEY = "key"  # a sample's key, as `str`
     NODE = "node"  # no value: a TensorDict whose batch size is `shape`

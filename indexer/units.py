@@ -1,5 +1,6 @@
 """Sizes and counts, as people write and read them."""
 
+import os
 import re
 
 _PREFIXES = "kmgtp"
@@ -27,3 +28,8 @@ def format_size(size: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def core_count() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -22,7 +22,7 @@ from indexer.building.split_archives import split_archives
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
 from indexer.formats.base import Format, NotAManifestError
-from indexer.formats.detect import format_by_name, format_of_folder, labels
+from indexer.formats.detect import format_by_name, format_of_folder, is_named_as_shard, labels
 from indexer.formats.registry import known_formats
 from indexer.names import folder_of, natural_key, split_in
 from indexer.options import AS_BEFORE, BuildOptions
@@ -144,7 +144,7 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
             if is_url(text) and is_list:  # its credentials are for its shards too
                 url = Url.parse(text)
                 access.admit_folder(url._replace(rest=folder_of(url.rest)).full)
-            may_be_folder = not format_by_name(name) and all(
+            may_be_folder = not is_named_as_shard(name) and all(
                 name != found.manifest for found in known_formats()
             )
             path = named_path(text, access, may_be_folder=may_be_folder)
@@ -189,7 +189,8 @@ class _Search:
 
     def _sift(self, candidates: list[_Candidate]) -> None:
         """Passes over those that are no shards, and then those that other shards outrank."""
-        formats = {c.path: c.claimed_by or format_by_name(c.path.name) for c in candidates}
+        chosen = self._options.format
+        formats = {c.path: c.claimed_by or format_by_name(c.path.name, chosen) for c in candidates}
         unsure = {c.path: c.must_be_shard for c in candidates if not (c.is_chosen or c.claimed_by)}
         for path, verdict in passed_over.sift(unsure, formats, self._named, self._options).items():
             if isinstance(verdict, Reason):
@@ -324,7 +325,7 @@ class _Search:
             listed += [one._replace(split=s or one.split) for s in splits]
             others += [] if splits else [one.path]
         if self._options.format and not self._options.config:
-            named = {format_by_name(one.path.name) for one in listed}
+            named = {format_by_name(one.path.name, self._options.format) for one in listed}
             if named and self._formats[0] not in named:  # it describes the files of another format
                 return found
         self.passed_over |= dict.fromkeys(others, passed_over.UNLISTED)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from indexer.database.workspace import Workspace
 from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import IndexFileError, reason
 from indexer.formats import foreign
-from indexer.formats.base import HEAD_BYTES
+from indexer.formats.base import HEAD_BYTES, Priority
 from indexer.formats.detect import format_by_name, format_of_folder
 from indexer.formats.registry import known_formats
 from indexer.names import INDEX_SUFFIXES, folder_of
@@ -51,7 +52,7 @@ def cached_index(names: list[str]) -> Path:
 
 def _has_tables(folder: Path) -> bool:
     """Whether they are most of its shards' bytes. Any other file among them breaks polars."""
-    lead, unnamed = 0, None
+    leads, unnamed = Counter[bool](), None  # of formats that come last, and of the others
     for path, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         owner = format_of_folder(DiskPath(path, Access()), AS_BEFORE)
@@ -59,12 +60,14 @@ def _has_tables(folder: Path) -> bool:
             file = os.path.join(path, name)
             if found := owner or format_by_name(name):
                 with suppress(OSError):
-                    lead += os.path.getsize(file) * (1 if found.is_table else -1)
+                    size = os.path.getsize(file)
+                    leads[found.priority == Priority.LAST] += size if found.is_table else -size
             elif not unnamed and "." not in name and name[0] != "_" and not name.isupper():
                 unnamed = file  # as Hive and Athena name theirs
-    if not lead and unnamed:
-        return any(one.is_table and one.recognises(_head(unnamed)) for one in known_formats())
-    return lead > 0
+    tables = (one for one in known_formats() if one.is_table)
+    if not leads[False] and unnamed and any(one.recognises(_head(unnamed)) for one in tables):
+        return True
+    return (leads[False] or leads[True]) > 0
 
 
 def is_index_file(source: str) -> bool:

@@ -2,16 +2,18 @@
 
 import mimetypes
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import chain, compress
 from typing import NamedTuple, TypeVar
 
 from indexer.decoders.lfs import is_lfs_pointer
-from indexer.errors import RemoteError, SourceError, TdfsError
+from indexer.errors import MissingShardError, RemoteError, ShardError, SourceError, TdfsError
 from indexer.formats import foreign
 from indexer.formats.base import HEAD_BYTES, Format, Priority
-from indexer.formats.detect import format_by_name, formats_by_content
+from indexer.formats.detect import format_by_name, formats_by_content, is_named_as_shard
 from indexer.options import BuildOptions
 from indexer.storage.listing import SourcePath
 from indexer.storage.stream import at_once, in_turn
@@ -25,7 +27,7 @@ _LEFTOVER = re.compile(
 )
 _AWS_DOWNLOAD = re.compile(r"\.(?!\d+\Z)[0-9a-fA-F]{8}\Z")
 _WGET_COPY = re.compile(r"\.[1-9][0-9]?\Z")  # `.001` is a part of a split archive
-_CHECKPOINT_ENDING = ".tar"  # which PyTorch's tutorials give them
+_CHECKPOINT_ENDINGS = (".tar", ".bin")  # which PyTorch's tutorials and transformers give them
 _CHECKPOINT_NAME = re.compile(r"\.pth?\.|ckpt|checkpoint|model|weights", re.IGNORECASE)
 _METADATA_NAME = re.compile(r"metadata(?:\.[a-z][a-z0-9]*)+")
 _PART = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)(?:-[0-9a-f]{16})?([^/]*)", re.DOTALL)
@@ -81,11 +83,12 @@ def sift(
             verdicts[path] = promised
         elif (original := _without_leftover_ending(path, named)) is None:
             unsure += [] if must_be_shard else [path]
-        elif must_be_shard or format_by_name(original):
+        elif must_be_shard or is_named_as_shard(original):
             verdicts[path] = LEFTOVER
         else:
             leftovers.append(path)
-    verdicts |= dict.fromkeys(_checkpoints([path for path in files if by_name[path]]), CHECKPOINT)
+    for path in _checkpoints([path for path in files if by_name[path]]):
+        verdicts[path] = CHECKPOINT if is_named_as_shard(path.name) else NO_SHARD
     verdicts |= _for_each(partial(_look_inside, chosen=options.format), unsure + leftovers)
     verdicts |= {path: LEFTOVER for path in leftovers if isinstance(verdicts[path], Format)}
     for path, found in verdicts.items():
@@ -103,11 +106,23 @@ def sift(
 def outranked(formats: Mapping[SourcePath, Format | None]) -> dict[SourcePath, Reason]:
     """The one rule for a source with several formats: only those of the highest priority count."""
     highest = max((f.priority if f else Priority.SHARD for f in set(formats.values())), default=0)
+    kinds = {found for found in formats.values() if found and found.priority == highest}
+    if highest == Priority.LAST and len(kinds) > 1:
+        sizes = Counter[Format | None]()
+        for path, size in _for_each(_size, list(formats)).items():
+            sizes[formats[path]] += size
+        kinds = {max(kinds, key=lambda found: (sizes[found], found.name))}
     return {
         path: Reason(f"{found.label} files beside shards of other formats")
         for path, found in formats.items()
-        if found and found.priority < highest
+        if found and found not in kinds
     }
+
+
+def _size(path: SourcePath) -> int:
+    with suppress(MissingShardError, ShardError, SourceError):  # which is for a scan to say
+        return path.open().size
+    return 0
 
 
 def by_place(path: str, found: Format | None) -> Reason | None:
@@ -174,7 +189,7 @@ def _checkpoints(paths: list[SourcePath]) -> list[SourcePath]:
     """
     series: dict[str, list[SourcePath]] = {}
     for path in paths:
-        if path.name.lower().endswith(_CHECKPOINT_ENDING):
+        if path.name.lower().endswith(_CHECKPOINT_ENDINGS):
             series.setdefault(path.name.translate(_WITHOUT_DIGITS), []).append(path)
     main = max(series.values(), key=len, default=[])
     is_clear = len(main) > 1 or len(series) == 1

@@ -33,6 +33,8 @@ from indexer.errors import (
     SourceError,
     TdfsError,
 )
+from indexer.formats.base import Priority
+from indexer.formats.detect import priority_by_name
 from indexer.formats.registry import check_format_options
 from indexer.names import split_in
 from indexer.options import BuildOptions
@@ -244,12 +246,13 @@ def _check_outranked(
             return open_whole(shard.location, dict.fromkeys(shard.endings), access).stamp.size
         return 0
 
+    tables_only = [one for one in others if priority_by_name(one.name) > Priority.LAST]
     each = in_turn if is_local(others[0].location) else at_once
     known = set(map(last.location, last.shards())) if last else set()
-    if any(_real(one.location) in known for one in others):
-        cause = "were the dataset until now"
-    elif sum(each(size, others)) > sum(each(size, found.shards)):
-        cause = "have more bytes"
+    if former := [one for one in others if _real(one.location) in known]:
+        others, cause = former, "were the dataset until now"
+    elif sum(each(size, tables_only)) > (sum(each(size, found.shards)) if tables_only else 0):
+        others, cause = tables_only, "have more bytes"
     else:
         return
     raise SourceError(
@@ -359,6 +362,8 @@ def _if_alike(wanted: FoundShard, known: IndexedShard, access: Access) -> Indexe
         return known if row.error and not row.fingerprint else None  # it did not open then either
     now = origin.stamp
     if now._replace(version="") != row.stamp._replace(version=""):
+        return None
+    if row.companions != "{}" and row.companions_at(location, access).changed():
         return None
     if is_on_hub(location):
         return known._replace(row=_at_new_commit(row, origin))

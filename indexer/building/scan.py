@@ -117,6 +117,7 @@ def _scan(
     if not contents.samples and not members:
         contents.oddities["shards with no samples"] += 1
     row = row._replace(format=shard_format.name, inflated_size=stream.inflated_size)
+    row = row._replace(companions=stream.companions.to_json())
     scanned = Scanned.of(row, contents, stream.extents)
     columns = [column_of_scan(shard_format, stream, contents, s) for s in options.columns.values()]
     groups = contents.key_columns if isinstance(contents, OffsetScan) else []

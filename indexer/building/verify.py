@@ -58,6 +58,9 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
         yield "skipped", shard.row.error
         return
     catalog, access, origin = shards.catalog, shards.access, shard.stream().origin
+    if companion := shard.stream().companions.changed():
+        yield "changed", f"{companion}, which it depends on, is not what was indexed"
+        return
     if shard.row.inflated_size is not None and not deep:
         return  # its headers cannot be seen without reading every byte
     shard_format, stream, scan = open_and_scan(origin, access, catalog.options)

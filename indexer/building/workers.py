@@ -25,6 +25,7 @@ from indexer.database.scans import Scanned
 from indexer.errors import TdfsError
 from indexer.options import BuildOptions
 from indexer.storage.locations import Access, is_local
+from indexer.units import core_count
 
 _WORTH_PROCESSES_BYTES = 8 << 20
 _MOST_DEFAULT_JOBS = 16  # one process inserts, and cannot keep up with more
@@ -61,7 +62,7 @@ class Workers:
             yield from _scan_on(self.executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
             return
         if jobs is None:
-            jobs = min(_usable_cores(), _MOST_DEFAULT_JOBS) if _is_much_work(shards) else 1
+            jobs = min(core_count(), _MOST_DEFAULT_JOBS) if _is_much_work(shards) else 1
         jobs = min(jobs, len(shards))
         # A DataLoader worker may not have children.
         if jobs <= 1 or multiprocessing.current_process().daemon:
@@ -104,10 +105,6 @@ def _scan_on(
 def _run(task: Callable[[], Scanned], _unique: str) -> Scanned:
     """Dask would answer a call that it has seen before from memory, though the shard changed."""
     return task()
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _is_much_work(shards: list[FoundShard]) -> bool:

@@ -1,8 +1,8 @@
 """What one build of an index says. Nothing here touches a shard."""
 
 import json
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -149,10 +149,24 @@ class Catalog(OffsetTables):
     @cached_property
     def _reconciled(self) -> Mapping[Field, Field]:
         found: dict[Field, Field] = {}
-        query = "SELECT DISTINCT format FROM shard_files WHERE samples AND has_reader"
-        for (name,) in self.database.rows(query):
-            found |= format_named(name).reconcile(self._scanned_fields)
+        by_format = self._fields_by_format()
+        for name, own in by_format.items():
+            others = set[Field]().union(*(f for other, f in by_format.items() if other != name))
+            changes = format_named(name).reconcile(own).items()
+            found |= {field: new for field, new in changes if field not in others}
         return found
+
+    def _fields_by_format(self) -> dict[str, Collection[Field]]:
+        """Of the shards that have readers."""
+        query = "SELECT DISTINCT format, has_reader FROM shard_files WHERE samples"
+        if len(formats := self.database.rows(query)) == 1:
+            return {name: self._scanned_fields for name, has_reader in formats if has_reader}
+        query = """SELECT DISTINCT f.format, b.blob FROM shard_blobs b
+            JOIN shard_files f ON f.id = b.shard WHERE b.name = ? AND f.samples"""
+        found = defaultdict[str, set[Field]](set)
+        for name, blob in self.database.rows(query, scans.FIELDS):
+            found[name].update(self.parse_field(json.dumps(f)) for f in json.loads(self.blob(blob)))
+        return {name: own & self._scanned_fields.keys() for name, own in found.items()}
 
     def _field_list(self, blob: int) -> list[Field]:
         fields = self._field_lists.get(blob)

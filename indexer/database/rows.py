@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from indexer.formats.offset_tables import InnerArchive, Ring
 from indexer.records import seal
+from indexer.storage.companions import Companions
+from indexer.storage.listing import source_path
+from indexer.storage.locations import Access
 from indexer.storage.origins import PartStamps, stamps_from_json
 from indexer.storage.stream import Stamp
 
@@ -37,6 +40,7 @@ class ShardRow(NamedTuple):
     is_copy: int = 0
     value_kinds: str = "[]"
     split_parts: str = "{}"
+    companions: str = "{}"
     inside: str | None = None
     ring: str | None = None
     declared_split: str | None = None
@@ -54,6 +58,9 @@ class ShardRow(NamedTuple):
     @property
     def part_stamps(self) -> PartStamps:
         return {} if self.split_parts == "{}" else stamps_from_json(self.split_parts)
+
+    def companions_at(self, location: str, access: Access) -> Companions:
+        return Companions(source_path(location, access), stamps_from_json(self.companions))
 
     @property
     def as_member(self) -> InnerArchive | None:

@@ -17,6 +17,7 @@ from indexer.errors import SourceError, unsupported
 from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
 from indexer.options import BuildOptions
 from indexer.schema import Field, FieldName, Integers, Kind
+from indexer.storage.companions import Companions
 from indexer.storage.extents import INDIRECT, Extent, ShardStream, finder
 from indexer.storage.listing import SourcePath
 from indexer.storage.stream import Origin, Stream
@@ -35,13 +36,13 @@ class NotAManifestError(SourceError):
 class ScanStream(ShardStream):
     """A shard being scanned, whose address space grows as its members are found.
 
-    `path` leads to the files beside it.
+    `path` leads to the files beside it, and `companions` opens those that it depends on.
     """
 
     def __init__(self, origin: Origin, compressed: list[Extent], path: SourcePath) -> None:
         self.extents, self.path = list(compressed), path
         inflated_size = compressed[-1].start + compressed[-1].size if compressed else None
-        super().__init__(origin, finder(self.extents), inflated_size)
+        super().__init__(origin, finder(self.extents), inflated_size, Companions(path))
         self._next_start = INDIRECT
 
     def add_extent(
@@ -141,6 +142,7 @@ class RecordReader(ABC):
 class Priority(IntEnum):
     """Of the files that a source has, only those of the highest priority are shards."""
 
+    LAST = 0  # a format that also has other uses; of several, that with the most bytes counts
     TABLE = 1  # a format that is as often a table of labels beside the shards
     SHARD = 2
 
@@ -151,6 +153,7 @@ class Format(ABC):
     Attributes:
         name: What the index and `--format` call it.
         suffixes: In lower case. A file named so must be a shard, which may be compressed.
+        possible_suffixes: Those that count only on a compressed file, or under `--format`.
         manifest: The name of a file that says which shards of its folder count. `claim` is then
             asked only about folders that have it, and a source may name it in place of the folder.
         bookkeeping: Finds the locations of caches and logs that tools keep in this format.
@@ -162,6 +165,7 @@ class Format(ABC):
 
     name: str
     suffixes: tuple[str, ...] = ()
+    possible_suffixes: tuple[str, ...] = ()
     manifest: str | None = None
     bookkeeping: re.Pattern[str] | None = None
     is_table = False
@@ -220,7 +224,7 @@ class Format(ABC):
         """
 
     def reconcile(self, fields: Collection[Field]) -> Mapping[Field, Field]:
-        """Given the fields of a whole index, those that its readers should give in another form."""
+        """Of the fields of all its shards, those that its readers should give in another form."""
         return {}
 
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import DamagedShardError, ShardError, TdfsError, damaged
 from indexer.formats import foreign
-from indexer.formats.base import HEAD_BYTES, Format, Scan, ScanStream
+from indexer.formats.base import HEAD_BYTES, Format, Priority, Scan, ScanStream
 from indexer.formats.registry import known_formats
 from indexer.options import BuildOptions
 from indexer.storage import compression, extents
@@ -27,15 +27,30 @@ class _Start(NamedTuple):
     formats: list[Format]
 
 
-def format_by_name(name: str) -> Format | None:
-    """The format that a file's name promises, if any."""
+def without_compression(name: str) -> str:
+    """In lower case."""
     name = name.lower()
-    if name.endswith(_COMPRESSED):
-        name = name.rpartition(".")[0]
-    for shard_format in known_formats():
-        if shard_format.is_named(name):
-            return shard_format
+    return name.rpartition(".")[0] if name.endswith(_COMPRESSED) else name
+
+
+def format_by_name(name: str, chosen: str = "") -> Format | None:
+    """The format that a file's name promises, if any. `chosen` is that of `--format`."""
+    bare = without_compression(name)
+    for found in known_formats():
+        may_be = len(bare) < len(name) or found.name == chosen
+        if found.is_named(bare) or (may_be and bare.endswith(found.possible_suffixes)):
+            return found
     return None
+
+
+def priority_by_name(name: str) -> Priority:
+    """Of a file that is taken for a shard."""
+    return found.priority if (found := format_by_name(name)) else Priority.SHARD
+
+
+def is_named_as_shard(name: str) -> bool:
+    """Whether it is named as files are that have no other use."""
+    return bool(format_by_name(name)) and priority_by_name(name) > Priority.LAST
 
 
 def formats_by_content(path: SourcePath, head: bytes) -> list[Format]:
@@ -136,7 +151,8 @@ def _start_of(origin: Origin, formats: list[Format]) -> _Start:
         if codec == "zlib":  # which has next to no signature, so it was likely something else
             return plain
         raise
-    return _Start(head, codec, _recognising(head, formats))
+    found = _recognising(head, formats)
+    return plain if codec == "zlib" and not found else _Start(head, codec, found)
 
 
 def _recognising(head: bytes, formats: list[Format]) -> list[Format]:

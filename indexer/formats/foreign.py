@@ -26,7 +26,7 @@ _BY_ENDING = {
 }
 # Zips inside, but nobody who keeps one beside their shards means it as a shard.
 _DOCUMENT_ENDINGS = (
-    ".npz", ".pt", ".pth", ".pt2", ".bin", ".ckpt", ".keras", ".whl", ".egg", ".jar",
+    ".npz", ".pt", ".pth", ".pt2", ".ckpt", ".keras", ".whl", ".egg", ".jar",
     ".docx", ".xlsx", ".pptx", ".odt", ".ods", ".odp", ".epub",
 )  # fmt: skip
 # torch pads every header of its zips with an extra field called FB. Before 1.6 it wrote pickles.

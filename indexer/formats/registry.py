@@ -6,15 +6,29 @@ from indexer.entry_points import load_entry_points
 from indexer.errors import QueryError, TdfsError
 from indexer.formats.base import Format
 from indexer.formats.columnar import Arrow, Parquet
+from indexer.formats.delimited import Delimited
+from indexer.formats.jsonl import JsonLines
 from indexer.formats.mds import Mds
 from indexer.formats.tar import Tar
 from indexer.formats.tensordict import TensorDictFormat
 from indexer.formats.tfrecord import TfRecord
+from indexer.formats.tokens import Tokens
 from indexer.formats.zip import Zip
 from indexer.options import BuildOptions
 
 # Tried in order: a .tdz is also a zip, and a tar or a TFRecord may hold one near its start.
-_BUILT_IN = (Tar(), TfRecord(), TensorDictFormat(), Zip(), Mds(), Parquet(), Arrow())
+_BUILT_IN = (
+    Tar(),
+    TfRecord(),
+    TensorDictFormat(),
+    Zip(),
+    Mds(),
+    Parquet(),
+    Arrow(),
+    JsonLines(),
+    Delimited(),
+    Tokens(),
+)
 _formats: dict[str, Format] = {own.name: own for own in _BUILT_IN}
 
 

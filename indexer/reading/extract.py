@@ -19,7 +19,7 @@ from indexer.decoders.lfs import real_failure
 from indexer.decoders.media import as_text
 from indexer.decoders.registry import decoder_for
 from indexer.decoders.stored import StoredValue, for_stored
-from indexer.errors import QueryError, TdfsError, reason
+from indexer.errors import DecodeError, QueryError, TdfsError, reason
 from indexer.formats.base import Format, Scan, ScanStream
 from indexer.formats.offset_tables import OffsetScan
 from indexer.limits import MAX_COLUMNS
@@ -223,7 +223,9 @@ def _read_column(take: _Take, fields: Iterable[Field], samples: int, spec: str) 
     targets = {field: target for field in fields if (target := _target(field, spec))}
     found: list[Any] = [None] * samples
     unreadable: dict[int, str] = {}  # why, by row
-    for field, values, rows in _chosen_values(take, targets, samples):
+    for field, values, rows in _chosen_values(
+        partial(_sound_rows, take, unreadable), targets, samples
+    ):
         decoder, measure = decoder_for(field), ".".join(targets[field].path)
         is_measure = measure in decoder.measures
         extract = (
@@ -247,6 +249,23 @@ def _read_column(take: _Take, fields: Iterable[Field], samples: int, spec: str) 
         row = min(unreadable)
         kinds[ValueKind.UNREADABLE.value] = len(unreadable), f"row {row}: {unreadable[row]}"
     return StoredValues(values, kinds)
+
+
+def _sound_rows(
+    take: _Take, unreadable: dict[int, str], rows: Integers, fields: Sequence[Field]
+) -> list[Column]:
+    """Halves the rows until each one that cannot be parsed is alone, and notes those."""
+    try:
+        return list(take(rows, fields))
+    except DecodeError as error:
+        if len(rows) == 1:
+            unreadable[rows.item()] = error.cause
+            return []
+    return [
+        Column(field, values, half if positions is None else half[positions])
+        for half in np.array_split(np.arange(len(rows)), 2)
+        for field, values, positions in _sound_rows(take, unreadable, rows[half], fields)
+    ]
 
 
 def _chosen_values(

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from indexer.batch import Column, Spans, Values
 from indexer.database.catalog import Catalog
@@ -30,6 +31,8 @@ from indexer.storage.stream import Origin, at_once
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+
+_SMALLEST_SHARED_ARRAY = 256 << 10
 
 
 class _OpenReader(NamedTuple):
@@ -236,6 +239,7 @@ class Shard:
             self._opened = None  # before it opens again, since a library may allow only one
         if (opened := self._opened) is None:
             scan = self.scan()
+            scan.arrays = {name: self._shared(name, own) for name, own in scan.arrays.items()}
             try:
                 reader = self.format.open(self.stream(), scan)
             except TdfsError:
@@ -244,6 +248,13 @@ class Shard:
                 raise self._unreadable(error) from error
             opened = self._opened = _OpenReader(reader, os.getpid(), {None: tuple(scan.fields)})
         return opened
+
+    def _shared(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        """A large array of its scan, in memory that all the processes of a machine share."""
+        if array.nbytes < _SMALLEST_SHARED_ARRAY:
+            return array
+        key = f"array {self.row.stamp} {self.row.scan} {name}"
+        return np.frombuffer(Cache().mapped(key, array.tobytes), array.dtype).reshape(array.shape)
 
     def _unreadable(self, error: Exception) -> ShardError:
         self.stream().origin.check()  # a change is the better explanation
@@ -266,13 +277,15 @@ class Shard:
 
     def kept(self, question: str, find: Callable[[], bytes]) -> bytes:
         """What `find` gives for this version of the shard. Of ranks that ask, only one calls it."""
+        return Cache.of_findings().get_or_make(f"{self.version()} {question}", find)
+
+    def version(self) -> str:
+        """For the key of anything that is worked out from its samples."""
         row = self.row
-        key = (
-            f"finding {self.location!r} {row.stamp} {row.samples} {row.ring} {row.scan} {question}"
-        )
+        key = f"{self.location!r} {row.stamp} {row.samples} {row.ring} {row.scan} {row.companions}"
         with suppress(OSError):  # a shard that is rewritten in place may still pass for a copy
             key += f" {os.stat(self.location).st_mtime_ns}"
-        return Cache().get_or_make(key, find)
+        return key
 
     def plain_file(self) -> LocalFile | None:
         """The file, if it has the offsets below `INDIRECT` as they are and no row needs a check."""
@@ -310,9 +323,9 @@ class Shard:
             raise stale(self.location, "the shard's content has changed since it was indexed")
         if origin.stamp.mtime_ns != indexed.mtime_ns and self._may_have_other_values(origin):
             raise stale(self.location, "the shard has been written to since it was indexed")
-        stream = ShardStream(
-            origin, partial(self._catalog.extent, self.number), self.row.inflated_size
-        )
+        find = partial(self._catalog.extent, self.number)
+        companions = self.row.companions_at(self.location, self._access)
+        stream = ShardStream(origin, find, self.row.inflated_size, companions)
         stream.is_copy = origin.stamp != indexed or bool(self.row.is_copy)
         # A reader goes by the file's own headers, so only the index's offsets can be out of date.
         own, check = self.format if stream.is_copy else None, None

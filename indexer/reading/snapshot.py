@@ -10,7 +10,7 @@ import numpy as np
 from indexer.batch import Batch
 from indexer.database.rows import ShardRow
 from indexer.options import BuildOptions
-from indexer.reading import keys, sizes, subsets
+from indexer.reading import keys, sizes, subsets, tokens
 from indexer.reading.columns import Columns
 from indexer.reading.fetch import fetch, leave_unread
 from indexer.reading.locate import Located, locate
@@ -112,6 +112,10 @@ class Snapshot:
         """What `find` gives for this version of a shard, which the disk cache keeps."""
         return self._shards[shard].found_once(question, find)
 
+    def version_of(self, shard: int) -> str:
+        """For the key of anything that is worked out from a shard's samples."""
+        return self._shards[shard].version()
+
     # Finding samples
 
     def place(self, numbers: Integers) -> tuple[Integers, Integers]:
@@ -189,6 +193,16 @@ class Snapshot:
         """
         located = one_step_each(self._locate(numbers, selection, True), places)
         return located and (leave_unread if lazily else fetch)(self._shards, located)
+
+    def token_counts(self, numbers: Integers, name: FieldName) -> Integers:
+        """Of a field of the kind `TOKENS`, without reading it."""
+        return tokens.token_counts(self._shards, numbers, name)
+
+    def read_tokens(
+        self, numbers: Integers, name: FieldName, skips: Integers, counts: Integers
+    ) -> Integers:
+        """Of such a field: so many of each sample's tokens after so many, end to end."""
+        return tokens.read_tokens(self._shards, numbers, name, skips, counts)
 
     def single_reader(
         self, selection: Selection, names: Callable[[tuple[Field, ...]], Sequence[str] | None]

@@ -70,6 +70,11 @@ class Cache:
         self._history = _histories.setdefault(self.folder, _History())
         self.limit = _limit_from_environment() if limit is None else limit
 
+    @classmethod
+    def of_findings(cls) -> "Cache":
+        """For what takes a pass over the samples, and which the data would soon push out."""
+        return cls("findings")
+
     def path(self, key: str) -> Path:
         return self.folder / hashlib.sha256(_FORMAT + to_bytes(key)).hexdigest()[:40]
 

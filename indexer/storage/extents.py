@@ -18,6 +18,7 @@ from indexer.limits import MAX_INFLATED_BYTES
 from indexer.names import to_text
 from indexer.storage import compression
 from indexer.storage.cache import Cache
+from indexer.storage.companions import Companions
 from indexer.storage.inflated import InflatedInMemory, InflatedOnDisk
 from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.stream import Origin, Stamp, Stream, fingerprint
@@ -142,8 +143,10 @@ class ShardStream(Stream):
 
     is_copy = False  # not the very file that was scanned, though its size and sampled blocks agree
 
-    def __init__(self, origin: Origin, find: FindExtent, inflated_size: int | None) -> None:
-        self.origin, self.find = origin, find
+    def __init__(
+        self, origin: Origin, find: FindExtent, inflated_size: int | None, companions: Companions
+    ) -> None:
+        self.origin, self.find, self.companions = origin, find, companions
         self.name, self.inflated_size = origin.name, inflated_size
         self.size = origin.size if inflated_size is None else inflated_size
         self._first_extent = INDIRECT if inflated_size is None else 0

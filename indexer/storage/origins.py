@@ -39,10 +39,10 @@ def open_whole(
 
 
 def stamps_from_json(text: str) -> PartStamps:
-    return {
-        ending: Stamp(size, mtime_ns, version, bytes.fromhex(digest))
-        for ending, (size, mtime_ns, version, digest) in json.loads(text).items()
-    }
+    def stamp(size: int, mtime_ns: int, version: str, digest: str) -> Stamp:
+        return Stamp(size, mtime_ns, version, bytes.fromhex(digest))
+
+    return {name: stamp(*own) if own else None for name, own in json.loads(text).items()}
 
 
 class JoinedFile(Origin):

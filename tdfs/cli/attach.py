@@ -8,7 +8,8 @@ import click
 import indexer
 from indexer.errors import AttachedValueError
 from tdfs.cli import completion, options
-from tdfs.cli.terminal import emit, progress_bar, say
+from tdfs.cli.terminal import emit, say
+from tdfs.progress import progress_bar
 
 
 @click.command(cls=options.SourceCommand)

@@ -17,7 +17,8 @@ from indexer.extras import import_extra
 from indexer.units import counted, format_size
 from tdfs.cli import completion, options
 from tdfs.cli.info import remarks
-from tdfs.cli.terminal import emit, progress_bar, say
+from tdfs.cli.terminal import emit, say
+from tdfs.progress import progress_bar
 
 if TYPE_CHECKING:
     from indexer import Report

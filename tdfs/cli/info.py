@@ -11,7 +11,8 @@ import click
 import indexer
 from indexer.units import counted, format_size
 from tdfs.cli import options
-from tdfs.cli.terminal import emit, progress_bar, say
+from tdfs.cli.terminal import emit, say
+from tdfs.progress import progress_bar
 
 if TYPE_CHECKING:
     from indexer import FieldSummary, Snapshot, Summary

@@ -10,7 +10,7 @@ import indexer
 from indexer.errors import SampleKeyError
 from indexer.units import counted
 from tdfs.cli import completion
-from tdfs.cli.terminal import progress_bar
+from tdfs.progress import progress_bar
 
 if TYPE_CHECKING:
     from indexer import Index, Location, Snapshot

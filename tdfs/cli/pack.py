@@ -12,7 +12,8 @@ from indexer.errors import SourceError
 from indexer.names import Split, mixes_training
 from indexer.units import counted, format_size, parse_size
 from tdfs.cli import completion, options
-from tdfs.cli.terminal import emit, progress_bar, say
+from tdfs.cli.terminal import emit, say
+from tdfs.progress import progress_bar
 
 if TYPE_CHECKING:
     from collections.abc import Callable

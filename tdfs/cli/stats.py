@@ -11,7 +11,8 @@ import indexer
 from indexer.errors import DecodeError
 from indexer.units import counted
 from tdfs.cli import options
-from tdfs.cli.terminal import emit, progress_bar, say
+from tdfs.cli.terminal import emit, say
+from tdfs.progress import progress_bar
 
 if TYPE_CHECKING:
     from indexer import Index

@@ -1,11 +1,7 @@
 """Printing. Names come from other people's archives, so none may drive the terminal."""
 
-import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TextIO
 
 from indexer.names import to_bytes
 
@@ -35,38 +31,6 @@ def say(message: str) -> None:
     """Progress, a warning or an error."""
     sys.stdout.flush()
     print(_printable(message), file=sys.stderr)
-
-
-@contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Shows once there is progress to report, and only on a terminal."""
-    with ExitStack() as stack:
-        update: Callable[[int, int], None] | None = None
-
-        def report(done: int, total: int) -> None:
-            nonlocal update
-            if _is_terminal(sys.stderr):
-                update = update or stack.enter_context(_rich_bar(label))
-                update(done, total)
-
-        yield report
-
-
-@contextmanager
-def _rich_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    from rich import progress
-    from rich.console import Console
-
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(
-        label, *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task(label)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def _is_terminal(stream: TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def _keeping_raw_bytes(text: str) -> str:

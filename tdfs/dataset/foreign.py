@@ -50,6 +50,10 @@ def view_of(dataset: Any) -> View:
     return _Concatenation(dataset) if isinstance(dataset, ConcatDataset) else _Foreign(dataset)
 
 
+def dataset_of(view: View) -> Any:
+    return view._dataset if isinstance(view, _Foreign) else DatasetView(view)
+
+
 class _Foreign(View):
     """Nothing is known of it but its length, and a refresh leaves it as it is."""
 
@@ -75,7 +79,7 @@ class _Foreign(View):
     def take(self, request: Request) -> Batch:
         dataset, numbers = self._dataset, request.numbers.tolist()
         if self.is_endless:
-            numbers = [EpochIndex(n % len(self), n // len(self)) for n in numbers]
+            numbers = [EpochIndex.of(number, len(self)) for number in numbers]
         with lending(request.seeds):
             # A wrapper's `__getattr__` would give the method of what it wraps.
             if self.is_endless or not getattr(type(dataset), "__getitems__", None):
@@ -120,7 +124,7 @@ class _Subset(_Foreign):
         return digest(view_of(self._dataset.dataset).identity(), indices)
 
     def earlier_identities(self, length: int) -> Iterable[str] | None:
-        return View.earlier_identities(self, length)
+        return [self.identity()] if length == len(self) else None
 
 
 class _Concatenation(_Foreign):
@@ -131,8 +135,7 @@ class _Concatenation(_Foreign):
         if type(self._dataset) is not ConcatDataset:
             return self
         parts = (view_of(part).refreshed(latest) for part in self._dataset.datasets)
-        datasets = [p._dataset if isinstance(p, _Foreign) else DatasetView(p) for p in parts]
-        return _Concatenation(ConcatDataset(datasets))
+        return _Concatenation(ConcatDataset(list(map(dataset_of, parts))))
 
     def identity(self) -> str:
         return digest(*(view_of(part).identity() for part in self._dataset.datasets))

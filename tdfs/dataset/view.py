@@ -30,11 +30,13 @@ from tdfs.views.episodes import EpisodeView, OffsetSlices, Slices, runs_of, tota
 from tdfs.views.join import WithColumns, join
 from tdfs.views.map import Function, Map, MapBatches, MapDict
 from tdfs.views.on_error import Action, OnError
+from tdfs.views.packed import Fit, Packed
 from tdfs.views.pad import Pad
 from tdfs.views.rename import Rename, ToTuple
 from tdfs.views.source import Source
 from tdfs.views.split import split
 from tdfs.views.steps import Steps
+from tdfs.views.tokenized import Tokenized
 
 _Value = TypeVar("_Value")
 
@@ -58,6 +60,11 @@ class EpochIndex(int):
         self = super().__new__(cls, index)
         self.epoch = epoch
         return self
+
+    @classmethod
+    def of(cls, number: int, length: int) -> int:
+        """For a number that goes on past the length of an epoch."""
+        return cls(number % length, number // length) if number >= length else number
 
     def __sub__(self, start: int) -> "EpochIndex":
         """As a ConcatDataset finds the index within one of its parts."""
@@ -223,6 +230,27 @@ class DatasetView(Dataset[Any]):
         right = other._parent if isinstance(other, DatasetView) else Source(Index(other))
         return DatasetView(join(self._parent, right, how, prefix))
 
+    # Tokens
+
+    def tokenized(
+        self, tokenizer: Any, *, field: Name = "text", eos: int | None = None
+    ) -> "DatasetView":
+        """Each sample with `input_ids`, the tokens of a field, which end in `eos` if it is given.
+
+        `tokenizer` is a fast one from transformers, or a `tokenizers.Tokenizer`.
+        """
+        return DatasetView(Tokenized(self._parent, tokenizer, field, eos))
+
+    def packed(
+        self, length: int, *, fit: Fit = "cut", pad: int = 0, seed: int = 0
+    ) -> "DatasetView":
+        """Rows of `length` tokens, with `input_ids`, `position_ids` and `labels`.
+
+        "cut" lays the documents end to end, in an order that follows from `seed`. "whole" cuts only
+        those that are longer than a row, and fits the rest by size.
+        """
+        return DatasetView(Packed(self._parent, length, fit, pad, seed))
+
     # Time
 
     def steps(self) -> "DatasetView":
@@ -316,7 +344,7 @@ class DatasetView(Dataset[Any]):
     def _take(self, view: View, indices: Any) -> Batch:
         numbers = to_numbers(indices, len(self))
         if view.is_endless and isinstance(indices, list) and indices:
-            numbers = numbers + self._epoch_start(indices[0])
+            numbers = numbers + np.array(list(map(self._epoch_start, indices)))
         request = Request(numbers, LENT_SEEDS.get())
         if view.on_error is None:
             return view.take(request)

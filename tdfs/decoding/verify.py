@@ -1,6 +1,5 @@
 """`tdfs verify --decode`: decoding every sample once, to find those that would fail in training."""
 
-import os
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
@@ -16,6 +15,7 @@ from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.errors import ShardError, TdfsError, reason
 from indexer.extras import MissingExtraError
 from indexer.schema import Field, FieldName, Integers, Kind
+from indexer.units import core_count
 from tdfs.decoding.fields import Decode, Decoding
 
 _MOST_IN_A_TASK, _FEWEST_IN_A_TASK = 2048, 32
@@ -61,8 +61,7 @@ class DecodeCheck:
             kind = field.dtype if field.kind == Kind.MEDIA else field.extension
             if kind in _UNREAD_MEDIA and field.name not in selection:
                 self.untried["/".join(field.name), f"tdfs has no decoder for {kind}"] += samples
-        has_affinity = hasattr(os, "sched_getaffinity")
-        cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+        cores = core_count()
         step = min(len(snapshot) // (_TASKS_FOR_A_CORE * cores), _MOST_IN_A_TASK)
         runs = self._runs(max(step, _FEWEST_IN_A_TASK))
         pending: deque[tuple[range, Future[_Findings]]] = deque()

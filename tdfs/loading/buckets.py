@@ -9,7 +9,7 @@ Checkpoints depend on all of this: like a shuffle, the cut never changes once re
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,17 +40,34 @@ class BucketBatch(list[int]):
     stand_ins: Integers
 
 
+class BucketValues(NamedTuple):
+    """Each sample's bucket and sizes. `whole_only` leaves out each bucket's short batch."""
+
+    buckets: NDArray[np.uint32]
+    limits: Sequence[tuple[Floats, float]]
+    batch_size: int
+    whole_only: bool
+
+    def at(self, chosen: Integers | slice) -> "BucketValues":
+        limits = [(sizes[chosen], limit) for sizes, limit in self.limits]
+        return self._replace(buckets=self.buckets[chosen], limits=limits)
+
+
 class Buckets:
-    """An epoch of numbered batches. `whole_only` leaves out each bucket's short one."""
+    """An epoch of numbered batches.
+
+    `samples` are the numbers that the values are for, if not their places. No batch mixes `groups`,
+    which ascend, and `group_starts` has the first batch of each and then the length.
+    """
 
     def __init__(
-        self,
-        buckets: NDArray[np.uint32],
-        limits: Sequence[tuple[Floats, float]],
-        batch_size: int,
-        *,
-        whole_only: bool,
+        self, values: BucketValues, samples: Integers | None = None, groups: Integers | None = None
     ) -> None:
+        buckets, limits, batch_size, whole_only = values
+        if groups is not None:
+            pairs = groups.astype(np.uint64) << _HALF | buckets
+            buckets = np.unique(pairs, return_inverse=True)[1].astype(np.uint32)
+        self._order: NDArray[Any]
         self._order, keys = _sort(buckets, _rooms(limits, len(buckets)))
         self._starts, self._capacities = _cut(keys, batch_size)
         self._sizes = np.diff(self._starts, append=len(keys))
@@ -60,6 +77,12 @@ class Buckets:
         if not whole_only:
             counts += self._sizes % self._capacities > 0
         self._first_batches = np.concatenate([[0], counts.cumsum()])
+        own = (
+            np.zeros(len(counts), np.int64) if groups is None else groups[self._order[self._starts]]
+        )
+        self.group_starts = self._first_batches[np.diff(own, prepend=-1, append=-1).nonzero()]
+        if samples is not None:
+            self._order = samples[self._order]
         self._first_stand_ins, self._bucket_ends = self._stand_in_ranges(keys)
         cut = np.stack([self._starts, self._capacities]).astype("<i8")
         self.terms: dict[str, Any] = {

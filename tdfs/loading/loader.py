@@ -15,7 +15,6 @@ from tdfs.arguments import check_picklable, positive
 from tdfs.batches.collate import collate
 from tdfs.dataset.foreign import view_of
 from tdfs.decoding.seeds import LENT_SEEDS, Seeds, lending
-from tdfs.loading.buckets import Buckets
 from tdfs.loading.devices import Destination, checked_device
 from tdfs.loading.options import Limits, LoaderOptions, PerSample, parse_limits
 from tdfs.loading.sampler import BucketBatchSampler, LoaderSampler, RankOrder
@@ -133,7 +132,7 @@ class _Batches(Iterator[Any]):
 
     def __init__(self, loader: ResumableLoader) -> None:
         self._loader, self._sampler, self._steps = loader, loader._shard_sampler, 0
-        self._counts_batches = isinstance(self._sampler.items, Buckets)
+        self._counts_batches = self._sampler.options.makes_batches
         self._per_step = 1 if self._counts_batches else cast(Any, loader.batch_sampler).batch_size
 
     @cached_property
@@ -295,7 +294,7 @@ def make_loader(
 def _loader(dataset: Any, own: LoaderOptions, stock: Mapping[str, Any]) -> ResumableLoader:
     sampler = LoaderSampler(dataset, own)
     batching: dict[str, Any]
-    if isinstance(sampler.items, Buckets):
+    if own.makes_batches:
         batching = {"batch_sampler": BucketBatchSampler(sampler, own.batch_size, own.drop_last)}
     else:
         batching = {"sampler": sampler, "batch_size": own.batch_size, "drop_last": own.drop_last}

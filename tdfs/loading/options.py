@@ -17,9 +17,10 @@ from torch.utils.data import ConcatDataset, Subset
 from indexer.errors import TdfsWarning
 from indexer.units import counted
 from tdfs.arguments import proportion
-from tdfs.dataset.foreign import view_of
-from tdfs.loading.buckets import Buckets
-from tdfs.loading.order import Draws, Items
+from tdfs.dataset.foreign import dataset_of, view_of
+from tdfs.loading.buckets import Buckets, BucketValues
+from tdfs.loading.epochs import Epochs
+from tdfs.loading.order import Draws, Source
 
 PerSample: TypeAlias = str | ArrayLike | torch.Tensor  # a column's name, or the values
 Limits: TypeAlias = Mapping[str, float] | Iterable[tuple[PerSample, float]]
@@ -49,11 +50,6 @@ class LoaderOptions:
     device: torch.device | None
 
     def __post_init__(self) -> None:
-        given = self._per_sample
-        if given and self.window is not None:
-            self._refuse("window=", "a window keeps each rank to a few shards")
-        if self.weights is not None and len(given) > 1:
-            self._refuse(given[1][0], "one draws samples, and the other gives each once")
         if self.weights is not None and not self.shuffle:
             self._refuse("shuffle=False", "the draws are random")
 
@@ -65,28 +61,43 @@ class LoaderOptions:
                     "a column, or make each loader on its own"
                 )
 
-    def items(self, dataset: Any, *, first: int | None = None) -> Items | None:
-        """Over all samples, or only the `first` so many. None for the plain epoch."""
+    @property
+    def makes_batches(self) -> bool:
+        return self.bucket_by is not None or bool(self.limits)
+
+    def epochs(self, dataset: Any, *, first: int | None = None) -> Epochs:
+        """Over all samples, or only the `first` so many."""
+        source, samples = Source.of(view_of(dataset)), first or len(dataset)
         if not self._per_sample:
-            return None
-        if view_of(dataset).is_endless:
-            self._refuse(
-                "a mix",
-                "a mix has other samples in each epoch. Use ConcatDataset([a, b]) in its place",
+            return Epochs(source, samples, self.window)
+        leaves = list(source.leaves())
+        if any(leaf.view.is_endless for leaf in leaves):
+            self._refuse("a mix inside another dataset", "it has other samples in each epoch")
+        if source.mix and not all(isinstance(given, str) for _, given in self._per_sample):
+            raise TypeError(
+                "a mix has other samples in each epoch, so no array fits it. Name a column of its "
+                "sources, which with_columns can add"
             )
+        datasets = [dataset_of(leaf.view) for leaf in leaves] if source.mix else [dataset]
         if self.weights is not None:
-            return Draws(_amounts(dataset, "weights=", self.weights)[:first])
+            for leaf, own in zip(leaves, datasets, strict=True):
+                leaf.draws = Draws(_amounts(own, "weights=", self.weights)[:first])
+        whole = ConcatDataset(datasets) if source.mix else dataset
+        values = self._bucket_values(whole, first) if self.makes_batches else None
+        epochs = Epochs(source, samples, self.window, values)
+        buckets = epochs.buckets(self.seed if self.shuffle else None, 0)
+        if buckets is not None and first is None:
+            self._warn_of_small_buckets(buckets, samples)
+        return epochs
+
+    def _bucket_values(self, dataset: Any, first: int | None) -> BucketValues:
         if self.bucket_by is None:
             numbers = np.zeros(len(dataset), np.uint32)[:first]
         else:
             numbers = _bucket_numbers(_values(dataset, "bucket_by=", self.bucket_by)[:first])
         limits = [(_amounts(dataset, "batch_limit=", of)[:first], most) for of, most in self.limits]
         # Under a limit no batch is short, or the smallest samples would be dropped in every epoch.
-        whole_only = bool(self.drop_last) and not limits
-        buckets = Buckets(numbers, limits, self.batch_size, whole_only=whole_only)
-        if first is None:
-            self._warn_of_small_buckets(buckets, len(numbers))
-        return buckets
+        return BucketValues(numbers, limits, self.batch_size, bool(self.drop_last) and not limits)
 
     @property
     def _per_sample(self) -> list[tuple[str, PerSample]]:

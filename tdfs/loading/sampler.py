@@ -5,9 +5,9 @@ ranks have together read a prefix of it, so one count says where all of them are
 whole batches may stand in the place of the samples; an item is any of the three.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import count, repeat
 from typing import Any
 
@@ -15,15 +15,16 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from indexer.errors import CheckpointError, QueryError
+from indexer.errors import CheckpointError
 from indexer.schema import Integers
 from tdfs.arguments import integer, positive
 from tdfs.dataset.foreign import view_of
 from tdfs.dataset.view import EpochIndex
 from tdfs.decoding.seeds import Seeds
-from tdfs.loading.buckets import BucketBatch, Buckets
+from tdfs.loading.buckets import BucketBatch
+from tdfs.loading.epochs import Epochs
 from tdfs.loading.options import LoaderOptions
-from tdfs.loading.order import Draws, Items, WindowedOrder
+from tdfs.loading.order import Source
 from tdfs.loading.prepared import prepared_epoch
 from tdfs.loading.state import (
     Position,
@@ -34,7 +35,6 @@ from tdfs.loading.state import (
     from_state,
     to_state,
 )
-from tdfs.permutation import Permutation
 
 _CHUNK = 4096
 _SAMPLER_OPTIONS = ("num_replicas", "rank", "shuffle", "seed", "drop_last", "pad", "window")
@@ -50,14 +50,14 @@ class RankOrder:
 
     start: Position
     length: int  # the items of all ranks in the whole epoch
-    items: Items | None
+    epochs: Epochs
+    samples: int  # of the dataset
     replicas: int
     rank: int
     seed: int | None  # None for no shuffle
     drop_last: bool
     pad: bool
     window: int | None
-    shard_starts: Integers | None  # given with `window`
 
     def __len__(self) -> int:
         left = self.length - self.start.delivered
@@ -66,21 +66,33 @@ class RankOrder:
         return len(range(0 if self.pad else self.rank, left, self.replicas))
 
     def __iter__(self) -> Iterator[int]:
-        order = self._order()
+        """Of samples, or of batches."""
+        order = self.epochs.order(self.seed, self.start.epoch, self.start.stages_on(self.replicas))
         for first in range(0, len(self), _CHUNK):
             steps = np.arange(first, min(first + _CHUNK, len(self)))
             positions = self.start.delivered + self.rank + steps * self.replicas
             yield from order(self._padded(positions)).tolist()
 
+    def indices(self, numbers: Iterable[int]) -> Iterator[int]:
+        """As the dataset takes them."""
+        if not self.epochs.is_endless:
+            return iter(numbers)
+        return map(EpochIndex.of, numbers, repeat(self.samples))
+
     def batches(self) -> Iterator[BucketBatch]:
-        """Where the items are batches, the numbers that iteration gives are theirs."""
-        assert isinstance(self.items, Buckets)
-        return map(partial(self.items.batch, self._epoch_seed), self)
+        buckets = self.epochs.buckets(self.seed, self.start.epoch)
+        assert buckets is not None
+        for number in self:
+            batch = buckets.batch(
+                None if self.seed is None else (self.seed, self.start.epoch), number
+            )
+            batch[:] = self.indices(batch.copy())
+            yield batch
 
     def seeds(self, seed: int, batch_size: int) -> Iterator[Seeds]:
         """For each batch in turn, and on without end. No seed depends on the number of ranks."""
         series, first = f"{seed}/{self.start.epoch}", self.start.delivered + self.rank
-        if isinstance(self.items, Buckets):
+        if self.epochs.are_batches:
             batches = count(first, self.replicas)
             return (Seeds(f"{series}/{batch}", range(batch_size)) for batch in batches)
         own = range(first, first + len(self) * self.replicas, self.replicas)
@@ -98,21 +110,6 @@ class RankOrder:
             return self.end
         stages = self.start.stages_on(self.replicas) if self.window and steps else self.start.stages
         return Position(self.start.epoch, delivered, stages, old_samples=self.start.old_samples)
-
-    @property
-    def _epoch_seed(self) -> tuple[int, int] | None:
-        return None if self.seed is None else (self.seed, self.start.epoch)
-
-    def _order(self) -> Callable[[Integers], Integers]:
-        seed = self._epoch_seed
-        if self.window and self.shard_starts is not None:
-            stages = self.start.stages_on(self.replicas)
-            return WindowedOrder(self.shard_starts, self.window, stages, seed).__getitem__
-        if seed is None:
-            return lambda positions: positions
-        if isinstance(self.items, Draws):
-            return partial(self.items.samples, seed)
-        return Permutation(self.length, "epoch", *seed).__getitem__
 
     def _padded(self, positions: Integers) -> Integers:
         if not self.window:
@@ -155,7 +152,7 @@ class ShardSampler(DistributedSampler[int]):
         self.shuffle, self.seed = bool(shuffle), integer("seed", seed)
         self.drop_last, self.pad = drop_last, pad
         self.window = None if window is None else positive("window", window)
-        self._shard_starts = None if window is None else _shard_starts(dataset)
+        self._epochs = {len(dataset): self._make_epochs()}  # by how many samples they have
         self._replicas = None if num_replicas is None else positive("num_replicas", num_replicas)
         self._rank = None if rank is None else integer("rank", rank)
         self._start = Position()  # of the next iteration
@@ -184,7 +181,7 @@ class ShardSampler(DistributedSampler[int]):
     @property
     def total_size(self) -> int:  # type: ignore[override]
         is_even = self.pad or self.drop_last
-        return len(self) * self.num_replicas if is_even else self._length
+        return len(self) * self.num_replicas if is_even else self._length_of(self.epoch)
 
     @property
     def epoch(self) -> int:
@@ -202,7 +199,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
-        return len(self._order(Position()))
+        return len(self._order(Position(self.epoch)))
 
     def __iter__(self) -> Iterator[int]:
         self._follow_accelerate()
@@ -221,38 +218,43 @@ class ShardSampler(DistributedSampler[int]):
         replicas, rank = self.num_replicas, self.rank
         if not 0 <= rank < replicas:
             raise ValueError(f"rank must be from 0 to {replicas - 1}, not {rank}")
-        samples, items = start.old_samples or len(self.dataset), self._items_at(start)
-        starts = self._shard_starts
+        epochs = self._epochs_at(start)
         return RankOrder(
             start=start,
-            length=samples if items is None else len(items),
-            items=items,
+            length=epochs.length(self._order_seed, start.epoch),
+            epochs=epochs,
+            samples=len(self.dataset),
             replicas=replicas,
             rank=rank,
-            seed=self.seed if self.shuffle else None,
+            seed=self._order_seed,
             drop_last=self.drop_last,
             pad=self.pad,
             window=self.window,
-            shard_starts=None if starts is None else np.minimum(starts, samples),
         )
 
     @property
-    def _length(self) -> int:
-        """The items of all ranks in a whole epoch."""
-        items = self._items_at(Position())
-        return len(self.dataset if items is None else items)
+    def _order_seed(self) -> int | None:
+        return self.seed if self.shuffle else None
 
-    def _items_at(self, position: Position) -> Items | None:
-        """None where an epoch has every sample once."""
-        return None
+    def _length_of(self, epoch: int) -> int:
+        """The items of all ranks in a whole epoch."""
+        return self._epochs_at(Position(epoch)).length(self._order_seed, epoch)
+
+    def _make_epochs(self, first: int | None = None) -> Epochs:
+        return Epochs(Source.of(view_of(self.dataset)), first or len(self.dataset), self.window)
+
+    def _epochs_at(self, position: Position) -> Epochs:
+        """An epoch that began before the dataset grew ends with the items that it began with."""
+        if (samples := position.old_samples or len(self.dataset)) not in self._epochs:
+            self._epochs[samples] = self._make_epochs(position.old_samples)
+        return self._epochs[samples]
 
     @cached_property
     def _identity(self) -> str:
         return view_of(self.dataset).identity()
 
     def _run_at(self, position: Position) -> Run:
-        items = self._items_at(position)
-        terms = {} if items is None else items.terms
+        terms = self._epochs_at(position).terms(self._order_seed, position.epoch)
         return Run(self._identity, len(self.dataset), self.seed, self.shuffle, self.window, terms)
 
     def _save(self, position: Position) -> dict[str, Any]:
@@ -267,7 +269,11 @@ class ShardSampler(DistributedSampler[int]):
             if position.delivered and saved.samples < len(self.dataset):
                 position = position._replace(old_samples=position.old_samples or saved.samples)
         if position.delivered:
-            check_same_order(saved, self._run_at(position))
+            seed = saved.seed if self.shuffle else None
+            terms = self._epochs_at(position).terms(seed, position.epoch)
+            check_same_order(
+                saved, saved._replace(shuffle=self.shuffle, window=self.window, terms=terms)
+            )
         self.seed = saved.seed
         return position
 
@@ -278,17 +284,13 @@ class LoaderSampler(ShardSampler):
     A sampler runs ahead by what workers prefetch, so the loader tells it what was delivered.
 
     Attributes:
-        items: The draws or the batches of an epoch, under the options that ask for those.
         attempts: How many iterations have begun where the next one will.
         is_restored: The next one begins where a saved state says.
     """
 
     def __init__(self, dataset: Sized, options: LoaderOptions) -> None:
         self.options = options
-        self.items: Items | None = None
         super().__init__(dataset, **{name: getattr(options, name) for name in _SAMPLER_OPTIONS})
-        self.items = options.items(dataset)
-        self._old_items: tuple[int, Items | None] | None = None  # for so many first samples
         self._move(Position())
 
     def set_epoch(self, epoch: int) -> None:
@@ -301,10 +303,13 @@ class LoaderSampler(ShardSampler):
         if self.is_restored and epoch == before:
             # The script enters the epoch that it saved in, where it may have cycled this loader.
             if start.follows_end and epoch < start.epoch:
-                self._start = Position(start.epoch - 1, self._length)
+                self._start = Position(start.epoch - 1, self._length_of(start.epoch - 1))
         elif epoch != start.epoch or start.delivered:
             self._move(Position(epoch))
         self._named, self._is_prepared = epoch, is_prepared
+
+    def _make_epochs(self, first: int | None = None) -> Epochs:
+        return self.options.epochs(self.dataset, first=first)
 
     def _on_read(self) -> None:
         """A loader that is cycled reads several epochs under one name."""
@@ -347,15 +352,6 @@ class LoaderSampler(ShardSampler):
     def _move(self, position: Position, *, is_restored: bool = False) -> None:
         self._start = self._reached = position
         self.is_restored, self._is_prepared, self.attempts = is_restored, False, 0
-
-    def _items_at(self, position: Position) -> Items | None:
-        """An epoch that began before the dataset grew ends with the items that it began with."""
-        old = position.old_samples
-        if old is None:
-            return self.items
-        if self._old_items is None or self._old_items[0] != old:
-            self._old_items = old, self.options.items(self.dataset, first=old)
-        return self._old_items[1]
 
 
 class BucketBatchSampler:
@@ -405,28 +401,12 @@ class _Indices(Iterator[int]):
         elif named > position.epoch - position.follows_end:
             position = Position(named)
         if position.follows_end:  # this iteration is over, and the next is the new epoch
-            position = Position(position.epoch - 1, self._sampler._length)
+            position = Position(position.epoch - 1, sampler._length_of(position.epoch - 1))
         self._begin(position)
 
     def _begin(self, start: Position) -> None:
         self._order, self._taken = self._sampler._order(start), 0
-        self._indices = iter(self._order)
-        if start.epoch and view_of(self._sampler.dataset).is_endless:
-            self._indices = map(EpochIndex, self._indices, repeat(start.epoch))
-
-
-def _shard_starts(dataset: Any) -> Integers:
-    """The position of each shard's first sample, and then the length."""
-    table = view_of(dataset).table
-    if table is None:
-        raise ValueError(
-            "window= needs an IndexedShardDataset or a view of one, whose samples are in shard "
-            f"order; {view_of(dataset)!r} is neither"
-        )
-    starts = table.shard_starts()
-    if starts[-1] != len(dataset):
-        raise QueryError(f"window= cannot be used: {dataset!r} has a length unlike its index's")
-    return starts
+        self._indices = self._order.indices(self._order)
 
 
 def _has_group() -> bool:

@@ -64,7 +64,7 @@ class View:
 
     Attributes:
         name: For errors and `repr`, such as "rename(image)".
-        table: What the index knows of its samples. A mix has none.
+        table: What the index knows of its samples. A mix has none, nor have packed rows.
         is_endless: It has other samples in each epoch, which are numbered on past its length.
         is_batchwise: A sample depends on those that it is read with.
         fills: What each padded field is filled with.
@@ -148,15 +148,21 @@ class View:
 
     def earlier_identities(self, length: int) -> Iterable[str] | None:
         """What `identity` may have been at this length, if new samples are known to come last."""
+        return (self.parent if self.table is None else self.table).earlier_identities(length)
+
+    def shard_starts(self) -> Integers | None:
+        """The position of each shard's first sample and then the length, if they are in order."""
         if self.table is not None:
-            return self.table.earlier_identities(length)
-        return [self.identity()] if length == len(self) else None
+            return self.table.shard_starts()
+        return self.parent.shard_starts() if len(self.parents) == 1 else None
 
     # For subclasses and their callers
 
     def table_for(self, method: str) -> Table:
         if self.table is None:
-            raise TypeError(f"a mix has no index of its own; use {method} on its sources")
+            raise TypeError(
+                f"a mix has no index of its own, nor have packed rows; use {method} on its sources"
+            )
         return self.table
 
     def describe(self, number: int) -> str:

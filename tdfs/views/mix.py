@@ -41,13 +41,13 @@ class Mix(View):
         used = [number for number, weight in enumerate(given) if weight]
         for number in (number for number in used if not sizes[number]):
             raise ValueError(f"dataset {number} of the mix is empty, but has a weight")
-        self.parents, self._sources = tuple(parents), [parents[number] for number in used]
+        self.parents, self.sources = tuple(parents), [parents[number] for number in used]
         self._arguments = None if weights is None else given, length, seed
         self._length = sum(sizes) if length is None else positive("length", length)
         self._seed = integer("seed", seed)
-        self.is_batchwise = any(source.is_batchwise for source in self._sources)
-        self.fills = {name: fill for each in self._sources for name, fill in each.fills.items()}
-        self.on_error = strictest(self._sources, "mix")
+        self.is_batchwise = any(source.is_batchwise for source in self.sources)
+        self.fills = {name: fill for each in self.sources for name, fill in each.fills.items()}
+        self.on_error = strictest(self.sources, "mix")
 
         # Each source takes its share of the draws that the sources before it leave.
         exact = [Fraction(given[number]) for number in used]
@@ -58,14 +58,14 @@ class Mix(View):
         self._orders = [Permutation(sizes[n], "mix", self._seed, at) for at, n in enumerate(used)]
 
     def __repr__(self) -> str:
-        return f"mix({len(self._sources)} datasets, length={len(self)})"
+        return f"mix({len(self.sources)} datasets, length={len(self)})"
 
     def __len__(self) -> int:
         return self._length
 
     @property
     def schema(self) -> ViewSchema | None:
-        schemas = [source.schema for source in self._sources]
+        schemas = [source.schema for source in self.sources]
         if any(schema is None for schema in schemas):
             return None
         known: dict[Any, Any] = {}
@@ -99,28 +99,67 @@ class Mix(View):
         return source.origins(drawn.item())
 
     def functions(self) -> list[NamedFunction]:
-        return [function for source in self._sources for function in source.functions()]
+        return [function for source in self.sources for function in source.functions()]
 
     @property
     def classes(self) -> list[Any] | None:
-        first, *others = (source.classes for source in self._sources)
+        first, *others = (source.classes for source in self.sources)
         return first if all(other == first for other in others) else None
 
     def identity(self) -> str:
         shares = " ".join(map(str, self._shares))
-        return digest(self._length, self._seed, shares, *(s.identity() for s in self._sources))
+        return digest(self._length, self._seed, shares, *(s.identity() for s in self.sources))
 
-    def _draws(self, numbers: Integers) -> Iterator[tuple[View, Integers, Integers]]:
-        """Each source that is drawn from, for which of the numbers, and its samples for those."""
+    def earlier_identities(self, length: int) -> Iterable[str] | None:
+        return [self.identity()] if length == len(self) else None
+
+    def shard_starts(self) -> None:
+        return None
+
+    # The draws. A source is known by its place in `sources`. Its count is how many it has given.
+
+    def turns(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
+        """Each source that is drawn from, for which of the numbers, and its counts before those."""
         positions = np.arange(len(numbers))
-        for source, share, order in zip(self._sources, self._shares, self._orders, strict=True):
+        for at, share in enumerate(self._shares):
             before = _times(numbers, share)
             is_drawn = _times(numbers + 1, share) > before
             if is_drawn.any():
-                rounds, places = np.divmod(before[is_drawn], order.length)
-                first = rounds * order.length if source.is_endless else 0
-                yield source, positions[is_drawn], first + order[places]
+                yield at, positions[is_drawn], before[is_drawn]
             positions, numbers = positions[~is_drawn], (numbers - before)[~is_drawn]
+
+    def counts(self, numbers: Integers) -> Iterator[Integers]:
+        """Of each source, before these draws."""
+        for share in self._shares:
+            yield (before := _times(numbers, share))
+            numbers = numbers - before
+
+    def samples_at(self, source: int, counts: Integers) -> Integers:
+        order = self._orders[source]
+        laps, places = np.divmod(counts, order.length)
+        return order[places] + (laps * order.length if self.sources[source].is_endless else 0)
+
+    def numbers_of(self, source: int, samples: Integers) -> Integers:
+        """The first draws that give these samples, for a loader that chooses them itself."""
+        order = self._orders[source]
+        laps, own = np.divmod(samples, order.length)
+        numbers = _draw_after(laps * order.length + order.positions(own), self._shares[source])
+        for share in reversed(self._shares[:source]):
+            numbers = _draw_after(numbers, 1 - share, is_rest=True)
+        return numbers
+
+    def _draws(self, numbers: Integers) -> Iterator[tuple[View, Integers, Integers]]:
+        for at, positions, counts in self.turns(numbers):
+            yield self.sources[at], positions, self.samples_at(at, counts)
+
+
+def _draw_after(counts: Integers, share: Fraction, *, is_rest: bool = False) -> Integers:
+    """The draw at which `_times` passes each count; with `is_rest`, the draws that it leaves do."""
+    size, half = share.denominator, share.denominator // 2
+    whole, rest = np.divmod(counts, share.numerator)
+    needed = (rest + 1) * size - (size - 1 - half if is_rest else half)
+    draws: Integers = whole * size - (-needed // share.numerator) - 1
+    return draws
 
 
 def _times(counts: Integers, share: Fraction) -> Integers:

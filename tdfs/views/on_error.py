@@ -130,7 +130,6 @@ def _candidates(bad: int, length: int, stand_ins: Integers | None) -> Iterator[i
     """Best first. They depend on the bad sample alone, unless a batch sampler has named them."""
     epoch_start = bad - bad % length  # above 0 in the later epochs of a mix
     if stand_ins is None:
-        stand_ins = Permutation(length, "stand-in", bad)[np.arange(min(length, _MOST_TRIES))]
-    return (
-        number for number in (stand_ins[stand_ins >= 0] + epoch_start).tolist() if number != bad
-    )
+        others = Permutation(length, "stand-in", bad)[np.arange(min(length, _MOST_TRIES))]
+        stand_ins = epoch_start + others
+    return (number for number in stand_ins[stand_ins >= 0].tolist() if number != bad)

@@ -1,5 +1,6 @@
 """The suite that plug-ins get, for each built-in format. The example plug-in runs it for LMDB."""
 
+import csv
 import io
 import json
 import tarfile
@@ -17,6 +18,7 @@ from benchmarks.peers import import_streaming
 from tdfs.plugins.testing import FormatTests
 from tests.support import tables, tfrecords
 from tests.support.shards import image_bytes
+from tests.support.tokens import documents, write_megatron
 
 pytestmark = pytest.mark.slow
 
@@ -148,3 +150,32 @@ class TestTfRecord(FormatTests):
             {name: np.float32(own) if name == "vector" else own[0] for name, own in found.items()}
             for found in map(tfrecords.features_of, tfrecords.records_of(shard))
         ]
+
+
+class TestJsonLines(FormatTests):
+    format = "jsonl"
+
+    def write(self, folder, numbers):
+        rows = [
+            {"n": 300 + n, "vector": [n / 4, 1.5]} | {f"text{n % 2}": f"naïve {n}"} for n in numbers
+        ]
+        (folder / "a.jsonl").write_text("".join(json.dumps(own) + "\n" for own in rows))
+        return [own | {"vector": np.array(own["vector"])} for own in rows]
+
+
+class TestCsv(FormatTests):
+    format = "csv"
+
+    def write(self, folder, numbers):
+        rows = [{"n": 300 + n, "text": f"naïve, {n}"} for n in numbers]
+        with (folder / "a.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([rows[0], *(own.values() for own in rows)])
+        return rows
+
+
+class TestTokens(FormatTests):
+    format = "tokens"
+
+    def write(self, folder, numbers):
+        write_megatron(folder / "a", docs := documents([300 + n for n in numbers], numbers[0]))
+        return [{"input_ids": doc.astype("int64")} for doc in docs]

@@ -1,0 +1,315 @@
+"""CSV and TSV, as shards and as tables to attach. A row is a sample, and the header names fields.
+
+pyarrow splits rows into cells. It is imported where it is used, since that takes long.
+"""
+
+import csv
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from indexer.batch import positions_by_value
+from indexer.errors import SourceError
+from indexer.formats.base import Scan, ScanStream
+from indexer.formats.lines import (
+    NOT_UTF8,
+    Block,
+    LineFormat,
+    LineReader,
+    LineScanner,
+    TextFile,
+    split_lines,
+)
+from indexer.options import BuildOptions
+from indexer.schema import Field, Integers, Kind
+from indexer.storage.extents import ShardStream
+
+# For each column, the kinds of cell that it has, with an example of each.
+CellKinds: TypeAlias = defaultdict[str, dict[str, str]]
+
+_DELIMITERS = ",;\t|"
+_DELIMITER_LINE = re.compile(r'"?sep=([!#-~\t])"?[,;\s]*', re.IGNORECASE)  # as Excel reads it
+_LINES_FOR_A_TITLE = 20
+_OPEN_QUOTE = 'a cell that starts with a quote must end with one; write "" for one within it'
+
+
+class Delimited(LineFormat):
+    name, label = "csv", "CSV"
+    suffixes = (".csv", ".tsv")
+    options = ("names",)
+
+    def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
+        scanner, file, kinds = LineScanner(stream), TextFile.of(stream), CellKinds(dict)
+        sheet = Sheet.of(file, names=options.format_options.get("names"))
+        for block in sheet.blocks(file):
+            cells, failures = sheet.cells(block.rows)
+            scanner.add(block, failures)
+            add_cell_kinds(kinds, cells)
+        fields = (_field_of(name, kinds[name].keys()) for name in sheet.columns if name)
+        scan = scanner.finish({field: None for field in fields if field})
+        scan.arrays["sheet"] = np.frombuffer(json.dumps(sheet[1:]).encode(), np.uint8)
+        return scan
+
+    def open(self, stream: ShardStream, scan: Scan) -> "_Reader":
+        return _Reader(stream, scan)
+
+    def mixed(self, path: tuple[str | int, ...]) -> Field:
+        return Field(path, Kind.TEXT)
+
+
+class _Reader(LineReader):
+    def __init__(self, stream: ShardStream, scan: Scan) -> None:
+        super().__init__(stream, scan)
+        self._sheet = Sheet(stream.name, *json.loads(scan.arrays["sheet"].tobytes()))
+
+    @classmethod
+    def parsed(
+        cls, readers: Sequence[Self], rows: Integers, data: list[bytes], fields: Sequence[Field]
+    ) -> Iterable[list[Any]]:
+        texts = {field: [""] * len(rows) for field in fields}
+        for _, positions in positions_by_value(np.array(list(map(id, readers)))):
+            own, reader = positions.tolist(), readers[positions[0]]
+            cells, failures = reader._sheet.cells([reader._sheet.split(data[at])[0] for at in own])
+            for at, cause in failures.items():
+                raise reader.bad_line(rows.item(own[at]), cause)
+            for field in reader.fields.intersection(fields):
+                for at, text in zip(own, cells[field.name[0]].to_pylist(), strict=True):
+                    texts[field][at] = text
+        for field in fields:
+            kind = "word" if field.kind == Kind.TEXT else "fraction" * (field.dtype == "float64")
+            yield cell_values(texts[field], {kind or "whole", "missing"})
+
+
+class Sheet(NamedTuple):
+    """How to read one file."""
+
+    name: str
+    columns: list[str]
+    header_line: int
+    delimiter: str
+    is_spaced: bool  # whether spaces follow each delimiter
+    is_quoted: bool = True
+
+    @classmethod
+    def of(cls, file: TextFile, on: str = "", names: Sequence[str] | None = None) -> "Sheet":
+        """The delimiter is the one that makes `on` a column. With `names` there is no header."""
+        first, delimiters = _first_lines(file), _DELIMITERS
+        if first and (stated := _DELIMITER_LINE.fullmatch(first[0][1])):
+            delimiters, first = stated[1], first[1:]
+        if not first:
+            raise SourceError("the file is empty", shard=file.name)
+        usual = "\t" if ".tsv" in file.name.lower()[-9:] else ""
+
+        def as_header(line: str) -> tuple[tuple[bool, bool, int], str, list[str]]:
+            def fit(delimiter: str) -> tuple[tuple[bool, bool, int], str, list[str]]:
+                cells = _split(line, delimiter)
+                fits = len(cells) == len(names) if names else on.lower() in map(str.lower, cells)
+                return (
+                    (bool(on or names) and fits, delimiter == usual, len(cells)),
+                    delimiter,
+                    cells,
+                )
+
+            return max(map(fit, delimiters), key=lambda choice: choice[0])
+
+        header_line, header = first[0]
+        (fits, *_), delimiter, columns = as_header(header)
+        for number, line in first if on and not (fits or names) else ():
+            if as_header(line)[0][0]:
+                raise SourceError(
+                    f"the header is on line {number}, under a title ({header.strip():.60}); "
+                    "remove what stands above the header",
+                    shard=file.name,
+                )
+        if names:
+            header_line, columns = header_line - 1, list(map(str, names))
+        elif not on and any(_kind(name) in ("whole", "fraction") for name in columns[:1]):
+            raise SourceError(
+                f"its first line is no header ({header.strip():.60})",
+                shard=file.name,
+                remedy="Name the columns, as with format_options={'names': ['label', 'text']}.",
+            )
+        if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
+            raise SourceError(f"two columns are called {repeated[0]!r}", shard=file.name)
+        is_spaced = not names and f"{delimiter} " in header
+        sheet = cls(file.name, columns, header_line, delimiter, is_spaced)
+        return sheet._quoted_or_not(file) if delimiter == "\t" else sheet
+
+    def blocks(self, file: TextFile) -> Iterator[Block]:
+        blank = re.compile(rb'(?:[\s%b]|"\s*"(?!"))*+' % re.escape(self.delimiter.encode()))
+        for block in file.blocks(self.split, blank.fullmatch, self.header_line):
+            if not re.fullmatch(self._row, block.rows[-1].rstrip(b"\r\n") + b"\n"):
+                raise SourceError(f"line {block.lines[-1]}: {_OPEN_QUOTE}", shard=self.name)
+            yield block
+
+    def split(self, data: bytes) -> list[bytes]:
+        """Into rows, and then whatever is left. pyarrow would let a stray quote swallow rows."""
+        if self.is_quoted and b'"' in data:
+            return re.findall(self._row + rb"|(?s:.+)", data)
+        return split_lines(data)
+
+    def cells(self, rows: list[bytes]) -> tuple[dict[str, Any], dict[int, str]]:
+        """An Arrow array of text for each column, and why any rows are left out, by place."""
+        import pyarrow as pa
+        import pyarrow.csv
+
+        def skip(row: Any) -> str:
+            failures[row.number - 1] = (
+                f"it has {row.actual_columns} cells, but the header has {len(names)}. A value "
+                f"that holds {self.delimiter!r}, as a decimal comma may, must be in quotes"
+            )
+            return "skip"
+
+        names, failures = list(map(str, range(len(self.columns)))), dict[int, str]()
+        data = b"\n".join([b"", *(row.rstrip(b"\r\n") for row in rows), b""])
+        if self.is_spaced:
+            ends = re.escape(self.delimiter.encode()) + rb"\r\n"
+            data = re.sub(rb" *+(%b[%b])" % (self._cell, ends), rb"\1", data)
+        try:
+            data.decode()
+        except UnicodeDecodeError as error:
+            near = data[max(0, error.start - 20) : error.end + 20]
+            raise SourceError(f"{NOT_UTF8} (near {near!r})", shard=self.name) from None
+        table = pa.csv.read_csv(
+            pa.py_buffer(data[1:]),
+            pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data)),
+            pa.csv.ParseOptions(
+                delimiter=self.delimiter,
+                quote_char=self.is_quoted and '"',
+                newlines_in_values=True,
+                invalid_row_handler=skip,
+            ),
+            pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+        return dict(zip(self.columns, table.columns, strict=True)), failures
+
+    @property
+    def _cell(self) -> bytes:
+        plain = rb"[^%b\r\n]*+" % re.escape(self.delimiter.encode())
+        return rb'(?:(?!")%b|"[^"]*+(?:""[^"]*+)*+")' % plain if self.is_quoted else plain
+
+    @property
+    def _row(self) -> bytes:
+        cell = b" *+" * self.is_spaced + self._cell
+        return rb"%b(?:%b%b)*+(?:\r\n?|\n)" % (cell, re.escape(self.delimiter.encode()), cell)
+
+    def _quoted_or_not(self, file: TextFile) -> "Sheet":
+        """Many writers of TSV quote nothing.
+
+        Quotes are then text, if they do not pair up or would join lines that are each a whole row.
+        """
+
+        def tally(sheet: Sheet) -> tuple[int, int]:
+            found = [(len(sheet.cells(b.rows)[1]), len(b.rows)) for b in sheet.blocks(file)]
+            return sum(bad for bad, _ in found), sum(rows for _, rows in found)
+
+        if not any(b'"' in chunk for chunk in file.chunks()):
+            return self
+        unquoted = self._replace(is_quoted=False)
+        bad, rows = tally(unquoted)
+        with suppress(SourceError):
+            bad_if_quoted, rows_if_quoted = tally(self)
+            return unquoted if bad <= bad_if_quoted and rows != rows_if_quoted else self
+        return unquoted
+
+
+def _first_lines(file: TextFile) -> list[tuple[int, str]]:
+    blocks = file.blocks(is_blank=lambda line: not line.strip(b',;\t| "\r\n'))
+    lines = chain.from_iterable(zip(b.lines.tolist(), b.rows, strict=True) for b in blocks)
+    try:
+        return [(number, line.decode()) for number, line in islice(lines, _LINES_FOR_A_TITLE)]
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise SourceError(f"{NOT_UTF8} (near {near!r})", shard=file.name) from None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):  # a cell is too long to be a name
+        (names,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        return [name.strip() for name in names]
+    return []
+
+
+# What the text in a cell stands for. pyarrow's own guesses drop leading zeros, round large
+# integers, and differ from one block to the next.
+
+_WHOLE = "(?:0|[1-9][0-9]{0,99})"
+_UNSIGNED = rf"(?:{_WHOLE}(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]{{1,3}})?"
+_WITH_COMMA = r"[0-9]+(?:(?:\.[0-9]{3})*,[0-9]+(?:e[-+]?[0-9]+)?|(?:,[0-9]{3})+(?:\.[0-9]+)?)"
+_WITH_SPACES = "[0-9]{1,3}(?:[ \xa0\u202f][0-9]{3})+(?:[.,][0-9]+)?"
+_FOR_PEOPLE = "[-+\N{MINUS SIGN}]?[$€£¥]?[ \xa0\u202f]?{}[ \xa0\u202f]?[%$€£¥]?"
+# The first that fits a cell is its kind, and any other cell is a word.
+_KINDS = {
+    "whole": f"[-+]?{_WHOLE}",
+    "fraction": f"[-+]?(?:{_UNSIGNED}|inf|infinity)",
+    "truth": "true|false",
+    "missing": r"|n/a|<na>|[-+]?nan|\\n|#n/?[advb]|#[a-z/0]{3,8}[!?]|err:5[0-9]{2}",
+    "missing or word": "na|none|null",  # NA is also a country
+    "formatted": _FOR_PEOPLE.format(f"(?:{_UNSIGNED}|{_WITH_SPACES})"),
+    "comma": _FOR_PEOPLE.format(_WITH_COMMA),
+}
+_DTYPES = {"fraction": "float64", "whole": "int64", "truth": "bool"}
+_NUMBERS = {*_DTYPES, "huge"}  # the last is a whole number that is no int64
+_MISSING = {"missing", "missing or word"}
+_ANY_KIND = "|".join(f"({pattern})" for pattern in _KINDS.values())
+
+
+def add_cell_kinds(kinds: CellKinds, cells: Mapping[str, Any]) -> None:
+    import pyarrow.compute as pc
+
+    for column in (column for column in cells if "word" not in kinds[column]):
+        rest = pc.utf8_trim_whitespace(cells[column])
+        for kind, pattern in (_KINDS | {"word": "(?s).*"}).items():
+            fits = pc.match_substring_regex(rest, f"^(?:{pattern})$", ignore_case=True)
+            if found := rest.filter(fits):
+                kinds[column].setdefault(kind, found[0].as_py())
+                rest = rest.filter(pc.invert(fits))
+                long = found.filter(pc.match_substring_regex(found, "[0-9]{19}"))
+                if kind == "whole" and any(abs(int(n)) >= 1 << 63 for n in long.to_pylist()):
+                    kinds[column].setdefault("huge", "")
+
+
+def cell_values(texts: list[str], kinds: set[str]) -> list[Any]:
+    if _is_text(kinds):
+        return [text or None for text in texts]
+    parse = _number if "fraction" in kinds else int
+    if kinds <= {"whole", "fraction"}:
+        return list(map(parse, texts))
+    marks: dict[str, int | None] = {}
+    for text in set(texts):
+        if (kind := _kind(text)) in _MISSING or kind == "truth":
+            marks[text] = None if kind in _MISSING else int(text.strip().lower() == "true")
+    return [marks[text] if text in marks else parse(text) for text in texts]
+
+
+def _is_text(kinds: set[str]) -> bool:
+    has_words = bool(kinds - _NUMBERS - _MISSING)
+    return has_words or ("missing or word" in kinds and not kinds & _NUMBERS)
+
+
+def _field_of(name: str, kinds: Collection[str]) -> Field | None:
+    """None for a column that has no values."""
+    if _is_text(set(kinds)):
+        return Field((name,), Kind.TEXT)
+    if "huge" in kinds and "fraction" not in kinds:
+        return Field((name,), Kind.VALUE)
+    dtypes = [dtype for kind, dtype in _DTYPES.items() if kind in kinds]
+    return Field((name,), Kind.NUMBERS, dtypes[0]) if dtypes else None
+
+
+def _number(text: str) -> float:
+    """An integer stays one if a float would round it."""
+    number = float(text)
+    whole = abs(number) >= 1 << 53 and re.fullmatch(r"\s*([-+]?[0-9]+)(?:\.0*)?\s*", text)
+    return int(whole[1]) if whole else number
+
+
+def _kind(text: str) -> str:
+    found = re.fullmatch(_ANY_KIND, text.strip(), re.IGNORECASE)
+    return list(_KINDS)[found.lastindex - 1] if found and found.lastindex else "word"
