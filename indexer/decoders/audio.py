@@ -91,6 +91,7 @@ def read_audio(raw: bytes) -> tuple[NDArray[np.float32], int]:
         with _opened(InMemory(part), way, 1 << 16, max_size=str(1 << 14)) as stream:
             form = form or (stream.rate, stream.channels)
             rate, channels = _opus_head(stream)[1], stream.channels
+            end = _stated_frames(stream) if stream.codec_context.name == "vorbis" else 0
             for frame in _frames(stream):
                 if (frame.rate, frame.layout.nb_channels) != form:
                     raise ValueError("the sound changes its rate or its channels midway")
@@ -98,7 +99,7 @@ def read_audio(raw: bytes) -> tuple[NDArray[np.float32], int]:
                     raise ValueError(f"as float32 it is past the limit of {MAX_FIELD_BYTES} bytes")
                 frame.pts = None  # each part starts again from 0
                 queue.write(frame)
-    blocks = [queue.read()] if queue.samples else []
+    blocks = [queue.read(min(end, queue.samples))] if queue.samples else []
     if blocks and blocks[0].rate != rate:
         resampler = av.AudioResampler(rate=rate)
         blocks = resampler.resample(blocks[0]) + resampler.resample(None)
@@ -110,12 +111,14 @@ def _frames(stream: Any) -> Iterator[Any]:
     kind, codec = stream.container.format.name, stream.codec_context
     stated, count = _stated_frames(stream), 0
     # The last packet of ALAC is short already, and FFmpeg would cut its padding off again.
-    trimming = {"flags2": "+skip_manual"} if codec.name == "alac" else {}
+    # It also cuts Vorbis of one page wrongly.
+    trimming = {"flags2": "+skip_manual"} if codec.name in ("alac", "vorbis") else {}
     codec.options, codec.thread_count = {"err_detect": "crccheck+explode", **trimming}, 1
-    for packet in stream.container.demux(stream):
+    for number, packet in enumerate(stream.container.demux(stream)):
         if packet.is_corrupt and (stated or kind == "w64"):
             raise ValueError("the sound is cut short")
-        for frame in packet.decode():
+        is_priming = codec.name == "vorbis" and not number
+        for frame in packet.decode()[is_priming:]:
             if kind == "flac" and (frame.pts or 0) > (stream.start_time or 0) + count:
                 raise ValueError(f"the sound is damaged after {count} frames")
             count += frame.samples

@@ -71,6 +71,12 @@ def test_a_whole_sound(kind):
     assert audio.duration(InMemory(raw)) == 3
 
 
+@pytest.mark.parametrize("length", [100, 16000, 48000])
+def test_vorbis_that_fits_in_one_page(length):
+    raw = encoded("OGG", np.sin(np.arange(length) / 10) / 2)
+    np.testing.assert_allclose(read(raw), soundfile.read(io.BytesIO(raw))[0], rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cut_sound_is_never_a_shorter_one(kind):
     raw = encoded(kind)
