@@ -86,7 +86,7 @@ def _dataset(index: "Index", names: Sequence[str]) -> "IndexedShardDataset":
             own = {field.extension, *decoder_for(field).extensions}
             for decoder in (d for d in optional if own.intersection(d.extensions)):
                 decode[field.name] = decoder.name
-    return IndexedShardDataset(index, decode=decode or True)
+    return IndexedShardDataset(index, decode=decode or True, split="all")
 
 
 def _holds_images(index: "Index", name: str) -> bool:
@@ -97,7 +97,9 @@ def _holds_images(index: "Index", name: str) -> bool:
     def is_image(value: Any) -> bool:
         return any(map(is_image, value)) if isinstance(value, list) else hasattr(value, "shape")
 
-    whole = IndexedShardDataset(index, fields=[name], decode={name: ImageDecoder()}, as_dict=True)
+    whole = IndexedShardDataset(
+        index, fields=[name], decode={name: ImageDecoder()}, as_dict=True, split="all"
+    )
     dataset = whole.having(name)
     for number in range(min(len(dataset), _TRIES_FOR_AN_IMAGE)):
         with suppress(DecodeError):

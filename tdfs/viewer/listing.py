@@ -140,7 +140,7 @@ def list_episodes(index: Index) -> EpisodeList:
 
     snapshot = open_snapshot(index)
     by = None if _is_marked(snapshot) else "shard"
-    lengths = IndexedShardDataset(index).episodes(by=by).lengths
+    lengths = IndexedShardDataset(index, split="all").episodes(by=by).lengths
     assert lengths.sum() == len(snapshot.timeline)  # they follow one another, with no gaps
     return EpisodeList(snapshot.timeline, lengths.cumsum() - lengths, lengths)
 

@@ -111,3 +111,9 @@ def test_a_tfrecord_s_images_are_told_from_its_other_bytes(folder):
             count,
             [10, 20, 30],
         )
+
+
+def test_stats_cover_all_splits(folder):
+    for split, label in (("train", b"10"), ("test", b"21")):
+        write_tar(folder / f"{split}.tar", {"a.cls": label})
+    assert "15.5" in invoke("stats", folder).stdout

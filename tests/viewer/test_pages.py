@@ -244,6 +244,12 @@ def test_an_episodes_curves_and_frames(folder):
     assert {"Plot from 30 to 49", "Plot from -49 to 49"} <= set(re.findall(r'"(Plot[^"]*)"', text))
 
 
+def test_the_episodes_of_all_splits(folder):
+    for split in ("train", "test"):
+        write_episodes(folder / f"{split}.tdz")
+    assert len(re.findall(r"\d+ steps", page(client_of(folder), "/episodes"))) == 6
+
+
 def test_episodes_within_rows_of_many_steps(folder):
     steps = torch.arange(40).reshape(2, 20)
     TensorDict({"next": {"done": steps % 10 == 9}, "n": steps}, [2, 20]).save(folder / "a.tdz")
