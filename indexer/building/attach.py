@@ -62,6 +62,7 @@ class TableStep(NamedTuple):
     is_asked_for: bool = False
     earlier: Attached | None = None  # the donor's table, whose other rows stay
     is_salvaged: bool = False  # the rest of the donor is damaged
+    last_folder: str = ""  # that the same file's paths were below when it was last attached
 
     @property
     def is_fresh(self) -> bool:
@@ -174,6 +175,8 @@ def with_attachment(
         old = [step for step in steps if _is_replaced(step.table, new.table)]
         if old and not new.table.source:
             new = new._replace(donor=old[0].donor, earlier=old[0].table)
+        elif old:
+            new = new._replace(last_folder=old[0].table.folder)
         if not old:
             steps = [*steps, new]
         elif change.reads_again or not _is_same(old[0].table._replace(checksum=""), new.table):
@@ -255,6 +258,8 @@ def _folder_of_paths(step: TableStep, table: Attached, writer: TableWriter) -> s
     """If no row matches a sample as it is: the one folder under which some do."""
     rows = _own_rows(step, table)
     folders = [] if writer.has_sample[:rows].any() else sorted(writer.folders_that_fit(rows))
+    if step.last_folder in folders:
+        return step.last_folder
     if len(folders) > 1:
         raise QueryError(
             f"{table.label}: its column {table.on!r} names files in several folders, such as "

@@ -1,5 +1,7 @@
 """Giving a table's rows to their samples, and refusing a build in which a value would go astray."""
 
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -105,10 +107,27 @@ def check_samples(
         if number is not None and now < row.samples and now < donor.matched_samples(theirs, number):
             cause = f"samples of {row.location} would lose their values, as their keys have changed"
             raise _refusal(table, cause)
+    if table.shards is not None:
+        _check_none_converted(table, draft, donor, set(table.shards))
     new = [shard for shard, row in shards if row.location not in numbers]
     if new and (key := writer.newly_shared(donor.database, theirs, min(new))):
         cause = f"a new sample has the key {key!r} too, and would get the other one's values"
         raise _refusal(table, cause)
+
+
+def _check_none_converted(table: Attached, draft: Draft, donor: Catalog, own: set[str]) -> None:
+    """A table that is for some shards alone would lose one that is compressed or decompressed."""
+
+    def likeness(location: str, row: ShardRow) -> tuple[str, int]:
+        return re.sub(r"(\.[a-z]\w*)+$", "", location), row.samples
+
+    missing = own - {row.location for _, row in draft.shards}
+    gone = {
+        likeness(at, row): at for row in donor.shards() if (at := donor.location(row)) in missing
+    }
+    for _, row in draft.shards:
+        if row.location not in own and (old := gone.get(likeness(row.location, row))):
+            raise _refusal(table, f"{old} has become {row.location}, which would lack its values")
 
 
 def _earlier_numbers(donor: Catalog, draft: Draft) -> dict[str, int]:
@@ -134,7 +153,9 @@ def _refusal(
     table: Attached, cause: str, kind: type[AttachedValueError] = AttachedValueError
 ) -> AttachedValueError:
     drops = " ".join(f"--drop {name}" for name in ([table.source] if table.source else table.names))
-    accept = f"`tdfs attach SOURCE {table.source}` takes it as it is now, and " * bool(table.source)
+    words = [table.source or "", *["--on", table.on] * (table.on != "key")]
+    again = shlex.join([*words, *["--prefix", table.prefix] * bool(table.prefix)])
+    accept = f"`tdfs attach SOURCE {again}` takes it as it is now, and " * bool(table.source)
     remedy = (
         f"The index is unchanged. {accept}`tdfs attach SOURCE {drops:.500}` removes its values."
     )

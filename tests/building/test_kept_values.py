@@ -1,5 +1,6 @@
 """An attached value stays with its sample, or the change is refused."""
 
+import gzip
 import sqlite3
 from contextlib import closing
 
@@ -165,6 +166,16 @@ def test_pack_carries_the_values(suffix, folder):
         assert packed.column("id").tolist() == [2**64 - 1 - n for n in numbers]
 
 
+def test_compressing_a_packed_shard_drops_no_values(folder, tmp_path):
+    numbered_tar(folder / "a.tar", range(3))
+    build_index(folder).attach(scores(range(3)))
+    tdfs("pack", folder, "out/a.tar")
+    (tmp_path / "out/a.tar.gz").write_bytes(gzip.compress((tmp_path / "out/a.tar").read_bytes()))
+    (tmp_path / "out/a.tar").unlink()
+    with pytest.raises(SourceError, match=REFUSED.format("has become")):
+        build_index("out")
+
+
 def test_a_malformed_field_costs_only_its_own_value(folder):
     write_tar(folder / "a.tar", {"a.json": b'{"s": 1}', "b.json": b'{"s": ', "c.json": b'{"s": 3}'})
     with pytest.warns(Warning, match="score is NULL for 1 sample .* a.tar, row 1"):
@@ -179,6 +190,11 @@ def test_bare_file_names_find_their_folder(folder, tmp_path):
     assert column(folder) == [1, 2, None, 3]
     with pytest.raises(QueryError, match="several folders, such as corpus/clips/ and other/"):
         Index(folder).attach({"key": ["a"], "more": [1]})
+    (tmp_path / "t.tsv").write_text("path\tscore\na.wav\t7\n")
+    with pytest.raises(SourceError, match=r"t\.tsv --on path` takes it"):
+        Index(folder)
+    tdfs("attach", folder, "t.tsv", "--on", "path")
+    assert column(folder) == [7, None, None, None]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
