@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +22,7 @@ from indexer.database.comparisons import MixedTypesError, Term, Type, check_type
 from indexer.database.connection import STEPS_BETWEEN_PAUSES, Connection, fork_gate, pause_for_forks
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import QueryError, TdfsWarning
+from indexer.schema import Kind
 
 Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
 ReasonToStop: TypeAlias = Callable[[], str | None]  # None while the query may go on
@@ -81,6 +82,9 @@ def run_query(
     stop: ReasonToStop | None = None,
 ) -> Iterator[Result]:
     """`stop` is for a query that someone is watching, who also gets the first rows sooner."""
+    # SQLite overlooks only the capitals of ASCII.
+    spelled = {name.lower(): name for name in _spellings(sql) if not name.isascii()}
+    computed = {spelled.get(name, name): column for name, column in computed.items()}
     _check_types(catalog, sql, parameters, computed)
     sql, parameters = _with_stored_integers(catalog, sql, parameters, computed)
     named = _columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
@@ -298,6 +302,8 @@ def _compiles(database: sqlite3.Connection, parameters: Parameters, sql: str) ->
 
 def _columns(catalog: Catalog) -> str:
     columns = ", ".join([*BUILT_IN_COLUMNS, *catalog.columns])
+    if any(field.kind != Kind.FILE for field in catalog.fields):
+        columns += ", and each field that is one number or one text, with a dotted name in quotes"
     return f"Samples have {columns}; `tdfs attach SOURCE --column NAME=FIELD` makes a field one."
 
 
@@ -376,10 +382,15 @@ def _quoted_strings(sql: str, compiles: Callable[[str], bool]) -> list[tuple[str
     return [(tokens[at].unquoted, _is_matched(tokens, at)) for at in strings]
 
 
-def names_in(sql: str) -> set[str]:
+def names_in(sql: str, after: str = "") -> set[str]:
     """The words of a statement that may be names, in lower case and without their quotes."""
+    names = map(str.lower, _spellings(sql))
+    return set(dropwhile(after.__ne__, names) if after else names)
+
+
+def _spellings(sql: str) -> list[str]:
     names = (token for token in _tokens(sql) if token.kind in ("name", "quoted"))
-    return {(name.unquoted if name.text[0] in '"`[' else name.text).lower() for name in names}
+    return [name.unquoted if name.text[0] in '"`[' else name.text for name in names]
 
 
 def _columns_named(sql: str, names: Iterable[str]) -> list[str]:

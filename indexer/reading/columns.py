@@ -35,7 +35,8 @@ from indexer.database.query import (
 )
 from indexer.database.rows import ROW_BITS, ValueKind, stored_integer
 from indexer.errors import QueryError
-from indexer.reading.field_columns import FieldColumn, field_columns
+from indexer.reading.extract import KEYWORDS
+from indexer.reading.field_columns import FieldColumn, field_columns, type_of_classes
 from indexer.reading.keys import RowKeys
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
@@ -61,6 +62,11 @@ class Columns:
     def names(self) -> list[str]:
         """Every column of the `samples` view."""
         return [*BUILT_IN_COLUMNS, *[SPLIT_COLUMN] * self.has_split, *self._catalog.columns]
+
+    @property
+    def fields(self) -> list[str]:
+        """The fields that are columns too, in lower case."""
+        return list(filter(self._field, self._fields))
 
     @property
     def has_split(self) -> bool:
@@ -144,11 +150,27 @@ class Columns:
         self, sql: str, parameters: Parameters = (), *, stop: ReasonToStop | None = None
     ) -> AbstractContextManager[Result]:
         """A SELECT over the public views. It ends with an error once `stop` gives a reason."""
+        self.check_unambiguous(names_in(sql, after="where"))
         return run_query(self._catalog, sql, parameters, computed=self._computed(sql), stop=stop)
 
     def query_dicts(self, sql: str, parameters: Parameters = ()) -> Iterator[dict[str, Any]]:
         with self.query(sql, parameters) as result:
             yield from result.dicts()
+
+    def named_in(self, condition: str) -> set[str]:
+        """The words that may be names of columns, in lower case."""
+        return names_in(condition)
+
+    def check_unambiguous(self, names: set[str]) -> None:
+        """Raises if one, in lower case, is a field's and would be taken for something else."""
+        for name in sorted(names.intersection([*BUILT_IN_COLUMNS, *KEYWORDS], self._fields)):
+            field = self._fields[name].spec
+            other = "an SQL keyword" if name in KEYWORDS else "a column of every index"
+            if (name, field) != ("key", self._catalog.options.key_field):
+                raise QueryError(
+                    f"{self._catalog.path}: {name} is both a field and {other}",
+                    remedy=f"Give the field a new name, as in columns={{'own_{name}': {field!r}}}.",
+                )
 
     def where(
         self, condition: str, parameters: Parameters = (), added: Mapping[str, NDArray[Any]] = {}
@@ -165,7 +187,9 @@ class Columns:
     ) -> Iterator[Integers]:
         """The numbers of the samples that meet a condition, as they are found."""
         computed = {name: _as_computed(values) for name, values in added.items()}
-        self._check_unambiguous(names_in(condition))
+        self.check_unambiguous(names_in(condition))
+        for name in names_in(condition).intersection(KEYWORDS, added):
+            raise QueryError(f"{name} is an SQL keyword, so give that column another name")
         # Only one whole condition makes sense both with brackets and without.
         select = "SELECT number FROM samples WHERE"
         with run_query(
@@ -251,15 +275,6 @@ class Columns:
             lambda name: np.array([v for _, values in self.chunks(name) for v in values], object)
         )
 
-    def _check_unambiguous(self, names: set[str]) -> None:
-        for name in sorted(names.intersection(BUILT_IN_COLUMNS, self._fields)):
-            field = self._fields[name].spec
-            if (name, field) != ("key", self._catalog.options.key_field):
-                raise QueryError(
-                    f"{self._catalog.path}: {name} is both a field and a column of every index",
-                    remedy=f"Give the field a new name, as in columns={{'own_{name}': {field!r}}}.",
-                )
-
     def _stored(self, name: str, numbers: Integers) -> list[Any]:
         catalog = self._catalog
         shards, rows = catalog.place(numbers)
@@ -293,9 +308,10 @@ class Columns:
     def _computed(self, sql: str) -> dict[str, Computed]:
         computed = {}
         for name in sorted(names_in(sql)):
-            if field := self._field(name):
+            if name not in KEYWORDS and (field := self._field(name)):
                 value_of = field.reader(self._shards, outside_the_gate)
-                computed[name] = Computed(value_of, "{}(number)", field.type, field.is_unsigned)
+                held = field.found_type(self._shards)
+                computed[name] = Computed(value_of, "{}(number)", held, field.is_unsigned)
         if self._catalog.has_readers:
             size_of = self._size_reader(outside_the_gate)
             computed["size"] = Computed(size_of, "coalesce(size, {}(number))")
@@ -355,10 +371,7 @@ def _in_runs(total: int, subset: Subset | None) -> Iterator[Integers]:
 
 def _as_computed(values: NDArray[Any]) -> Computed:
     types = set(map(type, values)) if values.dtype == object else {values.dtype.type}
-    held = Type.UNKNOWN
-    for classes, own in ((str, Type.TEXT), ((int, float, np.number, np.bool_), Type.NUMBER)):
-        held |= own if any(issubclass(one, classes) for one in types) else Type.UNKNOWN
-    return Computed(partial(_as_stored, values), "{}(number)", held)
+    return Computed(partial(_as_stored, values), "{}(number)", type_of_classes(types))
 
 
 def _as_stored(values: NDArray[Any], number: int) -> Any:

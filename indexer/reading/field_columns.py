@@ -3,16 +3,19 @@
 import marshal
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache, reduce
+from itertools import pairwise
 from operator import or_
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from indexer.database.comparisons import Type
 from indexer.database.rows import ValueKind
-from indexer.errors import DecodeError
-from indexer.reading.extract import KEYWORDS, indexed_column
+from indexer.errors import DecodeError, QueryError
+from indexer.reading.extract import indexed_column
 from indexer.reading.shards import OpenShards
 from indexer.schema import ANY_BYTES, Field, Kind
 
@@ -38,12 +41,12 @@ class FieldColumn(NamedTuple):
             values, kinds = indexed_column(shards, shard, self.spec)
             if failure := kinds.get(ValueKind.UNREADABLE):
                 raise DecodeError(failure[1], shard=shards[shard].location, field=self.spec)
-            return marshal.dumps(values, 2)
+            return marshal.dumps([int(v) if type(v) is bool else v for v in values], 2)
 
         @lru_cache(_REMEMBERED_SHARDS)
         def values_in(shard: int) -> Any:
             with while_reading():
-                question = f"column {self.spec!r} {self.type}"
+                question = f"field {self.spec!r} {self.type}"
                 return marshal.loads(shards[shard].kept(question, lambda: read(shard)))
 
         def value_of(number: int) -> Any:
@@ -52,12 +55,30 @@ class FieldColumn(NamedTuple):
 
         return value_of
 
+    def found_type(self, shards: OpenShards) -> Type:
+        """Where the format does not say, as for JSON or dates, the first values do."""
+        if self.type != Type.UNKNOWN:
+            return self.type
+        value_of = self.reader(shards)
+        with suppress(QueryError):  # the statement may use its name for something else
+            for ends in pairwise(shards.catalog.plain_arrays[1]):
+                if found := type_of_classes(set(map(type, map(value_of, range(*ends))))):
+                    return found
+        return Type.UNKNOWN
+
+
+def type_of_classes(classes: Collection[type]) -> Type:
+    held = Type.UNKNOWN
+    for bases, own in ((str, Type.TEXT), ((int, float, np.number, np.bool_), Type.NUMBER)):
+        held |= own if any(issubclass(one, bases) for one in classes) else Type.UNKNOWN
+    return held
+
 
 def field_columns(all_fields: Iterable[Field]) -> dict[str, FieldColumn]:
     """By their names in lower case, with `/` or `.` between nested keys."""
     by_name = defaultdict[str, list[Field]](list)
     for field in all_fields:
-        if field.kind != Kind.FILE and not (field.is_branch or field.shape):
+        if field.kind != Kind.FILE and not field.is_branch and set(field.shape) <= {1}:
             for name in {"/".join(field.name), ".".join(field.name)}:
                 by_name[name.lower()].append(field)
     return {
@@ -67,7 +88,7 @@ def field_columns(all_fields: Iterable[Field]) -> dict[str, FieldColumn]:
             any(field.dtype == "uint64" for field in fields),
         )
         for name, fields in by_name.items()
-        if name and name not in KEYWORDS and len({field.name for field in fields}) == 1
+        if name and len({field.name for field in fields}) == 1
     }
 
 

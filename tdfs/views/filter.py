@@ -158,7 +158,7 @@ def _parameter(value: Any) -> Any:
 def _matching(condition: str, parameters: Any, view: View) -> Table:
     table = view.table_for("where")
     stored = table.stored
-    named = (name for name in stored.added if name.replace('"', '""') in condition.lower())
+    named = stored.snapshot.columns.named_in(condition).intersection(stored.added)
     added = {name: _for_whole_index(stored, name) for name in named}
     try:
         return table.starting_in(table.snapshot.columns.where(condition, parameters, added=added))

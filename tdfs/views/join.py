@@ -60,11 +60,14 @@ class Join(View):
         )
         if len(own) and (self._partners == _NO_PARTNER).all():
             self._report_no_partners(own, other)
+        listed, taken = other.column_names(), {*own.snapshot.columns.fields, *own.added}
+        fields = {*other.snapshot.columns.fields, *other.added} - set(map(str.lower, listed))
         columns = {
-            prefix + name: _PartnerColumn(other, other.column(name), self._partners)
-            for name in other.column_names()
+            prefix + name: _PartnerColumn(other, other.column(name), self._partners, name in fields)
+            for name in [*listed, *sorted(n for n in fields if prefix.lower() + n not in taken)]
         }
-        self.table = replace(own, joined=(*own.joined, right.identity())).with_columns(columns)
+        table = _JoinedTable(**{name: getattr(own, name) for name in own.__dataclass_fields__})
+        self.table = replace(table, joined=(*own.joined, right.identity())).with_columns(columns)
 
     @property
     def schema(self) -> ViewSchema | None:
@@ -185,11 +188,19 @@ def _with_partners(view: Any) -> Table:
     return joined.table.within(joined.with_partners())
 
 
+class _JoinedTable(Table):
+    def column_names(self) -> list[str]:
+        """Fields are columns only when they are named, on the right as on the left."""
+        fields = {n for n, c in self.added.items() if isinstance(c, _PartnerColumn) and c.is_field}
+        return [name for name in super().column_names() if name not in fields]
+
+
 @dataclass(frozen=True, eq=False)
 class _PartnerColumn(TableColumn):
     right: Table
     column: TableColumn
     partners: Array
+    is_field: bool
 
     @property
     def is_built_in(self) -> bool:  # type: ignore[override]

@@ -142,7 +142,7 @@ def _by_shard(snapshot: Snapshot) -> tuple[list[Any], Array]:
 
 def _by_value(snapshot: Snapshot, name: str, split: str | None) -> tuple[list[Any], Array]:
     names = snapshot.columns.names
-    if name.lower() not in map(str.lower, names):
+    if name.lower() not in [*map(str.lower, names), *snapshot.columns.fields]:
         raise QueryError(
             f"{snapshot.path}: labels must be 'folder' or a column, not {name!r}. "
             f"The columns are {', '.join(names)}"

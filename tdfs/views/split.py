@@ -122,6 +122,8 @@ def _values(table: Table, by: str) -> Any:
     stored = table.stored
     if table.has_column(by) and not stored.has_column(by):
         raise QueryError(f"split(by={by!r}) needs a column of the rows, not an added array")
+    if stored.has_column(by):
+        stored.snapshot.columns.check_unambiguous({by.lower()})
     column = stored.column(by)
     for numbers in stored.chunks():
         for number in numbers[column.lacks_row(numbers)][:1].tolist():
