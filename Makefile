@@ -58,9 +58,10 @@ peers: setup $(TEST_TOOLS)
 setup: $(VENV)/installed
 	@sh scripts/install-system-packages
 
-# The example plug-in, and the reference for MDS with only what it needs to read local shards.
+# The example plug-in, and the references for MDS and Megatron with only what reads local shards.
 $(TEST_TOOLS): $(VENV)/installed
-	$(INSTALL) --no-deps mosaicml-streaming==0.13.0 --editable docs/examples/tdfs-lmdb
+	$(INSTALL) --no-deps mosaicml-streaming==0.13.0 megatron-core==0.16.1 \
+		--editable docs/examples/tdfs-lmdb
 	$(INSTALL) catalogue lmdb python-snappy tqdm zstd
 	@touch $@
 

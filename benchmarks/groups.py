@@ -15,6 +15,7 @@ from benchmarks import (
     rows,
     scale,
     tfrecords,
+    tokens,
     transitions,
     viewing,
     writing,
@@ -46,6 +47,8 @@ TIMED = {
         tfrecords.tfrecord,
         rows.text,
         rows.sparse,
+        tokens.jsonl,
+        tokens.packed,
         rows.parquet,  # last, since Lance does not survive a fork
     )
 }

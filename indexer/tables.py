@@ -49,7 +49,7 @@ def in_memory(data: Any) -> tuple[Any, str]:
         if isinstance(data, Mapping):
             data = {name: _as_column(values) for name, values in data.items()}
         table = pa.table(data)
-    except (TypeError, ValueError, pa.ArrowException) as error:
+    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
         raise SourceError(f"a {type(data).__name__} cannot be attached: {reason(error)}") from None
     digest = xxhash.xxh3_128(table.schema.remove_metadata().serialize())
     for batch in table.to_batches(_ROWS_PER_CHUNK):

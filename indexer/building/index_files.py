@@ -23,9 +23,11 @@ from indexer.storage.cache import cache_folder
 from indexer.storage.listing import DiskPath, absolute
 from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
 from indexer.storage.locks import remove_unless_held
+from indexer.storage.origins import open_origin
 
 FOLDER_INDEX = "tdfs.sqlite"
 FOLDER_INDEXES = (FOLDER_INDEX, "_tdfs.sqlite")  # the second is one that pyarrow passes over
+_HAS_VALUES = "has-attached-values"
 _KEPT_COPIES = 2
 
 
@@ -48,6 +50,24 @@ def index_paths(items: list[str], config: str = "") -> list[Path]:
 
 def cached_index(names: list[str]) -> Path:
     return (cache_folder() / "indexes" / _digest("\0".join(names))).resolve() / FOLDER_INDEX
+
+
+def note_attached_values(index: Catalog) -> None:
+    """So that `index_before_move` need not open every index in the cache."""
+    if index.tables and index.path.parent.parent == (cache_folder() / "indexes").resolve():
+        index.path.with_name(_HAS_VALUES).touch()
+
+
+def index_before_move(folder: str) -> Catalog | None:
+    """One in the cache with attached values, whose shards are gone and are now in this folder."""
+    for mark in cache_folder().glob(f"indexes/*/{_HAS_VALUES}") if os.path.isdir(folder) else ():
+        index = sound_index_at(mark.with_name(FOLDER_INDEX))
+        for row in index.shards()[:1] if index else ():
+            then, now = index and index.location(row), os.path.join(folder, row.name)
+            is_moved = then and is_local(then) and not os.path.exists(then) and os.path.isfile(now)
+            if is_moved and open_origin(now, Access()).stamp.fingerprint == row.fingerprint:
+                return index
+    return None
 
 
 def _has_tables(folder: Path) -> bool:

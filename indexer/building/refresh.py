@@ -21,7 +21,14 @@ from indexer.building.discover import (
     shards_of_indexes,
     sole_index,
 )
-from indexer.building.index_files import cached_index, index_paths, is_index_file, sound_index_at
+from indexer.building.index_files import (
+    cached_index,
+    index_before_move,
+    index_paths,
+    is_index_file,
+    note_attached_values,
+    sound_index_at,
+)
 from indexer.building.merge import SourcePart, in_merging_order, merged_options
 from indexer.building.passed_over import SourceWarning
 from indexer.building.plan import Discover, Plan, plan_attachment, plan_refresh, without_tables
@@ -245,7 +252,9 @@ class Indexer:
                 return shards_of_indexes([sole_index(self.items, self._access) or given], options)
             return find_shards(self.items, self._access, options)
 
-        return self._refresh(discover, paths, options, part, earlier=None, **how)
+        is_new = not (self.items[1:] or self.output or any(path.exists() for path in paths))
+        moved = index_before_move(self.items[0]) if is_new else None
+        return self._refresh(discover, paths, options, part, earlier=moved, **how)
 
     def _refresh(
         self,
@@ -293,6 +302,7 @@ class Indexer:
         except (OSError, WriteFailure) as error:
             raise IndexFileError(f"cannot write the index: {reason(error)}", index=target) from None
         catalog, plan, scanned, partners = built
+        note_attached_values(catalog)
         is_new = plan.current is None
         dropped = plan.dropped_columns if is_new else ()
         return Report(self._snapshot(catalog), is_new, scanned, plan.notes, dropped, partners)

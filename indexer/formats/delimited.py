@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -59,8 +60,9 @@ class Delimited(LineFormat):
     def open(self, stream: ShardStream, scan: Scan) -> "_Reader":
         return _Reader(stream, scan)
 
-    def mixed(self, path: tuple[str | int, ...]) -> Field:
-        return Field(path, Kind.TEXT)
+    def common(self, fields: Collection[Field]) -> Field:
+        order = [Kind.TEXT, "float64", Kind.VALUE, "int64", "bool"]
+        return min(fields, key=lambda field: order.index(field.dtype or field.kind))
 
 
 class _Reader(LineReader):
@@ -106,35 +108,31 @@ class Sheet(NamedTuple):
             raise SourceError("the file is empty", shard=file.name)
         usual = "\t" if ".tsv" in file.name.lower()[-9:] else ""
 
-        def as_header(line: str) -> tuple[tuple[bool, bool, int], str, list[str]]:
-            def fit(delimiter: str) -> tuple[tuple[bool, bool, int], str, list[str]]:
-                cells = _split(line, delimiter)
-                fits = len(cells) == len(names) if names else on.lower() in map(str.lower, cells)
-                return (
-                    (bool(on or names) and fits, delimiter == usual, len(cells)),
-                    delimiter,
-                    cells,
-                )
-
-            return max(map(fit, delimiters), key=lambda choice: choice[0])
+        def fit(line: str, delimiter: str) -> tuple[int, bool, int]:
+            cells = _split(line, delimiter)
+            fitting = int(bool(on) and on.lower() in map(str.lower, cells))
+            if names:
+                fitting = sum(len(_split(row, delimiter)) == len(names) for _, row in first)
+            return fitting, delimiter == usual, len(cells)
 
         header_line, header = first[0]
-        (fits, *_), delimiter, columns = as_header(header)
-        for number, line in first if on and not (fits or names) else ():
-            if as_header(line)[0][0]:
-                raise SourceError(
-                    f"the header is on line {number}, under a title ({header.strip():.60}); "
-                    "remove what stands above the header",
-                    shard=file.name,
-                )
+        delimiter = max(delimiters, key=partial(fit, header))
+        columns = list(map(str, names or _split(header, delimiter)))
         if names:
-            header_line, columns = header_line - 1, list(map(str, names))
-        elif not on and any(_kind(name) in ("whole", "fraction") for name in columns[:1]):
+            header_line -= 1
+        elif not on and columns and _kind(columns[0]) in ("whole", "fraction"):
             raise SourceError(
                 f"its first line is no header ({header.strip():.60})",
                 shard=file.name,
                 remedy="Name the columns, as with format_options={'names': ['label', 'text']}.",
             )
+        elif below := [n for n, line in first if any(fit(line, one)[0] for one in delimiters)]:
+            if below[0] != header_line:
+                raise SourceError(
+                    f"the header is on line {below[0]}, under a title ({header.strip():.60}); "
+                    "remove what stands above the header",
+                    shard=file.name,
+                )
         if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
             raise SourceError(f"two columns are called {repeated[0]!r}", shard=file.name)
         is_spaced = not names and f"{delimiter} " in header

@@ -4,7 +4,7 @@ A scan parses every line, since a field may first appear in the last.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -15,7 +15,7 @@ import jiter
 
 from indexer.errors import ShardError
 from indexer.formats.base import Scan, ScanStream
-from indexer.formats.lines import LineFormat, LineReader, LineScanner, TextFile, only_empty_lists
+from indexer.formats.lines import LineFormat, LineReader, LineScanner, TextFile
 from indexer.limits import MAX_COLUMNS, MAX_KEY_DEPTH
 from indexer.options import BuildOptions
 from indexer.schema import ANY_LENGTH, Field, Integers, Kind
@@ -51,7 +51,7 @@ class JsonLines(LineFormat):
     suffixes, possible_suffixes = (".jsonl", ".ndjson"), (".json",)
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
-        scanner, schema = LineScanner(stream), _Schema(self)
+        scanner, schema = LineScanner(stream), _Schema()
         for block in TextFile.of(stream).blocks():
             objects, failures = parse_lines(block.rows)
             scanner.add(block, failures)
@@ -64,15 +64,15 @@ class JsonLines(LineFormat):
     def open(self, stream: ShardStream, scan: Scan) -> "_Reader":
         return _Reader(stream, scan)
 
-    def mixed(self, path: _Path) -> Field:
-        return Field(path, Kind.VALUE)
+    def common(self, fields: Collection[Field]) -> Field:
+        return _common(fields)
 
 
 class _Schema:
     """An object is nested keys, unless it has so many that it must be a map."""
 
-    def __init__(self, lines: JsonLines) -> None:
-        self._format, self._leaves = lines, dict[_Path, Field]()
+    def __init__(self) -> None:
+        self._leaves = dict[_Path, Field]()
         self.keys = defaultdict[_Path, dict[str, None]](dict)
         self.counts = Counter[_Path]()
 
@@ -83,7 +83,7 @@ class _Schema:
                 columns[key].append(value)
         self.keys[path] |= dict.fromkeys(columns)
         if path and (len(self.keys[path]) > MAX_COLUMNS or len(path) >= MAX_KEY_DEPTH):
-            self._leaves[path] = self._format.mixed(path)
+            self._leaves[path] = Field(path, Kind.VALUE)
             return
         for key, values in columns.items():
             self._add((*path, key), values)
@@ -99,8 +99,8 @@ class _Schema:
         self.counts[path] += len(values)
         if path not in self._leaves and set(map(type, values)) == {dict}:
             return self.add_objects(path, values)
-        field = self._format.mixed(path) if path in self.keys else _field_of(path, values)
-        self._leaves[path] = self._format.common({field, self._leaves.get(path, field)})
+        field = Field(path, Kind.VALUE) if path in self.keys else _field_of(path, values)
+        self._leaves[path] = _common({field, self._leaves.get(path, field)})
         return None
 
 
@@ -109,7 +109,7 @@ def _field_of(path: _Path, values: list[Any]) -> Field:
     while (types := set(map(type, values)) - {NoneType}) == {list}:
         values, depth = list(chain.from_iterable(filter(None, values))), depth + 1
     if not types:
-        return only_empty_lists(path, depth)
+        return Field(path, Kind.VALUE, "", (ANY_LENGTH,) * depth)  # lists that are all empty
     if types == {str} and not depth:
         return Field(path, Kind.TEXT)
     dtype = _DTYPES.get(tuple(sorted(types, key=str)))
@@ -120,6 +120,16 @@ def _field_of(path: _Path, values: list[Any]) -> Field:
         if dtype
         else Field(path, Kind.VALUE)
     )
+
+
+def _common(fields: Collection[Field]) -> Field:
+    """Empty lists fit any that are as deep. Values of no one type stay as they are written."""
+    typed = sorted(field for field in fields if field.kind != Kind.VALUE or not field.shape)
+    deepest = max(fields, key=lambda field: len(field.shape))
+    field, *others = typed or [deepest]  # float64 sorts before int64
+    integers = field._replace(dtype="int64") if field.dtype == "float64" else field
+    is_alike = set(others) <= {field, integers} and field.shape == deepest.shape
+    return field if is_alike else Field(field.path, Kind.VALUE)
 
 
 class _Reader(LineReader):

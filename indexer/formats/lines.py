@@ -15,7 +15,7 @@ from indexer.batch import Column
 from indexer.errors import DecodeError, ShardError, SourceError, stale
 from indexer.formats.base import Format, Priority, ReadRanges, RecordReader, Scan
 from indexer.limits import MAX_LINE_BYTES, MAX_SHARD_ROWS
-from indexer.schema import ANY_LENGTH, Field, Integers, Kind
+from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import ShardStream
 from indexer.units import format_size
 
@@ -175,20 +175,8 @@ class LineFormat(Format):
     is_table = True
 
     @abstractmethod
-    def mixed(self, path: tuple[str | int, ...]) -> Field:
-        """The field for values of types that have nothing in common."""
-
     def common(self, fields: Collection[Field]) -> Field:
         """The one that holds the values of all these, which have one name."""
-        typed = {field for field in fields if not is_only_empty_lists(field)}
-        deepest = max(fields, key=lambda field: len(field.shape))
-        if not typed:
-            return deepest
-        field, *others = sorted(typed)  # float64 comes before int64
-        are_numbers = {(f.dtype, f.shape) for f in others} == {("int64", field.shape)}
-        is_alike = not others or (field.dtype == "float64" and are_numbers)
-        fits = len(field.shape) == len(deepest.shape)
-        return field if is_alike and fits else self.mixed(field.path)
 
     def reconcile(self, fields: Collection[Field]) -> Mapping[Field, Field]:
         """A key that is a value in one shard is one in all, with whatever is below it."""
@@ -197,19 +185,12 @@ class LineFormat(Format):
             above = (field.path[:depth] for depth in range(1, len(field.path) + 1))
             alike[next(path for path in above if path in paths)].append(field)
         common = {
-            path: self.common(group) if all(f.path == path for f in group) else self.mixed(path)
+            path: self.common(group)
+            if all(f.path == path for f in group)
+            else Field(path, Kind.VALUE)
             for path, group in alike.items()
         }
         return {field: common[path] for path, group in alike.items() for field in group}
-
-
-def only_empty_lists(path: tuple[str | int, ...], depth: int) -> Field:
-    """Which fit lists of any type."""
-    return Field(path, Kind.VALUE, "", (ANY_LENGTH,) * depth)
-
-
-def is_only_empty_lists(field: Field) -> bool:
-    return field.kind == Kind.VALUE and bool(field.shape)
 
 
 def _column(field: Field, values: list[Any]) -> Column:

@@ -1,12 +1,12 @@
 """The scalar fields of rows as columns. Each is read from a shard when it is first used."""
 
 import marshal
+import warnings
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache, reduce
-from itertools import pairwise
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ import numpy as np
 
 from indexer.database.comparisons import Type
 from indexer.database.rows import ValueKind
-from indexer.errors import DecodeError, QueryError
+from indexer.errors import QueryError, TdfsWarning
 from indexer.reading.extract import indexed_column
 from indexer.reading.shards import OpenShards
 from indexer.schema import ANY_BYTES, Field, Kind
+from indexer.units import counted
 
 _REMEMBERED_SHARDS = 4
 
@@ -40,7 +41,10 @@ class FieldColumn(NamedTuple):
         def read(shard: int) -> bytes:
             values, kinds = indexed_column(shards, shard, self.spec)
             if failure := kinds.get(ValueKind.UNREADABLE):
-                raise DecodeError(failure[1], shard=shards[shard].location, field=self.spec)
+                cause = (
+                    f"{self.spec} is NULL for {counted(failure[0], 'sample')}, as in {failure[1]}"
+                )
+                warnings.warn(f"{shards[shard].location}: {cause}", TdfsWarning, stacklevel=1)
             return marshal.dumps([int(v) if type(v) is bool else v for v in values], 2)
 
         @lru_cache(_REMEMBERED_SHARDS)
@@ -56,14 +60,12 @@ class FieldColumn(NamedTuple):
         return value_of
 
     def found_type(self, shards: OpenShards) -> Type:
-        """Where the format does not say, as for JSON or dates, the first values do."""
+        """Where the format does not say, as for JSON or dates, the values do."""
         if self.type != Type.UNKNOWN:
             return self.type
-        value_of = self.reader(shards)
         with suppress(QueryError):  # the statement may use its name for something else
-            for ends in pairwise(shards.catalog.plain_arrays[1]):
-                if found := type_of_classes(set(map(type, map(value_of, range(*ends))))):
-                    return found
+            values = map(self.reader(shards), range(len(shards.catalog)))
+            return type_of_classes(set(map(type, values)))
         return Type.UNKNOWN
 
 

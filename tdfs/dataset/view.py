@@ -18,7 +18,7 @@ from indexer.extras import import_extra
 from indexer.schema import KEY_FIELD, Integers
 from tdfs.arguments import check_picklable
 from tdfs.batches.collate import SampleList, collated, for_trainer
-from tdfs.batches.columns import Choice, Name
+from tdfs.batches.columns import Choice, Name, spelled
 from tdfs.batches.samples import each_sample
 from tdfs.batches.transfer import prepare_worker
 from tdfs.dataset.contents import field_names, frame_of
@@ -302,9 +302,9 @@ class DatasetView(Dataset[Any]):
             )
         return classes
 
-    def column(self, name: str) -> NDArray[Any]:
+    def column(self, name: Name) -> NDArray[Any]:
         """Each sample's value of a column that `where` knows, from the index alone."""
-        return self._view.table_for("column").array(name)
+        return self._view.table_for("column").array(spelled(name))
 
     def to_pandas(self) -> Any:
         """A DataFrame of the columns, whose row `i` is that of `self[i]`. It reads no shard."""

@@ -76,7 +76,7 @@ class Documents:
     def containers(self) -> list[Column]:
         """Which say whether samples are dicts or TensorDicts."""
         first = np.arange(0 if self._stored_name else min(1, len(self._view)))
-        batch = self._attempt(first) or Batch(0, [])
+        batch = Batch(0, []) if (found := self._attempt(first)) is None else found
         return [
             c._replace(positions=None) for c in top_branches(with_fields(batch)) if c.field.dtype
         ]

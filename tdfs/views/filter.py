@@ -12,7 +12,7 @@ import numpy as np
 from indexer import Subset
 from indexer.batch import Batch, to_numbers
 from indexer.errors import QueryError, SampleKeyError, TdfsWarning
-from indexer.names import mixes_training
+from indexer.names import mixes_training, split_in
 from indexer.schema import Integers
 from indexer.units import counted
 from tdfs.arguments import plain
@@ -95,6 +95,9 @@ def declared_split(view: View, name: str | None) -> View:
     splits = snapshot.splits
     if name == ALL_SPLITS or (name is None and not mixes_training(splits)):
         return view
+    locations = map(snapshot.location, snapshot.shards() if name and not splits else ())
+    if name == "train" and not splits and all(map(_is_plain_hub_file, locations)):
+        return view  # as `datasets` calls the one split of a repository that names none
     if name in splits:
         return filtered(view, partial(_in_split, name))
     known = f"the splits {', '.join(splits)}" if splits else "no splits"
@@ -103,6 +106,10 @@ def declared_split(view: View, name: str | None) -> View:
         f"{snapshot.path}: the source has {known}" + (f", so not {name!r}" if name else ""),
         remedy=remedy or "Leave split= out.",
     )
+
+
+def _is_plain_hub_file(location: str) -> bool:
+    return location.startswith("hf://") and not split_in(location.split("/", 5)[-1])
 
 
 def _in_split(name: str, view: View) -> Table:

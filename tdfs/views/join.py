@@ -66,8 +66,7 @@ class Join(View):
             prefix + name: _PartnerColumn(other, other.column(name), self._partners, name in fields)
             for name in [*listed, *sorted(n for n in fields if prefix.lower() + n not in taken)]
         }
-        table = _JoinedTable(**{name: getattr(own, name) for name in own.__dataclass_fields__})
-        self.table = replace(table, joined=(*own.joined, right.identity())).with_columns(columns)
+        self.table = replace(own, joined=(*own.joined, right.identity())).with_columns(columns)
 
     @property
     def schema(self) -> ViewSchema | None:
@@ -186,13 +185,6 @@ def _check_positions(own: Table, other: Table) -> None:
 def _with_partners(view: Any) -> Table:
     joined: Join = view
     return joined.table.within(joined.with_partners())
-
-
-class _JoinedTable(Table):
-    def column_names(self) -> list[str]:
-        """Fields are columns only when they are named, on the right as on the left."""
-        fields = {n for n, c in self.added.items() if isinstance(c, _PartnerColumn) and c.is_field}
-        return [name for name in super().column_names() if name not in fields]
 
 
 @dataclass(frozen=True, eq=False)

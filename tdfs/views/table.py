@@ -118,7 +118,8 @@ class Table:
 
     def column_names(self) -> list[str]:
         below = self.ranges.parent.column_names() if self.ranges else self.snapshot.columns.names
-        return list(dict.fromkeys([*below, *self.added]))
+        added = (name for name, column in self.added.items() if not column.is_field)
+        return list(dict.fromkeys([*below, *added]))
 
     def has_column(self, name: str) -> bool:
         return name.lower() in map(str.lower, self.column_names())
@@ -263,6 +264,7 @@ class TableColumn:
     """A value for each number. A subclass needs only `at`."""
 
     is_built_in = False  # whether every index has it, as it has `row`
+    is_field = False  # and so is a column only when it is named
 
     def at(self, numbers: Integers) -> Array:
         """For a few samples. Integers keep every digit, and a missing value is None."""

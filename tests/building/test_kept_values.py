@@ -203,3 +203,10 @@ def test_a_tensor_of_losses_is_attached(dtype, folder):
     losses = torch.tensor([0.5, 2], dtype=dtype, requires_grad=True)
     index = build_index(folder).attach({"key": ["000001", "000000"], "score": losses})
     assert column(index) == [2, 0.5]
+
+
+def test_a_folder_of_tables_takes_its_values_along(tmp_path):
+    rows(tmp_path / "old" / "a.parquet", [1, 2])
+    Index("old").attach({"key": ["a.parquet/1"], "score": [7]})
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert column("new") == [None, 7]

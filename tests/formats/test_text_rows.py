@@ -167,7 +167,7 @@ def test_text_is_a_shard_only_where_nothing_else_is(folder):
     torch.save(torch.zeros(100_000), folder / "pytorch_model.bin")
     assert len(IndexedShardDataset(folder)) == 600
     numbered_tar(folder / "a.tar", range(3))
-    with pytest.raises(SourceError, match="until now.*--format"):
+    with pytest.raises(SourceError, match=r"until now.*--format"):
         build_index(folder)
     assert len(build_index(folder, output=folder / "tar.sqlite")) == 3
     assert len(build_index(folder, format="jsonl")) == 602

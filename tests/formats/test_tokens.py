@@ -2,7 +2,7 @@
 
 import os
 import struct
-from pathlib import Path
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -35,15 +35,21 @@ def test_megatron_of_either_width_and_with_sentences(folder):
     assert batch["input_ids"].tolist() == [wide[0].tolist(), [DOCS[1][0], 0, 0, 0]]
 
 
-def test_a_published_megatron_pair(tmp_path):
-    if "TDFS_PUBLISHED" not in os.environ:
-        pytest.skip("TDFS_PUBLISHED is not set")
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_megatrons_own_writer_and_reader(published, folder, tmp_path):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
-    (shard,) = Path(os.environ["TDFS_PUBLISHED"], "megatron").glob("*.bin")
+    builder = IndexedDatasetBuilder(str(folder / "a.bin"), np.uint16)
+    for doc in DOCS:
+        builder.add_document(doc, [len(doc) // 2, len(doc) - len(doc) // 2])
+    builder.finalize(str(folder / "a.idx"))
+    assert ids_in(folder) == listed(DOCS)
+
+    (shard,) = (published / "megatron").glob("*.bin")
     theirs = IndexedDataset(str(shard.with_suffix("")))
     bounds = theirs.document_indices.tolist()
-    expected = [np.concatenate(theirs[a:b]) for a, b in zip(bounds, bounds[1:], strict=False)]
+    expected = [np.concatenate(theirs[a:b]) for a, b in pairwise(bounds)]
     assert ids_in(build_index(shard, output=tmp_path / "i.sqlite")) == listed(expected)
 
 
