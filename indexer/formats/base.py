@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Protocol, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from indexer.batch import Column
@@ -137,6 +138,14 @@ class RecordReader(ABC):
             return self.stream.read_many(offsets.tolist(), sizes.tolist())
 
         return self.take_together([self] * len(rows), rows, fields, read)
+
+
+def bounds_of(offsets: Sequence[NDArray[Any]], rows: Integers) -> tuple[Integers, Integers]:
+    """Where each row starts and ends, given its own shard's offsets."""
+    if len(set(map(id, offsets))) == 1:
+        return offsets[0][rows].astype(np.int64), offsets[0][rows + 1].astype(np.int64)
+    starts, ends = (list(map(np.ndarray.item, offsets, (rows + n).tolist())) for n in (0, 1))
+    return np.array(starts, np.int64), np.array(ends, np.int64)
 
 
 class Priority(IntEnum):

@@ -52,6 +52,9 @@ class Delimited(LineFormat):
             cells, failures = sheet.cells(block.rows)
             scanner.add(block, failures)
             add_cell_kinds(kinds, cells)
+        if "" in sheet.columns[1:] and kinds[""].keys() - _MISSING:  # the first is pandas's index
+            cause = f"line {sheet.header_line} does not name every column, so it may be a title"
+            raise SourceError(cause, shard=file.name, remedy="Remove it, or add the names.")
         fields = (_field_of(name, kinds[name].keys()) for name in sheet.columns if name)
         scan = scanner.finish({field: None for field in fields if field})
         scan.arrays["sheet"] = np.frombuffer(json.dumps(sheet[1:]).encode(), np.uint8)
@@ -115,6 +118,9 @@ class Sheet(NamedTuple):
                 fitting = sum(len(_split(row, delimiter)) == len(names) for _, row in first)
             return fitting, delimiter == usual, len(cells)
 
+        def is_header(line: tuple[int, str]) -> bool:
+            return any(fit(line[1], delimiter)[0] for delimiter in delimiters)
+
         header_line, header = first[0]
         delimiter = max(delimiters, key=partial(fit, header))
         columns = list(map(str, names or _split(header, delimiter)))
@@ -126,13 +132,12 @@ class Sheet(NamedTuple):
                 shard=file.name,
                 remedy="Name the columns, as with format_options={'names': ['label', 'text']}.",
             )
-        elif below := [n for n, line in first if any(fit(line, one)[0] for one in delimiters)]:
-            if below[0] != header_line:
-                raise SourceError(
-                    f"the header is on line {below[0]}, under a title ({header.strip():.60}); "
-                    "remove what stands above the header",
-                    shard=file.name,
-                )
+        elif (below := next(filter(is_header, first), first[0])[0]) != header_line:
+            raise SourceError(
+                f"the header is on line {below}, under a title ({header.strip():.60}); "
+                "remove what stands above the header",
+                shard=file.name,
+            )
         if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
             raise SourceError(f"two columns are called {repeated[0]!r}", shard=file.name)
         is_spaced = not names and f"{delimiter} " in header

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from indexer.batch import Column
 from indexer.errors import DecodeError, ShardError, SourceError, stale
-from indexer.formats.base import Format, Priority, ReadRanges, RecordReader, Scan
+from indexer.formats.base import Format, Priority, ReadRanges, RecordReader, Scan, bounds_of
 from indexer.limits import MAX_LINE_BYTES, MAX_SHARD_ROWS
 from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import ShardStream
@@ -139,11 +139,9 @@ class LineReader(RecordReader):
     def take_together(
         cls, readers: Sequence[Self], rows: Integers, fields: Sequence[Field], read: ReadRanges
     ) -> Iterable[Column]:
-        places = list(zip(readers, rows.tolist(), strict=True))
-        starts = np.array([reader._offsets.item(row) for reader, row in places])
-        ends = np.array([reader._offsets.item(row + 1) for reader, row in places])
+        starts, ends = bounds_of([reader._offsets for reader in readers], rows)
         if any(reader.stream.is_copy for reader in set(readers)):
-            cls._check_bounds(places, starts, ends, read)
+            cls._check_bounds(list(zip(readers, rows.tolist(), strict=True)), starts, ends, read)
         data = read(starts, ends - starts)
         return list(map(_column, fields, cls.parsed(readers, rows, data, fields)))
 

@@ -20,7 +20,15 @@ from indexer.decoders.arrays import Numbers
 from indexer.decoders.base import DecodeOptions, Shape
 from indexer.decoders.registry import register_decoder
 from indexer.errors import QueryError, ShardError, damaged, unsupported
-from indexer.formats.base import Format, Priority, ReadRanges, RecordReader, Scan, ScanStream
+from indexer.formats.base import (
+    Format,
+    Priority,
+    ReadRanges,
+    RecordReader,
+    Scan,
+    ScanStream,
+    bounds_of,
+)
 from indexer.limits import MAX_SHARD_ROWS
 from indexer.options import BuildOptions
 from indexer.schema import ANY_LENGTH, NOT_LEARNED, Field, Integers, Kind
@@ -208,9 +216,8 @@ class _Reader(RecordReader):
         fields: Sequence[Field],
         read: ReadRanges,
     ) -> Iterator[Column]:
-        places = list(zip(readers, rows.tolist(), strict=True))
-        starts = np.array([reader._starts.item(row) for reader, row in places])
-        sizes = np.array([reader._starts.item(row + 1) for reader, row in places]) - starts
+        starts, ends = bounds_of([reader._starts for reader in readers], rows)
+        sizes = ends - starts
         kinds = {reader._ids for reader in set(readers)}
         for field in kinds.intersection(fields):
             own = np.flatnonzero([r._ids == field for r in readers]) if len(kinds) > 1 else None

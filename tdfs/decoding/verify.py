@@ -12,7 +12,7 @@ import numpy as np
 from indexer import ProcessPool, Snapshot
 from indexer.decoders.base import PickleNeededError
 from indexer.decoders.registry import decoder_for, named_decoders
-from indexer.errors import ShardError, TdfsError, reason
+from indexer.errors import DecodeError, ShardError, TdfsError, reason
 from indexer.extras import MissingExtraError
 from indexer.schema import Field, FieldName, Integers, Kind
 from indexer.units import core_count
@@ -143,9 +143,10 @@ def _check_run(
         """A read that fails is halved until it names one sample."""
         try:
             batch = snapshot.read(numbers, selection, keys=False)
-        except ShardError as error:
+        except (DecodeError, ShardError) as error:
             if len(numbers) == 1:
-                report(numbers.item(), "unreadable", error.cause, error.field)
+                kind = "unreadable" if isinstance(error, ShardError) else "undecodable"
+                report(numbers.item(), kind, error.cause, error.field)
             for half in np.array_split(numbers, 2) if len(numbers) > 1 else ():
                 check(half)
         else:

@@ -15,6 +15,7 @@ from indexer import Snapshot
 from indexer.content import Content, ContentFile, InMemory, peek
 from indexer.decoders.base import DecodeOptions, PickleNeededError
 from indexer.decoders.stored import StoredValue
+from indexer.errors import DecodeError
 from indexer.schema import Field, Kind, Selection
 from indexer.units import counted, format_size
 from tdfs.rendering.arrays import LazyArray, array_panel
@@ -28,8 +29,12 @@ _PICKLE_NOTE = "It is a pickle, which can run any code, so it is not opened."
 
 
 def preview_sample(snapshot: Snapshot, number: int, detail: Detail) -> Preview:
-    location, values = snapshot.locate(number), stored_values(snapshot, number)
+    location, values = snapshot.locate(number), []
     preview = Preview(number, location.key, [], column_panels(snapshot, number, detail), location)
+    try:
+        values = stored_values(snapshot, number)
+    except DecodeError as error:  # such as a line that is no JSON
+        preview.panels.append(Panel("bytes", "", name="sample", error=error.cause))
     for part, stored in sorted(enumerate(values), key=lambda at: not _is_image(at[1])):
         if len(preview.panels) >= detail.panels:
             preview.left_out[part] = name_of(stored.field)

@@ -144,6 +144,7 @@ def test_a_bad_line_costs_only_itself(name, text, line, folder):
         ("a.jsonl", '{"a": 1}\n'.encode("utf-16"), "not UTF-8"),
         ("a.csv", "t\nnaïve\n".encode("latin-1"), "not UTF-8"),
         ("a.csv", b'n,t\n0,"open\n1,b\n', "line 2: .*quote"),
+        ("a.csv", b"Scores,\nn,t\n1,a\n", "may be a title"),
         ("a.csv", b"3,a title\n4,another\n", "no header"),
     ],
 )

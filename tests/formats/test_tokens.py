@@ -37,7 +37,7 @@ def test_megatron_of_either_width_and_with_sentences(folder):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_megatrons_own_writer_and_reader(published, folder, tmp_path):
+def test_megatrons_own_writer_and_reader(public_data, folder, tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(str(folder / "a.bin"), np.uint16)
@@ -46,7 +46,7 @@ def test_megatrons_own_writer_and_reader(published, folder, tmp_path):
     builder.finalize(str(folder / "a.idx"))
     assert ids_in(folder) == listed(DOCS)
 
-    (shard,) = (published / "megatron").glob("*.bin")
+    (shard,) = (public_data / "megatron").glob("*.bin")
     theirs = IndexedDataset(str(shard.with_suffix("")))
     bounds = theirs.document_indices.tolist()
     expected = [np.concatenate(theirs[a:b]) for a, b in pairwise(bounds)]
