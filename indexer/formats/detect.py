@@ -152,7 +152,7 @@ def _start_of(origin: Origin, formats: list[Format]) -> _Start:
             return plain
         raise
     found = _recognising(head, formats)
-    return plain if codec == "zlib" and not found else _Start(head, codec, found)
+    return plain if codec == "zlib" and head and not found else _Start(head, codec, found)
 
 
 def _recognising(head: bytes, formats: list[Format]) -> list[Format]:

@@ -71,9 +71,11 @@ class Epochs:
     def buckets(self, seed: int | None, epoch: int) -> Buckets | None:
         """They are made again for each epoch only if it has other samples."""
         if self._values is None:
-            return None
+            return self._last_buckets[1] if self._last_buckets else None
         if not (self._source.mix or self._source.draws):
-            seed, epoch = seed and 0, 0
+            self._last_buckets = None, self._make_buckets(self._values, seed and 0, 0)
+            self._values = None  # which take more memory than the batches
+            return self._last_buckets[1]
         if self._last_buckets is None or self._last_buckets[0] != (seed, epoch):
             self._last_buckets = (seed, epoch), self._make_buckets(self._values, seed, epoch)
         return self._last_buckets[1]

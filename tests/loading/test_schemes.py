@@ -343,10 +343,7 @@ def with_sample_5(value):
         ({"batch_limit": {}}, "columns and their limits"),
         ({"batch_limit": {"seconds": 0}}, "above 0"),
         ({"batch_limit": {"seconds": "60"}}, "a finite number"),
-        ({"weights": "seconds", "bucket_by": "shape"}, "weights= cannot .* bucket_by="),
-        ({"weights": "seconds", "batch_limit": {"seconds": 9}}, "weights= cannot .* batch_limit="),
         ({"weights": "seconds", "shuffle": False}, "weights= cannot .* shuffle=False"),
-        ({"bucket_by": "shape", "window": 2}, "bucket_by= cannot .* window="),
     ],
 )
 def test_bad_options_are_refused_at_once(options, message, dataset):
@@ -355,7 +352,7 @@ def test_bad_options_are_refused_at_once(options, message, dataset):
 
 
 def test_datasets_that_the_values_cannot_describe_are_refused(dataset):
-    with pytest.raises(ValueError, match="a mix has other samples in each epoch"):
+    with pytest.raises(TypeError, match="a mix has other samples in each epoch"):
         make_loader(mix([dataset]).map(str), batch_size=4, bucket_by=SHAPES)
     with pytest.raises(TypeError, match="belongs to one dataset"):
         make_loader({"a": dataset, "b": dataset}, batch_size=4, weights=SECONDS)

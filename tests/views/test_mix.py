@@ -127,7 +127,7 @@ def test_its_size_does_not_follow_its_length():
         (lambda pair: mix([pair[0], []], weights=[1, 1]), "dataset 1 of the mix is empty"),
         (lambda pair: mix(pair, length=0), "length must be a positive"),
         (lambda pair: mix(pair).where("1"), "use where on its sources"),
-        (lambda pair: ShardSampler(mix(pair), window=2), "window= needs"),
+        (lambda pair: ShardSampler(mix([*pair, range(3)]), window=2), "window= needs"),
     ],
 )
 def test_bad_mixes(make, message, pair):
