@@ -33,6 +33,13 @@ class Excerpt:
         return self._whole.read(self._start + offset, size)
 
 
+class Whole:
+    """A file that is open, as content. Its `version` is the same only for the same bytes."""
+
+    def __init__(self, file: Any) -> None:
+        self.read, self.size, self.version = file.read, file.size, f"{file.name!r} {file.stamp}"
+
+
 def is_content(value: Any) -> TypeGuard[Content]:
     return hasattr(value, "read")
 

@@ -20,6 +20,7 @@ Selection: TypeAlias = frozenset[FieldName] | None  # None for all
 KEY_FIELD = "__key__"  # holds a sample's key beside its fields
 ANY_LENGTH = -1  # in a shape
 NOT_LEARNED = -100  # the label that PyTorch's losses pass over
+PER_STEP = ("step",)  # the `dim_names` of a field that has a value for each step of an episode
 ANY_BYTES = "any"  # the dtype of bytes that may be text or a file, since their format does not say
 
 _LISTED_IN_ERRORS = 20
@@ -30,6 +31,7 @@ class Kind:
 
     FILE = "file"  # bytes, understood by the extension in the field's name
     MEDIA = "media"  # the bytes of a file with no name; `dtype` is image, audio, video or pdf
+    CAMERA = "camera"  # an image that is in no file of its own, as a `Shot`
     TEXT = "text"  # UTF-8 bytes, which are parsed if `dtype` is json
     BYTES = "bytes"
     NUMBERS = "numbers"  # of `dtype` and `shape`, in which a length may be `ANY_LENGTH`

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tdfs.dataset.foreign import mix
     from tdfs.dataset.view import DatasetView, Episodes
     from tdfs.decoding.image_decoder import ImageDecoder
+    from tdfs.decoding.video_decoder import VideoDecoder
     from tdfs.loading.loader import ResumableLoader, make_loader
     from tdfs.loading.sampler import ShardSampler
     from tdfs.mounting.mount import Mount, mount
@@ -53,6 +54,7 @@ __all__ = [
     "StaleShardError",
     "TdfsError",
     "TdfsWarning",
+    "VideoDecoder",
     "build_index",
     "collate",
     "make_loader",
@@ -71,6 +73,7 @@ _MODULES = {
     "ResumableLoader": "tdfs.loading.loader",
     "ShardSampler": "tdfs.loading.sampler",
     "ShardWriter": "tdfs.writing.writer",
+    "VideoDecoder": "tdfs.decoding.video_decoder",
     "build_index": "indexer",
     "collate": "tdfs.batches.collate",
     "make_loader": "tdfs.loading.loader",

@@ -416,6 +416,8 @@ class _Naming:
         self._roots += [root] if shards else []
         for shard in shards:
             location = shard.path.location
+            if shard.path.is_remote and shard.path.is_folder:
+                location = location.rstrip("/") + "/"
             self._endings[location], self._splits[location] = shard.endings, shard.split
             if self._is_indexed.get(location) is False and location == named_as:
                 raise SourceError(f"{location}: the shard is listed twice")
@@ -435,7 +437,7 @@ class _Naming:
         shards: dict[str, FoundShard] = {}
         for location, is_indexed in self._is_indexed.items():
             path, endings = (
-                as_path(location).removeprefix(root).lstrip("/"),
+                as_path(location).removeprefix(root).strip("/"),
                 self._endings[location],
             )
             split = self._splits[location] or split_in(path)

@@ -121,7 +121,7 @@ def outranked(formats: Mapping[SourcePath, Format | None]) -> dict[SourcePath, R
 
 def _size(path: SourcePath) -> int:
     with suppress(MissingShardError, ShardError, SourceError):  # which is for a scan to say
-        return path.open().size
+        return path.open().stamp.size
     return 0
 
 
@@ -224,7 +224,7 @@ def _look_inside(path: SourcePath, chosen: str) -> Format | Reason:
         if is_document or foreign.is_torch_checkpoint(head):
             return NO_SHARD
         if found := formats_by_content(path, head):
-            return next((one for one in found if one.name == chosen), found[0])
+            return min(found, key=lambda one: (one.name != chosen, one.is_dialect))
     except (RemoteError, SourceError):
         raise
     except TdfsError:

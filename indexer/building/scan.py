@@ -30,7 +30,7 @@ from indexer.storage.extents import FILE, INDIRECT, InnerFile
 from indexer.storage.local import LocalFolder
 from indexer.storage.locations import Access, is_local
 from indexer.storage.origins import JoinedFile, open_whole
-from indexer.storage.stream import Origin, Stream
+from indexer.storage.stream import Folder, Origin, Stream
 
 _RETRIES = 2
 _DEEPEST_ARCHIVE = 8
@@ -117,7 +117,9 @@ def _scan(
     if not contents.samples and not members:
         contents.oddities["shards with no samples"] += 1
     row = row._replace(format=shard_format.name, inflated_size=stream.inflated_size)
-    row = row._replace(companions=stream.companions.to_json())
+    row = row._replace(
+        companions=stream.companions.to_json(), is_folder=int(isinstance(origin, Folder))
+    )
     scanned = Scanned.of(row, contents, stream.extents)
     columns = [column_of_scan(shard_format, stream, contents, s) for s in options.columns.values()]
     groups = contents.key_columns if isinstance(contents, OffsetScan) else []

@@ -1,12 +1,15 @@
 """What one build of an index says. Nothing here touches a shard."""
 
+import io
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from indexer.database import scans
 from indexer.database.columns import ColumnTable, column_tables
@@ -15,11 +18,11 @@ from indexer.database.records import OffsetTables
 from indexer.database.rows import Attached, ShardRow, ValueKind
 from indexer.database.scans import Scanned
 from indexer.errors import ShardError
-from indexer.formats.base import Scan
+from indexer.formats.base import SPLIT_ROWS, Scan
 from indexer.formats.registry import format_named
 from indexer.options import BuildOptions
 from indexer.records import layout_id
-from indexer.schema import Field, FieldName
+from indexer.schema import Field, FieldName, Integers
 from indexer.storage import locations
 
 _CACHED_FIELD_LISTS = 64
@@ -67,7 +70,24 @@ class Catalog(OffsetTables):
     @cached_property
     def splits(self) -> list[str]:
         query = "SELECT DISTINCT declared_split FROM shard_files WHERE declared_split IS NOT NULL"
-        return sorted(name for (name,) in self.database.rows(query))
+        names = {name for (name,) in self.database.rows(query)}
+        return sorted(names.union(split for _, _, split in self.split_runs))
+
+    @cached_property
+    def split_runs(self) -> list[tuple[int, int, str]]:
+        """The bounds of the samples that a shard itself puts in a split, in order."""
+        return sorted(
+            (start, stop, name)
+            for shard, name, bounds in self.scan_arrays(SPLIT_ROWS)
+            for start, stop in (self.starts[shard] + bounds).tolist()
+        )
+
+    def scan_arrays(self, prefix: str) -> Iterator[tuple[int, str, Integers]]:
+        """Of all shards, those whose names start so: the shard, the rest of the name, the array."""
+        query = """SELECT f.position, substr(b.name, length(?1) + 1), b.blob FROM shard_blobs b
+            JOIN shard_files f ON f.id = b.shard WHERE b.name GLOB ?1 || '*'"""
+        for shard, name, blob in self.database.rows(query, scans.ARRAY + prefix):
+            yield shard, name, np.load(io.BytesIO(self.blob(blob)))
 
     # Fields and scans
 

@@ -25,7 +25,7 @@ class ShardArrays(NamedTuple):
     grid_layouts: Integers  # 0 for none
     has_records: Integers
     has_reader: Integers
-    mean_sizes: Integers  # of a sample, as it is stored
+    mean_sizes: Integers  # of a sample, as it is stored or else as its format says
 
 
 class ShardEntries:

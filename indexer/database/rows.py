@@ -41,6 +41,8 @@ class ShardRow(NamedTuple):
     value_kinds: str = "[]"
     split_parts: str = "{}"
     companions: str = "{}"
+    is_folder: int = 0
+    row_bytes: int = 0
     inside: str | None = None
     ring: str | None = None
     declared_split: str | None = None

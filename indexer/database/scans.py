@@ -58,6 +58,7 @@ class Scanned:
         grid = offsets.grid
         row = row.with_oddities(scan.oddities)._replace(
             samples=scan.samples,
+            row_bytes=scan.row_bytes,
             members=offsets.members,
             base_mtime=offsets.base_mtime,
             has_sample_records=int(any(r.first_row < scan.samples for r in offsets.records)),

@@ -31,6 +31,8 @@ CREATE TABLE shard_files (
     value_kinds TEXT NOT NULL, -- JSON: for each column, a count and an example of each kind of value
     split_parts TEXT NOT NULL, -- JSON: of a split archive, each file's stamp by what it adds to `location`
     companions TEXT NOT NULL,  -- JSON: the stamp of each other file that its scan asked for, or null
+    is_folder INTEGER NOT NULL,
+    row_bytes INTEGER NOT NULL,  -- about what a row takes in memory, if its size does not tell
     inside TEXT,             -- JSON: path, row, offset and size in the shard that holds it, which comes earlier
     ring TEXT,               -- JSON: a replay buffer's ndim and oldest row
     declared_split TEXT,     -- such as train or test

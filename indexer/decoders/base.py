@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from indexer.content import Content, InMemory, read_all
 from indexer.decoders.dtypes import npy_header, to_array
-from indexer.schema import Field
+from indexer.schema import Field, Kind
 
 Files: TypeAlias = dict[str, Content]  # by the ending that each adds to the field's name
 Shape: TypeAlias = tuple[int, ...]
@@ -103,6 +103,10 @@ class Decoder:
     def decode_all(self, values: Sequence[Any], field: Field) -> Any:
         """A list or an array for a whole column, if there is a quicker way than one at a time."""
         return None
+
+    def check(self, value: bytes) -> None:
+        """For `tdfs verify --decode`, if it is not the default: raises as `decode` would."""
+        self.decode(value, Field((self.name,), Kind.FILE), DecodeOptions())
 
     def check_installed(self) -> None:
         """Raises if a library is missing, so that a user is told before any sample is read."""

@@ -1,13 +1,17 @@
-"""Images, audio and other bytes, and what their first bytes say they are.
+"""Images, audio, video and other bytes, and what their first bytes say they are.
 
-The libraries that read them are slow to import, so `images` and `audio` wait for the first value.
+The libraries that read them are slow to import, so their modules wait for the first value.
 """
 
 import re
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
 from indexer.content import Content, InMemory, is_content, peek, read_all
 from indexer.decoders.base import DecodeOptions, Decoder, Files, Gives, Shape, files_by_type
+from indexer.decoders.cameras import Camera
+from indexer.decoders.packets import NoVideoError
 from indexer.extras import import_extra
 from indexer.schema import ANY_BYTES, Field, Kind
 
@@ -36,6 +40,7 @@ _SIGNATURES = {
     "sph": rb"NIST_1A\n +[0-9]+\n",
     "m4a": rb"\0...ftypM4A",
     "mp4": rb"\0...ftyp(?:iso|mp4|avc|M4V|dash)",
+    "mov": rb"\0...ftypqt  ",
     "webm": rb"\x1a\x45\xdf\xa3.*webm",
     "mkv": rb"\x1a\x45\xdf\xa3",
     "avi": _BINARY + rb"RIFF....AVI ",
@@ -93,7 +98,39 @@ class AudioFile(Decoder):
         return duration(stored)
 
 
-_IMAGE, _AUDIO = ImageFile(), AudioFile()
+class VideoFile(Decoder):
+    """All the frames. The Dataset's `VideoDecoder` takes some."""
+
+    name = "video"
+    extensions = ("mp4", "m4v", "mov", "mkv", "webm")
+    is_default = False
+    gives = "array"
+    measures = ("duration", "fps", "frames", "height", "width")
+
+    def check_installed(self) -> None:
+        import_extra("av", "video")
+
+    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
+        from indexer.decoders.video import Video
+
+        return Video(value).whole()
+
+    def check(self, value: bytes) -> None:
+        from indexer.decoders.video import Video
+
+        with suppress(NoVideoError):
+            video = Video(value)
+            deque(video.frames(range(len(video))), 0)
+
+    def measure(self, name: str, stored: Content, field: Field) -> float:
+        from indexer.decoders.video import Video
+
+        video = Video(stored)
+        found = video.packets.duration, len(video) / video.packets.duration, len(video), *video.size
+        return found[self.measures.index(name)]
+
+
+_IMAGE, _AUDIO, _VIDEO = ImageFile(), AudioFile(), VideoFile()
 
 
 class Bytes(Decoder):
@@ -102,7 +139,7 @@ class Bytes(Decoder):
     name = "bytes"
     kinds: tuple[str, ...] = (Kind.BYTES,)
     gives: Gives = "unchanged"
-    measures: tuple[str, ...] = (*_IMAGE.measures, *_AUDIO.measures)  # they may be either
+    measures: tuple[str, ...] = _VIDEO.measures  # with those of images and audio
 
     def for_field(self, field: Field) -> Decoder:
         return _ANY_BYTES if field.dtype == ANY_BYTES else self
@@ -118,6 +155,12 @@ class Bytes(Decoder):
             return len(stored) if isinstance(stored, list) else 1
         if not is_content(stored):
             raise ValueError("it is not one file")
+        if name in ("fps", "frames") or extension_by_content(stored) in _VIDEO.extensions:
+            try:
+                return _VIDEO.measure(name, stored, field)
+            except NoVideoError:
+                if name not in _AUDIO.measures:
+                    raise
         return (_AUDIO if name in _AUDIO.measures else _IMAGE).measure(name, stored, field)
 
     def items(self, stored: Any, field: Field) -> list[tuple[Field, Any]] | None:
@@ -197,10 +240,10 @@ _ANY_BYTES = AnyBytes()
 _MEDIA = {
     "image": MediaImages(_IMAGE.extensions, "img"),
     "audio": Media((*_AUDIO.extensions, "m4a", "mp4", "webm")),
-    "video": Media(("mp4", "webm", "mkv", "avi")),
+    "video": Media(("mp4", "mov", "webm", "mkv", "avi")),
     "pdf": Media(("pdf",), "pdf"),
 }
-DECODERS = ImageFile, AudioFile, Bytes, Media
+DECODERS = ImageFile, AudioFile, VideoFile, Camera, Bytes, Media
 
 
 def extension_by_content(file: Content) -> str | None:

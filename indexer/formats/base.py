@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,11 @@ from indexer.storage.stream import Origin, Stream
 from indexer.units import format_size
 
 HEAD_BYTES = 1024
+
+# The arrays of a scan that tdfs itself understands
+EPISODE_STARTS = "episode starts"  # the first row of each episode
+STEP_COUNTS = "step counts"  # of rows that are whole episodes, whose reader is a `StepReader`
+SPLIT_ROWS = "split "  # and then its name: the first row and the end of each run that is in it
 
 # Given an offset and a size for each of some readers, those bytes of each one's shard.
 ReadRanges: TypeAlias = Callable[[Integers, Integers], list[bytes]]
@@ -76,6 +81,8 @@ class Scan:
         keys: Each row's key. Without them a row is known as SHARD/ROW.
         classes: For a label, what its numbers stand for.
         arrays: What the format needs to find its rows again, such as their offsets.
+        row_bytes: About how much memory a row takes once it is read, if that is far more than its
+            share of the file.
         oddities: Counts of what is unusual, but no reason to refuse the shard, each under words
             such as "records with no key, left out". If the words end in "may have been cut
             short", a reader waits a little for a file that is still growing. If they end in "left
@@ -88,6 +95,7 @@ class Scan:
     classes: dict[FieldName, tuple[str, ...]] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     oddities: Counter[str] = field(default_factory=Counter)
+    row_bytes: int = 0
 
     def check(self) -> None:
         """Raises `ValueError` for the mistakes of a plug-in that would give wrong samples."""
@@ -112,6 +120,16 @@ class Reader(Protocol):
 
         A column's positions count along `rows`. A field may come as several columns, or as none.
         """
+
+
+@runtime_checkable
+class StepReader(Reader, Protocol):
+    """A reader of rows that are each an episode."""
+
+    def take_steps(
+        self, places: Integers, rows: Integers, fields: Sequence[Field]
+    ) -> Iterable[Column]:
+        """As `take`, but of one step of each row. A column's field is then that of a step."""
 
 
 class RecordReader(ABC):
@@ -168,6 +186,7 @@ class Format(ABC):
         bookkeeping: Finds the locations of caches and logs that tools keep in this format.
         is_table: Whether other tools read a folder of these as one table. Then no index is put
             there, folders that start with `_` are passed over, and the files must share a column.
+        is_dialect: Whether its files are those of a later format, with more said beside them.
         options: The keys that it takes from `format_options`.
         has_keys: Whether its scans give keys. If not, a sample is SHARD/ROW, or has a key field.
     """
@@ -178,6 +197,7 @@ class Format(ABC):
     manifest: str | None = None
     bookkeeping: re.Pattern[str] | None = None
     is_table = False
+    is_dialect = False
     options: tuple[str, ...] = ()
     has_keys = False
     reads_in_blocks = False  # whether a compressed shard is entered midway where it can be

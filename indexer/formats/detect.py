@@ -11,10 +11,9 @@ from indexer.formats.registry import known_formats
 from indexer.options import BuildOptions
 from indexer.storage import compression, extents
 from indexer.storage.extents import InnerFile
-from indexer.storage.listing import SourcePath, source_path
-from indexer.storage.local import LocalFolder
+from indexer.storage.listing import SourcePath, listed_folder, source_path
 from indexer.storage.locations import Access
-from indexer.storage.stream import Origin
+from indexer.storage.stream import Folder, Origin
 
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".br", ".snappy")
 
@@ -36,9 +35,10 @@ def without_compression(name: str) -> str:
 def format_by_name(name: str, chosen: str = "") -> Format | None:
     """The format that a file's name promises, if any. `chosen` is that of `--format`."""
     bare = without_compression(name)
-    for found in known_formats():
+    for found in [*known_formats(chosen), *known_formats()] if chosen else known_formats():
         may_be = len(bare) < len(name) or found.name == chosen
-        if found.is_named(bare) or (may_be and bare.endswith(found.possible_suffixes)):
+        is_named = found.is_named(bare) and (found.name == chosen or not found.is_dialect)
+        if is_named or (may_be and bare.endswith(found.possible_suffixes)):
             return found
     return None
 
@@ -85,7 +85,8 @@ def open_and_scan(
                 return shard_format, stream, scan
         return None
 
-    if isinstance(origin, LocalFolder):
+    if isinstance(origin, Folder):
+        path = listed_folder(origin.name, origin.paths(), access) if origin.is_remote else path
         owner = format_of_folder(path, options)
         if found := owner and scan_as([owner], None):
             return found

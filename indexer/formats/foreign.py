@@ -18,7 +18,7 @@ _ARCHIVES = {
     b"07070": "cpio",
     b"MSCF\0\0\0\0": "cab",
 }
-_TABLES = {b"FEA1": "Feather 1", b"\x89HDF\r\n": "HDF5", b"Obj\x01": "Avro"}
+_TABLES = {b"FEA1": "Feather 1", b"Obj\x01": "Avro"}
 _BY_ENDING = {
     ".mdb": "LMDB",
     ".beton": "FFCV",

@@ -4,11 +4,15 @@ from functools import cache
 
 from indexer.entry_points import load_entry_points
 from indexer.errors import QueryError, TdfsError
+from indexer.formats.arrays.hdf5 import Hdf5
+from indexer.formats.arrays.zarr import Zarr
 from indexer.formats.base import Format
 from indexer.formats.columnar import Arrow, Parquet
 from indexer.formats.delimited import Delimited
 from indexer.formats.jsonl import JsonLines
+from indexer.formats.lerobot import LeRobot
 from indexer.formats.mds import Mds
+from indexer.formats.rlds import Rlds
 from indexer.formats.tar import Tar
 from indexer.formats.tensordict import TensorDictFormat
 from indexer.formats.tfrecord import TfRecord
@@ -18,16 +22,8 @@ from indexer.options import BuildOptions
 
 # Tried in order: a .tdz is also a zip, and a tar or a TFRecord may hold one near its start.
 _BUILT_IN = (
-    Tar(),
-    TfRecord(),
-    TensorDictFormat(),
-    Zip(),
-    Mds(),
-    Parquet(),
-    Arrow(),
-    JsonLines(),
-    Delimited(),
-    Tokens(),
+    *(Tar(), Rlds(), TfRecord(), TensorDictFormat(), Zarr(), Zip(), Mds()),
+    *(LeRobot(), Parquet(), Arrow(), Hdf5(), JsonLines(), Delimited(), Tokens()),
 )
 _formats: dict[str, Format] = {own.name: own for own in _BUILT_IN}
 

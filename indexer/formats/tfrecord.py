@@ -93,7 +93,7 @@ class TfRecord(Format):
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
         scanner = _Scanner(stream.size)
-        for frame in _frames(stream):
+        for frame in frames(stream):
             scanner.add(*frame)
         return scanner.finish()
 
@@ -112,7 +112,7 @@ class TfRecord(Format):
 # Frames
 
 
-def _frames(stream: Stream) -> Iterator[tuple[int, bytes, int]]:
+def frames(stream: Stream) -> Iterator[tuple[int, bytes, int]]:
     """Each record's offset, data and checksum, in one pass, so that remote ranges are large."""
     crc, offset, row = _crc32c().value, 0, 0
     file = stream.as_file()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, lru_cache, partial
 from itertools import chain, compress
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -279,7 +280,7 @@ class Columns:
         catalog = self._catalog
         shards, rows = catalog.place(numbers)
         if name == SPLIT_COLUMN and self.has_split:
-            return list(map(self._splits.__getitem__, shards.tolist()))
+            return list(map(self._split_of, numbers.tolist()))
         ids = (catalog.arrays.ids[shards] << ROW_BITS | rows).tolist()
         if name in BUILT_IN_COLUMNS:
             return built_in_values(catalog.database.rows, name, ids)
@@ -316,15 +317,20 @@ class Columns:
             size_of = self._size_reader(outside_the_gate)
             computed["size"] = Computed(size_of, "coalesce(size, {}(number))")
         if self.has_split:
-            starts, splits = self._catalog.plain_arrays[1], self._splits
-            computed[SPLIT_COLUMN] = Computed(
-                lambda number: splits[bisect_right(starts, number) - 1], "{}(number)"
-            )
+            computed[SPLIT_COLUMN] = Computed(self._split_of, "{}(number)")
         return computed
 
     @cached_property
-    def _splits(self) -> list[str | None]:
-        return [row.declared_split for row in self._catalog.shards()]
+    def _split_of(self) -> Callable[[int], str | None]:
+        starts, runs = self._catalog.plain_arrays[1], self._catalog.split_runs
+        of_shards = [row.declared_split for row in self._catalog.shards()]
+
+        def split_of(number: int) -> str | None:
+            at = bisect_right(runs, number, key=itemgetter(0))
+            is_in_run = at and number < runs[at - 1][1]
+            return runs[at - 1][2] if is_in_run else of_shards[bisect_right(starts, number) - 1]
+
+        return split_of
 
     def _size_reader(
         self, while_reading: Callable[[], AbstractContextManager[None]] = nullcontext

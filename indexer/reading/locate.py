@@ -44,9 +44,17 @@ class Located(NamedTuple):
 
 
 def locate(
-    source: OpenShards, numbers: Integers, selection: Selection, *, with_keys: bool
+    source: OpenShards,
+    numbers: Integers,
+    selection: Selection,
+    *,
+    with_keys: bool,
+    places: Integers | None = None,
 ) -> Located:
-    """Asks the index once for the shards that it has offsets of, and each other shard's reader."""
+    """Asks the index once for the shards that it has offsets of, and each other shard's reader.
+
+    With `places`, a reader of whole episodes gives one step of each.
+    """
     catalog = source.catalog
     shards, rows = catalog.place(numbers)
     if not len(numbers):
@@ -56,7 +64,7 @@ def locate(
     keys: list[str | None] = []
     groups, taken = [], []
     if catalog.has_only_readers:
-        columns = _from_readers(source, shards, rows, selection)
+        columns = _from_readers(source, shards, rows, selection, places)
     else:
         has_reader = catalog.arrays.has_reader[shards]
         # The index also has the keys of rows that a reader gives.
@@ -68,7 +76,8 @@ def locate(
             for position, key in zip(indexed.tolist(), own, strict=True):
                 keys[position] = key
         (read,) = has_reader.nonzero()
-        columns = _at(read, _from_readers(source, shards[read], rows[read], selection))
+        steps = None if places is None else places[read]
+        columns = _at(read, _from_readers(source, shards[read], rows[read], selection, steps))
     for column in columns:
         field, spans, positions = column
         if isinstance(spans, Spans) and spans.stream is None:
@@ -80,7 +89,11 @@ def locate(
 
 
 def _from_readers(
-    source: OpenShards, shards: Integers, rows: Integers, selection: Selection
+    source: OpenShards,
+    shards: Integers,
+    rows: Integers,
+    selection: Selection,
+    places: Integers | None,
 ) -> list[Column]:
     """A field may come as several columns."""
     together = source.take_together(shards, rows, selection) if len(rows) else []
@@ -89,7 +102,9 @@ def _from_readers(
 
     def take(run: tuple[int, Integers]) -> list[Column]:
         shard, own = run
-        return _at(own, source[shard].take(rows[own], selection))
+        return _at(
+            own, source[shard].take(rows[own], selection, None if places is None else places[own])
+        )
 
     return list(chain(*source.each(take, list(positions_by_value(shards)))))
 

@@ -15,7 +15,7 @@ from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.decoders.dtypes import STORED_DTYPES
 from indexer.errors import ShardError, StaleShardError, TdfsError, TouchedShardError, reason, stale
-from indexer.formats.base import Format, Reader, RecordReader, Scan
+from indexer.formats.base import Format, Reader, RecordReader, Scan, StepReader
 from indexer.formats.offset_tables import OffsetFormat
 from indexer.formats.registry import format_named
 from indexer.reading.copies import HeaderCheck, keep_verdict, verdict
@@ -122,7 +122,8 @@ class OpenShards:
 
     def location(self, row: ShardRow) -> str:
         if self.root:
-            return locations.join(self.root, f"./{row.name}")
+            is_prefix = row.is_folder and locations.is_url(self.root)
+            return locations.join(self.root, f"./{row.name}") + "/" * is_prefix
         return self.catalog.location(row)
 
     def reopen(self, numbers: Iterable[int]) -> None:
@@ -212,19 +213,24 @@ class Shard:
         """Of a shard that has a reader."""
         return self._catalog.scan(self.number)
 
-    def take(self, rows: Integers, selection: Selection) -> list[Column]:
-        """What the shard's reader gives."""
+    def take(
+        self, rows: Integers, selection: Selection, places: Integers | None = None
+    ) -> list[Column]:
+        """What the shard's reader gives: with `places`, for one step of each row."""
         try:
-            return self._take(rows, selection)
+            return self._take(rows, selection, places)
         except TouchedShardError:
             self.close()
-            return self._take(rows, selection)
+            return self._take(rows, selection, places)
 
-    def _take(self, rows: Integers, selection: Selection) -> list[Column]:
+    def _take(self, rows: Integers, selection: Selection, places: Integers | None) -> list[Column]:
         stream = self.stream()
         try:
             reader, fields = self._reader_for(selection)
-            columns = _checked(reader.take(rows, fields), len(rows)) if fields else []
+            take = reader.take
+            if places is not None and isinstance(reader, StepReader):
+                take = partial(reader.take_steps, places)
+            columns = _checked(take(rows, fields), len(rows)) if fields else []
         except TdfsError as error:
             if type(error) is StaleShardError:
                 self.condemn(stream.origin)
@@ -364,6 +370,11 @@ class StoredBytes:
 
     def read(self, offset: int, size: int) -> bytes:
         return self.shard.read(self.row, self.offset + offset, size)
+
+    @property
+    def version(self) -> str:
+        """The same only for the same bytes."""
+        return f"{self.shard.location!r} {self.shard.stream().origin.stamp} {self.offset}"
 
 
 def _checked(given: Iterable[Column], rows: int) -> list[Column]:

@@ -147,7 +147,11 @@ class Snapshot:
 
     def in_split(self, name: str) -> Subset:
         is_in = np.array([row.declared_split == name for row in self.shards()], bool)
-        return Subset.of_mask(np.repeat(is_in, np.diff(self.starts)))
+        mask = np.repeat(is_in, np.diff(self.starts))
+        runs = self._catalog.split_runs  # which come before what a path says
+        for start, stop, split in sorted(runs, key=lambda run: run[2] == name):
+            mask[start:stop] = split == name
+        return Subset.of_mask(mask)
 
     def having(self, choices: Sequence[frozenset[FieldName]]) -> Subset:
         """The samples that have at least one field of each choice."""
@@ -191,8 +195,9 @@ class Snapshot:
 
         A list with a value for each step is left whole, and keeps its shape.
         """
-        located = one_step_each(self._locate(numbers, selection, True), places)
-        return located and (leave_unread if lazily else fetch)(self._shards, located)
+        located = locate(self._shards, numbers, selection, with_keys=True, places=places)
+        steps = one_step_each(located, places)
+        return steps and (leave_unread if lazily else fetch)(self._shards, steps)
 
     def token_counts(self, numbers: Integers, name: FieldName) -> Integers:
         """Of a field of the kind `TOKENS`, without reading it."""

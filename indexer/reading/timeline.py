@@ -1,16 +1,16 @@
 """An index's samples as steps in time, however many steps each of them holds."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Mapping
 from functools import lru_cache
-from itertools import pairwise
+from itertools import count, pairwise
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
-from indexer.formats.offset_tables import Ring
+from indexer.formats.base import EPISODE_STARTS, STEP_COUNTS
 from indexer.names import NEW_EPISODE_NOTE
 from indexer.reading.locate import Located, SpanGroup, merged_groups
 from indexer.reading.shards import OpenShards
@@ -20,26 +20,15 @@ from indexer.schema import Field, FieldName, Integers, Kind
 Shape = tuple[int, ...]
 
 
-class _Stretch(NamedTuple):
-    """Neighbouring samples of one shard that have the same batch size."""
-
-    first: int  # its number in the index
-    rows: int
-    shape: Shape
-    ring: Ring | None = None  # if time runs down the rows of a replay buffer
-
-    @property
-    def period(self) -> int:
-        """After how many steps time starts afresh, or 0 if it may go on into the next shard."""
-        return self.rows if self.ring else self.shape[-1] if self.shape else 0
-
-
 class Timeline:
     """Numbers the steps of an index, so that those that follow each other in time are neighbours.
 
     A sample with no batch dimensions is one step, and a row of [B, T] data is T of them. A replay
     buffer is taken one environment at a time, from its oldest row. This holds a few numbers for
     each shard, and for each row whose length differs from that of the row before.
+
+    Attributes:
+        declared: For each shard whose format says so, the first row of each of its episodes.
     """
 
     # The fields or columns that usually mark episodes.
@@ -47,24 +36,23 @@ class Timeline:
     USUAL_END: FieldName = ("next", "done")
 
     def __init__(self, shards: OpenShards) -> None:
-        catalog = shards.catalog
-        self._stretches = [
-            stretch
+        catalog, shapes = shards.catalog, defaultdict[Shape, int](count().__next__)
+        step_counts = {shard: counts for shard, _, counts in catalog.scan_arrays(STEP_COUNTS)}
+        stretches = [
+            _stretches_of(catalog, number, row, step_counts.get(number), shapes)
             for number, row in enumerate(catalog.shards())
             if row.samples
-            for stretch in _stretches_of(catalog, number, row, row.as_ring)
         ]
-        table = [
-            (s.first, s.rows, prod(s.shape), bool(s.ring), s.ring.oldest if s.ring else 0)
-            for s in self._stretches
-        ]
-        columns = np.array(table, np.int64).reshape(-1, 5).T.copy()
-        self._firsts, self._rows, self._widths, self._is_ring, self._oldest = columns
+        columns = np.concatenate([np.zeros((5, 0), np.int64), *stretches], axis=1)
+        self._firsts, self._rows, self._kinds, self._is_ring, self._oldest = columns
+        self._shapes = list(shapes)
+        self._widths = np.array(list(map(prod, shapes)), np.int64)[self._kinds]
         self._starts = np.concatenate([[0], (self._rows * self._widths).cumsum()])
         self.shard_starts: Integers = self._starts[self._firsts.searchsorted(catalog.starts)]
         notes = (row.oddities or "" for row in catalog.shards())
         self._marked = [n for n, own in enumerate(notes) if NEW_EPISODE_NOTE in own]
-        self.has_wide_rows = any(stretch.shape for stretch in self._stretches)
+        self.declared = {shard: starts for shard, _, starts in catalog.scan_arrays(EPISODE_STARTS)}
+        self.has_wide_rows = any(self._shapes)
         self.steps_are_samples = not self.has_wide_rows and not self._oldest.any()
 
     def __len__(self) -> int:
@@ -85,38 +73,44 @@ class Timeline:
 
     def shape_of(self, number: int) -> Shape:
         """The batch size of a sample."""
-        return self._stretches[int(self._firsts.searchsorted(number, "right")) - 1].shape
+        return self._shapes[self._kinds.item(self._firsts.searchsorted(number, "right") - 1)]
 
     def breaks(self) -> Integers:
         """The steps that cannot follow the one before, whatever their values are."""
-        bounds = zip(self._stretches, pairwise(self._starts.tolist()), strict=True)
-        found = [np.arange(a, b + 1, each.period) for each, (a, b) in bounds if each.period]
+        last_sizes = np.array([shape[-1] if shape else 0 for shape in self._shapes], np.int64)
+        periods = np.where(self._is_ring, self._rows, last_sizes[self._kinds]).tolist()
+        bounds = zip(periods, pairwise(self._starts.tolist()), strict=True)
+        found = [np.arange(a, b + 1, period) for period, (a, b) in bounds if period]
+        for shard, starts in self.declared.items():
+            found += [self.shard_starts[shard] + starts, self.shard_starts[shard + 1 : shard + 2]]
         return np.concatenate([np.zeros(1, np.int64), self.shard_starts[self._marked], *found])
 
 
 def _stretches_of(
-    catalog: Catalog, number: int, row: ShardRow, ring: Ring | None
-) -> Iterator[_Stretch]:
+    catalog: Catalog,
+    number: int,
+    row: ShardRow,
+    step_counts: Integers | None,
+    kinds: Mapping[Shape, int],
+) -> Integers:
+    """Runs of one batch size: the first sample, how many, that size's kind, and of any ring."""
     first = int(catalog.starts[number])
     shapes = {at: _batch_size(layout) for at, layout in catalog.sample_layouts(number).items()}
-    if len(distinct := list(set(shapes.values()))) > 1:
-        yield from _uneven_stretches(catalog, number, row.samples, shapes)
-        return
-    # A buffer of one dimension may hold whole rollouts, and time then runs along each of those.
-    runs_down = ring and (ring.ndim > 1 or prod(distinct[0]) == 1)
-    yield _Stretch(first, row.samples, distinct[0], ring if runs_down else None)
-
-
-def _uneven_stretches(
-    catalog: Catalog, number: int, samples: int, shapes: dict[int, Shape]
-) -> Iterator[_Stretch]:
-    distinct, kinds = list(set(shapes.values())), np.zeros(samples, np.int64)
-    for kind, shape in enumerate(distinct):
-        layouts = [layout for layout, own in shapes.items() if own == shape]
-        kinds[catalog.rows_with_layouts(number, range(samples), layouts)] = kind
-    edges = np.flatnonzero(np.diff(kinds, prepend=-1, append=-1)).tolist()
-    for start, stop in pairwise(edges):
-        yield _Stretch(int(catalog.starts[number]) + start, stop - start, distinct[kinds[start]])
+    if step_counts is not None:
+        own = np.array([kinds[(steps,)] for steps in step_counts.tolist()])
+    elif len(distinct := sorted(set(shapes.values()))) > 1:
+        own = np.zeros(row.samples, np.int64)
+        for shape in distinct:
+            layouts = [layout for layout in shapes if shapes[layout] == shape]
+            own[catalog.rows_with_layouts(number, range(row.samples), layouts)] = kinds[shape]
+    else:
+        # A buffer of one dimension may hold whole rollouts, and time then runs along each of those.
+        ring = ring if (ring := row.as_ring) and (ring.ndim > 1 or prod(distinct[0]) == 1) else None
+        stretch = first, row.samples, kinds[distinct[0]], bool(ring), ring.oldest if ring else 0
+        return np.array(stretch, np.int64)[:, None]
+    edges = np.flatnonzero(np.diff(own, prepend=-1, append=-1))
+    no_ring = np.zeros((2, len(edges) - 1), np.int64)
+    return np.vstack([first + edges[:-1], np.diff(edges), own[edges[:-1]], no_ring])
 
 
 @lru_cache(1024)

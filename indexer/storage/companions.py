@@ -41,6 +41,11 @@ class Companions:
             raise stale(self._shard.location, cause)
         return file
 
+    def may_exist(self, relative: str) -> bool:
+        """For a scan. It notes only an absence, and does not ask a store, which would take long."""
+        path = self.path(relative)
+        return path.is_remote or path.exists() or self.open(relative) is not None
+
     def changed(self) -> str | None:
         """The first that has other content, or that has been written to where it is."""
         for relative, then in self._stamps.items():

@@ -275,14 +275,20 @@ def _list_store(
     location = access.admit_folder(url)
     full = access.url(location)
     store = store_for(full, access.options)
-    paths, top = store.files_below(store.pinned(full, access), enters), _Listed()
+    paths = store.files_below(store.pinned(full, access), enters)
+    return listed_folder(location, paths, access), paths
+
+
+def listed_folder(location: str, paths: list[str], access: Access) -> StorePath:
+    """In a store, given the paths of all the files below it."""
+    top = _Listed()
     for path in paths:
         *folders, name = path.split("/")
         listed = top
         for folder in filter(None, folders):
             listed = listed.folders.setdefault(folder, _Listed())
         listed.files.update(filter(None, [name]))  # some tools mark a folder with an empty name
-    return StorePath(location, access, None, top), paths
+    return StorePath(location, access, None, top)
 
 
 class _Mount(NamedTuple):

@@ -24,7 +24,7 @@ from indexer.errors import (
 )
 from indexer.limits import MAX_KEY_DEPTH
 from indexer.names import INDEX_SUFFIXES, SIDE_FOLDER, to_bytes
-from indexer.storage.stream import Origin, Stamp, fingerprint
+from indexer.storage.stream import Folder, Origin, Stamp, fingerprint
 
 _MOST_DESCRIPTORS = 4096
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # or a FIFO in place of the file would hang the reader
@@ -240,10 +240,8 @@ class FolderFile(NamedTuple):
     status: os.stat_result
 
 
-class LocalFolder(Origin):
-    """A directory that is one shard. It has no bytes of its own, only files."""
-
-    size = 0
+class LocalFolder(Folder):
+    """It remembers each file's size, time and inode."""
 
     def __init__(self, path: str) -> None:
         self.name = path
@@ -251,7 +249,8 @@ class LocalFolder(Origin):
         changed = max((file.status.st_ctime_ns for file in files), default=0)
         inode = min((file.status.st_ino for file in files), default=0)
         version = f"{inode}:{changed}:{_attributes(file.status for file in files)}"
-        self._identities = array("q", sorted(_identity(f.path, state_of(f.status)) for f in files))
+        states = (_identity(file.path, state_of(file.status)) for file in files)
+        self._identities = array("q", sorted([*states, *(hash(file.path) for file in files)]))
         self.stamp = Stamp(
             size=sum(file.status.st_size for file in files),
             mtime_ns=max((file.status.st_mtime_ns for file in files), default=0),
@@ -267,19 +266,30 @@ class LocalFolder(Origin):
 
     def open_file(self, path: str, size: int) -> LocalFile:
         file = LocalFile(os.path.join(self.name, path))
-        identity = _identity(path, file.state)
-        at = bisect_left(self._identities, identity)
-        if file.size != size or identity not in self._identities[at : at + 1]:
+        if file.size != size or not self._knows(_identity(path, file.state)):
             raise stale(self.name, f"its file {path} changed")
         return file
 
-    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        if any(sizes):
-            raise stale(self.name, "the shard was a file and is now a directory")
-        return [b""] * len(sizes)
+    def paths(self) -> list[str]:
+        return [file.path for file in self.files()]
 
-    def check(self) -> None:
-        """Each file is checked as it is read."""
+    def read_file(self, path: str) -> bytes | None:
+        if not self._knows(hash(path)):
+            return None
+        try:
+            with open(os.path.join(self.name, path), "rb", buffering=0) as file:
+                data, state = file.readall(), state_of(os.fstat(file.fileno()))
+        except FileNotFoundError:
+            raise stale(self.name, f"its file {path} is gone") from None
+        except OSError as error:
+            raise unreadable(self.name, error) from None
+        if not self._knows(_identity(path, state)):
+            raise stale(self.name, f"its file {path} changed")
+        return data
+
+    def _knows(self, identity: int) -> bool:
+        at = bisect_left(self._identities, identity)
+        return identity in self._identities[at : at + 1]
 
     def _walk(self, prefix: str, depth: int) -> Iterator[FolderFile]:
         if depth > 2 * MAX_KEY_DEPTH:

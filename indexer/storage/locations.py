@@ -10,7 +10,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import accumulate, count
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
@@ -209,6 +209,8 @@ class Access:
     def only(self, location: str) -> "Access":
         """No more than one shard needs, to send along with it."""
         urls = {location: Url.parse(self.url(location))} if is_url(location) else {}
+        folders = accumulate(f"{name}/" for name in location.split("/")[:-1])  # for its companions
+        urls |= {folder: self._urls[folder] for folder in folders if folder in self._urls}
         command = self.command(location)
         return Access(self.options, urls, {location: command} if command else {}, self.commits)
 

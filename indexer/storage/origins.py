@@ -27,8 +27,9 @@ def open_origin(location: str, access: Access, known: Stamp | None = None) -> Or
     if not is_url(location):
         return PipedFile(location, access.command(location), known)
     from indexer.storage.remote.file import RemoteFile  # fsspec is slow to import
+    from indexer.storage.remote.folder import RemoteFolder
 
-    return RemoteFile(location, access, known)
+    return (RemoteFolder if location.endswith("/") else RemoteFile)(location, access, known)
 
 
 def open_whole(

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from indexer.errors import damaged
+from indexer.errors import damaged, stale
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -85,6 +85,28 @@ class Origin(Stream):
     @abstractmethod
     def check(self) -> None:
         """Raise if the shard has changed since it was opened."""
+
+
+class Folder(Origin):
+    """A folder that is one shard. It has no bytes of its own, only files."""
+
+    size = 0
+
+    @abstractmethod
+    def paths(self) -> list[str]:
+        """Of all the files below it, sorted."""
+
+    @abstractmethod
+    def read_file(self, path: str) -> bytes | None:
+        """None if it has no such file, and had none when it was opened."""
+
+    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        if any(sizes):
+            raise stale(self.name, "the shard was a file and is now a directory")
+        return [b""] * len(sizes)
+
+    def check(self) -> None:
+        """Each file is checked as it is read."""
 
 
 def fingerprint(read_many: ReadMany, size: int) -> bytes:

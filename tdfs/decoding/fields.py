@@ -1,7 +1,9 @@
 """`Decoding`: what a dataset's `fields=`, `decode=` and `nested=` make of a stored batch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,8 +17,8 @@ from indexer.decoders.lfs import real_failure
 from indexer.decoders.registry import decoder_for
 from indexer.decoders.stored import StoredValue
 from indexer.errors import DecodeError, QueryError, ShardError, TdfsError, reason
-from indexer.schema import KEY_FIELD, Field, FieldName, Fields, Integers, Kind, dicts_with
-from tdfs.decoding.image_decoder import ImageBatch, is_random
+from indexer.schema import KEY_FIELD, PER_STEP, Field, FieldName, Fields, Integers, Kind, dicts_with
+from tdfs.decoding.image_decoder import ImageBatch
 from tdfs.decoding.nesting import check_distinct, nested_names
 from tdfs.decoding.plans import (
     Choice,
@@ -27,6 +29,7 @@ from tdfs.decoding.plans import (
     only_a_path,
     plan_for,
     split_audio,
+    with_steps_stacked,
 )
 from tdfs.decoding.tensors import TorchOptions, from_column
 
@@ -53,6 +56,11 @@ def check_decode(decode: Decode) -> None:
         raise ValueError(f"decode must be True, False, 'pil' or a mapping, not {decode!r}")
     for name, choice in decode.items() if isinstance(decode, Mapping) else ():
         check_choice(name, choice)
+
+
+def _quietly(fetch: Callable[[Any], Any], value: Any) -> None:
+    with suppress(ValueError):  # decoding will say what is wrong with it
+        fetch(value)
 
 
 class LazyValues:
@@ -115,7 +123,7 @@ class Decoding:
         self.renamed = {name: key for name, key in renamed.items() if self._selects(name)}
         check_distinct(self.renamed)
         self._paths = self._join_files()
-        self.is_random = any(map(is_random, self._choices.values()))
+        self.is_random = any(getattr(one, "is_random", False) for one in self._choices.values())
         self.rates = self._rate_names()
 
     @cached_property
@@ -123,6 +131,12 @@ class Decoding:
         """The stored fields that are read, each with the name that samples have it under."""
         known = (field for field in self._snapshot.schema.fields if field.name)
         return {field: self._shown(field).name for field in known if self._selects(field.name)}
+
+    @cached_property
+    def read_in_part(self) -> frozenset[FieldName]:
+        """The stored names of the fields whose decoders read only what they need."""
+        names = {field.name for field in self.fields if self._route(field).plan.reads}
+        return frozenset(names - {f.name for f in self.fields if not self._route(f).plan.reads})
 
     def stored_names(self, names: frozenset[FieldName]) -> frozenset[FieldName]:
         """The selection that gives the fields that samples have under these names."""
@@ -270,8 +284,7 @@ class Decoding:
         if positions is not None:
             numbers = numbers[positions]
             seeds = seeds and [seeds[at] for at in positions.tolist()]
-        if plan.needs_row:
-            values = list(zip(values, self._snapshot.place(numbers)[1].tolist(), strict=True))
+        values = self._as_wanted_by(plan, values, numbers, seeds)
         if plan.image_decoder:
             images = ImageBatch(plan.image_decoder, decode, len(values), seeds)
             decode, finish = images.add, images.finish
@@ -294,9 +307,26 @@ class Decoding:
                 *by_rate(Column(shown, frames, positions), rates),
                 Column(rate, rates, positions),
             ]
-        return [Column(shown, finish(results), positions)]
+        decoded = finish(results)
+        if field.dim_names == PER_STEP:
+            shown = shown._replace(dim_names=())
+            decoded = with_steps_stacked(decoded) if plan.gives == "image" else decoded
+        return [Column(shown, decoded, positions)]
+
+    def _as_wanted_by(
+        self, plan: Plan, values: Any, numbers: Integers, seeds: Sequence[str] | None
+    ) -> Any:
+        if plan.needs_row:
+            values = list(zip(values, self._snapshot.place(numbers)[1].tolist(), strict=True))
+        if plan.reads:
+            values = list(zip_longest(values, seeds or ()))
+        if plan.fetch and self._snapshot.is_remote:
+            self._snapshot.each(partial(_quietly, plan.fetch), values)
+        return values
 
     def _error(self, number: int, field: Field, error: Exception) -> TdfsError:
+        if isinstance(error, TdfsError) and error.shard and not isinstance(error, DecodeError):
+            return error  # from a decoder that reads, and no fault of the sample's
         place = self._snapshot.error_place(number, field)
         if isinstance(error, ShardError | DecodeError) and not error.shard:
             kind = ShardError if isinstance(error, ShardError) else DecodeError

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
 from indexer.decoders.base import DecodeOptions
+from indexer.decoders.cameras import Decoded
 from indexer.decoders.images import OpenImage
 from indexer.decoders.jpeg import decode_jpeg
 from indexer.decoders.orientation import Orientation, orientation_of
@@ -34,7 +35,7 @@ _SPARE_RESOLUTION = 1.5  # decoded pixels along each side of a pixel of the resu
 _SPARE_IF_GRAINY = 2.25
 _LARGEST_SHIFT = 1 / 8  # of an edge, in pixels of the result
 _GRAINY_BITS = 2  # a pixel; most large photos take fewer, and noise more even at a low quality
-_SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ANY_FILE = Field(("",), Kind.FILE)
 _Side = TypeVar("_Side")
 
@@ -56,8 +57,8 @@ class ImageDecoder:
     size: int | Sequence[int] | None = None
     _: KW_ONLY
     crop: Literal["center", "random"] | None = None
-    scale: Bounds = _SCALE
-    ratio: Bounds = _RATIO
+    scale: Bounds = SCALE
+    ratio: Bounds = RATIO
     flip: bool = False
     exif: bool = False
 
@@ -69,7 +70,7 @@ class ImageDecoder:
             raise ValueError(f"crop must be None, 'center' or 'random', not {self.crop!r}")
         if self.crop and self.size is None:
             raise ValueError(f"crop={self.crop!r} needs a size")
-        if self.crop != "random" and (self.scale, self.ratio) != (_SCALE, _RATIO):
+        if self.crop != "random" and (self.scale, self.ratio) != (SCALE, RATIO):
             raise ValueError("scale and ratio are only for crop='random'")
         if self.scale[0] > 1 or not self.ratio[0]:
             raise ValueError("scale must start at 1 or below, and ratio above 0")
@@ -79,13 +80,34 @@ class ImageDecoder:
 
     def __call__(self, raw: bytes) -> Any:
         """One image file, for use in a function of your own."""
-        seeds = take_seeds(1) if is_random(self) else None
+        seeds = take_seeds(1) if self.is_random else None
         images = ImageBatch(self, lambda raw: OpenImage(raw, _ANY_FILE, _WarnEachTime()), 1, seeds)
         return images.finish([images.add(raw)])[0]
 
+    @property
+    def is_random(self) -> bool:
+        return self.crop == "random" or bool(self.flip)
 
-def is_random(decoder: object) -> bool:
-    return isinstance(decoder, ImageDecoder) and (decoder.crop == "random" or bool(decoder.flip))
+    def size_for(self, image: Size) -> Size:
+        """Of the result."""
+        return cast(Size | None, self.size) or image
+
+    def result(self, picture: "Picture", seed: str | None) -> NDArray[np.uint8]:
+        """A view with its channels first. All turning is left to the copy that is made of it."""
+        turn, chance = picture.orientation, Random(seed or 0)
+        upright = _swapped((picture.height, picture.width), turn)
+        size = self.size_for(upright)
+        is_flipped = chance.random() < 0.5 and self.flip
+        box = _as_stored(self._box(upright, size, chance), picture)
+        pixels = turn.applied(_resized(picture, box, _swapped(size, turn)))
+        return pixels[..., ::-1] if is_flipped else pixels
+
+    def _box(self, image: Size, size: Size, chance: Random) -> "Box":
+        if self.crop == "random":
+            return random_box(image, size, self.scale, self.ratio, chance)
+        if self.crop == "center":
+            return centred_box(image, size[1] / size[0], size[1] / size[0])
+        return Stretch(0, image[0]), Stretch(0, image[1])
 
 
 # Which box of an image to take, and how small to decode it
@@ -174,16 +196,22 @@ class Picture(NamedTuple):
     decode: Callable[[int, int], tuple[Pixels, int]]
     is_grainy: bool = False  # whether its file is so large that the finest detail must be strong
 
+    @classmethod
+    def of(cls, pixels: Pixels, orientation: Orientation = Orientation()) -> "Picture":  # noqa: B008
+        return cls(pixels.shape[0], pixels.shape[1], orientation, lambda *_: (pixels, 1))
 
-def picture_of(opened: OpenImage, exif: bool) -> Picture:
+
+def picture_of(opened: OpenImage | Decoded, exif: bool) -> Picture:
     """It refuses what the image's own decoder refuses, in the same words."""
+    if isinstance(opened, Decoded):
+        return Picture.of(opened.pixels)
     warn = opened.warn
     if not opened.is_plain_jpeg:
         pixels = _as_bytes(opened.shown())
         orientation = (
             orientation_of(opened.image, warn) if exif or opened.is_turned else Orientation()
         )
-        return Picture(pixels.shape[0], pixels.shape[1], orientation, lambda *_: (pixels, 1))
+        return Picture.of(pixels, orientation)
 
     def decode(factor: int, rows: int) -> tuple[Pixels, int]:
         return decode_jpeg(opened.raw, factor, rows) or (_as_bytes(opened.shown()), 1)
@@ -226,9 +254,9 @@ class ImageBatch:
         """For each stored value in turn."""
         row, opened = next(self._rows), self._open(value)
         seed = self._seeds[row] if self._seeds else None
-        if self._size is None or not isinstance(opened, OpenImage):
+        if self._size is None or not isinstance(opened, OpenImage | Decoded):
             return self._tensors(opened, seed)
-        self._batch[row] = self._result(picture_of(opened, self._options.exif), seed)
+        self._batch[row] = self._options.result(picture_of(opened, self._options.exif), seed)
         self._filled += 1
         return self._batch[row]
 
@@ -241,26 +269,11 @@ class ImageBatch:
     def _tensors(self, opened: Any, seed: str | None) -> Any:
         if isinstance(opened, list):
             return [self._tensors(item, seed) for item in opened]
-        if not isinstance(opened, OpenImage):  # a null
+        if not isinstance(opened, OpenImage | Decoded):  # a null
             return opened
-        return torch.from_numpy(self._result(picture_of(opened, self._options.exif), seed).copy())
-
-    def _result(self, picture: Picture, seed: str | None) -> NDArray[np.uint8]:
-        """A view with its channels first. All turning is left to the copy that is made of it."""
-        options, turn, chance = self._options, picture.orientation, Random(seed or 0)
-        upright = _swapped((picture.height, picture.width), turn)
-        size = self._size or upright
-        is_flipped = chance.random() < 0.5 and options.flip
-        box = _as_stored(self._box(upright, size, chance), picture)
-        pixels = turn.applied(_resized(picture, box, _swapped(size, turn)))
-        return pixels[..., ::-1] if is_flipped else pixels
-
-    def _box(self, image: Size, size: Size, chance: Random) -> Box:
-        if self._options.crop == "random":
-            return random_box(image, size, self._options.scale, self._options.ratio, chance)
-        if self._options.crop == "center":
-            return centred_box(image, size[1] / size[0], size[1] / size[0])
-        return Stretch(0, image[0]), Stretch(0, image[1])
+        return torch.from_numpy(
+            self._options.result(picture_of(opened, self._options.exif), seed).copy()
+        )
 
 
 def _resized(picture: Picture, box: Box, size: Size) -> NDArray[np.uint8]:

@@ -3,18 +3,23 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
 from indexer.batch import Column, positions_by_value
+from indexer.content import is_content
 from indexer.decoders.base import Decoder
+from indexer.decoders.cameras import Decoded
 from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.decoders.stored import for_stored
 from indexer.errors import DecodeError
 from indexer.schema import Field, Kind
 from tdfs.decoding.image_decoder import ImageDecoder
 from tdfs.decoding.tensors import TorchOptions, from_arrays, to_tensor, to_tensors
+from tdfs.decoding.video_decoder import VideoDecoder
 
 Function: TypeAlias = Callable[[Any], Any]
 Choice: TypeAlias = str | Function  # what `decode=` gives for a field
@@ -34,6 +39,8 @@ class Plan(NamedTuple):
         decode: Of one stored value, or of that and its row. None leaves the column as it is.
         finish: From the list of those results to the column.
         decode_all: A quicker way for the whole column, which may decline with None.
+        reads: Whether `decode` takes a value that has not been read, with its sample's seed.
+        fetch: Reads what `decode` will need of a value, so that remote ones can wait together.
         image_decoder: Crops and resizes the open images that `decode` gives.
     """
 
@@ -44,6 +51,8 @@ class Plan(NamedTuple):
     needs_row: bool = False
     image_decoder: ImageDecoder | None = None
     choice: Choice | None = None
+    reads: bool = False
+    fetch: Function | None = None
 
 
 def check_choice(name: object, choice: object) -> None:
@@ -73,6 +82,11 @@ def plan_for(
         if keeps_bytes and not own.is_required:
             return Plan("unchanged")
         return _by_own_decoder(field, own, options)
+    if isinstance(choice, VideoDecoder) and field.is_flat and not field.is_gzipped:
+        clip, fetch = (partial(_for_each_video, f) for f in (choice.clip, choice.fetch))
+        return Plan("array", clip, _stacked_if_alike, choice=choice, reads=True, fetch=fetch)
+    if isinstance(choice, ImageDecoder) and (field.dtype, field.shape[2:]) == ("uint8", (3,)):
+        return Plan("image", _as_image, image_decoder=choice, choice=choice)
     if isinstance(choice, ImageDecoder) or choice in _IMAGE_FORMS:
         images: Any = choice if isinstance(choice, str) else "open"
         decoder = own if own.gives == "image" else named_decoders()["image"]
@@ -89,7 +103,7 @@ def plan_for(
 
 def is_decoder(choice: Choice | None) -> bool:
     """Rather than a user's function."""
-    return isinstance(choice, str | ImageDecoder)
+    return isinstance(choice, str | ImageDecoder | VideoDecoder)
 
 
 def only_a_path(path: str) -> DecodeError:
@@ -150,6 +164,8 @@ def _by_decoder(field: Field, own: Decoder, decoder: Decoder, options: TorchOpti
         return decode_value(value, field, options)
 
     finish = _FINISHES.get(decoder.gives, from_arrays)
+    if field.kind == Kind.CAMERA and decoder is own:
+        return Plan(decoder.gives, decode, finish, fetch=methodcaller("fetch"))
     if decoder is own or not own.is_required:
         return Plan(decoder.gives, for_stored(field, decode), finish)
     if field.is_flat:
@@ -185,6 +201,28 @@ def _for_each_file(decode: Function, value: Any) -> Any:
     if not isinstance(value, bytes | None):
         raise TypeError("it holds other values than bytes")
     return None if value is None else decode(value)
+
+
+def _for_each_video(function: Callable[[Any, str | None], Any], pair: tuple[Any, Any]) -> Any:
+    value, seed = pair
+    if is_content(value):
+        return function(value, seed)
+    return _for_each_file(lambda raw: function(raw, seed), value)
+
+
+def _as_image(pixels: Any) -> Decoded:
+    return Decoded(np.asarray(pixels))
+
+
+def _stacked_if_alike(values: list[Any]) -> Any:
+    shapes = {(v.shape, v.dtype) if torch.is_tensor(v) else None for v in values}
+    return torch.stack(values) if len(shapes) == 1 and None not in shapes else values
+
+
+def with_steps_stacked(episodes: Any) -> Any:
+    """The images of an episode's steps are one tensor, as its numbers are."""
+    stacked = (_stacked_if_alike(steps) if type(steps) is list else steps for steps in episodes)
+    return list(stacked) if type(episodes) is list else episodes
 
 
 def _arrays_in_lists(values: list[Any]) -> Any:

@@ -17,12 +17,13 @@ from indexer.extras import MissingExtraError
 from indexer.schema import Field, FieldName, Integers, Kind
 from indexer.units import core_count
 from tdfs.decoding.fields import Decode, Decoding
+from tdfs.decoding.plans import Choice
 
 _MOST_IN_A_TASK, _FEWEST_IN_A_TASK = 2048, 32
 _TASKS_FOR_A_CORE = 8
 _PICKLES = "it holds pickles, which can run any code"
 _UNREAD_MEDIA = {
-    *("mp4", "m4v", "mov", "webm", "mkv", "avi", "mpg", "mpeg", "ogv", "flv", "wmv", "3gp"),
+    *("avi", "mpg", "mpeg", "ogv", "flv", "wmv", "3gp"),
     *("m4a", "aac", "wma", "video"),
 }
 
@@ -53,7 +54,7 @@ class DecodeCheck:
     def run(self, progress: Callable[[int, int], None]) -> Iterator[BadField]:
         """In the order of the samples."""
         snapshot, decode = self._snapshot, self._decoders_by_extension()
-        decoding = _DecodingForChecks(snapshot, decode=decode)
+        decoding = Decoding(snapshot, decode=decode)
         # Plain tensors and bytes cannot fail, and are not read.
         tried = (field for field in decoding.fields if decoding.gives(field) != "unchanged")
         selection = frozenset(f.name for f in tried if f.kind != Kind.TENSOR and not f.is_branch)
@@ -90,7 +91,7 @@ class DecodeCheck:
 
     def _decoders_by_extension(self) -> Decode:
         """Those that must be asked for, where some field needs them and they are installed."""
-        decode: dict[str | tuple[str, ...], str] = {}
+        decode: dict[str | tuple[str, ...], Choice] = {}
         optional = [decoder for decoder in named_decoders().values() if not decoder.is_default]
         for field, samples in self._snapshot.schema.fields.items():
             # A plug-in's other way to read a type of file does not replace the default one.
@@ -101,17 +102,11 @@ class DecodeCheck:
                 if extensions := {field.extension, *possible}.intersection(decoder.extensions):
                     try:
                         decoder.check_installed()
-                        decode |= {f".{extension}": decoder.name for extension in extensions}
+                        decode |= {f".{extension}": decoder.check for extension in extensions}
                     except MissingExtraError as error:
                         self.untried["/".join(field.name), str(error)] += samples
                     break
         return decode
-
-
-class _DecodingForChecks(Decoding):
-    def _rate_names(self) -> frozenset[FieldName]:
-        """No sample is made, so it does not matter if a field has the name of a rate."""
-        return frozenset()
 
 
 class _Findings(NamedTuple):
@@ -124,7 +119,7 @@ def _check_run(
 ) -> _Findings:
     """Runs in a process of the pool."""
     warnings.simplefilter("ignore")  # of what a value leaves out, which is no failure
-    decoding, findings = _DecodingForChecks(snapshot, decode=decode), _Findings([], Counter())
+    decoding, findings = Decoding(snapshot, decode=decode), _Findings([], Counter())
 
     def report(number: int, kind: str, detail: str, field: str | None) -> None:
         _, shard, _, key = snapshot.locate(number)

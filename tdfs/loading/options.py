@@ -122,7 +122,7 @@ class LoaderOptions:
             )
         else:
             return
-        warnings.warn(message, TdfsWarning, stacklevel=7)
+        warnings.warn(message, TdfsWarning, stacklevel=8)
 
 
 def parse_limits(given: Any) -> list[tuple[PerSample, float]]:

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from indexer import Snapshot, Subset, Timeline
+from indexer.decoders.cameras import Shot
 from indexer.errors import QueryError
 from indexer.names import folder_of, to_bytes
 from indexer.schema import Integers
@@ -56,7 +57,7 @@ class Marks:
         return None
 
     def __bool__(self) -> bool:
-        return bool(self._ids or self._ends)
+        return bool(self._ids or self._ends or self._table.snapshot.timeline.declared)
 
     def episodes(self) -> tuple[Integers, Integers]:
         """The first step and the length of each. One ends where the table skips a step, too."""
@@ -73,6 +74,8 @@ class Marks:
         table, timeline = self._table, self._table.snapshot.timeline
         if not self or not len(table):
             return False
+        if timeline.declared:
+            return True
         first = table.numbers(np.zeros(1, np.int64))
         shard = int(timeline.shard_starts.searchsorted(first[0], "right")) - 1
         for mark in (*self._ids, *self._ends):
@@ -184,7 +187,10 @@ class Marks:
         for mark in (*([] if by else self._ids), *([] if end else self._ends)):
             if self._is_given and isinstance(mark, StepField):
                 raise mark.error(start, "it has no such value")
-        if not (by or end or snapshot.timeline.shape_of(int(snapshot.starts[shard]))):
+        is_declared = shard in snapshot.timeline.declared
+        if not (
+            by or end or is_declared or snapshot.timeline.shape_of(int(snapshot.starts[shard]))
+        ):
             raise QueryError(
                 "nothing marks its episodes: it has none of collector/traj_ids, episode, "
                 "episode_index and next/done",
@@ -281,6 +287,8 @@ def _first_values(snapshot: Snapshot, shard: int) -> int:
     def raw(value: Any) -> bytes:
         if isinstance(value, list):
             return b"".join(map(raw, value))
+        if isinstance(value, Shot):
+            return b""
         if isinstance(value, np.ndarray) and value.dtype == object:
             return raw(value.tolist())
         if isinstance(value, np.ndarray | bytes | bytearray | memoryview):

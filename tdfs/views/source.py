@@ -89,7 +89,7 @@ class Source(View):
 
     def take(self, request: Request) -> Batch:
         numbers = request.numbers
-        stored = self._snapshot.read(numbers, self._selection(request.fields))
+        stored = self._read(numbers, self._selection(request.fields))
         seeds = self._seeds(request)
         is_lazy = request.one_by_one and len(numbers) > 1
         batch = self.decoding.apply(stored, numbers, seeds, is_lazy=is_lazy)
@@ -105,7 +105,7 @@ class Source(View):
         return sample
 
     def take_steps(self, request: Request, places: Integers) -> Batch | None:
-        if self.decoding.functions():  # which expect the bytes of a whole row
+        if self.decoding.functions() and self._has_tensordicts:  # they expect a whole row's bytes
             return None
         numbers = request.numbers
         stored = self._snapshot.read_steps(numbers, places, self._selection(request.fields))
@@ -114,7 +114,9 @@ class Source(View):
         seeds, columns = self._seeds(request), []
         for column in stored.columns:
             field = column.field
-            is_list = field.shape and field.kind not in (Kind.TENSOR, Kind.NODE)
+            is_list = (
+                field.shape and not field.is_flat and field.kind not in (Kind.TENSOR, Kind.NODE)
+            )
             # A list with a value for each step of a row is decoded as one value, and then indexed.
             whole = column._replace(field=field._replace(shape=())) if is_list else column
             for part in self.decoding.apply(Batch(len(stored), [whole]), numbers, seeds).columns:
@@ -176,6 +178,19 @@ class Source(View):
         names, make_sample = raw_sample_maker(self._containers)
         fetch = self._snapshot.single_reader(decoding.selection, names).fetch
         return lambda number: (stored := fetch(number)) and make_sample(stored[1], stored[2])
+
+    @cached_property
+    def _has_tensordicts(self) -> bool:
+        return not all(field.is_flat for field in self._snapshot.schema.fields)
+
+    def _read(self, numbers: Integers, selection: Selection) -> Batch:
+        unread, snapshot = self.decoding.read_in_part, self._snapshot
+        if not unread:
+            return snapshot.read(numbers, selection)
+        if selection is None:
+            selection = frozenset(field.name for field in snapshot.schema.fields)
+        videos = snapshot.read_lazily(numbers, selection & unread).columns
+        return Batch(len(numbers), videos + snapshot.read(numbers, selection - unread).columns)
 
     def _selection(self, wanted: frozenset[FieldName] | None) -> Selection:
         return self.decoding.selection if wanted is None else self._stored_names(wanted)

@@ -196,7 +196,7 @@ def test_a_tsv_that_quotes_nothing(folder, tmp_path):
         ("t.csv", b"key,a\n,1\n", "'key' is empty in every row"),
         ("t.csv", b"key;a\n000000;0,1\n000001;#N/A\n", "'0,1'.*decimal comma"),
         ("t.csv", b"key;a\n000000;0,1\n000001;5%\n", "'0,1'.*decimal comma"),
-        ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "gzip"),
+        ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "truncated"),
         ("t.xlsx", b"PK\3\4", "save the sheet as CSV"),
         ("t.jsonl", b'{"key": "000000"}\n{"key": ', "line 2: it is not a JSON object"),
         ("t.json", b'[{"key": "000000"}]', "line 1: it is not a JSON object"),

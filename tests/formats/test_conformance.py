@@ -6,19 +6,22 @@ import json
 import tarfile
 import zipfile
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensordict
 import torch
+import zarr
 from PIL import Image
 
 from benchmarks.peers import import_streaming
 from tdfs.plugins.testing import FormatTests
-from tests.support import tables, tfrecords
+from tests.support import robots, tables, tfrecords
 from tests.support.shards import image_bytes
 from tests.support.tokens import documents, write_megatron
+from tests.support.videos import frames_of
 
 pytestmark = pytest.mark.slow
 
@@ -179,3 +182,54 @@ class TestTokens(FormatTests):
     def write(self, folder, numbers):
         write_megatron(folder / "a", docs := documents([300 + n for n in numbers], numbers[0]))
         return [{"input_ids": doc.astype("int64")} for doc in docs]
+
+
+class TestHdf5(FormatTests):
+    format = "hdf5"
+
+    def write(self, folder, numbers):
+        rows = [{name: row(n)[name] for name in ("n", "text", "vector")} for n in numbers]
+        with h5py.File(folder / "a.h5", "w") as file:
+            file["n"], file["text"] = ([own[name] for own in rows] for name in ("n", "text"))
+            file.create_dataset("vector", data=[own["vector"] for own in rows], compression="gzip")
+        return rows
+
+
+class TestZarr(FormatTests):
+    format = "zarr"
+
+    def write(self, folder, numbers):
+        rows = [{"n": 300 + n, "vector": np.random.default_rng(n).random(900)} for n in numbers]
+        root = zarr.open_group(folder / "a.zarr", mode="w")
+        root["n"], root["vector"] = (np.array([own[name] for own in rows]) for name in rows[0])
+        return rows
+
+
+class TestRlds(FormatTests):
+    format = "rlds"
+
+    def write(self, folder, numbers):
+        robots.write_features(folder, {"x": robots.tensor("float32", 2)}, n=robots.tensor("int64"))
+        rows = [{"n": 300 + n, "steps/x": np.full((90 + n, 2), n, "float32")} for n in numbers]
+        stored = ({"n": [own["n"]], "steps/x": own["steps/x"].ravel().tolist()} for own in rows)
+        tfrecords.write_records(
+            folder / "a.tfrecord-00000-of-00001", map(tfrecords.example, stored)
+        )
+        return rows
+
+
+class TestLeRobot(FormatTests):
+    format = "lerobot"
+
+    def write(self, folder, numbers):
+        robots.write_lerobot(folder, robots.episodes([len(numbers)], numbers[0]), ["camera"])
+        rows = pq.read_table(folder / "data/chunk-000/file-000.parquet").to_pylist()
+        frames = frames_of(next(folder.rglob("*.mp4")).read_bytes())
+        arrays = (
+            {name: np.float32(own[name]) for name in ("action", "observation.state")}
+            for own in rows
+        )
+        return [
+            own | more | {"camera": frame, "task": "push the block"}
+            for own, more, frame in zip(rows, arrays, frames, strict=True)
+        ]
