@@ -17,6 +17,7 @@ from benchmarks import (
     tfrecords,
     tokens,
     transitions,
+    video,
     viewing,
     writing,
 )
@@ -49,6 +50,9 @@ TIMED = {
         rows.sparse,
         tokens.jsonl,
         tokens.packed,
+        video.lerobot,
+        video.clips,
+        video.robomimic,
         rows.parquet,  # last, since Lance does not survive a fork
     )
 }

@@ -55,7 +55,8 @@ class ShardEntries:
         """Only the counts are checked here. The rest is, by its seal, before a shard is read."""
         rows = self.database.rows(
             "SELECT id, samples, first_sample, coalesce(grid_layout, 0), has_sample_records, "
-            "has_reader, size / max(samples, 1) FROM shard_files ORDER BY position"
+            "has_reader, max(size / max(samples, 1), row_bytes) "
+            "FROM shard_files ORDER BY position"
         )
         with self.database.parsing("a shard's entry"):
             ids, samples, firsts, *others = np.array(rows, np.int64).reshape(-1, 7).T

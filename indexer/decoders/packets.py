@@ -81,7 +81,7 @@ class Packets:
 
     @property
     def duration(self) -> float:
-        return float(self.seconds[-1] - self.seconds[0] + self.last_duration * self.tick)
+        return round(float(self.seconds[-1] - self.seconds[0] + self.last_duration * self.tick), 9)
 
     def start_for(self, packet: int) -> int:
         """Where decoding must begin. In an open group that is one keyframe further back."""

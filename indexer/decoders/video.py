@@ -191,5 +191,6 @@ def _new_decoder(coding: Coding) -> _Decoder:
     codec = av.CodecContext.create(coding.codec, "r")
     codec.extradata, codec.thread_count = bytes.fromhex(coding.extradata) or None, 1
     codec.color_range, codec.colorspace = coding.color_range, coding.colorspace
-    codec.options = {"err_detect": "explode"}
+    # H.264 marks a damaged frame, and would take an open group's missing references for damage.
+    codec.options = {} if coding.codec == "h264" else {"err_detect": "explode"}
     return _Decoder(codec, av.video.reformatter.VideoReformatter())

@@ -304,7 +304,8 @@ def _assert_samples(found: Any, expected: list[Sample]) -> None:
 def _assert_files(files: dict[str, bytes], sample: Sample) -> None:
     """Each field is a file of its own name, with or without an extension."""
     for field in sample.keys() - {_KEY}:
-        own = [file for file in files.items() if f"{file[0]}.".startswith(f"{field}.")]
+        start = f"{field}.".replace("/", ".")
+        own = [file for file in files.items() if f"{file[0]}.".replace("/", ".").startswith(start)]
         if _plain(sample[field]) not in [_parsed(*file, like=sample[field]) for file in own]:
             pytest.fail(f"none of {sorted(files)} holds {field} = {sample[field]!r}")
 

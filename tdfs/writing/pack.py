@@ -24,6 +24,7 @@ from tdfs.writing.stored import Copier
 from tdfs.writing.target import ClashError, FieldValues, RefusedSampleError, Sample
 
 _SAMPLES_PER_STEP = 1024
+_EPISODE = Field(("episode",), Kind.NUMBERS, "int64")
 _FIELD_REMEDY = "To leave the field out, choose the others with --field."
 _DIGITS = re.compile(r"[0-9]+")
 
@@ -49,6 +50,10 @@ class ShardSource:
         self._selection = snapshot.schema.select([*fields, KEY_FIELD] if fields else None)
         snapshot.schema.check_classes(self._selection)
         self._has_extensions = False
+        # Episodes that only the source's format marks would be lost without a field for them.
+        is_named = any(field.name == _EPISODE.name for field in snapshot.schema.fields)
+        is_needed = not is_named and snapshot.timeline.declared
+        self._episode_starts = np.unique(snapshot.timeline.breaks()) if is_needed else None
 
     def __len__(self) -> int:
         return len(self._snapshot if self._subset is None else self._subset)
@@ -59,6 +64,9 @@ class ShardSource:
             self._learn_extensions()
             self._has_extensions = True
         for values, number, row in self._stored(self.numbers(positions), self._selection):
+            if self._episode_starts is not None:
+                episode = self._episode_starts.searchsorted(number, "right") - 1
+                values = [*values, (_EPISODE, np.int64(episode))]
             try:
                 sample = self._copier.sample(values, number, row)
                 yield self._undotted(sample) if self._replaces_dots else sample

@@ -16,7 +16,7 @@ from indexer.batch import Batch
 from indexer.decoders.base import DecodeOptions, PickleNeededError
 from indexer.decoders.stored import StoredValue
 from indexer.errors import ShardError
-from indexer.schema import ANY_BYTES, KEY_FIELD, Field, FieldName, Kind
+from indexer.schema import ANY_BYTES, KEY_FIELD, PER_STEP, Field, FieldName, Kind
 from tdfs.decoding.nesting import check_distinct, nested_names
 from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, require_only_rgb
 from tdfs.writing.flatten import flatten, is_torch
@@ -125,6 +125,24 @@ class Copier:
 class TdzCopier(Copier):
     """A file becomes what the Dataset would decode from it."""
 
+    keeps_batch_sizes = True
+
+    def sample(self, stored: FieldValues, number: int, row: int = 0) -> Sample:
+        """A whole episode gets its steps as a batch size, with its other fields at every step."""
+        steps = next((len(data) for field, data in stored if field.dim_names == PER_STEP), 0)
+        if not (steps and self.keeps_batch_sizes and stored[0][0].is_flat):
+            return super().sample(stored, number, row)
+        key = [pair for pair in stored if pair[0].kind == Kind.KEY]
+        values: FieldValues = [(Field((), Kind.NODE, "", (steps,)), None)]
+        for field, data in (pair for pair in stored if pair[0].kind != Kind.KEY):
+            value = StoredValue(field, data).decode()
+            each = value if field.dim_names == PER_STEP else [value] * steps
+            if isinstance(each[0], np.ndarray | np.generic):
+                values += flatten(np.stack(each), field.path)
+            else:
+                values.append((Field(field.path, Kind.VALUE, "", (steps,)), each))
+        return super().sample(key, number, row)._replace(values=values)
+
     @cached_property
     def _torch_options(self) -> DecodeOptions:
         from tdfs.decoding.tensors import TorchOptions  # a pack of images alone needs no torch
@@ -143,6 +161,8 @@ class TdzCopier(Copier):
 
 class MdsCopier(TdzCopier):
     """A file or a column keeps its bytes if MDS has an encoding for them."""
+
+    keeps_batch_sizes = False
 
     def _values(self, path: FieldPath, stored: StoredValue, row: int) -> FieldValues:
         field, data = stored

@@ -1,4 +1,4 @@
-"""`VideoDecoder` gives the frames of a plain decode from the start, and reads only what they need."""
+"""`VideoDecoder` gives the frames of a plain decode, and reads only what they need."""
 
 import io
 import pickle
@@ -83,8 +83,9 @@ def test_colours_are_those_that_were_encoded(kind):
 
 @pytest.mark.parametrize("degrees", [90, 180, -90])
 def test_rotation_is_applied(degrees):
-    turned = VideoDecoder(2)(video_bytes(PICTURES, rotation=degrees))
-    assert np.array_equal(turned, np.rot90(frames_of(video())[[0, -1]], degrees // 90, (2, 3)))
+    data = video_bytes(PICTURES, rotation=degrees)
+    expected = np.rot90(frames_of(data)[[0, -1]], degrees // 90, (2, 3))
+    assert np.array_equal(VideoDecoder(2)(data), expected)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,8 @@ def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
     shutil.copytree(demo, tmp_path / "shards")
     if page.name == "recipes.md":
         published.write_all(tmp_path)
+    if page.name == "robots.md":
+        published.write_robots(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     names = {"__name__": "example"}

@@ -9,8 +9,10 @@ import pandas as pd
 import soundfile
 from PIL import Image
 
+from tests.support import robots
 from tests.support.shards import image_bytes, write_samples, write_tar, write_zip
 from tests.support.tools import run
+from tests.support.videos import picture, video_bytes
 
 SCRAPED = range(200)
 CORRUPT = (17, 118)
@@ -119,15 +121,14 @@ def write_pets(folder):
         table.cast(datasets.Features(kinds)).to_parquet(folder / f"pets/data/{name}.parquet")
 
 
-def write_robot(folder):
-    states = np.random.default_rng(0).random((200, 2), "f4")
-    steps = {
-        "episode_index": np.arange(200) // 20,
-        "observation.state": [*states],
-        "action": [*-states],
-    }
-    (folder / "robot/data/chunk-000").mkdir(parents=True)
-    pd.DataFrame(steps).to_parquet(folder / "robot/data/chunk-000/file-000.parquet")
+def write_robots(folder):
+    episodes = robots.episodes([9] * 10)
+    robots.write_lerobot(folder / "lerobot", episodes)
+    robots.write_rlds(folder / "rlds", episodes)
+    robots.write_robomimic(folder / "robomimic.hdf5", episodes)
+    robots.write_replay_buffer(folder / "pusht.zarr", episodes)
+    clips = {f"{n}.mp4": video_bytes([*map(picture, range(15 + 5 * n))]) for n in range(5)}
+    write_tar(folder / "clips" / "0.tar", clips)
 
 
 def write_all(folder):
@@ -137,6 +138,5 @@ def write_all(folder):
         write_speech,
         write_street,
         write_classes,
-        write_robot,
     ):
         write(folder)

@@ -91,19 +91,25 @@ def write_rlds(folder, episodes):
     return tfrecords.write_records(folder / "robot.tfrecord-00000-of-00001", records)
 
 
-def write_lerobot(folder, episodes, cameras=("observation.images.top",), **encoding):
+def write_lerobot(folder, episodes, cameras=("observation.images.top",), rate=8, **encoding):
     """As version 3.0, with one file of each kind."""
     lengths = np.array([len(episode["action"]) for episode in episodes])
     frames = np.concatenate(list(map(np.arange, lengths)))
     columns = {
         "observation.state": pa.array(list(joined(episodes, "state"))),
         "action": pa.array(list(joined(episodes, "action"))),
-        "timestamp": np.float32(frames / 10),
+        "timestamp": np.float32(frames / rate),
         "frame_index": frames,
         "episode_index": np.arange(len(lengths)).repeat(lengths),
+        "index": np.arange(len(frames)),
         "task_index": 0 * frames,
     }
-    about = {"episode_index": np.arange(len(lengths))}
+    about = {"episode_index": np.arange(len(lengths)), "length": lengths}
+    about |= {
+        "dataset_from_index": lengths.cumsum() - lengths,
+        "dataset_to_index": lengths.cumsum(),
+    }
+    about |= {"data/chunk_index": 0 * lengths, "data/file_index": 0 * lengths}
     files = {
         "data/chunk-000/file-000.parquet": columns,
         "meta/episodes/chunk-000/file-000.parquet": about,
@@ -112,13 +118,22 @@ def write_lerobot(folder, episodes, cameras=("observation.images.top",), **encod
     pictures = joined(episodes, "camera")
     for camera in cameras:
         about |= {f"videos/{camera}/{name}_index": 0 * lengths for name in ("chunk", "file")}
-        about[f"videos/{camera}/from_timestamp"] = (lengths.cumsum() - lengths) / 10
-        files[f"videos/{camera}/chunk-000/file-000.mp4"] = video_bytes(pictures, **encoding)
+        about[f"videos/{camera}/from_timestamp"] = (lengths.cumsum() - lengths) / rate
+        files[f"videos/{camera}/chunk-000/file-000.mp4"] = video_bytes(
+            pictures, rate=rate, **encoding
+        )
+    features = {name: {"dtype": "video", "shape": pictures.shape[1:]} for name in cameras}
+    for name, values in columns.items():
+        first = np.asarray(values[0].values if isinstance(values, pa.Array) else values[:1])
+        features[name] = {"dtype": first.dtype.name, "shape": first.shape}
     info = {
         "codebase_version": "v3.0",
         "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
         "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
-        "features": {name: {"dtype": "video", "shape": pictures.shape[1:]} for name in cameras},
+        "fps": rate,
+        "total_episodes": len(lengths),
+        "total_frames": len(frames),
+        "features": features,
     }
     for name, content in (files | {"meta/info.json": json.dumps(info).encode()}).items():
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
