@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tdfs.dataset.dataset import IndexedShardDataset
     from tdfs.dataset.foreign import mix
     from tdfs.dataset.view import DatasetView, Episodes
+    from tdfs.decoding.audio_decoder import AudioDecoder
     from tdfs.decoding.image_decoder import ImageDecoder
     from tdfs.decoding.video_decoder import VideoDecoder
     from tdfs.loading.loader import ResumableLoader, make_loader
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from tdfs.writing.writer import ShardWriter
 
 __all__ = [
+    "AudioDecoder",
     "CheckpointError",
     "DatasetView",
     "DecodeError",
@@ -73,6 +75,7 @@ _MODULES = {
     "ResumableLoader": "tdfs.loading.loader",
     "ShardSampler": "tdfs.loading.sampler",
     "ShardWriter": "tdfs.writing.writer",
+    "AudioDecoder": "tdfs.decoding.audio_decoder",
     "VideoDecoder": "tdfs.decoding.video_decoder",
     "build_index": "indexer",
     "collate": "tdfs.batches.collate",

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from indexer.content import Content, ContentFile, InMemory, peek
 from indexer.decoders.framing import check_ogg_end, check_ogg_pages, is_one_mp3, mp3_parts
+from indexer.decoders.packets import is_whole_container
 from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 
 _OPTIONS = {
     # FFmpeg also knows playlists, which would have it open other files and URLs.
-    "format_whitelist": "wav,w64,aiff,au,caf,nistsphere,flac,ogg,mp3",
+    "format_whitelist": "wav,w64,aiff,au,caf,nistsphere,flac,ogg,mp3,mov,matroska",
     "max_probe_packets": "1",
     "probesize": "32",
 }
@@ -66,7 +67,7 @@ def duration(content: Content) -> float:
 def _stated_seconds(content: Content) -> float:
     with _opened(content, ContentFile, **_HEADER_ONLY) as stream:
         kind, rate, found = stream.container.format.name, stream.rate, _stated_frames(stream)
-        if skipped := _opus_head(stream)[0]:
+        if kind == "ogg" and (skipped := _opus_head(stream)[0]):
             found -= skipped + (stream.start_time or 0)
     if kind == "ogg":
         check_ogg_end(content)
@@ -74,50 +75,87 @@ def _stated_seconds(content: Content) -> float:
         found *= is_one_mp3(content)
     elif kind == "w64":
         found *= int.from_bytes(peek(content, 16, 8), "little") == content.size
-    elif kind != "flac":
+    elif kind != "flac" and not is_whole_container(content):
         with _opened(content, _Endless, **_HEADER_ONLY) as stream:
             found *= _stated_frames(stream) == found
     return float(max(found, 0) / rate)
 
 
-def read_audio(raw: bytes) -> tuple[NDArray[np.float32], int]:
-    """`[frames]` or `[frames, channels]`, and their rate."""
+def rate_and_channels(content: Content) -> tuple[int, int]:
+    """From the first frame, since the header of HE-AAC may give half of each."""
+    with _opened(content, ContentFile, max_size="1024") as stream:
+        for frame in stream.container.decode(stream):
+            return _opus_head(stream)[1] or frame.rate, frame.layout.nb_channels
+        return stream.rate, stream.channels
+
+
+def read_audio(
+    raw: bytes, rate: int | None = None, mono: bool = False
+) -> tuple[NDArray[np.float32], int]:
+    """`[frames]` or `[frames, channels]`, and their rate, which by default is the recording's."""
+    frames, decoded, recorded = _decoded(raw)
+    if mono or frames.shape[1] == 1:
+        frames = _mean_of_channels(frames)
+    rate = rate or recorded or decoded
+    if rate != decoded and len(frames):
+        _check_size(frames.size * rate / decoded)
+        frames = import_extra("soxr", "audio").resample(frames, decoded, rate)
+    return frames, rate
+
+
+def _decoded(raw: bytes) -> tuple[NDArray[np.float32], int, int]:
+    """`[frames, channels]`, their rate, and the rate that Opus was recorded at."""
     if is_ogg := raw.startswith(b"OggS"):
         check_ogg_end(InMemory(raw))
         check_ogg_pages(raw)
     av, parts = import_extra("av", "audio"), mp3_parts(raw)
-    way, queue, form = ContentFile if parts or is_ogg else _Endless, av.AudioFifo(), None
+    way = ContentFile if parts or is_ogg or is_whole_container(InMemory(raw)) else _Endless
+    queue, form = av.AudioFifo(), None
     for part in parts or [raw]:
         with _opened(InMemory(part), way, 1 << 16, max_size=str(1 << 14)) as stream:
-            form = form or (stream.rate, stream.channels)
-            rate, channels = _opus_head(stream)[1], stream.channels
-            end = _stated_frames(stream) if stream.codec_context.name == "vorbis" else 0
+            recorded, header = _opus_head(stream)[1], (stream.rate, stream.channels)
+            end = _stated_frames(stream) if _is_padded(stream) else 0
             for frame in _frames(stream):
+                form = form or (frame.rate, frame.layout.nb_channels)
                 if (frame.rate, frame.layout.nb_channels) != form:
                     raise ValueError("the sound changes its rate or its channels midway")
-                if 4 * channels * (queue.samples + frame.samples) > MAX_FIELD_BYTES:
-                    raise ValueError(f"as float32 it is past the limit of {MAX_FIELD_BYTES} bytes")
+                _check_size(form[1] * (queue.samples + frame.samples))
                 frame.pts = None  # each part starts again from 0
                 queue.write(frame)
-    blocks = [queue.read(min(end, queue.samples))] if queue.samples else []
-    if blocks and blocks[0].rate != rate:
-        resampler = av.AudioResampler(rate=rate)
-        blocks = resampler.resample(blocks[0]) + resampler.resample(None)
-    frames = np.concatenate([np.empty((0, channels), np.float32), *map(_as_floats, blocks)])
-    return frames[:, 0] if channels == 1 else frames, rate
+    if not form:
+        return np.empty((0, header[1]), np.float32), header[0], recorded
+    return _as_floats(queue.read(min(end * form[0] // header[0], queue.samples))), form[0], recorded
+
+
+def _is_padded(stream: Any) -> bool:
+    """Whether FFmpeg gives the last packet whole, although the file says where the sound ends."""
+    codec, kind = stream.codec_context.name, stream.container.format.name
+    return (codec, kind[:3]) in (("vorbis", "ogg"), ("aac", "mov"))
+
+
+def _check_size(values: float) -> None:
+    if 4 * values > MAX_FIELD_BYTES:
+        raise ValueError(f"as float32 it is past the limit of {MAX_FIELD_BYTES} bytes")
+
+
+def _mean_of_channels(frames: NDArray[np.float32]) -> NDArray[np.float32]:
+    """NumPy's `mean` takes ten times as long over so short an axis."""
+    first: NDArray[np.float32]
+    first, *others = frames.T
+    return sum(others, first) / np.float32(frames.shape[1]) if others else first
 
 
 def _frames(stream: Any) -> Iterator[Any]:
     kind, codec = stream.container.format.name, stream.codec_context
-    stated, count = _stated_frames(stream), 0
+    stated, count, is_vorbis = _stated_frames(stream), 0, (codec.name, kind) == ("vorbis", "ogg")
     # The last packet of ALAC is short already, and FFmpeg would cut its padding off again.
     # It also cuts Vorbis of one page wrongly.
-    trimming = {"flags2": "+skip_manual"} if codec.name in ("alac", "vorbis") else {}
+    trimming = {"flags2": "+skip_manual"} if codec.name == "alac" or is_vorbis else {}
     codec.options, codec.thread_count = {"err_detect": "crccheck+explode", **trimming}, 1
     for number, packet in enumerate(stream.container.demux(stream)):
         if packet.is_corrupt and (stated or kind == "w64"):
             raise ValueError("the sound is cut short")
-        is_priming = codec.name == "vorbis" and not number
+        is_priming = is_vorbis and not number
         for frame in packet.decode()[is_priming:]:
             if kind == "flac" and (frame.pts or 0) > (stream.start_time or 0) + count:
                 raise ValueError(f"the sound is damaged after {count} frames")
@@ -158,6 +196,8 @@ def _opened(
                 if stream and stream.codec_context and stream.rate and stream.channels:
                     yield stream
                     return
+                if container.streams.video and not stream:
+                    raise ValueError("the video has no sound")
         except av.FFmpegError as error:
             if stream:
                 raise ValueError(f"the sound is cut short or damaged ({error.strerror})") from None
@@ -177,10 +217,13 @@ def _stated_frames(stream: Any) -> int:
 
 
 def _opus_head(stream: Any) -> tuple[int, int]:
-    """The frames to skip, and the rate that was recorded. FFmpeg decodes all Opus at 48 kHz."""
+    """The frames to skip, and the rate that was recorded. Both are 0 unless it is Opus.
+
+    FFmpeg decodes all Opus at 48 kHz.
+    """
     head = stream.codec_context.extradata or b""
     if not head.startswith(b"OpusHead"):
-        return 0, stream.rate
+        return 0, 0
     recorded = int.from_bytes(head[12:16], "little")
     rate = next((rate for rate in _OPUS_RATES if 0 < recorded <= rate), stream.rate)
     return int.from_bytes(head[10:12], "little"), rate

@@ -5,7 +5,6 @@ The libraries that read them are slow to import, so their modules wait for the f
 
 import re
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 from indexer.content import Content, InMemory, is_content, peek, read_all
@@ -16,6 +15,7 @@ from indexer.extras import import_extra
 from indexer.schema import ANY_BYTES, Field, Kind
 
 _SIGNATURE_BYTES = 36
+_ANY_FILE = Field(("",), Kind.FILE)
 
 _BINARY = rb"(?=.{0,24}[\x00-\x08])"  # a byte that no text has is near
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
@@ -77,25 +77,31 @@ class ImageFile(Decoder):
 class AudioFile(Decoder):
     name = "audio"
     extensions = (
-        *("wav", "flac", "ogg", "oga", "opus", "mp3"),
+        *("wav", "flac", "ogg", "oga", "opus", "mp3", "m4a"),
         *("aif", "aiff", "au", "caf", "w64", "sph"),
     )
     is_default = False
     gives = "audio"
-    measures = ("duration",)
+    measures = ("duration", "rate", "channels")
+
+    def __init__(self, rate: int | None = None, mono: bool = False) -> None:
+        self._rate, self._mono = rate, mono
 
     def check_installed(self) -> None:
         import_extra("av", "audio")
+        import_extra("soxr", "audio")
 
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
         from indexer.decoders.audio import read_audio
 
-        return read_audio(value)
+        return read_audio(value, self._rate, self._mono)
 
     def measure(self, name: str, stored: Content, field: Field) -> float:
-        from indexer.decoders.audio import duration
+        from indexer.decoders.audio import duration, rate_and_channels
 
-        return duration(stored)
+        if name == "duration":
+            return duration(stored)
+        return rate_and_channels(stored)[name == "channels"]
 
 
 class VideoFile(Decoder):
@@ -105,7 +111,7 @@ class VideoFile(Decoder):
     extensions = ("mp4", "m4v", "mov", "mkv", "webm")
     is_default = False
     gives = "array"
-    measures = ("duration", "fps", "frames", "height", "width")
+    measures = ("duration", "fps", "frames", "height", "width", "rate", "channels")
 
     def check_installed(self) -> None:
         import_extra("av", "video")
@@ -118,14 +124,24 @@ class VideoFile(Decoder):
     def check(self, value: bytes) -> None:
         from indexer.decoders.video import Video
 
-        with suppress(NoVideoError):
+        try:
             video = Video(value)
+        except NoVideoError:
+            _AUDIO.decode(value, _ANY_FILE, DecodeOptions())
+        else:
             deque(video.frames(range(len(video))), 0)
 
     def measure(self, name: str, stored: Content, field: Field) -> float:
         from indexer.decoders.video import Video
 
-        video = Video(stored)
+        if name in ("rate", "channels"):
+            return _AUDIO.measure(name, stored, field)
+        try:
+            video = Video(stored)
+        except NoVideoError:
+            if name != "duration":
+                raise
+            return _AUDIO.measure(name, stored, field)
         found = video.packets.duration, len(video) / video.packets.duration, len(video), *video.size
         return found[self.measures.index(name)]
 
@@ -156,11 +172,7 @@ class Bytes(Decoder):
         if not is_content(stored):
             raise ValueError("it is not one file")
         if name in ("fps", "frames") or extension_by_content(stored) in _VIDEO.extensions:
-            try:
-                return _VIDEO.measure(name, stored, field)
-            except NoVideoError:
-                if name not in _AUDIO.measures:
-                    raise
+            return _VIDEO.measure(name, stored, field)
         return (_AUDIO if name in _AUDIO.measures else _IMAGE).measure(name, stored, field)
 
     def items(self, stored: Any, field: Field) -> list[tuple[Field, Any]] | None:
@@ -239,7 +251,7 @@ class MediaImages(Media):
 _ANY_BYTES = AnyBytes()
 _MEDIA = {
     "image": MediaImages(_IMAGE.extensions, "img"),
-    "audio": Media((*_AUDIO.extensions, "m4a", "mp4", "webm")),
+    "audio": Media((*_AUDIO.extensions, "mp4", "webm")),
     "video": Media(("mp4", "mov", "webm", "mkv", "avi")),
     "pdf": Media(("pdf",), "pdf"),
 }

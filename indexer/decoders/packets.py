@@ -26,9 +26,10 @@ _OPTIONS = {
     "probesize": "32",
     "max_probe_packets": "1",
 }
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _LONGEST_BLOCK_HEADER = 16  # in Matroska, between where FFmpeg says a packet is and its bytes
-_CUT_SHORT = "the video is cut short"
+_CUT_SHORT = "the file is cut short"
 
 
 class NoVideoError(ValueError):
@@ -209,6 +210,16 @@ class _WithoutMediaData:
             if head[4:8] == b"mdat":
                 yield offset + header, offset + size
             offset += size
+
+
+def is_whole_container(content: Content) -> bool:
+    """Whether it is an MP4, a Matroska file or one of their kin. Raises if that is cut short."""
+    head = peek(content, 0, 8)
+    if is_matroska := head.startswith(_MATROSKA):
+        _check_matroska_size(content)
+    elif head.endswith(_FIRST_BOXES):
+        _WithoutMediaData(content)
+    return is_matroska or head.endswith(_FIRST_BOXES)
 
 
 def _check_matroska_size(video: Content) -> None:

@@ -73,7 +73,7 @@ class Timeline:
 
     def shape_of(self, number: int) -> Shape:
         """The batch size of a sample."""
-        return self._shapes[self._kinds.item(self._firsts.searchsorted(number, "right") - 1)]
+        return self._shapes[int(self._kinds[self._firsts.searchsorted(number, "right") - 1])]
 
     def breaks(self) -> Integers:
         """The steps that cannot follow the one before, whatever their values are."""

@@ -26,6 +26,7 @@ from tdfs.decoding.plans import (
     by_rate,
     check_choice,
     is_decoder,
+    needs_seeds,
     only_a_path,
     plan_for,
     split_audio,
@@ -123,7 +124,7 @@ class Decoding:
         self.renamed = {name: key for name, key in renamed.items() if self._selects(name)}
         check_distinct(self.renamed)
         self._paths = self._join_files()
-        self.is_random = any(getattr(one, "is_random", False) for one in self._choices.values())
+        self.is_random = any(map(needs_seeds, self._choices.values()))
         self.rates = self._rate_names()
 
     @cached_property
@@ -404,7 +405,7 @@ class Decoding:
 
     def _rate_names(self) -> frozenset[FieldName]:
         """Decoded audio is two fields. Raises if the second would hide one that is read."""
-        named = any(isinstance(choice, str) for choice in self._choices.values())
+        named = any(map(is_decoder, self._choices.values()))
         audio = [n for f, n in self.fields.items() if self.gives(f) == "audio"] if named else []
         rates = frozenset((*name[:-1], name[-1] + _RATE) for name in audio)
         if rates and (taken := rates.intersection(self.fields.values())):

@@ -2,14 +2,17 @@
 
 import math
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
+from itertools import pairwise
 from random import Random
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch.nn.functional import interpolate
 
 from indexer.decoders.base import DecodeOptions
@@ -18,7 +21,7 @@ from indexer.decoders.images import OpenImage
 from indexer.decoders.jpeg import decode_jpeg
 from indexer.decoders.orientation import Orientation, orientation_of
 from indexer.errors import TdfsWarning
-from indexer.schema import Field, Kind
+from indexer.schema import Field, Integers, Kind
 from tdfs.arguments import plain, positive, proportion
 from tdfs.decoding.seeds import take_seeds
 
@@ -45,16 +48,18 @@ class ImageDecoder:
     """For `decode=`: decodes, crops and resizes an image to uint8 RGB, channels first.
 
     Args:
-        size: A side, or `(height, width)`. By default an image keeps its size.
+        size: A side, `(height, width)`, or a list of such pairs, of which an image gets the one
+            nearest to it in shape. By default it keeps its size.
         crop: None resizes the whole image, "center" takes the largest centred box of the shape of
             `size`, and "random" is torchvision's RandomResizedCrop.
         scale: The least and the most of an image's area that a random box covers.
-        ratio: The least and the most that a random box's width is of its height.
+        ratio: The least and the most that a random box's width is of its height. With a list of
+            sizes it is relative to the shape of the one that is chosen.
         flip: Mirror half of the images from left to right, at random.
         exif: Turn an image upright first, as its EXIF orientation says.
     """
 
-    size: int | Sequence[int] | None = None
+    size: int | Sequence[int] | Sequence[Sequence[int]] | None = None
     _: KW_ONLY
     crop: Literal["center", "random"] | None = None
     scale: Bounds = SCALE
@@ -63,7 +68,7 @@ class ImageDecoder:
     exif: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", _sides(self.size))
+        object.__setattr__(self, "size", _checked(self.size))
         object.__setattr__(self, "scale", _bounds("scale", self.scale))
         object.__setattr__(self, "ratio", _bounds("ratio", self.ratio))
         if self.crop not in (None, "center", "random"):
@@ -80,34 +85,66 @@ class ImageDecoder:
 
     def __call__(self, raw: bytes) -> Any:
         """One image file, for use in a function of your own."""
-        seeds = take_seeds(1) if self.is_random else None
+        seeds = take_seeds(1) if is_random(self) else None
         images = ImageBatch(self, lambda raw: OpenImage(raw, _ANY_FILE, _WarnEachTime()), 1, seeds)
         return images.finish([images.add(raw)])[0]
 
-    @property
-    def is_random(self) -> bool:
-        return self.crop == "random" or bool(self.flip)
+    def buckets(self, widths: ArrayLike, heights: ArrayLike) -> Integers:
+        """For `bucket_by=`: which of the sizes each image will get, or -1 if its own is unknown."""
+        across, down = np.asarray(widths, np.float64), np.asarray(heights, np.float64)
+        if self.size is None:
+            raise ValueError("buckets needs an ImageDecoder that has sizes")
+        if across.ndim != 1 or across.shape != down.shape:
+            raise ValueError("widths and heights must each have one number for each sample")
+        is_known = (across > 0) & (down > 0)
+        shapes = np.divide(across, down, out=np.ones(len(across)), where=is_known)
+        order, bounds = _by_shape(_sizes(self))
+        return np.where(is_known, np.array(order)[np.searchsorted(bounds, shapes)], -1)
 
-    def size_for(self, image: Size) -> Size:
-        """Of the result."""
-        return cast(Size | None, self.size) or image
 
-    def result(self, picture: "Picture", seed: str | None) -> NDArray[np.uint8]:
-        """A view with its channels first. All turning is left to the copy that is made of it."""
-        turn, chance = picture.orientation, Random(seed or 0)
-        upright = _swapped((picture.height, picture.width), turn)
-        size = self.size_for(upright)
-        is_flipped = chance.random() < 0.5 and self.flip
-        box = _as_stored(self._box(upright, size, chance), picture)
-        pixels = turn.applied(_resized(picture, box, _swapped(size, turn)))
-        return pixels[..., ::-1] if is_flipped else pixels
+def is_random(options: ImageDecoder) -> bool:
+    return options.crop == "random" or bool(options.flip)
 
-    def _box(self, image: Size, size: Size, chance: Random) -> "Box":
-        if self.crop == "random":
-            return random_box(image, size, self.scale, self.ratio, chance)
-        if self.crop == "center":
-            return centred_box(image, size[1] / size[0], size[1] / size[0])
-        return Stretch(0, image[0]), Stretch(0, image[1])
+
+def result_size(options: ImageDecoder, image: Size) -> Size:
+    if len(sizes := _sizes(options)) < 2:
+        return sizes[0] if sizes else image
+    order, bounds = _by_shape(sizes)
+    return sizes[order[bisect_left(bounds, image[1] / image[0])]]
+
+
+def cropped(options: ImageDecoder, picture: "Picture", seed: str | None) -> NDArray[np.uint8]:
+    """A view with its channels first. All turning is left to the copy that is made of it."""
+    turn, chance = picture.orientation, Random(seed or 0)
+    upright = _swapped((picture.height, picture.width), turn)
+    size = result_size(options, upright)
+    is_flipped = chance.random() < 0.5 and options.flip
+    box = _as_stored(_box(options, upright, size, chance), picture)
+    pixels = turn.applied(_resized(picture, box, _swapped(size, turn)))
+    return pixels[..., ::-1] if is_flipped else pixels
+
+
+def _box(options: ImageDecoder, image: Size, size: Size, chance: Random) -> "Box":
+    shape = size[1] / size[0]
+    if options.crop == "random":
+        unit = shape if len(_sizes(options)) > 1 else 1
+        ratio = options.ratio[0] * unit, options.ratio[1] * unit
+        return random_box(image, size, options.scale, ratio, chance)
+    if options.crop == "center":
+        return centred_box(image, shape, shape)
+    return Stretch(0, image[0]), Stretch(0, image[1])
+
+
+def _sizes(options: ImageDecoder) -> tuple[Size, ...]:
+    size: Any = options.size or ()
+    return (size,) if size and isinstance(size[0], int) else size
+
+
+@cache
+def _by_shape(sizes: tuple[Size, ...]) -> tuple[list[int], list[float]]:
+    """Their numbers from the tallest to the widest, and the shapes halfway between them."""
+    shapes, order = zip(*sorted((w / h, n) for n, (h, w) in enumerate(sizes)), strict=True)
+    return list(order), [math.sqrt(one * other) for one, other in pairwise(shapes)]
 
 
 # Which box of an image to take, and how small to decode it
@@ -245,18 +282,22 @@ class ImageBatch:
         count: int,
         seeds: Sequence[str] | None,
     ) -> None:
-        self._options, self._size = options, cast(Size | None, options.size)
-        self._open, self._seeds = open_images, seeds
-        self._batch = np.empty((count, 3, *(self._size or (0, 0))), np.uint8)
+        self._options, self._open, self._seeds, self._count = options, open_images, seeds, count
+        self._batch = np.empty((0, 3, 0, 0), np.uint8)  # it takes the size of the first result
         self._rows, self._filled = iter(range(count)), 0
 
     def add(self, value: Any) -> Any:
         """For each stored value in turn."""
         row, opened = next(self._rows), self._open(value)
         seed = self._seeds[row] if self._seeds else None
-        if self._size is None or not isinstance(opened, OpenImage | Decoded):
+        if self._options.size is None or not isinstance(opened, OpenImage | Decoded):
             return self._tensors(opened, seed)
-        self._batch[row] = self._options.result(picture_of(opened, self._options.exif), seed)
+        result = self._cropped(opened, seed)
+        if not self._filled:
+            self._batch = np.empty((self._count, *result.shape), np.uint8)
+        if result.shape != self._batch.shape[1:]:
+            return result.copy()
+        self._batch[row] = result
         self._filled += 1
         return self._batch[row]
 
@@ -271,9 +312,10 @@ class ImageBatch:
             return [self._tensors(item, seed) for item in opened]
         if not isinstance(opened, OpenImage | Decoded):  # a null
             return opened
-        return torch.from_numpy(
-            self._options.result(picture_of(opened, self._options.exif), seed).copy()
-        )
+        return torch.from_numpy(self._cropped(opened, seed).copy())
+
+    def _cropped(self, opened: OpenImage | Decoded, seed: str | None) -> NDArray[np.uint8]:
+        return cropped(self._options, picture_of(opened, self._options.exif), seed)
 
 
 def _resized(picture: Picture, box: Box, size: Size) -> NDArray[np.uint8]:
@@ -303,9 +345,16 @@ def _swapped(pair: tuple[_Side, _Side], turn: Orientation) -> tuple[_Side, _Side
     return (pair[1], pair[0]) if turn.transposes else pair
 
 
-def _sides(size: Any) -> Size | None:
-    if size is None:
-        return None
+def _checked(size: Any) -> Size | tuple[Size, ...] | None:
+    if np.ndim(np.array(size, object)) == 0 or not any(map(np.ndim, size)):
+        return None if size is None else _sides(size)
+    sizes = tuple(dict.fromkeys(map(_sides, size)))
+    if len({width / height for height, width in sizes}) < len(sizes):
+        raise ValueError(f"an image gets a size by its shape, so no two may share one: {size!r}")
+    return sizes
+
+
+def _sides(size: Any) -> Size:
     sides = list(size) if np.ndim(size) == 1 else [size, size]
     if len(sides) != 2:
         raise ValueError(f"size must be a side or (height, width), not {size!r}")

@@ -13,13 +13,15 @@ from indexer.batch import Column, positions_by_value
 from indexer.content import is_content
 from indexer.decoders.base import Decoder
 from indexer.decoders.cameras import Decoded
+from indexer.decoders.media import AudioFile
 from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.decoders.stored import for_stored
 from indexer.errors import DecodeError
 from indexer.schema import Field, Kind
-from tdfs.decoding.image_decoder import ImageDecoder
+from tdfs.decoding.audio_decoder import AudioDecoder
+from tdfs.decoding.image_decoder import ImageDecoder, is_random
 from tdfs.decoding.tensors import TorchOptions, from_arrays, to_tensor, to_tensors
-from tdfs.decoding.video_decoder import VideoDecoder
+from tdfs.decoding.video_decoder import Clips, VideoDecoder
 
 Function: TypeAlias = Callable[[Any], Any]
 Choice: TypeAlias = str | Function  # what `decode=` gives for a field
@@ -83,7 +85,8 @@ def plan_for(
             return Plan("unchanged")
         return _by_own_decoder(field, own, options)
     if isinstance(choice, VideoDecoder) and field.is_flat and not field.is_gzipped:
-        clip, fetch = (partial(_for_each_video, f) for f in (choice.clip, choice.fetch))
+        clips = Clips(choice)
+        clip, fetch = (partial(_for_each_video, f) for f in (clips.decode, clips.fetch))
         return Plan("array", clip, _stacked_if_alike, choice=choice, reads=True, fetch=fetch)
     if isinstance(choice, ImageDecoder) and (field.dtype, field.shape[2:]) == ("uint8", (3,)):
         return Plan("image", _as_image, image_decoder=choice, choice=choice)
@@ -92,6 +95,8 @@ def plan_for(
         decoder = own if own.gives == "image" else named_decoders()["image"]
         plan = _by_decoder(field, own, decoder, replace(options, images=images))
         plan = plan._replace(image_decoder=choice if isinstance(choice, ImageDecoder) else None)
+    elif isinstance(choice, AudioDecoder):
+        plan = _by_decoder(field, own, AudioFile(choice.rate, choice.mono), options)
     elif isinstance(choice, str):
         plan = _by_decoder(field, own, named_decoders()[choice], options)
     else:
@@ -103,7 +108,13 @@ def plan_for(
 
 def is_decoder(choice: Choice | None) -> bool:
     """Rather than a user's function."""
-    return isinstance(choice, str | ImageDecoder | VideoDecoder)
+    return isinstance(choice, str | ImageDecoder | AudioDecoder | VideoDecoder)
+
+
+def needs_seeds(choice: Choice) -> bool:
+    if isinstance(choice, VideoDecoder):
+        return Clips(choice).is_random
+    return isinstance(choice, ImageDecoder) and is_random(choice)
 
 
 def only_a_path(path: str) -> DecodeError:

@@ -14,8 +14,9 @@ import torch
 
 from indexer.content import InMemory
 from indexer.decoders import audio
-from tdfs import DecodeError, IndexedShardDataset, QueryError, TdfsError, build_index
+from tdfs import AudioDecoder, DecodeError, IndexedShardDataset, QueryError, TdfsError, build_index
 from tests.support.shards import write_tar
+from tests.support.videos import video_bytes
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, (48000, 2)).astype(np.float32)
 KINDS = [
@@ -197,3 +198,78 @@ def test_a_missing_extra_is_named_and_is_no_bad_sample(tmp_path, monkeypatch):
     assert not isinstance(caught.value, DecodeError)
     with pytest.raises(TdfsError, match=r"tdfs\[audio\]"):
         build_index(tar, columns={"seconds": "wav.duration"}, on_error="skip")
+
+
+def tones(rate, *pitches):
+    """A second of them, one in each channel."""
+    return np.sin(2 * np.pi * np.outer(np.arange(rate) / rate, pitches)).astype(np.float32) / 2
+
+
+def in_container(container, codec, rate, with_video=False, **muxing):
+    file = io.BytesIO()
+    with av.open(file, "w", container, container_options=muxing) as output:
+        stream = output.add_stream(codec, rate, layout="stereo", bit_rate=192_000)
+        if with_video:
+            video = output.add_stream("libx264", 10, width=16, height=16)
+            picture = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8), "rgb24")
+            output.mux(video.encode(picture) + video.encode(None))
+        frame = av.AudioFrame.from_ndarray(tones(rate, 440, 660).reshape(1, -1), "flt", "stereo")
+        frame.rate, frame.pts = rate, 0
+        output.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+CONTAINED = {
+    "m4a": ("ipod", "aac", 44100),
+    "alac.m4a": ("ipod", "alac", 22050),
+    "mp4": ("mp4", "aac", 16000, True),
+    "webm": ("webm", "libopus", 48000),
+    "mkv": ("matroska", "flac", 32000, True),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINED)
+def test_sound_in_a_container(name, tmp_path):
+    raw, rate = in_container(*CONTAINED[name]), CONTAINED[name][2]
+    tar = write_tar(tmp_path / "a.tar", {f"0.{name}": raw})
+    index = build_index(tar, columns={"hz": f"{name}.rate", "sides": f"{name}.channels"})
+    dataset = IndexedShardDataset(index, decode={name: AudioDecoder()})
+    sample = dataset.with_columns("hz", "sides")[0]
+    assert (sample[f"{name}_rate"], sample["hz"], sample["sides"]) == (rate, rate, 2)
+    assert sample[name].shape == (rate, 2)
+    assert np.abs(sample[name].numpy() - tones(rate, 440, 660)).mean() < 0.02
+    for size in (len(raw) // 2, len(raw) - 30):
+        with pytest.raises(ValueError, match="cut short"):
+            read(raw[:size])
+
+
+@pytest.mark.parametrize("name", ["m4a", "webm"])
+def test_the_duration_of_sound_in_a_container(name, tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {f"0.{name}": in_container(*CONTAINED[name])})
+    index = build_index(tar, columns={"seconds": f"{name}.duration"})
+    assert IndexedShardDataset(index).column("seconds")[0] == pytest.approx(1, abs=0.01)
+
+
+def test_a_video_with_no_sound():
+    with pytest.raises(ValueError, match="has no sound"):
+        AudioDecoder()(video_bytes(np.zeros((2, 16, 16, 3), np.uint8)))
+
+
+def test_recordings_of_any_rate_and_channels_make_one_tensor(tmp_path):
+    """The tone of 10 kHz must go, and not fold down to 6."""
+    recordings = [(16000, [440]), (22050, [440]), (48000, [440, 10000]), (8000, [440, 440])]
+    members = {}
+    for number, (rate, pitches) in enumerate(recordings):
+        soundfile.write(file := io.BytesIO(), tones(rate, *pitches), rate, format="WAV")
+        members[f"{number}.wav"] = file.getvalue()
+    decode = {"wav": AudioDecoder(16000, mono=True)}
+    batch = IndexedShardDataset(write_tar(tmp_path / "a.tar", members), decode=decode)[:]
+    assert batch["wav_rate"].tolist() == [16000] * 4
+    expected = tones(16000, 440).T * np.array([[1], [1], [0.5], [1]])
+    assert np.abs(batch["wav"].numpy() - expected)[:, 200:-200].max() < 1e-3
+
+
+@pytest.mark.parametrize("options", [{"rate": 0}, {"rate": 1.5}, {"mono": "yes"}])
+def test_arguments_are_checked(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        AudioDecoder(**options)

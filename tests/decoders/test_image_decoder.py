@@ -14,7 +14,14 @@ import tifffile
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from tdfs import DecodeError, ImageDecoder, IndexedShardDataset, TdfsWarning
+from tdfs import (
+    DecodeError,
+    ImageDecoder,
+    IndexedShardDataset,
+    TdfsWarning,
+    build_index,
+    make_loader,
+)
 from tdfs.decoding.image_decoder import random_box
 from tests.support.decoding import decode_image
 from tests.support.photos import distance, photo, ruler, saved
@@ -341,3 +348,29 @@ def test_mds_pixels_and_lists(tmp_path):
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises((ValueError, TypeError), match=list(options)[-1]):
         ImageDecoder(**options)
+
+
+SIZES = [(32, 32), (24, 40), (40, 24)]
+NEAREST = {(256, 320): 0, (256, 308): 0, (250, 330): 1, (90, 300): 1, (300, 200): 2, (64, 64): 0}
+
+
+def test_an_image_gets_the_size_nearest_in_shape(tmp_path):
+    files = [saved(photo(*shape[::-1]), "JPEG") for shape in NEAREST]
+    tar = write_tar(tmp_path / "a.tar", {f"{n}.jpg": raw for n, raw in enumerate(files)})
+    decoder = ImageDecoder(SIZES, crop="center")
+    index = build_index(tar, columns={"width": "jpg.width", "height": "jpg.height"})
+    dataset = IndexedShardDataset(index, decode={"jpg": decoder})
+    buckets = decoder.buckets(dataset.column("width"), dataset.column("height"))
+    assert buckets.tolist() == list(NEAREST.values())
+    for raw, number, image in zip(files, buckets, dataset.to_tuple("jpg")[:][0], strict=True):
+        size, whole = SIZES[number], opened(raw)
+        expected = whole.crop(central_box(whole, size)).resize(size[::-1], Image.BILINEAR)
+        assert distance(image, expected) < 3
+    shapes = [b["jpg"].shape for b in make_loader(dataset, batch_size=8, bucket_by=buckets)]
+    assert sorted(shapes) == [(1, 3, 40, 24), (2, 3, 24, 40), (3, 3, 32, 32)]
+    assert decoder.buckets([np.nan, None, 0], [1, 1, 1]).tolist() == [-1] * 3
+
+
+def test_two_sizes_of_one_shape_are_refused():
+    with pytest.raises(ValueError, match="no two may share one"):
+        ImageDecoder([(32, 32), (64, 64)])
