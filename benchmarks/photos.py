@@ -124,11 +124,11 @@ def _write(size: tuple[int, int], count: int, folder: Path) -> None:
     for shard in range(_SHARDS):
         with webdataset.TarWriter(str(folder / f"shard-{shard:05}.tar")) as writer:
             for number in range(shard, count, _SHARDS):
-                jpeg = _variation(chance.choice(originals), size, chance)
+                jpeg = variation(chance.choice(originals), size, chance)
                 writer.write({"__key__": f"{number:09}", "jpg": jpeg, "cls": number})
 
 
-def _variation(original: Image.Image, size: tuple[int, int], chance: random.Random) -> bytes:
+def variation(original: Image.Image, size: tuple[int, int], chance: random.Random) -> bytes:
     height = original.height * chance.uniform(0.7, 1)
     width = height * size[0] / size[1]
     left, top = (

@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeGuard
 class Content(Protocol):
     """The bytes of a file."""
 
-    size: int
+    @property
+    def size(self) -> int: ...
 
     def read(self, offset: int, size: int) -> bytes:
         """A range that lies within the file."""
@@ -31,6 +32,12 @@ class Excerpt:
 
     def read(self, offset: int, size: int) -> bytes:
         return self._whole.read(self._start + offset, size)
+
+    @property
+    def version(self) -> str | None:
+        """The same only for the same bytes, if the whole can tell."""
+        version_at = getattr(self._whole, "version_at", None)
+        return version_at(self._start) if version_at else None
 
 
 class Whole:

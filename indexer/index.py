@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
@@ -130,22 +130,31 @@ class Index:
         table: Any = None,
         *,
         on: str = "key",
+        to: str = "key",
+        many: bool = False,
+        names: Sequence[str] = (),
         prefix: str = "",
         columns: ColumnSpecs | None = None,
     ) -> "Index":
         """A new build with more columns. This `Index` stays as it is.
 
         Args:
-            table: A Parquet, CSV, TSV or JSON Lines file, a glob of them, a DataFrame or an Arrow
-                table. Attaching it again replaces it, and writes nothing if it is unchanged.
+            table: A Parquet, CSV, TSV or JSON Lines file, a glob of them, a DataFrame, an Arrow
+                table, a dict of columns or a list of dicts. Attaching it again replaces it, and
+                writes nothing if it is unchanged.
             on: Its column that holds each sample's key, or the path of one of its members.
+            to: The column or field of the samples that `on` must equal, in place of their key.
+            many: Give each sample a list of the values in all its rows.
+            names: The columns of a CSV or TSV file that has no header.
             prefix: Goes before the name of each of its columns.
             columns: Names, each with a field to take a value from, such as "jpg.width".
         """
         if table is None and not columns:
             raise TypeError("attach needs a table, or columns=")
         specs = {name: field_spec(spec) for name, spec in (columns or {}).items()}
-        report = self._indexer().attach(self._snapshot, table, on=on, prefix=prefix, columns=specs)
+        header = names.split(",") if isinstance(names, str) else names
+        how = {"on": on, "to": to, "many": many, "names": header, "prefix": prefix}
+        report = self._indexer().attach(self._snapshot, table, columns=specs, **how)
         lone = [str(found) for found in report.partners if found.lone_rows or found.lone_samples]
         for warning in lone + (report.snapshot.columns.advice() if report.is_new else []):
             warnings.warn(warning, TdfsWarning, stacklevel=2)

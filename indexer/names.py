@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Literal, TypeAlias
 
 Split: TypeAlias = Literal["first", "last"]
@@ -53,6 +53,15 @@ def split_path(path: str, split: Split) -> tuple[str, str]:
     return (path, "") if cut < 0 else (path[:cut], path[cut:])
 
 
+def as_key(value: object) -> str | None:
+    """The text by which a value of a table is matched."""
+    if isinstance(value, float):  # as pandas makes of whole numbers when one is missing
+        return None if value != value else str(int(value) if value.is_integer() else value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return None if value is None else str(value)
+
+
 def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 
@@ -87,6 +96,21 @@ def split_in(path: str) -> str | None:
     """The outermost word of a path that names a split, as the Hugging Face Hub finds it."""
     word = _SPLIT_WORD.search(path)
     return word[1] if word else None
+
+
+def splits_of_folders(folders: Sequence[str]) -> list[str | None]:
+    """A name counts only if half of those beside it do, since a class may be called `train`."""
+    beside: dict[str, dict[str, str | None]] = {}
+    for names in (folder.split("/") for folder in folders if folder):
+        for depth, name in enumerate(names):
+            beside.setdefault("/".join(names[:depth]), {})[name] = split_in(name)
+    named = {at: own for at, own in beside.items() if 2 * sum(map(bool, own.values())) >= len(own)}
+
+    def outermost(names: list[str]) -> str | None:
+        words = (named.get("/".join(names[:depth]), {}).get(n) for depth, n in enumerate(names))
+        return next(filter(None, words), None)
+
+    return [outermost(folder.split("/")) for folder in folders]
 
 
 def mixes_training(splits: Collection[str]) -> bool:

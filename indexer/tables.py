@@ -6,17 +6,19 @@ pyarrow is imported where it is used, since that takes longer than most commands
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
 
+from indexer.decoders.base import as_json
 from indexer.errors import DamagedShardError, SourceError, reason
 from indexer.formats.delimited import CellKinds, Sheet, add_cell_kinds, cell_values
 from indexer.formats.detect import without_compression
 from indexer.formats.jsonl import parse_lines
 from indexer.formats.lines import Block, TextFile
+from indexer.names import as_key
 from indexer.storage import compression
 from indexer.storage.stream import Origin
 
@@ -28,9 +30,17 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__|")  # which has no name in a CS
 _ROWS_PER_CHUNK = 8192
 
 
-def read_files(files: Sequence[Origin], on: str) -> Iterator[Iterator[Chunk]]:
-    """The rows of each file. Exhaust one before the next."""
-    sheets = {file: _sheet_of(_as_text(file), on) for file in files if _is_csv(file)}
+class _NoSuchColumnError(SourceError):
+    """A table lacks the column that samples are matched by."""
+
+
+def read_files(
+    files: Sequence[Origin], on: str, header: Sequence[str] = ()
+) -> Iterator[Iterator[Chunk]]:
+    """The rows of each file. Exhaust one before the next. `header` is for files that have none."""
+    sheets = {file: _sheet_of(_as_text(file), on, header) for file in files if _is_csv(file)}
+    if header and len(sheets) < len(files):
+        raise SourceError(f"{files[0].name}: names= is only for CSV and TSV files with no header")
     kinds = _column_kinds(sheets, on)
     for file in files:
         if file in sheets:
@@ -41,33 +51,98 @@ def read_files(files: Sequence[Origin], on: str) -> Iterator[Iterator[Chunk]]:
             yield _read_parquet(file, on)
 
 
-def in_memory(data: Any) -> tuple[Any, str]:
-    """A DataFrame or an Arrow table as the latter, and a hash of what it holds."""
-    import pyarrow as pa
-
+def has_column(file: Origin, name: str) -> bool:
+    """By its header, or by its first rows."""
     try:
-        if isinstance(data, Mapping):
-            data = {name: _as_column(values) for name, values in data.items()}
-        table = pa.table(data)
-    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
-        raise SourceError(f"a {type(data).__name__} cannot be attached: {reason(error)}") from None
-    digest = xxhash.xxh3_128(table.schema.remove_metadata().serialize())
-    for batch in table.to_batches(_ROWS_PER_CHUNK):
-        digest.update(batch.serialize())
-    return table, digest.hexdigest()
+        if _is_csv(file):
+            return spelling_of(name, (own := Sheet.of(_as_text(file), name).columns)) in own
+        return any(map(any, (chunk[name] for chunk in islice(next(read_files([file], name)), 2))))
+    except _NoSuchColumnError:
+        return False
+
+
+class InMemory:
+    """A DataFrame, an Arrow table, a dict of columns, or a list of dicts.
+
+    Attributes:
+        digest: A hash of what it holds.
+    """
+
+    def __init__(self, data: Any) -> None:
+        import pyarrow as pa
+
+        self._table: Any
+        try:
+            if isinstance(data, list) and all(isinstance(row, dict) for row in data):
+                self._table, self.columns = data, list(dict.fromkeys(chain.from_iterable(data)))
+                pieces = (as_json(some).encode(errors="replace") for some in self._pieces())
+            else:
+                if isinstance(data, Mapping):
+                    data = {name: _as_column(values) for name, values in data.items()}
+                self._table = pa.table(data)
+                self.columns, schema = self._table.column_names, self._table.schema
+                pieces = (p.serialize() for p in chain([schema.remove_metadata()], self._pieces()))
+        except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
+            cause = f"a {type(data).__name__} cannot be attached: {reason(error)}"
+            raise SourceError(cause) from None
+        digest = xxhash.xxh3_128()
+        for piece in pieces:
+            digest.update(piece)
+        self.digest = digest.hexdigest()
+
+    def read(self, name: str, on: str) -> Iterator[Chunk]:
+        if not isinstance(self._table, list):
+            return _arrow_chunks(name, self.columns, self._pieces(), on)
+        _checked_columns(name, self.columns, on)
+        return (_by_column(rows, on) for rows in self._pieces())
+
+    def _pieces(self) -> Iterable[Any]:
+        if not isinstance(table := self._table, list):
+            return list(table.to_batches(_ROWS_PER_CHUNK))
+        return (table[at : at + _ROWS_PER_CHUNK] for at in range(0, len(table), _ROWS_PER_CHUNK))
 
 
 def _as_column(values: Any) -> Any:
+    import pyarrow as pa
+
+    values = _without_torch(values)
+    if isinstance(values, list):
+        items = list(map(_without_torch, values))
+        return [list(one) if isinstance(one, np.ndarray) and one.ndim > 1 else one for one in items]
+    if not isinstance(values, np.ndarray) or values.ndim < 2:
+        return values
+    column = pa.array(values.ravel())
+    for side in values.shape[:0:-1]:
+        column = pa.FixedSizeListArray.from_arrays(column, side)
+    return column
+
+
+def _without_torch(values: Any) -> Any:
     """A tensor may need a gradient, be on a GPU, or have a dtype that NumPy lacks."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        is_small_float = values.is_floating_point() and values.element_size() < 4
-        values = (values.float() if is_small_float else values).numpy()
-    return values.tolist() if isinstance(values, np.ndarray) and values.ndim > 1 else values
+    if not hasattr(values, "detach"):
+        return values
+    values = values.detach().cpu()
+    is_small_float = values.is_floating_point() and values.element_size() < 4
+    is_kept = not is_small_float or (values.ndim > 1 and str(values.dtype) == "torch.float16")
+    return (values if is_kept else values.float()).numpy()[()]
 
 
-def read_arrow(table: Any, name: str, on: str) -> Iterator[Chunk]:
-    return _arrow_chunks(name, table.column_names, table.to_batches(_ROWS_PER_CHUNK), on)
+def gathered(chunks: Iterable[Chunk], on: str) -> Iterator[Chunk]:
+    """One row for each value of `on`, with a list in every other column. It holds all the rows."""
+    places, columns, count = dict[str, list[int]](), dict[str, list[Any]](), 0
+    for chunk in chunks:
+        for name, values in chunk.items():
+            own = columns.setdefault(name, [])
+            own += [*[None] * (count - len(own)), *values]
+        count += len(chunk[on])
+    for at, value in enumerate(columns.pop(on, ())):
+        places.setdefault(value, []).append(at)
+    for own in columns.values():
+        own += [None] * (count - len(own))
+    keys = list(places)
+    for some in (keys[at : at + _ROWS_PER_CHUNK] for at in range(0, len(keys), _ROWS_PER_CHUNK)):
+        lists = {n: [[own[at] for at in places[k]] for k in some] for n, own in columns.items()}
+        yield {on: some, **lists}
 
 
 def is_unnamed(column: str) -> bool:
@@ -117,10 +192,10 @@ def _checked_columns(name: str, columns: Sequence[str], on: str) -> list[str]:
     """With `on` in the user's spelling."""
     if (key := spelling_of(on, columns)) not in columns:
         listed = ", ".join(map(repr, columns[:30])) or "none"
-        raise SourceError(
+        raise _NoSuchColumnError(
             f"{name}: there is no column {on!r} to match samples by. Its columns are "
             f"{listed:.600}; name the one that holds keys or file names with on= (--on). "
-            "If those are values, the file needs a header as its first line"
+            "If those are values, the file has no header; give its columns with names= (--names)"
         )
     if repeated := [column for column, count in Counter(columns).items() if column and count > 1]:
         raise SourceError(f"{name}: two columns are called {repeated[0]!r}")
@@ -147,17 +222,26 @@ def _arrow_chunks(name: str, names: list[str], batches: Iterable[Any], on: str) 
     columns = _checked_columns(name, names, on)
     yield dict.fromkeys(columns, ())  # so that a table with no rows still has columns
     for batch in batches:
-        chunk: Chunk = {c: array.to_pylist() for c, array in zip(columns, batch, strict=True)}
+        chunk: Chunk = {c: _cells_of(array) for c, array in zip(columns, batch, strict=True)}
         is_text = set(map(type, chunk[on])) <= {str}
-        yield chunk if is_text else chunk | {on: list(map(_as_key, chunk[on]))}
+        yield chunk if is_text else chunk | {on: list(map(as_key, chunk[on]))}
 
 
-def _as_key(value: Any) -> str | None:
-    if isinstance(value, float):  # as pandas makes of whole numbers when one is missing
-        return None if value != value else str(int(value) if value.is_integer() else value)
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return None if value is None else str(value)
+def _cells_of(column: Any) -> list[Any]:
+    """Lists of numbers become arrays, which keep their dtype."""
+    import pyarrow as pa
+
+    if isinstance(column, pa.FixedShapeTensorArray) and not column.null_count:
+        return list(column.to_numpy_ndarray())
+    is_list = isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
+    if not is_list or isinstance(column, pa.MapArray):
+        return list(column.to_pylist())
+    items = column.flatten()
+    is_numeric = pa.types.is_integer(items.type) or pa.types.is_floating(items.type)
+    flat = items.to_numpy() if is_numeric and not items.null_count else _cells_of(items)
+    lengths = column.value_lengths().to_pylist()
+    bounds = pairwise(accumulate((length or 0 for length in lengths), initial=0))
+    return [None if n is None else flat[a:b] for n, (a, b) in zip(lengths, bounds, strict=True)]
 
 
 # Text
@@ -168,18 +252,22 @@ def _read_json_lines(file: TextFile, on: str) -> Iterator[Chunk]:
     for block in file.blocks():
         rows, failures = parse_lines(block.rows)
         _refuse_failures(file, block, failures)
-        columns = dict.fromkeys(chain.from_iterable(rows))
-        seen |= columns
-        key = spelling_of(on, list(columns))
-        chunk: Chunk = {c: [row.get(c) for row in rows] for c in columns if c != key}
-        yield chunk | {on: [_as_key(row.get(key)) for row in rows]}
+        seen |= dict.fromkeys(chain.from_iterable(rows))
+        yield _by_column(rows, on)
     if not seen:
         raise _empty(file.name)
     _checked_columns(file.name, list(seen), on)
 
 
-def _sheet_of(file: TextFile, on: str) -> Sheet:
-    sheet = Sheet.of(file, on)
+def _by_column(rows: Sequence[Mapping[str, Any]], on: str) -> Chunk:
+    columns = list(dict.fromkeys(chain.from_iterable(rows)))
+    key = spelling_of(on, columns)
+    chunk: Chunk = {c: [row.get(c) for row in rows] for c in columns if c != key}
+    return chunk | {on: [as_key(row.get(key)) for row in rows]}
+
+
+def _sheet_of(file: TextFile, on: str, header: Sequence[str]) -> Sheet:
+    sheet = Sheet.of(file, on, header)
     return sheet._replace(columns=_checked_columns(file.name, sheet.columns, on))
 
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
 from indexer import tables
 from indexer.building import binding
+from indexer.database import lists
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError, fork_gate
 from indexer.database.draft import Draft
@@ -31,11 +32,13 @@ from indexer.limits import MAX_COLUMNS
 from indexer.names import without_dot_slash
 from indexer.options import BuildOptions
 from indexer.reading.extract import KEYWORDS, RESERVED_NAMES, add_kinds, stored_values
-from indexer.storage.listing import absolute, is_pattern, matches, named_path
+from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
 from indexer.storage.stream import Origin, at_once, in_turn
 from indexer.tables import Chunk, spelling_of
 from indexer.units import counted
+
+_FILE_NAME = "file_name"
 
 
 @dataclass
@@ -45,6 +48,9 @@ class Attachment:
     table: Any = None
     on: str = "key"
     prefix: str = ""
+    to: str = ""
+    many: bool = False
+    names: Sequence[str] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
     drop: Sequence[str] = ()
     reads_again: bool = False  # even if its files are unchanged
@@ -140,15 +146,18 @@ def inherited_tables(
 
 
 def _carried_last(steps: Iterable[TableStep]) -> list[TableStep]:
-    """Of the tables that share a column, the first one that has a value gives it."""
-    return sorted(steps, key=lambda step: step.table.is_carried)
+    """Of the tables that share a column, the first one that has a value gives it.
+
+    A table that is matched by a column comes after any that this may be from.
+    """
+    return sorted(steps, key=lambda step: (bool(step.table.to), step.table.is_carried))
 
 
 def with_changed_files(steps: list[TableStep], access: Access) -> list[TableStep]:
     """Marks the tables that must be read again, and warns of files that are gone."""
     checked = []
     for step in steps:
-        if step.table.source and not (step.is_fresh or step.is_salvaged):
+        if step.table.source and not (step.is_fresh or step.is_salvaged or step.table.is_found):
             files = _present_files(step.table, access)
             present = {file.name for file in files}
             if gone := [file.location for file in step.table.files if file.location not in present]:
@@ -160,11 +169,28 @@ def with_changed_files(steps: list[TableStep], access: Access) -> list[TableStep
     return checked
 
 
+def with_metadata(steps: list[TableStep], found: Mapping[SourcePath, str]) -> list[TableStep]:
+    """The tables among loose files are one, which follows them. Each comes with its folder."""
+    own = {file.location for s in steps if not s.table.is_found for file in s.table.files}
+    opened = ((path.open(), folder) for path, folder in found.items() if path.location not in own)
+    files = {file: folder for file, folder in opened if tables.has_column(file, _FILE_NAME)}
+    others = [step for step in steps if not step.table.is_found]
+    if not files:
+        return others
+    stamps = [TableFile(file.name, _version(file), folder=files[file]) for file in files]
+    table = Attached(stamps[0].location, _FILE_NAME, "", stamps, is_found=True)
+    for old in (step.table for step in steps if step.table.is_found):
+        table = table._replace(dropped=old.dropped)
+        if _is_same(old._replace(checksum=""), table):
+            return steps
+    return [TableStep(table, files=list(files), is_asked_for=True), *others]
+
+
 def with_attachment(
-    steps: list[TableStep], columns: Mapping[str, str], change: Attachment, access: Access
+    steps: list[TableStep], options: BuildOptions, change: Attachment, access: Access
 ) -> tuple[list[TableStep], dict[str, str]]:
     """The tables, and the columns of fields, after a change."""
-    columns, packed = dict(columns), set(change.packed)
+    columns, packed = dict(options.columns), set(change.packed)
     for name in change.drop:
         steps = _without(name, steps, is_column=columns.pop(name, None) is not None)
     steps = [
@@ -181,7 +207,11 @@ def with_attachment(
             steps = [*steps, new]
         elif change.reads_again or not _is_same(old[0].table._replace(checksum=""), new.table):
             steps = [new if step is old[0] else step for step in steps if step not in old[1:]]
-    return _carried_last([*steps, *change.carried]), columns | dict(change.columns)
+    columns |= change.columns
+    known = {*RESERVED_NAMES, *columns, *(name for step in steps for name in step.table.names)}
+    if change.to and change.to.lower() not in map(str.lower, [*known, *options.key_columns]):
+        columns[change.to] = change.to  # a field, whose values the index must have
+    return _carried_last([*steps, *change.carried]), columns
 
 
 def are_current(steps: list[TableStep], index: Catalog) -> bool:
@@ -197,6 +227,7 @@ def write_tables(draft: Draft, steps: list[TableStep], options: BuildOptions) ->
     for step in steps:
         with fork_gate():
             written.append((step, *_write(draft, step)))
+            draft.tables.append(written[-1][1])
     check_clashes([table for _, table, _ in written], options)
     draft.set_tables([table for _, table, _ in written])
     with fork_gate():
@@ -244,13 +275,18 @@ def _write(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
         table, writer = _read(draft, step._replace(table=table))
         table = table._replace(checksum=checksum_of(draft.rows, table))
     table = binding.bind(table, writer, draft)
-    if step.is_asked_for and not table.folder and (folder := _folder_of_paths(step, table, writer)):
+    if (
+        step.is_asked_for
+        and not (table.folder or table.to or table.is_found)
+        and (folder := _folder_of_paths(step, table, writer))
+    ):
         writer.drop()
         return _write(draft, step._replace(table=step.table._replace(folder=folder)))
     if donor and is_vouched_for:
         if step.is_fresh:
             binding.check_values(table, writer, draft, donor, step.table)
-        binding.check_samples(table, writer, draft, donor, step.table)
+        if not table.to:
+            binding.check_samples(table, writer, draft, donor, step.table)
     return table, writer
 
 
@@ -295,10 +331,10 @@ def _present_files(table: Attached, access: Access) -> list[Origin]:
 
 
 def _essence(table: Attached) -> object:
-    files = [file[:2] for file in table.files if file.version]
+    files = [(*file[:2], file.folder) for file in table.files if file.version]
     return (
         table.source,
-        table.on,
+        (table.on, table.to, table.is_many, [*table.header]),
         table.prefix,
         files,
         [*table.dropped],
@@ -315,7 +351,10 @@ def _is_replaced(old: Attached, new: Attached) -> bool:
     """A table from memory has no name, so it is known by its columns."""
     if old.source or new.source or old.is_carried:
         return bool(old.source) and old.source == new.source
-    return set(new.names) in (set(old.names), {old.prefix + column for column in old.columns})
+    return (old.to, old.is_many) == (new.to, new.is_many) and set(new.names) in (
+        set(old.names),
+        {old.prefix + column for column in old.columns},
+    )
 
 
 def _without(name: str, steps: list[TableStep], *, is_column: bool) -> list[TableStep]:
@@ -339,12 +378,14 @@ def _whole(source: str) -> str:
 
 
 def _new_table(change: Attachment, access: Access) -> TableStep:
+    to = "" if change.to.lower() == "key" else change.to
+    table = Attached(None, change.on, change.prefix, [], to=to, is_many=bool(change.many))
     if not isinstance(change.table, str | os.PathLike):
-        arrow, digest = tables.in_memory(change.table)
-        key = spelling_of(change.on, arrow.column_names)
-        columns = [c for c in arrow.column_names if c != key and not tables.is_unnamed(c)]
-        table = Attached(None, change.on, change.prefix, [TableFile("", digest)], columns)
-        chunks = partial(tables.read_arrow, arrow, table.label, table.on)
+        data = tables.InMemory(change.table)
+        key = spelling_of(change.on, data.columns)
+        columns = [c for c in data.columns if c != key and not tables.is_unnamed(c)]
+        table = table._replace(files=[TableFile("", data.digest)], columns=columns)
+        chunks = partial(data.read, table.label, table.on)
         return TableStep(table, chunks=chunks, is_asked_for=True)
     source = os.fspath(change.table)
     try:
@@ -352,7 +393,7 @@ def _new_table(change: Attachment, access: Access) -> TableStep:
     except MissingShardError as error:
         raise SourceError(f"{error.shard}: there is no such table") from None
     stamps = [TableFile(file.name, _version(file)) for file in files]
-    table = Attached(_whole(source), change.on, change.prefix, stamps)
+    table = table._replace(source=_whole(source), files=stamps, header=list(change.names))
     return TableStep(table, files=files, is_asked_for=True)
 
 
@@ -387,15 +428,16 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
         for chunk in chunks:
             values = chunk.pop(table.on)
             joined = "".join(filter(None, values))
-            if "./" in joined or table.folder:
-                values = [value and table.folder + without_dot_slash(value) for value in values]
+            if (folder := file.folder or table.folder) or ("./" in joined and not table.to):
+                values = [value and folder + without_dot_slash(value) for value in values]
                 joined = "".join(filter(None, values))
             has_paths |= "." in joined
             cells = {}
             for column in (column for column in chunk if not tables.is_unnamed(column)):
                 _check_spelling(column, file.location, spellings)
-                cells[column], found = stored_values(chunk[column], column)
-                add_kinds(kinds.setdefault(column, {}), found)
+                blobs, of_lists = lists.with_blobs(chunk[column])
+                cells[column], found = stored_values(blobs, column)
+                add_kinds(kinds.setdefault(column, {}), found | of_lists)
             if len(kinds) > MAX_COLUMNS:
                 raise QueryError(f"{table.label}: over the limit of {MAX_COLUMNS} columns")
             writer.add(values if joined.isascii() else stored_values(values, table.on)[0], cells)
@@ -412,7 +454,7 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
         columns = {name.removeprefix(table.prefix): at for name, at in old.names.items()}
         rows = writer.copy(step.donor.database, old, range(1, old.rows + 1), columns, shards)
         kept = [TableFile("", "", rows)] if rows else []
-    elif step.donor:
+    elif step.donor and not table.is_many:
         columns = {column: at for at, column in enumerate(old.columns)}
         kept = list(_copy_missing_files(step, writer, {file.location for file in files}))
     if kept:
@@ -439,10 +481,16 @@ def _check_spelling(column: str, file: str, spellings: dict[str, tuple[str, str]
 
 
 def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[Chunk]]]:
-    if step.chunks:
-        return [(step.table.files[0], step.chunks())]
-    stamps = (TableFile(file.name, _version(file)) for file in step.files)
-    return zip(stamps, tables.read_files(step.files, step.table.on), strict=True)
+    table, folders = step.table, {file.location: file.folder for file in step.table.files}
+    stamps = [TableFile(f.name, _version(f), folder=folders.get(f.name, "")) for f in step.files]
+    rows = (
+        iter([step.chunks()])
+        if step.chunks
+        else tables.read_files(step.files, table.on, table.header)
+    )
+    if table.is_many and not table.is_by_row:  # the first file is charged with them all
+        rows = chain([tables.gathered(chain.from_iterable(rows), table.on)], repeat(iter(())))
+    return zip(stamps or table.files[:1], rows, strict=False)
 
 
 def _copy_missing_files(
@@ -467,7 +515,7 @@ def _repeated(table: Attached, files: list[TableFile], value: str, *rows: int) -
 
     return QueryError(
         f"{table.label}: the value {value!r} is repeated in the column {table.on!r}, in "
-        f"{' and '.join(map(place, rows))}. A sample can have only one row"
+        f"{' and '.join(map(place, rows))}. To give a sample all its rows, pass many=True (--many)"
     )
 
 
@@ -480,12 +528,21 @@ def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter)
         value, key = writer.examples()
         if value is None:
             raise QueryError(f"{table.label}: its column {table.on!r} is empty in every row")
+        cause = f"no row matches a sample. Its column {table.on!r} has values such as {value!r}"
+        if table.to:
+            raise QueryError(f"{table.label}: {cause}, and no sample has one as its {table.to!r}")
+        is_deeper = value.count("/") > (key or "").count("/")
         raise QueryError(
-            f"{table.label}: no row matches a sample. Its column {table.on!r} has values such as "
-            f"{value!r}, and the samples have keys such as {key!r}. A value must equal a key or "
-            "a member's path as text, with any leading zeros"
+            f"{table.label}: {cause}, and the samples have keys such as {key!r}. A value must "
+            "equal a key or a member's path as text, with any leading zeros"
+            + (
+                ". These have folders that the keys lack; cut those off, and attach a DataFrame"
+                if is_deeper
+                else ". To match a column of the samples instead, name it with to= (--to)"
+            )
         )
-    return Partners(table.label, list(table.names), samples, total - rows, draft.samples - samples)
+    lone = 0 if table.is_many else draft.samples - samples  # which get empty lists
+    return Partners(table.label, list(table.names), samples, total - rows, lone)
 
 
 def _useless_files(step: TableStep, table: Attached, writer: TableWriter) -> Iterator[str]:
@@ -496,7 +553,7 @@ def _useless_files(step: TableStep, table: Attached, writer: TableWriter) -> Ite
         for file, end in zip(table.files, accumulate(f.rows for f in table.files), strict=True)
         if file.location in changed and not writer.has_sample[end - file.rows : end].any()
     ]
-    if useless:
+    if useless and not table.is_many:
         cause = "none of its rows matches a sample" if useless[0].rows else "it has no rows"
         more = f"; {counted(len(useless), 'file')} give no sample a row" if useless[1:] else ""
         yield f"{useless[0].location}: {cause}{more}"
@@ -508,7 +565,7 @@ def _lone_samples(step: TableStep, writer: TableWriter) -> Iterator[str]:
     if lone and step.donor and not step.is_fresh:
         known = {(step.donor.location(row), row.fingerprint) for row in step.donor.shards()}
         lone = [(row, count) for row, count in lone if (row.location, row.fingerprint) not in known]
-    if lone:
+    if lone and not step.table.is_many:
         samples = counted(sum(n for _, n in lone), "sample" if step.is_fresh else "new sample")
         yield (
             f"{step.table.label}: {samples} found no row, such as in {lone[-1][0].name}. Its "

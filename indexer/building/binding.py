@@ -141,6 +141,8 @@ def _earlier_numbers(donor: Catalog, draft: Draft) -> dict[str, int]:
 
 def _owners(table: Attached, rows: Sequence[ShardRow], options: BuildOptions) -> Mapping[str, str]:
     """Those of the shards whose samples the table knows only by their place."""
+    if table.to:
+        return {}
     by_place = (row for row in rows if table.is_by_row or not (row.has_keys or options.key_field))
     return {row.name: _content(row) for row in by_place}
 
@@ -154,6 +156,8 @@ def _refusal(
 ) -> AttachedValueError:
     drops = " ".join(f"--drop {name}" for name in ([table.source] if table.source else table.names))
     words = [table.source or "", *["--on", table.on] * (table.on != "key")]
+    words += ["--to", table.to] * bool(table.to) + ["--many"] * table.is_many
+    words += ["--names", ",".join(table.header)] * bool(table.header)
     again = shlex.join([*words, *["--prefix", table.prefix] * bool(table.prefix)])
     accept = f"`tdfs attach SOURCE {again}` takes it as it is now, and " * bool(table.source)
     remedy = (

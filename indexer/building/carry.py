@@ -30,7 +30,7 @@ def packed_tables(
     shards, columns = [rows[path] for path in paths], source.columns
 
     def values(name: str, some: Integers) -> list[object]:
-        return list(columns.with_large_integers(name, np.array(columns.at(name, some), object)))
+        return list(columns.restored(name, np.array(columns.at(name, some), object)))
 
     def chunks(names: Sequence[str]) -> Iterator[Chunk]:
         start = 0
@@ -43,5 +43,8 @@ def packed_tables(
 
     files, locations = [TableFile("", uuid.uuid4().hex)], list(map(target.location, shards))
     table = Attached(None, "key", "", files, shards=locations, is_carried=True, is_by_row=True)
-    groups = dict.fromkeys(tuple(own.names) for own in source._shards.catalog.tables)
-    return [TableStep(table, chunks=partial(chunks, n), is_asked_for=True) for n in groups]
+    groups = {tuple(own.names): own.is_many for own in source._shards.catalog.tables}
+    return [
+        TableStep(table._replace(is_many=is_many), chunks=partial(chunks, names), is_asked_for=True)
+        for names, is_many in groups.items()
+    ]

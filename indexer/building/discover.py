@@ -7,14 +7,12 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
-from indexer.building import passed_over
+from indexer.building import loose, passed_over
 from indexer.building.index_files import FOLDER_INDEXES, is_index_file, open_index
 from indexer.building.manifests import DEFAULT_CONFIG, Manifest, manifest_of, table_with_log
 from indexer.building.passed_over import Reason
 from indexer.building.sources import (
     HUB_FOLDERS,
-    Exclusion,
-    expand_braces,
     hub_snapshots,
     wids_shards,
 )
@@ -23,10 +21,12 @@ from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
 from indexer.formats.base import Format, NotAManifestError
 from indexer.formats.detect import format_by_name, format_of_folder, is_named_as_shard, labels
+from indexer.formats.files import Files
 from indexer.formats.registry import known_formats
-from indexer.names import folder_of, natural_key, split_in
+from indexer.names import folder_of, natural_key, split_in, splits_of_folders
 from indexer.options import AS_BEFORE, BuildOptions
 from indexer.storage.cache import cache_folder
+from indexer.storage.exclusion import Exclusion, expand_braces
 from indexer.storage.listing import (
     DiskPath,
     SourcePath,
@@ -37,6 +37,7 @@ from indexer.storage.listing import (
     named_path,
 )
 from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
+from indexer.storage.loose import BELOW, HERE, is_loose
 
 
 class FoundShard(NamedTuple):
@@ -62,6 +63,7 @@ class Found:
     notes: list[str] = field(default_factory=list)  # on what was passed over
     is_in_order: bool = False  # already, whatever order the index keeps
     outranked: list[FoundShard] = field(default_factory=list)  # by shards of other formats
+    metadata: dict[SourcePath, str] | None = None  # tables among loose files, with their folders
 
 
 class _Candidate(NamedTuple):
@@ -73,6 +75,7 @@ class _Candidate(NamedTuple):
     searched: SourcePath | None = None  # the folder that a glob or a walk found it under
     claimed_by: Format | None = None
     split: str | None = None  # if a manifest gives it one
+    is_loose: bool = False  # it is a folder, for the files in it
 
 
 def sole_index(items: list[str], access: Access) -> Catalog | None:
@@ -105,7 +108,13 @@ def find_shards(items: list[str], access: Access, options: BuildOptions = AS_BEF
         cause = f"has no configuration {options.config!r}, since no README.md lists `configs`"
         raise SourceError(f"{source}: {cause}")
     whole = naming.found(source, search.passed_over)
-    return replace(whole, notes=whole.notes + search.notes, outranked=search.outranked)
+    metadata = {file: naming.folder_of(file) for file in search.metadata}
+    return replace(
+        whole,
+        notes=whole.notes + search.notes,
+        outranked=search.outranked,
+        metadata=metadata,
+    )
 
 
 def shards_of_indexes(indexes: list[Catalog], options: BuildOptions) -> Found:
@@ -171,14 +180,20 @@ class _Search:
         self.passed_over: dict[SourcePath, Reason] = {}
         self.outranked: list[FoundShard] = []
         self.notes: list[str] = []
+        self.metadata: list[SourcePath] = []
+        self._takes_loose = options.format in ("", Files.name)
         self.configs = {DEFAULT_CONFIG}  # that have been found
         for folder in {candidate.searched for candidate in named if candidate.searched}:
             self._note_log(folder)
 
     def shards_of_each(self, named: list[_Candidate]) -> list[tuple[str, list[_Candidate]]]:
         """The folder that the shards' names start from, and the shards."""
-        found = self._with_parts_joined(list(map(self._unless_excluded, named)))
-        self._sift([one for _, inside in found for one in inside])
+        whole = list(map(self._unless_excluded, named))
+        found = self._with_parts_joined(
+            [(top, [one for one in inside if not one.is_loose]) for top, inside in whole]
+        )
+        formats = self._sift([one for _, inside in found for one in inside])
+        found = self._loose_files(whole, formats) or found
         return [
             (
                 as_path((candidate.top or top).location),
@@ -187,7 +202,33 @@ class _Search:
             for candidate, (top, inside) in zip(named, found, strict=True)
         ]
 
-    def _sift(self, candidates: list[_Candidate]) -> None:
+    def _loose_files(
+        self,
+        found: list[tuple[SourcePath, list[_Candidate]]],
+        shards: dict[SourcePath, Format | None],
+    ) -> list[tuple[SourcePath, list[_Candidate]]]:
+        """Their shards in place of all others, if they are the dataset."""
+        folders = [one.path for _, inside in found for one in inside if one.is_loose]
+        files = loose.LooseFolders(folders)
+        reasons = set(self.passed_over.values())
+        if not (self._options.format or files.are_the_dataset(shards, reasons)):
+            self.notes += files.note()
+            self.outranked += [FoundShard(HERE, (one / HERE).location) for one in files.leading]
+            return []
+        if not files.leading:
+            return []
+        self.passed_over = {p: why for p, why in self.passed_over.items() if why.looks_like_shard}
+        self.outranked = [FoundShard(path.name, path.location) for path in shards]
+        self.metadata, leading = (
+            list(filter(self._is_kept, loose.metadata_in(folders))),
+            {*files.leading},
+        )
+        own = [(top, [one for one in inside if one.path in leading]) for top, inside in found]
+        if self._options.key:  # which may join files of several folders
+            return [(top, [_Candidate(top / BELOW, True)] * bool(inside)) for top, inside in own]
+        return [(top, [c._replace(path=c.path / HERE) for c in inside]) for top, inside in own]
+
+    def _sift(self, candidates: list[_Candidate]) -> dict[SourcePath, Format | None]:
         """Passes over those that are no shards, and then those that other shards outrank."""
         chosen = self._options.format
         formats = {c.path: c.claimed_by or format_by_name(c.path.name, chosen) for c in candidates}
@@ -217,6 +258,7 @@ class _Search:
                     "rows that were deleted",
                     remedy="Export it as plain Parquet files.",
                 )
+        return {path: found for path, found in formats.items() if path not in self.passed_over}
 
     def _note_log(self, folder: SourcePath) -> None:
         """It matters only if the table's files turn out to be shards."""
@@ -303,9 +345,8 @@ class _Search:
 
     def _walk(self, folder: SourcePath, real_top: str) -> Iterable[_Candidate]:
         self._note_log(folder)
-        children = [child for child in folder.children() if not child.name.startswith(".")]
-        manifest = manifest_of(folder, {child.name for child in children}, self._options.config)
-        found = self._all_in(folder, children, real_top)
+        manifest = manifest_of(folder, self._options.config)
+        found = self._all_in(folder, real_top)
         return self._listed_by(manifest, folder, list(found)) if manifest else found
 
     def _listed_by(
@@ -315,7 +356,9 @@ class _Search:
             self.configs.add(self._options.config)
         listed, others = [], []
         for one in found:
-            splits = manifest.splits_of(_below(folder, one.path))
+            splits = manifest.splits_of(
+                _below(folder, loose.example_in(one.path) if one.is_loose else one.path)
+            )
             if len(splits) > 1:
                 names = " and ".join(sorted(map(str, splits)))
                 raise SourceError(
@@ -323,7 +366,7 @@ class _Search:
                     remedy="Name the files of one split with a glob.",
                 )
             listed += [one._replace(split=s or one.split) for s in splits]
-            others += [] if splits else [one.path]
+            others += [] if splits or one.is_loose else [one.path]
         if self._options.format and not self._options.config:
             named = {format_by_name(one.path.name, self._options.format) for one in listed}
             if named and self._formats[0] not in named:  # it describes the files of another format
@@ -332,13 +375,18 @@ class _Search:
         absent = (folder / name for name in manifest.required if not (folder / name).exists())
         return listed + [_Candidate(path, True) for path in absent]
 
-    def _all_in(
-        self, folder: SourcePath, children: list[SourcePath], real_top: str
-    ) -> Iterator[_Candidate]:
-        names = {child.name for child in children}
-        asked = [found for found in self._formats if not found.manifest or found.manifest in names]
+    def _all_in(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
+        names = () if self._options.format == Files.name else loose.possible_shards(folder)
+        children = [folder / name for name in names]
+        children += [child for child in folder.subfolders() if not child.name.startswith(".")]
+        children.sort(key=lambda child: natural_key(child.name))
+        asked = [
+            one for one in self._formats if not one.manifest or (folder / one.manifest).exists()
+        ]
         claimed, owners = self._claimed(asked, folder, must_be_manifest=False)
         yield from claimed
+        if self._takes_loose and not owners and folder.survey().counts:
+            yield _Candidate(folder, False, is_loose=True)
         settled = {*FOLDER_INDEXES, *(owner.manifest for owner in owners)}
         taken = {one.path.location for one in claimed}
         for child in children:
@@ -423,14 +471,19 @@ class _Naming:
                 raise SourceError(f"{location}: the shard is listed twice")
             self._is_indexed[location] = False
 
+    def folder_of(self, file: SourcePath) -> str:
+        """With its slash, as the names of the shards in it start."""
+        path = as_path(file.location).removeprefix(os.path.commonpath(self._roots))
+        return path.lstrip("/").removesuffix(file.name)
+
     def found(self, source: str, reasons: dict[SourcePath, Reason]) -> Found:
         notes = passed_over.notes_on(reasons)
         if not self._is_indexed:
             cause = f"no shards found (looked for {labels(known_formats(self._format))})"
-            is_loose = set(reasons.values()) == {passed_over.NO_SHARD}
+            has_files = set(reasons.values()) == {passed_over.NO_SHARD}
             raise SourceError(
                 "; ".join([f"{source}: {cause}", *notes]),
-                remedy="`tdfs pack --files` makes shards of loose files" if is_loose else "",
+                remedy="To take a folder's files as samples, give --format files." * has_files,
             )
         root = os.path.commonpath(self._roots)
         real_root = os.path.realpath(root)
@@ -440,10 +493,17 @@ class _Naming:
                 as_path(location).removeprefix(root).strip("/"),
                 self._endings[location],
             )
-            split = self._splits[location] or split_in(path)
+            split = self._splits[location] or (None if is_loose(location) else split_in(path))
             if is_local(location):
                 location = os.path.join(real_root, path)
             names = (path + (f"~{number}" if number > 1 else "") for number in count(1))
             name = next(name for name in names if name not in shards)  # only remote ones clash
             shards[name] = FoundShard(name, location, is_indexed, endings, split)
+        folders = [
+            name for name, one in shards.items() if is_loose(one.location) and not one.is_indexed
+        ]
+        for name, split in zip(
+            folders, splits_of_folders(list(map(folder_of, folders))), strict=True
+        ):
+            shards[name] = shards[name]._replace(split=shards[name].split or split)
         return Found(list(shards.values()), self._indexes, notes)

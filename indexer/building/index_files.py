@@ -7,20 +7,22 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from indexer.building.loose import possible_shards
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, DamagedIndexError, is_index
 from indexer.database.upgrade import open_catalog
 from indexer.database.workspace import Workspace
 from indexer.decoders.lfs import is_lfs_pointer
-from indexer.errors import IndexFileError, reason
+from indexer.errors import IndexFileError, SourceError, reason
 from indexer.formats import foreign
 from indexer.formats.base import HEAD_BYTES, Priority
 from indexer.formats.detect import format_by_name, format_of_folder
+from indexer.formats.files import is_decoded
 from indexer.formats.registry import known_formats
 from indexer.names import INDEX_SUFFIXES, folder_of
 from indexer.options import AS_BEFORE
 from indexer.storage.cache import cache_folder
-from indexer.storage.listing import DiskPath, absolute
+from indexer.storage.listing import DiskPath, SourcePath, absolute
 from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
 from indexer.storage.locks import remove_unless_held
 from indexer.storage.origins import open_origin
@@ -44,7 +46,7 @@ def index_paths(items: list[str], config: str = "") -> list[Path]:
     if not os.access(folder, os.W_OK):
         return [*own, cached]
     return own or [
-        cached if os.path.exists(cached) or _has_tables(folder) else folder / FOLDER_INDEX
+        cached if os.path.exists(cached) or _is_read_by_others(folder) else folder / FOLDER_INDEX
     ]
 
 
@@ -70,24 +72,29 @@ def index_before_move(folder: str) -> Catalog | None:
     return None
 
 
-def _has_tables(folder: Path) -> bool:
-    """Whether they are most of its shards' bytes. Any other file among them breaks polars."""
+def _is_read_by_others(folder: Path) -> bool:
+    """Whether it is loose files, or mostly tables. An index there breaks ImageFolder or polars."""
     leads, unnamed = Counter[bool](), None  # of formats that come last, and of the others
-    for path, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        owner = format_of_folder(DiskPath(path, Access()), AS_BEFORE)
-        for name in names:
-            file = os.path.join(path, name)
-            if found := owner or format_by_name(name):
-                with suppress(OSError):
-                    size = os.path.getsize(file)
-                    leads[found.priority == Priority.LAST] += size if found.is_table else -size
-            elif not unnamed and "." not in name and name[0] != "_" and not name.isupper():
-                unnamed = file  # as Hive and Athena name theirs
+    pending, has_loose = list[SourcePath]([DiskPath(str(folder), Access())]), False
+    while pending:
+        path = pending.pop()
+        with suppress(SourceError):  # which discovery will raise
+            shown = (one for one in path.subfolders() if one.name[0] != ".")
+            pending += [one for one in shown if not os.path.islink(one.location)]
+            has_loose = has_loose or any(map(is_decoded, path.survey().counts))
+            owner = format_of_folder(path, AS_BEFORE)
+            for file in path.children() if owner else map(path.__truediv__, possible_shards(path)):
+                name = file.name
+                if found := owner or format_by_name(name):
+                    with suppress(OSError):
+                        size = os.path.getsize(file.location)
+                        leads[found.priority == Priority.LAST] += size if found.is_table else -size
+                elif not unnamed and "." not in name and name[0] != "_" and not name.isupper():
+                    unnamed = file.location  # as Hive and Athena name theirs
     tables = (one for one in known_formats() if one.is_table)
     if not leads[False] and unnamed and any(one.recognises(_head(unnamed)) for one in tables):
         return True
-    return (leads[False] or leads[True]) > 0
+    return (leads[False] or leads[True] or has_loose) > 0
 
 
 def is_index_file(source: str) -> bool:

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from indexer.building.sources import glob_pattern
 from indexer.errors import SourceError
 from indexer.formats.base import read_side_file
+from indexer.storage.exclusion import glob_pattern
 from indexer.storage.listing import SourcePath
 
 DEFAULT_CONFIG = "default"
@@ -29,8 +29,8 @@ class Manifest(NamedTuple):
         return splits | {self.names[path]} if path in self.names else splits
 
 
-def manifest_of(folder: SourcePath, names: Container[str], config: str) -> Manifest | None:
-    """`names` are those in the folder. A file that only has a manifest's name is none."""
+def manifest_of(folder: SourcePath, config: str) -> Manifest | None:
+    """A file that only has a manifest's name is none."""
     readers: dict[str, Callable[[SourcePath, str], Manifest | None]] = {
         "state.json": _saved_dataset,
         "dataset_dict.json": _saved_splits,
@@ -39,8 +39,6 @@ def manifest_of(folder: SourcePath, names: Container[str], config: str) -> Manif
         "README.md": lambda file, text: _hub_card(file, text, config),
     }
     for path in sorted(readers, key=lambda path: not (config and path == "README.md")):
-        if path.partition("/")[0] not in names:
-            continue
         if not (file := folder / path).exists() or file.is_folder:
             continue
         try:
@@ -58,12 +56,12 @@ def manifest_of(folder: SourcePath, names: Container[str], config: str) -> Manif
 
 def table_with_log(folder: SourcePath) -> str | None:
     """The kind of table that a folder is, if only its log says which rows it has."""
-    for child in folder.children():
+    for child in folder.subfolders():
         if child.name == "_delta_log":
             return "a Delta Lake"
         if child.name == ".hoodie":
             return "a Hudi"
-        is_metadata = child.name == "metadata" and child.is_folder
+        is_metadata = child.name == "metadata"
         if is_metadata and any(".metadata.json" in file.name for file in child.children()):
             return "an Iceberg"
     return None

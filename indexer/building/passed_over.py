@@ -109,7 +109,7 @@ def outranked(formats: Mapping[SourcePath, Format | None]) -> dict[SourcePath, R
     kinds = {found for found in formats.values() if found and found.priority == highest}
     if highest == Priority.LAST and len(kinds) > 1:
         sizes = Counter[Format | None]()
-        for path, size in _for_each(_size, list(formats)).items():
+        for path, size in _for_each(size_of, list(formats)).items():
             sizes[formats[path]] += size
         kinds = {max(kinds, key=lambda found: (sizes[found], found.name))}
     return {
@@ -119,7 +119,7 @@ def outranked(formats: Mapping[SourcePath, Format | None]) -> dict[SourcePath, R
     }
 
 
-def _size(path: SourcePath) -> int:
+def size_of(path: SourcePath) -> int:
     with suppress(MissingShardError, ShardError, SourceError):  # which is for a scan to say
         return path.open().stamp.size
     return 0

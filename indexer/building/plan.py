@@ -16,6 +16,7 @@ from indexer.building.attach import (
     inherited_tables,
     with_attachment,
     with_changed_files,
+    with_metadata,
 )
 from indexer.building.discover import Found, FoundShard, shards_in
 from indexer.building.index_files import sound_index_at
@@ -35,13 +36,15 @@ from indexer.errors import (
 )
 from indexer.formats.base import Priority
 from indexer.formats.detect import priority_by_name
+from indexer.formats.files import are_unchanged
 from indexer.formats.registry import check_format_options
-from indexer.names import split_in
+from indexer.names import folder_of, split_in
 from indexer.options import BuildOptions
 from indexer.reading.copies import verdict
 from indexer.reading.extract import check_names, no_such_field, unknown_columns
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
+from indexer.storage.loose import LooseFiles, is_loose
 from indexer.storage.origins import JoinedFile, open_whole
 from indexer.storage.stream import Origin, at_once, in_turn
 
@@ -164,13 +167,17 @@ def plan_refresh(
     unsound = {*damaged, remains.build_id} if remains else damaged
     tables = inherited_tables(last, found.indexes, access, unsound)
     if change:
-        tables, columns = with_attachment(tables, options.columns, change, access)
+        tables, columns = with_attachment(tables, options, change, access)
         options = replace(options, columns=columns)
     tables = tables if is_merge else with_changed_files(tables, access)
+    if found.metadata is not None and not named:
+        tables = with_metadata(tables, found.metadata)
     check_clashes([step.table for step in tables if step.donor], options)
 
     found = without_tables(found, tables, last)
     _check_outranked(found, tables, last, access)
+    if last and not options.format:
+        _check_still_shards(found, last)
     shards = part.of(found.shards) if part else found.shards
     steps = plan_steps(shards, own + named, options, access)
     if options.order == "arrival" and last and not found.is_in_order:
@@ -195,7 +202,7 @@ def plan_attachment(path: Path, change: Attachment, access: Access) -> Plan:
     """The index's word is taken for its shards, and so for the fields that a column may name."""
     index = open_catalog(path)
     tables, columns = with_attachment(
-        inherited_tables(index, [], access), index.options.columns, change, access
+        inherited_tables(index, [], access), index.options, change, access
     )
     options = replace(index.options, columns=columns)
     check_names(options.stored_columns)
@@ -204,6 +211,8 @@ def plan_attachment(path: Path, change: Attachment, access: Access) -> Plan:
     check_clashes([step.table for step in tables if step.donor], options)
     found = without_tables(Found(shards_in(index, is_believed=True), [index]), tables, index)
     steps = plan_steps(found.shards, [index], index.options, access)
+    if columns.items() - index.options.columns.items():  # a scan notes which files they are of
+        steps = [Planned(s.wanted, None) if is_loose(s.wanted.location) else s for s in steps]
     return Plan(steps, options, tables, [index], index, [index], index.setting(PART_SETTING))
 
 
@@ -246,7 +255,11 @@ def _check_outranked(
             return open_whole(shard.location, dict.fromkeys(shard.endings), access).stamp.size
         return 0
 
-    tables_only = [one for one in others if priority_by_name(one.name) > Priority.LAST]
+    tables_only = [
+        one
+        for one in others
+        if priority_by_name(one.name) > Priority.LAST and not is_loose(one.location)
+    ]
     each = in_turn if is_local(others[0].location) else at_once
     known = set(map(last.location, last.shards())) if last else set()
     if former := [one for one in others if _real(one.location) in known]:
@@ -261,6 +274,16 @@ def _check_outranked(
         remedy="Say which are the dataset with `tdfs index --format NAME`, or format= in "
         "build_index.",
     )
+
+
+def _check_still_shards(found: Found, last: Catalog) -> None:
+    """When shards go, a stray picture must not take their place."""
+    now, then = found.shards[0].location, last.shards()[:1]
+    if then and is_loose(now) and not is_loose(then[0].location):
+        raise SourceError(
+            f"{folder_of(now)}: only loose files are left, and no shard such as {then[0].name}",
+            remedy="If those are the dataset now, run `tdfs index --format files`.",
+        )
 
 
 def _options_of_named(found: Found) -> BuildOptions:
@@ -329,6 +352,8 @@ def plan_steps(
             for shard in _outer_shards(donor):
                 has_error = shard.row.error or any(row.error for _, row in shard.inner)
                 is_same_format = options.format in ("", donor.options.format, shard.row.format)
+                if is_loose(shard.row.location) and donor.options.exclude != options.exclude:
+                    continue
                 if is_same_format and (not has_error or options.on_error == "skip"):
                     by_location.setdefault(donor.location(shard.row), []).append(shard)
 
@@ -363,6 +388,10 @@ def _if_alike(wanted: FoundShard, known: IndexedShard, access: Access) -> Indexe
     now = origin.stamp
     if now._replace(version="") != row.stamp._replace(version=""):
         return None
+    if isinstance(origin, LooseFiles):  # whose keys start with its name
+        has_values = known.catalog.options.columns or known.catalog.options.hashes
+        is_written = has_values and not are_unchanged(origin, known.catalog.scan(known.shard))
+        return None if is_written or row.name != wanted.name else known
     if row.companions != "{}" and row.companions_at(location, access).changed():
         return None
     if is_on_hub(location):

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from indexer.building.discover import FoundShard
-from indexer.building.sources import Exclusion
 from indexer.building.split_archives import require_last_part, require_not_first_part
+from indexer.content import Content
 from indexer.database.rows import ShardRow
 from indexer.database.scans import Scanned
 from indexer.errors import (
@@ -26,11 +26,13 @@ from indexer.formats.offset_tables import InnerArchive, OffsetScan
 from indexer.names import natural_key, split_in
 from indexer.options import BuildOptions
 from indexer.reading.extract import column_of_scan, keys_of_scan, stored_values
+from indexer.storage.exclusion import Exclusion
 from indexer.storage.extents import FILE, INDIRECT, InnerFile
 from indexer.storage.local import LocalFolder
 from indexer.storage.locations import Access, is_local
+from indexer.storage.loose import LooseFiles, is_loose
 from indexer.storage.origins import JoinedFile, open_whole
-from indexer.storage.stream import Folder, Origin, Stream
+from indexer.storage.stream import Folder, Origin
 
 _RETRIES = 2
 _DEEPEST_ARCHIVE = 8
@@ -63,7 +65,7 @@ def scan_shard(wanted: FoundShard, options: BuildOptions, access: Access) -> Sca
 
 
 def require_present(shard: FoundShard) -> None:
-    if not is_local(shard.location):
+    if not is_local(shard.location) or is_loose(shard.location):
         return  # opening it tells
     for location in shard.files:
         if shard.endings and not os.path.lexists(location):
@@ -82,25 +84,29 @@ def _require_file(location: str) -> None:
 def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:
     """A hash of every few megabytes as they are stored, with words for where they are."""
     files = [e for e in stream.extents if e.method == FILE]
-    sources: list[tuple[str, Stream, int, int]] = [
+    sources: Iterable[tuple[str, Content, int, int]] = [
         (f" of {os.fsdecode(e.detail)}", stream, e.start, e.size) for e in files
     ]
     if isinstance(folder := stream.origin, LocalFolder) and not files:  # a library reads them
         opened = ((path, folder.open_file(path, status.st_size)) for path, status in folder.files())
         sources = [(f" of {path}", file, 0, file.size) for path, file in opened]
+    elif isinstance(folder, LooseFiles):
+        loose = ((path, folder.file(path)) for path in folder.paths())
+        sources = ((f" of {path}", file, 0, file.size) for path, file in loose)
     for place, source, start, size in sources or [("", stream.origin, 0, stream.origin.size)]:
-        for number, chunk in enumerate(source.chunks(start, size, _HASHED_BYTES)):
-            where = (
-                f"bytes {number * _HASHED_BYTES} to {number * _HASHED_BYTES + len(chunk)}{place}"
+        for at in range(0, size, _HASHED_BYTES):
+            chunk = source.read(start + at, min(_HASHED_BYTES, size - at))
+            yield (
+                f"bytes {at} to {at + len(chunk)}{place}",
+                hashlib.sha256(chunk).digest()[:DIGEST_BYTES],
             )
-            yield where, hashlib.sha256(chunk).digest()[:DIGEST_BYTES]
 
 
 def _scan(
     origin: Origin, access: Access, row: ShardRow, options: BuildOptions, depth: int = 0
 ) -> Scanned:
     try:
-        shard_format, stream, contents = open_and_scan(origin, access, options)
+        shard_format, stream, contents = open_and_scan(origin, access, options, row.name)
     except DamagedShardError as error:
         require_last_part(origin)
         require_not_first_part(origin, error)
@@ -122,8 +128,7 @@ def _scan(
     )
     scanned = Scanned.of(row, contents, stream.extents)
     columns = [column_of_scan(shard_format, stream, contents, s) for s in options.columns.values()]
-    groups = contents.key_columns if isinstance(contents, OffsetScan) else []
-    groups = groups or [[None] * contents.samples for _ in options.key_columns]
+    groups = contents.key_columns or [[None] * contents.samples for _ in options.key_columns]
     columns += map(stored_values, groups, options.key_columns)
     scanned.column_values = [values for values, _ in columns]
     scanned.row = scanned.row._replace(value_kinds=json.dumps([kinds for _, kinds in columns]))

@@ -1,25 +1,20 @@
-"""How a source is written: `a::b`, `{0..9}`, a wids list, a Hub cache; and `--exclude`."""
+"""How a source is written: `a::b`, a wids list, a Hub cache."""
 
 import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from braceexpand import braceexpand
-
 from indexer.errors import MissingShardError, ShardError, SourceError
 from indexer.formats.base import HEAD_BYTES, read_side_file
-from indexer.names import folder_of, to_text, without_dot_slash
+from indexer.names import to_text
 from indexer.storage.listing import SourcePath, is_pattern, named_path, source_path
 from indexer.storage.locations import (
     PIPE,
     as_local,
-    as_path,
     is_http,
     is_local,
     is_url,
@@ -29,8 +24,6 @@ from indexer.storage.locations import (
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_MOST_EXPANSIONS = 1_000_000
-_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
 _FILE_URL = re.compile(r"file:(?://localhost(?=/)|//|(?=/))")
 _FSSPEC_CACHE = re.compile(r"(?:simplecache|filecache|blockcache|cached)::")
 _FSSPEC_CHAIN = re.compile(r"(?:zip|tar|libarchive|dir|reference|dask)://")
@@ -56,50 +49,6 @@ def from_any_folder(item: str) -> str:
     if not is_local(item) or os.path.isabs(item):
         return item
     return os.path.join(glob.escape(os.getcwd()) if is_pattern(item) else os.getcwd(), item)
-
-
-def expand_braces(item: str) -> list[str]:
-    patterns = [item]
-    # braceexpand holds all of a range in memory before it gives the first name.
-    steps = (abs(int(b) - int(a)) // (int(by or 1) or 1) for a, b, by in _RANGE.findall(item))
-    is_long = max(steps, default=0) >= _MOST_EXPANSIONS
-    if not is_long:
-        with suppress(ValueError):  # unbalanced braces are part of a name
-            patterns = list(islice(braceexpand(item, escape=False), _MOST_EXPANSIONS + 1))
-    if is_long or len(patterns) > _MOST_EXPANSIONS:
-        raise SourceError(f"{public(item)}: expands to more than {_MOST_EXPANSIONS:,} names")
-    return patterns
-
-
-class Exclusion:
-    """Globs, each matched against the end of a path, or all of it if the glob starts with `/`."""
-
-    def __init__(self, globs: Sequence[str] = ()) -> None:
-        self._patterns = list(map(_compiled, chain.from_iterable(map(expand_braces, globs))))
-
-    def covers(self, location: str, top: str) -> bool:
-        """Whether a glob names the file, or a folder that it is in below the folder `top`."""
-        if not self._patterns:
-            return False
-        path, above = as_path(location), as_path(top).rstrip("/") + "/"
-        while not any(pattern.match(path) for pattern in self._patterns):
-            path = folder_of(path)
-            if not path.startswith(above):
-                return False
-        return True
-
-
-def _compiled(glob: str) -> re.Pattern[str]:
-    path = as_path(glob) if is_url(glob) else without_dot_slash(glob).rstrip("/")
-    return glob_pattern(path, "" if path.startswith("/") else ".*/")
-
-
-def glob_pattern(path: str, prefix: str = "") -> re.Pattern[str]:
-    from fsspec.utils import glob_translate
-
-    # `**` within a name means no more than `*`, and fsspec refuses it.
-    names = (name if name == "**" else re.sub(r"\*+", "*", name) for name in path.split("/"))
-    return re.compile(prefix + glob_translate("/".join(names)), re.S)
 
 
 def _split_at_colons(text: str) -> list[str]:
@@ -140,10 +89,10 @@ def _plain(text: str) -> str:
 
 def hub_snapshots(folder: SourcePath) -> list[SourcePath]:
     """If this is the cache of one repository: the snapshot that it means, then the others."""
-    inside = {c.name: c for c in folder.children() if c.name in HUB_FOLDERS and c.is_folder}
+    inside = {c.name: c for c in folder.subfolders() if c.name in HUB_FOLDERS}
     if "snapshots" not in inside:
         return []
-    snapshots = [child for child in inside["snapshots"].children() if child.is_folder]
+    snapshots = inside["snapshots"].subfolders()
     is_named_so = _HUB_NAME.match(folder.name)
     if not is_named_so and (len(inside) < 2 or not any(_COMMIT.match(s.name) for s in snapshots)):
         return []

@@ -14,6 +14,7 @@ from indexer.building.attach import TableStep
 from indexer.building.plan import Plan, Planned, as_indexed
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
+from indexer.database.rows import Attached
 from indexer.errors import SourceError, StaleShardError, TdfsWarning
 from indexer.formats.base import may_be_cut
 from indexer.formats.registry import format_named
@@ -76,7 +77,7 @@ def without_unfinished(plan: Plan, previous: Catalog, access: Access) -> Plan:
     plan, causes = _without_unfinished_shards(plan, previous, access)
     kept = []
     for step in plan.tables:
-        tried = {file: _why_unfinished(file, step.table.on) for file in _recent_files(step)}
+        tried = {file: _why_unfinished(file, step.table) for file in _recent_files(step)}
         unfinished = {file: cause for file, cause in tried.items() if cause}
         kept.append(step.without(unfinished) if unfinished else step)
         causes |= {file.name: cause for file, cause in unfinished.items()}
@@ -164,9 +165,11 @@ def _left_for_later(place: str, cause: str) -> str:
     return f"{place}: left for later, as it may still be being written ({cause})"
 
 
-def _why_unfinished(file: Origin, on: str) -> str | None:
+def _why_unfinished(file: Origin, table: Attached) -> str | None:
     try:
-        rows = sum(len(chunk[on]) for read in tables.read_files([file], on) for chunk in read)
+        rows = sum(
+            len(c[table.on]) for c in next(tables.read_files([file], table.on, table.header))
+        )
         if _seconds_since_change([file.name]) >= _PATIENCE_FOR_AN_END_SECONDS:
             return None
         if tables.may_end_within_a_value(file):

@@ -63,7 +63,7 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
         return
     if shard.row.inflated_size is not None and not deep:
         return  # its headers cannot be seen without reading every byte
-    shard_format, stream, scan = open_and_scan(origin, access, catalog.options)
+    shard_format, stream, scan = open_and_scan(origin, access, catalog.options, shard.row.name)
     if not catalog.agrees_with(shard.number, Scanned.of(shard.row, scan, stream.extents)):
         if shard.row.is_reproducible:
             shard.condemn(origin)

@@ -25,9 +25,11 @@ from indexer.database.scans import Scanned
 from indexer.errors import TdfsError
 from indexer.options import BuildOptions
 from indexer.storage.locations import Access, is_local
+from indexer.storage.loose import is_loose
 from indexer.units import core_count
 
 _WORTH_PROCESSES_BYTES = 8 << 20
+_BYTES_LIKE_A_FOLDER = 128 << 10  # of a tar that takes as long to scan
 _MOST_DEFAULT_JOBS = 16  # one process inserts, and cannot keep up with more
 _ASSUMED_CLUSTER_JOBS = 32
 
@@ -110,6 +112,7 @@ def _run(task: Callable[[], Scanned], _unique: str) -> Scanned:
 def _is_much_work(shards: list[FoundShard]) -> bool:
     total = 0
     for shard in shards:
+        total += _BYTES_LIKE_A_FOLDER * is_loose(shard.location)
         with suppress(OSError):
             total += sum(map(os.path.getsize, shard.files))
         if not is_local(shard.location) or total > _WORTH_PROCESSES_BYTES:

@@ -7,7 +7,7 @@ for a run of one shard's samples: of numbers, and of text with few distinct valu
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
@@ -117,11 +117,15 @@ def built_in_values(rows: Rows, name: str, ids: Sequence[int]) -> list[Any]:
 
 
 def samples_view(
-    tables: Sequence[ColumnTable], names: Sequence[str], computed: Mapping[str, str] = {}
+    tables: Sequence[ColumnTable],
+    names: Sequence[str],
+    computed: Mapping[str, str] = {},
+    arrays: Container[str] = (),
 ) -> str:
     """The SELECT of the view `samples`, with these of its columns.
 
     `computed` has SQL for more, over the built-in ones. Each replaces any column of its name.
+    Those among `arrays` go through the function `as_json`.
     """
     used = {*names, *re.findall(r"\w+", " ".join(computed.values()))}
     inner = {name: sql for name, sql in _BUILT_IN.items() if name in used}
@@ -139,6 +143,7 @@ def samples_view(
         name: _first_of([value(table, name) for table in tables if name in table.places] or [name])
         for name in names
     }
+    columns |= {name: f"as_json({sql})" for name, sql in columns.items() if name in arrays}
     spellings = {name.lower(): name for name in columns}
     columns |= {spellings.get(name.lower(), name): sql for name, sql in computed.items()}
     return _VIEW.format(

@@ -124,7 +124,7 @@ class Draft(IndexWriter):
 
     def keep_table(self, table: Attached, donor: Catalog) -> tuple[Attached, TableWriter]:
         """One that another build has. Call it inside the `fork_gate`."""
-        if donor is self._base:
+        if donor is self._base and not table.to:  # whose column may have changed
             self._kept_tables.add(table.id)
             return table, TableWriter(self, table.id)
         writer = self.new_table(table.columns)
@@ -139,6 +139,7 @@ class Draft(IndexWriter):
 
     @gated()
     def set_tables(self, tables: Sequence[Attached]) -> None:
+        self.rows("DROP TABLE IF EXISTS main.names")  # which matching them may have needed
         for table in self._base.tables if self._base else ():
             if table.id not in self._kept_tables:
                 TableWriter(self, table.id).drop()

@@ -12,6 +12,7 @@ import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, get_args
 
 import numpy as np
@@ -19,14 +20,22 @@ import xxhash
 from numpy.typing import NDArray
 
 from indexer.database.catalog import Catalog
-from indexer.database.columns import Rows
+from indexer.database.columns import (
+    BUILT_IN_COLUMNS,
+    Rows,
+    built_in_values,
+    column_tables,
+    declared_values,
+)
 from indexer.database.connection import Database, text_parameter
 from indexer.database.query import explaining, own_connection
 from indexer.database.records import numbers_in
-from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow
+from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow, restored_integer
+from indexer.database.scans import arrays_in
 from indexer.database.writer import IndexWriter, insert
 from indexer.errors import QueryError
-from indexer.names import Split, split_path
+from indexer.formats.files import Files, rows_and_paths
+from indexer.names import Split, as_key, folder_of, split_path
 from indexer.schema import Integers
 
 _SAMPLES_PER_QUERY = 1 << 16
@@ -75,11 +84,6 @@ def _pairs(
     first, last = (shard_id << ROW_BITS | row for row in (rows[0], rows[-1]))
     parameters = {"first": first, "last": last, "shard": text_parameter(shard.name)}
     return " UNION ".join(ways).format(table=table), parameters
-
-
-def _table_pairs(rows: str, table: Attached, shard_id: int, shard: ShardRow) -> tuple[str, Any]:
-    shard = shard._replace(has_sample_records=0) if table.is_by_row else shard
-    return _pairs(rows, shard_id, shard, range(shard.samples), by_path=table.has_paths)
 
 
 def checksum_of(rows: Rows, table: Attached) -> str:
@@ -169,7 +173,7 @@ class TableWriter:
 
     def match(self, table: Attached, shard_id: int, shard: ShardRow) -> int:
         """Gives each sample of a shard its row. Says how many have one."""
-        pairs, named = _table_pairs(f"main.{self._rows}", table, shard_id, shard)
+        pairs, named = self._pairs(f"main.{self._rows}", table, shard_id, shard)
         try:
             count = self._db.execute(f"INSERT INTO main.{self._matches} {pairs}", named).rowcount
         except sqlite3.IntegrityError:
@@ -207,7 +211,7 @@ class TableWriter:
             )
             _index_values(self._db, "main", "lost")
         for shard_id, shard in shards if rows("SELECT 1 FROM main.lost LIMIT 1") else ():
-            pairs, named = _table_pairs("main.lost", theirs, shard_id, shard)
+            pairs, named = self._pairs("main.lost", theirs, shard_id, shard)
             query = f"SELECT value, has_row FROM main.lost WHERE row = (SELECT row FROM ({pairs}))"
             if found := self._db.execute(query, named).fetchall():
                 break
@@ -252,6 +256,52 @@ class TableWriter:
             f"LEFT JOIN main.records AS r ON r.id = s.id << {ROW_BITS} WHERE s.samples)"
         )
         return value, key
+
+    def _pairs(self, rows: str, table: Attached, shard_id: int, shard: ShardRow) -> tuple[str, Any]:
+        """As the function of this name, for all the samples of a shard."""
+        if not (
+            table.to or (shard.format == Files.name and table.has_paths and not table.is_by_row)
+        ):
+            shard = shard._replace(has_sample_records=0) if table.is_by_row else shard
+            return _pairs(rows, shard_id, shard, range(shard.samples), by_path=table.has_paths)
+        ids = range(shard_id << ROW_BITS, (shard_id << ROW_BITS) + shard.samples)
+        names = self._column_values(table, ids) if table.to else self._paths(shard_id, shard)
+        self._db.execute("CREATE TABLE IF NOT EXISTS main.names (id INTEGER, value TEXT)")
+        self._db.execute("DELETE FROM main.names")
+        while some := list(islice(names, _SAMPLES_PER_QUERY)):
+            own_ids, values = zip(*some, strict=True)
+            insert(self._db, "INSERT INTO main.names", {"id": own_ids, "value": values})
+        by_key, named = _pairs(rows, shard_id, shard, range(shard.samples))
+        by_name = f"SELECT n.id, t.row FROM main.names AS n CROSS JOIN {rows} AS t USING (value)"
+        return by_name if table.to else f"{by_name} UNION {by_key}", named
+
+    def _column_values(self, table: Attached, ids: range) -> Iterator[tuple[int, str | None]]:
+        index = self._index
+        tables = column_tables(index.options, index.tables)
+        known = [*BUILT_IN_COLUMNS, *(name for own in tables for name in own.places)]
+        if not (name := next((own for own in known if own.lower() == table.to.lower()), None)):
+            cause = (
+                f"it is matched by the column {table.to!r}, which the index would no longer have"
+            )
+            raise QueryError(f"{table.label}: {cause}")
+        for some in (
+            ids[at : at + _SAMPLES_PER_QUERY] for at in range(0, len(ids), _SAMPLES_PER_QUERY)
+        ):
+            if name in BUILT_IN_COLUMNS:
+                values = built_in_values(index.rows, name, list(some))
+            else:
+                values = declared_values(index.rows, tables, [name], some)[name]
+            yield from zip(some, map(as_key, map(restored_integer, values)), strict=True)
+
+    def _paths(self, shard_id: int, shard: ShardRow) -> Iterator[tuple[int, str | None]]:
+        """Of loose files: from the top of the source, and whole."""
+        query = (
+            "SELECT name, data FROM main.shard_blobs JOIN main.blobs ON id = blob WHERE shard = ?"
+        )
+        arrays = arrays_in(dict(self._index.rows(query, shard_id)))
+        folders = {shard.name.rstrip("*"), f"{folder_of(shard.location)}/"}
+        for row, path in rows_and_paths(arrays):
+            yield from ((shard_id << ROW_BITS | row, folder + path) for folder in folders)
 
     def _place(self, column: str) -> int:
         if column not in self.columns:

@@ -16,6 +16,7 @@ from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from indexer.database import lists
 from indexer.database.catalog import Catalog
 from indexer.database.columns import BUILT_IN_COLUMNS, samples_view
 from indexer.database.comparisons import MixedTypesError, Term, Type, check_types
@@ -39,6 +40,9 @@ _TYPES = {
     ValueKind.LARGE_INTEGER: Type.NUMBER,
     ValueKind.NUMERIC_TEXT: Type.TEXT,
     ValueKind.TEXT: Type.TEXT,
+    ValueKind.INTEGER_ARRAY: Type.TEXT,
+    ValueKind.FLOAT_ARRAY: Type.TEXT,
+    ValueKind.JSON: Type.TEXT,
     ValueKind.UNREADABLE: Type.UNKNOWN,
 }
 _ROWS_PER_FETCH = 4096
@@ -91,7 +95,13 @@ def run_query(
     computed = {name: computed[name] for name in named if name in computed}
     calls = {name: c.sql.format(f"computed_{at}") for at, (name, c) in enumerate(computed.items())}
     stored = [name for name in named if name in BUILT_IN_COLUMNS or name in catalog.columns]
-    view = samples_view(catalog.column_tables, [*stored, "number"], calls)
+    arrays = [
+        name
+        for name in stored
+        if name not in BUILT_IN_COLUMNS
+        and lists.ARRAY_KINDS.intersection(catalog.value_kinds[name])
+    ]
+    view = samples_view(catalog.column_tables, [*stored, "number"], calls, arrays)
     failures: list[BaseException] = []
     with ExitStack() as stack:
         connection = stack.enter_context(own_connection(catalog))
@@ -103,6 +113,7 @@ def run_query(
             for at, column in enumerate(computed.values()):
                 function = _keeping(failures, column.function)
                 database.create_function(f"computed_{at}", 1, function, deterministic=True)
+            database.create_function("as_json", 1, lists.as_json, deterministic=True)
             database.execute(f"CREATE TEMP VIEW samples AS {view}")
             database.set_authorizer(_authorise)
             if must_compile:

@@ -89,6 +89,7 @@ class TableFile(NamedTuple):
     location: str
     version: str
     rows: int = 0
+    folder: str = ""  # of the samples, with its slash, that this file's paths start from
 
 
 class Attached(NamedTuple):
@@ -110,6 +111,10 @@ class Attached(NamedTuple):
     is_by_row: bool = False  # it names samples as SHARD/ROW even if they have keys
     folder: str = ""  # of the samples, with its slash, if the table's own paths start below it
     checksum: str = ""  # of its rows, so that they can outlast damage to the rest of the index
+    to: str = ""  # the column of the samples that `on` must equal, if not their key
+    is_many: bool = False  # each of its rows has lists, of all the rows that shared a value
+    header: Sequence[str] = ()  # of files that have none
+    is_found: bool = False  # among loose files, so that it is part of the dataset
 
     @property
     def label(self) -> str:
@@ -149,6 +154,9 @@ class ValueKind(StrEnum):
     LARGE_INTEGER = "large integer"
     NUMERIC_TEXT = "numeric text"
     TEXT = "text"
+    INTEGER_ARRAY = "array of integers"
+    FLOAT_ARRAY = "array of floats"
+    JSON = "JSON"  # other lists, and structs. They count as text too
     UNREADABLE = "unreadable"  # NULL, because the field that it should come from is bad
 
 
@@ -157,6 +165,12 @@ def stored_integer(number: int) -> int | float | str:
     if number >= 1 << 63:
         return f"{number:020}"
     return number if number >= -(1 << 63) else float(number)
+
+
+def restored_integer(value: Any) -> Any:
+    """Undoes `stored_integer`, and leaves any other value as it is."""
+    is_large = isinstance(value, str) and len(value) >= 20 and value.isdecimal()
+    return int(value) if is_large and stored_integer(int(value[:4000])) == value else value
 
 
 def extent_seal(extent: Sequence[Any]) -> int:

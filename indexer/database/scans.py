@@ -102,12 +102,15 @@ def _to_blobs(scan: Scan) -> dict[str, bytes]:
 def from_blobs(samples: int, fields: list[Field], blobs: Mapping[str, bytes]) -> Scan:
     """Without its keys, classes and oddities. `fields` are those of the blob `FIELDS`."""
     counts = (None if n is None else samples - n for n in json.loads(blobs[MISSING]))
-    arrays = {
+    return Scan(samples, dict(zip(fields, counts, strict=True)), arrays=arrays_in(blobs))
+
+
+def arrays_in(blobs: Mapping[str, bytes]) -> dict[str, Any]:
+    return {
         name.removeprefix(ARRAY): np.load(io.BytesIO(blob))
         for name, blob in blobs.items()
         if name.startswith(ARRAY)
     }
-    return Scan(samples, dict(zip(fields, counts, strict=True)), arrays=arrays)
 
 
 def seal_of(blob_ids: Mapping[str, int]) -> int | None:

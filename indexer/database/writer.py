@@ -71,6 +71,7 @@ class IndexWriter:
         self.path, self.options, self.build_id = path, options, build_id
         self.value_columns = [f"c{number}" for number in range(len(options.stored_columns))]
         self.samples = self._shards = 0
+        self.tables: list[Attached] = []  # that have been written
         self._donor: Database | None = None
 
     @gated()

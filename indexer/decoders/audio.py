@@ -140,9 +140,8 @@ def _check_size(values: float) -> None:
 
 def _mean_of_channels(frames: NDArray[np.float32]) -> NDArray[np.float32]:
     """NumPy's `mean` takes ten times as long over so short an axis."""
-    first: NDArray[np.float32]
     first, *others = frames.T
-    return sum(others, first) / np.float32(frames.shape[1]) if others else first
+    return np.asarray(sum(others, first) / np.float32(frames.shape[1]) if others else first)
 
 
 def _frames(stream: Any) -> Iterator[Any]:

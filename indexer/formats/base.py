@@ -45,6 +45,8 @@ class ScanStream(ShardStream):
     `path` leads to the files beside it, and `companions` opens those that it depends on.
     """
 
+    shard_name = ""  # in the index
+
     def __init__(self, origin: Origin, compressed: list[Extent], path: SourcePath) -> None:
         self.extents, self.path = list(compressed), path
         inflated_size = compressed[-1].start + compressed[-1].size if compressed else None
@@ -96,6 +98,7 @@ class Scan:
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     oddities: Counter[str] = field(default_factory=Counter)
     row_bytes: int = 0
+    key_columns: list[list[int | str | None]] = field(default_factory=list)  # `--key`'s groups
 
     def check(self) -> None:
         """Raises `ValueError` for the mistakes of a plug-in that would give wrong samples."""

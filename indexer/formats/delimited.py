@@ -142,7 +142,7 @@ class Sheet(NamedTuple):
             raise SourceError(f"two columns are called {repeated[0]!r}", shard=file.name)
         is_spaced = not names and f"{delimiter} " in header
         sheet = cls(file.name, columns, header_line, delimiter, is_spaced)
-        return sheet._quoted_or_not(file) if delimiter == "\t" else sheet
+        return sheet._quoted_or_not(file) if delimiter in "\t|" else sheet
 
     def blocks(self, file: TextFile) -> Iterator[Block]:
         blank = re.compile(rb'(?:[\s%b]|"\s*"(?!"))*+' % re.escape(self.delimiter.encode()))

@@ -7,12 +7,14 @@ from indexer.decoders.lfs import is_lfs_pointer
 from indexer.errors import DamagedShardError, ShardError, TdfsError, damaged
 from indexer.formats import foreign
 from indexer.formats.base import HEAD_BYTES, Format, Priority, Scan, ScanStream
+from indexer.formats.files import Files
 from indexer.formats.registry import known_formats
 from indexer.options import BuildOptions
 from indexer.storage import compression, extents
 from indexer.storage.extents import InnerFile
 from indexer.storage.listing import SourcePath, listed_folder, source_path
 from indexer.storage.locations import Access
+from indexer.storage.loose import LooseFiles
 from indexer.storage.stream import Folder, Origin
 
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".br", ".snappy")
@@ -72,7 +74,7 @@ def format_of_folder(folder: SourcePath, options: BuildOptions) -> Format | None
 
 
 def open_and_scan(
-    origin: Origin, access: Access, options: BuildOptions
+    origin: Origin, access: Access, options: BuildOptions, name_in_index: str = ""
 ) -> tuple[Format, ScanStream, Scan]:
     path = source_path(origin.name, access)
 
@@ -81,13 +83,15 @@ def open_and_scan(
         compressed = cut(origin, codec) if codec else []
         for shard_format in formats:
             stream = ScanStream(origin, compressed, path)
+            stream.shard_name = name_in_index
             if scan := _scan(shard_format, stream, options):
                 return shard_format, stream, scan
         return None
 
     if isinstance(origin, Folder):
-        path = listed_folder(origin.name, origin.paths(), access) if origin.is_remote else path
-        owner = format_of_folder(path, options)
+        is_listed = origin.is_remote and not isinstance(origin, LooseFiles)
+        path = listed_folder(origin.name, origin.paths(), access) if is_listed else path
+        owner = Files() if isinstance(origin, LooseFiles) else format_of_folder(path, options)
         if found := owner and scan_as([owner], None):
             return found
         raise ShardError("a folder that is not a shard of any format", shard=origin.name)

@@ -79,7 +79,11 @@ def _info_of(stream: ScanStream) -> dict[str, Any] | None:
         if _DATA_FILE.search(stream.path.location):
             file = stream.companions.open(f"{_ROOT}meta/info.json")
     info = _json_in(file) if file else None
-    if not file or not isinstance(info, dict) or "codebase_version" not in info:
+    if (
+        not file
+        or not isinstance(info, dict)
+        or not {"codebase_version", "features"} <= info.keys()
+    ):
         return None
     if info["codebase_version"] not in ("v2.0", "v2.1", "v3.0"):
         cause = f"LeRobot {info['codebase_version']} is not read, only v2.0, v2.1 and v3.0"

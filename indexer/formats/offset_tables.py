@@ -68,7 +68,6 @@ class OffsetScan(Scan):
     layouts: dict[int, Layout] = field(default_factory=dict)
     samples_by_layout: Counter[int] = field(default_factory=Counter)
     base_mtime: int = 0
-    key_columns: list[list[int | str | None]] = field(default_factory=list)  # `--key`'s groups
     inner: list[InnerArchive] = field(default_factory=list)
     ring: Ring | None = None
 

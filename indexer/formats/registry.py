@@ -9,6 +9,7 @@ from indexer.formats.arrays.zarr import Zarr
 from indexer.formats.base import Format
 from indexer.formats.columnar import Arrow, Parquet
 from indexer.formats.delimited import Delimited
+from indexer.formats.files import Files
 from indexer.formats.jsonl import JsonLines
 from indexer.formats.lerobot import LeRobot
 from indexer.formats.mds import Mds
@@ -23,7 +24,7 @@ from indexer.options import BuildOptions
 # Tried in order: a .tdz is also a zip, and a tar or a TFRecord may hold one near its start.
 _BUILT_IN = (
     *(Tar(), Rlds(), TfRecord(), TensorDictFormat(), Zarr(), Zip(), Mds()),
-    *(LeRobot(), Parquet(), Arrow(), Hdf5(), JsonLines(), Delimited(), Tokens()),
+    *(LeRobot(), Parquet(), Arrow(), Hdf5(), JsonLines(), Delimited(), Tokens(), Files()),
 )
 _formats: dict[str, Format] = {own.name: own for own in _BUILT_IN}
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, lru_cache, partial
 from itertools import chain, compress
 from operator import itemgetter
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.database import lists
 from indexer.database.catalog import Catalog
 from indexer.database.columns import (
     BUILT_IN_COLUMNS,
@@ -34,7 +35,7 @@ from indexer.database.query import (
     no_such_column,
     run_query,
 )
-from indexer.database.rows import ROW_BITS, ValueKind, stored_integer
+from indexer.database.rows import ROW_BITS, ValueKind, restored_integer, stored_integer
 from indexer.errors import QueryError
 from indexer.reading.extract import KEYWORDS
 from indexer.reading.field_columns import FieldColumn, field_columns, type_of_classes
@@ -134,12 +135,21 @@ class Columns:
         query = f"SELECT value FROM json_each(?) WHERE {lacks}"
         return np.isin(ids, [one for (one,) in catalog.database.rows(query, str(ids.tolist()))])
 
-    def with_large_integers(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
-        """Some stored values of a column, with the integers that are stored as text restored."""
-        kinds = _named(name, self._catalog.value_kinds) or ()
+    def holds_lists(self, name: str) -> bool:
+        """Whether `restored` gives lists or arrays for it."""
+        kinds = _named(name, self._catalog.value_kinds) or {}
+        return self._is_many(name) or not lists.ARRAY_KINDS.isdisjoint(kinds)
+
+    def restored(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        """Some stored values of a column, with its lists and its large integers as they were."""
+        kinds = _named(name, self._catalog.value_kinds) or {}
+        if self.holds_lists(name):
+            examples = {str(kind): count.example for kind, count in kinds.items()}
+            cells = lists.restored(values.tolist(), examples, is_many=self._is_many(name))
+            return np.fromiter(cells, object, len(cells))
         if ValueKind.LARGE_INTEGER not in kinds and not self._text_is_integer(name):
             return values
-        return np.array(list(map(_restored, values.tolist())), object)
+        return np.array(list(map(restored_integer, values.tolist())), object)
 
     def advice(self) -> list[str]:
         """Warnings of values that are missing."""
@@ -300,6 +310,9 @@ class Columns:
         is_integer = self._text_is_integer(name)
         return map(Values.with_text_as_integers, runs) if is_integer else runs
 
+    def _is_many(self, name: str) -> bool:
+        return any(t.is_many and _named(name, t.names) is not None for t in self._catalog.tables)
+
     def _text_is_integer(self, name: str) -> bool:
         if field := self._field(name):
             return field.is_unsigned and field.type == Type.NUMBER
@@ -383,10 +396,3 @@ def _as_computed(values: NDArray[Any]) -> Computed:
 def _as_stored(values: NDArray[Any], number: int) -> Any:
     value = values.item(number)
     return stored_integer(value) if isinstance(value, int) else value
-
-
-def _restored(value: Any) -> Any:
-    with suppress(ValueError):
-        if isinstance(value, str) and stored_integer(int(value)) == value:
-            return int(value)
-    return value

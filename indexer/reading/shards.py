@@ -16,6 +16,7 @@ from indexer.database.rows import ShardRow
 from indexer.decoders.dtypes import STORED_DTYPES
 from indexer.errors import ShardError, StaleShardError, TdfsError, TouchedShardError, reason, stale
 from indexer.formats.base import Format, Reader, RecordReader, Scan, StepReader
+from indexer.formats.files import version_of
 from indexer.formats.offset_tables import OffsetFormat
 from indexer.formats.registry import format_named
 from indexer.reading.copies import HeaderCheck, keep_verdict, verdict
@@ -26,6 +27,7 @@ from indexer.storage.extents import InnerFile, ShardStream
 from indexer.storage.gather import FileSet
 from indexer.storage.local import LocalFile, is_same_inode
 from indexer.storage.locations import Access
+from indexer.storage.loose import LooseFiles, is_loose
 from indexer.storage.origins import open_whole
 from indexer.storage.stream import Origin, at_once
 
@@ -122,7 +124,7 @@ class OpenShards:
 
     def location(self, row: ShardRow) -> str:
         if self.root:
-            is_prefix = row.is_folder and locations.is_url(self.root)
+            is_prefix = row.is_folder and not is_loose(row.location) and locations.is_url(self.root)
             return locations.join(self.root, f"./{row.name}") + "/" * is_prefix
         return self.catalog.location(row)
 
@@ -289,6 +291,8 @@ class Shard:
         """For the key of anything that is worked out from its samples."""
         row = self.row
         key = f"{self.location!r} {row.stamp} {row.samples} {row.ring} {row.scan} {row.companions}"
+        if is_loose(self.location):
+            return f"{key} {version_of(LooseFiles(self.location, self._access, row.stamp))}"
         with suppress(OSError):  # a shard that is rewritten in place may still pass for a copy
             key += f" {os.stat(self.location).st_mtime_ns}"
         return key

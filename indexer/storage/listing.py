@@ -7,17 +7,21 @@ import mimetypes
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import compress
+from typing import NamedTuple, TypeVar
 
 from indexer.errors import SourceError, reason
 from indexer.names import FILESYSTEM_TYPE, IMAGE_NAME, folder_of, natural_key
 from indexer.storage import locations
 from indexer.storage.locations import Access, Url, is_on_hub
+from indexer.storage.loose import Survey, extensions_of, list_folder, survey_of, visible
 from indexer.storage.origins import open_origin
 from indexer.storage.stream import Origin
+
+_T = TypeVar("_T")
 
 _WILDCARD = re.compile(r"/[^/]*[*?\[]")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -56,6 +60,20 @@ class SourcePath(ABC):
         """In natural order. Listed once."""
 
     @abstractmethod
+    def survey(self) -> Survey:
+        """For a folder that may hold a million files."""
+
+    @abstractmethod
+    def subfolders(self) -> list["SourcePath"]: ...
+
+    @abstractmethod
+    def _file_names(self) -> list[str]: ...
+
+    def files_with(self, extensions: Container[str]) -> list[str]:
+        names = visible(self._file_names())
+        return list(compress(names, map(extensions.__contains__, extensions_of(names))))
+
+    @abstractmethod
     def head(self, size: int) -> bytes:
         """The first bytes, to tell the format by. Empty for what cannot be a shard."""
 
@@ -70,6 +88,7 @@ class DiskPath(SourcePath):
     # Not `cached_property`, whose lock in Python 3.11 a forked child may find held.
     _is_folder: bool | None = None
     _children: list[SourcePath] | None = None
+    _survey: Survey | None = None
 
     def __truediv__(self, path: str) -> "DiskPath":
         return DiskPath(os.path.normpath(os.path.join(self.location, path)), self.access)
@@ -89,8 +108,19 @@ class DiskPath(SourcePath):
 
     def children(self) -> list[SourcePath]:
         if self._children is None:
-            self._children = self._list()
+            names = sorted(self._listed(os.listdir), key=natural_key)
+            self._children = [self / name for name in names]
         return self._children
+
+    def survey(self) -> Survey:
+        self._survey = self._survey or self._listed(survey_of)
+        return self._survey
+
+    def subfolders(self) -> list[SourcePath]:
+        return [self / name for name in sorted(self.survey().folders, key=natural_key)]
+
+    def _file_names(self) -> list[str]:
+        return self._listed(list_folder)[0]
 
     def head(self, size: int) -> bytes:
         with suppress(OSError):
@@ -102,12 +132,11 @@ class DiskPath(SourcePath):
     def real_location(self) -> str:
         return os.path.realpath(self.location)
 
-    def _list(self) -> list[SourcePath]:
+    def _listed(self, look: Callable[[str], _T]) -> _T:
         try:
-            names = sorted(os.listdir(self.location), key=natural_key)
+            return look(self.location)
         except OSError as error:
             raise _cannot_list(self.location, error) from None
-        return [DiskPath(os.path.join(self.location, name), self.access) for name in names]
 
 
 @dataclass
@@ -116,6 +145,7 @@ class _Listed:
 
     files: set[str] = field(default_factory=set)
     folders: dict[str, "_Listed"] = field(default_factory=dict)
+    survey: Survey | None = None
 
 
 class StorePath(SourcePath):
@@ -156,6 +186,18 @@ class StorePath(SourcePath):
         found = [self._child(name, None) for name in listed.files]
         found += [self._child(name, below) for name, below in listed.folders.items()]
         return sorted(found, key=lambda child: natural_key(child.name))
+
+    def survey(self) -> Survey:
+        listed = self._listed or _Listed()
+        listed.survey = listed.survey or Survey.of(list(listed.files), list(listed.folders))
+        return listed.survey
+
+    def subfolders(self) -> list[SourcePath]:
+        folders = (self._listed or _Listed()).folders
+        return [self._child(name, folders[name]) for name in sorted(folders, key=natural_key)]
+
+    def _file_names(self) -> list[str]:
+        return list((self._listed or _Listed()).files)
 
     def head(self, size: int) -> bytes:
         if (mimetypes.guess_type(locations.as_path(self.location))[0] or "").startswith(

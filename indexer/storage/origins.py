@@ -13,6 +13,7 @@ from indexer.errors import stale
 from indexer.names import to_bytes
 from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.locations import Access, is_local, is_url
+from indexer.storage.loose import LooseFiles, is_loose
 from indexer.storage.pipe import PipedFile
 from indexer.storage.stream import Origin, Stamp, at_once, in_turn
 
@@ -22,6 +23,8 @@ PartStamps: TypeAlias = Mapping[str, Stamp | None]
 
 def open_origin(location: str, access: Access, known: Stamp | None = None) -> Origin:
     """A `known` stamp that still holds spares reading any of the shard."""
+    if is_loose(location):
+        return LooseFiles(location, access, known)
     if is_local(location):
         return LocalFolder(location) if os.path.isdir(location) else LocalFile(location, known)
     if not is_url(location):

@@ -74,7 +74,10 @@ def stored_panels(stored: StoredValue, detail: Detail) -> list[Panel]:
 
 def column_panels(snapshot: Snapshot, number: int, detail: Detail) -> list[Panel]:
     columns, numbers = snapshot.columns, np.array([number])
-    values = ((name, columns.at(name, numbers)[0]) for name in columns.shown)
+    values = (
+        (name, columns.restored(name, np.array(columns.at(name, numbers), object))[0])
+        for name in columns.shown
+    )
     known = islice(((name, value) for name, value in values if value is not None), detail.panels)
     return [panel for name, value in known for panel in value_panels(name, value, detail)]
 

@@ -16,7 +16,7 @@ from indexer.batch import Batch, Column
 from indexer.errors import QueryError, TdfsWarning
 from indexer.schema import KEY_FIELD, Field, FieldName, Integers, Kind
 from tdfs.batches.columns import Name, extended, placed, with_fields
-from tdfs.decoding.tensors import is_numeric, to_tensor
+from tdfs.decoding.tensors import from_arrays, is_numeric, to_tensor
 from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema, cannot_refresh
 from tdfs.views.filter import filtered
 from tdfs.views.on_error import strictest
@@ -250,10 +250,7 @@ class WithColumns(View):
     def take(self, request: Request) -> Batch:
         batch, numbers = self.parent.take(request), self.table.numbers(request.numbers)
         arrays = {name: read(numbers) for name, read in self._readers.items()}
-        columns = [
-            Column(Field((name,), Kind.VALUE), to_tensor(a) if is_numeric(a) else a.tolist())
-            for name, a in arrays.items()
-        ]
+        columns = [Column(Field((name,), Kind.VALUE), _as_values(a)) for name, a in arrays.items()]
         with self.naming_misfits(request.numbers):
             return extended(batch, columns, _USE_A_KEYWORD) if len(batch) else batch
 
@@ -261,6 +258,16 @@ class WithColumns(View):
         if self._names is None:
             raise cannot_refresh(self, "with_columns", "an array")
         return WithColumns(parents[0], self._names)
+
+
+def _as_values(cells: Array) -> Any:
+    if is_numeric(cells):
+        return to_tensor(cells)
+    return (
+        from_arrays(list(cells))
+        if np.ndarray in map(type, cells) and cells.ndim == 1
+        else cells.tolist()
+    )
 
 
 def _rows_of(name: str, value: Any, length: int) -> Array:

@@ -316,16 +316,21 @@ class _StoredColumn(TableColumn):
     def at(self, numbers: Integers) -> Array:
         columns = self._snapshot.columns
         values = np.array(columns.at(self._name, numbers), object)
-        return columns.with_large_integers(self._name, values)
+        return columns.restored(self._name, values)
 
     def array(self, table: Table) -> Array:
-        return self._snapshot.columns.array(self._name, table.subset)
+        if not self._snapshot.columns.holds_lists(self._name):
+            return self._snapshot.columns.array(self._name, table.subset)
+        cells = np.concatenate([np.empty(0, object), *map(self.at, table.chunks())])
+        shapes = {getattr(cell, "shape", None) for cell in cells}
+        return np.stack(list(cells)) if len(shapes) == 1 and None not in shapes else cells
 
     def chunks(self, table: Table) -> Iterator[tuple[Integers, Sequence[Any]]]:
         return self._snapshot.columns.chunks(self._name)
 
     def holds_text(self) -> bool:
-        return self._snapshot.columns.holds_text(self._name)
+        columns = self._snapshot.columns
+        return columns.holds_lists(self._name) or columns.holds_text(self._name)
 
     def lacks_row(self, numbers: Integers) -> Array:
         return self._snapshot.columns.lacks_row(self._name, numbers)

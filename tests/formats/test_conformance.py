@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import tarfile
 import zipfile
 
@@ -221,6 +222,10 @@ class TestRlds(FormatTests):
 class TestLeRobot(FormatTests):
     format = "lerobot"
 
+    def _cut_short(self):
+        """The largest file is a table in meta/, which only a scan reads."""
+        os.truncate(next(self._folder.glob("part-1/videos/**/*.mp4")), 900)
+
     def write(self, folder, numbers):
         robots.write_lerobot(folder, robots.episodes([len(numbers)], numbers[0]), ["camera"])
         rows = pq.read_table(folder / "data/chunk-000/file-000.parquet").to_pylist()
@@ -232,4 +237,20 @@ class TestLeRobot(FormatTests):
         return [
             own | more | {"camera": frame, "task": "push the block"}
             for own, more, frame in zip(rows, arrays, frames, strict=True)
+        ]
+
+
+class TestFiles(FormatTests):
+    format = "files"
+    # A loose file is read as it now is, unless the index has values from it.
+    test_a_shard_that_is_cut_short_while_it_is_open = None
+    test_a_shard_that_was_cut_short_gives_no_wrong_sample = None
+
+    def write(self, folder, numbers):
+        for n in numbers:
+            (folder / f"{n:03}.txt").write_text(f"naïve {n}")
+            (folder / f"{n:03}.cls").write_text(str(300 + n))
+        return [
+            {"__key__": f"{folder.name}/{n:03}", "txt": f"naïve {n}", "cls": 300 + n}
+            for n in numbers
         ]

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -121,6 +122,64 @@ def write_pets(folder):
         table.cast(datasets.Features(kinds)).to_parquet(folder / f"pets/data/{name}.parquet")
 
 
+SIDES = [(256, 330), (256, 308), (375, 250), (120, 300), (200, 200)]
+RECORDINGS = [(48000, 1, "mp3"), (32000, 1, "mp3"), (44100, 2, "mp3")]
+
+
+def write_image_folder(folder):
+    for number in range(24):
+        split, name = ("train", "train", "val")[number % 3], ("cat", "dog")[number % 2]
+        write_file(
+            folder / f"animals/{split}/{name}/{number}.jpg", photo(number, SIDES[number % 5])
+        )
+    write_file(folder / "animals/README.txt", b"Cats and dogs")
+
+
+def write_captioned(folder):
+    for number in range(20):
+        write_file(folder / f"art/sketch v1.{number}.jpg", photo(number, SIDES[number % 5]))
+        write_file(folder / f"art/sketch v1.{number}.txt", f"no. {number}".encode())
+
+
+def write_coco(folder):
+    """Image n has n objects, and some masks are runs where others are polygons."""
+    images, objects = [], []
+    for number in range(6):
+        name, (height, width) = f"{9 * number:012}.jpg", SIDES[number % 5]
+        write_file(folder / "coco/train2017" / name, photo(number, (height, width)))
+        images.append({"id": 9 * number, "file_name": name, "height": height, "width": width})
+    for turn, number in combinations(range(6), 2):
+        runs = {"counts": [3, 4], "size": [8, 8]}
+        objects.append(
+            {
+                "id": len(objects),
+                "image_id": 9 * number,
+                "bbox": [turn, number, 10, 20 if number == 1 else 20.5],
+                "category_id": 90 - turn,
+                "segmentation": runs if turn == 3 else [[1.5, 2, 3, 4, 5, 6]],
+            }
+        )
+    described = {"images": images, "annotations": objects, "categories": []}
+    write_file(folder / "coco/annotations/instances_train2017.json", json.dumps(described).encode())
+
+
+def write_common_voice(folder):
+    members, lines = {}, ["client_id\tpath\tsentence"]
+    for number in range(9):
+        (rate, channels, kind), file = RECORDINGS[number % 3], io.BytesIO()
+        tone = np.sin(np.arange(rate * (1 + number % 2)) / 9) / 2
+        soundfile.write(file, np.tile(tone[:, None], channels), rate, format=kind)
+        members[f"cv-corpus/en/clips/common_voice_en_{number}.mp3"] = file.getvalue()
+        lines += [f'c{number}\tcommon_voice_en_{number}.mp3\t"No. {number}, he said'] * (number < 7)
+    write_tar(folder / "en.tar", members)
+    (folder / "train.tsv").write_text("\n".join(lines))
+
+
+def write_file(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
 def write_robots(folder):
     episodes = robots.episodes([9] * 10)
     robots.write_lerobot(folder / "lerobot", episodes)
@@ -133,6 +192,10 @@ def write_robots(folder):
 
 def write_all(folder):
     for write in (
+        write_image_folder,
+        write_captioned,
+        write_coco,
+        write_common_voice,
         write_pets,
         write_scraped,
         write_speech,

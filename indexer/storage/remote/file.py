@@ -23,16 +23,19 @@ class RemoteFile(Origin):
 
     is_remote = True
 
-    def __init__(self, location: str, access: Access, known: Stamp | None) -> None:
-        self.name = location
+    def __init__(
+        self, location: str, access: Access, known: Stamp | None, *, is_sampled: bool = True
+    ) -> None:
+        """One that is not sampled has no fingerprint, which saves a request."""
+        self.name, self._is_sampled = location, is_sampled
         self._remote = RemoteObject(location, access, known and self._as_indexed(known))
-        self.size, self._tag, *_ = self._remote.identity
+        self.size, self.tag, *_ = self._remote.identity
         self._window = 0, b""
         self._whole: InflatedOnDisk | None = None
         self._whole_key = f"download {self._remote.key}"
         with suppress(OSError):
             copy = Cache().path(self._whole_key)
-            if not known and not self._tag:
+            if not known and not self.tag:
                 copy.unlink()  # nothing says that it is still the same
             elif copy.exists():
                 self._use_whole()
@@ -107,22 +110,27 @@ class RemoteFile(Origin):
     def _inspect(self, known: Stamp | None, *, repins: bool) -> Stamp:
         # A copy elsewhere has a tag of its own, so tags are compared only at one place.
         identity, place = self._remote.identity, _digest(self.name) + " "
-        version = place + self._tag + (f"\n{_digest(identity.server)}" if identity.server else "")
+        version = place + self.tag + (f"\n{_digest(identity.server)}" if identity.server else "")
         version += _COMMIT_MARK + identity.commit if identity.commit else ""
         if known and known.version.startswith(place):
             if known.size != self.size:
                 raise stale(self.name, "the object was replaced since it was indexed (new size)")
             tag, _, server = known.version.removeprefix(place).partition("\n")
-            if tag and tag == self._tag:
+            if tag and tag == self.tag:
                 return known._replace(version=version) if repins and identity.commit else known
             if identity.commit:
                 raise stale(self.name, "a commit has changed the file since it was indexed")
             is_mirror = server and server != version.partition("\n")[2]
-            if tag != self._tag and not (
-                identity.tag_is_time or is_mirror or self._remote.is_one_of_several(self._tag)
+            if tag != self.tag and not (
+                identity.tag_is_time or is_mirror or self._remote.is_one_of_several(self.tag)
             ):
                 raise stale(self.name, "the object was replaced since it was indexed (new ETag)")
-        return Stamp(self.size, identity.mtime * 10**9, version, self._fingerprint())
+        return Stamp(
+            self.size,
+            identity.mtime * 10**9,
+            version,
+            self._fingerprint() if self._is_sampled or not self.tag else b"",
+        )
 
     def _fingerprint(self) -> bytes:
         def fetch(offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
@@ -130,7 +138,7 @@ class RemoteFile(Origin):
             return self._remote.fetch(ranges)
 
         cache, key = Cache(), f"fingerprint {self._remote.key}"
-        digest = cache.get(key) if self._tag else None
+        digest = cache.get(key) if self.tag else None
         if digest is None:
             digest = fingerprint(partial(self._by_range, fetch), self.size)
             cache.put({key: digest})
