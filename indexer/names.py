@@ -37,8 +37,11 @@ def normalise(name: str) -> str:
     return "/".join("%2E%2E" if part == ".." else part for part in parts if part not in ("", "."))
 
 
-def stored_keys(keys: list[str]) -> tuple[list[str], list[str | None]]:
+def stored_keys(keys: list[str]) -> tuple[list[str], list[str | None] | None]:
     """Keys are looked up as paths, so one that is no tidy path is kept beside that as an alias."""
+    joined = "/".join(["", *keys, ""])
+    if "//" not in joined and "/." not in joined:
+        return keys, None
     paths = list(map(normalise, keys))
     return paths, [None if key == path else key for key, path in zip(keys, paths, strict=True)]
 

@@ -139,7 +139,7 @@ def _wanted(folder: LooseFiles, options: BuildOptions, oddities: Counter[str]) -
     exclusion, paths = Exclusion(options.exclude), folder.paths()
     if options.exclude:
         paths = [p for p in paths if not exclusion.covers(f"{folder.folder}/{p}", folder.folder)]
-    if _ABOUT.search("/".join(paths)):
+    if any(map("/".join(paths).lower().__contains__, ("readme", "licen", "copying", "metadata"))):
         paths = [path for path in paths if not _ABOUT.fullmatch(path.rpartition("/")[2])]
     dotted = paths if options.key else [path for path in paths if "." in path]
     oddities += Counter({DOTLESS_FILES: len(paths) - len(dotted)})
