@@ -207,6 +207,7 @@ def build_index(
     format_options: Mapping[str, Any] | None = None,
     config: str | None = None,
     locate: bool | None = None,
+    segment_samples: int | None = None,
     columns: ColumnSpecs | None = None,
     progress: Progress | None = None,
     executor: Executor | None = None,
@@ -222,6 +223,7 @@ def build_index(
     `format` takes only the files of one format as shards, and `format_options` go to the format.
     `config` is one configuration of a Hub repository, which has an index of its own.
     `locate` finds the large values of Parquet now, and not on each machine that reads them.
+    `segment_samples` makes the index a folder of segments, each of about so many samples.
     `progress` is called with the number of shards done and the number in all.
     `executor` scans the shards in place of local processes; `jobs` then says how many it can take.
     """
@@ -238,6 +240,7 @@ def build_index(
         format_options=format_options,
         config=config,
         locate=locate,
+        segment_samples=segment_samples,
         columns=columns,
     )
     access = Access().with_options(storage_options)

@@ -24,6 +24,7 @@ class BuildOptions:
         format_options: For the formats themselves. The values are JSON's.
         locate: Whether scans find the large values of Parquet, which readers would do otherwise.
         config: The configuration of a Hub repository, if not its default.
+        segment_samples: About how many samples each segment has; 0 for an index in one file.
         given: The names of those that the user gave just now.
     """
 
@@ -40,12 +41,15 @@ class BuildOptions:
     format_options: dict[str, Any] = field(default_factory=dict)
     config: str = ""
     locate: bool = False
+    segment_samples: int = 0
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
+        if type(self.segment_samples) is not int or self.segment_samples < 0:
+            raise ValueError(f"segment_samples must be a count, not {self.segment_samples!r}")
         for name in self.columns.keys() & self.key_columns.keys():
             raise QueryError(f"{name!r} is both a column and a group of --key; rename one")
 
@@ -92,7 +96,13 @@ class BuildOptions:
 
     def includes(self, other: "BuildOptions") -> bool:
         """Whether these give the same samples and values, with at most more columns or hashes."""
-        alike = replace(self, columns=other.columns, hashes=other.hashes, locate=other.locate)
+        alike = replace(
+            self,
+            columns=other.columns,
+            hashes=other.hashes,
+            locate=other.locate,
+            segment_samples=other.segment_samples,
+        )
         return alike == other and other.columns.items() <= self.columns.items()
 
     def has_columns_of(self, other: "BuildOptions") -> bool:

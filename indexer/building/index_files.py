@@ -10,10 +10,11 @@ from pathlib import Path
 from indexer.building.loose import possible_shards
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, DamagedIndexError, is_index
+from indexer.database.segments import MANIFEST, remove_unless_needed
 from indexer.database.upgrade import open_catalog
 from indexer.database.workspace import Workspace
 from indexer.decoders.lfs import is_lfs_pointer
-from indexer.errors import IndexFileError, SourceError, reason
+from indexer.errors import IndexFileError, SourceError, TdfsError, reason
 from indexer.formats import foreign
 from indexer.formats.base import HEAD_BYTES, Priority
 from indexer.formats.detect import format_by_name, format_of_folder
@@ -22,7 +23,7 @@ from indexer.formats.registry import known_formats
 from indexer.names import INDEX_SUFFIXES, folder_of
 from indexer.options import AS_BEFORE
 from indexer.storage.cache import cache_folder
-from indexer.storage.listing import DiskPath, SourcePath, absolute
+from indexer.storage.listing import DiskPath, SourcePath, absolute, is_pattern
 from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
 from indexer.storage.locks import remove_unless_held
 from indexer.storage.origins import open_origin
@@ -109,6 +110,17 @@ def open_index(source: str, access: Access) -> Catalog:
     return _fetch_index(source, access) if is_url(source) else _open(Path(source).absolute())
 
 
+def manifest_at(source: str, access: Access) -> str | None:
+    """For a URL that has no shards: that of the manifest, if it is the folder of an index."""
+    if is_url(source) and not is_pattern(source) and not format_by_name(public(source)):
+        url = Url.parse(source)
+        manifest = url._replace(rest=f"{url.rest.rstrip('/')}/{MANIFEST}").full
+        with suppress(TdfsError):
+            open_index(manifest, access)
+            return manifest
+    return None
+
+
 def sound_index_at(path: Path) -> Catalog | None:
     """A damaged index is as good as none, but no other kind of file may be overwritten."""
     if not path.exists() or not path.stat().st_size:
@@ -172,6 +184,8 @@ def _keep_copy(chunks: Iterable[bytes], path: Path) -> None:
         with suppress(OSError):
             for old in sorted(path.parent.glob("*.sqlite"), key=os.path.getmtime)[:-_KEPT_COPIES]:
                 remove_unless_held(old)
+        for segments in path.parent.glob("*.segments"):
+            remove_unless_needed(segments, path.parent.glob("*.sqlite"))
 
 
 def _lasting_name(item: str) -> str:

@@ -69,7 +69,7 @@ class LooseFolders:
         """Given the shards beside them, and why any other files were passed over."""
         known = sum(n for one, n in self._counts.items() if is_decoded(one) or is_media(one))
         has_media = any(map(is_media, self._extensions))
-        if not has_media and (known < 2 or 2 * known <= self._counts.total()):
+        if not self.leading or (not has_media and (known < 2 or 2 * known <= self._counts.total())):
             return False
         if not shards:
             return has_media or not any(reason.looks_like_shard for reason in reasons)

@@ -1,7 +1,7 @@
 """What the next build of an index will hold, and which of its shards need no new scan."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -110,6 +110,7 @@ class Plan:
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
     dropped_columns: Sequence[str] = ()
+    damaged: set[str] = field(default_factory=set)  # builds, of indexes or of segments
 
     @property
     def unknown(self) -> list[FoundShard]:
@@ -179,7 +180,9 @@ def plan_refresh(
     if last and not options.format:
         _check_still_shards(found, last)
     shards = part.of(found.shards) if part else found.shards
-    steps = plan_steps(shards, own + named, options, access)
+    for segments in filter(None, (index.segments for index in own + named)):
+        damaged.update(one.build_id for one in segments.all if not one.is_in_place())
+    steps = plan_steps(shards, own + named, options, access, damaged)
     if options.order == "arrival" and last and not found.is_in_order:
         with suppress(DamagedIndexError):  # then the order is lost with the rest
             steps = _in_order_of_arrival(steps, last)
@@ -193,6 +196,7 @@ def plan_refresh(
         donors=own + named,
         part_label=part.label(found.shards) if part else None,
         notes=found.notes,
+        damaged=damaged,
         warnings=[_about_rebuilding(paths[-1], remains)] if is_damaged else [],
         dropped_columns=[name for name in earlier.columns if name not in options.columns],
     )
@@ -289,7 +293,9 @@ def _check_still_shards(found: Found, last: Catalog) -> None:
 def _options_of_named(found: Found) -> BuildOptions:
     """A new index starts from the options of the first one in its source, for any format."""
     return (
-        replace(found.indexes[0].options, format="", config="") if found.indexes else BuildOptions()
+        replace(found.indexes[0].options, format="", config="", segment_samples=0)
+        if found.indexes
+        else BuildOptions()
     )
 
 
@@ -315,7 +321,7 @@ def _real(location: str) -> str:
 # Which shards an earlier index vouches for
 
 
-def _outer_shards(index: Catalog) -> list[IndexedShard]:
+def outer_shards(index: Catalog) -> list[IndexedShard]:
     """Those that are in no other. A plan has only these, and the rest share their fate."""
     outer: list[IndexedShard] = []
     inner: list[tuple[int, ShardRow]] = []
@@ -329,7 +335,7 @@ def _outer_shards(index: Catalog) -> list[IndexedShard]:
 
 
 def as_indexed(index: Catalog) -> dict[str, IndexedShard]:
-    return {index.location(shard.row): shard for shard in _outer_shards(index)}
+    return {index.location(shard.row): shard for shard in outer_shards(index)}
 
 
 def _in_order_of_arrival(steps: list[Planned], index: Catalog) -> list[Planned]:
@@ -344,15 +350,21 @@ def _in_order_of_arrival(steps: list[Planned], index: Catalog) -> list[Planned]:
 
 
 def plan_steps(
-    shards: list[FoundShard], donors: Iterable[Catalog], options: BuildOptions, access: Access
+    shards: list[FoundShard],
+    donors: Iterable[Catalog],
+    options: BuildOptions,
+    access: Access,
+    damaged: Collection[str] = (),
 ) -> list[Planned]:
     by_location: dict[str, list[IndexedShard]] = {}
     for donor in donors:
         if donor.options.scans_like(options):
-            for shard in _outer_shards(donor):
+            for shard in outer_shards(donor):
                 has_error = shard.row.error or any(row.error for _, row in shard.inner)
                 is_same_format = options.format in ("", donor.options.format, shard.row.format)
                 if is_loose(shard.row.location) and donor.options.exclude != options.exclude:
+                    continue
+                if damaged and donor.home_of(shard.shard).build_id in damaged:
                     continue
                 if is_same_format and (not has_error or options.on_error == "skip"):
                     by_location.setdefault(donor.location(shard.row), []).append(shard)
@@ -430,7 +442,7 @@ def _was_copied(index: Catalog, alike: list[Planned]) -> bool:
     # Some network file systems give every file another inode each time that they are mounted.
     is_elsewhere = os.stat(alike[0].wanted.files[0]).st_dev != index.database.status().st_dev
     return not index.database.is_original() or (
-        is_elsewhere and 1 < len(alike) == len(_outer_shards(index))
+        is_elsewhere and 1 < len(alike) == len(outer_shards(index))
     )
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -26,6 +27,7 @@ from indexer.building.index_files import (
     index_before_move,
     index_paths,
     is_index_file,
+    manifest_at,
     note_attached_values,
     sound_index_at,
 )
@@ -39,12 +41,14 @@ from indexer.building.write import write_build
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.draft import WriteFailure
+from indexer.database.segments import MANIFEST
 from indexer.database.upgrade import open_catalog, with_scans
 from indexer.database.workspace import Workspace
 from indexer.errors import (
     ChangedValueError,
     IndexFileError,
     QueryError,
+    ShardError,
     SourceError,
     StaleIndexError,
     StaleShardError,
@@ -184,13 +188,15 @@ class Indexer:
         check_names(options.stored_columns)
         return self._update(options, part and SourcePart(*part), checks_index=checks_index)
 
-    def merge(self) -> Report:
+    def merge(self, segment_samples: int | None = None) -> Report:
         """Joins the indexes that the source names into `output`, without reading any shard."""
         indexes = in_merging_order(indexes_in(self.items, self._access))
-        options = merged_options(indexes).in_full()
-        return self._refresh(
-            lambda _: shards_of_indexes(indexes, AS_BEFORE), self._paths(), options
-        )
+        paths = self._paths(is_segmented=bool(segment_samples))
+        if segment_samples is None:
+            before = sound_index_at(paths[-1])
+            segment_samples = before.options.segment_samples if before else 0
+        options = replace(merged_options(indexes), segment_samples=segment_samples).in_full()
+        return self._refresh(lambda _: shards_of_indexes(indexes, AS_BEFORE), paths, options)
 
     def copy_build(self, shards: list[FoundShard]) -> Report:
         """Makes the index hold just these shards, in this order, as another machine's does."""
@@ -243,7 +249,11 @@ class Indexer:
         if given and not (self.output or options.given - {"config"} or part):
             return Report(self._snapshot(given))
         is_own_index = given and is_local(self.items[0]) and not self.output
-        paths = [given.path.resolve()] if given and is_own_index else self._paths(options.config)
+        paths = (
+            [given.path.resolve()]
+            if given and is_own_index
+            else self._paths(options.config, is_segmented=bool(options.segment_samples))
+        )
         if part and not self.output:
             paths = [paths[-1].with_suffix(".part-{}-of-{}.sqlite".format(*part))]
 
@@ -254,7 +264,17 @@ class Indexer:
 
         is_new = not (self.items[1:] or self.output or any(path.exists() for path in paths))
         moved = index_before_move(self.items[0]) if is_new else None
-        return self._refresh(discover, paths, options, part, earlier=moved, **how)
+        try:
+            return self._refresh(discover, paths, options, part, earlier=moved, **how)
+        except (SourceError, ShardError, StaleShardError):
+            if (
+                given
+                or self.items[1:]
+                or not (manifest := manifest_at(self.items[0], self._access))
+            ):
+                raise
+        self.items = [manifest]
+        return self._update(options, part, **how)
 
     def _refresh(
         self,
@@ -334,14 +354,17 @@ class Indexer:
         _warn(unfinished.possible_cuts(plan, built.catalog))
         return built
 
-    def _paths(self, config: str = "") -> list[Path]:
+    def _paths(self, config: str = "", *, is_segmented: bool = False) -> list[Path]:
         """A current index at any of them will do; a new one goes in the last."""
         if not self.output:
             return index_paths(self.items, config)
         if re.match(r"\w\w+:/", str(self.output)) and not self.output.parent.exists():
             raise IndexFileError("an index is written to a local file; upload it afterwards")
+        if (is_segmented and not self.output.is_file()) or (self.output / MANIFEST).exists():
+            return [self.output.resolve() / MANIFEST]
         if self.output.is_dir():
-            raise IndexFileError(f"{self.output}: this is a folder; name a file for the index")
+            cause = "this is a folder; name a file for the index, or give --segment-samples"
+            raise IndexFileError(f"{self.output}: {cause}")
         return [self.output.resolve()]
 
     def _existing(self) -> Catalog | None:
@@ -372,11 +395,17 @@ def _warn(messages: Iterable[str]) -> None:
 
 
 def _is_whole(index: Catalog, damaged: set[str]) -> bool:
-    try:
-        index.database.check_whole()
-    except DamagedIndexError:
-        damaged.add(index.build_id)
-    return index.build_id not in damaged
+    """Adds the builds of those of its files that are not."""
+    files = [index.database]
+    for file in files:
+        try:
+            file.check_whole()
+            files += index.segments.all if file is index.database and index.segments else ()
+        except IndexFileError as error:
+            if not isinstance(error, DamagedIndexError) and file is index.database:
+                raise
+            damaged.add(file.build_id)
+    return damaged.isdisjoint(file.build_id for file in files)
 
 
 def _build_id(index: Catalog | None) -> str | None:

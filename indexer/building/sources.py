@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
+from indexer.database.segments import MANIFEST
 from indexer.errors import MissingShardError, ShardError, SourceError
 from indexer.formats.base import HEAD_BYTES, read_side_file
 from indexer.names import to_text
@@ -33,7 +34,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def items_of(source: Source) -> list[str]:
-    """The paths, patterns and URLs that a source lists."""
+    """The paths, patterns and URLs that a source lists. An index in segments is its manifest."""
     items = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not items:
         raise SourceError("the source is an empty list")
@@ -41,7 +42,8 @@ def items_of(source: Source) -> list[str]:
     for text in texts:
         if not text or "\0" in text:
             raise SourceError(f"{public(text)!r} is not a path")
-    return list(map(_plain, texts))
+    manifests = ((item, os.path.join(item, MANIFEST)) for item in map(_plain, texts))
+    return [manifest if os.path.isfile(manifest) else item for item, manifest in manifests]
 
 
 def from_any_folder(item: str) -> str:

@@ -45,7 +45,11 @@ def require_settled(plan: Plan, access: Access) -> Plan:
 def require_all_there(plan: Plan) -> None:
     """Raises if shards are absent because a writer was stopped, or a disk is not mounted."""
     wanted = {shard.location for shard, _ in plan.steps}
-    for folder in {os.path.dirname(location) for location in wanted if is_local(location) and not is_loose(location)}:
+    for folder in {
+        os.path.dirname(location)
+        for location in wanted
+        if is_local(location) and not is_loose(location)
+    }:
         for file in Path(folder).glob(f"{DRAFTS_PREFIX}*/{REPLACING}"):
             with suppress(FileNotFoundError):
                 listed = json.loads(file.read_bytes())

@@ -1,6 +1,7 @@
 """Checking an index against its shards."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from indexer.building.scan import DIGEST_BYTES, digests
@@ -38,8 +39,9 @@ class Problem(NamedTuple):
 
 def verify(shards: OpenShards, *, deep: bool, progress: Progress) -> Iterator[Problem]:
     """Compares every header with the index; if `deep`, reads every byte as well."""
-    shards.catalog.database.check_whole()
-    shards.catalog.database.check_pages(deep=deep)
+    for file in chain([shards.catalog.database], shards.catalog.segments or ()):
+        file.check_whole()
+        file.check_pages(deep=deep)
     total = shards.catalog.shard_count
     for number in range(total):
         progress(number, total)

@@ -59,12 +59,21 @@ class Workers:
             partial(scan_shard, s, options, access if s.endings else access.only(s.location))
             for s in shards
         )
+        return self.run(tasks, shards, is_much_work=lambda: _is_much_work(shards))
+
+    def run(
+        self,
+        tasks: Iterator[Callable[[], _Result]],
+        shards: list[FoundShard],
+        is_much_work: Callable[[], bool] = lambda: True,
+    ) -> Generator[_Result, None, None]:
+        """In order. Each task has a shard, which is named if its worker fails."""
         jobs = self.jobs
         if self.executor:
             yield from _scan_on(self.executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
             return
         if jobs is None:
-            jobs = min(core_count(), _MOST_DEFAULT_JOBS) if _is_much_work(shards) else 1
+            jobs = min(core_count(), _MOST_DEFAULT_JOBS) if is_much_work() else 1
         jobs = min(jobs, len(shards))
         # A DataLoader worker may not have children.
         if jobs <= 1 or multiprocessing.current_process().daemon:
@@ -77,10 +86,10 @@ class Workers:
 def _scan_on(
     executor: Executor,
     shards: list[FoundShard],
-    tasks: Iterator[Callable[[], Scanned]],
+    tasks: Iterator[Callable[[], _Result]],
     window: int,
-) -> Iterator[Scanned]:
-    pending: deque[Future[Scanned]] = deque()
+) -> Iterator[_Result]:
+    pending: deque[Future[_Result]] = deque()
     try:
         for shard in shards:
             try:
@@ -104,7 +113,7 @@ def _scan_on(
             future.cancel()
 
 
-def _run(task: Callable[[], Scanned], _unique: str) -> Scanned:
+def _run(task: Callable[[], _Result], _unique: str) -> _Result:
     """Dask would answer a call that it has seen before from memory, though the shard changed."""
     return task()
 

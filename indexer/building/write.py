@@ -7,21 +7,32 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 
 from indexer.building.attach import TablesWritten, write_tables
 from indexer.building.discover import FoundShard
 from indexer.building.merge import PART_SETTING
-from indexer.building.plan import HASHES_IN_DOUBT, IndexedShard, Plan, plan_steps
+from indexer.building.plan import (
+    HASHES_IN_DOUBT,
+    IndexedShard,
+    Plan,
+    Planned,
+    outer_shards,
+    plan_steps,
+)
 from indexer.building.scan import require_present, scan_shard
+from indexer.building.segments import new_segments, with_finished_segments
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft, WriteFailure
 from indexer.database.rows import ShardRow
 from indexer.database.scans import Scanned
+from indexer.database.segments import Segment, folder_for_segments
 from indexer.database.workspace import Workspace
-from indexer.errors import SourceError, TdfsWarning
+from indexer.errors import IndexFileError, SourceError, TdfsWarning, reason
 from indexer.formats.registry import format_named
+from indexer.options import BuildOptions
 from indexer.reading.extract import indexed_column, near_miss, no_such_field, unknown_columns
 from indexer.reading.shards import OpenShards
 from indexer.schema import Field
@@ -34,25 +45,32 @@ def write_build(
     plan: Plan, workspace: Workspace, workers: Workers, access: Access, root: str | None
 ) -> tuple[int, TablesWritten]:
     """With the lock held. Says how many shards were scanned, and how new tables fit."""
-    if leftovers := workspace.claim_drafts():  # they may hold shards that need no second scan
+    leftovers = workspace.claim_drafts()  # they may hold shards that need no second scan
+    if plan.options.segment_samples:
+        plan = with_finished_segments(plan, workspace.index, access, plan.damaged)
+    elif leftovers:
         resumed = iter(plan_steps(plan.unknown, leftovers, plan.options, access))
         plan = replace(plan, steps=[step if step.known else next(resumed) for step in plan.steps])
     for shard in plan.unknown if plan.options.on_error == "fail" else ():
         require_present(shard)
-    path, build_id = workspace.new_draft(), uuid.uuid4().hex[:16]
+    scanned = len(plan.unknown)
+    if plan.options.segment_samples:
+        plan, workers = _with_new_segments(plan, workspace, workers, access, root), Workers()
+    path, build_id = workspace.new_draft(), _new_build_id()
     resumable = {leftover.path: len(leftover) for leftover in leftovers}  # with their samples
     try:
-        with closing(Draft(path, workspace.index.parent, plan.options, build_id)) as draft:
+        with closing(Draft(path, workspace.index, plan.options, build_id)) as draft:
             try:
                 _start(draft, plan)
                 _fill(draft, plan, workers, access, root)
+                _check_whole(draft, plan)
                 tables = write_tables(draft, plan.tables, plan.options)
                 draft.finish()
             except BaseException as error:
                 if draft.has_checkpoint and not isinstance(error, WriteFailure) and plan.unknown:
                     resumable[path] = draft.samples
                 raise
-        workspace.publish(path, build_id, plan.previous.build_id if plan.previous else None)
+        workspace.publish(path, build_id, plan.previous.database if plan.previous else None)
         resumable.clear()
     finally:
         for leftover in leftovers:
@@ -62,7 +80,63 @@ def write_build(
         for draft_file in [path, *(leftover.path for leftover in leftovers)]:
             if draft_file != kept:
                 workspace.discard(draft_file)
-    return len(plan.unknown), tables
+    return scanned, tables
+
+
+def _new_build_id() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+def _with_new_segments(
+    plan: Plan, workspace: Workspace, workers: Workers, access: Access, root: str | None
+) -> Plan:
+    """Has the workers write them. Gives a plan in which every shard has a segment."""
+    options, steps = replace(plan.options, segment_samples=0), list(plan.steps)
+
+    def count_samples(shard: FoundShard) -> int:
+        (count,) = workers.run(iter([partial(_count_samples, shard, options, access)]), [shard])
+        return count
+
+    def task(places: list[int]) -> Callable[[], Path]:
+        own = [plan.steps[place] for place in places]
+        scans = {w.location: plan.scans[w.location] for w, _ in own if w.location in plan.scans}
+        donors = plan.donors if options.hashes else []
+        part = Plan(own, options, [], [], None, donors, scans=scans)
+        return partial(_write_segment, part, workspace, access, root)
+
+    groups, done = list(new_segments(plan, count_samples)), 0
+    folder_for_segments(workspace.index).mkdir(exist_ok=True)
+    with closing(workers.run(map(task, groups), [steps[own[0]].wanted for own in groups])) as paths:
+        for places, path in zip(groups, paths, strict=True):
+            with closing(Catalog(path, folder=str(workspace.index.parent))) as segment:
+                for place, shard in zip(places, outer_shards(segment), strict=True):
+                    steps[place] = Planned(steps[place].wanted, shard)
+            workers.progress(done := done + len(places), sum(map(len, groups)))
+    tables = _Tables()
+    for wanted, known in steps if plan.unknown else ():
+        if known and _Tables.may_need(wanted, known.row):
+            tables.add(wanted, known.row, known.catalog.fields_of(known.shard))
+    return replace(plan, steps=steps)
+
+
+def _count_samples(shard: FoundShard, options: BuildOptions, access: Access) -> int:
+    scanned = scan_shard(shard, replace(options, columns={}, hashes=False), access)
+    return sum(scan.row.samples for scan in [scanned, *scanned.inner])
+
+
+def _write_segment(plan: Plan, workspace: Workspace, access: Access, root: str | None) -> Path:
+    """This runs in a worker, which needs the index's folder."""
+    path = folder_for_segments(workspace.index) / f"{(build_id := _new_build_id())}.draft"
+    try:
+        with closing(Draft(path, workspace.index, plan.options, build_id)) as draft:
+            _start(draft, plan)
+            _fill(draft, plan, Workers(1), access, root, is_segment=True)
+            draft.finish()
+        return workspace.publish_segment(path)
+    except (OSError, WriteFailure) as error:
+        raise IndexFileError(f"cannot write a segment: {reason(error)}", index=path) from None
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def _start(draft: Draft, plan: Plan) -> None:
@@ -70,23 +144,35 @@ def _start(draft: Draft, plan: Plan) -> None:
     previous = plan.previous
     used = [one for wanted, known in plan.steps if known for _, one in known.with_inner(wanted)]
     kept = {known.shard: known.row.samples for known in used if known.catalog is previous}
-    is_extended = previous and 2 * sum(kept.values()) > len(previous)
+    is_alike = previous and bool(previous.segments) == bool(draft.segments)
+    is_extended = previous and is_alike and 2 * sum(kept.values()) > len(previous)
     givers = {known.catalog for known in used} | {step.donor for step in plan.tables}
     for donor in givers.intersection(plan.donors):
         if donor and not (is_extended and donor is previous):  # which is checked as it is copied
             donor.database.check_whole()
+    for home in () if draft.segments else {one.catalog.home_of(one.shard) for one in used}:
+        if isinstance(home, Segment):  # whose rows are about to be copied
+            home.check_whole()
     if previous and is_extended:
         draft.start_from(previous, kept)
     else:
         draft.start()
 
 
-def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str | None) -> None:
+def _fill(
+    draft: Draft,
+    plan: Plan,
+    workers: Workers,
+    access: Access,
+    root: str | None,
+    *,
+    is_segment: bool = False,
+) -> None:
     unscanned = [shard for shard in plan.unknown if shard.location not in plan.scans]
     scans = workers.scan(unscanned, plan.options, access)
     earlier = _EarlierHashes([] if plan.options.asks_for_hashes else plan.donors)
     open_shards = cache(lambda catalog: OpenShards(catalog, root, access))
-    has_seen_fields = bool(plan.part_label) or len(plan.unknown) < len(plan.steps)
+    has_seen_fields = bool(plan.part_label) or len(plan.unknown) < len(plan.steps) or is_segment
     tables = _Tables()
     with closing(scans):
         for done, (wanted, known) in enumerate(plan.steps):
@@ -107,6 +193,10 @@ def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str 
         if known and not known.row.awaits_scan:
             tables.add(wanted, known.row, known.catalog.fields_of(known.shard))
     workers.progress(len(plan.steps), len(plan.steps))
+
+
+def _check_whole(draft: Draft, plan: Plan) -> None:
+    """Only the whole of a source is sure to have a column's field."""
     if plan.part_label:
         draft.set(**{PART_SETTING: plan.part_label})
     elif plan.options.columns:
@@ -118,8 +208,12 @@ def _fill(draft: Draft, plan: Plan, workers: Workers, access: Access, root: str 
 class _Tables(dict[frozenset[object], str]):
     """A table for each set of columns. Two that share none are not rows of one dataset."""
 
+    @staticmethod
+    def may_need(shard: FoundShard, row: ShardRow) -> bool:
+        return not shard.is_indexed and bool(row.samples) and format_named(row.format).is_table
+
     def add(self, shard: FoundShard, row: ShardRow, fields: Iterable[Field]) -> None:
-        if shard.is_indexed or not row.samples or not format_named(row.format).is_table:
+        if not self.may_need(shard, row):
             return
         columns = frozenset[object](field.path[0] for field in fields if field.path)
         if columns and columns not in self:

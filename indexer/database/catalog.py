@@ -15,7 +15,7 @@ from indexer.database import scans
 from indexer.database.columns import ColumnTable, column_tables
 from indexer.database.connection import Database
 from indexer.database.records import OffsetTables
-from indexer.database.rows import Attached, ShardRow, ValueKind
+from indexer.database.rows import EVERY_ROW, Attached, ShardRow, ValueKind
 from indexer.database.scans import Scanned
 from indexer.errors import ShardError
 from indexer.formats.base import SPLIT_ROWS, Scan
@@ -57,6 +57,8 @@ class Catalog(OffsetTables):
 
     def close(self) -> None:
         self.database.close()
+        if segments := vars(self).get("segments"):
+            segments.close()
 
     @cached_property
     def options(self) -> BuildOptions:
@@ -87,7 +89,7 @@ class Catalog(OffsetTables):
         query = """SELECT f.position, substr(b.name, length(?1) + 1), b.blob FROM shard_blobs b
             JOIN shard_files f ON f.id = b.shard WHERE b.name GLOB ?1 || '*'"""
         for shard, name, blob in self.database.rows(query, scans.ARRAY + prefix):
-            yield shard, name, np.load(io.BytesIO(self.blob(blob)))
+            yield shard, name, np.load(io.BytesIO(self.blob(blob, shard)))
 
     # Fields and scans
 
@@ -126,12 +128,12 @@ class Catalog(OffsetTables):
         if scans.seal_of(ids) != row.scan:
             raise self.database.damaged(f"the scan of {row.name} fails its checksum")
         own = ids.keys() - {scans.FIELDS, scans.CLASSES, scans.HASHES}
-        blobs = {name: self.blob(ids[name]) for name in sorted(own)}
+        blobs = {name: self.blob(ids[name], shard) for name in sorted(own)}
         return scans.from_blobs(row.samples, self._field_list(ids[scans.FIELDS]), blobs)
 
     def hashes(self, shard: int) -> bytes | None:
         identifier = self.blob_ids(shard).get(scans.HASHES)
-        return None if identifier is None else self.blob(identifier)
+        return None if identifier is None else self.blob(identifier, shard)
 
     def fields_of(self, shard: int) -> set[Field]:
         if self.arrays.has_reader[shard]:
@@ -154,7 +156,7 @@ class Catalog(OffsetTables):
                 strict=True,
             )
         ]
-        stored = self.database.rows(query, *self.id_range(shard))
+        stored = self.of_records(query, shard, EVERY_ROW)
         if self.options.key_field and not scanned.row.has_keys:
             # Such keys are values, which a scan does not read, and may have records to themselves.
             samples, bare = stored[: scanned.row.samples], layout_id(())
@@ -224,13 +226,17 @@ class Catalog(OffsetTables):
     def column_values(self, shard: int, column: int) -> list[Any]:
         """Of one of `options.stored_columns`, as they are stored."""
         query = f"SELECT c{column} FROM column_values WHERE id BETWEEN ? AND ? ORDER BY id"
-        return [value for (value,) in self.database.rows(query, *self.id_range(shard))]
+        return [value for (value,) in self.of_records(query, shard, EVERY_ROW)]
 
     def empty_columns(self) -> list[str]:
         """The columns that are NULL for every sample."""
         query = "SELECT 1 FROM column_values WHERE c{} IS NOT NULL LIMIT 1"
         numbered = enumerate(self.options.stored_columns)
-        return [name for number, name in numbered if not self.database.rows(query.format(number))]
+        return [
+            name
+            for number, name in numbered
+            if not any(home.rows(query.format(number)) for home in self.homes())
+        ]
 
     @cached_property
     def value_kinds(self) -> dict[str, dict[ValueKind, KindCount]]:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from indexer.database.entries import ShardEntries
 from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, quoted
+from indexer.database.segments import Segments
 from indexer.options import BuildOptions
 from indexer.schema import Integers
 
@@ -30,23 +31,32 @@ _BUILT_IN = {
     "size": "{size} + s.grid_size",
 }
 BUILT_IN_COLUMNS = tuple(_BUILT_IN)
+_NO_RECORD = {"key": "NULL", "size": "0"}
 
 # Every connection parses the stored view, so each column is in it once, and in few words.
 _VIEW = f"""
 WITH RECURSIVE counted (id, last) AS (
     SELECT id << {ROW_BITS}, (id << {ROW_BITS}) + samples - 1
-    FROM shard_files WHERE samples > 0 AND NOT has_sample_records
+    FROM shard_files WHERE samples > 0 {{but_for_records}}
     UNION ALL
     SELECT id + 1, last FROM counted WHERE id < last
 )
 SELECT {{columns}} FROM (
-    SELECT {{of_records}} FROM shard_files AS s CROSS JOIN records AS r
-    ON r.id >= s.id << {ROW_BITS} AND r.id < (s.id << {ROW_BITS}) + s.samples
-    UNION ALL
-    SELECT {{of_the_rest}} FROM counted AS c CROSS JOIN shard_files AS s
+    {{of_records}}SELECT {{of_the_rest}} FROM counted AS c CROSS JOIN shard_files AS s
     ON s.id = c.id >> {ROW_BITS}
 )
 """
+_OF_RECORDS = f"""SELECT {{}} FROM shard_files AS s CROSS JOIN records AS r
+    ON r.id >= s.id << {ROW_BITS} AND r.id < (s.id << {ROW_BITS}) + s.samples
+    UNION ALL
+    """
+
+
+class Readable(NamedTuple):
+    """An index or a draft."""
+
+    rows: Rows
+    segments: Segments | None = None
 
 
 class ColumnTable(NamedTuple):
@@ -57,8 +67,13 @@ class ColumnTable(NamedTuple):
     places: Mapping[str, int]  # by name; they are stored as c0, c1 and so on
     origins: Mapping[str, str]  # what each holds, in words that outlast a change of name or place
 
-    def read(self, rows: Rows, names: Sequence[str], ids: Sequence[int]) -> Iterable[Any]:
+    def cells(self, index: Readable, names: Sequence[str], ids: Sequence[int]) -> Iterable[Any]:
         """A row of these columns for each of these samples."""
+        if self.matches or not index.segments:
+            return self._read(index.rows, names, ids)
+        return index.segments.gather(lambda home, own: self._read(home.rows, names, own), ids)
+
+    def _read(self, rows: Rows, names: Sequence[str], ids: Sequence[int]) -> Iterable[Any]:
         select = "SELECT " + ", ".join(f"c{self.places[name]}" for name in names)
         by_id = self.matches or self.name
         join = f"LEFT JOIN {self.name} USING (row)" if self.matches else ""
@@ -87,13 +102,13 @@ def origin_of(name: str, tables: Sequence[ColumnTable]) -> str:
 
 
 def declared_values(
-    rows: Rows, tables: Sequence[ColumnTable], names: Sequence[str], ids: Sequence[int]
+    index: Readable, tables: Sequence[ColumnTable], names: Sequence[str], ids: Sequence[int]
 ) -> dict[str, list[Any]]:
     """The values of the samples with these ids, as they are stored."""
     values: dict[str, list[Any]] = {}
     for table in tables:
         if own := [name for name in names if name in table.places]:
-            found = list(chain.from_iterable(table.read(rows, own, ids)))
+            found = list(chain.from_iterable(table.cells(index, own, ids)))
             for at, name in enumerate(own):
                 column = found[at :: len(own)]
                 if name in values:
@@ -103,17 +118,24 @@ def declared_values(
     return values
 
 
-def built_in_values(rows: Rows, name: str, ids: Sequence[int]) -> list[Any]:
+def built_in_values(index: Readable, name: str, ids: Sequence[int]) -> list[Any]:
     """As `declared_values`. The size of a sample that has a reader is None."""
-    value = _BUILT_IN[name].format(
-        id="wanted.value", key="r.alias, r.key", size="coalesce(r.size, 0)"
-    )
+    records = "LEFT JOIN records AS r ON r.id = wanted.value"
+    parts = {"key": "r.alias, r.key", "size": "coalesce(r.size, 0)"}
+    value = _BUILT_IN[name].format(id="wanted.value", **(_NO_RECORD if index.segments else parts))
     query = (
         f"SELECT {value} FROM json_each(?) AS wanted "
         f"LEFT JOIN shard_files AS s ON s.id = wanted.value >> {ROW_BITS} "
-        "LEFT JOIN records AS r ON r.id = wanted.value"
     )
-    return [value for (value,) in rows(query, str(ids))]
+    values = [v for (v,) in index.rows(query + records * (not index.segments), str(ids))]
+    if not index.segments or name not in parts:
+        return values
+    query = f"SELECT coalesce({parts[name]}, NULL) FROM json_each(?) AS wanted {records}"
+    own = index.segments.gather(lambda home, some: home.rows(query, str(some)), ids)
+    pairs = zip(values, chain.from_iterable(own), strict=True)
+    if name == "key":
+        return [by_row if key is None else key for by_row, key in pairs]
+    return [None if of_grid is None else of_grid + size for of_grid, size in pairs]
 
 
 def samples_view(
@@ -121,6 +143,8 @@ def samples_view(
     names: Sequence[str],
     computed: Mapping[str, str] = {},
     arrays: Container[str] = (),
+    *,
+    has_records: bool = True,
 ) -> str:
     """The SELECT of the view `samples`, with these of its columns.
 
@@ -148,8 +172,10 @@ def samples_view(
     columns |= {spellings.get(name.lower(), name): sql for name, sql in computed.items()}
     return _VIEW.format(
         columns=",".join(f"\n    {sql} AS {quoted(name)}" for name, sql in columns.items()),
-        of_records=of_samples(id="r.id", key="r.alias, r.key", size="r.size"),
-        of_the_rest=of_samples(id="c.id", key="NULL", size="0"),
+        but_for_records="AND NOT has_sample_records" * has_records,
+        of_records=has_records
+        * _OF_RECORDS.format(of_samples(id="r.id", key="r.alias, r.key", size="r.size")),
+        of_the_rest=of_samples(id="c.id", **_NO_RECORD),
     )
 
 
@@ -266,23 +292,29 @@ def one_array(length: int, runs: Iterable[Values]) -> NDArray[Any]:
     return objects
 
 
-def cached_runs(index: ShardEntries, origin: str) -> Iterator[tuple[int, Values]] | None:
+def cached_runs(
+    index: ShardEntries, tables: Sequence[ColumnTable], name: str
+) -> Iterator[tuple[int, Values]] | None:
     """In order, each with the number of its first sample. None unless every sample is in one."""
-    counts = np.diff(index.starts)
-    ((cached,),) = index.database.rows(
-        "SELECT count(*) FROM column_arrays WHERE origin = ?", origin
-    )
-    if cached != (-(-counts // SAMPLES_PER_RUN)).sum():
+    origin, is_by_segment = origin_of(name, tables), name in tables[0].places
+    query = "SELECT first_id FROM column_arrays WHERE origin = ?"
+    homes = index.homes() if is_by_segment else [index.database]
+    cached = {first + home.shift for home in homes for (first,) in home.rows(query, origin)}
+    shards = list(zip(index.arrays.ids.tolist(), np.diff(index.starts).tolist(), strict=True))
+    if not all(ids[0] in cached for ids in _runs(shards)):
         return None
 
     def runs() -> Iterator[tuple[int, Values]]:
         query = "SELECT data FROM column_arrays WHERE origin = ? AND first_id = ?"
         number = 0
-        for ids in _runs(zip(index.arrays.ids.tolist(), counts.tolist(), strict=True)):
-            with index.database.parsing("a column's array"):
-                values = Values.from_bytes(index.database.rows(query, origin, ids[0])[0][0])
+        for ids in _runs(shards):
+            home = (
+                index.home_of(index.shard_and_row(ids[0])[0]) if is_by_segment else index.database
+            )
+            with home.parsing("a column's array"):
+                values = Values.from_bytes(home.rows(query, origin, ids[0] - home.shift)[0][0])
             if len(values.tags) != len(ids):
-                raise index.database.damaged("a column's array does not fit its shard")
+                raise home.damaged("a column's array does not fit its shard")
             yield number, values
             number += len(ids)
 
@@ -305,7 +337,7 @@ def update_cache(rows: Rows, tables: Sequence[ColumnTable]) -> None:
         cached = {name: {at for (at,) in rows(query, origins[name])} for name in some}
         for ids in _runs(shards):
             if new := [name for name, firsts in cached.items() if ids[0] not in firsts]:
-                for name, values in declared_values(rows, tables, new, ids).items():
+                for name, values in declared_values(Readable(rows), tables, new, ids).items():
                     if data := Values.of(values).to_bytes():
                         rows(_INSERT, origins[name], ids[0], data)
                     else:

@@ -27,7 +27,6 @@ APPLICATION_ID = int.from_bytes(b"tdfs", "big")
 FORMAT_VERSION = 3
 STEPS_BETWEEN_PAUSES = 100_000  # of SQLite's virtual machine: a few milliseconds
 
-_PAGE_CACHE_KIB = 16 << 10
 _HEADER_BYTES = 100
 _CHANGE_COUNTER, _USER_VERSION, _APPLICATION = slice(24, 28), slice(60, 64), slice(68, 72)
 _FIRST_PAGES_BYTES = 16 << 10  # which hold the build's id
@@ -110,7 +109,7 @@ class Connection:
     _state: State
     _first: bytes
 
-    def __init__(self, path: Path, shown: Path, oldest: int) -> None:
+    def __init__(self, path: Path, shown: Path, oldest: int, page_cache_kib: int) -> None:
         try:
             while not self._open(path, shown, oldest):
                 self.close()
@@ -118,7 +117,7 @@ class Connection:
             raise IndexFileError(f"cannot open the index: {reason(error)}", index=shown) from None
         try:
             self.sqlite.text_factory = to_text
-            self.sqlite.execute(f"PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
+            self.sqlite.execute(f"PRAGMA cache_size = -{page_cache_kib}")
             self.cursor = self.sqlite.cursor()  # making one takes a tenth as long as a look-up
             found = self.sqlite.execute("SELECT value FROM settings WHERE name = 'build'")
             self.build_id = str(found.fetchall()[0][0])
@@ -179,6 +178,8 @@ class Database:
     """
 
     oldest_format = FORMAT_VERSION
+    page_cache_kib = 16 << 10
+    shift = 0  # by which the ids of its records are higher in the index that it is a segment of
 
     def __init__(self, path: Path, build_id: str | None = None, copy: Path | None = None) -> None:
         self.path, self.copy, self._file = path, copy, copy or path
@@ -188,7 +189,7 @@ class Database:
         _live.add(self)
         if build_id is None:
             with fork_gate():
-                build_id = self._share(Connection(self._file, path, self.oldest_format)).build_id
+                build_id = self._share(self._connect_to(self._file)).build_id
         else:  # as when it is unpickled, which may be long before its first read
             with suppress(OSError):
                 self._held = Descriptor(os.open(pinned_path(self._file, build_id), os.O_RDONLY))
@@ -199,6 +200,10 @@ class Database:
         if self._connection and not is_exiting():  # by when this module's names may be gone
             with fork_gate():
                 self._connection.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
 
     def status(self) -> os.stat_result:
         with fork_gate(), self._lock:
@@ -229,7 +234,7 @@ class Database:
         failure: Exception | None = None
         for path in filter(Path.exists, self.paths()):
             try:
-                connection = Connection(path, self.path, self.oldest_format)
+                connection = self._connect_to(path)
             except OlderIndexError:
                 continue
             except IndexFileError as error:
@@ -285,6 +290,9 @@ class Database:
             "open the index again to use the current one"
         )
 
+    def _connect_to(self, file: Path) -> Connection:
+        return Connection(file, self.path, self.oldest_format, self.page_cache_kib)
+
     def _shared(self) -> Connection:
         return self._connection or self._share(self.connect())
 
@@ -293,6 +301,19 @@ class Database:
         connection.cursor.execute("BEGIN")  # takes no lock, and spares each query its own
         self._connection, self._held = connection, connection.file
         return connection
+
+
+def attach_as(db: sqlite3.Connection, name: str, other: Database) -> Path:
+    """Commits, and makes another build's tables readable as `NAME.TABLE`. Gives its file."""
+    db.commit()
+    for path in filter(Path.exists, other.paths()):
+        if db.execute("SELECT 1 FROM pragma_database_list WHERE name = ?", (name,)).fetchall():
+            db.execute(f"DETACH {name}")
+        db.execute(f"ATTACH ? AS {name}", (uri(path),))
+        builds = db.execute(f"SELECT value FROM {name}.settings WHERE name = 'build'").fetchall()
+        if builds == [(other.build_id,)]:
+            return path
+    raise other.gone()
 
 
 # Forks

@@ -10,9 +10,11 @@ from typing import Any
 
 from indexer.database import scans
 from indexer.database.catalog import Catalog
+from indexer.database.connection import Database
 from indexer.database.key_join import TableWriter
-from indexer.database.rows import ROW_BITS, Attached, ShardRow
+from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow
 from indexer.database.scans import Scanned
+from indexer.database.segments import SegmentRow, Segments, folder_for_segments, link_or_copy
 from indexer.database.writer import IndexWriter, gated, insert
 from indexer.options import BuildOptions
 from indexer.storage.locations import as_local, is_local
@@ -27,12 +29,11 @@ _BY_SHARD = {
     "extents": "start, size, method, offset, length, detail, seal",
     "shard_blobs": "name, blob",
 }
-_SHARED = (
-    "parts SELECT * FROM donor.parts "
-    "WHERE layout IN (SELECT layout FROM donor.layout_uses WHERE shard = ?)",
-    "blobs SELECT * FROM donor.blobs "
-    "WHERE id IN (SELECT blob FROM donor.shard_blobs WHERE shard = ?)",
-)
+_PARTS = """INSERT OR IGNORE INTO main.parts SELECT * FROM donor.parts
+    WHERE layout IN (SELECT layout FROM donor.layout_uses WHERE shard = ?)"""
+_BLOBS = """INSERT OR IGNORE INTO main.blobs SELECT * FROM donor.blobs
+    WHERE id IN (SELECT blob FROM donor.shard_blobs WHERE shard = ? AND {})"""
+_DESCRIPTIONS = f"name IN {(scans.FIELDS, scans.MISSING, scans.CLASSES)}"
 
 
 class Draft(IndexWriter):
@@ -41,11 +42,11 @@ class Draft(IndexWriter):
     It commits every second, so that the next build can take over from one that was killed.
     """
 
-    def __init__(
-        self, path: Path, index_folder: Path, options: BuildOptions, build_id: str
-    ) -> None:
+    def __init__(self, path: Path, index: Path, options: BuildOptions, build_id: str) -> None:
         super().__init__(path, options, build_id)
-        self._index_folder = index_folder
+        self._index = index
+        self.segments = Segments([], index.parent) if options.segment_samples else None
+        self._first_ids: dict[str, int] = {}  # of the segments, by build
         self.shards: list[tuple[int, ShardRow]] = []  # with their ids
         self._next_id = self._first_new_id = self._next_table = 0
         self._kept_tables: set[int] = set()
@@ -61,10 +62,17 @@ class Draft(IndexWriter):
         self._next_id = self._first_new_id = int(base.arrays.ids.max(initial=-1)) + 1
         self._next_table = max((table.id for table in base.tables), default=-1) + 1
         self.db.execute("DELETE FROM attached_tables")
-        if not self.options.has_columns_of(base.options):
-            self.db.execute("DROP TABLE column_values")
-            self.create_column_values()
-        by_id = ["records", "column_values", *(f"matches_{table.id}" for table in base.tables)]
+        by_id = [f"matches_{table.id}" for table in base.tables]
+        if base.segments:
+            used = {base.segments.place_of(base.id_of(number)) for number in kept}
+            for place in sorted(used):
+                self._add_segment(base.segments.all[place].row)
+            self._next_id = self._first_new_id = sum(base.segments.all[-1].row[:2])
+        else:
+            by_id += ["records", "column_values"]
+            if not self.options.has_columns_of(base.options):
+                self.db.execute("DROP TABLE column_values")
+                self.create_column_values()
         for number in set(range(base.shard_count)).difference(kept):
             for table in by_id:
                 self.rows(f"DELETE FROM {table} WHERE id BETWEEN ? AND ?", *base.id_range(number))
@@ -100,10 +108,14 @@ class Draft(IndexWriter):
 
         `values` are for all the columns, and are needed if the donor has other ones.
         """
-        shard = donor.id_of(number) if donor is self._base else self._new_id()
+        shard = donor.id_of(number)
         if donor is not self._base:
-            with self.reading(donor.database):
-                self._copy_rows(donor, number, shard)
+            home = donor.home_of(number)
+            theirs = shard - (home.shift >> ROW_BITS)
+            with self.reading(home):
+                shard = self._link(home) + theirs if self.segments else self._new_id()
+                has_values = self.options.has_columns_of(donor.options)
+                self._copy_rows(theirs, shard, has_values)
         self._add_shard(shard, row, values)
 
     @gated()
@@ -147,6 +159,24 @@ class Draft(IndexWriter):
             described = table.id, position, table.relocated(self._relative).to_json()
             self.rows("INSERT INTO main.attached_tables VALUES (?, ?, ?)", *described)
 
+    def _link(self, home: Database) -> int:
+        """Makes the donor's file a segment, and gives the first of its ids."""
+        if home.build_id not in self._first_ids:
+            path = folder_for_segments(self._index) / f"{home.build_id}.sqlite"
+            files = self.rows("SELECT file FROM pragma_database_list WHERE name = 'donor'")
+            link_or_copy(Path(files[0][0]), path)
+            ((ids,),) = self.rows("SELECT max(id) + 1 FROM donor.shard_files")
+            file, size = f"{path.parent.name}/{path.name}", path.stat().st_size
+            self._add_segment(SegmentRow(self._next_id, ids, file, home.build_id, size))
+            self._next_id += ids
+        return self._first_ids[home.build_id]
+
+    def _add_segment(self, row: SegmentRow) -> None:
+        assert self.segments
+        self.segments.add(row)
+        self._first_ids[row.build] = row.first_id
+        self.rows("INSERT INTO main.segments VALUES (?, ?, ?, ?, ?)", *row)
+
     def _new_id(self) -> int:
         self._next_id += 1
         return self._next_id - 1
@@ -175,26 +205,27 @@ class Draft(IndexWriter):
         ):
             insert(self.db, "INSERT INTO records", some)
 
-    def _copy_rows(self, donor: Catalog, number: int, shard: int) -> None:
-        theirs, by_id = donor.id_of(number), {"records": _RECORD_COLUMNS}
-        if self.value_columns and self.options.has_columns_of(donor.options):
+    def _copy_rows(self, theirs: int, shard: int, has_values: bool) -> None:
+        """A manifest takes only what is small, and says something of the whole index."""
+        by_id = {"records": _RECORD_COLUMNS}
+        if self.value_columns and has_values:
             by_id["column_values"] = ", ".join(self.value_columns)
-        for table, columns in by_id.items():
+        for table, columns in () if self.segments else by_id.items():
             self.rows(
                 f"INSERT INTO main.{table} SELECT id + ?, {columns} FROM donor.{table} "
                 "WHERE id BETWEEN ? AND ?",
-                (shard - theirs) << ROW_BITS,
-                *donor.id_range(number),
+                *((shard - theirs) << ROW_BITS, theirs << ROW_BITS, theirs << ROW_BITS | ROW_MASK),
             )
         for table, columns in _BY_SHARD.items():
-            select = f"SELECT ?, {columns} FROM donor.{table} WHERE shard = ?"
-            self.rows(f"INSERT INTO main.{table} {select}", shard, theirs)
-        for rows in _SHARED:
-            self.rows(f"INSERT OR IGNORE INTO main.{rows}", theirs)
+            if table != "extents" or not self.segments:
+                select = f"SELECT ?, {columns} FROM donor.{table} WHERE shard = ?"
+                self.rows(f"INSERT INTO main.{table} {select}", shard, theirs)
+        self.rows(_PARTS, theirs)
+        self.rows(_BLOBS.format(_DESCRIPTIONS if self.segments else "1"), theirs)
 
     def _relative(self, location: str) -> str:
         is_path = is_local(location)
-        return as_local(os.path.relpath(location, self._index_folder)) if is_path else location
+        return as_local(os.path.relpath(location, self._index.parent)) if is_path else location
 
 
 def _first_value(column: Sequence[Any]) -> int:

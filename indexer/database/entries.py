@@ -1,5 +1,6 @@
 """What an index says of each shard as a whole: its entry, its extents and its scan."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,7 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from indexer.database.connection import Database, text_parameter
-from indexer.database.rows import ROW_BITS, ROW_MASK, SHARD_COLUMNS, ShardRow, extent_seal
+from indexer.database.rows import (
+    EVERY_ROW,
+    ROW_BITS,
+    ROW_MASK,
+    SHARD_COLUMNS,
+    ShardRow,
+    extent_seal,
+)
+from indexer.database.segments import SegmentRow, Segments
 from indexer.records import seal
 from indexer.schema import Field, Integers
 from indexer.storage import locations
@@ -122,14 +131,15 @@ class ShardEntries:
 
     def extent(self, shard: int, offset: int) -> Extent:
         """The extent that holds an offset of a shard."""
-        found = self.database.rows(
+        home = self.home_of(shard)
+        found = home.rows(
             "SELECT start, size, method, offset, length, detail, seal FROM extents "
             "WHERE shard = ? AND start <= ? ORDER BY start DESC LIMIT 1",
-            self.id_of(shard),
+            self.id_of(shard) - (home.shift >> ROW_BITS),
             offset,
         )
         if not found or extent_seal(found[0][:-1]) != found[0][-1]:
-            raise self.database.damaged(f"an extent of {self.shard(shard).name} fails its checksum")
+            raise home.damaged(f"an extent of {self.shard(shard).name} fails its checksum")
         return Extent(*found[0][:-1])
 
     # For the other modules of this package
@@ -137,6 +147,32 @@ class ShardEntries:
     @cached_property
     def folder(self) -> str:
         return self.given_folder or folder_of_shards(self.database)
+
+    @cached_property
+    def segments(self) -> Segments | None:
+        """None if the index is one file."""
+        rows = [SegmentRow(*row) for row in self.database.rows("SELECT * FROM segments")]
+        if rows and self.is_downloaded:
+            return Segments(rows, self.path.parent, self.folder)
+        return Segments(rows, Path(self.folder)) if rows else None
+
+    def homes(self) -> Iterable[Database]:
+        """The files that have records."""
+        return self.segments or [self.database]
+
+    def home_of(self, shard: int) -> Database:
+        if segments := self.segments:
+            return segments.at(segments.place_of(self.plain_arrays[0][shard]))
+        return self.database
+
+    def of_records(self, query: str, shard: int, rows: range, *parameters: Any) -> list[Any]:
+        """For a query whose first two parameters are the first and last id of some records."""
+        home, (first, last) = self.home_of(shard), self.id_range(shard, rows)
+        return home.rows(query, first - home.shift, last - home.shift, *parameters)
+
+    def is_listed(self, record: int) -> bool:
+        """A segment may have records of shards that have left the index."""
+        return not self.segments or record >> ROW_BITS in self._numbers_by_id
 
     def shards_where(self, condition: str, *parameters: Any) -> dict[int, ShardRow]:
         query = (
@@ -153,10 +189,12 @@ class ShardEntries:
         query = "SELECT name, blob FROM shard_blobs WHERE shard = ?"
         return dict(self.database.rows(query, self.id_of(shard)))
 
-    def blob(self, identifier: int) -> bytes:
-        found = self.database.rows("SELECT data FROM blobs WHERE id = ?", identifier)
+    def blob(self, identifier: int, shard: int | None = None) -> bytes:
+        """An array or hashes can be found only with their shard."""
+        home = self.database if shard is None else self.home_of(shard)
+        found = home.rows("SELECT data FROM blobs WHERE id = ?", identifier)
         if not found or seal(found[0][0]) != identifier:
-            raise self.database.damaged(f"blob {identifier} fails its checksum")
+            raise home.damaged(f"blob {identifier} fails its checksum")
         data: bytes = found[0][0]
         return data
 
@@ -167,7 +205,7 @@ class ShardEntries:
     def id_of(self, shard: int) -> int:
         return int(self.arrays.ids[shard])
 
-    def id_range(self, shard: int, rows: range = range(ROW_MASK + 1)) -> tuple[int, int]:
+    def id_range(self, shard: int, rows: range = EVERY_ROW) -> tuple[int, int]:
         """The first and last record id of some rows of a shard."""
         base = self.id_of(shard) << ROW_BITS
         return base | rows[0], base | rows[-1]

@@ -12,7 +12,7 @@ import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, get_args
 
 import numpy as np
@@ -22,12 +22,13 @@ from numpy.typing import NDArray
 from indexer.database.catalog import Catalog
 from indexer.database.columns import (
     BUILT_IN_COLUMNS,
+    Readable,
     Rows,
     built_in_values,
     column_tables,
     declared_values,
 )
-from indexer.database.connection import Database, text_parameter
+from indexer.database.connection import Database, attach_as, text_parameter
 from indexer.database.query import explaining, own_connection
 from indexer.database.records import numbers_in
 from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow, restored_integer
@@ -40,7 +41,8 @@ from indexer.schema import Integers
 
 _SAMPLES_PER_QUERY = 1 << 16
 _SHARD_AND_ROW = f"CAST(:shard AS TEXT) || '/' || (r.id & {ROW_MASK})"
-_RECORDS = "SELECT r.id, t.row FROM main.records AS r {} WHERE r.id BETWEEN :first AND :last"
+_RECORDS = """SELECT r.id + :shift AS id, t.row FROM {{schema}}.records AS r {}
+    WHERE r.id BETWEEN :first - :shift AND :last - :shift"""
 _BY_KEY = _RECORDS.format(
     f"CROSS JOIN {{table}} AS t ON t.value = coalesce(r.alias, r.key, {_SHARD_AND_ROW})"
 )
@@ -74,16 +76,28 @@ def _index_values(db: sqlite3.Connection, schema: str, table: str) -> None:
 
 
 def _pairs(
-    table: str, shard_id: int, shard: ShardRow, rows: range, *, by_path: bool = False
+    table: str,
+    home: tuple[str, int],
+    shard_id: int,
+    shard: ShardRow,
+    rows: range,
+    *,
+    by_path: bool = False,
 ) -> tuple[str, dict[str, Any]]:
     """A SELECT of `id` and `row` for each of these samples that has a row, with its parameters.
 
+    `home` is the schema that has their records, and how much lower their ids are there.
     With `by_path`, the path of any of a sample's members also names it.
     """
     ways = [_BY_KEY, *[_BY_PATH] * by_path] if shard.has_sample_records else [_BY_ROW]
     first, last = (shard_id << ROW_BITS | row for row in (rows[0], rows[-1]))
-    parameters = {"first": first, "last": last, "shard": text_parameter(shard.name)}
-    return " UNION ".join(ways).format(table=table), parameters
+    parameters = {
+        "first": first,
+        "last": last,
+        "shard": text_parameter(shard.name),
+        "shift": home[1],
+    }
+    return " UNION ".join(ways).format(table=table, schema=home[0]), parameters
 
 
 def checksum_of(rows: Rows, table: Attached) -> str:
@@ -244,18 +258,22 @@ class TableWriter:
         values = [value for (value,) in self._index.rows(query, rows)]
         stems = {split_path(value, dot)[0] for value in values for dot in get_args(Split)}
         stems.update(values)
-        keys = self._db.execute("SELECT key FROM main.records WHERE typeof(key) = 'text'")
+        firsts = self._index.segments.first_ids if self._index.segments else [0]
+        query = "SELECT key FROM {}.records WHERE typeof(key) = 'text'"
+        keys = chain.from_iterable(
+            self._db.execute(query.format(self._index.tables_of(first)[0])) for first in firsts
+        )
         cuts = ((key, slash.end()) for (key,) in keys for slash in re.finditer("/", key))
         return {key[:cut] for key, cut in cuts if key[cut:] in stems}
 
     def examples(self) -> tuple[str | None, str | None]:
         """An `on` value, and a sample's key."""
-        ((value, key),) = self._index.rows(
+        index = self._index
+        ((value, first),) = index.rows(
             f"SELECT (SELECT value FROM main.{self._rows} WHERE value IS NOT NULL ORDER BY row), "
-            "(SELECT coalesce(r.alias, r.key, s.name || '/0') FROM main.shard_files AS s "
-            f"LEFT JOIN main.records AS r ON r.id = s.id << {ROW_BITS} WHERE s.samples)"
+            f"(SELECT id << {ROW_BITS} FROM main.shard_files WHERE samples)"
         )
-        return value, key
+        return value, built_in_values(Readable(index.rows, index.segments), "key", [first or 0])[0]
 
     def _pairs(self, rows: str, table: Attached, shard_id: int, shard: ShardRow) -> tuple[str, Any]:
         """As the function of this name, for all the samples of a shard."""
@@ -263,7 +281,14 @@ class TableWriter:
             table.to or (shard.format == Files.name and table.has_paths and not table.is_by_row)
         ):
             shard = shard._replace(has_sample_records=0) if table.is_by_row else shard
-            return _pairs(rows, shard_id, shard, range(shard.samples), by_path=table.has_paths)
+            return _pairs(
+                rows,
+                self._index.tables_of(shard_id),
+                shard_id,
+                shard,
+                range(shard.samples),
+                by_path=table.has_paths,
+            )
         ids = range(shard_id << ROW_BITS, (shard_id << ROW_BITS) + shard.samples)
         names = self._column_values(table, ids) if table.to else self._paths(shard_id, shard)
         self._db.execute("CREATE TABLE IF NOT EXISTS main.names (id INTEGER, value TEXT)")
@@ -271,7 +296,9 @@ class TableWriter:
         while some := list(islice(names, _SAMPLES_PER_QUERY)):
             own_ids, values = zip(*some, strict=True)
             insert(self._db, "INSERT INTO main.names", {"id": own_ids, "value": values})
-        by_key, named = _pairs(rows, shard_id, shard, range(shard.samples))
+        by_key, named = _pairs(
+            rows, self._index.tables_of(shard_id), shard_id, shard, range(shard.samples)
+        )
         by_name = f"SELECT n.id, t.row FROM main.names AS n CROSS JOIN {rows} AS t USING (value)"
         return by_name if table.to else f"{by_name} UNION {by_key}", named
 
@@ -288,17 +315,19 @@ class TableWriter:
             ids[at : at + _SAMPLES_PER_QUERY] for at in range(0, len(ids), _SAMPLES_PER_QUERY)
         ):
             if name in BUILT_IN_COLUMNS:
-                values = built_in_values(index.rows, name, list(some))
+                values = built_in_values(Readable(index.rows, index.segments), name, list(some))
             else:
-                values = declared_values(index.rows, tables, [name], some)[name]
+                values = declared_values(
+                    Readable(index.rows, index.segments), tables, [name], some
+                )[name]
             yield from zip(some, map(as_key, map(restored_integer, values)), strict=True)
 
     def _paths(self, shard_id: int, shard: ShardRow) -> Iterator[tuple[int, str | None]]:
         """Of loose files: from the top of the source, and whole."""
-        query = (
-            "SELECT name, data FROM main.shard_blobs JOIN main.blobs ON id = blob WHERE shard = ?"
-        )
-        arrays = arrays_in(dict(self._index.rows(query, shard_id)))
+        schema, shift = self._index.tables_of(shard_id)
+        query = f"SELECT name, data FROM {schema}.shard_blobs JOIN {schema}.blobs ON id = blob"
+        own = shard_id - (shift >> ROW_BITS)
+        arrays = arrays_in(dict(self._index.rows(f"{query} WHERE shard = ?", own)))
         folders = {shard.name.rstrip("*"), f"{folder_of(shard.location)}/"}
         for row, path in rows_and_paths(arrays):
             yield from ((shard_id << ROW_BITS | row, folder + path) for folder in folders)
@@ -327,10 +356,16 @@ def samples_with_keys(
                 insert(db, "INSERT INTO temp.keys", {"value": some})
         with guard():
             _index_values(db, "temp", "keys")
+        home, schema = catalog.database, "segment" if catalog.segments else "main"
         for number, shard in enumerate(catalog.shards()):
+            if catalog.home_of(number) is not home:
+                with guard():
+                    attach_as(db, schema, home := catalog.home_of(number))
             for first in range(0, shard.samples, _SAMPLES_PER_QUERY):
                 rows = range(first, min(first + _SAMPLES_PER_QUERY, shard.samples))
-                pairs, parameters = _pairs("temp.keys", catalog.id_of(number), shard, rows)
+                pairs, parameters = _pairs(
+                    "temp.keys", (schema, home.shift), catalog.id_of(number), shard, rows
+                )
                 query = f"SELECT group_concat(id & {ROW_MASK}), group_concat(row) FROM ({pairs})"
                 with guard():
                     ((own, theirs),) = db.execute(query, parameters).fetchall()

@@ -8,14 +8,11 @@ from itertools import groupby
 from typing import TypeAlias
 
 from indexer.database.catalog import Catalog
-from indexer.database.connection import text_parameter
 from indexer.names import folder_hash, folder_of, split_path
 from indexer.records import Record
 from indexer.schema import Field, Kind
 
 _PAGE = 512
-_WITH_KEY = "folder = ? AND key = CAST(? AS TEXT) AND id BETWEEN ? AND ?"
-_EVERY_ID = 0, (1 << 63) - 1
 # `cat.0.jpg` to `cat.12499.jpg` are one record, which is too long to parse for each of them.
 _CROWD, _REMEMBERED_CROWDS = 32, 16
 
@@ -92,9 +89,7 @@ class MemberTable:
 
     def _with_key(self, shard: int | None, path: str) -> list[Record]:
         key = split_path(path, self._catalog.options.split)[0]
-        ids = _EVERY_ID if shard is None else self._catalog.id_range(shard)
-        folder = folder_hash(folder_of(path))
-        return self._catalog.records_where(_WITH_KEY, folder, text_parameter(key), *ids)
+        return self._catalog.records_with_key(shard, key)
 
     def _winners(self, records: Iterable[Record], passes: Filter) -> dict[str, Member]:
         """The last shard wins, and a directory beats a file."""
@@ -107,20 +102,11 @@ class MemberTable:
         return winners
 
     def _in_row_order(self, shard: int, folder: str) -> Iterator[Record]:
-        catalog, (first, last) = self._catalog, self._catalog.id_range(shard)
         # The top is left out of `records_by_folder`, since most shards have everything there.
         in_folder = "folder = ? AND folder <> 0" if folder_hash(folder) else "+folder = ?"
-        condition = f"{in_folder} AND id BETWEEN ? AND ? ORDER BY id LIMIT {_PAGE}"
-        while records := catalog.records_where(condition, folder_hash(folder), first, last):
-            yield from (r for r in records if folder_of(r.key) == folder)  # hashes collide
-            first = catalog.record_id(records[-1]) + 1
+        pages = self._catalog.records_from(shard, 0, in_folder, folder_hash(folder), step=_PAGE)
+        return (r for page in pages for r in page if folder_of(r.key) == folder)  # hashes collide
 
     def _in_key_order(self, folder: str) -> Iterator[Record]:
-        catalog, key, after = self._catalog, "", -1
-        later = "(key, id) > (CAST(? AS TEXT), ?)"
-        condition = f"folder = ? AND {later} ORDER BY key, id LIMIT {_PAGE}"
-        while records := catalog.records_where(
-            condition, folder_hash(folder), text_parameter(key), after
-        ):
-            yield from (r for r in records if folder_of(r.key) == folder)
-            key, after = records[-1].key, catalog.record_id(records[-1])
+        records = self._catalog.records_by_key(folder_hash(folder), _PAGE)
+        return (record for record in records if folder_of(record.key) == folder)

@@ -20,7 +20,14 @@ from indexer.database import lists
 from indexer.database.catalog import Catalog
 from indexer.database.columns import BUILT_IN_COLUMNS, samples_view
 from indexer.database.comparisons import MixedTypesError, Term, Type, check_types
-from indexer.database.connection import STEPS_BETWEEN_PAUSES, Connection, fork_gate, pause_for_forks
+from indexer.database.connection import (
+    STEPS_BETWEEN_PAUSES,
+    Connection,
+    fork_gate,
+    pause_for_forks,
+    uri,
+)
+from indexer.database.gathered import gathered_tables, members_view
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.errors import QueryError, TdfsWarning
 from indexer.schema import Kind
@@ -101,7 +108,11 @@ def run_query(
         if name not in BUILT_IN_COLUMNS
         and lists.ARRAY_KINDS.intersection(catalog.value_kinds[name])
     ]
-    view = samples_view(catalog.column_tables, [*stored, "number"], calls, arrays)
+    gathered, has_records = gathered_tables(catalog, {*stored, *names_in(sql) & {"members"}})
+    has_records = has_records or not catalog.segments
+    view = samples_view(
+        catalog.column_tables, [*stored, "number"], calls, arrays, has_records=has_records
+    )
     failures: list[BaseException] = []
     with ExitStack() as stack:
         connection = stack.enter_context(own_connection(catalog))
@@ -114,6 +125,9 @@ def run_query(
                 function = _keeping(failures, column.function)
                 database.create_function(f"computed_{at}", 1, function, deterministic=True)
             database.create_function("as_json", 1, lists.as_json, deterministic=True)
+            if gathered:
+                database.execute("ATTACH ? AS gathered", (uri(gathered),))
+                database.execute(members_view())
             database.execute(f"CREATE TEMP VIEW samples AS {view}")
             database.set_authorizer(_authorise)
             if must_compile:

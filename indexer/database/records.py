@@ -5,11 +5,12 @@ value, which NumPy parses in one call. They end in a checksum, the seal, which t
 row and layout, so a damaged index cannot point at other bytes.
 """
 
+import heapq
 import json
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import count
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain, count, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -17,16 +18,17 @@ import numpy as np
 
 from indexer.database.connection import Database, text_parameter
 from indexer.database.entries import ShardEntries
-from indexer.database.rows import ROW_BITS, ROW_MASK
+from indexer.database.rows import EVERY_ROW, ROW_BITS, ROW_MASK
 from indexer.formats.offset_tables import Records, by_count
-from indexer.names import folder_hash, folder_of, normalise
+from indexer.names import folder_hash, folder_of, normalise, to_bytes
 from indexer.records import Layout, Link, Part, Record, layout_id
 from indexer.schema import Integers
 
 SEAL_MODULUS = 999_983
 
 _CACHED_LAYOUTS = 4096
-_RECORDS_PER_QUERY = 4096
+_WHOLE = "SELECT id, key, layout, CAST(spans AS BLOB), mtimes, links FROM records WHERE"
+_WITH_KEY = "folder = ? AND key = CAST(? AS TEXT)"
 # One row of text crosses into Python, however large the batch.
 _SPANS = """
 SELECT group_concat(layout), group_concat(spans), {keys}
@@ -91,10 +93,11 @@ class OffsetTables(ShardEntries):
         return {layout: shared + self.layout(layout) for (layout,) in used}
 
     def rows_with_layouts(self, shard: int, rows: range, layouts: list[int]) -> Integers:
-        found = self.database.rows(
+        found = self.of_records(
             "SELECT id FROM records "
             "WHERE id BETWEEN ? AND ? AND layout IN (SELECT value FROM json_each(?))",
-            *self.id_range(shard, rows),
+            shard,
+            rows,
             json.dumps(layouts),
         )
         return np.array(found, np.int64).reshape(-1) & ROW_MASK
@@ -103,48 +106,76 @@ class OffsetTables(ShardEntries):
 
     def keys(self, shard: int, rows: range) -> list[bytes]:
         """For a shard whose samples have keys of their own."""
-        keys = self.database.rows(
+        keys = self.of_records(
             "SELECT CAST(coalesce(alias, key) AS BLOB) FROM records "
             "WHERE id BETWEEN ? AND ? ORDER BY id",
-            *self.id_range(shard, rows),
+            shard,
+            rows,
         )
         if len(keys) != len(rows):
-            raise self.database.damaged("records are missing")
+            raise self.home_of(shard).damaged("records are missing")
         return [key for (key,) in keys]
 
     def with_key(self, key: str) -> list[tuple[int, int]]:
         """Shard and row of every record with this key, whether or not it is a sample."""
-        path = normalise(key)
-        found = self.database.rows(
-            "SELECT id, coalesce(alias, key) FROM records "
-            "WHERE folder = ? AND key = CAST(? AS TEXT)",
-            folder_hash(folder_of(path)),
-            text_parameter(path),
+        path, spellings = normalise(key), (key, key.removeprefix("./"))
+        query = f"SELECT id, coalesce(alias, key) FROM records WHERE {_WITH_KEY}"
+        found = (
+            at + home.shift
+            for home in self.homes()
+            for at, stored in home.rows(query, folder_hash(folder_of(path)), text_parameter(path))
+            if stored in spellings
         )
-        written = key.removeprefix("./")
-        return [self.shard_and_row(at) for at, stored in found if stored in (key, written)]
+        return list(map(self.shard_and_row, filter(self.is_listed, found)))
 
     # Whole records
 
     def records(self, shard: int, rows: Sequence[int]) -> list[Record]:
-        ids = json.dumps([self.id_of(shard) << ROW_BITS | row for row in rows])
-        return self.records_where("id IN (SELECT value FROM json_each(?))", ids)
+        home = self.home_of(shard)
+        ids = json.dumps([(self.id_of(shard) << ROW_BITS | row) - home.shift for row in rows])
+        return self._parsed(
+            home, home.rows(f"{_WHOLE} id IN (SELECT value FROM json_each(?))", ids)
+        )
 
-    def records_from(self, shard: int, row: int) -> Iterator[list[Record]]:
-        """The rest of a shard's records, a few thousand at a time."""
-        first, last = self.id_range(shard)
-        condition = f"id BETWEEN ? AND ? ORDER BY id LIMIT {_RECORDS_PER_QUERY}"
-        while records := self.records_where(condition, first + row, last):
-            yield records
+    def records_from(
+        self, shard: int, row: int, condition: str = "1", *parameters: Any, step: int = 4096
+    ) -> Iterator[list[Record]]:
+        """The rest of a shard's records, some at a time."""
+        query = f"{_WHOLE} id BETWEEN ? AND ? AND {condition} ORDER BY id LIMIT {step}"
+        while found := self.of_records(query, shard, EVERY_ROW[row:], *parameters):
+            yield (records := self._parsed(self.home_of(shard), found))
             row = records[-1].row + 1
 
-    def records_where(self, condition: str, *parameters: Any) -> list[Record]:
-        columns = "id, key, layout, CAST(spans AS BLOB), mtimes, links"
-        query = f"SELECT {columns} FROM records WHERE {condition}"
-        return [self._parse_record(*row) for row in self.database.rows(query, *parameters)]
+    def records_with_key(self, shard: int | None, key: str) -> list[Record]:
+        """Of one shard, or of all. The key is a tidy path."""
+        values = folder_hash(folder_of(key)), text_parameter(key)
+        if shard is not None:
+            query = f"{_WHOLE} id BETWEEN ? AND ? AND {_WITH_KEY}"
+            return self._parsed(
+                self.home_of(shard), self.of_records(query, shard, EVERY_ROW, *values)
+            )
+        found = (self._parsed(h, h.rows(f"{_WHOLE} {_WITH_KEY}", *values)) for h in self.homes())
+        return list(chain.from_iterable(found))
 
-    def record_id(self, record: Record) -> int:
-        return self.id_of(record.shard) << ROW_BITS | record.row
+    def records_by_key(self, folder: int, step: int) -> Iterator[Record]:
+        """Of all shards, those whose folder has this hash."""
+        later = "(key, id) > (CAST(? AS TEXT), ?)"
+        query = f"{_WHOLE} folder = ? AND {later} ORDER BY key, id LIMIT {step}"
+
+        def of_one(home: Callable[[], Database]) -> Iterator[Record]:
+            after, key = -1, ""
+            while found := home().rows(query, folder, text_parameter(key), after):
+                yield from self._parsed(home(), found)
+                after, key = found[-1][:2]
+
+        if not (segments := self.segments):
+            return of_one(lambda: self.database)
+        each = (of_one(partial(segments.at, place)) for place in range(len(segments.all)))
+        return heapq.merge(*each, key=lambda record: to_bytes(record.key))
+
+    def _parsed(self, home: Database, rows: list[Any]) -> list[Record]:
+        listed = (row for row in rows if self.is_listed(row[0] + home.shift))
+        return [self._parse_record(home, *row) for row in listed]
 
     # Spans
 
@@ -158,8 +189,21 @@ class OffsetTables(ShardEntries):
     ) -> tuple[list[Placed], list[str | None]]:
         """Where every part of these samples lies, and their keys where they have their own.
 
-        It is one query, and NumPy for the rest.
+        It is one query for each segment, and NumPy for the rest.
         """
+        if not self.segments or self.only_grid:
+            return self._spans(shards, rows, with_keys)
+        order = np.argsort(self.arrays.ids[shards], kind="stable")
+        placed, keys = self._spans(shards[order], rows[order], with_keys)
+        for at, (layout, positions, offsets, sizes) in enumerate(placed):
+            own = order[positions].argsort()
+            placed[at] = Placed(layout, order[positions][own], offsets[own], sizes[own])
+        return placed, list(map(keys.__getitem__, order.argsort().tolist()))
+
+    def _spans(
+        self, shards: Integers, rows: Integers, with_keys: bool
+    ) -> tuple[list[Placed], list[str | None]]:
+        """The samples of each segment are together."""
         if grid := self.only_grid:
             places = self._grid_spans(grid, shards, rows)
             return [Placed(self.layout(grid), np.arange(len(rows)), *places)], [None] * len(rows)
@@ -192,7 +236,8 @@ class OffsetTables(ShardEntries):
         if grid_layouts[shard]:
             return None
         row = number - starts[shard]
-        found = self.database.rows(_ONE, ids[shard] << ROW_BITS | row)
+        home = self.home_of(shard)
+        found = home.rows(_ONE, (ids[shard] << ROW_BITS | row) - home.shift)
         try:
             ((layout, text, key),) = found
             return shard, row, layout, _unsealed(text, row, layout), key
@@ -216,7 +261,7 @@ class OffsetTables(ShardEntries):
             return layouts, layouts[:0], keys
         ids = self.arrays.ids[shards[recorded]] << ROW_BITS | rows[recorded]
         query = _SPANS_AND_KEYS if with_keys else _SPANS_ALONE
-        ((layout_text, span_text, key_text),) = self.database.rows(query, str(ids.tolist()))
+        layout_text, span_text, key_text = self._joined_answers(query, ids)
         try:
             layouts[recorded] = numbers_in(layout_text).reshape(len(ids))
             if with_keys and len(recorded) == len(rows):
@@ -227,6 +272,30 @@ class OffsetTables(ShardEntries):
             return layouts, numbers_in(span_text), keys
         except (ValueError, TypeError):
             raise self.database.damaged("records are missing or unreadable") from None
+
+    def _joined_answers(self, query: str, ids: Integers) -> Sequence[Any]:
+        """The three texts of `_SPANS`, as if one file had all the segments' records."""
+        if not (segments := self.segments):
+            return self.database.rows(query, str(ids.tolist()))[0]  # type: ignore[no-any-return]
+        first_ids = np.array(segments.first_ids)
+        places = first_ids.searchsorted(ids >> ROW_BITS, "right") - 1
+        own, starts = (
+            (ids - (first_ids[places] << ROW_BITS)).tolist(),
+            np.diff(places, prepend=-1).nonzero()[0],
+        )
+        answers = []
+        for place, (start, stop) in zip(
+            places[starts].tolist(), pairwise([*starts.tolist(), len(ids)]), strict=True
+        ):
+            answers += segments.at(place).rows(query, str(own[start:stop]))
+            if not answers[-1][0] or answers[-1][0].count(",") != stop - start - 1:
+                raise segments.all[place].damaged("records are missing")
+        layouts, spans, keys = zip(*answers, strict=True)
+        return (
+            ",".join(layouts),
+            ",".join(spans),
+            keys[0] and f"[{','.join(k[1:-1] for k in keys)}]",
+        )
 
     def _placed(
         self,
@@ -245,8 +314,8 @@ class OffsetTables(ShardEntries):
             blocks.append(self._grid_spans(grid, shards, rows))
         if layout := int(layouts[0]):
             parts += self.layout(layout)
-            if (_seals(rows, layouts, stored[:, :-1]) != stored[:, -1]).any():
-                raise self.database.damaged("a record fails its checksum")
+            if (is_wrong := _seals(rows, layouts, stored[:, :-1]) != stored[:, -1]).any():
+                raise self.home_of(shards[is_wrong].item(0)).damaged("a record fails its checksum")
             blocks.append((stored[:, :-1:2], stored[:, 1::2]))
         if not blocks:
             raise self.database.damaged("a shard's samples have no fields")
@@ -282,6 +351,7 @@ class OffsetTables(ShardEntries):
 
     def _parse_record(
         self,
+        home: Database,
         identifier: int,
         key: str | None,
         layout: int,
@@ -289,7 +359,7 @@ class OffsetTables(ShardEntries):
         mtimes: int | str | None,
         links: str | None,
     ) -> Record:
-        shard, row = self.shard_and_row(identifier)
+        shard, row = self.shard_and_row(identifier + home.shift)
         try:
             numbers = _unsealed(text, row, layout)
             if isinstance(mtimes, str):
@@ -298,7 +368,7 @@ class OffsetTables(ShardEntries):
                 times = [mtimes or 0] * (len(numbers) // 2)
             linked = {int(at): Link(*to) for at, to in json.loads(links).items()} if links else {}
         except (ValueError, TypeError, AttributeError):
-            raise self.database.damaged(f"record {identifier} fails its checksum") from None
+            raise home.damaged(f"record {identifier} fails its checksum") from None
         return Record(shard, row, key or "", self.layout(layout), numbers, times, linked)
 
     def _load_layout(self, identifier: int) -> Layout:

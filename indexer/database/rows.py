@@ -16,6 +16,7 @@ from indexer.storage.stream import Stamp
 
 ROW_BITS = 32
 ROW_MASK = (1 << ROW_BITS) - 1
+EVERY_ROW = range(ROW_MASK + 1)
 
 
 class ShardRow(NamedTuple):

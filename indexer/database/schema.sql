@@ -44,6 +44,15 @@ CREATE TABLE shard_files (
     seal INTEGER NOT NULL
 );
 
+-- Only a manifest has any. It then lacks `records`, `column_values` and the views over them.
+CREATE TABLE segments (
+    first_id INTEGER PRIMARY KEY,  -- which is added to the id of each of its shards
+    ids INTEGER NOT NULL,
+    file TEXT NOT NULL,            -- relative to the manifest
+    build TEXT NOT NULL,
+    size INTEGER NOT NULL
+);
+
 -- A sample, or a member that is in no sample. Samples have the lower rows.
 CREATE TABLE records (
     id INTEGER PRIMARY KEY,  -- the shard's id << 32 | row

@@ -170,7 +170,7 @@ def _next_build(workspace: Workspace, last: Database, change: object) -> Iterato
             yield new
             new.set(**kept, **({} if last.is_original() else {"home": None}))
             new.finish(is_sound=not isinstance(last, _OldIndex) or last.is_sound())
-        workspace.publish(draft, build_id, last.build_id if workspace.index.exists() else None)
+        workspace.publish(draft, build_id, last if workspace.index.exists() else None)
     finally:
         workspace.discard(draft)
 

@@ -13,9 +13,11 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from indexer.database.catalog import Catalog
-from indexer.database.connection import fork_gate, pinned_path, uri
+from indexer.database.connection import Database, fork_gate, pinned_path, uri
+from indexer.database.segments import folder_for_segments, remove_unless_needed
 from indexer.errors import TdfsError
 from indexer.names import SIDE_FOLDER
+from indexer.storage.local import sync
 from indexer.storage.locks import locked, remove_unless_held
 
 _DRAFT_FILE = "index"
@@ -66,16 +68,16 @@ class Workspace:
             shutil.rmtree(claimed, ignore_errors=True)
         return drafts
 
-    def publish(self, draft: Path, build_id: str, previous_id: str | None) -> None:
+    def publish(self, draft: Path, build_id: str, previous: Database | None) -> None:
         """The previous build stays even if no hold shows, since another machine's may not."""
         if self.index.exists():
             for path in draft, *self._siblings("build-"), *self._siblings("format-"):
                 with suppress(OSError):  # it is another user's, or the file system has no modes
                     _copy_permissions(self.index, path)
-        _sync(draft)
+        sync(draft)
         kept = {pinned_path(self.index, build_id): draft}
-        if previous_id:
-            kept[pinned_path(self.index, previous_id)] = self.index
+        if previous:
+            kept[pinned_path(self.index, previous.build_id)] = self.index
         elif self.index.exists():  # it is damaged, and may hold values that can be rescued by hand
             kept[self._folder / f"{self.index.name}.damaged"] = self.index
         for link, target in kept.items():
@@ -85,9 +87,18 @@ class Workspace:
                 link.hardlink_to(target)
         draft.replace(self.index)
         with suppress(OSError):  # not every file system can sync a directory
-            _sync(self.index.parent)
+            sync(self.index.parent)
         for link in set(self._siblings("build-")) - set(kept):
             remove_unless_held(link)
+        if (segments := folder_for_segments(self.index)).exists():
+            remove_unless_needed(segments, [self.index, *self._siblings("build-")])
+
+    def publish_segment(self, draft: Path) -> Path:
+        """Any process may do this, without the lock."""
+        with suppress(OSError):  # there is no manifest yet, or it is another user's
+            _copy_permissions(self.index, draft)
+        sync(draft)
+        return draft.replace(draft.with_suffix(".sqlite"))
 
     @staticmethod
     def discard(draft: Path) -> None:
@@ -116,11 +127,3 @@ def _copy_permissions(source: Path, target: Path) -> None:
     if target.stat().st_gid != status.st_gid:  # another group gets only what everyone has
         mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
     target.chmod(mode)
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -16,6 +16,7 @@ from indexer.database.connection import (
     FORMAT_VERSION,
     STEPS_BETWEEN_PAUSES,
     Database,
+    attach_as,
     commits_made,
     file_checksum,
     fork_gate,
@@ -24,6 +25,7 @@ from indexer.database.connection import (
     uri,
 )
 from indexer.database.rows import Attached, ShardRow, extent_seal
+from indexer.database.segments import Segments
 from indexer.names import to_text
 from indexer.options import BuildOptions
 from indexer.records import seal
@@ -33,10 +35,12 @@ from indexer.storage.extents import Extent
 _ROWS_PER_STATEMENT = 200  # five times as fast as `executemany`
 _MOST_PARAMETERS = 32_766
 _NAME_COLUMNS = {"key", "alias", "suffix", "name", "location", "error", "value"}
+_INDEX_RECORDS = """
+CREATE INDEX IF NOT EXISTS main.records_by_key ON records (folder, key) WHERE folder IS NOT NULL;
+CREATE INDEX IF NOT EXISTS main.records_by_folder ON records (folder) WHERE folder <> 0;
+"""
 _FINISH = """
-CREATE INDEX IF NOT EXISTS records_by_key ON records (folder, key) WHERE folder IS NOT NULL;
-CREATE INDEX IF NOT EXISTS records_by_folder ON records (folder) WHERE folder <> 0;
-CREATE UNIQUE INDEX IF NOT EXISTS shards_by_name ON shard_files (name);
+CREATE UNIQUE INDEX IF NOT EXISTS main.shards_by_name ON shard_files (name);
 DELETE FROM parts WHERE layout NOT IN (SELECT layout FROM layout_uses);
 DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM shard_blobs)
 """
@@ -72,7 +76,8 @@ class IndexWriter:
         self.value_columns = [f"c{number}" for number in range(len(options.stored_columns))]
         self.samples = self._shards = 0
         self.tables: list[Attached] = []  # that have been written
-        self._donor: Database | None = None
+        self.segments: Segments | None = None  # if it is a manifest
+        self._attached: dict[str, Database] = {}
 
     @gated()
     def start(self) -> None:
@@ -83,7 +88,11 @@ class IndexWriter:
             PRAGMA user_version = {FORMAT_VERSION};
             {resources.files("indexer.database").joinpath("schema.sql").read_text()}
         """)
-        self.create_column_values()
+        if self.segments:
+            self.db.execute("DROP VIEW members")
+            self.db.execute("DROP TABLE records")
+        else:
+            self.create_column_values()
         self._describe_build()
 
     def start_as_copy(self, base: Database) -> None:
@@ -95,7 +104,7 @@ class IndexWriter:
             BEGIN;
             DELETE FROM settings; DELETE FROM checksum;
             DELETE FROM shard_files; DELETE FROM field_totals;
-            DROP VIEW samples;
+            DELETE FROM segments; DROP VIEW IF EXISTS samples;
         """)
         self._describe_build()
 
@@ -115,10 +124,13 @@ class IndexWriter:
         tables = column_tables(self.options, [Attached.from_json(text) for (text,) in described])
         names = [*BUILT_IN_COLUMNS, *(name for table in tables for name in table.places)]
         with self.sorting_here():
-            for statement in _FINISH.split(";"):
+            for statement in (_INDEX_RECORDS * (not self.segments) + _FINISH).split(";"):
                 self.db.execute(statement)
             self.db.executemany("INSERT INTO main.field_totals VALUES (?, ?)", self._field_totals())
-            self.db.execute(f"CREATE VIEW main.samples AS {samples_view(tables, names)}")
+            if self.segments:
+                tables = tables[1:]  # each segment has the arrays of its own columns
+            else:
+                self.db.execute(f"CREATE VIEW main.samples AS {samples_view(tables, names)}")
             self.db.text_factory = str  # which is quicker, and the text in a column is all UTF-8
             update_cache(lambda sql, *values: self.db.execute(sql, values), tables)
         self.commit()
@@ -166,21 +178,21 @@ class IndexWriter:
             self.rows("INSERT OR IGNORE INTO main.blobs VALUES (?, ?)", identifier, data)
             self.rows("INSERT INTO main.shard_blobs VALUES (?, ?, ?)", shard, name, identifier)
 
-    def attach(self, donor: Database) -> None:
-        """Makes its tables readable as `donor.TABLE`."""
-        if donor is self._donor:
-            return
-        self.commit()
-        for path in filter(Path.exists, donor.paths()):
-            if self.rows("SELECT 1 FROM pragma_database_list WHERE name = 'donor'"):
-                self.db.execute("DETACH donor")
-            self.db.execute("ATTACH ? AS donor", (uri(path),))
-            builds = self.rows("SELECT value FROM donor.settings WHERE name = 'build'")
-            if builds == [(donor.build_id,)]:
-                self._donor = donor
-                self.db.execute("BEGIN")
-                return
-        raise donor.gone()
+    def attach(self, donor: Database, name: str = "donor") -> None:
+        """Makes its tables readable as `NAME.TABLE`."""
+        if donor is not self._attached.get(name):
+            self.commit()
+            self._attached.pop(name, None)
+            attach_as(self.db, name, donor)
+            self._attached[name] = donor
+            self.db.execute("BEGIN")
+
+    def tables_of(self, shard_id: int) -> tuple[str, int]:
+        """The schema with a shard's records and blobs, and how much lower their ids are there."""
+        if not self.segments:
+            return "main", 0
+        self.attach(segment := self.segments.all[self.segments.place_of(shard_id)], "segment")
+        return "segment", segment.shift
 
     @contextmanager
     def reading(self, donor: Database) -> Iterator[None]:

@@ -16,12 +16,12 @@ from indexer.database.catalog import Catalog
 from indexer.database.columns import (
     BUILT_IN_COLUMNS,
     SAMPLES_PER_RUN,
+    Readable,
     Values,
     built_in_values,
     cached_runs,
     declared_values,
     one_array,
-    origin_of,
 )
 from indexer.database.comparisons import Type
 from indexer.database.connection import outside_the_gate
@@ -40,6 +40,7 @@ from indexer.errors import QueryError
 from indexer.reading.extract import KEYWORDS
 from indexer.reading.field_columns import FieldColumn, field_columns, type_of_classes
 from indexer.reading.keys import RowKeys
+from indexer.reading.passes import digest_of, remembered, remembered_subsets
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
 from indexer.schema import Integers
@@ -49,6 +50,10 @@ _T = TypeVar("_T")
 SPLIT_COLUMN = "split"
 _REMEMBERED_SIZES = 4  # of shards
 _REMEMBERED_FIELDS = 8
+_VARYING = {  # words of SQL that may give another answer next time
+    *("random", "randomblob", "current_date", "current_time", "current_timestamp"),
+    *("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff"),
+}
 
 
 class Columns:
@@ -187,7 +192,13 @@ class Columns:
         self, condition: str, parameters: Parameters = (), added: Mapping[str, NDArray[Any]] = {}
     ) -> Subset:
         """`added` are more columns, each with a value for every sample of the index."""
-        return Subset.of(len(self._catalog), self.matches(condition, parameters, added))
+        names, catalog = names_in(condition), self._catalog
+        may_vary = added or names & _VARYING or ("size" in names and catalog.has_readers)
+        return remembered_subsets(
+            catalog,
+            None if may_vary else ("where", condition, parameters),
+            lambda: [Subset.of(len(catalog), self.matches(condition, parameters, added))],
+        )[0]
 
     def matches(
         self,
@@ -239,7 +250,14 @@ class Columns:
     ) -> NDArray[Any]:
         """For each sample of this whole index, the place of its key in the right subset, or -1."""
         dtype = np.int32 if len(right._catalog) < 1 << 31 else np.int64
-        partners = np.full(len(self._catalog), -1, dtype)
+        question = "partners", digest_of(subset), right._catalog.build_id, digest_of(right_subset)
+        find = partial(self._partners, subset, right, right_subset, dtype)
+        return remembered(self._catalog, question, dtype, find)
+
+    def _partners(
+        self, subset: Subset | None, right: "Columns", right_subset: Subset | None, dtype: type
+    ) -> NDArray[Any]:
+        partners: NDArray[Any] = np.full(len(self._catalog), -1, dtype)
         keys = (keys for _, keys in right.chunks("key", subset=right_subset))
         try:
             for numbers, places in samples_with_keys(self._catalog, keys):
@@ -292,15 +310,16 @@ class Columns:
         if name == SPLIT_COLUMN and self.has_split:
             return list(map(self._split_of, numbers.tolist()))
         ids = (catalog.arrays.ids[shards] << ROW_BITS | rows).tolist()
+        index = Readable(catalog.database.rows, catalog.segments)
         if name in BUILT_IN_COLUMNS:
-            return built_in_values(catalog.database.rows, name, ids)
-        return declared_values(catalog.database.rows, catalog.column_tables, [name], ids)[name]
+            return built_in_values(index, name, ids)
+        return declared_values(index, catalog.column_tables, [name], ids)[name]
 
     def _runs(self, name: str, subset: Subset | None) -> Iterator[Values]:
         """From the index's cache if it has the column, and else through SQL."""
         catalog = self._catalog
-        origin = origin_of(self._spelling(name), catalog.column_tables)
-        cached = None if self._field(name) else cached_runs(catalog, origin)
+        own = self._spelling(name)
+        cached = None if self._field(name) else cached_runs(catalog, catalog.column_tables, own)
         if cached is None:
             runs = (Values.of(values) for _, values in self.chunks(name, subset))
         elif subset is None:

@@ -56,6 +56,8 @@ class OpenShards:
         access: Access | None = None,
     ) -> None:
         self.catalog, self.access = catalog, access or Access()
+        if catalog.is_downloaded and catalog.segments:
+            catalog.segments.access = self.access
         self.root = None if root is None else os.fspath(root)
         if self.root is not None:
             is_remote = locations.is_url(self.root)

@@ -15,6 +15,7 @@ from indexer.reading.columns import Columns
 from indexer.reading.fetch import fetch, leave_unread
 from indexer.reading.locate import Located, locate
 from indexer.reading.members import Members
+from indexer.reading.passes import digest_of, remembered_subsets
 from indexer.reading.shards import OpenShards
 from indexer.reading.single import SingleFetcher
 from indexer.reading.subsets import Subset
@@ -162,11 +163,21 @@ class Snapshot:
         fractions: Sequence[float],
         *seed: int,
         by: Iterable[tuple[Integers, Sequence[Any]]] | None = None,
+        by_column: tuple[str, Subset | None] | None = None,
     ) -> list[Subset]:
-        """Deals samples into parts by a hash: of their names, or of the values in `by`."""
+        """Deals samples into parts by a hash: of their names, or of the values in `by`.
+
+        `by_column` says which column of which samples those are, so that the parts can be kept.
+        """
+        catalog, question = self._catalog, ("partition", list(fractions), seed)
         if by is None:
-            return subsets.partition(self._catalog, fractions, *seed)
-        return subsets.partition_by(self._catalog, by, fractions, *seed)
+            return remembered_subsets(
+                catalog, question, lambda: subsets.partition(catalog, fractions, *seed)
+            )
+        named = by_column and (*question, by_column[0], digest_of(by_column[1]))
+        return remembered_subsets(
+            catalog, named, lambda: subsets.partition_by(catalog, by, fractions, *seed)
+        )
 
     # Reading
 

@@ -116,6 +116,15 @@ def _make_room() -> None:
                 oldest.close()
 
 
+def sync(path: os.PathLike[str]) -> None:
+    """Waits until a file or a folder is on the disk."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
 def unreadable(path: str, error: OSError) -> TdfsError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         cause = "the shard is missing (if the shards have moved, pass root= or --root)"

@@ -12,13 +12,13 @@ from tdfs.cli.terminal import emit, say
 @click.option("--clear", is_flag=True, help="Empty it, as `clear` does.")
 def cache(action: str | None, clear: bool) -> None:
     """Show the disk cache of inflated and remote data, or clear it."""
-    store, findings = indexer.Cache(), indexer.Cache.of_findings()
+    sections = (store := indexer.Cache()), indexer.Cache.of_findings(), indexer.Cache("gathered")
     if clear or action:
-        freed = sum(entry.size for entry in store.entries() + findings.entries())
-        store.clear()
-        findings.clear()
+        freed = sum(entry.size for section in sections for entry in section.entries())
+        for section in sections:
+            section.clear()
         say(f"Freed {format_size(freed)}.")
-    entries = store.entries() + findings.entries()
+    entries = [entry for section in sections for entry in section.entries()]
     used = format_size(sum(entry.size for entry in entries))
     emit(f"folder  {store.folder}")
     emit(f"used    {used} in {counted(len(entries), 'file')}")

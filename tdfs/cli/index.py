@@ -24,6 +24,13 @@ if TYPE_CHECKING:
     from indexer import Report
 
 _FILE = click.Path(path_type=Path, readable=False)
+_WORTH_SEGMENTS_BYTES = 1 << 30
+_segment_samples = click.option(
+    "--segment-samples",
+    metavar="N",
+    type=click.IntRange(0),
+    help="Write a folder of segments of about N samples.",
+)
 
 
 @click.command(epilog=options.SOURCE_HELP)
@@ -76,6 +83,7 @@ _FILE = click.Path(path_type=Path, readable=False)
     multiple=True,
     help="Keep a value of each sample for SQL. Repeatable.",
 )
+@_segment_samples
 @click.option("--scheduler", metavar="ADDRESS", help="Scan on this Dask cluster.")
 @click.option("--part", metavar="K/N", help="Only part K of N, from 0, for `tdfs merge`.")
 def index(
@@ -130,10 +138,11 @@ def _remedy(error: ShardError, sources: Sequence[str]) -> str:
     "indexes", metavar="INDEX...", nargs=-1, required=True, shell_complete=completion.paths
 )
 @click.option("-o", "--output", metavar="INDEX", type=_FILE, required=True, help="The whole.")
-def merge(indexes: Sequence[str], output: Path) -> None:
+@_segment_samples
+def merge(indexes: Sequence[str], output: Path, segment_samples: int | None) -> None:
     """Join indexes, or the parts of one, without reading any shard."""
     with progress_bar("Merging") as progress:
-        done = indexer.Indexer(indexes, output=output, progress=progress).merge()
+        done = indexer.Indexer(indexes, output=output, progress=progress).merge(segment_samples)
     _print_report(done)
 
 
@@ -148,6 +157,11 @@ def _print_report(report: "Report") -> None:
         say(f"note: {note}")
     for remark in remarks(summary):
         say(remark)
+    if (
+        not report.snapshot.options.segment_samples
+        and report.snapshot.path.stat().st_size > _WORTH_SEGMENTS_BYTES
+    ):
+        say("note: each refresh copies this index. With --segment-samples 4000000, none would")
     if report.dropped_columns:
         dropped = ", ".join(report.dropped_columns)
         say(f"warning: --column replaces all the earlier columns, so these are gone: {dropped}")

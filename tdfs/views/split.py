@@ -1,7 +1,7 @@
 """`split`: parts that follow from a hash. A change to it would leak test data into training."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -96,7 +96,9 @@ def _parts(view: View, fractions: dict[str, float], seed: int, by: str | None) -
         subsets = _deal_episodes(table, ranges, shares, seed)
     else:
         values = None if by is None else _values(table, by)
-        subsets = table.snapshot.partition(shares, seed, table.splits, by=values)
+        is_of_index = by and by.lower() not in {*table.stored.added, "size"}
+        named = (by, table.stored.subset) if by and is_of_index else None
+        subsets = table.snapshot.partition(shares, seed, table.splits, by=values, by_column=named)
         if ranges:  # all the pieces of an episode go by the first
             _, firsts, owners = np.unique(
                 ranges.marks.names(ranges.starts)[0], return_index=True, return_inverse=True
@@ -110,7 +112,8 @@ def _check_no_copies(table: Table) -> None:
     snapshot, names = table.snapshot, dict[tuple[int, int, bytes], str]()
     for row, used in zip(snapshot.shards(), np.diff(table.stored.shard_starts()), strict=True):
         content = row.samples, row.size, row.fingerprint
-        if used and row.fingerprint and names.setdefault(content, row.name) != row.name:
+        is_comparable = row.fingerprint and row.format != "files"  # which has only their names
+        if used and is_comparable and names.setdefault(content, row.name) != row.name:
             raise QueryError(
                 f"it is a copy of {names[content]}, so a split could put a sample in two parts",
                 shard=snapshot.location(row),
@@ -124,15 +127,19 @@ def _values(table: Table, by: str) -> Any:
         raise QueryError(f"split(by={by!r}) needs a column of the rows, not an added array")
     if stored.has_column(by):
         stored.snapshot.columns.check_unambiguous({by.lower()})
+    return _checked_chunks(stored, by)
+
+
+def _checked_chunks(stored: Table, by: str) -> Iterator[tuple[Integers, Sequence[Any]]]:
     column = stored.column(by)
     for numbers in stored.chunks():
         for number in numbers[column.lacks_row(numbers)][:1].tolist():
             raise QueryError(
                 f"the table with the column {by!r} has no row for it, so its part is not known yet",
-                **table.snapshot.error_place(number),
+                **stored.snapshot.error_place(number),
                 remedy=f"Add its row, or put where('{by} IS NOT NULL') before the split.",
             )
-    return column.chunks(stored)
+    yield from column.chunks(stored)
 
 
 def _deal_episodes(table: Table, ranges: Ranges, shares: list[float], seed: int) -> list[Subset]:

@@ -129,3 +129,11 @@ def test_parts_that_do_not_make_a_whole(samples, folder, tmp_path):
 @pytest.mark.slow
 def test_a_part_that_cannot_be(text, folder):
     assert "K from 0" in tdfs("index", folder, "--part", text, status=2).err
+
+
+def test_a_cluster_writes_whole_segments(cluster, mixed, tmp_path):
+    options = "--scheduler", cluster.scheduler_address, "--segment-samples", "15"
+    tdfs("index", mixed, "-o", tmp_path / "index", *options)
+    assert len(list(tmp_path.glob("index/*/*.sqlite"))) >= 4
+    query = "SELECT * FROM samples ORDER BY number"
+    assert list(Index(tmp_path / "index").sql(query)) == list(Index(mixed).sql(query))

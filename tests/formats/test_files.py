@@ -187,3 +187,8 @@ def test_the_commands(tmp_path):
     assert tdfs("verify", folder, "--deep").returncode == 0
     (folder / "a/1.txt").write_bytes(b"A/1.txt")
     assert tdfs("verify", folder).returncode == 1
+
+
+def test_folders_with_the_same_names_in_them_are_no_copies(tmp_path):
+    dataset = IndexedShardDataset(written(tmp_path, "cat/0.jpg", "dog/0.jpg"))
+    assert sum(map(len, dataset.split(a=0.5, b=0.5).values())) == 2

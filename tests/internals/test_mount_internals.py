@@ -24,8 +24,8 @@ def test_names_that_share_a_key_parse_their_record_once(view, folder, monkeypatc
     write_tar(folder / "a.tar", members)
     with pytest.warns(UserWarning, match="--split last"):
         tree = Tree(build_index(folder), view)
-    queries, original = [], Catalog.records_where
-    monkeypatch.setattr(Catalog, "records_where", lambda *a: queries.append(a) or original(*a))
+    queries, original = [], Catalog.records_with_key
+    monkeypatch.setattr(Catalog, "records_with_key", lambda *a: queries.append(a) or original(*a))
     found = {name: tree.find(f"a.tar/{name}" if view == "shards" else name) for name in members}
     assert {name: file.read(0, file.size) for name, file in found.items()} == members
     assert len(queries) == 1

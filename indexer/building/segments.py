@@ -1,0 +1,87 @@
+"""Which segments a build keeps, and which shards go together into each new one."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from indexer.building.discover import FoundShard
+from indexer.building.plan import IndexedShard, Plan, Planned, plan_steps
+from indexer.database.catalog import Catalog
+from indexer.database.segments import folder_for_segments
+from indexer.errors import IndexFileError
+from indexer.storage.locations import Access
+
+
+def with_finished_segments(plan: Plan, manifest: Path, access: Access, damaged: set[str]) -> Plan:
+    """Those of a build that was stopped spare their shards a second scan."""
+    segments = plan.previous.segments if plan.previous else None
+    own = damaged | {segment.build_id for segment in (segments.all if segments else ())}
+    leftovers = []
+    for path in folder_for_segments(manifest).glob("*.sqlite") if plan.unknown else ():
+        with suppress(IndexFileError):
+            if path.stem not in own:
+                (segment := Catalog(path, folder=str(manifest.parent))).database.check_whole()
+                segment.shards()
+                segment.close()
+                leftovers.append(segment)
+    resumed = iter(plan_steps(plan.unknown, leftovers, plan.options, access))
+    return replace(plan, steps=[step if step.known else next(resumed) for step in plan.steps])
+
+
+def new_segments(plan: Plan, count_samples: Callable[[FoundShard], int]) -> Iterator[list[int]]:
+    """For each one that must be written, the places of its shards among the plan's steps."""
+    most, samples = plan.options.segment_samples, _likely_samples(plan.steps, count_samples)
+    homes = [known and _home_if_kept(plan, wanted, known) for wanted, known in plan.steps]
+    live, room = Counter[str | None](), most
+    for home, count in zip(homes, samples, strict=True):
+        live[home] += count
+    # A small one joins the new shards if it is no larger, so that growth leaves few segments.
+    written, absorbed = live.pop(None, 0), {None}
+    for home, count in reversed(live.most_common()) if None in homes else ():
+        if count <= written and written + count <= most:
+            written, absorbed = written + count, {*absorbed, home}  # type: ignore[arg-type]
+    group: list[int] = []
+    for place in (place for place, home in enumerate(homes) if home in absorbed):
+        if group and samples[place] > 2 * room:
+            yield group
+            group, room = [], most
+        group.append(place)
+        room -= samples[place]
+    yield from [group] * bool(group)
+
+
+def _home_if_kept(plan: Plan, wanted: FoundShard, known: IndexedShard) -> str | None:
+    """The build that has a shard's rows, if its file can be a segment as it is."""
+    catalog = known.catalog
+    is_too_large = not catalog.segments and len(catalog) > 2 * plan.options.segment_samples
+    is_divided = is_too_large and not wanted.is_indexed and catalog in plan.donors
+    if is_divided or not plan.options.has_columns_of(catalog.options):
+        return None
+    return catalog.home_of(known.shard).build_id
+
+
+def _likely_samples(steps: list[Planned], count_samples: Callable[[FoundShard], int]) -> list[int]:
+    """Those of a new shard follow from its size, and from the known shards or else the first."""
+    rows = [[one.row for _, one in k.with_inner(wanted)] if k else [] for wanted, k in steps]
+    known = [sum(row.samples for row in own) for own in rows]
+    measured = [(count, own[0].size) for count, own in zip(known, rows, strict=True) if own]
+    if not measured:
+        first = max((wanted for wanted, _ in steps[:8]), key=_size)
+        measured = [(count_samples(first), _size(first))]
+    samples, size = map(sum, zip(*measured, strict=True))
+
+    def likely(shard: FoundShard) -> int:
+        own = _size(shard)
+        return max(1, round(samples * own / size if own and size else samples / len(measured)))
+
+    return [count if k else likely(w) for count, (w, k) in zip(known, steps, strict=True)]
+
+
+def _size(shard: FoundShard) -> int:
+    """0 for one that is not a local file."""
+    with suppress(OSError):
+        return sum(map(os.path.getsize, filter(os.path.isfile, shard.files)))
+    return 0
