@@ -15,6 +15,7 @@ from benchmarks import (
     remote,
     rows,
     scale,
+    segments,
     tfrecords,
     tokens,
     transitions,
@@ -62,5 +63,12 @@ TIMED = {
 DEFAULT = TIMED | {"memory": memory.memory, "wide": scale.wide}
 GROUPS = DEFAULT | {
     group.__name__: group
-    for group in (scale.scale, viewing.viewer, published.attach, published.columns)
+    for group in (
+        scale.scale,
+        segments.segments,
+        segments.passes,
+        viewing.viewer,
+        published.attach,
+        published.columns,
+    )
 }

@@ -53,6 +53,7 @@ def _column_for_each_figure(found: list[Result]) -> Iterator[str]:
 _LAYOUTS = {
     "memory": _line_for_each_figure,
     "scale": _line_for_each_figure,
+    "segments": _line_for_each_figure,
     "columns": _line_for_each_figure,
     "extremes": _column_for_each_figure,
 }

@@ -376,7 +376,11 @@ class _Search:
         return listed + [_Candidate(path, True) for path in absent]
 
     def _all_in(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
-        names = () if self._options.format == Files.name else loose.possible_shards(folder)
+        names = (
+            ()
+            if self._options.format == Files.name
+            else loose.possible_shards(folder, self._options.format)
+        )
         children = [folder / name for name in names]
         children += [child for child in folder.subfolders() if not child.name.startswith(".")]
         children.sort(key=lambda child: natural_key(child.name))

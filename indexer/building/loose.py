@@ -16,7 +16,7 @@ from indexer.storage.loose import Survey
 _SAMPLED_FILES = 16
 
 
-def possible_shards(folder: SourcePath) -> Iterator[str]:
+def possible_shards(folder: SourcePath, chosen_format: str = "") -> Iterator[str]:
     """The names of its files, less those that only a sample would be: pictures, or many texts."""
     survey = folder.survey()
     has_media = any(map(is_media, survey.counts))
@@ -24,7 +24,7 @@ def possible_shards(folder: SourcePath) -> Iterator[str]:
     for extension, names in survey.examples.items():
         is_few = survey.is_named_in_full(extension)
         is_sample = is_media(extension) or (is_decoded(extension) and (has_media or not is_few))
-        if is_sample and not format_by_name(names[0]):
+        if is_sample and not format_by_name(names[0], chosen_format):
             continue
         if is_few:
             yield from names
@@ -68,7 +68,7 @@ class LooseFolders:
     ) -> bool:
         """Given the shards beside them, and why any other files were passed over."""
         known = sum(n for one, n in self._counts.items() if is_decoded(one) or is_media(one))
-        has_media = any(map(is_media, self._extensions))
+        has_media = all(map(is_media, self._extensions))
         if not self.leading or (not has_media and (known < 2 or 2 * known <= self._counts.total())):
             return False
         if not shards:
