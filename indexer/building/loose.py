@@ -9,7 +9,13 @@ from indexer.building.passed_over import Reason
 from indexer.errors import SourceError
 from indexer.formats.base import Format, Priority
 from indexer.formats.detect import format_by_name
-from indexer.formats.files import METADATA_NAMES, is_decoded, is_media, leading_extensions
+from indexer.formats.files import (
+    METADATA_NAMES,
+    is_decoded,
+    is_for_people,
+    is_media,
+    leading_extensions,
+)
 from indexer.storage.listing import SourcePath
 from indexer.storage.loose import Survey
 
@@ -24,7 +30,8 @@ def possible_shards(folder: SourcePath, chosen_format: str = "") -> Iterator[str
     for extension, names in survey.examples.items():
         is_few = survey.is_named_in_full(extension)
         is_sample = is_media(extension) or (is_decoded(extension) and (has_media or not is_few))
-        if is_sample and not format_by_name(names[0], chosen_format):
+        may_be_part = is_few and len(extension) == len(".au")  # as `split` names them
+        if is_sample and not may_be_part and not format_by_name(names[0], chosen_format):
             continue
         if is_few:
             yield from names
@@ -96,12 +103,19 @@ class LooseFolders:
         return [extension for extension in survey.counts if extension in self._extensions]
 
     def _examples(self) -> list[SourcePath]:
-        folders = self.leading[:: len(self.leading) // _SAMPLED_FILES + 1]
-        surveys = ((folder, folder.survey()) for folder in folders)
-        return [folder / own.examples[one][0] for folder, own in surveys for one in self._own(own)]
+        kinds = [
+            (f, one) for f in self.leading for one in self._own(f.survey()) if is_for_people(one)
+        ]
+        chosen = kinds[:: len(kinds) // _SAMPLED_FILES + 1]
+        return [folder / folder.survey().examples[one][0] for folder, one in chosen]
 
     def _outweigh(self, shards: Collection[SourcePath], times: int) -> bool:
-        """Judged by a few of the files, and by no more shards than it takes."""
-        count = sum(self._counts[extension] for extension in self._extensions)
-        left = count * mean(map(passed_over.size_of, self._examples()[:_SAMPLED_FILES])) / times
+        """Judged by a few of the files, and by no more shards than it takes.
+
+        Arrays do not count, since they may be a model's weights.
+        """
+        count = sum(self._counts[one] for one in self._extensions if is_for_people(one))
+        if count <= len(shards):
+            return False
+        left = count * mean(map(passed_over.size_of, self._examples())) / times
         return all((left := left - passed_over.size_of(shard)) > 0 for shard in shards)

@@ -176,8 +176,8 @@ def plan_refresh(
     check_clashes([step.table for step in tables if step.donor], options)
 
     found = without_tables(found, tables, last)
-    _check_outranked(found, tables, last, access)
-    if last and not options.format:
+    _check_outranked(found, tables, None if remains else last, access)
+    if last and not remains and not options.format:
         _check_still_shards(found, last)
     shards = part.of(found.shards) if part else found.shards
     for segments in filter(None, (index.segments for index in own + named)):

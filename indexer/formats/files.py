@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from indexer.batch import Column, Spans, positions_by_value
+from indexer.decoders.media import VideoFile
 from indexer.decoders.registry import named_decoders
 from indexer.errors import QueryError, StaleShardError, stale
 from indexer.formats.base import SPLIT_ROWS, Format, Priority, Scan, ScanStream
@@ -41,6 +42,12 @@ def _extensions(*gives: str) -> frozenset[str]:
 def is_media(extension: str) -> bool:
     """Whether it is that of a picture, a sound, a video or an array."""
     return extension.lower() in _extensions("image", "audio", "array") | {".npz"}
+
+
+def is_for_people(extension: str) -> bool:
+    """Whether it is that of a picture, a sound, a video or a text."""
+    lower = extension.lower()
+    return lower in _extensions("image", "audio", "text") or lower[1:] in VideoFile.extensions
 
 
 def is_decoded(extension: str) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import xxhash
 
 from indexer.errors import MissingShardError, stale
-from indexer.names import INDEX_SUFFIXES, folder_of, to_bytes
+from indexer.names import folder_of, to_bytes
 from indexer.storage.cache import Cache
 from indexer.storage.local import state_of, unreadable
 from indexer.storage.locations import Access, as_path, is_local, join
@@ -61,7 +61,7 @@ class Survey(NamedTuple):
 
 
 def visible(names: Sequence[str]) -> list[str]:
-    return [name for name in names if name[0] != "." and not name.endswith(INDEX_SUFFIXES)]
+    return [name for name in names if name[0] != "." and not name.endswith(".sqlite")]
 
 
 def extensions_of(names: Sequence[str]) -> list[str]:

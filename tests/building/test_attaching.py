@@ -90,7 +90,8 @@ def test_a_table_in_memory_is_stored(convert, index, folder):
 def test_values_that_sqlite_has_no_type_for(index):
     values = {
         "day": (datetime.date(2020, 1, 2), "2020-01-02"),
-        "box": ([1, 2], "[1, 2]"),
+        "box": ([1, 2], [1, 2]),
+        "tags": (["a"], '["a"]'),
         "exif": ({"a": "é"}, '{"a": "é"}'),
         "flag": (True, 1),
         "raw": (b"\xff", b"\xff"),

@@ -5,6 +5,8 @@ import json
 import os
 import pickle
 import random
+import sys
+import tarfile
 
 import fsspec
 import pyarrow as pa
@@ -15,7 +17,7 @@ from tdfs import Index, IndexedShardDataset, ShardError, TdfsError, build_index,
 from tests.support.published import write_file
 from tests.support.servers import FileServer
 from tests.support.shards import rollout, write_tar
-from tests.support.tools import python, tdfs
+from tests.support.tools import TOP, python, run, tdfs
 
 COLUMNS = {"label": "cls"}
 QUERIES = [
@@ -249,3 +251,36 @@ def test_a_pass_is_made_once_for_each_build(data, monkeypatch):
         assert [view.column("number").tolist() for view in views()] == expected
     write_shard(data, 0, count=2)
     assert len(views()[0]) == len(expected[0]) - 3
+
+
+@pytest.fixture
+def dali_idx(tmp_path, out):
+    members = {
+        "d/a.seg.bin": b"1",
+        "d/a.cls": b"22",
+        ".hidden": b"",
+        "b.seg.bin": b"333",
+        "b.cls": b"4",
+    }
+    tar = write_tar(tmp_path / "data/a.tar", members)
+    segmented(tar.parent, out)
+    run(sys.executable, TOP / "docs/examples/write_dali_idx.py", out, tmp_path / "idx")
+    return tar, tmp_path / "idx/a.tar.idx"
+
+
+def test_the_example_for_dali_has_the_offsets_of_tarfile(dali_idx):
+    with tarfile.open(dali_idx[0]) as tar:
+        at = {one.name: f"{one.offset_data} {one.size} {one.name}" for one in tar}
+    lines = (f"seg.bin {at[f'{key}.seg.bin']} cls {at[f'{key}.cls']}" for key in ("d/a", "b"))
+    assert dali_idx[1].read_text().splitlines() == ["v1.2 2", *lines]
+
+
+def test_dali_reads_by_those_files(dali_idx):
+    dali = pytest.importorskip("nvidia.dali", reason="DALI is too large to install for one test")
+    tar, idx = map(str, dali_idx)
+    with (pipeline := dali.Pipeline(batch_size=2, num_threads=1, device_id=None)):
+        pipeline.set_outputs(
+            dali.fn.readers.webdataset(paths=[tar], index_paths=[idx], ext=["seg.bin"])
+        )
+    (files,) = pipeline.run()
+    assert [files.at(n).tobytes() for n in range(2)] == [b"1", b"333"]

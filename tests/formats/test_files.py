@@ -83,14 +83,21 @@ def test_folders_are_splits(key, tmp_path):
         IndexedShardDataset(index)
 
 
-def test_which_files_are_the_dataset(tmp_path):
+@pytest.mark.parametrize(("kind", "expected"), [("jpg", "files"), ("npy", "csv")])
+def test_loose_files_beside_a_table(kind, expected, tmp_path):
     write_file(tmp_path / "labels.csv", b"name,label\na,1\n")
-    write_file(tmp_path / "a.jpg", bytes(50_000))
-    assert keys(tmp_path) == ["a"]
+    for name in "ab":
+        write_file(tmp_path / f"{name}.{kind}", bytes(50_000))
+    assert list(Index(tmp_path).sql("SELECT format FROM shards")) == [{"format": expected}]
+
+
+def test_a_small_archive_does_not_take_their_place(tmp_path):
+    for name in "ab":
+        write_file(tmp_path / f"{name}.jpg", bytes(50_000))
     write_tar(tmp_path / "devkit.tar", {"eval.m": b"1"})
     with pytest.raises(SourceError, match="loose files beside it"):
         Index(tmp_path)
-    assert keys(build_index(tmp_path, format="files")) == ["a"]
+    assert keys(build_index(tmp_path, format="files")) == ["a", "b"]
     assert keys(build_index(tmp_path, format="tar")) == ["eval"]
 
 

@@ -27,11 +27,11 @@ def test_a_refresh_lists_the_folder_and_looks_at_each_shard_once(samples, folder
     build_index(folder)
     numbered_tar(folder / "s-3.tar", [30])
     listed, opened = (
-        counting(monkeypatch, os, "listdir"),
+        counting(monkeypatch, os, "scandir"),
         counting(monkeypatch, plan, "open_whole"),
     )
     assert len(build_index(folder)) == 31
-    assert listed.count(str(folder)) == 1
+    assert listed.count(str(folder)) == 2  # for shards, and for a writer that was stopped
     assert opened == [str(folder / f"s-{n}.tar") for n in range(3)]
 
 
