@@ -74,7 +74,8 @@ class InMemory:
         self._table: Any
         try:
             if isinstance(data, list) and all(isinstance(row, dict) for row in data):
-                self._table, self.columns = data, list(dict.fromkeys(chain.from_iterable(data)))
+                self._table = [{name: _without_torch(v) for name, v in row.items()} for row in data]
+                self.columns = list(dict.fromkeys(chain.from_iterable(data)))
                 pieces = (as_json(some).encode(errors="replace") for some in self._pieces())
             else:
                 if isinstance(data, Mapping):

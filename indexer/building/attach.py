@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -181,7 +182,7 @@ def with_metadata(steps: list[TableStep], found: Mapping[SourcePath, str]) -> li
     table = Attached(stamps[0].location, _FILE_NAME, "", stamps, is_found=True)
     for old in (step.table for step in steps if step.table.is_found):
         table = table._replace(dropped=old.dropped)
-        if _is_same(old._replace(checksum=""), table):
+        if _is_same(old._replace(checksum="", is_many=False), table):
             return steps
     return [TableStep(table, files=list(files), is_asked_for=True), *others]
 
@@ -210,7 +211,11 @@ def with_attachment(
     columns |= change.columns
     known = {*RESERVED_NAMES, *columns, *(name for step in steps for name in step.table.names)}
     if change.to and change.to.lower() not in map(str.lower, [*known, *options.key_columns]):
-        columns[change.to] = change.to  # a field, whose values the index must have
+        columns[name := re.sub(r"\W", "_", change.to)] = change.to  # a field, which must be kept
+        steps = [
+            s._replace(table=s.table._replace(to=name)) if s.table.to == change.to else s
+            for s in steps
+        ]
     return _carried_last([*steps, *change.carried]), columns
 
 
@@ -234,7 +239,9 @@ def write_tables(draft: Draft, steps: list[TableStep], options: BuildOptions) ->
         partners = [_report(draft, *one) for one in written if one[0].is_fresh]
     concerns: list[str] = []
     for step, table, writer in written:
-        if not (step.is_asked_for or step.is_salvaged):  # its partners are reported in full
+        if table.is_found or not (
+            step.is_asked_for or step.is_salvaged
+        ):  # its partners are reported in full
             concerns += [*_useless_files(step, table, writer), *_lone_samples(step, writer)]
     return TablesWritten(partners, concerns)
 
@@ -446,7 +453,11 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
     try:
         writer.index_values()
     except RepeatedKeyError as error:
-        raise _repeated(table, files, *error.args) from None
+        if not table.is_found:
+            raise _repeated(table, files, *error.args) from None
+        writer.drop()  # nobody could have asked for `many`, nor for a prefix below
+        return _read(draft, step._replace(table=table._replace(is_many=True)))
+    table = _without_clashes(table, writer.columns, draft.options) if table.is_found else table
     old, kept = step.earlier or table, []
     if step.donor and step.earlier:
         shards, owners = binding.renamed(binding.followed(old, step.donor, draft), draft)
@@ -468,6 +479,12 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
         kinds=[kinds.get(column, {}) for column in writer.columns],
         has_paths=has_paths,
     ), writer
+
+
+def _without_clashes(table: Attached, columns: Iterable[str], options: BuildOptions) -> Attached:
+    taken = {*RESERVED_NAMES, *KEYWORDS, *map(str.lower, options.stored_columns)}
+    clashes = (column for column in columns if column.lower() in taken)
+    return table._replace(dropped=sorted({*table.dropped, *clashes}))
 
 
 def _check_spelling(column: str, file: str, spellings: dict[str, tuple[str, str]]) -> None:
@@ -522,9 +539,10 @@ def _repeated(table: Attached, files: list[TableFile], value: str, *rows: int) -
 def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter) -> Partners:
     total = _own_rows(step, table)
     samples, rows = sum(writer.matched_in.values()), int(writer.has_sample[:total].sum())
-    if step.is_asked_for and not total:
+    must_match = step.is_asked_for and not table.is_found
+    if must_match and not total:
         raise QueryError(f"{table.label}: it has a header, but no rows")
-    if step.is_asked_for and not rows:
+    if must_match and not rows:
         value, key = writer.examples()
         if value is None:
             raise QueryError(f"{table.label}: its column {table.on!r} is empty in every row")

@@ -174,6 +174,7 @@ class _Search:
         self._manifests = {found.manifest for found in self._formats} - {None}
         self._off_limits = mount_points() | {os.path.realpath(cache_folder())}
         self._visited: set[str] = set()
+        self._reached_again: dict[str, SourcePath] = {}  # by real location
         self._named = {candidate.path.location for candidate in named}
         self._listed: set[str] = set()  # manifests whose shards have been given
         self._logged: dict[str, str] = {}  # the kind of each folder that is a table with a log
@@ -212,11 +213,12 @@ class _Search:
         files = loose.LooseFolders(folders)
         reasons = set(self.passed_over.values())
         if not (self._options.format or files.are_the_dataset(shards, reasons)):
-            self.notes += files.note()
+            self.notes += files.note(shards)
             self.outranked += [FoundShard(HERE, (one / HERE).location) for one in files.leading]
             return []
         if not files.leading:
             return []
+        files.check_reached_once(self._reached_again)
         self.passed_over = {p: why for p, why in self.passed_over.items() if why.looks_like_shard}
         self.outranked = [FoundShard(path.name, path.location) for path in shards]
         self.metadata, leading = (
@@ -405,7 +407,10 @@ class _Search:
     def _enter(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
         real = folder.real_location()
         leads_up = f"{real_top}/".startswith(real.rstrip("/") + "/")
-        if real in self._visited or real in self._off_limits or leads_up:
+        if real in self._off_limits or leads_up:
+            return
+        if real in self._visited:
+            self._reached_again[real] = folder
             return
         self._visited.add(real)
         if folder.name == "lost+found":

@@ -23,10 +23,12 @@ from indexer.formats.registry import known_formats
 from indexer.names import INDEX_SUFFIXES, folder_of
 from indexer.options import AS_BEFORE
 from indexer.storage.cache import cache_folder
-from indexer.storage.listing import DiskPath, SourcePath, absolute, is_pattern
+from indexer.storage.listing import DiskPath, SourcePath, absolute, is_pattern, mount_points
 from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
 from indexer.storage.locks import remove_unless_held
+from indexer.storage.loose import is_loose
 from indexer.storage.origins import open_origin
+from indexer.storage.stream import Stamp
 
 FOLDER_INDEX = "tdfs.sqlite"
 FOLDER_INDEXES = (FOLDER_INDEX, "_tdfs.sqlite")  # the second is one that pyarrow passes over
@@ -57,31 +59,44 @@ def cached_index(names: list[str]) -> Path:
 
 def note_attached_values(index: Catalog) -> None:
     """So that `index_before_move` need not open every index in the cache."""
-    if index.tables and index.path.parent.parent == (cache_folder() / "indexes").resolve():
+    if (index.tables or index.options.key) and index.path.parent.parent == (
+        cache_folder() / "indexes"
+    ).resolve():
         index.path.with_name(_HAS_VALUES).touch()
 
 
 def index_before_move(folder: str) -> Catalog | None:
-    """One in the cache with attached values, whose shards are gone and are now in this folder."""
+    """One in the cache with attached values or keys, whose shards have moved to this folder."""
     for mark in cache_folder().glob(f"indexes/*/{_HAS_VALUES}") if os.path.isdir(folder) else ():
         index = sound_index_at(mark.with_name(FOLDER_INDEX))
         for row in index.shards()[:1] if index else ():
-            then, now = index and index.location(row), os.path.join(folder, row.name)
-            is_moved = then and is_local(then) and not os.path.exists(then) and os.path.isfile(now)
-            if is_moved and open_origin(now, Access()).stamp.fingerprint == row.fingerprint:
+            if index and _has_moved(index.location(row), os.path.join(folder, row.name), row.stamp):
                 return index
     return None
+
+
+def _has_moved(then: str, now: str, stamp: Stamp) -> bool:
+    if not is_local(then):
+        return False
+    if is_loose(then):
+        is_gone = not os.path.exists(folder_of(then)) and os.path.isdir(folder_of(now))
+        return is_gone and open_origin(now, Access()).stamp == stamp
+    is_gone = not os.path.exists(then) and os.path.isfile(now)
+    return is_gone and open_origin(now, Access()).stamp.fingerprint == stamp.fingerprint
 
 
 def _is_read_by_others(folder: Path) -> bool:
     """Whether it is loose files, or mostly tables. An index there breaks ImageFolder or polars."""
     leads, unnamed = Counter[bool](), None  # of formats that come last, and of the others
     pending, has_loose = list[SourcePath]([DiskPath(str(folder), Access())]), False
+    seen = {str(folder), *map(str, folder.parents), *mount_points()}
     while pending:
         path = pending.pop()
         with suppress(SourceError):  # which discovery will raise
             shown = (one for one in path.subfolders() if one.name[0] != ".")
-            pending += [one for one in shown if not os.path.islink(one.location)]
+            new = {one.real_location(): one for one in shown if one.real_location() not in seen}
+            pending += new.values()
+            seen.update(new)
             has_loose = has_loose or any(map(is_decoded, path.survey().counts))
             owner = format_of_folder(path, AS_BEFORE)
             for file in path.children() if owner else map(path.__truediv__, possible_shards(path)):

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from statistics import mean
 
 from indexer.building import passed_over
-from indexer.building.passed_over import Reason
+from indexer.building.passed_over import Reason, SourceWarning
 from indexer.errors import SourceError
 from indexer.formats.base import Format, Priority
 from indexer.formats.detect import format_by_name
@@ -94,10 +95,24 @@ class LooseFolders:
             )
         return False
 
-    def note(self) -> list[str]:
+    def check_reached_once(self, again: Mapping[str, SourcePath]) -> None:
+        """A folder's name is a class or a split, so no link to it may be passed over."""
+        for folder in self.leading if again else ():
+            real = Path(folder.real_location())
+            for other in filter(None, (again.get(str(one)) for one in (real, *real.parents))):
+                raise SourceError(
+                    f"{other.location} leads to the same files as {folder.location}",
+                    remedy="Leave one of them out with `tdfs index --exclude`.",
+                )
+
+    def note(self, shards: Mapping[SourcePath, Format | None]) -> list[str]:
         """For when they are not the dataset."""
         count = sum(n for extension, n in self._counts.items() if is_media(extension))
-        return [f"passed over loose pictures, sounds and arrays: {count:,}"] if count else []
+        note = f"passed over loose pictures, sounds and arrays: {count:,}"
+        are_tables = all(found and found.priority == Priority.TABLE for found in shards.values())
+        if count and shards and are_tables and self._outweigh(shards, times=1):
+            return [SourceWarning(f"{note}. To make those the dataset, give --format files")]
+        return [note] if count else []
 
     def _own(self, survey: Survey) -> list[str]:
         return [extension for extension in survey.counts if extension in self._extensions]

@@ -123,6 +123,7 @@ def open_and_scan(
         f"at offset 0: not {article} {kind}, or one whose first header is damaged or cut short "
         f"(it starts with {head[:16]!r})",
         shard=origin.name,
+        remedy="If it is a folder, end its URL with a slash." * (origin.is_remote and not expected),
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import compress
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from indexer.batch import Column, Spans, positions_by_value
 from indexer.decoders.media import VideoFile
 from indexer.decoders.registry import named_decoders
-from indexer.errors import QueryError, StaleShardError, stale
+from indexer.errors import QueryError, ShardError, StaleShardError, stale
 from indexer.formats.base import SPLIT_ROWS, Format, Priority, Scan, ScanStream
 from indexer.formats.path_table import intern
 from indexer.key_pattern import DOTLESS_FILES, REPEATED_KEYS, KeyPattern
@@ -27,7 +27,9 @@ from indexer.storage.stream import Stream, at_once, in_turn
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
-_ABOUT = re.compile(r"(?i:readme|licen[cs]e|copying)(?:\.\w+)?|metadata\.(?:csv|jsonl|parquet)")
+_ABOUT = re.compile(
+    r"(?i:readme|licen[cs]e|copying)(?:\.(?i:txt|md|rst|html|pdf))?|metadata\.(?:csv|jsonl|parquet)"
+)
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 _FILES_FOR_EACH_MEDIA_FILE = 8  # with more, a picture is an illustration and not a sample
 _FILE_BITS = 44  # of an address in `_SideBySide`
@@ -104,7 +106,7 @@ class Files(Format):
             "first files": _narrow(firsts if len(firsts) else np.zeros(1, np.int64)),
         }
         if options.key:
-            scan.arrays |= _split_rows([paths[at] for at in firsts[:-1].tolist()])
+            scan.arrays |= _split_rows(paths, firsts, folder.name)
         if options.columns or options.hashes:
             scan.arrays |= {"states": _states(folder, paths), "place": _place(folder)}
         if paths and not folder.is_remote:
@@ -195,11 +197,18 @@ def _are_led(samples: Integers, paths: list[str], count: int) -> NDArray[np.bool
     return np.bincount(samples[leads], minlength=count) > 0
 
 
-def _split_rows(paths: Iterable[str]) -> dict[str, Integers]:
+def _split_rows(paths: list[str], firsts: Integers, shard: str) -> dict[str, Integers]:
+    """A sample is in the split of its files. `firsts` has each one's first, and then the end."""
     folders, numbers = intern(list(map(folder_of, paths)))
-    splits, arrays = splits_of_folders(folders), {}
-    for split in set(splits) - {None}:
-        is_in = np.array([own == split for own in splits])[numbers]
+    splits, arrays, is_taken = splits_of_folders(folders), {}, np.zeros_like(firsts[1:], bool)
+    for split in sorted(set(filter(None, splits))):
+        is_own = np.array([own == split for own in splits])[numbers]
+        is_in = np.logical_or.reduceat(is_own, firsts[:-1])
+        for row in np.flatnonzero(is_in & is_taken)[:1].tolist():
+            files = " and ".join(paths[firsts[row] : firsts[row + 1]])
+            cause = f"--key makes one sample of {files}, which are in different splits"
+            raise ShardError(cause, shard=shard, remedy="Index each split's folder by itself.")
+        is_taken |= is_in
         edges = np.flatnonzero(np.diff(is_in, prepend=False, append=False))
         arrays[f"{SPLIT_ROWS}{split}"] = edges.reshape(-1, 2)
     return arrays

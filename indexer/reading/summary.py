@@ -10,9 +10,11 @@ from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.decoders.stored import describe
 from indexer.formats.grouping import INNER_ENDINGS
+from indexer.names import to_bytes
 from indexer.reading.columns import column_advice
 from indexer.records import Layout
 from indexer.schema import ANY_LENGTH, Field, FieldName, Kind
+from indexer.storage.loose import is_loose
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
@@ -121,7 +123,8 @@ def _identical_shards(rows: list[ShardRow]) -> list[list[str]]:
     alike: dict[tuple[int, bytes], list[str]] = {}
     for row in rows:
         if row.samples:
-            alike.setdefault((row.size, row.fingerprint), []).append(row.name)
+            names_only = to_bytes(row.name) * is_loose(row.location)  # so its stamp tells nothing
+            alike.setdefault((row.size, row.fingerprint + names_only), []).append(row.name)
     return [names for names in alike.values() if len(names) > 1]
 
 
@@ -131,6 +134,7 @@ def _uncommon_layouts(catalog: Catalog) -> dict[int, int]:
     for layout, samples in catalog.samples_by_layout().items():
         fields = frozenset(part.field for part in catalog.layout(layout) if part.field)
         if all(field.kind == Kind.FILE for field in fields):
+            names_only = to_bytes(row.name) * is_loose(row.location)  # so its stamp tells nothing
             alike.setdefault(fields, {})[layout] = samples
     rarer = sorted(alike.values(), key=lambda uses: -sum(uses.values()))[1:]
     return {layout: samples for uses in rarer for layout, samples in uses.items()}

@@ -8,6 +8,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import xxhash
@@ -74,7 +75,10 @@ def list_folder(folder: str) -> tuple[list[str], list[str]]:
     files, folders = list[str](), list[str]()
     with os.scandir(folder) as entries:
         for entry in entries:
-            (folders if entry.is_dir() else files).append(entry.name)
+            if entry.is_file():  # and not a link to nothing
+                files.append(entry.name)
+            elif entry.is_dir():
+                folders.append(entry.name)
     return files, folders
 
 
@@ -128,8 +132,15 @@ class LooseFiles(Folder):
             is_quick = known and not self.is_remote
             digests = self._local_digests() if is_quick else _digests(self.paths())
             self.stamp = Stamp(
-                0, 0, "", xxhash.xxh3_128_digest(json.dumps(sorted(digests)).encode())
+                0, 0, self._version(), xxhash.xxh3_128_digest(json.dumps(sorted(digests)).encode())
             )
+
+    def _version(self) -> str:
+        """What a move of the folder keeps, and another with the same names in it lacks."""
+        with suppress(OSError):
+            status = os.stat(self.folder)
+            return f"{status.st_ino}:{status.st_mtime_ns}"
+        return ""
 
     def paths(self) -> list[str]:
         if self._paths is None:

@@ -250,7 +250,7 @@ class WithColumns(View):
     def take(self, request: Request) -> Batch:
         batch, numbers = self.parent.take(request), self.table.numbers(request.numbers)
         arrays = {name: read(numbers) for name, read in self._readers.items()}
-        columns = [Column(Field((name,), Kind.VALUE), _as_values(a)) for name, a in arrays.items()]
+        columns = [Column(Field((name,), Kind.VALUE), *_as_values(a)) for name, a in arrays.items()]
         with self.naming_misfits(request.numbers):
             return extended(batch, columns, _USE_A_KEYWORD) if len(batch) else batch
 
@@ -260,14 +260,14 @@ class WithColumns(View):
         return WithColumns(parents[0], self._names)
 
 
-def _as_values(cells: Array) -> Any:
+def _as_values(cells: Array) -> tuple[Any, Integers | None]:
+    """With their positions. A sample that has no array lacks the field, as None is no tensor."""
     if is_numeric(cells):
-        return to_tensor(cells)
-    return (
-        from_arrays(list(cells))
-        if np.ndarray in map(type, cells) and cells.ndim == 1
-        else cells.tolist()
-    )
+        return to_tensor(cells), None
+    if cells.ndim > 1 or np.ndarray not in map(type, cells):
+        return cells.tolist(), None
+    having = np.flatnonzero([cell is not None for cell in cells])
+    return from_arrays(list(cells[having])), None if len(having) == len(cells) else having
 
 
 def _rows_of(name: str, value: Any, length: int) -> Array:

@@ -102,3 +102,17 @@ def test_a_column_with_other_lists_is_json(odd, index):
     rows = [{"key": key, "cell": cell} for key, cell in zip(KEYS, [[1, 2], [], odd], strict=True)]
     dataset = IndexedShardDataset(index.attach(rows), as_dict=True).with_columns("cell")
     assert list(map(json.loads, dataset[:]["cell"])) == [[1, 2], [], odd]
+
+
+def test_tensors_in_rows_and_a_sample_with_none(index):
+    rows = [{"key": key, "v": torch.arange(2000.0), "loss": torch.tensor(0.25)} for key in "ab"]
+    with pytest.warns(TdfsWarning, match="1 sample found no partner"):
+        dataset = IndexedShardDataset(index.attach(rows)).with_columns("v", "loss")
+    assert (dataset[0]["v"].tolist(), dataset[0]["loss"]) == (list(range(2000)), 0.25)
+    assert ["v" in sample for sample in dataset[[2, 0]]] == [False, True]
+
+
+def test_a_table_matches_a_path_in_a_field(tmp_path):
+    write_tar(tmp_path / "a.tar", {"a.json": b'{"id": 4}'})
+    index = Index(tmp_path).attach([{"id": 4, "name": "four"}], on="id", to="json.id")
+    assert IndexedShardDataset(index).column("name").tolist() == ["four"]

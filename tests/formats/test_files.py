@@ -12,6 +12,7 @@ from tdfs import (
     Index,
     IndexedShardDataset,
     QueryError,
+    ShardError,
     SourceError,
     StaleShardError,
     build_index,
@@ -199,3 +200,36 @@ def test_the_commands(tmp_path):
 def test_folders_with_the_same_names_in_them_are_no_copies(tmp_path):
     dataset = IndexedShardDataset(written(tmp_path, "cat/0.jpg", "dog/0.jpg"))
     assert sum(map(len, dataset.split(a=0.5, b=0.5).values())) == 2
+
+
+def test_links(tmp_path):
+    folder = written(tmp_path / "pool", "cat/1.jpg", "cat/license.jpg")
+    (folder / "cat/gone.jpg").symlink_to("nothing")
+    (links := tmp_path / "links").mkdir()
+    (links / "a").symlink_to(folder / "cat")
+    assert keys(links) == ["a/1", "a/license"]
+    assert os.listdir(links) == ["a"]
+    (links / "b").symlink_to(folder / "cat")
+    with pytest.raises(SourceError, match="b leads to the same files"):
+        Index(links)
+
+
+def test_a_pattern_joins_no_files_of_two_splits(tmp_path):
+    written(tmp_path, "train/images/1.jpg", "train/labels/3.txt", "valid/images/3.jpg")
+    with pytest.raises(ShardError, match="different splits"):
+        build_index(tmp_path, key=YOLO)
+
+
+def test_a_renamed_folder_keeps_its_keys_and_values(tmp_path):
+    folder = written(tmp_path / "old", "images/1.jpg", "labels/1.txt")
+    build_index(folder, key=YOLO).attach({"key": ["1"], "score": [7]})
+    assert IndexedShardDataset(folder.rename(tmp_path / "new")).column("score").tolist() == [7]
+
+
+def test_any_metadata_lets_the_folder_open(tmp_path):
+    written(tmp_path, "1.jpg", "2.jpg")
+    (table := tmp_path / "metadata.csv").write_text("file_name,size,text\n1.jpg,S,a\n1.jpg,M,b\n")
+    assert IndexedShardDataset(tmp_path).column("text").tolist() == [["a", "b"], []]
+    assert Index(tmp_path).path.stat().st_ino == Index(tmp_path).path.stat().st_ino
+    Index(tmp_path).attach(table, on="file_name", many=True, prefix="m_")
+    assert IndexedShardDataset(tmp_path).column("m_size").tolist() == [["S", "M"], []]
