@@ -10,7 +10,6 @@ from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.decoders.stored import describe
 from indexer.formats.grouping import INNER_ENDINGS
-from indexer.names import to_bytes
 from indexer.reading.columns import column_advice
 from indexer.records import Layout
 from indexer.schema import ANY_LENGTH, Field, FieldName, Kind
@@ -122,9 +121,8 @@ def _identical_shards(rows: list[ShardRow]) -> list[list[str]]:
     """Groups of names, by size and sampled blocks."""
     alike: dict[tuple[int, bytes], list[str]] = {}
     for row in rows:
-        if row.samples:
-            names_only = to_bytes(row.name) * is_loose(row.location)  # so its stamp tells nothing
-            alike.setdefault((row.size, row.fingerprint + names_only), []).append(row.name)
+        if row.samples and not is_loose(row.location):  # whose stamp is only of names
+            alike.setdefault((row.size, row.fingerprint), []).append(row.name)
     return [names for names in alike.values() if len(names) > 1]
 
 
@@ -134,7 +132,6 @@ def _uncommon_layouts(catalog: Catalog) -> dict[int, int]:
     for layout, samples in catalog.samples_by_layout().items():
         fields = frozenset(part.field for part in catalog.layout(layout) if part.field)
         if all(field.kind == Kind.FILE for field in fields):
-            names_only = to_bytes(row.name) * is_loose(row.location)  # so its stamp tells nothing
             alike.setdefault(fields, {})[layout] = samples
     rarer = sorted(alike.values(), key=lambda uses: -sum(uses.values()))[1:]
     return {layout: samples for uses in rarer for layout, samples in uses.items()}
