@@ -11,7 +11,7 @@ from .database.spill import SortedEntries
 from .formats.base import Format, Priority, Reader, RecordReader, Scan
 from .formats.mds import MAX_MDS_HEADER_BYTES, parse_mds_manifest
 from .formats.registry import register_format
-from .index import Build, Index, build_index, latest_build, open_snapshot
+from .index import Build, Index, as_it_stands, build_index, latest_build, open_snapshot
 from .options import BuildOptions
 from .reading.keys import Location
 from .reading.members import Members
@@ -55,6 +55,7 @@ __all__ = [
     "Subset",
     "Summary",
     "Timeline",
+    "as_it_stands",
     "build_index",
     "cache_folder",
     "hold_alone",

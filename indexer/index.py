@@ -19,6 +19,7 @@ from indexer.building.refresh import Indexer, Report, snapshot_of
 from indexer.building.sources import Source, from_any_folder
 from indexer.building.workers import Progress
 from indexer.database.catalog import Catalog
+from indexer.database.upgrade import open_catalog
 from indexer.decoders.stored import stored_bytes
 from indexer.errors import ShardError, SourceError, StaleIndexError, TdfsWarning
 from indexer.names import Split, escape_key
@@ -263,6 +264,13 @@ def latest_build(index: Index) -> Index:
     latest = _with_warnings(index._indexer().reopen(index._snapshot))
     is_the_same = latest.build_id == index._snapshot.build_id
     return index if is_the_same else index._followed_by(latest)
+
+
+def as_it_stands(index: Index) -> Index:
+    """The build that its file has now. No shard is looked at."""
+    shards = index._snapshot._shards
+    catalog = open_catalog(index.path, shards.catalog.given_folder)
+    return index._followed_by(snapshot_of(catalog, shards.root, shards.access))
 
 
 class Build(NamedTuple):

@@ -13,12 +13,11 @@ from indexer.content import Content, peek
 from indexer.decoders.dtypes import ITEM_SIZES, numpy_dtype
 from indexer.decoders.preview import render
 from indexer.units import counted
-from tdfs.rendering.panels import MOST_CURVES, MOST_READ_BYTES, Detail, Panel, plot_of
+from tdfs.rendering.panels import MOST_CLASSES, MOST_CURVES, MOST_READ_BYTES, Detail, Panel, plot_of
 
 FRAME_SIDE = 400
 
 _CHANNELS = (1, 3, 4)
-_MOST_CLASSES = 32  # bytes no larger are a mask, which would look black
 _SHORTEST_SIDE = 8
 _SHORTEST_CURVE = 9  # fewer values are easier to read as numbers
 _MOST_DRAWN_VALUES = 1 << 22  # for a plot or a heat map
@@ -133,7 +132,10 @@ def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _draw(panel: Panel, array: LazyArray, detail: Detail) -> None:
     length, *rest = shape = array.shape
-    if is_image(shape) and length != 4:  # which is more often a stack of frames than RGBA
+    is_rgb = array.dtype == "uint8" and len(shape) == 3 and length == 3  # however small
+    if is_rgb or (
+        is_image(shape) and length != 4
+    ):  # which is more often a stack of frames than RGBA
         _add_images(panel, {0: array}, detail.side)
     elif is_image(shape[1:]) or (len(rest) == 2 and min(rest) >= _SHORTEST_SIDE):
         frames = {step: array.row(step) for step in spread(length, detail.frames)}
@@ -167,7 +169,8 @@ def _add_images(panel: Panel, arrays: dict[int, LazyArray], side: int) -> None:
         return
     first = _channels_last(arrays[0])
     low, high = extremes_of(_channels_last(array) for array in arrays.values())
-    is_mask = first.shape[2:] in ((), (1,)) and 0 < high <= _MOST_CLASSES
+    is_grey = first.shape[2:] in ((), (1,)) or (not low and (first == first[..., :1]).all())
+    is_mask = is_grey and 0 < high <= MOST_CLASSES
     extremes = (low, high) if first.dtype != np.uint8 or is_mask else None
     if extremes:
         _add_note(

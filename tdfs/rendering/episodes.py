@@ -15,7 +15,7 @@ from indexer.decoders.stored import StoredValue
 from indexer.schema import KEY, FieldName, Selection
 from indexer.units import counted
 from tdfs.rendering.arrays import FRAME_SIDE, LazyArray, about_values, array_panel, spread
-from tdfs.rendering.panels import MOST_CURVES, Detail, Panel, Preview, explained, plot_of
+from tdfs.rendering.panels import Detail, Panel, Preview, explained, plot_of
 from tdfs.rendering.samples import (
     column_panels,
     name_of,
@@ -29,6 +29,7 @@ _Numbers: TypeAlias = dict[int, NDArray[Any] | str]  # at each step, or why it h
 
 _MOST_STEP_BYTES = 4096  # of a field that is read at every step
 _MOST_CELLS = 100_000  # steps times fields
+_MOST_CURVES = 64  # as many as a humanoid has joints
 _MOST_TRIES = 8  # to find a step that decodes
 _STEPS_AT_ONCE = 256
 
@@ -62,6 +63,18 @@ def preview_episode(snapshot: Snapshot, number: int, steps: range, detail: Detai
     return Preview(number, title, panels, column_panels(snapshot, episode.sample_at(0), detail))
 
 
+def preview_step(snapshot: Snapshot, steps: range, step: int, detail: Detail) -> Preview:
+    """One step of an episode. Its number is that of the sample which holds it."""
+    episode = _Episode(snapshot, steps, detail)
+    try:
+        found = islice(episode.values([step], None, lazily=True), detail.panels)
+        panels = [replace(stored_panels(value, detail)[0], media_type="") for _, _, value in found]
+    except _UncutError:
+        panels = []
+    panels.sort(key=lambda panel: not panel.thumbnails)
+    return Preview(episode.sample_at(step), f"Step {step:,}", panels)
+
+
 class _Episode:
     """Its steps are counted from 0."""
 
@@ -88,7 +101,7 @@ class _Episode:
 
     def _series(self) -> dict[str, _Series]:
         found: dict[str, _Series] = {}
-        for step, name, stored in self._values(self.shown, None, lazily=True):
+        for step, name, stored in self.values(self.shown, None, lazily=True):
             series = found.get(name) or found.setdefault(name, _Series(stored.field.name))
             series.steps.append(step)
             series.is_small &= stored_size(stored) <= _MOST_STEP_BYTES
@@ -101,7 +114,7 @@ class _Episode:
         detail = self._detail._replace(side=min(self._detail.side, FRAME_SIDE), frames=1)
 
         def at(step: int) -> Panel:
-            values = self._values([step], frozenset([series.name]), lazily=True)
+            values = self.values([step], frozenset([series.name]), lazily=True)
             return stored_panels(next(v for _, own, v in values if own == name), detail)[0]
 
         drawn = {}
@@ -118,7 +131,7 @@ class _Episode:
         if len({frame.note for frame in drawn.values() if not frame.error}) > 1:
             panel.note = "Each frame is drawn from its own least value to its greatest."
         panel.thumbnails = [
-            thumbnail._replace(step=step, sample=self.sample_at(step))
+            thumbnail._replace(step=step)
             for step, frame in sorted(drawn.items())
             for thumbnail in frame.thumbnails[:1]
         ]
@@ -126,7 +139,7 @@ class _Episode:
 
     def _numbers(self, names: Collection[str], selection: Selection) -> dict[str, _Numbers]:
         found: dict[str, _Numbers] = defaultdict(dict)
-        for step, name, stored in self._values(self.shown if names else [], selection):
+        for step, name, stored in self.values(self.shown if names else [], selection):
             if name in names:
                 try:
                     found[name][step] = np.asarray(stored.decode())
@@ -134,7 +147,7 @@ class _Episode:
                     found[name][step] = explained(error)
         return found
 
-    def _values(
+    def values(
         self, steps: list[int], selection: Selection, *, lazily: bool = False
     ) -> Iterator[tuple[int, str, StoredValue]]:
         for first in range(0, len(steps), _STEPS_AT_ONCE):
@@ -162,7 +175,7 @@ def _curves(label: str, found: _Numbers, steps: list[int], detail: Detail) -> Pa
     table[np.searchsorted(steps, list(decoded))] = values
     panel = Panel("tensor", label, note=about_values(np.array(values)))
     panel.error = _first_failure({s: value for s, value in found.items() if isinstance(value, str)})
-    if table.shape[1] <= MOST_CURVES:
+    if table.shape[1] <= _MOST_CURVES:
         panel.plot = plot_of(table, detail.points, f"{steps[-1]:,}")
     else:
         heat_map = array_panel(LazyArray.of(table[spread(len(table), 2 * detail.points)].T), detail)

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from indexer.decoders.base import DecodeOptions
 from indexer.decoders.stored import StoredValue
 from indexer.units import format_size
-from tdfs.rendering.panels import MOST_READ_BYTES, PAGE, Detail, Panel, Thumbnail
+from tdfs.rendering.panels import MOST_CLASSES, MOST_READ_BYTES, PAGE, Detail, Panel, Thumbnail
 
 Extremes: TypeAlias = tuple[float, float]
 
@@ -79,6 +79,9 @@ def _decode(
     if channels.dtype != np.uint8:
         notes.append(f"Its {channels.dtype} values are drawn from the least to the greatest.")
         return from_array(channels.transpose(1, 2, 0), side), kind, False
+    if image.mode == "L" and 0 < (highest := int(channels.max())) <= MOST_CLASSES:
+        notes.append(f"Its values, from 0 to {highest}, are drawn as colours.")
+        return from_array(channels[0], side, (0, highest)), kind, False
     if image.has_transparency_data:
         return image.convert("RGBA"), kind, True
     return Image.fromarray(channels.transpose(1, 2, 0)), kind, True

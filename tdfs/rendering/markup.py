@@ -30,7 +30,9 @@ def _templates(package: str) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(counted=counted, size=format_size, figure=_figure, embedded=_embedded)
+    templates.filters.update(
+        counted=counted, size=format_size, figure=_figure, edge=_edge, embedded=_embedded
+    )
     return templates
 
 
@@ -40,6 +42,13 @@ def _figure(number: float, other: float | None = None) -> str:
         return f"{int(number):,}"
     enough = (n for n in range(4, 18) if other is None or f"{number:.{n}g}" != f"{other:.{n}g}")
     return f"{number:.{next(enough, 4)}g}"
+
+
+def _edge(number: float, other: float) -> str:
+    """Of a histogram. It may be a year or a time, so it has all its digits and few commas."""
+    if not float(number).is_integer() or abs(number) >= 1e20:
+        return _figure(number, other)
+    return f"{int(number):,}" if abs(number) >= 10_000 else str(int(number))
 
 
 def _embedded(file: Any) -> str:

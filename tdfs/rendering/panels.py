@@ -1,5 +1,6 @@
 """What is shown of a sample, as plain data, with curves as SVG paths."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -7,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer import Location
+from indexer.content import Content
 from indexer.errors import TdfsError, reason
 
 Kind: TypeAlias = Literal["number", "text", "json", "tensor", "image", "audio", "video", "bytes"]
 
 MOST_READ_BYTES = 64 << 20  # of one value
 MOST_CURVES = 16
+MOST_CLASSES = 32  # grey bytes no larger are a mask, which would look black
+_CAPTION_WORDS = {"caption", "txt", "text", "sentence", "transcript", "prompt", "task", "title"}
 
 _WIDTH, _HEIGHT = 1000, 100  # of a plot
 
@@ -54,7 +58,6 @@ class Thumbnail(NamedTuple):
     width: int
     height: int
     step: int = 0  # of which it is a frame
-    sample: int | None = None  # that holds this step
 
 
 class Plot(NamedTuple):
@@ -76,6 +79,9 @@ class Panel:
         note: What is left out, and why.
         media_type: Set if a browser can show or play its file as it is.
         data: That file, if it is small and lies in no shard.
+        file: The file that it shows, if that is only a part of its field.
+        table: The names and then the rows, for a list of structs.
+        is_asked_for: Whether it is a column that the samples are filtered or sorted by.
         part: The place of its field among those of the stored sample.
         item: Its place among the values of that field, which may hold several.
     """
@@ -90,14 +96,16 @@ class Panel:
     plot: Plot | None = None
     media_type: str = ""
     data: bytes = b""
+    file: Content | None = None
+    table: list[list[str]] = field(default_factory=list)
+    is_asked_for: bool = False
     name: str = ""
     part: int | None = None
     item: int = 0
 
     @property
-    def is_prose(self) -> bool:
-        """Whether it is more likely a caption than an id, an address or some file."""
-        return self.label == "text" and " " in self.text.strip()
+    def is_named_as_caption(self) -> bool:
+        return not _CAPTION_WORDS.isdisjoint(re.split(r"[\W_]", self.name.lower()))
 
 
 @dataclass

@@ -4,7 +4,7 @@ import gzip
 import io
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -28,15 +28,20 @@ _GZIP_NOTE = "It is too large to decompress."
 _PICKLE_NOTE = "It is a pickle, which can run any code, so it is not opened."
 
 
-def preview_sample(snapshot: Snapshot, number: int, detail: Detail) -> Preview:
+def preview_sample(
+    snapshot: Snapshot, number: int, detail: Detail, asked_for: Collection[str] = ()
+) -> Preview:
+    """`asked_for` has names in lower case, of the columns or fields that matter most."""
     location, values = snapshot.locate(number), []
-    preview = Preview(number, location.key, [], column_panels(snapshot, number, detail), location)
+    preview = Preview(
+        number, location.key, [], column_panels(snapshot, number, detail, asked_for), location
+    )
     try:
         values = stored_values(snapshot, number)
     except DecodeError as error:  # such as a line that is no JSON
         preview.panels.append(Panel("bytes", "", name="sample", error=error.cause))
     for part, stored in sorted(enumerate(values), key=lambda at: not _is_image(at[1])):
-        if len(preview.panels) >= detail.panels:
+        if len(preview.panels) >= detail.panels and name_of(stored.field).lower() not in asked_for:
             preview.left_out[part] = name_of(stored.field)
             continue
         for panel in stored_panels(stored, detail):
@@ -45,6 +50,8 @@ def preview_sample(snapshot: Snapshot, number: int, detail: Detail) -> Preview:
     if preview.left_out:
         preview.note = f"It has {counted(len(preview.left_out), 'more field')}."
     name_classes(snapshot, preview.panels)
+    for panel in (*preview.panels, *preview.columns):
+        panel.is_asked_for = panel.name.lower() in asked_for
     return preview
 
 
@@ -72,11 +79,14 @@ def stored_panels(stored: StoredValue, detail: Detail) -> list[Panel]:
     return panels
 
 
-def column_panels(snapshot: Snapshot, number: int, detail: Detail) -> list[Panel]:
+def column_panels(
+    snapshot: Snapshot, number: int, detail: Detail, first: Collection[str] = ()
+) -> list[Panel]:
+    """Those that `first` names, in lower case, come before the others."""
     columns, numbers = snapshot.columns, np.array([number])
     values = (
         (name, columns.restored(name, np.array(columns.at(name, numbers), object))[0])
-        for name in columns.shown
+        for name in sorted(columns.shown, key=lambda name: name.lower() not in first)
     )
     known = islice(((name, value) for name, value in values if value is not None), detail.panels)
     return [panel for name, value in known for panel in value_panels(name, value, detail)]
@@ -125,7 +135,9 @@ def _panels(name: str, stored: StoredValue, detail: Detail) -> Iterator[Panel]:
         yield from value_panels(name, texts, detail)
     elif stored_size(stored) <= MOST_READ_BYTES and (items := stored.items()):
         for at, item in enumerate(items):
-            yield from _without_address(_panels(f"{name}/{at}", item, detail), f"{name}/{at}")
+            for panel in _without_address(_panels(f"{name}/{at}", item, detail), f"{name}/{at}"):
+                panel.file = panel.file or _file_of(item)
+                yield panel
     elif array := _lazy_array(stored):
         yield array_panel(array, detail)
     elif file and not _is_decoded(stored, detail):
@@ -157,7 +169,8 @@ def _without_address(panels: Iterator[Panel], name: str) -> Iterator[Panel]:
 
 def _as_json(stored: StoredValue) -> Any:
     """A list that the mount shows as one file, such as one of byte strings that are all text."""
-    file = stored.files().get(".json") if isinstance(stored.value, list) else None
+    is_of_bytes = isinstance(stored.value, list) and stored.field.kind != Kind.VALUE
+    file = stored.files().get(".json") if is_of_bytes else None
     return json.loads(file.read(0, file.size)) if file else None
 
 

@@ -6,10 +6,13 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
 from functools import partial
 from itertools import islice
 from numbers import Number
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -19,13 +22,16 @@ from indexer.decoders.media import extension_by_content
 from indexer.decoders.stored import StoredValue
 from indexer.extras import MissingExtraError
 from indexer.schema import Field, Kind
-from indexer.units import format_size
+from indexer.units import counted, format_size
 from tdfs.rendering.arrays import LazyArray, array_panel
 from tdfs.rendering.panels import Detail, Panel, explained, plot_of
 
 _HEAD_BYTES = 256
 _MOST_EMBEDDED_BYTES = 2 << 20
 _SEARCHED_ITEMS, _SEARCHED_DEPTH = 32, 4
+_LARGEST_ARRAY_IN_JSON = 16  # numbers, such as a box in a struct in a list
+_JSON_TYPES = (str, int, float, list, tuple, dict, type(None))
+_MOST_ROWS, _MOST_CELLS, _LONGEST_CELL = 500, 24, 200
 
 # By extension. Browsers play none of those that have no type.
 _AUDIO_TYPES = {
@@ -119,8 +125,7 @@ def _add_waveform(panel: Panel, stored: StoredValue, detail: Detail) -> None:
     if 0 < seconds <= _MOST_DRAWN_SECONDS:
         frames, rate = stored.decode(name="audio")
         panel.label += f", {rate:,} Hz"
-        first_channel = frames.reshape(len(frames), -1)[:, 0]
-        panel.plot = plot_of(first_channel, detail.points, f"{seconds:.1f} s")
+        panel.plot = plot_of(frames, detail.points, f"{seconds:.1f} s")
 
 
 def _first_text(file: Content, characters: int) -> str | None:
@@ -157,7 +162,8 @@ def _panel(value: Any, detail: Detail) -> Panel:
 
 
 def _bytes_panel(raw: bytes, detail: Detail) -> Panel:
-    panel = file_panel(InMemory(raw), "", detail)
+    panel = file_panel(file := InMemory(raw), "", detail)
+    panel.file = file
     if panel.media_type and panel.kind != "image" and len(raw) <= _MOST_EMBEDDED_BYTES:
         panel.data = raw
     else:
@@ -173,15 +179,42 @@ def _json_panel(value: Any, detail: Detail) -> Panel:
         text = reprlib.repr(value)
     panel = _text_panel(text, detail)
     panel.kind, panel.label = "json", "null" if value is None else type(value).__name__
+    if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
+        panel.label, panel.table = counted(len(value), "row"), _table_of(value[:_MOST_ROWS])
+        panel.note = f"The first {_MOST_ROWS} are shown." * (len(value) > _MOST_ROWS)
     return panel
 
 
+def _table_of(rows: list[dict[Any, Any]]) -> list[list[str]]:
+    def cell(value: Any) -> str:
+        value = _unknown(value) if not isinstance(value, _JSON_TYPES) else value
+        text = (
+            value
+            if isinstance(value, str)
+            else json.dumps(value, default=_unknown, ensure_ascii=False, skipkeys=True)
+        )
+        return text[:_LONGEST_CELL] + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > _LONGEST_CELL)
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    if len(names) > _MOST_CELLS:
+        return []
+    return [list(map(str, names)), *([cell(row.get(name, "")) for name in names] for row in rows)]
+
+
 def _unknown(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else reprlib.repr(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return (
+        str(value)
+        if isinstance(value, date | time | timedelta | Decimal | UUID)
+        else reprlib.repr(value)
+    )
 
 
 def _holds_more_than_json(value: Any, depth: int) -> bool:
-    if isinstance(value, LazyArray | np.ndarray | bytes):
+    if isinstance(value, np.ndarray):
+        return value.size > _LARGEST_ARRAY_IN_JSON or depth >= _SEARCHED_DEPTH - 1
+    if isinstance(value, LazyArray | bytes):
         return True
     if depth and isinstance(value, Mapping | list | tuple):
         items = islice(value.values() if isinstance(value, Mapping) else value, _SEARCHED_ITEMS)

@@ -19,6 +19,7 @@ from tdfs.permutation import Permutation
 _SAMPLED = 10_000
 _PER_LOOK_UP = 500
 _COMMONEST = 8
+_MOST_CLASSES = 32  # all of which are listed
 _MOST_BINS = 24
 _EXACT_DIGITS = 15  # SQLite may read a longer number as its neighbour
 _LONGEST_COMPARED = 200  # characters or bytes; a condition has to fit in an address
@@ -26,7 +27,7 @@ _BARE_NAME = re.compile(r"(?!null$|current_)[a-z_][a-z0-9_]*", re.IGNORECASE)
 
 
 class Bar(NamedTuple):
-    """The samples that meet a condition. `value` is theirs, or the two edges of their bin."""
+    """Samples that meet a condition. `value` is theirs, the two edges of their bin, or None."""
 
     value: Any
     condition: str
@@ -52,7 +53,10 @@ def estimated_distribution(snapshot: Snapshot, column: str) -> Distribution:
     if is_histogram:
         bars = _bins(values, conditions)
     else:
-        bars = [Bar(v, conditions.equals(v), count) for v, count in values.most_common(_COMMONEST)]
+        listed = values.most_common(None if len(values) <= _MOST_CLASSES else _COMMONEST)
+        bars = [Bar(value, conditions.equals(value), count) for value, count in listed]
+        rest = values.total() - sum(bar.samples for bar in bars)
+        bars.append(Bar(None, conditions.none_of(bars), rest))  # with any that were not drawn
     bars = [bar._replace(samples=round(bar.samples * scale)) for bar in bars]
     return Distribution(column, bars, missing, is_histogram, is_exact=len(snapshot) <= _SAMPLED)
 
@@ -63,7 +67,7 @@ def exact_distribution(snapshot: Snapshot, rough: Distribution, stop: ReasonToSt
     counts = _Conditions(snapshot, rough.column).count([bar.condition for bar in bars], stop)
     missing, *bars = (bar._replace(samples=n) for bar, n in zip(bars, counts, strict=True))
     if not rough.is_histogram:
-        bars.sort(key=lambda bar: -bar.samples)
+        bars.sort(key=lambda bar: (bar.value is None, -bar.samples))
     return rough._replace(bars=bars, missing=missing, is_exact=True)
 
 
@@ -128,6 +132,10 @@ class _Conditions:
         if isinstance(value, str | bytes) and len(value) >= _LONGEST_COMPARED:
             return f"substr({self._name}, 1, {len(value)}) = {_literal(value)}"
         return f"{self._name} = {_literal(value)}"
+
+    def none_of(self, bars: Sequence[Bar]) -> str:
+        either = " OR ".join(bar.condition for bar in bars)
+        return f"NOT ({either})" if bars else f"{self._name} IS NOT NULL"
 
     def between(self, low: float | None, high: float | None) -> str:
         """From `low` up to just below `high`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +24,23 @@ class Address(NamedTuple):
     where: str = ""
     seed: str = ""  # of a shuffle
     to: str = ""  # a number or key that was jumped to
+    sort: str = ""  # a column, with a minus before it for the greatest first
+    split: str = ""
 
     @classmethod
     def of(cls, arguments: MultiDict[str, str]) -> "Address":
-        where, seed, to = (arguments.get(name, "") for name in cls._fields)
-        return cls(
-            where.strip(), seed.strip(), to if to.strip() else ""
-        )  # a key may end in a space
+        to = arguments.get("to", "")
+        stripped = cls(*(arguments.get(name, "").strip() for name in cls._fields))
+        return stripped._replace(to=to) if stripped.to else stripped  # a key may end in a space
+
+    @property
+    def condition(self) -> str:
+        in_split = self.split and "split = '{}'".format(self.split.replace("'", "''"))
+        return (
+            f"{in_split} AND ({self.where}\n)"
+            if in_split and self.where
+            else in_split or self.where
+        )
 
     def arguments(self, **changes: object) -> dict[str, str]:
         return {
@@ -109,6 +120,19 @@ class Search:
             yield numbers
 
 
+def in_order_of(snapshot: Snapshot, sort: str, subset: Subset | None) -> Integers:
+    """As SQL sorts: numbers and then text. Samples with no value come last either way."""
+    values = snapshot.columns.array(sort.removeprefix("-"), subset)
+    numbers = np.arange(len(values)) if subset is None else subset[np.arange(len(values))]
+    if values.dtype == object:
+        ordered = sorted(set(values) - {None}, key=lambda v: (type(v) is bytes, type(v) is str, v))
+        ranks = dict(zip(ordered, count())) | {None: np.nan}
+        values = np.fromiter(map(ranks.__getitem__, values), float, len(values))
+    if sort.startswith("-"):
+        values = -values if values.dtype.kind == "f" else ~values
+    return numbers[np.argsort(values, kind="stable")]
+
+
 class EpisodeList(NamedTuple):
     """Where on the timeline each episode of `IndexedShardDataset.episodes` lies."""
 
@@ -118,6 +142,9 @@ class EpisodeList(NamedTuple):
 
     def steps(self, number: int) -> range:
         return range(int(self.starts[number]), int(self.starts[number] + self.lengths[number]))
+
+    def starting_in(self, samples: Subset) -> Integers:
+        return np.flatnonzero(samples.holds(self.timeline.place(self.starts)[0]))
 
     def holding(self, shard: int, sample: int) -> int:
         """The first episode with a step in a sample of a shard."""
@@ -151,4 +178,4 @@ def _is_marked(snapshot: Snapshot) -> bool:
     usual = (
         (key,) if isinstance(key, str) else key for key in (*Timeline.USUAL_IDS, Timeline.USUAL_END)
     )
-    return any({key, (".".join(key),)} & names for key in usual)
+    return bool(snapshot.timeline.declared) or any({key, (".".join(key),)} & names for key in usual)

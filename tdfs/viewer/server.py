@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,7 +14,7 @@ from flask import Flask, Response, after_this_request, request
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import BaseWSGIServer, make_server
 
-from indexer import Index
+from indexer import Index, as_it_stands
 from indexer.errors import TdfsError
 from tdfs.viewer.site import Site
 
@@ -47,27 +48,48 @@ def listen(index: Index, title: str, port: int | None = None) -> tuple[BaseWSGIS
 
 
 def make_app(index: Index, title: str, token: str) -> Flask:
-    app, site = Flask(__package__), Site(index, title)
+    app, latest = Flask(__package__), _Latest(index, title)
     app.config["TRUSTED_HOSTS"] = _LOOPBACK_NAMES
     app.before_request(_refuse_other_sites)
     app.before_request(partial(_require_token, token))
     app.after_request(_add_headers)
     views: dict[str, Callable[..., Any]] = {
-        "/": site.overview,
-        "/samples": site.samples,
-        "/samples/<int:number>": site.sample,
-        "/samples/<int:number>/files/<int:part>": site.file,
-        "/samples/<int:number>/images/<int:part>/<int:item>": site.image,
-        "/samples/<int:number>/episode": site.episode_of,
-        "/episodes": site.episodes,
-        "/episodes/<int:number>": site.episode,
-        "/previews.css": site.previews_css,
+        "/": Site.overview,
+        "/samples": Site.samples,
+        "/samples/<int:number>": Site.sample,
+        "/samples/<int:number>/files/<int:part>": Site.file,
+        "/samples/<int:number>/images/<int:part>/<int:item>": Site.image,
+        "/samples/<int:number>/episode": Site.episode_of,
+        "/episodes": Site.episodes,
+        "/episodes/<int:number>": Site.episode,
+        "/previews.css": Site.previews_css,
     }
     for rule, view in views.items():
-        app.add_url_rule(rule, view_func=view)
-    app.register_error_handler(HTTPException, site.failure)
-    app.register_error_handler(TdfsError, site.failure)
+        app.add_url_rule(rule, view.__name__, partial(latest.call, view))
+    app.register_error_handler(HTTPException, partial(latest.call, Site.failure))
+    app.register_error_handler(TdfsError, partial(latest.call, Site.failure))
     return app
+
+
+class _Latest:
+    """The site of the build that the index file has now, as after `tdfs attach`."""
+
+    def __init__(self, index: Index, title: str) -> None:
+        self._site, self._title, self._lock = Site(index, title), title, threading.Lock()
+        self._seen = self._file()
+
+    def call(self, page: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        with self._lock, suppress(OSError, TdfsError):  # then the build that is open goes on
+            if self._seen != (now := self._file()):
+                self._seen = now
+                self._site = Site(as_it_stands(self._site.index), self._title)
+        return page(self._site, *arguments, **named)
+
+    def _file(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = self._site.index.path.stat()
+            return status.st_ino, status.st_mtime_ns
+        return None
 
 
 def _bind(port: int | None) -> socket.socket:

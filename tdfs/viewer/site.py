@@ -4,29 +4,43 @@ import random
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import filterfalse
+from typing import Any, get_args
 
 import numpy as np
 from flask import Response, redirect, request, url_for
 from werkzeug.exceptions import HTTPException, NotFound
 
 from indexer import Index, Subset, Summary, open_snapshot
+from indexer.decoders.media import extension_by_content
 from indexer.decoders.stored import StoredValue
+from indexer.names import Split, split_path
+from indexer.schema import Integers
 from tdfs.mounting.nodes import numbered
-from tdfs.rendering.episodes import preview_episode
+from tdfs.rendering.arrays import FRAME_SIDE
+from tdfs.rendering.episodes import preview_episode, preview_step
 from tdfs.rendering.markup import html_of, stylesheet
 from tdfs.rendering.panels import CARD, PAGE, Detail, Panel, Preview
 from tdfs.rendering.samples import name_of, preview_sample, stored_panels, stored_values
 from tdfs.viewer.background import Errand, Errands
 from tdfs.viewer.distributions import Distribution, estimated_distribution, exact_distribution
 from tdfs.viewer.downloads import file_of, file_response
-from tdfs.viewer.listing import Address, EpisodeList, Listing, Search, has_episodes, list_episodes
+from tdfs.viewer.listing import (
+    Address,
+    EpisodeList,
+    Listing,
+    Search,
+    has_episodes,
+    in_order_of,
+    list_episodes,
+)
 
 PATIENCE_SECONDS = 0.6
 QUERY_SECONDS, QUERY_SECONDS_PER_MILLION = 10.0, 5.0
 
 _PREVIEW_SECONDS = 15  # after which a shard is read again, since it may have changed or come back
 _MOST_CHARTS, _MOST_SHARDS = 60, 50
+_STEP = PAGE._replace(side=FRAME_SIDE, frames=1, characters=400)
 _FULL_SIZE = PAGE._replace(side=1 << 14)
 
 
@@ -34,13 +48,15 @@ class Site:
     """The pages of one build of an index, and the work that they share."""
 
     def __init__(self, index: Index, title: str) -> None:
-        self._index, self._title = index, title
+        self.index, self._title = index, title
         self._snapshot = open_snapshot(index)
         self._has_episodes = has_episodes(self._snapshot)
         seconds = QUERY_SECONDS + QUERY_SECONDS_PER_MILLION * len(index) / 1e6
         self._searches = Errands[Subset](at_once=3, kept=16, most_seconds=seconds)
         self._cards = Errands[Preview](at_once=8, kept=256, fresh_seconds=_PREVIEW_SECONDS)
         self._pages = Errands[Preview](at_once=3, kept=8, fresh_seconds=_PREVIEW_SECONDS)
+        self._steps = Errands[Preview](at_once=3, kept=64, fresh_seconds=_PREVIEW_SECONDS)
+        self._orders = Errands[Integers](at_once=1, kept=2)
         self._summary = Errands[Summary](at_once=1, kept=1)
         self._estimates = Errands[Distribution](at_once=1, kept=_MOST_CHARTS)
         self._counts = Errands[Distribution](at_once=1, kept=_MOST_CHARTS)
@@ -49,7 +65,10 @@ class Site:
     def overview(self) -> str:
         snapshot, deadline = self._snapshot, _deadline()
         summary = self._summary.ask((), lambda _: snapshot.summary())
-        columns = [*snapshot.columns.shown, "size"] if len(snapshot) else []
+        columns = [
+            *filterfalse(snapshot.columns.holds_lists, snapshot.columns.shown),
+            "size",
+        ] * bool(len(snapshot))
         for column in columns[:_MOST_CHARTS]:
             self._estimate(column)
         firsts = snapshot.starts[:-1][:_MOST_SHARDS].tolist()
@@ -84,24 +103,27 @@ class Site:
         )
 
     def episodes(self) -> str:
-        address, deadline = Address(seed=Address.of(request.args).seed), _deadline()
-        found = self._episode_list().wait(deadline)
-        listing = Listing(len(found.value.starts)) if found.value else Listing(0, error=found.error)
-        listing.found = 0 if found.is_pending else None
-        return self._grid("episode", address, listing.shuffled(address.seed), deadline)
+        address, deadline = Address.of(request.args)._replace(to="", sort=""), _deadline()
+        return self._grid("episode", address, self._episode_listing(address, deadline), deadline)
 
     def episode(self, number: int) -> str:
-        address, deadline = Address(seed=Address.of(request.args).seed), _deadline()
+        address, deadline = Address.of(request.args)._replace(to="", sort=""), _deadline()
         found = self._episode_list().wait(deadline)
         if not found.value:
             return self._page("waiting", errand=found)
         self._check(number, count := len(found.value.starts), "episode")
+        steps = found.value.steps(number)
+        step = min(max(request.args.get("step", 0, type=int), 0), len(steps) - 1)
         first = found.value.timeline.place(found.value.starts[[number]])[0][0]
+        make_step = partial(preview_step, self._snapshot, steps, step, _STEP)
         return self._page(
             "episode",
+            now=self._steps.ask((number, step), lambda _: make_step()).wait(deadline),
             preview=self._preview("episode", number, PAGE).wait(deadline),
+            step=step,
+            steps=len(steps),
             location=self._snapshot.locate(first),
-            **_neighbours(number, address, Listing(count).shuffled(address.seed), count),
+            **_neighbours(number, address, self._episode_listing(address, deadline), count),
         )
 
     def episode_of(self, number: int) -> Any:
@@ -114,7 +136,12 @@ class Site:
 
     def file(self, number: int, part: int) -> Response:
         stored = self._field(number, part)
-        ending, file = file_of(stored)
+        if (item := request.args.get("item", type=int)) is None:
+            ending, file = file_of(stored)
+        elif inner := next((p.file for p in stored_panels(stored, PAGE) if p.item == item), None):
+            ending, file = f".{item}.{extension_by_content(inner) or 'bin'}", inner
+        else:
+            raise NotFound("That field has no such file.")
         stem = self._snapshot.locate(number).key.rpartition("/")[2]
         name = f"{stem}.{name_of(stored.field).replace('/', '.')}{ending}"
         return file_response(file, name, is_download="download" in request.args)
@@ -143,7 +170,12 @@ class Site:
         page = max(1, request.args.get("page", 1, type=int))
         page = min(page, listing.pages) if listing.is_whole else page
         numbers = listing.page(page)
-        cards = {at: (n, self._preview(noun, n, CARD)) for at, n in (numbers or {}).items()}
+        columns = self._snapshot.columns
+        named = {*columns.named_in(address.where), address.sort.removeprefix("-").lower()}
+        asked_for = frozenset(named.intersection([*map(str.lower, columns.shown), *columns.fields]))
+        cards = {
+            at: (n, self._preview(noun, n, CARD, asked_for)) for at, n in (numbers or {}).items()
+        }
         for _, card in cards.values():
             card.wait(deadline)
         return self._page(
@@ -154,43 +186,83 @@ class Site:
             page=page,
             cards=None if numbers is None else cards,
             new_seed=random.SystemRandom().randrange(1, 10_000),
-            columns=[*self._snapshot.columns.shown, "key", "shard", "size", "number", "row"],
+            columns=[*columns.shown, *columns.fields, "key", "shard", "size", "number", "row"],
+            splits=self._snapshot.splits * columns.has_split,
         )
 
     def _listing(self, address: Address, deadline: float) -> Listing:
         if address.to:
             return self._named(address.to)
-        if not address.where:
-            return Listing(len(self._snapshot)).shuffled(address.seed)
-        search = Search(self._snapshot, address.where)
-        errand = self._searches.ask(address.where, search.run, search).wait(deadline)
+        found = self._search(address, deadline)
+        if isinstance(found, Listing):  # so far
+            return (
+                Listing(0, found=found.found, error=found.error)
+                if address.sort
+                else found.shuffled(address.seed)
+            )
+        if address.sort and not address.seed:
+            order = partial(in_order_of, self._snapshot, address.sort, found)
+            errand = self._orders.ask((address.condition, address.sort), lambda _: order())
+            numbers = errand.wait(deadline).value
+            return self._unfinished(errand) if numbers is None else Listing.of(numbers)
+        whole = (
+            Listing(len(self._snapshot))
+            if found is None
+            else Listing(len(found), found.__getitem__)
+        )
+        return whole.shuffled(address.seed)
+
+    def _episode_listing(self, address: Address, deadline: float) -> Listing:
+        """An episode meets a condition if its first step does, as in `episodes().where`."""
+        episodes, found = self._episode_list().wait(deadline), self._search(address, deadline)
+        if not episodes.value:
+            return self._unfinished(episodes)
+        if isinstance(found, Listing):
+            return Listing(0, found=None if found.error else 0, error=found.error)
+        if found is None:
+            return Listing(len(episodes.value.starts)).shuffled(address.seed)
+        return Listing.of(episodes.value.starting_in(found)).shuffled(address.seed)
+
+    def _search(self, address: Address, deadline: float) -> Subset | Listing | None:
+        """The samples that meet its condition, or as many as are known yet; None if it has none."""
+        if not address.condition:
+            return None
+        search = Search(self._snapshot, address.condition)
+        errand = self._searches.ask(address.condition, search.run, search).wait(deadline)
         if errand.value is not None:
-            return Listing(len(errand.value), errand.value.__getitem__).shuffled(address.seed)
+            return errand.value
         if errand.error:
-            return Listing(0, error=errand.error.removeprefix(f"{self._snapshot.path}: "))
+            return self._unfinished(errand)
         assert isinstance(errand.progress, Search)
-        return Listing.of(errand.progress.first, errand.progress.found).shuffled(address.seed)
+        return Listing.of(errand.progress.first, errand.progress.found)
+
+    def _unfinished(self, errand: Errand[Any]) -> Listing:
+        error = errand.error.removeprefix(f"{self._snapshot.path}: ")
+        return Listing(0, found=None if error else 0, error=error)
 
     def _named(self, text: str) -> Listing:
-        """Digits may be one sample's number and another's key."""
-        number = numbered(text.strip().replace(",", ""), range(len(self._snapshot)))
-        keyed = self._snapshot.find_all(text) or self._snapshot.find_all(text.strip())
+        """Digits may be one sample's number and another's key. A file's name has its key first."""
+        bare, find = text.strip(), self._snapshot.find_all
+        number = numbered(bare.removeprefix("#").replace(",", ""), range(len(self._snapshot)))
+        keys = text, bare, *(split_path(bare, dot)[0] for dot in get_args(Split))
         found = [] if number is None else [number]
-        found += [at.index for at in keyed if at.index != number]
+        found += [at.index for at in next(filter(None, map(find, keys)), []) if at.index != number]
         if not found:
             return Listing(0, error=f"No sample has the number or key {text!r}.")
         return Listing.of(np.array(found))
 
-    def _preview(self, noun: str, number: int, detail: Detail) -> Errand[Preview]:
-        make = partial(self._preview_sample, number, detail)
+    def _preview(
+        self, noun: str, number: int, detail: Detail, asked_for: frozenset[str] = frozenset()
+    ) -> Errand[Preview]:
+        make = partial(self._preview_sample, number, detail, asked_for)
         if noun == "episode" and (found := self._episode_list().value):
             steps = found.steps(number)
             make = partial(preview_episode, self._snapshot, number, steps, detail)
         errands = self._cards if detail is CARD else self._pages
-        return errands.ask((noun, number), lambda _: make())
+        return errands.ask((noun, number, asked_for), lambda _: make())
 
-    def _preview_sample(self, number: int, detail: Detail) -> Preview:
-        preview = preview_sample(self._snapshot, number, detail)
+    def _preview_sample(self, number: int, detail: Detail, asked_for: frozenset[str]) -> Preview:
+        preview = preview_sample(self._snapshot, number, detail, asked_for)
         if detail is PAGE:
             preview.size = self._snapshot.sizes(np.array([number])).item()
         return preview
@@ -209,7 +281,7 @@ class Site:
     def _episode_list(self) -> Errand[EpisodeList]:
         if not self._has_episodes:
             raise NotFound("Nothing marks episodes in this data.")
-        return self._episodes.ask((), lambda _: list_episodes(self._index))
+        return self._episodes.ask((), lambda _: list_episodes(self.index))
 
     def _field(self, number: int, part: int) -> StoredValue:
         self._check(number, len(self._snapshot), "sample")
@@ -251,7 +323,11 @@ def _neighbours(number: int, address: Address, listing: Listing, total: int) -> 
 
 
 def _file_of(number: int) -> Callable[..., str]:
-    return lambda panel, **more: url_for("file", number=number, part=panel.part, **more)
+    def address(panel: Panel, **more: Any) -> str:
+        item = panel.item if panel.file else None
+        return url_for("file", number=number, part=panel.part, item=item, **more)
+
+    return address
 
 
 def _image_of(number: int) -> Callable[[Panel], str]:

@@ -124,7 +124,8 @@ def test_everything_works_from_the_keyboard(page, sites):
     page.keyboard.type("nope")
     press(page, "Enter", "where=nope")
     expect(page.locator("#problem")).to_contain_text("no such column: nope")
-    page.keyboard.press("/")
+    expect(page.get_by_label("where")).to_be_focused()
+    page.keyboard.press("Control+a")
     page.keyboard.type("label = 1")
     press(page, "Enter", "where=label")
     visit(page)
@@ -238,3 +239,20 @@ def test_light_and_dark_in_a_narrow_window(page, sites, scheme, is_dark):
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
     assert (np.median(pixels_of(page.screenshot())) < 100) == is_dark
     assert complaints == []  # such as of a style that the policy blocks
+
+
+def test_the_slider_steps_through_an_episode(page, sites):
+    visit(page, sites["steps"] + "/episodes/1")
+    page.get_by_role("slider").focus()
+    for _ in range(5):
+        page.keyboard.press("ArrowRight")
+    expect(page.locator("#now")).to_contain_text("in sample 35")
+    assert page.url.endswith("step=5")
+    press(page, "n", "episodes/2")
+
+
+def test_a_sound_that_the_browser_cannot_play_says_so(page, folder):
+    write_tar(folder / "a.tar", {"k.aac": bytes(range(256))})
+    with serving(Index(folder)) as address:
+        visit(page, admitted(page, address) + "/samples/0")
+        expect(page.get_by_text("cannot play it")).to_be_visible()

@@ -1,12 +1,18 @@
 """The viewer's pages and files, without a browser."""
 
 import html
+import io
 import re
 import threading
 import time
+from datetime import UTC, datetime
+from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import soundfile
 import torch
 from tensordict import TensorDict
 
@@ -238,9 +244,14 @@ def test_an_episodes_curves_and_frames(folder):
     assert re.findall(r"(\d+) steps", page(client, "/episodes")) == ["30", "20", "25"]
     text = page(client, "/samples/49/episode")
     assert "Episode 1" in text
-    frames = re.findall(r'<figure>\s*<a href="/samples/(\d+)"', text)
-    assert [image[0, 0, 0] for image in images_in(text)] == list(map(int, frames))
-    assert (frames[0], frames[-1]) == ("30", "49")
+    steps = list(map(int, re.findall(r'<figure>\s*<a href="/episodes/1\?step=(\d+)"', text)))
+    assert [image[0, 0, 0] - 30 for image in images_in(text)] == [0, *steps]
+    assert (steps[0], steps[-1]) == (0, 19)
+    assert images_in(page(client, "/episodes/1", step=7))[0][0, 0, 0] == 37
+    assert re.findall(r"(\d+) steps", page(client, "/episodes", where="number >= 30")) == [
+        "20",
+        "25",
+    ]
     assert {"Plot from 30 to 49", "Plot from -49 to 49"} <= set(re.findall(r'"(Plot[^"]*)"', text))
 
 
@@ -256,6 +267,7 @@ def test_episodes_within_rows_of_many_steps(folder):
     text = page(client_of(folder), "/samples/1/episode")
     assert "Episode 2" in text
     assert "Plot from 20 to 29" in text
+    assert "<bdi>n</bdi></dt><dd>33" in page(client_of(folder), "/episodes/3", step=3)
 
 
 @pytest.mark.parametrize(
@@ -347,3 +359,62 @@ def test_a_key_may_have_spaces_around_it(folder):
         write_tar(folder / "a.tar", {" a .txt": b"photo number 1", "a.txt": b"photo number 2"})
     )
     assert [captions(page(client, "/samples", to=key)) for key in (" a ", "a ")] == [[1], [2]]
+
+
+def test_a_row_with_objects_times_and_a_list_of_pictures(folder):
+    moment, pictures = (
+        datetime(2024, 3, 5, 12, 30, 15, tzinfo=UTC),
+        [saved(photo(9, n)) for n in (7, 8)],
+    )
+    objects = [
+        {"box": [n, 1.5, 2, 3], "seen": moment, "cost": Decimal("1" * 31)} for n in range(40)
+    ]
+    row = {"objects": objects, "pictures": pictures, "caption": "a street"}
+    pq.write_table(pa.Table.from_pylist([row]), folder / "a.parquet")
+    text = page(client := client_of(folder), "/samples/0")
+    assert text.count("<td><bdi>2024-03-05 12:30:15+00:00") == text.count("1" * 31) == 40
+    assert "a street" in text
+    assert client.get(link(text, "Download pictures/1")).data == pictures[1]
+
+
+def test_a_tile_has_the_caption_and_the_column_that_is_asked_for(folder):
+    write_tar(folder / "a.tar", {"k.txt": "猫".encode()})
+    table = {"key": ["k"], "license": ["CC BY 4.0"]} | {f"c{n}": [n] for n in range(30)}
+    text = page(client_of(Index(folder).attach(table)), "/samples", where="C29 > 0")
+    assert re.findall(r'class="caption[^>]*>([^<]*)', text) == ["猫"]
+    assert re.search("<dt[^>]*>([^<]*)", text)[1] == "c29"
+
+
+def test_a_chart_leaves_no_value_out(folder, monkeypatch):
+    monkeypatch.setattr(distributions, "_SAMPLED", 20)
+    keys = list(map(str, range(400)))
+    write_tar(folder / "a.tar", {f"{key}.txt": b"" for key in keys})
+    table = {"key": keys, "rare": ["x"] + [None] * 399, "year": [1994 + n / 16 for n in range(400)]}
+    client = client_of(Index(folder).attach(table))
+    wait_until(lambda: "≈" not in page(client, "/"))
+    text = re.sub(r"\s+", " ", re.sub(r"<[^>]*>", " ", page(client, "/")))
+    assert re.search(r"rare 399 missing (\(others\)|x) 1 ", text)
+    assert re.search(r"year 199\d 20\d\d ", text)
+
+
+def test_a_mask_and_a_silent_left_channel_are_visible(folder):
+    sound = np.stack([np.zeros(800), np.sin(np.arange(800) / 9) / 2], 1)
+    soundfile.write(file := io.BytesIO(), sound, 8000, format="WAV")
+    mask = saved(np.arange(5, dtype=np.uint8).repeat(8).reshape(5, 8), "png")
+    write_tar(folder / "a.tar", {"k.png": mask, "k.wav": file.getvalue()})
+    text = page(client_of(folder), "/samples/0")
+    assert np.abs(np.diff(images_in(text)[0][:, 0].astype(int), axis=0)).max(1).min() > 40
+    assert "Plot from -0.5 to 0.5" in text
+
+
+def test_sorting_splits_jumps_and_a_column_that_comes_later(folder):
+    for split, numbers in {"train": (0, 1, 2), "test": (3,)}.items():
+        write_tar(folder / f"{split}.tar", {f"k{n}.txt": b"photo number %d" % n for n in numbers})
+    client = client_of(folder)
+    assert "no such column" in page(client, "/samples", where="score > 0")
+    Index(folder).attach({"key": ["k0", "k1", "k2", "k3"], "score": [5, None, 7, 6]})
+    assert captions(page(client, "/samples", sort="-score")) == [2, 3, 0, 1]
+    assert captions(page(client, "/samples", sort="-key", split="train")) == [2, 1, 0]
+    assert captions(page(client, "/samples", sort="score", where="score > 5 -- good")) == [3, 2]
+    assert "no such column" in page(client, "/samples", sort="nothing")
+    assert [captions(page(client, "/samples", to=to)) for to in ("#0", "k2.txt")] == [[3], [2]]

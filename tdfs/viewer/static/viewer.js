@@ -2,14 +2,29 @@
 "use strict";
 
 const PAUSE_MS = 250;
+const PATIENCE_MS = 8000;
 const CARD_LINKS = ".card footer a";
 
-async function fillIn() {
+let isFilling = false;
+
+async function fillIn(pause) {
+  if (isFilling) return;
+  isFilling = true;
+  const slow = document.getElementById("slow");
+  const patience = setTimeout(() => (slow.hidden = !document.querySelector(".skeleton")), PATIENCE_MS);
+  await askUntilReady(pause);
+  clearTimeout(patience);
+  slow.hidden = true;
+  isFilling = false;
+}
+
+async function askUntilReady(pause) {
   while (document.querySelector("[data-late]")) {
-    await new Promise((resume) => setTimeout(resume, PAUSE_MS));
+    await new Promise((resume) => setTimeout(resume, pause));
+    const asked = location.href;
     let response, html;
     try {
-      response = await fetch(location.href);
+      response = await fetch(asked);
       html = await response.text();
     } catch {
       document.getElementById("offline").hidden = false;
@@ -23,6 +38,9 @@ async function fillIn() {
       const fresh = page.getElementById(old.id);
       if (fresh && !fresh.isEqualNode(old)) swap(old, fresh);
     }
+    const hasMoved = asked !== location.href; // as the slider has, meanwhile
+    if (hasMoved) document.getElementById("now")?.setAttribute("data-late", "");
+    pause = hasMoved ? 0 : PAUSE_MS;
   }
 }
 
@@ -51,7 +69,8 @@ function moveAmongCards(key) {
 
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("input, audio, video")) {
+  const hasOwnArrows = event.target.matches("audio, video, [type=range]");
+  if (hasOwnArrows ? !/^[a-z/]$/.test(event.key) : event.target.matches("input, select")) {
     if (event.key === "Escape") event.target.blur();
     return;
   }
@@ -65,4 +84,36 @@ document.addEventListener("keydown", (event) => {
 // Coming back from a sample, go on from its card.
 addEventListener("load", () => document.querySelector(`:target ${CARD_LINKS}`)?.focus());
 
-fillIn();
+const slider = document.getElementById("step");
+
+function markStep() {
+  document.body.style.setProperty("--step", `${(100 * slider.value) / Math.max(slider.max, 1)}%`);
+}
+
+slider?.addEventListener("input", () => {
+  const address = new URL(location);
+  address.searchParams.set("step", slider.value);
+  history.replaceState(null, "", address);
+  document.getElementById("now").setAttribute("data-late", "");
+  markStep();
+  fillIn(0);
+});
+
+document.addEventListener("change", ({ target }) => target.matches("select") && target.form.submit());
+
+// What is empty stays out of the address.
+document.addEventListener("formdata", ({ formData }) => {
+  for (const [name, value] of [...formData]) if (!value) formData.delete(name);
+});
+
+function explain(player) {
+  const note = Object.assign(document.createElement("p"), { className: "note" });
+  note.textContent = "This browser cannot play it. Download it, or try another browser.";
+  player.replaceWith(note);
+}
+
+document.addEventListener("error", ({ target }) => target.matches("audio, video") && explain(target), true);
+for (const player of document.querySelectorAll("audio, video")) if (player.error) explain(player);
+
+if (slider) markStep();
+fillIn(PAUSE_MS);
