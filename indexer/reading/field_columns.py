@@ -80,7 +80,11 @@ def field_columns(all_fields: Iterable[Field]) -> dict[str, FieldColumn]:
     """By their names in lower case, with `/` or `.` between nested keys."""
     by_name = defaultdict[str, list[Field]](list)
     for field in all_fields:
-        if field.kind != Kind.FILE and not field.is_branch and set(field.shape) <= {1}:
+        if (
+            field.kind not in (Kind.FILE, Kind.CAMERA)
+            and not field.is_branch
+            and set(field.shape) <= {1}
+        ):
             for name in {"/".join(field.name), ".".join(field.name)}:
                 by_name[name.lower()].append(field)
     return {
