@@ -6,6 +6,7 @@ shard ids, so an id in the manifest is that in the segment, plus the first of th
 """
 
 import os
+import re
 import shutil
 from bisect import bisect_right
 from collections import deque
@@ -19,17 +20,18 @@ import numpy as np
 from indexer.batch import positions_by_value
 from indexer.database.connection import Connection, DamagedIndexError, Database
 from indexer.database.rows import ROW_BITS
-from indexer.errors import IndexFileError, MissingShardError
+from indexer.errors import IndexFileError, MissingShardError, reason
 from indexer.storage.local import capacity, sync
 from indexer.storage.locations import Access, join
 from indexer.storage.locks import locked
 
 MANIFEST = "manifest.sqlite"
-_MOST_OPEN = 128
+_MOST_OPEN = 512
+_OWN_NAME = re.compile(r"[0-9a-f]{16}\.(?:sqlite|(?:\d+\.)?draft(?:-journal)?)")
 
 
 def folder_for_segments(manifest: Path) -> Path:
-    return manifest.with_name(f"{manifest.stem}.segments")
+    return manifest.with_name(manifest.name.removesuffix(".sqlite") + ".segments")
 
 
 class SegmentRow(NamedTuple):
@@ -45,10 +47,13 @@ class SegmentRow(NamedTuple):
 class Segment(Database):
     """It opens on first use, and is downloaded then if its manifest was."""
 
-    page_cache_kib = 512
+    page_cache_kib = 256
 
     def __init__(self, row: SegmentRow, owner: "Segments") -> None:
         super().__init__(owner.folder / row.file, row.build)
+        folder, _, name = row.file.partition("/")
+        if not (folder.endswith(".segments") and _OWN_NAME.fullmatch(name)):  # it may be anyone's
+            raise self.damaged("its manifest puts a segment outside their folder")
         self.row, self.shift, self._owner = row, row.first_id << ROW_BITS, owner
 
     def is_in_place(self) -> bool:
@@ -59,8 +64,12 @@ class Segment(Database):
 
     def paths(self) -> Iterator[Path]:
         if self._owner.url and not self.path.exists():
-            with suppress(MissingShardError):
-                _download(join(self._owner.url, self.row.file), self._owner.access, self.path)
+            try:
+                with suppress(MissingShardError):
+                    _download(join(self._owner.url, self.row.file), self._owner.access, self.path)
+            except OSError as error:
+                cause = f"cannot keep a copy of this segment: {reason(error)}"
+                raise IndexFileError(cause, index=self.path) from None
         yield self.path
 
     def gone(self) -> DamagedIndexError:  # type: ignore[override]
@@ -145,7 +154,7 @@ def remove_unless_needed(folder: Path, manifests: Iterable[Path]) -> None:
         listed = (Database(path).rows("SELECT file FROM segments") for path in manifests)
         needed = {os.path.basename(file) for rows in listed for (file,) in rows}
         for path in folder.iterdir():
-            if path.name not in needed and not path.name.endswith(".lease"):
+            if path.name not in needed and _OWN_NAME.fullmatch(path.name):
                 path.unlink()
         folder.rmdir()
 

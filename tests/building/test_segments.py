@@ -284,3 +284,9 @@ def test_dali_reads_by_those_files(dali_idx):
         )
     (files,) = pipeline.run()
     assert [files.at(n).tobytes() for n in range(2)] == [b"1", b"333"]
+
+
+def test_only_segments_are_cleared_away(data, out):
+    write_file(notes := out / "manifest.segments/notes.sqlite", b"")
+    segmented(data, out)
+    assert notes.exists()
