@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 from tdfs import Index, IndexedShardDataset, QueryError, TdfsWarning
 from tests.support.published import write_coco
 from tests.support.shards import write_tar
-from tests.support.tools import run
+from tests.support.tools import tdfs
 
 KEYS = ["a", "b", "c"]
 
@@ -34,7 +34,7 @@ def test_coco_as_pycocotools_reads_it(is_packed, tmp_path):
     index = Index(folder).attach(coco["images"], on="file_name", prefix="image_")
     index = index.attach(coco["annotations"], on="image_id", to="image_id", many=True)
     if is_packed:
-        run("python", "-m", "tdfs", "pack", folder, tmp_path / "packed/%d.tar")
+        tdfs("pack", folder, tmp_path / "packed/%d.tar")
         index = Index(tmp_path / "packed")
     dataset = IndexedShardDataset(index, as_dict=True)
     for sample in dataset.with_columns("image_id", "bbox", "category_id", "segmentation"):
