@@ -1,24 +1,20 @@
-"""Which tables the next build has, and getting their rows into it."""
+"""Which tables the next build has, and which of them must be read again."""
 
 import glob
 import os
 import re
 import warnings
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, chain, repeat
+from itertools import chain
 from typing import Any, NamedTuple
 
 from indexer import tables
-from indexer.building import binding
-from indexer.database import lists
 from indexer.database.catalog import Catalog
-from indexer.database.connection import DamagedIndexError, fork_gate
-from indexer.database.draft import Draft
-from indexer.database.key_join import RepeatedKeyError, TableWriter, checksum_of
+from indexer.database.connection import DamagedIndexError
+from indexer.database.key_join import checksum_of
 from indexer.database.rows import Attached, TableFile
 from indexer.errors import (
     IndexFileError,
@@ -26,13 +22,11 @@ from indexer.errors import (
     QueryError,
     SourceError,
     StaleShardError,
-    TdfsError,
     TdfsWarning,
 )
 from indexer.limits import MAX_COLUMNS
-from indexer.names import without_dot_slash
 from indexer.options import BuildOptions
-from indexer.reading.extract import KEYWORDS, RESERVED_NAMES, add_kinds, stored_values
+from indexer.reading.extract import KEYWORDS, RESERVED_NAMES
 from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
 from indexer.storage.stream import Origin, at_once, in_turn
@@ -79,34 +73,12 @@ class TableStep(NamedTuple):
     def changed_files(self) -> list[Origin]:
         """Those to read that `table` has not, or has in another version."""
         known = {(file.location, file.version) for file in self.table.files}
-        return [file for file in self.files if (file.name, _version(file)) not in known]
+        return [file for file in self.files if (file.name, version_of(file)) not in known]
 
     def without(self, files: Collection[Origin]) -> "TableStep":
         """These files are not read, so their rows stay as the donor has them."""
         rest = self._replace(files=[file for file in self.files if file not in files])
         return rest if rest.changed_files else self._replace(files=())
-
-
-class Partners(NamedTuple):
-    """How the rows of a table and the samples of an index found each other."""
-
-    table: str
-    columns: list[str]
-    samples: int  # that have a row
-    lone_rows: int
-    lone_samples: int
-
-    def __str__(self) -> str:
-        rows, samples = counted(self.lone_rows, "row"), counted(self.lone_samples, "sample")
-        attached = f"{counted(len(self.columns), 'column')} for {counted(self.samples, 'sample')}"
-        return f"{self.table}: {attached}; {rows} and {samples} found no partner"
-
-
-class TablesWritten(NamedTuple):
-    """What there is to say once a build has its tables."""
-
-    partners: list[Partners]  # of each table that was read
-    concerns: list[str]  # each is a warning
 
 
 def inherited_tables(
@@ -178,7 +150,7 @@ def with_metadata(steps: list[TableStep], found: Mapping[SourcePath, str]) -> li
     others = [step for step in steps if not step.table.is_found]
     if not files:
         return others
-    stamps = [TableFile(file.name, _version(file), folder=files[file]) for file in files]
+    stamps = [TableFile(file.name, version_of(file), folder=files[file]) for file in files]
     table = Attached(stamps[0].location, _FILE_NAME, "", stamps, is_found=True)
     for old in (step.table for step in steps if step.table.is_found):
         table = table._replace(dropped=old.dropped)
@@ -226,26 +198,6 @@ def are_current(steps: list[TableStep], index: Catalog) -> bool:
     )
 
 
-def write_tables(draft: Draft, steps: list[TableStep], options: BuildOptions) -> TablesWritten:
-    """Once the draft has all its shards."""
-    written: list[tuple[TableStep, Attached, TableWriter]] = []
-    for step in steps:
-        with fork_gate():
-            written.append((step, *_write(draft, step)))
-            draft.tables.append(written[-1][1])
-    check_clashes([table for _, table, _ in written], options)
-    draft.set_tables([table for _, table, _ in written])
-    with fork_gate():
-        partners = [_report(draft, *one) for one in written if one[0].is_fresh]
-    concerns: list[str] = []
-    for step, table, writer in written:
-        if table.is_found or not (
-            step.is_asked_for or step.is_salvaged
-        ):  # its partners are reported in full
-            concerns += [*_useless_files(step, table, writer), *_lone_samples(step, writer)]
-    return TablesWritten(partners, concerns)
-
-
 def check_clashes(attached: Sequence[Attached], options: BuildOptions) -> None:
     """A carried table may share its names with others of its kind, or with one that updates it."""
     owners = dict.fromkeys(RESERVED_NAMES, "every index") | dict.fromkeys(
@@ -271,55 +223,10 @@ def check_clashes(attached: Sequence[Attached], options: BuildOptions) -> None:
         raise QueryError(f"{attached[-1].label}: over the limit of {MAX_COLUMNS} columns in all")
 
 
-def _write(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
-    donor, table = step.donor, step.table
-    is_vouched_for = donor and not (step.is_asked_for or step.is_salvaged)
-    if donor and is_vouched_for:
-        table = binding.followed(table, donor, draft)
-    if donor and not step.is_fresh:
-        table, writer = draft.keep_table(table, donor)
-    else:
-        table, writer = _read(draft, step._replace(table=table))
-        table = table._replace(checksum=checksum_of(draft.rows, table))
-    table = binding.bind(table, writer, draft)
-    if (
-        step.is_asked_for
-        and not (table.folder or table.to or table.is_found)
-        and (folder := _folder_of_paths(step, table, writer))
-    ):
-        writer.drop()
-        return _write(draft, step._replace(table=step.table._replace(folder=folder)))
-    if donor and is_vouched_for:
-        if step.is_fresh:
-            binding.check_values(table, writer, draft, donor, step.table)
-        if not table.to:
-            binding.check_samples(table, writer, draft, donor, step.table)
-    return table, writer
-
-
-def _folder_of_paths(step: TableStep, table: Attached, writer: TableWriter) -> str:
-    """If no row matches a sample as it is: the one folder under which some do."""
-    rows = _own_rows(step, table)
-    folders = [] if writer.has_sample[:rows].any() else sorted(writer.folders_that_fit(rows))
-    if step.last_folder in folders:
-        return step.last_folder
-    if len(folders) > 1:
-        raise QueryError(
-            f"{table.label}: its column {table.on!r} names files in several folders, such as "
-            f"{folders[0]} and {folders[1]}. Give each value its whole path"
-        )
-    return "".join(folders)
-
-
-def _own_rows(step: TableStep, table: Attached) -> int:
-    """Without those that an update keeps of the earlier table."""
-    return table.files[0].rows if step.earlier else table.rows
-
-
 def _salvaged(table: Attached, index: Catalog, access: Access) -> TableStep:
     """From its files if they are unchanged, or else from the index if those rows are sound."""
     files = _present_files(table, access)
-    if {(file.name, _version(file)) for file in files} == {file[:2] for file in table.files}:
+    if {(file.name, version_of(file)) for file in files} == {file[:2] for file in table.files}:
         return TableStep(table, files=files)
     with suppress(DamagedIndexError):
         if table.checksum in (checksum_of(index.database.rows, table), ""):
@@ -399,7 +306,7 @@ def _new_table(change: Attachment, access: Access) -> TableStep:
         files = _open(os.path.expanduser(source), access)
     except MissingShardError as error:
         raise SourceError(f"{error.shard}: there is no such table") from None
-    stamps = [TableFile(file.name, _version(file)) for file in files]
+    stamps = [TableFile(file.name, version_of(file)) for file in files]
     table = table._replace(source=_whole(source), files=stamps, header=list(change.names))
     return TableStep(table, files=files, is_asked_for=True)
 
@@ -420,172 +327,7 @@ def _open(source: str, access: Access) -> list[Origin]:
     return (at_once if paths[0].is_remote else in_turn)(lambda path: path.open(), paths)
 
 
-def _version(file: Origin) -> str:
+def version_of(file: Origin) -> str:
     """The same for a copy that kept its time."""
     size, mtime_ns, tag, fingerprint = file.stamp
     return f"{size} {tag if file.is_remote else mtime_ns} {fingerprint.hex()}"
-
-
-def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
-    table, writer = step.table, draft.new_table()
-    files, kinds, has_paths = [], dict[str, Any](), False
-    spellings = dict[str, tuple[str, str]]()
-    for file, chunks in _files_and_rows(step):
-        rows = 0
-        for chunk in chunks:
-            values = chunk.pop(table.on)
-            joined = "".join(filter(None, values))
-            if (folder := file.folder or table.folder) or ("./" in joined and not table.to):
-                values = [value and folder + without_dot_slash(value) for value in values]
-                joined = "".join(filter(None, values))
-            has_paths |= "." in joined
-            cells = {}
-            for column in (column for column in chunk if not tables.is_unnamed(column)):
-                _check_spelling(column, file.location, spellings)
-                blobs, of_lists = lists.with_blobs(chunk[column])
-                cells[column], found = stored_values(blobs, column)
-                add_kinds(kinds.setdefault(column, {}), found | of_lists)
-            if len(kinds) > MAX_COLUMNS:
-                raise QueryError(f"{table.label}: over the limit of {MAX_COLUMNS} columns")
-            writer.add(values if joined.isascii() else stored_values(values, table.on)[0], cells)
-            rows += len(values)
-        files.append(file._replace(rows=rows))
-    try:
-        writer.index_values()
-    except RepeatedKeyError as error:
-        if not table.is_found:
-            raise _repeated(table, files, *error.args) from None
-        writer.drop()  # nobody could have asked for `many`, nor for a prefix below
-        return _read(draft, step._replace(table=table._replace(is_many=True)))
-    table = _without_clashes(table, writer.columns, draft.options) if table.is_found else table
-    old, kept = step.earlier or table, []
-    if step.donor and step.earlier:
-        shards, owners = binding.renamed(binding.followed(old, step.donor, draft), draft)
-        table = table._replace(owners=owners)
-        columns = {name.removeprefix(table.prefix): at for name, at in old.names.items()}
-        rows = writer.copy(step.donor.database, old, range(1, old.rows + 1), columns, shards)
-        kept = [TableFile("", "", rows)] if rows else []
-    elif step.donor and not table.is_many:
-        columns = {column: at for at, column in enumerate(old.columns)}
-        kept = list(_copy_missing_files(step, writer, {file.location for file in files}))
-    if kept:
-        files, has_paths = files + kept, has_paths or old.has_paths
-        for column, at in columns.items():
-            kinds[column] = {**old.kinds[at], **kinds.get(column, {})}
-    return table._replace(
-        id=writer.id,
-        files=files,
-        columns=writer.columns,
-        kinds=[kinds.get(column, {}) for column in writer.columns],
-        has_paths=has_paths,
-    ), writer
-
-
-def _without_clashes(table: Attached, columns: Iterable[str], options: BuildOptions) -> Attached:
-    taken = {*RESERVED_NAMES, *KEYWORDS, *map(str.lower, options.stored_columns)}
-    clashes = (column for column in columns if column.lower() in taken)
-    return table._replace(dropped=sorted({*table.dropped, *clashes}))
-
-
-def _check_spelling(column: str, file: str, spellings: dict[str, tuple[str, str]]) -> None:
-    """`spellings` has the first of each name in any capitals, with its file."""
-    first, first_file = spellings.setdefault(column.lower(), (column, file))
-    if first != column and first_file != file:
-        raise QueryError(
-            f"{file}: its column {column!r} is called {first!r} in {first_file}. "
-            "Spell it alike in every file"
-        )
-
-
-def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[Chunk]]]:
-    table, folders = step.table, {file.location: file.folder for file in step.table.files}
-    stamps = [TableFile(f.name, _version(f), folder=folders.get(f.name, "")) for f in step.files]
-    rows = (
-        iter([step.chunks()])
-        if step.chunks
-        else tables.read_files(step.files, table.on, table.header)
-    )
-    if table.is_many and not table.is_by_row:  # the first file is charged with them all
-        rows = chain([tables.gathered(chain.from_iterable(rows), table.on)], repeat(iter(())))
-    return zip(stamps or table.files[:1], rows, strict=False)
-
-
-def _copy_missing_files(
-    step: TableStep, writer: TableWriter, present: set[str]
-) -> Iterator[TableFile]:
-    assert step.donor
-    files = step.table.files
-    for file, first in zip(files, accumulate((f.rows for f in files), initial=1), strict=False):
-        if file.location not in present:
-            rows = writer.copy(step.donor.database, step.table, range(first, first + file.rows))
-            if rows:  # none if it was only renamed
-                yield file._replace(rows=rows)
-
-
-def _repeated(table: Attached, files: list[TableFile], value: str, *rows: int) -> TdfsError:
-    ends = list(accumulate(file.rows for file in files))
-
-    def place(row: int) -> str:
-        at = bisect_left(ends, row)
-        inside = f" of {files[at].location}" if files[1:] else ""
-        return f"row {row - ends[at] + files[at].rows}{inside}"
-
-    return QueryError(
-        f"{table.label}: the value {value!r} is repeated in the column {table.on!r}, in "
-        f"{' and '.join(map(place, rows))}. To give a sample all its rows, pass many=True (--many)"
-    )
-
-
-def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter) -> Partners:
-    total = _own_rows(step, table)
-    samples, rows = sum(writer.matched_in.values()), int(writer.has_sample[:total].sum())
-    must_match = step.is_asked_for and not table.is_found
-    if must_match and not total:
-        raise QueryError(f"{table.label}: it has a header, but no rows")
-    if must_match and not rows:
-        value, key = writer.examples()
-        if value is None:
-            raise QueryError(f"{table.label}: its column {table.on!r} is empty in every row")
-        cause = f"no row matches a sample. Its column {table.on!r} has values such as {value!r}"
-        if table.to:
-            raise QueryError(f"{table.label}: {cause}, and no sample has one as its {table.to!r}")
-        is_deeper = value.count("/") > (key or "").count("/")
-        raise QueryError(
-            f"{table.label}: {cause}, and the samples have keys such as {key!r}. A value must "
-            "equal a key or a member's path as text, with any leading zeros"
-            + (
-                ". These have folders that the keys lack; cut those off, and attach a DataFrame"
-                if is_deeper
-                else ". To match a column of the samples instead, name it with to= (--to)"
-            )
-        )
-    lone = 0 if table.is_many else draft.samples - samples  # which get empty lists
-    return Partners(table.label, list(table.names), samples, total - rows, lone)
-
-
-def _useless_files(step: TableStep, table: Attached, writer: TableWriter) -> Iterator[str]:
-    """Those that are new or changed, and give no sample a row."""
-    changed = {file.name for file in step.changed_files}
-    useless = [
-        file
-        for file, end in zip(table.files, accumulate(f.rows for f in table.files), strict=True)
-        if file.location in changed and not writer.has_sample[end - file.rows : end].any()
-    ]
-    if useless and not table.is_many:
-        cause = "none of its rows matches a sample" if useless[0].rows else "it has no rows"
-        more = f"; {counted(len(useless), 'file')} give no sample a row" if useless[1:] else ""
-        yield f"{useless[0].location}: {cause}{more}"
-
-
-def _lone_samples(step: TableStep, writer: TableWriter) -> Iterator[str]:
-    """Of a table that stays as it was, only those in new shards are news."""
-    lone = writer.lone_samples
-    if lone and step.donor and not step.is_fresh:
-        known = {(step.donor.location(row), row.fingerprint) for row in step.donor.shards()}
-        lone = [(row, count) for row, count in lone if (row.location, row.fingerprint) not in known]
-    if lone and not step.table.is_many:
-        samples = counted(sum(n for _, n in lone), "sample" if step.is_fresh else "new sample")
-        yield (
-            f"{step.table.label}: {samples} found no row, such as in {lone[-1][0].name}. Its "
-            "columns are NULL there, so a filter on them leaves those samples out"
-        )

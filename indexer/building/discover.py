@@ -1,15 +1,14 @@
-"""What a SOURCE means: which shards, in what order, under what names."""
+"""What a SOURCE means: which shards, and in what order."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from itertools import count
-from typing import NamedTuple
+from dataclasses import replace
 
 from indexer.building import loose, passed_over
 from indexer.building.index_files import FOLDER_INDEXES, is_index_file, open_index
 from indexer.building.manifests import DEFAULT_CONFIG, Manifest, manifest_of, table_with_log
+from indexer.building.naming import Candidate, Found, FoundShard, Naming
 from indexer.building.passed_over import Reason
 from indexer.building.sources import (
     HUB_FOLDERS,
@@ -20,10 +19,10 @@ from indexer.building.split_archives import split_archives
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
 from indexer.formats.base import Format, NotAManifestError
-from indexer.formats.detect import format_by_name, format_of_folder, is_named_as_shard, labels
+from indexer.formats.detect import format_by_name, format_of_folder, is_named_as_shard
 from indexer.formats.files import Files
 from indexer.formats.registry import known_formats
-from indexer.names import folder_of, natural_key, split_in, splits_of_folders
+from indexer.names import folder_of, natural_key
 from indexer.options import AS_BEFORE, BuildOptions
 from indexer.storage.cache import cache_folder
 from indexer.storage.exclusion import Exclusion, expand_braces
@@ -37,45 +36,7 @@ from indexer.storage.listing import (
     named_path,
 )
 from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
-from indexer.storage.loose import BELOW, HERE, is_loose
-
-
-class FoundShard(NamedTuple):
-    """A shard that the index is to hold."""
-
-    name: str
-    location: str
-    is_indexed: bool = False  # named by an index, whose word for it is taken
-    endings: tuple[str, ...] = ()  # of a split archive: what each part adds to its location
-    split: str | None = None
-
-    @property
-    def files(self) -> list[str]:
-        return [self.location + ending for ending in self.endings] or [self.location]
-
-
-@dataclass
-class Found:
-    """The shards of a source in order, and the index files that it names."""
-
-    shards: list[FoundShard]
-    indexes: list[Catalog]
-    notes: list[str] = field(default_factory=list)  # on what was passed over
-    is_in_order: bool = False  # already, whatever order the index keeps
-    outranked: list[FoundShard] = field(default_factory=list)  # by shards of other formats
-    metadata: dict[SourcePath, str] | None = None  # tables among loose files, with their folders
-
-
-class _Candidate(NamedTuple):
-    path: SourcePath
-    must_be_shard: bool  # if not, it is passed over unless it looks like one
-    top: SourcePath | None = None  # the folder that its name starts from, if not its own
-    is_chosen: bool = False  # named alone or in a list that no shell made, so never a leftover
-    endings: tuple[str, ...] = ()
-    searched: SourcePath | None = None  # the folder that a glob or a walk found it under
-    claimed_by: Format | None = None
-    split: str | None = None  # if a manifest gives it one
-    is_loose: bool = False  # it is a folder, for the files in it
+from indexer.storage.loose import BELOW, HERE
 
 
 def sole_index(items: list[str], access: Access) -> Catalog | None:
@@ -93,12 +54,12 @@ def indexes_in(items: list[str], access: Access) -> list[Catalog]:
 def find_shards(items: list[str], access: Access, options: BuildOptions = AS_BEFORE) -> Found:
     is_alone = len(items) == 1 or all(public(item).endswith(".json") for item in items)
     named = [found for item in items for found in _expand(item, access, is_alone=is_alone)]
-    candidates = [candidate for candidate in named if isinstance(candidate, _Candidate)]
+    candidates = [candidate for candidate in named if isinstance(candidate, Candidate)]
     folders = {candidate.path.parent.location for candidate in candidates}
-    search, naming = _Search(candidates, options), _Naming(options)
+    search, naming = _Search(candidates, options), Naming(options)
     found = iter(search.shards_of_each(candidates))
     for one in named:
-        if isinstance(one, _Candidate):
+        if isinstance(one, Candidate):
             naming.add_shards(*next(found), named_as=one.path.location)
         # `shards/*` also matches the folder's own index.
         elif os.path.basename(one) not in FOLDER_INDEXES or folder_of(one) not in folders:
@@ -118,7 +79,7 @@ def find_shards(items: list[str], access: Access, options: BuildOptions = AS_BEF
 
 
 def shards_of_indexes(indexes: list[Catalog], options: BuildOptions) -> Found:
-    naming = _Naming(options)
+    naming = Naming(options)
     for index in indexes:
         naming.add_index(index)
     return naming.found(str(indexes[0].path), {})
@@ -133,7 +94,7 @@ def shards_in(index: Catalog, *, is_believed: bool) -> list[FoundShard]:
     ]
 
 
-def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate | str]:
+def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[Candidate | str]:
     """What one item of a source names: possible shards or folders of them, and index files."""
     is_literal = os.path.lexists(item)
     for text in [item] if is_literal else expand_braces(item):
@@ -142,7 +103,7 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
             searched = top or DiskPath(absolute(re.split(r"[^/]*[*?\[]", text)[0]), access)
             for path in paths:
                 is_index = not path.is_remote and is_index_file(path.location)
-                yield path.location if is_index else _Candidate(path, False, top, searched=searched)
+                yield path.location if is_index else Candidate(path, False, top, searched=searched)
         elif is_local(text) and text == item and not is_literal:
             raise SourceError(f"{item}: no such file or folder")
         elif is_index_file(text):
@@ -160,15 +121,15 @@ def _expand(item: str, access: Access, *, is_alone: bool) -> Iterator[_Candidate
             must_be_shard = is_alone or not is_literal
             listed = wids_shards(path) if is_list and must_be_shard and not path.is_folder else None
             if listed is not None:
-                yield from (_Candidate(shard, True, is_chosen=True) for shard in listed)
+                yield from (Candidate(shard, True, is_chosen=True) for shard in listed)
             else:
-                yield _Candidate(path, must_be_shard, is_chosen=is_alone or text != item)
+                yield Candidate(path, must_be_shard, is_chosen=is_alone or text != item)
 
 
 class _Search:
     """Finds the shards in what a source names. Visits a folder once, however many links it has."""
 
-    def __init__(self, named: list[_Candidate], options: BuildOptions) -> None:
+    def __init__(self, named: list[Candidate], options: BuildOptions) -> None:
         self._options, self._exclusion = options, Exclusion(options.exclude)
         self._formats = known_formats(options.format)
         self._manifests = {found.manifest for found in self._formats} - {None}
@@ -187,7 +148,7 @@ class _Search:
         for folder in {candidate.searched for candidate in named if candidate.searched}:
             self._note_log(folder)
 
-    def shards_of_each(self, named: list[_Candidate]) -> list[tuple[str, list[_Candidate]]]:
+    def shards_of_each(self, named: list[Candidate]) -> list[tuple[str, list[Candidate]]]:
         """The folder that the shards' names start from, and the shards."""
         whole = list(map(self._unless_excluded, named))
         found = self._with_parts_joined(
@@ -205,9 +166,9 @@ class _Search:
 
     def _loose_files(
         self,
-        found: list[tuple[SourcePath, list[_Candidate]]],
+        found: list[tuple[SourcePath, list[Candidate]]],
         shards: dict[SourcePath, Format | None],
-    ) -> list[tuple[SourcePath, list[_Candidate]]]:
+    ) -> list[tuple[SourcePath, list[Candidate]]]:
         """Their shards in place of all others, if they are the dataset."""
         folders = [one.path for _, inside in found for one in inside if one.is_loose]
         files = loose.LooseFolders(folders)
@@ -227,10 +188,10 @@ class _Search:
         )
         own = [(top, [one for one in inside if one.path in leading]) for top, inside in found]
         if self._options.key:  # which may join files of several folders
-            return [(top, [_Candidate(top / BELOW, True)] * bool(inside)) for top, inside in own]
+            return [(top, [Candidate(top / BELOW, True)] * bool(inside)) for top, inside in own]
         return [(top, [c._replace(path=c.path / HERE) for c in inside]) for top, inside in own]
 
-    def _sift(self, candidates: list[_Candidate]) -> dict[SourcePath, Format | None]:
+    def _sift(self, candidates: list[Candidate]) -> dict[SourcePath, Format | None]:
         """Passes over those that are no shards, and then those that other shards outrank."""
         chosen = self._options.format
         formats = {c.path: c.claimed_by or format_by_name(c.path.name, chosen) for c in candidates}
@@ -267,7 +228,7 @@ class _Search:
         if kind := table_with_log(folder):
             self._logged[folder.location.rstrip("/")] = kind
 
-    def _unless_excluded(self, named: _Candidate) -> tuple[SourcePath, list[_Candidate]]:
+    def _unless_excluded(self, named: Candidate) -> tuple[SourcePath, list[Candidate]]:
         if not self._is_kept(named.path, named.searched.location if named.searched else ""):
             return named.path, []
         top, inside = self._candidates_in(named)
@@ -284,28 +245,28 @@ class _Search:
         return not is_excluded
 
     def _with_parts_joined(
-        self, found: list[tuple[SourcePath, list[_Candidate]]]
-    ) -> list[tuple[SourcePath, list[_Candidate]]]:
+        self, found: list[tuple[SourcePath, list[Candidate]]]
+    ) -> list[tuple[SourcePath, list[Candidate]]]:
         """A split archive takes the place of the first of its parts."""
         paths = {one.path.location: one.path for _, inside in found for one in inside}
         splits = {one.path.location: one.split for _, inside in found for one in inside}
-        parts: dict[str, list[_Candidate]] = {}
+        parts: dict[str, list[Candidate]] = {}
         for whole, endings, files in split_archives(paths):
             split = splits.get(files[0].location)
-            joined = [_Candidate(whole, True, endings=endings, split=split)]
+            joined = [Candidate(whole, True, endings=endings, split=split)]
             if whole.location in paths:
                 self.passed_over |= dict.fromkeys(files, passed_over.JOINED)
             if whole.location in paths or not self._is_kept(whole):
                 joined.clear()
             parts |= dict.fromkeys((file.location for file in files), joined)
 
-        def in_place_of(one: _Candidate) -> list[_Candidate]:
+        def in_place_of(one: Candidate) -> list[Candidate]:
             joined = parts.get(one.path.location)
             return [one] if joined is None else [joined.pop()] if joined else []
 
         return [(top, [c for one in inside for c in in_place_of(one)]) for top, inside in found]
 
-    def _candidates_in(self, named: _Candidate) -> tuple[SourcePath, list[_Candidate]]:
+    def _candidates_in(self, named: Candidate) -> tuple[SourcePath, list[Candidate]]:
         path = named.path
         is_matched = not named.is_chosen and path.name in HUB_FOLDERS  # as by `cache/*`
         if is_matched and path.is_folder and hub_snapshots(path.parent):
@@ -335,7 +296,7 @@ class _Search:
         self.passed_over |= dict.fromkeys(snapshots[1:], passed_over.OTHER_REVISION)
         return snapshots[0] if snapshots else None
 
-    def _search(self, top: SourcePath) -> list[_Candidate]:
+    def _search(self, top: SourcePath) -> list[Candidate]:
         real = top.real_location()
         if real in self._visited:
             return []
@@ -345,15 +306,15 @@ class _Search:
             found.sort(key=lambda candidate: natural_key(as_path(candidate.path.location)))
         return found
 
-    def _walk(self, folder: SourcePath, real_top: str) -> Iterable[_Candidate]:
+    def _walk(self, folder: SourcePath, real_top: str) -> Iterable[Candidate]:
         self._note_log(folder)
         manifest = manifest_of(folder, self._options.config)
         found = self._all_in(folder, real_top)
         return self._listed_by(manifest, folder, list(found)) if manifest else found
 
     def _listed_by(
-        self, manifest: Manifest, folder: SourcePath, found: list[_Candidate]
-    ) -> list[_Candidate]:
+        self, manifest: Manifest, folder: SourcePath, found: list[Candidate]
+    ) -> list[Candidate]:
         if manifest.file.name == "README.md":
             self.configs.add(self._options.config)
         listed, others = [], []
@@ -375,9 +336,9 @@ class _Search:
                 return found
         self.passed_over |= dict.fromkeys(others, passed_over.UNLISTED)
         absent = (folder / name for name in manifest.required if not (folder / name).exists())
-        return listed + [_Candidate(path, True) for path in absent]
+        return listed + [Candidate(path, True) for path in absent]
 
-    def _all_in(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
+    def _all_in(self, folder: SourcePath, real_top: str) -> Iterator[Candidate]:
         names = (
             ()
             if self._options.format == Files.name
@@ -392,7 +353,7 @@ class _Search:
         claimed, owners = self._claimed(asked, folder, must_be_manifest=False)
         yield from claimed
         if self._takes_loose and not owners and folder.survey().counts:
-            yield _Candidate(folder, False, is_loose=True)
+            yield Candidate(folder, False, is_loose=True)
         settled = {*FOLDER_INDEXES, *(owner.manifest for owner in owners)}
         taken = {one.path.location for one in claimed}
         for child in children:
@@ -402,9 +363,9 @@ class _Search:
             if child.is_folder:
                 yield from self._enter(child, real_top)
             elif not owners or format_by_name(child.name) not in owners:
-                yield _Candidate(child, False)
+                yield Candidate(child, False)
 
-    def _enter(self, folder: SourcePath, real_top: str) -> Iterator[_Candidate]:
+    def _enter(self, folder: SourcePath, real_top: str) -> Iterator[Candidate]:
         real = folder.real_location()
         leads_up = f"{real_top}/".startswith(real.rstrip("/") + "/")
         if real in self._off_limits or leads_up:
@@ -416,13 +377,13 @@ class _Search:
         if folder.name == "lost+found":
             return
         if owner := format_of_folder(folder, self._options):
-            yield _Candidate(folder, True, claimed_by=owner)
+            yield Candidate(folder, True, claimed_by=owner)
         else:
             yield from self._walk(self._snapshot_in(folder) or folder, real_top)
 
     def _claimed(
         self, formats: list[Format], folder: SourcePath, *, must_be_manifest: bool
-    ) -> tuple[list[_Candidate], list[Format]]:
+    ) -> tuple[list[Candidate], list[Format]]:
         """The shards that a folder declares, and the formats whose files are thereby settled."""
         shards, owners = [], []
         for shard_format in formats:
@@ -434,85 +395,10 @@ class _Search:
                 if must_be_manifest or shard_format in beside:
                     raise
             else:
-                shards += [_Candidate(path, True, claimed_by=shard_format) for path in paths or ()]
+                shards += [Candidate(path, True, claimed_by=shard_format) for path in paths or ()]
                 owners += [] if paths is None else [shard_format]
         return shards, owners
 
 
 def _below(folder: SourcePath, path: SourcePath) -> str:
     return as_path(path.location).removeprefix(as_path(folder.location)).lstrip("/")
-
-
-class _Naming:
-    """Shards are named by their paths from the deepest folder that holds all the sources."""
-
-    def __init__(self, options: BuildOptions) -> None:
-        self._exclusion, self._format = Exclusion(options.exclude), options.format
-        self._endings: dict[str, tuple[str, ...]] = {}
-        self._is_indexed: dict[str, bool] = {}
-        self._splits: dict[str, str | None] = {}
-        self._roots: list[str] = []
-        self._indexes: list[Catalog] = []
-
-    def add_index(self, index: Catalog) -> None:
-        self._indexes.append(index)
-        for row in index.shards():
-            name, location = row.name, index.location(row)
-            if row.inside or self._exclusion.covers(location, location.removesuffix(name)):
-                continue  # an inner shard comes and goes with the one that holds it
-            if self._format and row.format not in ("", self._format):
-                continue
-            self._is_indexed.setdefault(location, True)
-            self._splits.setdefault(location, row.declared_split)
-            self._endings.setdefault(location, tuple(row.part_stamps))
-            path = as_path(location)
-            is_own_name = path.endswith(f"/{name}")
-            self._roots.append(path.removesuffix(name) if is_own_name else os.path.dirname(path))
-
-    def add_shards(self, root: str, shards: list[_Candidate], named_as: str) -> None:
-        self._roots += [root] if shards else []
-        for shard in shards:
-            location = shard.path.location
-            if shard.path.is_remote and shard.path.is_folder:
-                location = location.rstrip("/") + "/"
-            self._endings[location], self._splits[location] = shard.endings, shard.split
-            if self._is_indexed.get(location) is False and location == named_as:
-                raise SourceError(f"{location}: the shard is listed twice")
-            self._is_indexed[location] = False
-
-    def folder_of(self, file: SourcePath) -> str:
-        """With its slash, as the names of the shards in it start."""
-        path = as_path(file.location).removeprefix(os.path.commonpath(self._roots))
-        return path.lstrip("/").removesuffix(file.name)
-
-    def found(self, source: str, reasons: dict[SourcePath, Reason]) -> Found:
-        notes = passed_over.notes_on(reasons)
-        if not self._is_indexed:
-            cause = f"no shards found (looked for {labels(known_formats(self._format))})"
-            has_files = set(reasons.values()) == {passed_over.NO_SHARD}
-            raise SourceError(
-                "; ".join([f"{source}: {cause}", *notes]),
-                remedy="To take a folder's files as samples, give --format files." * has_files,
-            )
-        root = os.path.commonpath(self._roots)
-        real_root = os.path.realpath(root)
-        shards: dict[str, FoundShard] = {}
-        for location, is_indexed in self._is_indexed.items():
-            path, endings = (
-                as_path(location).removeprefix(root).strip("/"),
-                self._endings[location],
-            )
-            split = self._splits[location] or (None if is_loose(location) else split_in(path))
-            if is_local(location):
-                location = os.path.join(real_root, path)
-            names = (path + (f"~{number}" if number > 1 else "") for number in count(1))
-            name = next(name for name in names if name not in shards)  # only remote ones clash
-            shards[name] = FoundShard(name, location, is_indexed, endings, split)
-        folders = [
-            name for name, one in shards.items() if is_loose(one.location) and not one.is_indexed
-        ]
-        for name, split in zip(
-            folders, splits_of_folders(list(map(folder_of, folders))), strict=True
-        ):
-            shards[name] = shards[name]._replace(split=shards[name].split or split)
-        return Found(list(shards.values()), self._indexes, notes)

@@ -18,9 +18,10 @@ from indexer.building.attach import (
     with_changed_files,
     with_metadata,
 )
-from indexer.building.discover import Found, FoundShard, shards_in
+from indexer.building.discover import shards_in
 from indexer.building.index_files import sound_index_at
 from indexer.building.merge import PART_SETTING, SourcePart
+from indexer.building.naming import Found, FoundShard
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.rows import ShardRow

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from indexer.building.discover import FoundShard
+from indexer.building.naming import FoundShard
 from indexer.building.split_archives import require_last_part, require_not_first_part
 from indexer.content import Content
 from indexer.database.rows import ShardRow

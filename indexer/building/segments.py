@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from indexer.building.discover import FoundShard
+from indexer.building.naming import FoundShard
 from indexer.building.plan import IndexedShard, Plan, Planned, plan_steps
 from indexer.database.catalog import Catalog
 from indexer.database.segments import folder_for_segments

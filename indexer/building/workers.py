@@ -19,7 +19,7 @@ from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
-from indexer.building.discover import FoundShard
+from indexer.building.naming import FoundShard
 from indexer.building.scan import scan_shard
 from indexer.database.scans import Scanned
 from indexer.errors import TdfsError
