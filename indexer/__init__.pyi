@@ -16,7 +16,7 @@ from .options import BuildOptions
 from .reading.keys import Location
 from .reading.members import Members
 from .reading.snapshot import Snapshot
-from .reading.subsets import Subset, scramble
+from .reading.subsets import Subset, dealt, scramble
 from .reading.summary import FieldSummary, Summary
 from .reading.timeline import Timeline
 from .storage.cache import Cache, cache_folder
@@ -58,6 +58,7 @@ __all__ = [
     "as_it_stands",
     "build_index",
     "cache_folder",
+    "dealt",
     "hold_alone",
     "kernel_mounts",
     "latest_build",

@@ -118,6 +118,11 @@ def _to_array(indices: Any) -> NDArray[Any]:
     return np.asarray(list(indices) if is_lazy else indices)
 
 
+def narrowed(numbers: Integers) -> NDArray[Any]:
+    """Numbers from 0, in the smallest type that holds them."""
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
 def positions_by_value(values: Integers) -> Iterator[tuple[int, Integers]]:
     """Each distinct value in ascending order, with the positions that have it."""
     order = values.argsort(kind="stable")

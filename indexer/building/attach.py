@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from indexer import tables
 from indexer.database.catalog import Catalog
+from indexer.database.columns import BUILT_IN_COLUMNS
 from indexer.database.connection import DamagedIndexError
 from indexer.database.key_join import checksum_of
 from indexer.database.rows import Attached, TableFile
@@ -26,7 +27,7 @@ from indexer.errors import (
 )
 from indexer.limits import MAX_COLUMNS
 from indexer.options import BuildOptions
-from indexer.reading.extract import KEYWORDS, RESERVED_NAMES
+from indexer.reading.extract import KEYWORDS
 from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
 from indexer.storage.stream import Origin, at_once, in_turn
@@ -181,7 +182,7 @@ def with_attachment(
         elif change.reads_again or not _is_same(old[0].table._replace(checksum=""), new.table):
             steps = [new if step is old[0] else step for step in steps if step not in old[1:]]
     columns |= change.columns
-    known = {*RESERVED_NAMES, *columns, *(name for step in steps for name in step.table.names)}
+    known = {*BUILT_IN_COLUMNS, *columns, *(name for step in steps for name in step.table.names)}
     if change.to and change.to.lower() not in map(str.lower, [*known, *options.key_columns]):
         columns[name := re.sub(r"\W", "_", change.to)] = change.to  # a field, which must be kept
         steps = [
@@ -200,7 +201,7 @@ def are_current(steps: list[TableStep], index: Catalog) -> bool:
 
 def check_clashes(attached: Sequence[Attached], options: BuildOptions) -> None:
     """A carried table may share its names with others of its kind, or with one that updates it."""
-    owners = dict.fromkeys(RESERVED_NAMES, "every index") | dict.fromkeys(
+    owners = dict.fromkeys(BUILT_IN_COLUMNS, "every index") | dict.fromkeys(
         KEYWORDS, "an SQL keyword"
     )
     owners |= {

@@ -9,6 +9,7 @@ from indexer import tables
 from indexer.building import binding
 from indexer.building.attach import TableStep, check_clashes, version_of
 from indexer.database import lists
+from indexer.database.columns import BUILT_IN_COLUMNS
 from indexer.database.connection import fork_gate
 from indexer.database.draft import Draft
 from indexer.database.key_join import RepeatedKeyError, TableWriter, checksum_of
@@ -20,7 +21,7 @@ from indexer.errors import (
 from indexer.limits import MAX_COLUMNS
 from indexer.names import without_dot_slash
 from indexer.options import BuildOptions
-from indexer.reading.extract import KEYWORDS, RESERVED_NAMES, add_kinds, stored_values
+from indexer.reading.extract import KEYWORDS, add_kinds, stored_values
 from indexer.tables import Chunk
 from indexer.units import counted
 
@@ -168,7 +169,7 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
 
 
 def _without_clashes(table: Attached, columns: Iterable[str], options: BuildOptions) -> Attached:
-    taken = {*RESERVED_NAMES, *KEYWORDS, *map(str.lower, options.stored_columns)}
+    taken = {*BUILT_IN_COLUMNS, *KEYWORDS, *map(str.lower, options.stored_columns)}
     clashes = (column for column in columns if column.lower() in taken)
     return table._replace(dropped=sorted({*table.dropped, *clashes}))
 

@@ -37,7 +37,7 @@ from indexer.errors import (
 )
 from indexer.formats.base import Priority
 from indexer.formats.detect import priority_by_name
-from indexer.formats.files import are_unchanged
+from indexer.formats.files import Files, are_unchanged
 from indexer.formats.registry import check_format_options
 from indexer.names import folder_of, split_in
 from indexer.options import BuildOptions
@@ -251,7 +251,10 @@ def _check_outranked(
 ) -> None:
     """A zip of scripts must not take the place of a whole dataset."""
     attached = _attached(found.outranked, tables)
-    others = [one for one in found.outranked if one.location not in attached]
+    # Nearly every folder has loose files, which matter here only if they were the dataset.
+    was_loose = bool(last and last.has_shards_of(Files.name))
+    outranked = (one for one in found.outranked if was_loose or not is_loose(one.location))
+    others = [one for one in outranked if one.location not in attached]
     if not others:
         return
 
@@ -283,10 +286,10 @@ def _check_outranked(
 
 def _check_still_shards(found: Found, last: Catalog) -> None:
     """When shards go, a stray picture must not take their place."""
-    now, then = found.shards[0].location, last.shards()[:1]
-    if then and is_loose(now) and not is_loose(then[0].location):
+    now = found.shards[0].location
+    if is_loose(now) and last.shard_count and not is_loose((then := last.shard(0)).location):
         raise SourceError(
-            f"{folder_of(now)}: only loose files are left, and no shard such as {then[0].name}",
+            f"{folder_of(now)}: only loose files are left, and no shard such as {then.name}",
             remedy="If those are the dataset now, run `tdfs index --format files`.",
         )
 
@@ -384,6 +387,12 @@ def plan_steps(
     is_remote = by_location and any(is_url(wanted.location) for wanted in shards)
     steps = _without_lone_new_files((at_once if is_remote else in_turn)(step, shards))
     return list(map(_hashed_again_if_in_doubt, steps)) if options.asks_for_hashes else steps
+
+
+def resumed_from(plan: Plan, leftovers: Iterable[Catalog], access: Access) -> Plan:
+    """What a build that was stopped had finished needs no second scan."""
+    resumed = iter(plan_steps(plan.unknown, leftovers, plan.options, access))
+    return replace(plan, steps=[step if step.known else next(resumed) for step in plan.steps])
 
 
 def _if_alike(wanted: FoundShard, known: IndexedShard, access: Access) -> IndexedShard | None:

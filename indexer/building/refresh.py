@@ -391,16 +391,18 @@ def _warn(messages: Iterable[str]) -> None:
 
 def _is_whole(index: Catalog, damaged: set[str]) -> bool:
     """Adds the builds of those of its files that are not."""
-    files = [index.database]
-    for file in files:
+    try:
+        index.database.check_whole()
+        segments = index.segments.all if index.segments else []
+    except DamagedIndexError:
+        damaged.add(index.build_id)
+        return False
+    for segment in segments:
         try:
-            file.check_whole()
-            files += index.segments.all if file is index.database and index.segments else ()
-        except IndexFileError as error:
-            if not isinstance(error, DamagedIndexError) and file is index.database:
-                raise
-            damaged.add(file.build_id)
-    return damaged.isdisjoint(file.build_id for file in files)
+            segment.check_whole()
+        except IndexFileError:  # also one that is no index at all
+            damaged.add(segment.build_id)
+    return damaged.isdisjoint(file.build_id for file in [index.database, *segments])
 
 
 def _build_id(index: Catalog | None) -> str | None:

@@ -4,21 +4,19 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from indexer.building.naming import FoundShard
-from indexer.building.plan import IndexedShard, Plan, Planned, plan_steps
+from indexer.building.plan import IndexedShard, Plan, Planned
 from indexer.database.catalog import Catalog
 from indexer.database.segments import folder_for_segments
 from indexer.errors import IndexFileError
-from indexer.storage.locations import Access
 
 
-def with_finished_segments(plan: Plan, manifest: Path, access: Access, damaged: set[str]) -> Plan:
-    """Those of a build that was stopped spare their shards a second scan."""
+def finished_segments(plan: Plan, manifest: Path) -> list[Catalog]:
+    """The sound ones that its manifest does not have, as a build that was stopped leaves them."""
     segments = plan.previous.segments if plan.previous else None
-    own = damaged | {segment.build_id for segment in (segments.all if segments else ())}
+    own = plan.damaged | {segment.build_id for segment in (segments.all if segments else ())}
     leftovers = []
     for path in folder_for_segments(manifest).glob("*.sqlite") if plan.unknown else ():
         with suppress(IndexFileError):
@@ -27,8 +25,7 @@ def with_finished_segments(plan: Plan, manifest: Path, access: Access, damaged: 
                 segment.shards()
                 segment.close()
                 leftovers.append(segment)
-    resumed = iter(plan_steps(plan.unknown, leftovers, plan.options, access))
-    return replace(plan, steps=[step if step.known else next(resumed) for step in plan.steps])
+    return leftovers
 
 
 def new_segments(plan: Plan, count_samples: Callable[[FoundShard], int]) -> Iterator[list[int]]:
@@ -39,10 +36,11 @@ def new_segments(plan: Plan, count_samples: Callable[[FoundShard], int]) -> Iter
     for home, count in zip(homes, samples, strict=True):
         live[home] += count
     # A small one joins the new shards if it is no larger, so that growth leaves few segments.
-    written, absorbed = live.pop(None, 0), {None}
+    written, absorbed = live.pop(None, 0), set[str | None]([None])
     for home, count in reversed(live.most_common()) if None in homes else ():
         if count <= written and written + count <= most:
-            written, absorbed = written + count, {*absorbed, home}  # type: ignore[arg-type]
+            written += count
+            absorbed.add(home)
     group: list[int] = []
     for place in (place for place, home in enumerate(homes) if home in absorbed):
         if group and samples[place] > 2 * room:

@@ -19,10 +19,10 @@ from indexer.building.plan import (
     Plan,
     Planned,
     outer_shards,
-    plan_steps,
+    resumed_from,
 )
 from indexer.building.scan import require_present, scan_shard
-from indexer.building.segments import new_segments, with_finished_segments
+from indexer.building.segments import finished_segments, new_segments
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft, WriteFailure
@@ -46,11 +46,8 @@ def write_build(
 ) -> tuple[int, TablesWritten]:
     """With the lock held. Says how many shards were scanned, and how new tables fit."""
     leftovers = workspace.claim_drafts()  # they may hold shards that need no second scan
-    if plan.options.segment_samples:
-        plan = with_finished_segments(plan, workspace.index, access, plan.damaged)
-    elif leftovers:
-        resumed = iter(plan_steps(plan.unknown, leftovers, plan.options, access))
-        plan = replace(plan, steps=[step if step.known else next(resumed) for step in plan.steps])
+    usable = finished_segments(plan, workspace.index) if plan.options.segment_samples else leftovers
+    plan = resumed_from(plan, usable, access) if usable else plan
     for shard in plan.unknown if plan.options.on_error == "fail" else ():
         require_present(shard)
     scanned = len(plan.unknown)
@@ -112,10 +109,8 @@ def _with_new_segments(
                 for place, shard in zip(places, outer_shards(segment), strict=True):
                     steps[place] = Planned(steps[place].wanted, shard)
             workers.progress(done := done + len(places), sum(map(len, groups)))
-    tables = _Tables()
-    for wanted, known in steps if plan.unknown else ():
-        if known and _Tables.may_need(wanted, known.row):
-            tables.add(wanted, known.row, known.catalog.fields_of(known.shard))
+    if plan.unknown:
+        _Tables().add_known(steps)
     return replace(plan, steps=steps)
 
 
@@ -189,9 +184,8 @@ def _fill(
                 for scan in [earlier.kept_in(scanned), *scanned.inner]:
                     draft.add_scan(scan)
             draft.checkpoint()
-    for wanted, known in plan.steps if tables else ():
-        if known and not known.row.awaits_scan:
-            tables.add(wanted, known.row, known.catalog.fields_of(known.shard))
+    if tables:
+        tables.add_known(plan.steps)
     workers.progress(len(plan.steps), len(plan.steps))
 
 
@@ -208,12 +202,17 @@ def _check_whole(draft: Draft, plan: Plan) -> None:
 class _Tables(dict[frozenset[object], str]):
     """A table for each set of columns. Two that share none are not rows of one dataset."""
 
+    def add_known(self, steps: Iterable[Planned]) -> None:
+        for wanted, known in steps:
+            if known and not known.row.awaits_scan and self._is_table(wanted, known.row):
+                self.add(wanted, known.row, known.catalog.fields_of(known.shard))
+
     @staticmethod
-    def may_need(shard: FoundShard, row: ShardRow) -> bool:
+    def _is_table(shard: FoundShard, row: ShardRow) -> bool:
         return not shard.is_indexed and bool(row.samples) and format_named(row.format).is_table
 
     def add(self, shard: FoundShard, row: ShardRow, fields: Iterable[Field]) -> None:
-        if not self.may_need(shard, row):
+        if not self._is_table(shard, row):
             return
         columns = frozenset[object](field.path[0] for field in fields if field.path)
         if columns and columns not in self:

@@ -116,6 +116,10 @@ class ShardEntries:
     def skipped_shards(self) -> list[ShardRow]:
         return list(self.shards_where("error IS NOT NULL").values())
 
+    def has_shards_of(self, format_name: str) -> bool:
+        query = "SELECT 1 FROM shard_files WHERE format = ? LIMIT 1"
+        return bool(self.database.rows(query, format_name))
+
     def location(self, row: ShardRow) -> str:
         """A shard's whole location, which its row holds relative to the index."""
         return locations.join(self.folder, row.location)

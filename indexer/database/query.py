@@ -257,6 +257,7 @@ def _check_types(
     guarded = {word for last, word in pairwise(words) if last == "as"}
     guarded |= {word for call, word in zip(words, words[2:], strict=False) if call == "typeof"}
     given = iter(() if isinstance(parameters, Mapping) else parameters)
+    named = parameters if isinstance(parameters, Mapping) else {}
 
     def type_of(name: str) -> Type:
         if name in computed and name not in BUILT_IN_COLUMNS:
@@ -272,7 +273,7 @@ def _check_types(
             return Term("", Type.NUMBER)
         if token.kind == "other" and word[0] in "?:@$":
             is_named = isinstance(parameters, Mapping)
-            value = dict(parameters).get(token.text[1:]) if is_named else next(given, None)
+            value = named.get(token.text[1:]) if is_named else next(given, None)
             is_number = isinstance(value, int | float)
             kind = Type.TEXT if isinstance(value, str) else Type.NUMBER if is_number else None
             return Term("", kind if kind and (is_named or word == "?") else Type.UNKNOWN)

@@ -15,7 +15,6 @@ from indexer.extras import import_extra
 from indexer.schema import ANY_BYTES, Field, Kind
 
 _SIGNATURE_BYTES = 36
-_ANY_FILE = Field(("",), Kind.FILE)
 
 _BINARY = rb"(?=.{0,24}[\x00-\x08])"  # a byte that no text has is near
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
@@ -127,7 +126,7 @@ class VideoFile(Decoder):
         try:
             video = Video(value)
         except NoVideoError:
-            _AUDIO.decode(value, _ANY_FILE, DecodeOptions())
+            _AUDIO.check(value)
         else:
             deque(video.frames(range(len(video))), 0)
 

@@ -1,5 +1,6 @@
 """What a format is: it claims files, scans them, and reads their rows."""
 
+import json
 import re
 import weakref
 from abc import ABC, abstractmethod
@@ -167,6 +168,15 @@ def bounds_of(offsets: Sequence[NDArray[Any]], rows: Integers) -> tuple[Integers
         return offsets[0][rows].astype(np.int64), offsets[0][rows + 1].astype(np.int64)
     starts, ends = (list(map(np.ndarray.item, offsets, (rows + n).tolist())) for n in (0, 1))
     return np.array(starts, np.int64), np.array(ends, np.int64)
+
+
+def json_array(value: object) -> NDArray[np.uint8]:
+    """For a scan, which keeps only arrays. `json_in` gives the value back."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def json_in(array: NDArray[np.uint8]) -> Any:
+    return json.loads(array.tobytes())
 
 
 class Priority(IntEnum):

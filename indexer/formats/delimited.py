@@ -4,7 +4,6 @@ pyarrow splits rows into cells. It is imported where it is used, since that take
 """
 
 import csv
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ import numpy as np
 
 from indexer.batch import positions_by_value
 from indexer.errors import SourceError
-from indexer.formats.base import Scan, ScanStream
+from indexer.formats.base import Scan, ScanStream, json_array, json_in
 from indexer.formats.lines import (
     NOT_UTF8,
     Block,
@@ -57,7 +56,7 @@ class Delimited(LineFormat):
             raise SourceError(cause, shard=file.name, remedy="Remove it, or add the names.")
         fields = (_field_of(name, kinds[name].keys()) for name in sheet.columns if name)
         scan = scanner.finish({field: None for field in fields if field})
-        scan.arrays["sheet"] = np.frombuffer(json.dumps(sheet[1:]).encode(), np.uint8)
+        scan.arrays["sheet"] = json_array(sheet[1:])
         return scan
 
     def open(self, stream: ShardStream, scan: Scan) -> "_Reader":
@@ -71,7 +70,7 @@ class Delimited(LineFormat):
 class _Reader(LineReader):
     def __init__(self, stream: ShardStream, scan: Scan) -> None:
         super().__init__(stream, scan)
-        self._sheet = Sheet(stream.name, *json.loads(scan.arrays["sheet"].tobytes()))
+        self._sheet = Sheet(stream.name, *json_in(scan.arrays["sheet"]))
 
     @classmethod
     def parsed(

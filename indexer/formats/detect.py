@@ -52,7 +52,7 @@ def priority_by_name(name: str) -> Priority:
 
 def is_named_as_shard(name: str) -> bool:
     """Whether it is named as files are that have no other use."""
-    return bool(format_by_name(name)) and priority_by_name(name) > Priority.LAST
+    return (found := format_by_name(name)) is not None and found.priority > Priority.LAST
 
 
 def formats_by_content(path: SourcePath, head: bytes) -> list[Format]:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from indexer.batch import Column, Spans, positions_by_value
+from indexer.batch import Column, Spans, narrowed, positions_by_value
 from indexer.decoders.media import VideoFile
 from indexer.decoders.registry import named_decoders
 from indexer.errors import QueryError, ShardError, StaleShardError, stale
@@ -101,9 +101,9 @@ class Files(Format):
         firsts = np.flatnonzero(np.diff(samples[order], prepend=-1, append=-1))
         scan.arrays = {
             "paths": text,
-            "path starts": _narrow(np.flatnonzero(text == 0) + 1),
-            "fields": _narrow(numbers),
-            "first files": _narrow(firsts if len(firsts) else np.zeros(1, np.int64)),
+            "path starts": narrowed(np.flatnonzero(text == 0) + 1),
+            "fields": narrowed(numbers),
+            "first files": narrowed(firsts if len(firsts) else np.zeros(1, np.int64)),
         }
         if options.key:
             scan.arrays |= _split_rows(paths, firsts, folder.name)
@@ -212,10 +212,6 @@ def _split_rows(paths: list[str], firsts: Integers, shard: str) -> dict[str, Int
         edges = np.flatnonzero(np.diff(is_in, prepend=False, append=False))
         arrays[f"{SPLIT_ROWS}{split}"] = edges.reshape(-1, 2)
     return arrays
-
-
-def _narrow(numbers: Integers) -> Integers:
-    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
 
 
 def _opened(folder: LooseFiles, paths: Sequence[str]) -> list[LooseFile]:

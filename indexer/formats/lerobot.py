@@ -19,7 +19,7 @@ from indexer.batch import Column
 from indexer.content import Whole
 from indexer.decoders.cameras import Shot
 from indexer.errors import ShardError, SourceError
-from indexer.formats.base import Reader, Scan, ScanStream, read_side_file
+from indexer.formats.base import Reader, Scan, ScanStream, json_array, json_in, read_side_file
 from indexer.formats.columnar import Parquet
 from indexer.options import BuildOptions
 from indexer.schema import Field, Integers, Kind
@@ -61,12 +61,11 @@ class LeRobot(Parquet):
         texts = {} if has_own else {n: texts[n] for n in np.unique(tasks).tolist() if n in texts}
         if texts:
             scan.fields[_TASK] = int(np.isin(tasks, list(texts)).sum())
-        described = json.dumps({"cameras": cameras, "tasks": texts}).encode()
-        scan.arrays["lerobot"] = np.frombuffer(described, np.uint8)
+        scan.arrays["lerobot"] = json_array({"cameras": cameras, "tasks": texts})
         return scan
 
     def open(self, stream: ShardStream, scan: Scan) -> Reader:
-        described = json.loads(scan.arrays["lerobot"].tobytes())
+        described = json_in(scan.arrays["lerobot"])
         added = {*described["cameras"], *_TASK.name * bool(described["tasks"])}
         stored = {field: n for field, n in scan.fields.items() if field.name[0] not in added}
         own = Scan(scan.samples, stored, arrays=scan.arrays)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from indexer.batch import Column, Spans
 from indexer.decoders.dtypes import STORED_DTYPES
 from indexer.errors import SourceError, stale
-from indexer.formats.base import STEP_COUNTS, Scan, ScanStream, read_side_file
+from indexer.formats.base import STEP_COUNTS, Scan, ScanStream, json_array, json_in, read_side_file
 from indexer.formats.tfrecord import TfRecord, frames
 from indexer.options import BuildOptions
 from indexer.schema import ANY_BYTES, ANY_LENGTH, PER_STEP, Field, Integers, Kind
@@ -81,7 +81,7 @@ class Rlds(TfRecord):
             scan.arrays[f"spans {at}"] = np.array(spans[feature.name], narrow).reshape(-1, 2)
             scan.arrays[f"firsts {at}"] = np.array(firsts[feature.name], narrow)
         scan.arrays[STEP_COUNTS], scan.arrays["trailers"] = np.array(counts), np.array(trailers)
-        scan.arrays["features"] = np.frombuffer(json.dumps(used).encode(), np.uint8)
+        scan.arrays["features"] = json_array(used)
         return scan
 
     def open(self, stream: ShardStream, scan: Scan) -> "_Reader":  # type: ignore[override]
@@ -189,7 +189,7 @@ def _numbers(form: int, packed: bytes) -> NDArray[Any]:
 class _Reader:
     def __init__(self, stream: ShardStream, scan: Scan) -> None:
         self._stream, self._arrays = stream, scan.arrays
-        listed = json.loads(scan.arrays["features"].tobytes())
+        listed = json_in(scan.arrays["features"])
         features = (_Feature(*own)._replace(shape=tuple(own[3])) for own in listed)
         self._features = {own.of_episode: (at, own) for at, own in enumerate(features)}
 

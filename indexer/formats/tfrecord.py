@@ -28,7 +28,15 @@ from indexer.decoders.media import AnyBytes
 from indexer.decoders.registry import register_decoder
 from indexer.errors import damaged, stale, unsupported
 from indexer.extras import import_extra
-from indexer.formats.base import Format, Priority, ReadRanges, RecordReader, Scan, ScanStream
+from indexer.formats.base import (
+    Format,
+    Priority,
+    ReadRanges,
+    RecordReader,
+    Scan,
+    ScanStream,
+    bounds_of,
+)
 from indexer.limits import MAX_FIELD_BYTES, MAX_SHARD_ROWS
 from indexer.options import BuildOptions
 from indexer.schema import ANY_BYTES, ANY_LENGTH, Field, Integers, Kind
@@ -344,7 +352,7 @@ class _Reader(RecordReader):
                 for reader in distinct:
                     reader.stream.origin.check()
             return [Column(field, cls._kept_values(places, field)) for field in fields]
-        starts, ends = np.array([r._offsets[row : row + 2] for r, row in places], np.int64).T
+        starts, ends = bounds_of([reader._offsets for reader in readers], rows)
         records = read(starts, ends - starts - _FRAMING_BYTES)
         cls._check(places, list(map(_masked, map(_crc32c().value, records))))
         return cls._parsed_columns(places, records, fields)

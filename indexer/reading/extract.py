@@ -13,6 +13,7 @@ import numpy as np
 
 from indexer.batch import Column, Spans
 from indexer.content import peek
+from indexer.database.columns import BUILT_IN_COLUMNS
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.decoders.base import DecodeOptions, as_json
 from indexer.decoders.lfs import real_failure
@@ -35,7 +36,6 @@ _MOST_COMPARED_NAMES, _LISTED_NAMES = 1000, 20
 # An id such as 000123 is text, and meant to be.
 _NUMBER = re.compile(r"\s*[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\s*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-RESERVED_NAMES = ("number", "shard", "row", "key", "size")
 KEYWORDS = ("true", "false")  # SQLite renames such a column in a view, even if it is quoted
 
 # As `Reader.take`, but all spans have their stream.
@@ -50,8 +50,8 @@ class StoredValues(NamedTuple):
 
 
 def check_names(columns: Mapping[str, str]) -> None:
-    taken = {*RESERVED_NAMES, *KEYWORDS}
-    if len(columns) + len(RESERVED_NAMES) > MAX_COLUMNS:
+    taken = {*BUILT_IN_COLUMNS, *KEYWORDS}
+    if len(columns) + len(BUILT_IN_COLUMNS) > MAX_COLUMNS:
         raise QueryError(f"{len(columns):,} columns are over the limit of {MAX_COLUMNS} in all")
     for name, spec in columns.items():
         if not name.isidentifier() or not spec:

@@ -69,6 +69,7 @@ def numbers_of(old: Catalog, new: Catalog, rewritten_rows: bool) -> Integers:
     """
     now = np.full(len(old), -1)
     gone, came = ({n: row for n, row in enumerate(c.shards()) if row.samples} for c in (old, new))
+    olds, news = dict(gone), dict(came)
 
     def pairs(same: Callable[[ShardRow], object]) -> Iterator[tuple[int, int]]:
         known = {same(row): number for number, row in came.items()}
@@ -78,7 +79,7 @@ def numbers_of(old: Catalog, new: Catalog, rewritten_rows: bool) -> Integers:
                 yield number, other
 
     def by_row(one: int, other: int) -> None:
-        rows = np.arange(min(old.shard(one).samples, new.shard(other).samples))
+        rows = np.arange(min(olds[one].samples, news[other].samples))
         now[old.starts[one] + rows] = new.starts[other] + rows
 
     def by_key(ones: Iterable[int], others: Iterable[int]) -> None:
@@ -92,12 +93,12 @@ def numbers_of(old: Catalog, new: Catalog, rewritten_rows: bool) -> Integers:
         by_row(*pair)
     changed = [dict(gone), dict(came)]
     in_place = list(pairs(lambda row: row.location))
-    converted = list(pairs(lambda row: (folder_of(row.location), _stem(row), row.samples)))
+    converted = dict(pairs(lambda row: (folder_of(row.location), _stem(row), row.samples)))
     by_key(*changed)
-    for one, other in in_place + converted:  # keys may be repeated in other shards
-        if old.has_keys(old.shard(one)):
+    for one, other in [*in_place, *converted.items()]:  # keys may be repeated in other shards
+        if old.has_keys(olds[one]):
             by_key([one], [other])
-        elif rewritten_rows or (one, other) in converted:
+        elif rewritten_rows or one in converted:
             by_row(one, other)
     return now
 

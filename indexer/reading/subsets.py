@@ -185,7 +185,7 @@ def partition(catalog: Catalog, fractions: Sequence[float], *seed: int) -> list[
 
     Like a shuffle, the hash never changes once released: that would leak test data into training.
     """
-    return _dealt(len(catalog), fractions, _hashes(catalog, seed))
+    return dealt(len(catalog), fractions, _hashes(catalog, seed))
 
 
 def partition_by(
@@ -209,7 +209,7 @@ def partition_by(
             hashed = [xxhash.xxh64_intdigest(text, salt) for text in texts if text is not None]
             yield numbers[has_value], np.array(hashed, np.uint64)
 
-    parts = _dealt(len(catalog), fractions, hashes())
+    parts = dealt(len(catalog), fractions, hashes())
     if not lacks_value.any():
         return parts
     loners, alone = Subset.of_mask(lacks_value), partition(catalog, fractions, *seed)
@@ -227,7 +227,7 @@ def _spelling(value: Any) -> bytes | None:
     return to_bytes(str(value))
 
 
-def _dealt(
+def dealt(
     total: int, fractions: Sequence[float], hashed: Iterable[tuple[Integers, NDArray[np.uint64]]]
 ) -> list[Subset]:
     edges = np.cumsum(fractions)

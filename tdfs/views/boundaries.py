@@ -136,8 +136,8 @@ class Marks:
         stays_true = np.isin(ended + 1, ended) & (found.ids_at(ended) != _NO_ID)
         starts = [snapshot.timeline.breaks(), firsts[is_new], ended[~stays_true] + 1]
         if self._by is None:  # two recordings may end and begin with the same id
-            used = np.flatnonzero(np.diff(bounds))
-            folders = np.array([folder_of(snapshot.shard(n).location) for n in used.tolist()])
+            used, rows = np.flatnonzero(np.diff(bounds)), snapshot.shards()
+            folders = np.array([folder_of(rows[n].location) for n in used.tolist()])
             starts.append(bounds[used[1:]][folders[1:] != folders[:-1]])
             starts.append(self._restarts(np.intersect1d(firsts[~is_new & (ids != _NO_ID)], bounds)))
         return np.concatenate([*starts, bounds if _is_shard(self._by) else _NONE])

@@ -157,7 +157,8 @@ class Join(View):
 def _by_position(table: Table) -> dict[str, int]:
     """The number of each shard in use whose keys are SHARD/ROW, by its name."""
     snapshot, used = table.snapshot, np.flatnonzero(np.diff(table.shard_starts())).tolist()
-    return {row.name: n for n in used if not snapshot.has_keys(row := snapshot.shard(n))}
+    rows = snapshot.shards()
+    return {rows[n].name: n for n in used if not snapshot.has_keys(rows[n])}
 
 
 def _check_positions(own: Table, other: Table) -> None:

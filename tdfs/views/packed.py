@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from indexer import Cache, Subset
-from indexer.batch import Batch, Column
+from indexer.batch import Batch, Column, narrowed
 from indexer.schema import NOT_LEARNED, Integers
 from tdfs.arguments import integer, positive
 from tdfs.permutation import Permutation
@@ -163,7 +163,7 @@ class Packed(View):
             rows, starts, chosen, is_rest = lay(lengths[order], self._length, seed)
             own = order[chosen]
             starts += row_starts[-1] * self._length
-            parts.append((starts, _narrow(first + own), _narrow(lengths[own]), is_rest))
+            parts.append((starts, narrowed(first + own), narrowed(lengths[own]), is_rest))
             kept = table.numbers(first + np.arange(len(lengths)))
             what = shard.size, shard.fingerprint, (kept - kept[:1]).tobytes(), lengths.tobytes()
             digests.append(digest(*what) if rows else "")
@@ -214,10 +214,6 @@ def _best_fit(sizes: list[int], length: int) -> Iterator[int]:
         if not ends_by_room[room := room - size]:
             insort(rooms, room)
         ends_by_room[room].append(start + size)
-
-
-def _narrow(numbers: Integers) -> NDArray[Any]:
-    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
 
 
 def _padded(values: Integers, filled: Integers, length: int, fill: int) -> Integers:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from indexer import Subset, scramble
+from indexer import Subset, dealt, scramble
 from indexer.errors import QueryError
 from indexer.schema import Integers
 from tdfs.arguments import integer, proportion
@@ -150,7 +150,5 @@ def _deal_episodes(table: Table, ranges: Ranges, shares: list[float], seed: int)
             "Find them with end=, or with by='shard' if each shard is an episode"
         )
     salt = np.uint64(xxhash.xxh64_intdigest(f"{seed}/{table.splits}".encode()))
-    fractions = (scramble(names.astype(np.uint64) ^ salt) >> np.uint64(11)) / 2**53
-    edges = np.cumsum(shares)
-    parts = (edges / edges[-1]).searchsorted(fractions, "right")
-    return [Subset.of_mask(parts == part) for part in range(len(shares))]
+    hashes = scramble(names.astype(np.uint64) ^ salt)
+    return dealt(len(names), shares, [(np.arange(len(names)), hashes)])

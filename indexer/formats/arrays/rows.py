@@ -1,6 +1,5 @@
 """Rows of arrays that a library reads. One that is stored plainly is read by its offset."""
 
-import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from indexer.batch import Column, Spans, positions_by_value
 from indexer.decoders.dtypes import STORED_DTYPES
 from indexer.errors import ShardError
-from indexer.formats.base import EPISODE_STARTS, Scan
+from indexer.formats.base import EPISODE_STARTS, Scan, json_array, json_in
 from indexer.limits import MAX_SHARD_ROWS
 from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import ShardStream
@@ -104,15 +103,15 @@ class Arrays(ABC):
                     continue
                 is_plain = field.kind == Kind.NUMBERS and array.dtype == STORED_DTYPES[field.dtype]
                 offset = self.offset_of(array) if is_plain else None
-                own = offsets.setdefault(field, np.full(len(runs), _ABSENT))
-                own[at] = _IN_CHUNKS if offset is None else offset
+                if field not in offsets:
+                    offsets[field] = np.full(len(runs), _ABSENT)
+                offsets[field][at] = _IN_CHUNKS if offset is None else offset
                 scan.fields[field] = (scan.fields.get(field) or 0) + rows
         widths = (prod(f.shape) * STORED_DTYPES[f.dtype].itemsize for f in offsets if f.shape)
         scan.row_bytes = sum(widths)
         scan.oddities += Counter({_LEFT_OUT: len(left_out)})
-        groups = json.dumps([run.group for run in runs]).encode()
         scan.arrays = {"starts": starts, "offsets": np.array(list(offsets.values()), np.int64)}
-        scan.arrays["groups"] = np.frombuffer(groups, np.uint8)
+        scan.arrays["groups"] = json_array([run.group for run in runs])
         if episode_starts is not None:
             scan.arrays[EPISODE_STARTS] = episode_starts
         return scan
@@ -123,7 +122,7 @@ class ArrayReader:
 
     def __init__(self, arrays: Arrays, scan: Scan) -> None:
         self._arrays, self._starts = arrays, scan.arrays["starts"]
-        self._groups = json.loads(scan.arrays["groups"].tobytes())
+        self._groups = json_in(scan.arrays["groups"])
         self._offsets = dict(zip(scan.fields, scan.arrays["offsets"], strict=True))
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
@@ -150,17 +149,17 @@ class ArrayReader:
             bounds = chunk * height, min((chunk + 1) * height, array.shape[0])
             places = rows[own] - bounds[0]
             if field.kind == Kind.NUMBERS:
-                values: Any = self._numbers(field, path, *bounds, places)
+                values: Any = self._numbers(field, path, array, *bounds, places)
             else:
                 stored = array[slice(*bounds)]
                 values = [self._arrays.value_of(field, stored[at]) for at in places.tolist()]
             yield Column(field, values, positions[own])
 
     def _numbers(
-        self, field: Field, path: str, start: int, stop: int, places: Integers
+        self, field: Field, path: str, array: Any, start: int, stop: int, places: Integers
     ) -> NDArray[Any]:
         def decoded() -> NDArray[Any]:
-            return np.ascontiguousarray(self._arrays.array(path)[start:stop], dtype)
+            return np.ascontiguousarray(array[start:stop], dtype)
 
         dtype, stream = STORED_DTYPES[field.dtype], self._arrays.stream
         width = prod(field.shape) * dtype.itemsize

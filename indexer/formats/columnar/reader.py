@@ -4,7 +4,6 @@ The chosen columns are cut into pieces of some megabytes. A piece is one entry o
 record batch in Arrow's IPC format. It is whole groups of rows, or a part of one very large group.
 """
 
-import json
 import weakref
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
@@ -20,7 +19,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from indexer.batch import Column, Spans
-from indexer.formats.base import ReadRanges, RecordReader, Scan
+from indexer.formats.base import ReadRanges, RecordReader, Scan, json_in
 from indexer.formats.columnar.arrays import Values, deserialised, serialised, values_of
 from indexer.formats.columnar.snappy import Place, Segments, segments_in
 from indexer.formats.columnar.source import Source
@@ -108,7 +107,7 @@ class ColumnarReader(RecordReader):
         leaves = list(zip(scan.fields, scan.arrays["leaves"].tolist(), strict=False))
         self._in_place = {field for field, (_, is_in_place) in leaves if is_in_place}
         self._row_bytes = {field: _PLACE_BYTES if flag else size for field, (size, flag) in leaves}
-        values = json.loads(scan.arrays["partitions"].tobytes())
+        values = json_in(scan.arrays["partitions"])
         self._partitions = dict(zip(list(scan.fields)[len(leaves) :], values, strict=True))
         self._apart = self._in_place if source_type.locates_by_group else set()
         self._plans: dict[tuple[Field, ...], list[_Pieces | _Partition]] = {}

@@ -4,7 +4,6 @@ A group is a row group of Parquet, or a record batch of Arrow. The index keeps a
 each group and each field, and nothing for each row.
 """
 
-import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from indexer.errors import DamagedShardError, ShardError, TdfsError, reason, stale
-from indexer.formats.base import Scan
+from indexer.formats.base import Scan, json_array
 from indexer.formats.columnar.leaves import Leaf
 from indexer.formats.columnar.partitions import partitions_of
 from indexer.limits import MAX_SHARD_ROWS
@@ -90,7 +89,7 @@ class Source(ABC):
         scan.arrays = {
             "starts": np.array(starts, np.int32),
             "leaves": np.array(leaves, np.int64),
-            "partitions": np.frombuffer(json.dumps(list(partitions.values())).encode(), np.uint8),
+            "partitions": json_array(list(partitions.values())),
             **self._kept,
         }
         return scan

@@ -30,7 +30,7 @@ class RemoteFolder(Folder):
 
     def read_file(self, path: str) -> bytes | None:
         with suppress(MissingShardError):
-            file = RemoteFile(join(self.name, f"./{path}"), self._access, None)
+            file = RemoteFile(join(self.name, f"./{path}"), self._access, None, is_sampled=False)
             return file.read(0, file.size) if file.size else b""
         return None
 
