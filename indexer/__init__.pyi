@@ -20,11 +20,12 @@ from .reading.subsets import Subset, dealt, scramble
 from .reading.summary import FieldSummary, Summary
 from .reading.timeline import Timeline
 from .storage.cache import Cache, cache_folder
-from .storage.checked import HeldFile
+from .storage.cache_file import HeldFile
 from .storage.extents import ShardStream
-from .storage.listing import SourcePath, kernel_mounts, mount_points
+from .storage.listing import SourcePath
 from .storage.locations import StorageOptions, public
 from .storage.locks import hold_alone, locked
+from .storage.mount_table import kernel_mounts, mount_points
 
 __all__ = [
     "MAX_MDS_HEADER_BYTES",

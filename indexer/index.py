@@ -21,7 +21,7 @@ from indexer.building.sources import Source, from_any_folder
 from indexer.building.workers import Progress
 from indexer.database.catalog import Catalog
 from indexer.database.upgrade import open_catalog
-from indexer.decoders.stored import stored_bytes
+from indexer.decoders.stored_value import stored_bytes
 from indexer.errors import ShardError, SourceError, StaleIndexError, TdfsWarning
 from indexer.names import Split, escape_key
 from indexer.options import BuildOptions, field_spec

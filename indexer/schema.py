@@ -31,7 +31,7 @@ class Kind:
 
     FILE = "file"  # bytes, understood by the extension in the field's name
     MEDIA = "media"  # the bytes of a file with no name; `dtype` is image, audio, video or pdf
-    CAMERA = "camera"  # an image that is in no file of its own, as a `Shot`
+    CAMERA = "camera"  # an image that is in no file of its own, as a `CameraFrame`
     TEXT = "text"  # UTF-8 bytes, which are parsed if `dtype` is json
     BYTES = "bytes"
     NUMBERS = "numbers"  # of `dtype` and `shape`, in which a length may be `ANY_LENGTH`

@@ -14,7 +14,7 @@ import xxhash
 
 from indexer.decoders.base import as_json
 from indexer.errors import DamagedShardError, SourceError, reason
-from indexer.formats.delimited import CellKinds, Sheet, add_cell_kinds, cell_values
+from indexer.formats.delimited import CellKinds, CsvDialect, add_cell_kinds, cell_values, field_of
 from indexer.formats.detect import without_compression
 from indexer.formats.jsonl import parse_lines
 from indexer.formats.lines import Block, TextFile
@@ -38,13 +38,13 @@ def read_files(
     files: Sequence[Origin], on: str, header: Sequence[str] = ()
 ) -> Iterator[Iterator[Chunk]]:
     """The rows of each file. Exhaust one before the next. `header` is for files that have none."""
-    sheets = {file: _sheet_of(_as_text(file), on, header) for file in files if _is_csv(file)}
-    if header and len(sheets) < len(files):
+    dialects = {file: _dialect_of(_as_text(file), on, header) for file in files if _is_csv(file)}
+    if header and len(dialects) < len(files):
         raise SourceError(f"{files[0].name}: names= is only for CSV and TSV files with no header")
-    kinds = _column_kinds(sheets, on)
+    kinds = _column_kinds(dialects, on)
     for file in files:
-        if file in sheets:
-            yield _read_csv(_as_text(file), sheets[file], on, kinds)
+        if file in dialects:
+            yield _read_csv(_as_text(file), dialects[file], on, kinds)
         elif without_compression(file.name).endswith(_JSON_SUFFIXES):
             yield _read_json_lines(_as_text(file), on)
         else:
@@ -55,7 +55,7 @@ def has_column(file: Origin, name: str) -> bool:
     """By its header, or by its first rows."""
     try:
         if _is_csv(file):
-            return spelling_of(name, (own := Sheet.of(_as_text(file), name).columns)) in own
+            return spelling_of(name, (own := CsvDialect.of(_as_text(file), name).columns)) in own
         return any(map(any, (chunk[name] for chunk in islice(next(read_files([file], name)), 2))))
     except _NoSuchColumnError:
         return False
@@ -267,14 +267,14 @@ def _by_column(rows: Sequence[Mapping[str, Any]], on: str) -> Chunk:
     return chunk | {on: [as_key(row.get(key)) for row in rows]}
 
 
-def _sheet_of(file: TextFile, on: str, header: Sequence[str]) -> Sheet:
-    sheet = Sheet.of(file, on, header)
-    return sheet._replace(columns=_checked_columns(file.name, sheet.columns, on))
+def _dialect_of(file: TextFile, on: str, header: Sequence[str]) -> CsvDialect:
+    dialect = CsvDialect.of(file, on, header)
+    return dialect._replace(columns=_checked_columns(file.name, dialect.columns, on))
 
 
-def _cells(file: TextFile, sheet: Sheet) -> Iterator[dict[str, Any]]:
-    for block in sheet.blocks(file):
-        cells, failures = sheet.cells(block.rows)
+def _cells(file: TextFile, dialect: CsvDialect) -> Iterator[dict[str, Any]]:
+    for block in dialect.blocks(file):
+        cells, failures = dialect.cells(block.rows)
         _refuse_failures(file, block, failures)
         yield cells
 
@@ -284,11 +284,11 @@ def _refuse_failures(file: TextFile, block: Block, failures: Mapping[int, str]) 
         raise SourceError(f"{file.name}: line {block.lines[at]}: {cause}")
 
 
-def _column_kinds(sheets: Mapping[Origin, Sheet], on: str) -> CellKinds:
+def _column_kinds(dialects: Mapping[Origin, CsvDialect], on: str) -> CellKinds:
     """All the files are judged together, so that they agree."""
     kinds, commas = CellKinds(dict), dict[str, str]()
-    for file, sheet in sheets.items():
-        for cells in _cells(_as_text(file), sheet):
+    for file, dialect in dialects.items():
+        for cells in _cells(_as_text(file), dialect):
             add_cell_kinds(kinds, {name: own for name, own in cells.items() if name != on})
         commas = {name: file.name for name in kinds if "comma" in kinds[name]} | commas
     for column, name in commas.items():
@@ -301,10 +301,10 @@ def _column_kinds(sheets: Mapping[Origin, Sheet], on: str) -> CellKinds:
     return kinds
 
 
-def _read_csv(file: TextFile, sheet: Sheet, on: str, kinds: CellKinds) -> Iterator[Chunk]:
-    yield dict.fromkeys(sheet.columns, ())
-    for cells in _cells(file, sheet):
+def _read_csv(file: TextFile, dialect: CsvDialect, on: str, kinds: CellKinds) -> Iterator[Chunk]:
+    yield dict.fromkeys(dialect.columns, ())
+    for cells in _cells(file, dialect):
         keys = [text.strip() or None for text in cells.pop(on).to_pylist()]
         yield {on: keys} | {
-            c: cell_values(texts.to_pylist(), set(kinds[c])) for c, texts in cells.items()
+            c: cell_values(texts.to_pylist(), field_of(c, kinds[c])) for c, texts in cells.items()
         }

@@ -30,7 +30,7 @@ from indexer.options import BuildOptions
 from indexer.reading.extract import KEYWORDS
 from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
-from indexer.storage.stream import Origin, at_once, in_turn
+from indexer.storage.stream import Origin, thread_map
 from indexer.tables import Chunk, spelling_of
 from indexer.units import counted
 
@@ -325,7 +325,7 @@ def _open(source: str, access: Access) -> list[Origin]:
         paths = [path for path in matches(pattern, access)[0] if not path.is_folder]
     if not paths or paths[0].is_folder:
         raise SourceError(f"{public(source)}: names no file; for a folder, write FOLDER/*.parquet")
-    return (at_once if paths[0].is_remote else in_turn)(lambda path: path.open(), paths)
+    return thread_map(lambda path: path.open(), paths, when=paths[0].is_remote)
 
 
 def version_of(file: Origin) -> str:

@@ -25,18 +25,18 @@ from indexer.formats.registry import known_formats
 from indexer.names import folder_of, natural_key
 from indexer.options import AS_BEFORE, BuildOptions
 from indexer.storage.cache import cache_folder
-from indexer.storage.exclusion import Exclusion, expand_braces
+from indexer.storage.globs import Exclusion, expand_braces
 from indexer.storage.listing import (
     DiskPath,
     SourcePath,
     absolute,
     is_pattern,
     matches,
-    mount_points,
     named_path,
 )
 from indexer.storage.locations import Access, Url, as_path, is_local, is_url, public
 from indexer.storage.loose import BELOW, HERE
+from indexer.storage.mount_table import mount_points
 
 
 def sole_index(items: list[str], access: Access) -> Catalog | None:

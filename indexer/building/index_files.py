@@ -13,9 +13,9 @@ from indexer.database.connection import SQLITE_MAGIC, DamagedIndexError, is_inde
 from indexer.database.segments import MANIFEST, remove_unless_needed
 from indexer.database.upgrade import open_catalog
 from indexer.database.workspace import Workspace
-from indexer.decoders.lfs import is_lfs_pointer
+from indexer.decoders.signatures import is_lfs_pointer
 from indexer.errors import IndexFileError, SourceError, TdfsError, reason
-from indexer.formats import foreign
+from indexer.formats import other_formats
 from indexer.formats.base import HEAD_BYTES, Priority
 from indexer.formats.detect import format_by_name, format_of_folder
 from indexer.formats.files import is_decoded
@@ -23,11 +23,12 @@ from indexer.formats.registry import known_formats
 from indexer.names import INDEX_SUFFIXES, folder_of
 from indexer.options import AS_BEFORE
 from indexer.storage.cache import cache_folder
-from indexer.storage.listing import DiskPath, SourcePath, absolute, is_pattern, mount_points
+from indexer.storage.listing import DiskPath, SourcePath, absolute, is_pattern
 from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
 from indexer.storage.locks import remove_unless_held
 from indexer.storage.loose import is_loose
-from indexer.storage.origins import open_origin
+from indexer.storage.mount_table import mount_points
+from indexer.storage.opening import open_origin
 from indexer.storage.stream import Stamp
 
 FOLDER_INDEX = "tdfs.sqlite"
@@ -156,7 +157,7 @@ def _open(path: Path, folder: str | None = None) -> Catalog:
         return open_catalog(path, folder)
     except IndexFileError:
         if is_lfs_pointer(_head(str(path))):
-            cause = foreign.about_lfs_pointer(folder or str(path))
+            cause = other_formats.about_lfs_pointer(folder or str(path))
             raise IndexFileError(cause, index=path) from None
         raise
 

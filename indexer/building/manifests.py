@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from indexer.errors import SourceError
 from indexer.formats.base import read_side_file
-from indexer.storage.exclusion import glob_pattern
+from indexer.storage.globs import glob_pattern
 from indexer.storage.listing import SourcePath
 
 DEFAULT_CONFIG = "default"

@@ -14,7 +14,7 @@ from indexer.formats.detect import labels
 from indexer.formats.registry import known_formats
 from indexer.names import folder_of, split_in, splits_of_folders
 from indexer.options import BuildOptions
-from indexer.storage.exclusion import Exclusion
+from indexer.storage.globs import Exclusion
 from indexer.storage.listing import (
     SourcePath,
 )

@@ -9,14 +9,14 @@ from functools import partial
 from itertools import chain, compress
 from typing import NamedTuple, TypeVar
 
-from indexer.decoders.lfs import is_lfs_pointer
+from indexer.decoders.signatures import is_lfs_pointer
 from indexer.errors import MissingShardError, RemoteError, ShardError, SourceError, TdfsError
-from indexer.formats import foreign
+from indexer.formats import other_formats
 from indexer.formats.base import HEAD_BYTES, Format, Priority
 from indexer.formats.detect import format_by_name, formats_by_content, is_named_as_shard
 from indexer.options import BuildOptions
 from indexer.storage.listing import SourcePath
-from indexer.storage.stream import at_once, in_turn
+from indexer.storage.stream import thread_map
 
 _Found = TypeVar("_Found")
 
@@ -207,7 +207,7 @@ def _checkpoints(paths: list[SourcePath]) -> list[SourcePath]:
 
 def _is_checkpoint(path: SourcePath) -> bool:
     try:
-        return foreign.is_torch_checkpoint(path.head(HEAD_BYTES))
+        return other_formats.is_torch_checkpoint(path.head(HEAD_BYTES))
     except (RemoteError, SourceError):
         raise
     except TdfsError:
@@ -215,13 +215,13 @@ def _is_checkpoint(path: SourcePath) -> bool:
 
 
 def _look_inside(path: SourcePath, chosen: str) -> Format | Reason:
-    is_document = foreign.is_document(path.name)
+    is_document = other_formats.is_document(path.name)
     try:
         head = b"" if is_document and path.is_remote else path.head(HEAD_BYTES)
         if is_lfs_pointer(head):
             is_known = is_document or mimetypes.guess_type(path.name)[0] is not None
             return Reason("Git LFS pointers, whose files have not been fetched", not is_known)
-        if is_document or foreign.is_torch_checkpoint(head):
+        if is_document or other_formats.is_torch_checkpoint(head):
             return NO_SHARD
         if found := formats_by_content(path, head):
             return min(found, key=lambda one: (one.name != chosen, one.is_dialect))
@@ -229,8 +229,10 @@ def _look_inside(path: SourcePath, chosen: str) -> Format | Reason:
         raise
     except TdfsError:
         return NO_SHARD
-    if kind := foreign.unread_format(head, path.name):
-        return Reason(f"{kind} files, which tdfs does not read", foreign.is_unread_archive(head))
+    if kind := other_formats.unread_format(head, path.name):
+        return Reason(
+            f"{kind} files, which tdfs does not read", other_formats.is_unread_archive(head)
+        )
     return NO_SHARD
 
 
@@ -238,5 +240,5 @@ def _for_each(
     look: Callable[[SourcePath], _Found], paths: list[SourcePath]
 ) -> dict[SourcePath, _Found]:
     """Looking inside a remote file takes several requests, so all are looked at together."""
-    each = at_once if any(path.is_remote for path in paths) else in_turn
-    return dict(zip(paths, each(look, paths), strict=True))
+    is_remote = any(path.is_remote for path in paths)
+    return dict(zip(paths, thread_map(look, paths, when=is_remote), strict=True))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -46,8 +46,8 @@ from indexer.reading.extract import check_names, no_such_field, unknown_columns
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
 from indexer.storage.loose import LooseFiles, is_loose
-from indexer.storage.origins import JoinedFile, open_whole
-from indexer.storage.stream import Origin, at_once, in_turn
+from indexer.storage.opening import JoinedFile, open_whole
+from indexer.storage.stream import Origin, thread_map
 
 Discover: TypeAlias = Callable[[BuildOptions], Found]
 HASHES_IN_DOUBT = "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)"
@@ -268,7 +268,7 @@ def _check_outranked(
         for one in others
         if priority_by_name(one.name) > Priority.LAST and not is_loose(one.location)
     ]
-    each = in_turn if is_local(others[0].location) else at_once
+    each = partial(thread_map, when=not is_local(others[0].location))
     known = set(map(last.location, last.shards())) if last else set()
     if former := [one for one in others if _real(one.location) in known]:
         others, cause = former, "were the dataset until now"
@@ -385,7 +385,7 @@ def plan_steps(
         return Planned(wanted, next(filter(None, alike), None))
 
     is_remote = by_location and any(is_url(wanted.location) for wanted in shards)
-    steps = _without_lone_new_files((at_once if is_remote else in_turn)(step, shards))
+    steps = _without_lone_new_files(thread_map(step, shards, when=bool(is_remote)))
     return list(map(_hashed_again_if_in_doubt, steps)) if options.asks_for_hashes else steps
 
 

@@ -26,12 +26,12 @@ from indexer.formats.offset_tables import InnerArchive, OffsetScan
 from indexer.names import natural_key, split_in
 from indexer.options import BuildOptions
 from indexer.reading.extract import column_of_scan, keys_of_scan, stored_values
-from indexer.storage.exclusion import Exclusion
 from indexer.storage.extents import FILE, INDIRECT, InnerFile
+from indexer.storage.globs import Exclusion
 from indexer.storage.local import LocalFolder
 from indexer.storage.locations import Access, is_local
 from indexer.storage.loose import LooseFiles, is_loose
-from indexer.storage.origins import JoinedFile, open_whole
+from indexer.storage.opening import JoinedFile, open_whole
 from indexer.storage.stream import Folder, Origin
 
 _RETRIES = 2

@@ -13,7 +13,7 @@ from indexer.formats.detect import format_by_name, formats_by_content
 from indexer.formats.registry import known_formats
 from indexer.storage import compression
 from indexer.storage.listing import SourcePath, source_path
-from indexer.storage.origins import JoinedFile
+from indexer.storage.opening import JoinedFile
 from indexer.storage.stream import Origin
 
 _PART = re.compile(r"(.+?)([._-]part[._-]?|[._-])([a-z]{2,6}|[0-9]{1,6})", re.DOTALL)

@@ -11,7 +11,7 @@ from indexer.records import seal
 from indexer.storage.companions import Companions
 from indexer.storage.listing import source_path
 from indexer.storage.locations import Access
-from indexer.storage.origins import PartStamps, stamps_from_json
+from indexer.storage.opening import PartStamps, stamps_from_json
 from indexer.storage.stream import Stamp
 
 ROW_BITS = 32

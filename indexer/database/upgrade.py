@@ -43,8 +43,8 @@ from indexer.records import layout_id, seal
 from indexer.storage import locations
 from indexer.storage.cache import cache_folder
 from indexer.storage.locations import Access
-from indexer.storage.origins import open_whole
-from indexer.storage.stream import at_once, in_turn
+from indexer.storage.opening import open_whole
+from indexer.storage.stream import thread_map
 from indexer.units import counted
 
 # The columns of `shard_files` that a shard's seal covered, in order.
@@ -75,7 +75,7 @@ _ODDITIES = {
     "DATA_AFTER_END": "tars with other data after their end, ignored",
     "NO_END_OF_STREAM": "Arrow streams with no end mark, which may have been cut short",
     "DATA_AFTER_STREAM": "Arrow streams with other data after their end, ignored",
-    "FILES_ELSEWHERE": "images or sounds that are not in their shard, and are given as paths",
+    "FILES_ELSEWHERE": "images or audio files that are not in their shard, and are given as paths",
     "BROKEN_HARD_LINKS": "hard links to a missing member, left out",
     "BROKEN_SYMLINKS": "symbolic links to no file of their shard, in no sample",
     "METADATA_FILES": "files under __MACOSX/ or __meta__/, in no sample",
@@ -332,7 +332,7 @@ def _scan_again(
             return None
 
     is_remote = any(locations.is_url(location(row)) for row in waiting.values())
-    results = (at_once if is_remote else in_turn)(scan, list(waiting.values()))
+    results = thread_map(scan, list(waiting.values()), when=is_remote)
     found = {number: one for number, one in zip(waiting, results, strict=True) if one}
     if failures:
         warnings.warn(

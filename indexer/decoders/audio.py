@@ -1,6 +1,8 @@
 """Audio files, read by FFmpeg through PyAV."""
 
 import os
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.content import Content, ContentFile, InMemory, peek
-from indexer.decoders.framing import check_ogg_end, check_ogg_pages, is_one_mp3, mp3_parts
-from indexer.decoders.packets import is_whole_container
+from indexer.decoders.video_packets import is_whole_container
 from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 
@@ -70,9 +71,9 @@ def _stated_seconds(content: Content) -> float:
         if kind == "ogg" and (skipped := _opus_head(stream)[0]):
             found -= skipped + (stream.start_time or 0)
     if kind == "ogg":
-        check_ogg_end(content)
+        _check_ogg_end(content)
     elif kind == "mp3":
-        found *= is_one_mp3(content)
+        found *= _is_one_mp3(content)
     elif kind == "w64":
         found *= int.from_bytes(peek(content, 16, 8), "little") == content.size
     elif kind != "flac" and not is_whole_container(content):
@@ -106,9 +107,9 @@ def read_audio(
 def _decoded(raw: bytes) -> tuple[NDArray[np.float32], int, int]:
     """`[frames, channels]`, their rate, and the rate that Opus was recorded at."""
     if is_ogg := raw.startswith(b"OggS"):
-        check_ogg_end(InMemory(raw))
-        check_ogg_pages(raw)
-    av, parts = import_extra("av", "audio"), mp3_parts(raw)
+        _check_ogg_end(InMemory(raw))
+        _check_ogg_pages(raw)
+    av, parts = import_extra("av", "audio"), _mp3_parts(raw)
     way = ContentFile if parts or is_ogg or is_whole_container(InMemory(raw)) else _Endless
     queue, form = av.AudioFifo(), None
     for part in parts or [raw]:
@@ -118,7 +119,7 @@ def _decoded(raw: bytes) -> tuple[NDArray[np.float32], int, int]:
             for frame in _frames(stream):
                 form = form or (frame.rate, frame.layout.nb_channels)
                 if (frame.rate, frame.layout.nb_channels) != form:
-                    raise ValueError("the sound changes its rate or its channels midway")
+                    raise ValueError("the audio changes its rate or its channels midway")
                 _check_size(form[1] * (queue.samples + frame.samples))
                 frame.pts = None  # each part starts again from 0
                 queue.write(frame)
@@ -128,7 +129,7 @@ def _decoded(raw: bytes) -> tuple[NDArray[np.float32], int, int]:
 
 
 def _is_padded(stream: Any) -> bool:
-    """Whether FFmpeg gives the last packet whole, although the file says where the sound ends."""
+    """Whether FFmpeg gives the last packet whole, although the file says where the audio ends."""
     codec, kind = stream.codec_context.name, stream.container.format.name
     return (codec, kind[:3]) in (("vorbis", "ogg"), ("aac", "mov"))
 
@@ -153,15 +154,15 @@ def _frames(stream: Any) -> Iterator[Any]:
     codec.options, codec.thread_count = {"err_detect": "crccheck+explode", **trimming}, 1
     for number, packet in enumerate(stream.container.demux(stream)):
         if packet.is_corrupt and (stated or kind == "w64"):
-            raise ValueError("the sound is cut short")
+            raise ValueError("the audio is cut short")
         is_priming = is_vorbis and not number
         for frame in packet.decode()[is_priming:]:
             if kind == "flac" and (frame.pts or 0) > (stream.start_time or 0) + count:
-                raise ValueError(f"the sound is damaged after {count} frames")
+                raise ValueError(f"the audio is damaged after {count} frames")
             count += frame.samples
             yield frame
     if codec.name.startswith(("pcm", "flac", "alac")) and count < stated:
-        raise ValueError(f"the sound is cut short: it has {count} of {stated} frames")
+        raise ValueError(f"the audio is cut short: it has {count} of {stated} frames")
 
 
 def _as_floats(frame: Any) -> NDArray[np.float32]:
@@ -196,13 +197,13 @@ def _opened(
                     yield stream
                     return
                 if container.streams.video and not stream:
-                    raise ValueError("the video has no sound")
+                    raise ValueError("the video has no audio")
         except av.FFmpegError as error:
             if stream:
-                raise ValueError(f"the sound is cut short or damaged ({error.strerror})") from None
+                raise ValueError(f"the audio is cut short or damaged ({error.strerror})") from None
     start = peek(content, 0, 12)
     raise ValueError(
-        f"not a sound, a damaged one, or of a kind that is not read (it starts with {start!r})"
+        f"not audio, damaged, or of a kind that is not read (it starts with {start!r})"
     )
 
 
@@ -226,3 +227,95 @@ def _opus_head(stream: Any) -> tuple[int, int]:
     recorded = int.from_bytes(head[12:16], "little")
     rate = next((rate for rate in _OPUS_RATES if 0 < recorded <= rate), stream.rate)
     return int.from_bytes(head[10:12], "little"), rate
+
+
+# The frames of MP3 and the pages of Ogg. FFmpeg plays on past one that is cut or missing.
+
+_OGG_HEADER, _LONGEST_OGG_PAGE, _LAST_PAGE = 27, 65307, 4
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_MPEG1_KBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
+_MPEG2_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+_MPEG1_RATES = (44100, 48000, 32000, 0)
+_XING = re.compile(rb"(?s)(?:Xing|Info)\0\0\0(?:[\x03\x07\x0b\x0f]....(....))?")
+_TRAILER = re.compile(
+    rb"(?s)TAG.{125}|APETAGEX.{24}.*?APETAGEX.{24}|LYRICSBEGIN.*?LYRICS(?:200|END)|\0+\Z"
+)
+
+
+def _mp3_parts(raw: bytes) -> list[bytes]:
+    """The files that were joined to make an MP3, less their tags. Nothing for another format."""
+    content, parts = InMemory(raw), []
+    at = _after_id3(content, origin := 0)
+    while size := _mp3_frame_size(raw[at : at + 4]):
+        start, xing = at, _XING.search(raw, at, at + 56)
+        at += size
+        while (size := _mp3_frame_size(raw[at : at + 4])) and not _XING.search(raw, at, at + 44):
+            at += size
+        parts.append(raw[start:at])
+        while trailer := _TRAILER.match(raw, at):
+            at = trailer.end()
+        stated = int.from_bytes((xing and xing[1]) or b"")  # some encoders count the tags in
+        if at > len(raw) or (stated > at - start and at - origin - stated not in (0, 128)):
+            raise ValueError("the audio is cut short or damaged")
+        at = _after_id3(content, origin := at)
+    if parts and at < len(raw):
+        raise ValueError(f"the audio is cut short or damaged at byte {at}")
+    return parts
+
+
+def _is_one_mp3(content: Content) -> bool:
+    """Whether its Xing header counts all its bytes, and so gives its length."""
+    at = _after_id3(content, 0)
+    xing = _XING.search(peek(content, at, 56))
+    rest = content.size - at - int.from_bytes((xing and xing[1]) or b"")
+    return rest == 0 or (rest == 128 and peek(content, content.size - rest, 3) == b"TAG")
+
+
+def _after_id3(content: Content, at: int) -> int:
+    while (head := peek(content, at, 10)).startswith(b"ID3") and len(head) == 10:
+        at += 10 + sum(byte << 7 * place for place, byte in enumerate(head[:5:-1]))
+        at += 10 * bool(head[5] & 0x10)  # a footer
+    return at
+
+
+def _mp3_frame_size(head: bytes) -> int:
+    """0 unless this is a frame's header."""
+    if len(head) < 4 or head[0] != 0xFF or head[1] & 0xE6 != 0xE2:
+        return 0
+    divisor = (4, 0, 2, 1)[head[1] >> 3 & 3]
+    kbits, samples = (_MPEG1_KBITS, 1152) if divisor == 1 else (_MPEG2_KBITS, 576)
+    bits, rate = 1000 * kbits[head[2] >> 4] * divisor, _MPEG1_RATES[head[2] >> 2 & 3]
+    return samples // 8 * bits // rate + (head[2] >> 1 & 1) if bits and rate else 0
+
+
+def _check_ogg_end(content: Content) -> None:
+    tail = peek(content, max(0, content.size - _LONGEST_OGG_PAGE), _LONGEST_OGG_PAGE)
+    at = len(tail)
+    while (at := tail.rfind(b"OggS\0", 0, at)) >= 0:
+        if (page := _ogg_page(tail, at)) and page[5] & _LAST_PAGE:
+            if page[14:18] != peek(content, 14, 4):
+                raise ValueError("the file holds several Ogg streams, and only one would be read")
+            return
+    raise ValueError("the audio is cut short: its last Ogg page is missing")
+
+
+def _check_ogg_pages(raw: bytes) -> None:
+    """A decoder skips a page that is damaged or missing, and stops at the first end mark."""
+    at = number = 0
+    while (page := _ogg_page(raw, at)) and int.from_bytes(page[18:22], "little") == number:
+        at, number = at + len(page), number + 1
+        if page[5] & _LAST_PAGE and not raw.startswith(b"OggS", at):
+            return
+    raise ValueError(f"the audio's Ogg page at byte {at} is damaged or out of place")
+
+
+def _ogg_page(raw: bytes, at: int) -> bytes | None:
+    """The page that starts here, if it is whole."""
+    if len(raw) < at + _OGG_HEADER:
+        return None
+    body = at + _OGG_HEADER + raw[at + _OGG_HEADER - 1]
+    page = raw[at : body + sum(raw[at + _OGG_HEADER : body])]
+    # Ogg's checksum is zlib's with the bits in the other order, and not inverted.
+    mirrored = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
+    checksum = zlib.crc32(mirrored, 0xFFFF_FFFF) ^ 0xFFFF_FFFF
+    return page if checksum.to_bytes(4).translate(_REVERSED_BITS) == page[22:26] else None

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import IO, Any, TypeAlias, TypeVar, cast
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from indexer.content import Content, ContentFile, peek
 from indexer.decoders.base import DecodeOptions
 from indexer.decoders.image_faults import PillowFault, data_offset, decoder_arguments, find_fault
-from indexer.decoders.orientation import orientation_of
 from indexer.schema import Field, Kind
 
 Warn: TypeAlias = Callable[[str], None]  # is told what a result leaves out of its file
@@ -262,3 +261,40 @@ def _open_file(file: IO[bytes], head: bytes) -> ImageFile.ImageFile:
             f"not an image, or of a kind that Pillow does not read (it starts with {head[:12]!r})"
         )
         raise ValueError(cause) from None
+
+
+# Which way up an image is, by its EXIF data
+
+
+class Orientation(NamedTuple):
+    """What turns stored pixels upright: first the mirrors, and then the transposition."""
+
+    mirrors_rows: bool = False  # the top row goes to the bottom
+    mirrors_columns: bool = False
+    transposes: bool = False
+
+    def applied(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """A view of pixels that have their channels first."""
+        rows, columns = (-1 if mirrors else 1 for mirrors in self[:2])
+        pixels = pixels[..., ::rows, ::columns]
+        return pixels.swapaxes(-2, -1) if self.transposes else pixels
+
+
+_BY_EXIF_VALUE = {
+    2: Orientation(False, True, False),
+    3: Orientation(True, True, False),
+    4: Orientation(True, False, False),
+    5: Orientation(False, False, True),
+    6: Orientation(True, False, True),
+    7: Orientation(True, True, True),
+    8: Orientation(False, True, True),
+}
+
+
+def orientation_of(image: Image.Image, warn: Warn) -> Orientation:
+    if image.format == "TIFF":  # which Pillow has turned already
+        return Orientation()
+    with suppress(Exception):  # Pillow's parser raises many kinds, and the pixels may be intact
+        return _BY_EXIF_VALUE.get(image.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
+    warn("some images have EXIF data that cannot be read, and are not turned")
+    return Orientation()

@@ -1,54 +1,22 @@
-"""Images, audio, video and other bytes, and what their first bytes say they are.
+"""The decoders of images, audio and video, and of bytes that may be any of those.
 
 The libraries that read them are slow to import, so their modules wait for the first value.
 """
 
-import re
+import io
+from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from indexer.content import Content, InMemory, is_content, peek, read_all
 from indexer.decoders.base import DecodeOptions, Decoder, Files, Gives, Shape, files_by_type
-from indexer.decoders.cameras import Camera
-from indexer.decoders.packets import NoVideoError
+from indexer.decoders.signatures import SIGNATURE_BYTES, certain_extension, extension_by_content
+from indexer.decoders.video_packets import NoVideoError
 from indexer.extras import import_extra
 from indexer.schema import ANY_BYTES, Field, Kind
-
-_SIGNATURE_BYTES = 36
-
-_BINARY = rb"(?=.{0,24}[\x00-\x08])"  # a byte that no text has is near
-_MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
-
-# These name files, so they must not change with a library's version. No ordinary text may match,
-# so letters count only beside a binary byte or as a whole line of a header.
-_SIGNATURES = {
-    "jpg": rb"\xff\xd8\xff",
-    "png": rb"\x89PNG",
-    "gif": rb"GIF8[79]a" + _BINARY,
-    "webp": _BINARY + rb"RIFF....WEBP",
-    "bmp": rb"BM....\0\0\0\0",
-    "tif": rb"II[*+]\0|MM\0[*+]",
-    "avif": rb"\0...ftypavi[fs]",
-    "jp2": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
-    "wav": _BINARY + rb"(?:RIFF|RF64)....WAVE",
-    "flac": rb"fLaC[\0\x80]",
-    "opus": rb"OggS\0.{23}OpusHead",
-    "ogg": rb"OggS\0",
-    "mp3": rb"ID3[\x02-\x04]\0",
-    "aiff": _BINARY + rb"FORM....AIF[FC]",
-    "sph": rb"NIST_1A\n +[0-9]+\n",
-    "m4a": rb"\0...ftypM4A",
-    "mp4": rb"\0...ftyp(?:iso|mp4|avc|M4V|dash)",
-    "mov": rb"\0...ftypqt  ",
-    "webm": rb"\x1a\x45\xdf\xa3.*webm",
-    "mkv": rb"\x1a\x45\xdf\xa3",
-    "avi": _BINARY + rb"RIFF....AVI ",
-    "pdf": rb"%PDF-[0-9]\.[0-9] *[\r\n]",
-}
-_ANY = re.compile(
-    b"|".join(b"(?P<%s>%s)" % (name.encode(), start) for name, start in _SIGNATURES.items()),
-    re.DOTALL,
-)
 
 
 class ImageFile(Decoder):
@@ -148,6 +116,52 @@ class VideoFile(Decoder):
 _IMAGE, _AUDIO, _VIDEO = ImageFile(), AudioFile(), VideoFile()
 
 
+class CameraFrame(ABC):
+    """A value of the kind `CAMERA`: an image in no file of its own, not yet decoded."""
+
+    @abstractmethod
+    def pixels(self) -> NDArray[np.uint8]:
+        """RGB, as `[height, width, 3]`."""
+
+    def fetch(self) -> None:  # noqa: B027
+        """Reads what `pixels` will need, so that a remote batch can wait for all at once."""
+
+
+class Decoded(NamedTuple):
+    """An image for an `ImageDecoder` to crop, which is RGB already."""
+
+    pixels: NDArray[np.uint8]
+
+
+class Camera(Decoder):
+    name, kinds = "camera", (Kind.CAMERA,)
+    gives = "image"
+    measures = ("width", "height")
+    is_required = True
+
+    def decode(self, value: CameraFrame, field: Field, options: DecodeOptions) -> Any:
+        pixels = value.pixels()
+        if options.images == "pil":
+            from PIL import Image
+
+            return Image.fromarray(pixels)
+        return Decoded(pixels) if options.images == "open" else pixels.transpose(2, 0, 1)
+
+    def describe(self, field: Field) -> tuple[str, Shape | None]:
+        return "image", None
+
+    def measure(self, name: str, stored: CameraFrame, field: Field) -> float:
+        return int(stored.pixels().shape[name == "width"])
+
+    def files(self, stored: CameraFrame, field: Field) -> Files:
+        return {".png": InMemory(self.to_bytes(stored, field))}
+
+    def to_bytes(self, value: CameraFrame, field: Field) -> bytes:
+        image = self.decode(value, field, DecodeOptions(images="pil"))
+        image.save(file := io.BytesIO(), "png", compress_level=1)
+        return file.getvalue()
+
+
 class Bytes(Decoder):
     """Bytes that stay as they are, or lists of them."""
 
@@ -200,11 +214,11 @@ class AnyBytes(Bytes):
     measures = (*Bytes.measures, "length")
 
     def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
-        is_image = options.images == "pil" and _extension(value) in _IMAGE.extensions
+        is_image = options.images == "pil" and certain_extension(value) in _IMAGE.extensions
         return _IMAGE.decode(value, field, options) if is_image else value
 
     def extension(self, stored: Any, field: Field) -> str | None:
-        return _extension(peek(stored, 0, _SIGNATURE_BYTES)) if is_content(stored) else None
+        return certain_extension(peek(stored, 0, SIGNATURE_BYTES)) if is_content(stored) else None
 
     def files(self, stored: Any, field: Field) -> Files:
         texts = as_text(stored) if isinstance(stored, list) else None
@@ -257,12 +271,6 @@ _MEDIA = {
 DECODERS = ImageFile, AudioFile, VideoFile, Camera, Bytes, Media
 
 
-def extension_by_content(file: Content) -> str | None:
-    """Of an image, audio, a video or a document."""
-    head = peek(file, 0, _SIGNATURE_BYTES)
-    return "mp3" if _MP3_FRAME.match(head) else _extension(head)
-
-
 def as_text(value: Any) -> Any:
     """Bytes, or lists of them, as text where they are UTF-8."""
     if isinstance(value, list):
@@ -276,9 +284,3 @@ def as_text(value: Any) -> Any:
 
 def _is_all_text(value: Any) -> bool:
     return all(map(_is_all_text, value)) if isinstance(value, list) else isinstance(value, str)
-
-
-def _extension(head: bytes) -> str | None:
-    """For bytes that may be no file. An MP3's first frame is too like raw pixels to count."""
-    found = _ANY.match(head, 0, _SIGNATURE_BYTES)
-    return found.lastgroup if found else None

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from indexer.decoders import arrays, media, pickles, text
+from indexer.decoders import arrays, media, serialised, text
 from indexer.decoders.base import Decoder
 from indexer.entry_points import load_entry_points
 from indexer.errors import TdfsError, reason
@@ -74,5 +74,5 @@ def _load_plugins() -> None:
             ) from error
 
 
-for _decoder in (*text.DECODERS, *arrays.DECODERS, *media.DECODERS, *pickles.DECODERS):
+for _decoder in (*text.DECODERS, *arrays.DECODERS, *media.DECODERS, *serialised.DECODERS):
     register_decoder(_decoder)

@@ -1,4 +1,4 @@
-"""Text, whole numbers, JSON and other serialised values."""
+"""Text, whole numbers and JSON, and values that a format gives ready made."""
 
 import json
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from indexer.decoders.base import DecodeOptions, Decoder, Shape
-from indexer.decoders.lfs import refuse_pointer
 from indexer.schema import Field, Kind
 
 
@@ -99,28 +98,7 @@ class JsonLines(Decoder):
         return values
 
 
-class Msgpack(Decoder):
-    name = "msgpack"
-    extensions = ("msgpack", "mp", "msg")
-
-    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
-        import msgpack
-
-        return msgpack.unpackb(value, strict_map_key=False)
-
-
-class Cbor(Decoder):
-    name = "cbor"
-    extensions = ("cbor",)
-
-    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
-        import cbor2
-
-        refuse_pointer(value)  # whose first bytes are valid CBOR
-        return cbor2.loads(value)
-
-
-DECODERS = TextColumn, PythonValue, Text, Integer, Json, JsonLines, Msgpack, Cbor
+DECODERS = TextColumn, PythonValue, Text, Integer, Json, JsonLines
 
 
 def read_utf8(raw: bytes) -> str:

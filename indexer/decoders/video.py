@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from indexer.content import Content, InMemory
-from indexer.decoders.packets import Coding, Packets, new_packet, read_packets
+from indexer.decoders.video_packets import Coding, Packets, new_packet, read_packets
 from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.storage.cache import Cache

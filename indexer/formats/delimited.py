@@ -4,6 +4,7 @@ pyarrow splits rows into cells. It is imported where it is used, since that take
 """
 
 import csv
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -46,17 +47,17 @@ class Delimited(LineFormat):
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
         scanner, file, kinds = LineScanner(stream), TextFile.of(stream), CellKinds(dict)
-        sheet = Sheet.of(file, names=options.format_options.get("names"))
-        for block in sheet.blocks(file):
-            cells, failures = sheet.cells(block.rows)
+        dialect = CsvDialect.of(file, names=options.format_options.get("names"))
+        for block in dialect.blocks(file):
+            cells, failures = dialect.cells(block.rows)
             scanner.add(block, failures)
             add_cell_kinds(kinds, cells)
-        if "" in sheet.columns[1:] and kinds[""].keys() - _MISSING:  # the first is pandas's index
-            cause = f"line {sheet.header_line} does not name every column, so it may be a title"
+        if "" in dialect.columns[1:] and kinds[""].keys() - _MISSING:  # the first is pandas's index
+            cause = f"line {dialect.header_line} does not name every column, so it may be a title"
             raise SourceError(cause, shard=file.name, remedy="Remove it, or add the names.")
-        fields = (_field_of(name, kinds[name].keys()) for name in sheet.columns if name)
+        fields = (field_of(name, kinds[name].keys()) for name in dialect.columns if name)
         scan = scanner.finish({field: None for field in fields if field})
-        scan.arrays["sheet"] = json_array(sheet[1:])
+        scan.arrays["dialect"] = json_array(dialect[1:])
         return scan
 
     def open(self, stream: ShardStream, scan: Scan) -> "_Reader":
@@ -70,7 +71,7 @@ class Delimited(LineFormat):
 class _Reader(LineReader):
     def __init__(self, stream: ShardStream, scan: Scan) -> None:
         super().__init__(stream, scan)
-        self._sheet = Sheet(stream.name, *json_in(scan.arrays["sheet"]))
+        self._dialect = CsvDialect(stream.name, *json_in(scan.arrays["dialect"]))
 
     @classmethod
     def parsed(
@@ -79,18 +80,18 @@ class _Reader(LineReader):
         texts = {field: [""] * len(rows) for field in fields}
         for _, positions in positions_by_value(np.array(list(map(id, readers)))):
             own, reader = positions.tolist(), readers[positions[0]]
-            cells, failures = reader._sheet.cells([reader._sheet.split(data[at])[0] for at in own])
+            cells, failures = reader._dialect.cells(
+                [reader._dialect.split(data[at])[0] for at in own]
+            )
             for at, cause in failures.items():
                 raise reader.bad_line(rows.item(own[at]), cause)
             for field in reader.fields.intersection(fields):
                 for at, text in zip(own, cells[field.name[0]].to_pylist(), strict=True):
                     texts[field][at] = text
-        for field in fields:
-            kind = "word" if field.kind == Kind.TEXT else "fraction" * (field.dtype == "float64")
-            yield cell_values(texts[field], {kind or "whole", "missing"})
+        return [cell_values(texts[field], field) for field in fields]
 
 
-class Sheet(NamedTuple):
+class CsvDialect(NamedTuple):
     """How to read one file."""
 
     name: str
@@ -101,7 +102,7 @@ class Sheet(NamedTuple):
     is_quoted: bool = True
 
     @classmethod
-    def of(cls, file: TextFile, on: str = "", names: Sequence[str] | None = None) -> "Sheet":
+    def of(cls, file: TextFile, on: str = "", names: Sequence[str] | None = None) -> "CsvDialect":
         """The delimiter is the one that makes `on` a column. With `names` there is no header."""
         first, delimiters = _first_lines(file), _DELIMITERS
         if first and (stated := _DELIMITER_LINE.fullmatch(first[0][1])):
@@ -140,8 +141,8 @@ class Sheet(NamedTuple):
         if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
             raise SourceError(f"two columns are called {repeated[0]!r}", shard=file.name)
         is_spaced = not names and f"{delimiter} " in header
-        sheet = cls(file.name, columns, header_line, delimiter, is_spaced)
-        return sheet._quoted_or_not(file) if delimiter in "\t|" else sheet
+        dialect = cls(file.name, columns, header_line, delimiter, is_spaced)
+        return dialect._quoted_or_not(file) if delimiter in "\t|" else dialect
 
     def blocks(self, file: TextFile) -> Iterator[Block]:
         blank = re.compile(rb'(?:[\s%b]|"\s*"(?!"))*+' % re.escape(self.delimiter.encode()))
@@ -173,11 +174,7 @@ class Sheet(NamedTuple):
         if self.is_spaced:
             ends = re.escape(self.delimiter.encode()) + rb"\r\n"
             data = re.sub(rb" *+(%b[%b])" % (self._cell, ends), rb"\1", data)
-        try:
-            data.decode()
-        except UnicodeDecodeError as error:
-            near = data[max(0, error.start - 20) : error.end + 20]
-            raise SourceError(f"{NOT_UTF8} (near {near!r})", shard=self.name) from None
+        _decoded(data, self.name)
         table = pa.csv.read_csv(
             pa.py_buffer(data[1:]),
             pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data)),
@@ -201,14 +198,14 @@ class Sheet(NamedTuple):
         cell = b" *+" * self.is_spaced + self._cell
         return rb"%b(?:%b%b)*+(?:\r\n?|\n)" % (cell, re.escape(self.delimiter.encode()), cell)
 
-    def _quoted_or_not(self, file: TextFile) -> "Sheet":
+    def _quoted_or_not(self, file: TextFile) -> "CsvDialect":
         """Many writers of TSV quote nothing.
 
         Quotes are then text, if they do not pair up or would join lines that are each a whole row.
         """
 
-        def tally(sheet: Sheet) -> tuple[int, int]:
-            found = [(len(sheet.cells(b.rows)[1]), len(b.rows)) for b in sheet.blocks(file)]
+        def tally(dialect: CsvDialect) -> tuple[int, int]:
+            found = [(len(dialect.cells(b.rows)[1]), len(b.rows)) for b in dialect.blocks(file)]
             return sum(bad for bad, _ in found), sum(rows for _, rows in found)
 
         if not any(b'"' in chunk for chunk in file.chunks()):
@@ -224,11 +221,15 @@ class Sheet(NamedTuple):
 def _first_lines(file: TextFile) -> list[tuple[int, str]]:
     blocks = file.blocks(is_blank=lambda line: not line.strip(b',;\t| "\r\n'))
     lines = chain.from_iterable(zip(b.lines.tolist(), b.rows, strict=True) for b in blocks)
+    return [(n, _decoded(line, file.name)) for n, line in islice(lines, _LINES_FOR_A_TITLE)]
+
+
+def _decoded(data: bytes, shard: str) -> str:
     try:
-        return [(number, line.decode()) for number, line in islice(lines, _LINES_FOR_A_TITLE)]
+        return data.decode()
     except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 20) : error.end + 20]
-        raise SourceError(f"{NOT_UTF8} (near {near!r})", shard=file.name) from None
+        near = data[max(0, error.start - 20) : error.end + 20]
+        raise SourceError(f"{NOT_UTF8} (near {near!r})", shard=shard) from None
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -277,27 +278,10 @@ def add_cell_kinds(kinds: CellKinds, cells: Mapping[str, Any]) -> None:
                     kinds[column].setdefault("huge", "")
 
 
-def cell_values(texts: list[str], kinds: set[str]) -> list[Any]:
-    if _is_text(kinds):
-        return [text or None for text in texts]
-    parse = _number if "fraction" in kinds else int
-    if kinds <= {"whole", "fraction"}:
-        return list(map(parse, texts))
-    marks: dict[str, int | None] = {}
-    for text in set(texts):
-        if (kind := _kind(text)) in _MISSING or kind == "truth":
-            marks[text] = None if kind in _MISSING else int(text.strip().lower() == "true")
-    return [marks[text] if text in marks else parse(text) for text in texts]
-
-
-def _is_text(kinds: set[str]) -> bool:
-    has_words = bool(kinds - _NUMBERS - _MISSING)
-    return has_words or ("missing or word" in kinds and not kinds & _NUMBERS)
-
-
-def _field_of(name: str, kinds: Collection[str]) -> Field | None:
-    """None for a column that has no values."""
-    if _is_text(set(kinds)):
+def field_of(name: str, kinds: Collection[str]) -> Field | None:
+    """For a column with these kinds of cell. None if it has no values."""
+    has_words = any(kind not in _NUMBERS | _MISSING for kind in kinds)
+    if has_words or ("missing or word" in kinds and _NUMBERS.isdisjoint(kinds)):
         return Field((name,), Kind.TEXT)
     if "huge" in kinds and "fraction" not in kinds:
         return Field((name,), Kind.VALUE)
@@ -305,11 +289,34 @@ def _field_of(name: str, kinds: Collection[str]) -> Field | None:
     return Field((name,), Kind.NUMBERS, dtypes[0]) if dtypes else None
 
 
-def _number(text: str) -> float:
-    """An integer stays one if a float would round it."""
+def cell_values(texts: list[str], field: Field | None) -> list[Any]:
+    if field and field.kind == Kind.TEXT:
+        return [text or None for text in texts]
+    parse = _float if field and field.dtype == "float64" else int
+
+    def value(text: str) -> float | None:
+        try:
+            return parse(text)
+        except ValueError:
+            if (kind := _kind(text)) == "truth":
+                return int(text.strip().lower() == "true")
+            if kind in _MISSING:
+                return None
+            raise
+
+    with suppress(ValueError):  # most columns hold nothing but numbers
+        return list(map(parse, texts))
+    values = {text: value(text) for text in set(texts)}
+    return list(map(values.__getitem__, texts))
+
+
+def _float(text: str) -> float | None:
+    """NaN is a missing value. An integer stays one if a float would round it."""
     number = float(text)
-    whole = abs(number) >= 1 << 53 and re.fullmatch(r"\s*([-+]?[0-9]+)(?:\.0*)?\s*", text)
-    return int(whole[1]) if whole else number
+    if abs(number) < 1 << 53:
+        return number
+    whole = re.fullmatch(r"\s*([-+]?[0-9]+)(?:\.0*)?\s*", text)
+    return int(whole[1]) if whole else None if math.isnan(number) else number
 
 
 def _kind(text: str) -> str:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from indexer.decoders.lfs import is_lfs_pointer
+from indexer.decoders.signatures import is_lfs_pointer
 from indexer.errors import DamagedShardError, ShardError, TdfsError, damaged
-from indexer.formats import foreign
+from indexer.formats import other_formats
 from indexer.formats.base import HEAD_BYTES, Format, Priority, Scan, ScanStream
 from indexer.formats.files import Files
 from indexer.formats.registry import known_formats
@@ -105,7 +105,7 @@ def open_and_scan(
     else:
         if not expected or expected.has_signature or is_lfs_pointer(head):
             name = "" if expected else origin.name
-            foreign.refuse_known(origin, head, name, is_compressed=codec is not None)
+            other_formats.refuse_known(origin, head, name, is_compressed=codec is not None)
         try:  # it may have no signature, no records, or something else in front
             found = scan_as([expected], codec) if expected else None
         except DamagedShardError:

@@ -20,10 +20,10 @@ from indexer.key_pattern import DOTLESS_FILES, REPEATED_KEYS, KeyPattern
 from indexer.names import folder_of, splits_of_folders, to_bytes, to_text
 from indexer.options import BuildOptions
 from indexer.schema import Field, Integers, Kind
-from indexer.storage.exclusion import Exclusion
 from indexer.storage.extents import ShardStream
+from indexer.storage.globs import Exclusion
 from indexer.storage.loose import LooseFile, LooseFiles, extensions_of
-from indexer.storage.stream import Stream, at_once, in_turn
+from indexer.storage.stream import Stream, thread_map
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
@@ -215,7 +215,7 @@ def _split_rows(paths: list[str], firsts: Integers, shard: str) -> dict[str, Int
 
 
 def _opened(folder: LooseFiles, paths: Sequence[str]) -> list[LooseFile]:
-    return (at_once if folder.is_remote else in_turn)(folder.file, paths)
+    return thread_map(folder.file, paths, when=folder.is_remote)
 
 
 def _states(folder: LooseFiles, paths: Sequence[str]) -> Integers:
@@ -275,8 +275,8 @@ class _SideBySide(Stream):
             number, offset = divmod(span[0], 1 << _FILE_BITS)
             return self.files[number].read(offset, span[1]) if span[1] else b""
 
-        each = at_once if self.files and self.files[0].remote else in_turn
-        return each(read, list(zip(offsets, sizes, strict=True)))
+        is_remote = bool(self.files and self.files[0].remote)
+        return thread_map(read, list(zip(offsets, sizes, strict=True)), when=is_remote)
 
     def version_at(self, offset: int) -> str:
         return repr(self.files[offset >> _FILE_BITS][:3])

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.formats import foreign
+from indexer.formats import other_formats
 from indexer.formats.archive import Listing, Unpacked
 from indexer.formats.base import HEAD_BYTES, ScanStream
 from indexer.formats.offset_tables import InnerArchive, OffsetScan, Records, by_count
@@ -164,7 +164,7 @@ class _Members:
             is_own = member not in unpacked.hidden and member not in unpacked.links
             if is_own and unpacked.paths[member].lower().endswith(INNER_ENDINGS):
                 head = stream.read(listing.offsets[member], min(HEAD_BYTES, listing.sizes[member]))
-                if not foreign.is_torch_checkpoint(head):
+                if not other_formats.is_torch_checkpoint(head):
                     is_field[member], listing.modes[member] = False, stat.S_IFDIR | 0o755
                     inner.append(member)
         return inner

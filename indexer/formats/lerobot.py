@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from indexer.batch import Column
 from indexer.content import Whole
-from indexer.decoders.cameras import Shot
+from indexer.decoders.media import CameraFrame
 from indexer.errors import ShardError, SourceError
 from indexer.formats.base import Reader, Scan, ScanStream, json_array, json_in, read_side_file
 from indexer.formats.columnar import Parquet
@@ -283,7 +283,7 @@ def _nearest(video: "Video", time: float) -> int:
     return after - int(after > 0 and time - seconds[after - 1] < seconds[after] - time)
 
 
-class _Frame(Shot):
+class _Frame(CameraFrame):
     def __init__(self, frames: _Frames, time: float, slack: float) -> None:
         self._frames, self._time, self._slack = frames, time, slack
 

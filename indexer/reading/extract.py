@@ -16,10 +16,10 @@ from indexer.content import peek
 from indexer.database.columns import BUILT_IN_COLUMNS
 from indexer.database.rows import ValueKind, stored_integer
 from indexer.decoders.base import DecodeOptions, as_json
-from indexer.decoders.lfs import real_failure
 from indexer.decoders.media import as_text
 from indexer.decoders.registry import decoder_for
-from indexer.decoders.stored import StoredValue, for_stored
+from indexer.decoders.signatures import real_failure
+from indexer.decoders.stored_value import StoredValue, for_stored
 from indexer.errors import DecodeError, QueryError, TdfsError, reason
 from indexer.formats.base import Format, Scan, ScanStream
 from indexer.formats.offset_tables import OffsetScan

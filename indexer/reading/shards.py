@@ -24,12 +24,12 @@ from indexer.schema import ANY_LENGTH, Field, Integers, Kind, Selection, is_sele
 from indexer.storage import locations
 from indexer.storage.cache import Cache
 from indexer.storage.extents import InnerFile, ShardStream
-from indexer.storage.gather import FileSet
+from indexer.storage.file_set import FileSet
 from indexer.storage.local import LocalFile, is_same_inode
 from indexer.storage.locations import Access
 from indexer.storage.loose import LooseFiles, is_loose
-from indexer.storage.origins import open_whole
-from indexer.storage.stream import Origin, at_once
+from indexer.storage.opening import open_whole
+from indexer.storage.stream import Origin, thread_map
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -94,7 +94,7 @@ class OpenShards:
 
     def each(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
         """For calls that read shards. Remote ones wait together."""
-        return at_once(function, items) if self.is_remote else list(map(function, items))
+        return thread_map(function, items, when=self.is_remote)
 
     def take_together(
         self, numbers: Integers, rows: Integers, selection: Selection

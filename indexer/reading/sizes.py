@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from indexer.batch import Column, Spans
-from indexer.decoders.cameras import Shot
+from indexer.decoders.media import CameraFrame
 from indexer.reading.locate import locate
 from indexer.reading.shards import OpenShards
 from indexer.schema import Integers, Selection
@@ -55,7 +55,7 @@ def _stored_sizes(column: Column) -> Integers:
 def _size_of(value: Any) -> int:
     if isinstance(value, np.ndarray | np.generic):
         return value.nbytes
-    if isinstance(value, Shot):
+    if isinstance(value, CameraFrame):
         return 0
     if isinstance(value, list):
         return sum(map(_size_of, value))

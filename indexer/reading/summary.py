@@ -8,7 +8,7 @@ from itertools import islice
 
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
-from indexer.decoders.stored import describe
+from indexer.decoders.stored_value import describe
 from indexer.formats.grouping import INNER_ENDINGS
 from indexer.reading.columns import column_advice
 from indexer.records import Layout

@@ -18,7 +18,13 @@ from typing import BinaryIO, NamedTuple
 
 from indexer.errors import TdfsError, TdfsWarning
 from indexer.names import to_bytes
-from indexer.storage.checked import CheckedFile, HeldFile, checked_data, stored_size, with_checksums
+from indexer.storage.cache_file import (
+    CheckedFile,
+    HeldFile,
+    checked_data,
+    stored_size,
+    with_checksums,
+)
 from indexer.storage.locks import locked
 from indexer.units import format_size, parse_size
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from indexer.errors import MissingShardError, stale
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import is_same_inode
-from indexer.storage.origins import PartStamps, open_origin
+from indexer.storage.opening import PartStamps, open_origin
 from indexer.storage.stream import Origin, Stamp
 
 

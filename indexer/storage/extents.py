@@ -19,7 +19,7 @@ from indexer.names import to_text
 from indexer.storage import compression
 from indexer.storage.cache import Cache
 from indexer.storage.companions import Companions
-from indexer.storage.inflated import InflatedInMemory, InflatedOnDisk
+from indexer.storage.copies import DiskCopy, MemoryCopy
 from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.stream import Origin, Stamp, Stream, fingerprint
 from indexer.units import format_size
@@ -224,7 +224,7 @@ class ShardStream(Stream):
         if offset < self._first_extent:
             yield offset, size
         elif size and (offset < INDIRECT or self.inflated_size is None):
-            if (opened := self._opened_at(offset)) and not isinstance(opened[1], InflatedInMemory):
+            if (opened := self._opened_at(offset)) and not isinstance(opened[1], MemoryCopy):
                 return
             extent = self.find(offset)
             if not (extent.is_cached or extent.method == SPARSE):
@@ -267,8 +267,8 @@ class ShardStream(Stream):
             return self.origin.open_file(to_text(extent.detail), extent.size)
         if extent.is_cached:
             key = _cache_key(self.origin, extent.start)
-            return InflatedOnDisk(self.name, extent.size, lambda: self._inflate(extent), key)
-        return InflatedInMemory(self.name, extent.size, lambda: self._inflate(extent))
+            return DiskCopy(self.name, extent.size, lambda: self._inflate(extent), key)
+        return MemoryCopy(self.name, extent.size, lambda: self._inflate(extent))
 
     def _inflate(self, extent: Extent) -> Iterator[bytes]:
         source = self.origin if extent.start < INDIRECT else self
@@ -289,7 +289,7 @@ class ShardStream(Stream):
             raise damaged(self.name, extent.offset, "compressed data fails its CRC")
 
 
-class _InflatedOnce(InflatedInMemory):
+class _InflatedOnce(MemoryCopy):
     """A member that is wanted whole, which no cache would make cheaper."""
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:

@@ -11,14 +11,14 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from indexer.errors import SourceError, reason
-from indexer.names import FILESYSTEM_TYPE, IMAGE_NAME, folder_of, natural_key
+from indexer.names import folder_of, natural_key
 from indexer.storage import locations
 from indexer.storage.locations import Access, Url, is_on_hub
 from indexer.storage.loose import Survey, extensions_of, list_folder, survey_of, visible
-from indexer.storage.origins import open_origin
+from indexer.storage.opening import open_origin
 from indexer.storage.stream import Origin
 
 _T = TypeVar("_T")
@@ -331,41 +331,3 @@ def listed_folder(location: str, paths: list[str], access: Access) -> StorePath:
             listed = listed.folders.setdefault(folder, _Listed())
         listed.files.update(filter(None, [name]))  # some tools mark a folder with an empty name
     return StorePath(location, access, None, top)
-
-
-class _Mount(NamedTuple):
-    source: str
-    point: str
-    filesystem: str
-
-    @property
-    def is_kernel_mount(self) -> bool:
-        return self.filesystem == "erofs" and bool(
-            re.fullmatch(rf"/proc/\d+/fd/\d+/{re.escape(IMAGE_NAME)}", self.source)
-        )
-
-
-def mount_points() -> set[str]:
-    """Of tdfs's own mounts. The kernel's table says, since a dead mount cannot."""
-    return {
-        line.point
-        for line in _mount_table()
-        if line.filesystem == FILESYSTEM_TYPE or line.is_kernel_mount
-    }
-
-
-def kernel_mounts() -> dict[str, str]:
-    """For each mount point that EROFS serves, the path that its image was mounted from."""
-    return {line.point: line.source for line in _mount_table() if line.is_kernel_mount}
-
-
-def _mount_table() -> list[_Mount]:
-    try:
-        with open("/proc/self/mounts", "rb") as table:
-            return [_Mount(*map(_unescaped, line.split(b" ")[:3])) for line in table]
-    except OSError:
-        return []
-
-
-def _unescaped(word: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), word))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from indexer.errors import SourceError, reason, stale
 from indexer.storage.cache import Cache
 from indexer.storage.compression import CHUNK
-from indexer.storage.inflated import InflatedOnDisk
+from indexer.storage.copies import DiskCopy
 from indexer.storage.locations import Command
 from indexer.storage.stream import Origin, Stamp, fingerprint
 
@@ -19,7 +19,7 @@ class PipedFile(Origin):
     def __init__(self, location: str, command: Command | None, known: Stamp | None) -> None:
         self.name, self._command, self._cache = location, command, Cache()
         self.size, self._digest = (known.size, known.version) if known else self._fetch()
-        self._copy = InflatedOnDisk(location, self.size, self._run_again, _key(self._digest))
+        self._copy = DiskCopy(location, self.size, self._run_again, _key(self._digest))
         if known:
             self.read(0, 0)  # if the copy is gone, a change shows now
         self.stamp = known or Stamp(

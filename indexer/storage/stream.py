@@ -120,14 +120,13 @@ def fingerprint(read_many: ReadMany, size: int) -> bytes:
     return hashlib.sha256(b"".join(blocks)).digest()[:16]
 
 
-def in_turn(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
-    return list(map(function, items))
+def thread_map(function: Callable[[_T], _R], items: Sequence[_T], *, when: bool = True) -> list[_R]:
+    """`map`, in threads `when` the calls would wait for a network.
 
-
-def at_once(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
-    """The threads end with the call, so calls may nest and no fork inherits a pool."""
-    if len(items) < 2:
-        return in_turn(function, items)
+    The threads end with the call, so calls may nest and no fork inherits a pool.
+    """
+    if not when or len(items) < 2:
+        return list(map(function, items))
     from concurrent.futures import ThreadPoolExecutor
 
     pool = ThreadPoolExecutor(MOST_AT_ONCE, "tdfs")

@@ -13,9 +13,9 @@ from tensordict import unravel_key
 from indexer import Snapshot
 from indexer.batch import Batch, Column
 from indexer.decoders.base import PickleNeededError
-from indexer.decoders.lfs import real_failure
 from indexer.decoders.registry import decoder_for
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.signatures import real_failure
+from indexer.decoders.stored_value import StoredValue
 from indexer.errors import DecodeError, QueryError, ShardError, TdfsError, reason
 from indexer.schema import KEY_FIELD, PER_STEP, Field, FieldName, Fields, Integers, Kind, dicts_with
 from tdfs.decoding.image_decoder import ImageBatch

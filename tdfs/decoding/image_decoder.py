@@ -16,10 +16,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch.nn.functional import interpolate
 
 from indexer.decoders.base import DecodeOptions
-from indexer.decoders.cameras import Decoded
-from indexer.decoders.images import OpenImage
+from indexer.decoders.images import OpenImage, Orientation, orientation_of
 from indexer.decoders.jpeg import decode_jpeg
-from indexer.decoders.orientation import Orientation, orientation_of
+from indexer.decoders.media import Decoded
 from indexer.errors import TdfsWarning
 from indexer.schema import Field, Integers, Kind
 from tdfs.arguments import plain, positive, proportion

@@ -12,10 +12,9 @@ import torch
 from indexer.batch import Column, positions_by_value
 from indexer.content import is_content
 from indexer.decoders.base import Decoder
-from indexer.decoders.cameras import Decoded
-from indexer.decoders.media import AudioFile
+from indexer.decoders.media import AudioFile, Decoded
 from indexer.decoders.registry import decoder_for, named_decoders
-from indexer.decoders.stored import for_stored
+from indexer.decoders.stored_value import for_stored
 from indexer.errors import DecodeError
 from indexer.schema import Field, Kind
 from tdfs.decoding.audio_decoder import AudioDecoder

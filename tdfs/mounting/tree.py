@@ -9,7 +9,7 @@ import numpy as np
 
 from indexer import Index, Location, Member, Members, Snapshot, Subset, open_snapshot
 from indexer.content import Content
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.stored_value import StoredValue
 from indexer.names import escape_key, to_bytes
 from indexer.schema import Field
 from tdfs.mounting.nodes import (

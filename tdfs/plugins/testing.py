@@ -30,7 +30,7 @@ from numpy.testing import assert_equal
 from torch.utils.data import DataLoader
 
 import tdfs
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.stored_value import StoredValue
 from indexer.schema import Field, Kind
 from tdfs.cli import app
 

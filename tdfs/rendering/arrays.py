@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from indexer.content import Content, peek
 from indexer.decoders.dtypes import ITEM_SIZES, numpy_dtype
-from indexer.decoders.preview import render
+from indexer.decoders.tensor_text import render
 from indexer.units import counted
 from tdfs.rendering.panels import MOST_CLASSES, MOST_CURVES, MOST_READ_BYTES, Detail, Panel, plot_of
 

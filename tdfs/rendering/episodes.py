@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer import Snapshot
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.stored_value import StoredValue
 from indexer.schema import KEY, FieldName, Selection
 from indexer.units import counted
 from tdfs.rendering.arrays import FRAME_SIDE, LazyArray, about_values, array_panel, spread

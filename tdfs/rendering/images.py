@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from indexer.decoders.base import DecodeOptions
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.stored_value import StoredValue
 from indexer.units import format_size
 from tdfs.rendering.panels import MOST_CLASSES, MOST_READ_BYTES, PAGE, Detail, Panel, Thumbnail
 

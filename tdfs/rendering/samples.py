@@ -14,7 +14,7 @@ import numpy as np
 from indexer import Snapshot
 from indexer.content import Content, ContentFile, InMemory, peek
 from indexer.decoders.base import DecodeOptions, PickleNeededError
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.stored_value import StoredValue
 from indexer.errors import DecodeError
 from indexer.schema import Field, Kind, Selection
 from indexer.units import counted, format_size

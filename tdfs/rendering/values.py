@@ -18,8 +18,8 @@ import numpy as np
 
 from indexer.content import Content, InMemory, peek
 from indexer.decoders.dtypes import ITEM_SIZES
-from indexer.decoders.media import extension_by_content
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.signatures import extension_by_content
+from indexer.decoders.stored_value import StoredValue
 from indexer.extras import MissingExtraError
 from indexer.schema import Field, Kind
 from indexer.units import counted, format_size

@@ -8,8 +8,8 @@ from flask import Response, request
 from werkzeug.exceptions import RequestedRangeNotSatisfiable
 
 from indexer.content import Content, InMemory
-from indexer.decoders.media import extension_by_content
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.signatures import extension_by_content
+from indexer.decoders.stored_value import StoredValue
 from indexer.names import to_bytes
 from tdfs.rendering.values import MEDIA_TYPES
 

@@ -12,8 +12,8 @@ from flask import Response, redirect, request, url_for
 from werkzeug.exceptions import HTTPException, NotFound
 
 from indexer import Index, Subset, Summary, open_snapshot
-from indexer.decoders.media import extension_by_content
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.signatures import extension_by_content
+from indexer.decoders.stored_value import StoredValue
 from indexer.names import Split, split_path
 from indexer.schema import Integers
 from tdfs.mounting.nodes import numbered

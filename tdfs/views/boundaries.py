@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from indexer import Snapshot, Subset, Timeline
-from indexer.decoders.cameras import Shot
+from indexer.decoders.media import CameraFrame
 from indexer.errors import QueryError
 from indexer.names import folder_of, to_bytes
 from indexer.schema import Integers
@@ -287,7 +287,7 @@ def _first_values(snapshot: Snapshot, shard: int) -> int:
     def raw(value: Any) -> bytes:
         if isinstance(value, list):
             return b"".join(map(raw, value))
-        if isinstance(value, Shot):
+        if isinstance(value, CameraFrame):
             return b""
         if isinstance(value, np.ndarray) and value.dtype == object:
             return raw(value.tolist())

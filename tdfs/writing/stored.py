@@ -14,7 +14,7 @@ import numpy as np
 
 from indexer.batch import Batch
 from indexer.decoders.base import DecodeOptions, PickleNeededError
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.stored_value import StoredValue
 from indexer.errors import ShardError
 from indexer.schema import ANY_BYTES, KEY_FIELD, PER_STEP, Field, FieldName, Kind
 from tdfs.decoding.nesting import check_distinct, nested_names

@@ -83,7 +83,7 @@ def test_a_cut_sound_is_never_a_shorter_one(kind):
     raw = encoded(kind)
     pages = [at for at in range(1, len(raw)) if kind[0] == "O" and raw.startswith(b"OggS", at)]
     for end in [0, 30, len(raw) // 2, len(raw) - 400, len(raw) - 3, *pages]:
-        with pytest.raises(ValueError, match="sound"):
+        with pytest.raises(ValueError, match="audio"):
             read(raw[:end])
 
 
@@ -92,7 +92,7 @@ def test_a_cut_sound_is_never_a_shorter_one(kind):
 def test_a_hole_in_a_compressed_sound(kind, place):
     raw = encoded(kind)
     at = int(place * len(raw))
-    with pytest.raises(ValueError, match="sound"):
+    with pytest.raises(ValueError, match="audio"):
         read(raw[:at] + bytes(600) + raw[at + 600 :])
 
 
@@ -122,14 +122,14 @@ def test_what_ffmpeg_wrote_to_a_pipe(kind):
     assert 48000 <= len(read(raw)) <= (50000 if "mp3" in kind else 48000)
     assert audio.duration(InMemory(raw)) == len(read(raw)) / 16000
     for damaged in () if "pcm" in kind else (raw[:-3], raw[:12000] + raw[12100:]):
-        with pytest.raises(ValueError, match="sound"):
+        with pytest.raises(ValueError, match="audio"):
             read(damaged)
 
 
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.wav").write_bytes(encoded("WAV"))
-    with pytest.raises(ValueError, match="not a sound"):
+    with pytest.raises(ValueError, match="not audio"):
         read(b"ffconcat version 1.0\nfile a.wav\n")
 
 
@@ -251,7 +251,7 @@ def test_the_duration_of_sound_in_a_container(name, tmp_path):
 
 
 def test_a_video_with_no_sound():
-    with pytest.raises(ValueError, match="has no sound"):
+    with pytest.raises(ValueError, match="has no audio"):
         AudioDecoder()(video_bytes(np.zeros((2, 16, 16, 3), np.uint8)))
 
 

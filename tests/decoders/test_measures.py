@@ -13,7 +13,7 @@ from PIL import Image
 from tensordict import TensorDict
 
 from indexer.content import InMemory
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.stored_value import StoredValue
 from indexer.schema import Field, Kind
 from tdfs import IndexedShardDataset, QueryError, RemoteError, TdfsWarning, build_index
 from tests.support.shards import one_mds_value, write_tar, write_zip

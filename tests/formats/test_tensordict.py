@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
 
-from indexer.storage import gather
+from indexer.storage import file_set
 from tdfs import DecodeError, Index, IndexedShardDataset, TdfsError, build_index, collate
 from tests.support import tdz_cases
 from tests.support.compare import in_tree, on_disk, plain
@@ -50,7 +50,7 @@ def assert_holds(source, expected):
 @pytest.mark.parametrize("is_forbidden", [False, True])
 def test_a_batch_that_takes_the_kernel_several_copies(is_forbidden, folder, monkeypatch):
     if is_forbidden:  # as by a sandbox
-        monkeypatch.setattr(gather, "_copy_in_process", lambda *_: -1)
+        monkeypatch.setattr(file_set, "_copy_in_process", lambda *_: -1)
     saved = rollout(700), rollout(900, first=700)
     for number, shard in enumerate(saved):
         shard.save(folder / f"{number}.tdz")

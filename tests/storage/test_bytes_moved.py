@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from indexer.storage.cache import Cache
 from indexer.storage.locations import Access
-from indexer.storage.origins import open_origin
+from indexer.storage.opening import open_origin
 from tdfs import Index, build_index
 from tests.support.hub import URL
 from tests.support.shards import numbered_tar

@@ -14,9 +14,9 @@ from pathlib import Path
 import fsspec.asyn
 import pytest
 
-from indexer.storage import checked, inflated, locks
+from indexer.storage import cache_file, copies, locks
 from indexer.storage.cache import Cache
-from indexer.storage.inflated import InflatedOnDisk
+from indexer.storage.copies import DiskCopy
 from indexer.storage.remote import store
 from tdfs import Index, TdfsWarning, build_index
 from tests.support.shards import overwrite
@@ -25,7 +25,7 @@ DATA = random.Random(0).randbytes(200_001)
 FORK = multiprocessing.get_context("fork")
 
 
-class Counted(InflatedOnDisk):
+class Counted(DiskCopy):
     def __init__(self, key="shard a", data=DATA):
         self.inflations = 0
 
@@ -75,9 +75,9 @@ def test_an_entry_under_another_name_is_a_miss():
 
 
 def test_a_read_checks_its_own_pages_and_only_once(monkeypatch):
-    stream, hashed, digest = Counted(), [], checked.xxh3_64_digest
+    stream, hashed, digest = Counted(), [], cache_file.xxh3_64_digest
     stream.read(0, 1)
-    monkeypatch.setattr(checked, "xxh3_64_digest", lambda data: hashed.append(1) or digest(data))
+    monkeypatch.setattr(cache_file, "xxh3_64_digest", lambda data: hashed.append(1) or digest(data))
     for _ in range(3):
         stream.read_many([100_000, 100_100, 32_760], [10, 10, 10])
     assert (len(hashed), stream.inflations) == (3, 1)
@@ -176,7 +176,7 @@ def test_a_child_inherits_no_held_lock(samples, server, monkeypatch):
     monkeypatch.setenv("TDFS_CACHE_SIZE", "0")
     stream = Counted()
     stream.read(0, 1)
-    with store._lock, fsspec.asyn.get_lock(), inflated._cursor(stream, os.getpid())._lock:
+    with store._lock, fsspec.asyn.get_lock(), copies._cursor(stream, os.getpid())._lock:
         assert succeeds_in_a_child(
             lambda: index.read([3]) == [samples[3]] and stream.read(5, 2) == DATA[5:7]
         )

@@ -3,7 +3,7 @@
 import pytest
 
 from indexer.storage.locations import Access
-from indexer.storage.origins import open_origin
+from indexer.storage.opening import open_origin
 from tdfs import TdfsError
 
 

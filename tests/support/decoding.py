@@ -1,6 +1,6 @@
 """The default decoders without a shard, for tests that try thousands of files."""
 
-from indexer.decoders.stored import StoredValue
+from indexer.decoders.stored_value import StoredValue
 from tdfs.plugins import DecodeOptions, Field, Kind
 
 

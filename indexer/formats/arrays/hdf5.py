@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.decoders.cameras import Shot
 from indexer.decoders.jpeg import decode_jpeg
+from indexer.decoders.media import CameraFrame
 from indexer.extras import import_extra
 from indexer.formats.arrays.rows import ArrayReader, Arrays, Run, runs_of
 from indexer.formats.base import SPLIT_ROWS, Format, Priority, Scan, ScanStream
@@ -107,7 +107,7 @@ def _opened(stream: ShardStream, process: int) -> Any:
     return h5py.File(stream.as_file(io.DEFAULT_BUFFER_SIZE), "r", rdcc_nbytes=0)
 
 
-class _OpenCvJpeg(Shot):
+class _OpenCvJpeg(CameraFrame):
     """ALOHA hands RGB to OpenCV, which takes it for BGR. Zeros follow the file."""
 
     def __init__(self, padded: bytes) -> None:

@@ -15,8 +15,8 @@ from indexer.errors import ShardError
 from indexer.formats.base import EPISODE_STARTS, Scan, json_array, json_in
 from indexer.limits import MAX_SHARD_ROWS
 from indexer.schema import Field, Integers, Kind
+from indexer.storage.copies import DiskCopy
 from indexer.storage.extents import ShardStream
-from indexer.storage.inflated import InflatedOnDisk
 
 _IN_CHUNKS, _ABSENT = -1, -2  # in place of an offset
 _SMALLEST_CACHED_CHUNK = 64 << 10
@@ -166,7 +166,7 @@ class ArrayReader:
         if stop - start == 1 or (size := (stop - start) * width) < _SMALLEST_CACHED_CHUNK:
             return decoded()[places]
         key = f"chunk {stream.name!r} {stream.origin.stamp} {path!r} {start}"
-        kept = InflatedOnDisk(stream.name, size, lambda: iter([decoded().tobytes()]), key)
+        kept = DiskCopy(stream.name, size, lambda: iter([decoded().tobytes()]), key)
         pieces = kept.read_many((places * width).tolist(), [width] * len(places))
         return np.frombuffer(bytearray().join(pieces), dtype).reshape(len(places), *field.shape)
 

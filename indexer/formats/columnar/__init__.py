@@ -26,7 +26,7 @@ from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
 
 if TYPE_CHECKING:
-    from indexer.formats.columnar.source import Source
+    from indexer.formats.columnar.file import Source
 
 _PARQUET_MARKS = b"PAR1", b"PARE"  # plain and encrypted
 _ARROW_FILE, _ARROW_MESSAGE = b"ARROW1\0\0", b"\xff\xff\xff\xff"

@@ -16,8 +16,8 @@ import pyarrow as pa
 from indexer.errors import damaged
 from indexer.formats.base import Scan
 from indexer.formats.columnar import arrays
+from indexer.formats.columnar.file import DECODED_ITEM_BYTES, LeafSummary, ShardFile, Source
 from indexer.formats.columnar.leaves import Leaf, array_at, leaves_of, nodes_of
-from indexer.formats.columnar.source import DECODED_ITEM_BYTES, LeafSummary, ShardFile, Source
 from indexer.schema import Integers, Kind
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream

@@ -12,15 +12,15 @@ import pyarrow.parquet as pq
 from indexer.errors import damaged, unsupported
 from indexer.formats.base import Scan
 from indexer.formats.columnar import arrays
-from indexer.formats.columnar.leaves import Leaf, array_at, leaves_of, nodes_of
-from indexer.formats.columnar.pages import Places, Struct, Thrift
-from indexer.formats.columnar.snappy import Place
-from indexer.formats.columnar.source import (
+from indexer.formats.columnar.file import (
     DECODED_ITEM_BYTES,
     LeafSummary,
     ShardFile,
     Source,
 )
+from indexer.formats.columnar.leaves import Leaf, array_at, leaves_of, nodes_of
+from indexer.formats.columnar.pages import Places, Struct, Thrift
+from indexer.formats.columnar.snappy import Place
 from indexer.schema import Kind
 from indexer.storage.extents import ShardStream
 

@@ -21,13 +21,13 @@ from xxhash import xxh3_128_hexdigest
 from indexer.batch import Column, Spans
 from indexer.formats.base import ReadRanges, RecordReader, Scan, json_in
 from indexer.formats.columnar.arrays import Values, deserialised, serialised, values_of
+from indexer.formats.columnar.file import Source
 from indexer.formats.columnar.snappy import Place, Segments, segments_in
-from indexer.formats.columnar.source import Source
 from indexer.names import to_bytes
 from indexer.schema import Field, Integers, Kind
 from indexer.storage.cache import Cache
 from indexer.storage.extents import ShardStream
-from indexer.storage.stream import at_once, in_turn
+from indexer.storage.stream import thread_map
 
 _T = TypeVar("_T")
 _Found: TypeAlias = dict[Field, list[Any]]  # what a `Getter` gave for each row of a batch
@@ -229,7 +229,7 @@ class _Pieces:
             else:
                 missing.add(self._groups_of(number))
         if missing:
-            (at_once if self._shard.stream.origin.is_remote else in_turn)(load, list(missing))
+            thread_map(load, list(missing), when=self._shard.stream.origin.is_remote)
 
     def _groups_of(self, piece: int) -> range:
         first = bisect_right(self._group_starts, self._starts[piece]) - 1

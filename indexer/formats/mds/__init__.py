@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from indexer.decoders.lfs import is_lfs_pointer
 from indexer.decoders.registry import register_decoder
+from indexer.decoders.signatures import is_lfs_pointer
 from indexer.errors import ShardError, SourceError, StaleShardError, damaged
-from indexer.formats import foreign
+from indexer.formats import other_formats
 from indexer.formats.base import NotAManifestError, ScanStream, read_side_file
 from indexer.formats.mds.decoders import MdsColumns
 from indexer.formats.offset_tables import OffsetFormat, OffsetScan, Records
@@ -186,7 +186,7 @@ def _hasher(algorithm: str) -> Any:
 def _manifest_entries(manifest: Origin) -> list[_Entry]:
     text = read_side_file(manifest)
     if is_lfs_pointer(text):
-        raise ValueError(foreign.about_lfs_pointer(manifest.name))
+        raise ValueError(other_formats.about_lfs_pointer(manifest.name))
     entries: list[_Entry] = parse_mds_manifest(text)["shards"]
     return entries
 

@@ -16,7 +16,7 @@ from indexer.content import Content, peek, read_all
 from indexer.decoders.arrays import NpyFile, length_of
 from indexer.decoders.base import DecodeOptions, Decoder, Files, Shape, files_by_type
 from indexer.decoders.media import Bytes, ImageFile
-from indexer.decoders.pickles import Pickle
+from indexer.decoders.serialised import Pickle
 from indexer.decoders.text import Json, TextColumn
 from indexer.schema import Field, Kind
 

@@ -12,7 +12,7 @@ from indexer.content import Content, InMemory, is_content, read_all
 from indexer.decoders.arrays import NpyFile, Numbers
 from indexer.decoders.base import DecodeOptions, Decoder, Files, Shape, as_json, text_file
 from indexer.decoders.dtypes import ITEM_SIZES
-from indexer.decoders.preview import Preview
+from indexer.decoders.tensor_text import TensorText
 from indexer.errors import ShardError
 from indexer.schema import Field, Kind
 
@@ -127,5 +127,5 @@ def _tensor_files(raw: Content, dtype: str, shape: Shape) -> Files:
     return {
         LEAF_SUFFIX: raw,
         ".npy": NpyFile(raw, dtype, shape),
-        ".txt": Preview(raw, dtype, shape),
+        ".txt": TensorText(raw, dtype, shape),
     }

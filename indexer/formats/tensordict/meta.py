@@ -11,7 +11,12 @@ from typing import Any
 import numpy as np
 
 from indexer.decoders.dtypes import ITEM_SIZES
-from indexer.decoders.lfs import LARGEST_POINTER, LFS_CAUSE, USUAL_POINTER_SIZES, is_lfs_pointer
+from indexer.decoders.signatures import (
+    LARGEST_POINTER,
+    LFS_CAUSE,
+    USUAL_POINTER_SIZES,
+    is_lfs_pointer,
+)
 from indexer.errors import ShardError, damaged
 from indexer.formats.archive import Unpacked
 from indexer.formats.tensordict import saved

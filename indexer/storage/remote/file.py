@@ -3,16 +3,16 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
-from indexer.errors import stale
+from indexer.errors import MissingShardError, stale
 from indexer.names import to_bytes
 from indexer.storage.cache import Cache
-from indexer.storage.inflated import InflatedOnDisk
-from indexer.storage.locations import Access
+from indexer.storage.copies import DiskCopy
+from indexer.storage.locations import Access, join
 from indexer.storage.remote.objects import Blocks, RemoteObject
-from indexer.storage.remote.store import Identity, RangeIgnoredError
-from indexer.storage.stream import Origin, ReadMany, Stamp, fingerprint
+from indexer.storage.remote.store import Identity, RangeIgnoredError, store_for
+from indexer.storage.stream import Folder, Origin, ReadMany, Stamp, fingerprint
 
 _SMALLEST_WINDOW, _FIRST_WINDOW, _LARGEST_WINDOW = 256 << 10, 8 << 20, 32 << 20
 _COMMIT_MARK = "\n@"
@@ -31,7 +31,7 @@ class RemoteFile(Origin):
         self._remote = RemoteObject(location, access, known and self._as_indexed(known))
         self.size, self.tag, *_ = self._remote.identity
         self._window = 0, b""
-        self._whole: InflatedOnDisk | None = None
+        self._whole: DiskCopy | None = None
         self._whole_key = f"download {self._remote.key}"
         with suppress(OSError):
             copy = Cache().path(self._whole_key)
@@ -96,8 +96,8 @@ class RemoteFile(Origin):
                 return read(offsets, sizes)
         return (self._whole or self._use_whole()).read_many(offsets, sizes)
 
-    def _use_whole(self) -> InflatedOnDisk:
-        self._whole = InflatedOnDisk(self.name, self.size, self._remote.download, self._whole_key)
+    def _use_whole(self) -> DiskCopy:
+        self._whole = DiskCopy(self.name, self.size, self._remote.download, self._whole_key)
         return self._whole
 
     def _as_indexed(self, known: Stamp) -> Identity:
@@ -147,3 +147,32 @@ class RemoteFile(Origin):
 
 def _digest(text: str) -> str:
     return hashlib.sha256(to_bytes(text)).hexdigest()[:8]
+
+
+class RemoteFolder(Folder):
+    """Its stamp is only of its files' names. A reader takes the index's word for it."""
+
+    is_remote = True
+
+    def __init__(self, location: str, access: Access, known: Stamp | None) -> None:
+        self.name, self._access = location, access
+        if known and not access.follows_branches:
+            self.stamp = known
+        else:
+            digest = hashlib.sha256(to_bytes("\0".join(self.paths()))).digest()[:16]
+            self.stamp = Stamp(0, 0, "", digest)
+
+    def paths(self) -> list[str]:
+        return self._paths
+
+    def read_file(self, path: str) -> bytes | None:
+        with suppress(MissingShardError):
+            file = RemoteFile(join(self.name, f"./{path}"), self._access, None, is_sampled=False)
+            return file.read(0, file.size) if file.size else b""
+        return None
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        url = self._access.url(self.name)
+        store = store_for(url, self._access.options)
+        return sorted(store.files_below(store.pinned(url, self._access), None))

@@ -35,7 +35,7 @@ from indexer.storage.remote.store import (
     content_range,
     replaced,
 )
-from indexer.storage.stream import MOST_AT_ONCE, at_once
+from indexer.storage.stream import MOST_AT_ONCE, thread_map
 
 _T = TypeVar("_T")
 
@@ -110,7 +110,7 @@ class HttpStore(Store):
 
         # All at once, since a load balancer chooses for each connection.
         return set(
-            at_once(lambda _: self._attempt(url, lambda: self._run(ask)), range(_MIRROR_PROBES))
+            thread_map(lambda _: self._attempt(url, lambda: self._run(ask)), range(_MIRROR_PROBES))
         )
 
     def is_folder(self, url: str) -> bool:

@@ -24,7 +24,7 @@ from indexer.extras import import_extra
 from indexer.limits import MAX_KEY_DEPTH
 from indexer.storage.locations import Access, StorageOptions, Url, is_on_hub, public
 from indexer.storage.remote.retries import Retries, StatusError, UnconfirmedError, setting
-from indexer.storage.stream import MOST_AT_ONCE, at_once, in_turn
+from indexer.storage.stream import MOST_AT_ONCE, thread_map
 
 _T = TypeVar("_T")
 
@@ -134,7 +134,7 @@ class Store:
         firsts = self._try_together(url, ranges, size)
         jobs = [(span, firsts[at : at + 1]) for at, span in enumerate(ranges)]
         is_answered = firsts and all(isinstance(first, tuple) for first in firsts)
-        return (in_turn if is_answered else at_once)(finish, jobs)
+        return thread_map(finish, jobs, when=not is_answered)
 
     def stream(self, url: str, expected: Identity) -> Iterator[bytes] | None:
         """All of an object in one reply, from a store whose servers may ignore ranges."""
@@ -153,7 +153,7 @@ class Store:
         """Paths from the folder `url`. fsspec's `find` would take a failure for an empty folder."""
         files, folders = [], [""]
         for _depth in range(MAX_KEY_DEPTH):
-            listings = zip(folders, at_once(partial(self._entries, url), folders), strict=True)
+            listings = zip(folders, thread_map(partial(self._entries, url), folders), strict=True)
             paths = [folder + name for folder, names in listings for name in names]
             files += [path for path in paths if not path.endswith("/")]
             folders = [path for path in paths if path.endswith("/") and "/." not in f"/{path}"]

@@ -2,7 +2,7 @@
 
 import re
 
-from indexer.decoders.lfs import LFS_CAUSE, is_lfs_pointer
+from indexer.decoders.signatures import LFS_CAUSE, is_lfs_pointer
 from indexer.errors import ShardError
 from indexer.storage.locations import is_local
 from indexer.storage.stream import Stream

@@ -15,7 +15,7 @@ from indexer.storage.local import LocalFile, LocalFolder
 from indexer.storage.locations import Access, is_local, is_url
 from indexer.storage.loose import LooseFiles, is_loose
 from indexer.storage.pipe import PipedFile
-from indexer.storage.stream import Origin, Stamp, at_once, in_turn
+from indexer.storage.stream import Origin, Stamp, thread_map
 
 # What each part adds to the archive's name, such as `.aa`, with its stamp if one is known.
 PartStamps: TypeAlias = Mapping[str, Stamp | None]
@@ -29,8 +29,10 @@ def open_origin(location: str, access: Access, known: Stamp | None = None) -> Or
         return LocalFolder(location) if os.path.isdir(location) else LocalFile(location, known)
     if not is_url(location):
         return PipedFile(location, access.command(location), known)
-    from indexer.storage.remote.file import RemoteFile  # fsspec is slow to import
-    from indexer.storage.remote.folder import RemoteFolder
+    from indexer.storage.remote.file import (
+        RemoteFile,  # fsspec is slow to import
+        RemoteFolder,
+    )
 
     return (RemoteFolder if location.endswith("/") else RemoteFile)(location, access, known)
 
@@ -54,10 +56,11 @@ class JoinedFile(Origin):
 
     def __init__(self, location: str, parts: PartStamps, access: Access) -> None:
         self.name, self.is_remote = location, not is_local(location)
-        self._each = at_once if self.is_remote else in_turn
         self.endings = list(parts)
-        self.files = self._each(
-            lambda end: open_origin(location + end, access, parts[end]), [*parts]
+        self.files = thread_map(
+            lambda end: open_origin(location + end, access, parts[end]),
+            [*parts],
+            when=self.is_remote,
         )
         self._starts = list(accumulate((file.size for file in self.files), initial=0))
         self.size = self._starts[-1]
@@ -77,7 +80,7 @@ class JoinedFile(Origin):
             return list(zip(positions, self.files[run[0]].read_many(starts, lengths), strict=True))
 
         pieces: list[list[bytes]] = [[] for _ in offsets]
-        for found in self._each(read, self._by_part(offsets, sizes)):
+        for found in thread_map(read, self._by_part(offsets, sizes), when=self.is_remote):
             for position, piece in found:
                 pieces[position].append(piece)
         return list(map(b"".join, pieces))

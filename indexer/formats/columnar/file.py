@@ -26,7 +26,7 @@ from indexer.storage.stream import Stream, StreamFile
 # Numbers and offsets are taken to be this large when decoded, however few bytes store them.
 DECODED_ITEM_BYTES = 8
 
-_FILES_ELSEWHERE = "images or sounds that are not in their shard, and are given as paths"
+_FILES_ELSEWHERE = "images or audio files that are not in their shard, and are given as paths"
 
 
 class LeafSummary(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from indexer.content import InMemory, read_all
 from indexer.decoders.base import DecodeOptions, Decoder, Files, Shape
-from indexer.decoders.lfs import refuse_pointer
 from indexer.decoders.media import Bytes
 from indexer.decoders.registry import decoder_for, named_decoders
+from indexer.decoders.signatures import refuse_pointer
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.schema import Field, Kind
 

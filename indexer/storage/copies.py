@@ -8,14 +8,14 @@ from functools import lru_cache
 
 from indexer.errors import stale
 from indexer.storage.cache import Cache
-from indexer.storage.checked import CheckedFile, stored_size
+from indexer.storage.cache_file import CheckedFile, stored_size
 from indexer.storage.stream import Stream
 from indexer.units import format_size
 
 _SMALL_BYTES = 64 << 10
 
 
-class InflatedInMemory(Stream):
+class MemoryCopy(Stream):
     """A stream short enough to inflate again whenever it has dropped out of memory."""
 
     def __init__(self, name: str, size: int, inflate: Callable[[], Iterator[bytes]]) -> None:
@@ -26,7 +26,7 @@ class InflatedInMemory(Stream):
         return [data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
 
 
-def _inflate_whole(stream: InflatedInMemory) -> bytes:
+def _inflate_whole(stream: MemoryCopy) -> bytes:
     return b"".join(stream.inflate())
 
 
@@ -34,7 +34,7 @@ _recent_small = lru_cache(512)(_inflate_whole)
 _recent_large = lru_cache(16)(_inflate_whole)
 
 
-class InflatedOnDisk(Stream):
+class DiskCopy(Stream):
     """A stream inflated once into the cache, or read from its start when that cannot be done."""
 
     def __init__(
@@ -74,7 +74,7 @@ class InflatedOnDisk(Stream):
 class _ForwardReader:
     """Reads forwards cheaply, and starts over to go back."""
 
-    def __init__(self, stream: InflatedOnDisk) -> None:
+    def __init__(self, stream: DiskCopy) -> None:
         self._stream = stream
         self._lock = threading.Lock()
         self._rewind()
@@ -110,6 +110,6 @@ class _ForwardReader:
 
 
 @lru_cache(4)
-def _cursor(stream: InflatedOnDisk, _process: int) -> _ForwardReader:
+def _cursor(stream: DiskCopy, _process: int) -> _ForwardReader:
     """A forked child gets its own, since a thread of its parent may have held the lock."""
     return _ForwardReader(stream)

@@ -26,7 +26,7 @@ class _Line(NamedTuple):
     after: str
 
 
-class Preview:
+class TensorText:
     """Raw values as text, of which none is read until the text is."""
 
     def __init__(self, source: Content, dtype: str, shape: tuple[int, ...]) -> None:

@@ -1,10 +1,32 @@
-"""Pickles and torch's files, which can run any code when they are loaded."""
+"""msgpack and CBOR; and pickles and torch's files, which can run any code when they are loaded."""
 
 import pickle
 from typing import Any
 
 from indexer.decoders.base import DecodeOptions, Decoder
+from indexer.decoders.signatures import refuse_pointer
 from indexer.schema import Field
+
+
+class Msgpack(Decoder):
+    name = "msgpack"
+    extensions = ("msgpack", "mp", "msg")
+
+    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
+        import msgpack
+
+        return msgpack.unpackb(value, strict_map_key=False)
+
+
+class Cbor(Decoder):
+    name = "cbor"
+    extensions = ("cbor",)
+
+    def decode(self, value: bytes, field: Field, options: DecodeOptions) -> Any:
+        import cbor2
+
+        refuse_pointer(value)  # whose first bytes are valid CBOR
+        return cbor2.loads(value)
 
 
 class Pickle(Decoder):
@@ -31,4 +53,4 @@ class TorchFile(Decoder):
             raise
 
 
-DECODERS = Pickle, TorchFile
+DECODERS = Msgpack, Cbor, Pickle, TorchFile
