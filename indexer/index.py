@@ -14,8 +14,8 @@ import numpy as np
 
 from indexer.batch import to_number, to_numbers
 from indexer.building.discover import shards_in
+from indexer.building.found import FoundShard
 from indexer.building.index_files import FOLDER_INDEXES
-from indexer.building.naming import FoundShard
 from indexer.building.refresh import Indexer, Report, snapshot_of
 from indexer.building.sources import Source, from_any_folder
 from indexer.building.workers import Progress

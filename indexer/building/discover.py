@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from indexer.building import loose, passed_over
+from indexer.building.found import Candidate, Found, FoundShard, Naming
 from indexer.building.index_files import FOLDER_INDEXES, is_index_file, open_index
 from indexer.building.manifests import DEFAULT_CONFIG, Manifest, manifest_of, table_with_log
-from indexer.building.naming import Candidate, Found, FoundShard, Naming
 from indexer.building.passed_over import Reason
 from indexer.building.sources import (
     HUB_FOLDERS,

@@ -10,6 +10,7 @@ from pathlib import Path
 from indexer.building.loose import possible_shards
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, DamagedIndexError, is_index
+from indexer.database.rows import ShardRow
 from indexer.database.segments import MANIFEST, remove_unless_needed
 from indexer.database.upgrade import open_catalog
 from indexer.database.workspace import Workspace
@@ -26,10 +27,8 @@ from indexer.storage.cache import cache_folder
 from indexer.storage.listing import DiskPath, SourcePath, absolute, is_pattern
 from indexer.storage.locations import PIPE, Access, Url, is_local, is_url, public
 from indexer.storage.locks import remove_unless_held
-from indexer.storage.loose import is_loose
 from indexer.storage.mount_table import mount_points
 from indexer.storage.opening import open_origin
-from indexer.storage.stream import Stamp
 
 FOLDER_INDEX = "tdfs.sqlite"
 FOLDER_INDEXES = (FOLDER_INDEX, "_tdfs.sqlite")  # the second is one that pyarrow passes over
@@ -71,19 +70,19 @@ def index_before_move(folder: str) -> Catalog | None:
     for mark in cache_folder().glob(f"indexes/*/{_HAS_VALUES}") if os.path.isdir(folder) else ():
         index = sound_index_at(mark.with_name(FOLDER_INDEX))
         for row in index.shards()[:1] if index else ():
-            if index and _has_moved(index.location(row), os.path.join(folder, row.name), row.stamp):
+            if index and _has_moved(row, index.location(row), os.path.join(folder, row.name)):
                 return index
     return None
 
 
-def _has_moved(then: str, now: str, stamp: Stamp) -> bool:
+def _has_moved(row: ShardRow, then: str, now: str) -> bool:
     if not is_local(then):
         return False
-    if is_loose(then):
+    if row.is_loose:
         is_gone = not os.path.exists(folder_of(then)) and os.path.isdir(folder_of(now))
-        return is_gone and open_origin(now, Access()).stamp == stamp
+        return is_gone and open_origin(now, Access()).stamp == row.stamp
     is_gone = not os.path.exists(then) and os.path.isfile(now)
-    return is_gone and open_origin(now, Access()).stamp.fingerprint == stamp.fingerprint
+    return is_gone and open_origin(now, Access()).stamp.fingerprint == row.fingerprint
 
 
 def _is_read_by_others(folder: Path) -> bool:

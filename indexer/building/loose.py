@@ -24,7 +24,7 @@ _SAMPLED_FILES = 16
 
 
 def possible_shards(folder: SourcePath, chosen_format: str = "") -> Iterator[str]:
-    """The names of its files, less those that only a sample would be: pictures, or many texts."""
+    """The names of its files, less those that only a sample would be: images, or many texts."""
     survey = folder.survey()
     has_media = any(map(is_media, survey.counts))
     unnamed = set()
@@ -90,8 +90,7 @@ class LooseFolders:
             raise SourceError(
                 f"{next(iter(shards)).location} is a shard, but the loose files beside it, such "
                 f"as {self._examples()[0].name}, have more bytes",
-                remedy="Say which are the dataset with `tdfs index --format NAME`, or format= in "
-                "build_index. Loose files are `files`.",
+                remedy=f"{passed_over.CHOOSE_A_FORMAT} Loose files are `files`.",
             )
         return False
 
@@ -108,7 +107,7 @@ class LooseFolders:
     def note(self, shards: Mapping[SourcePath, Format | None]) -> list[str]:
         """For when they are not the dataset."""
         count = sum(n for extension, n in self._counts.items() if is_media(extension))
-        note = f"passed over loose pictures, sounds and arrays: {count:,}"
+        note = f"passed over loose images, audio and arrays: {count:,}"
         are_tables = all(found and found.priority == Priority.TABLE for found in shards.values())
         if count and shards and are_tables and self._outweigh(shards, times=1):
             return [SourceWarning(f"{note}. To make those the dataset, give --format files")]

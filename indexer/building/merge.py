@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from indexer.building.naming import FoundShard
+from indexer.building.found import FoundShard
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
 from indexer.options import BuildOptions

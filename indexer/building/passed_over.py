@@ -34,6 +34,9 @@ _PART = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)(?:-[0-9a-f]{6,})?([^/]*)", re.DOT
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 _MOST_REMOTE_LOOKS = 16  # past which the names are too irregular for an odd one to mean anything
 _EXAMPLES = 3
+CHOOSE_A_FORMAT = (
+    "Say which are the dataset with `tdfs index --format NAME`, or format= in build_index."
+)
 
 
 class Reason(NamedTuple):
@@ -89,7 +92,7 @@ def sift(
             leftovers.append(path)
     for path in _checkpoints([path for path in files if by_name[path]]):
         verdicts[path] = CHECKPOINT if is_named_as_shard(path.name) else NO_SHARD
-    verdicts |= _for_each(partial(_look_inside, chosen=options.format), unsure + leftovers)
+    verdicts |= for_each(partial(_look_inside, chosen=options.format), unsure + leftovers)
     verdicts |= {path: LEFTOVER for path in leftovers if isinstance(verdicts[path], Format)}
     for path, found in verdicts.items():
         if (
@@ -109,7 +112,7 @@ def outranked(formats: Mapping[SourcePath, Format | None]) -> dict[SourcePath, R
     kinds = {found for found in formats.values() if found and found.priority == highest}
     if highest == Priority.LAST and len(kinds) > 1:
         sizes = Counter[Format | None]()
-        for path, size in _for_each(size_of, list(formats)).items():
+        for path, size in for_each(size_of, list(formats)).items():
             sizes[formats[path]] += size
         kinds = {max(kinds, key=lambda found: (sizes[found], found.name))}
     return {
@@ -200,9 +203,9 @@ def _checkpoints(paths: list[SourcePath]) -> list[SourcePath]:
 
     by_first = {files[0]: files for files in series.values() if is_worth_a_look(files[0])}
     suspects = list(
-        chain(*compress(by_first.values(), _for_each(_is_checkpoint, [*by_first]).values()))
+        chain(*compress(by_first.values(), for_each(_is_checkpoint, [*by_first]).values()))
     )
-    return list(compress(suspects, _for_each(_is_checkpoint, suspects).values()))
+    return list(compress(suspects, for_each(_is_checkpoint, suspects).values()))
 
 
 def _is_checkpoint(path: SourcePath) -> bool:
@@ -236,7 +239,7 @@ def _look_inside(path: SourcePath, chosen: str) -> Format | Reason:
     return NO_SHARD
 
 
-def _for_each(
+def for_each(
     look: Callable[[SourcePath], _Found], paths: list[SourcePath]
 ) -> dict[SourcePath, _Found]:
     """Looking inside a remote file takes several requests, so all are looked at together."""

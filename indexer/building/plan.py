@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -19,9 +19,15 @@ from indexer.building.attach import (
     with_metadata,
 )
 from indexer.building.discover import shards_in
+from indexer.building.found import (
+    Found,
+    FoundShard,
+    check_outranked,
+    check_still_shards,
+    without_tables,
+)
 from indexer.building.index_files import sound_index_at
 from indexer.building.merge import PART_SETTING, SourcePart
-from indexer.building.naming import Found, FoundShard
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.rows import ShardRow
@@ -29,23 +35,18 @@ from indexer.database.scans import Scanned
 from indexer.database.upgrade import open_catalog
 from indexer.errors import (
     IndexFileError,
-    MissingShardError,
     RemoteError,
-    ShardError,
-    SourceError,
     TdfsError,
 )
-from indexer.formats.base import Priority
-from indexer.formats.detect import priority_by_name
-from indexer.formats.files import Files, are_unchanged
+from indexer.formats.files import are_unchanged
 from indexer.formats.registry import check_format_options
-from indexer.names import folder_of, split_in
+from indexer.names import split_in
 from indexer.options import BuildOptions
 from indexer.reading.copies import verdict
 from indexer.reading.extract import check_names, no_such_field, unknown_columns
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
-from indexer.storage.loose import LooseFiles, is_loose
+from indexer.storage.loose import LooseFiles
 from indexer.storage.opening import JoinedFile, open_whole
 from indexer.storage.stream import Origin, thread_map
 
@@ -177,9 +178,9 @@ def plan_refresh(
     check_clashes([step.table for step in tables if step.donor], options)
 
     found = without_tables(found, tables, last)
-    _check_outranked(found, tables, None if remains else last, access)
+    check_outranked(found, tables, None if remains else last, access)
     if last and not remains and not options.format:
-        _check_still_shards(found, last)
+        check_still_shards(found, last)
     shards = part.of(found.shards) if part else found.shards
     for segments in filter(None, (index.segments for index in own + named)):
         damaged.update(one.build_id for one in segments.all if not one.is_in_place())
@@ -217,81 +218,8 @@ def plan_attachment(path: Path, change: Attachment, access: Access) -> Plan:
     found = without_tables(Found(shards_in(index, is_believed=True), [index]), tables, index)
     steps = plan_steps(found.shards, [index], index.options, access)
     if columns.items() - index.options.columns.items():  # a scan notes which files they are of
-        steps = [Planned(s.wanted, None) if is_loose(s.wanted.location) else s for s in steps]
+        steps = [Planned(s.wanted, None) if s.wanted.is_loose else s for s in steps]
     return Plan(steps, options, tables, [index], index, [index], index.setting(PART_SETTING))
-
-
-def without_tables(found: Found, tables: Sequence[TableStep], last: Catalog | None) -> Found:
-    """A file that is attached is no shard, unless all the shards are attached to themselves."""
-    attached = _attached(found.shards, tables)
-    if not attached:
-        return found
-    if others := [shard for shard in found.shards if shard.location not in attached]:
-        note = f"passed over files that are attached as tables: {len(attached):,}"
-        return replace(found, shards=others, notes=[*found.notes, note])
-    if last and attached.isdisjoint(map(last.location, last.shards())):
-        raise SourceError(f"{min(attached)}: an attached table, and no shards are left beside it")
-    return found
-
-
-def _attached(shards: list[FoundShard], tables: Sequence[TableStep]) -> set[str]:
-    files = {file.name for step in tables for file in step.files}
-    files |= {file.location for step in tables for file in step.table.files if file.location}
-    names = {file.rpartition("/")[2] for file in files}
-    files = set(map(_real, files))
-    return {
-        shard.location
-        for shard in shards
-        if shard.location.rpartition("/")[2] in names and _real(shard.location) in files
-    }
-
-
-def _check_outranked(
-    found: Found, tables: Sequence[TableStep], last: Catalog | None, access: Access
-) -> None:
-    """A zip of scripts must not take the place of a whole dataset."""
-    attached = _attached(found.outranked, tables)
-    # Nearly every folder has loose files, which matter here only if they were the dataset.
-    was_loose = bool(last and last.has_shards_of(Files.name))
-    outranked = (one for one in found.outranked if was_loose or not is_loose(one.location))
-    others = [one for one in outranked if one.location not in attached]
-    if not others:
-        return
-
-    def size(shard: FoundShard) -> int:
-        with suppress(MissingShardError, ShardError, SourceError):  # which is for a scan to say
-            return open_whole(shard.location, dict.fromkeys(shard.endings), access).stamp.size
-        return 0
-
-    tables_only = [
-        one
-        for one in others
-        if priority_by_name(one.name) > Priority.LAST and not is_loose(one.location)
-    ]
-    each = partial(thread_map, when=not is_local(others[0].location))
-    known = set(map(last.location, last.shards())) if last else set()
-    if former := [one for one in others if _real(one.location) in known]:
-        others, cause = former, "were the dataset until now"
-    elif sum(each(size, tables_only)) > (sum(each(size, found.shards)) if tables_only else 0):
-        others, cause = tables_only, "have more bytes"
-    else:
-        return
-    raise SourceError(
-        f"{found.shards[0].location} is a shard, but the files of another format beside it, "
-        f"such as {others[0].name}, {cause}",
-        remedy="Say which are the dataset with `tdfs index --format NAME`, or format= in "
-        "build_index.",
-    )
-
-
-def _check_still_shards(found: Found, last: Catalog) -> None:
-    """When shards go, a stray picture must not take their place."""
-    now = found.shards[0].location
-    if is_loose(now) and last.shard_count and not is_loose((then := last.shard(0)).location):
-        raise SourceError(
-            f"{folder_of(now)}: only loose files are left, and no shard such as {then.name}",
-            remedy="If those are the dataset now, run `tdfs index --format files`.",
-        )
 
 
 def _options_of_named(found: Found) -> BuildOptions:
@@ -316,10 +244,6 @@ def _about_rebuilding(path: Path, remains: Catalog | None) -> str:
     how = "with the options that it had" if remains else "without any columns or hashes it had"
     how += f". The damaged file is kept as .tdfs/{path.name}.damaged"
     return f"{path}: the index is damaged, so it is built afresh, {how}"
-
-
-def _real(location: str) -> str:
-    return os.path.realpath(location) if is_local(location) else location
 
 
 # Which shards an earlier index vouches for
@@ -366,7 +290,7 @@ def plan_steps(
             for shard in outer_shards(donor):
                 has_error = shard.row.error or any(row.error for _, row in shard.inner)
                 is_same_format = options.format in ("", donor.options.format, shard.row.format)
-                if is_loose(shard.row.location) and donor.options.exclude != options.exclude:
+                if shard.row.is_loose and donor.options.exclude != options.exclude:
                     continue
                 if damaged and donor.home_of(shard.shard).build_id in damaged:
                     continue

@@ -16,6 +16,7 @@ from indexer.building.attach import Attachment, TableStep, with_changed_files
 from indexer.building.attach_rows import Partners
 from indexer.building.carry import packed_tables
 from indexer.building.discover import find_shards, indexes_in, shards_of_indexes, sole_index
+from indexer.building.found import Found, FoundShard, without_tables
 from indexer.building.index_files import (
     cached_index,
     index_before_move,
@@ -26,9 +27,8 @@ from indexer.building.index_files import (
     sound_index_at,
 )
 from indexer.building.merge import SourcePart, in_merging_order, merged_options
-from indexer.building.naming import Found, FoundShard
 from indexer.building.passed_over import SourceWarning
-from indexer.building.plan import Discover, Plan, plan_attachment, plan_refresh, without_tables
+from indexer.building.plan import Discover, Plan, plan_attachment, plan_refresh
 from indexer.building.sources import Source, from_any_folder, items_of
 from indexer.building.verify import Problem, verify
 from indexer.building.workers import Progress, Workers

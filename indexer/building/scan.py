@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from indexer.building.naming import FoundShard
+from indexer.building.found import FoundShard
 from indexer.building.split_archives import require_last_part, require_not_first_part
 from indexer.content import Content
 from indexer.database.rows import ShardRow
@@ -30,7 +30,7 @@ from indexer.storage.extents import FILE, INDIRECT, InnerFile
 from indexer.storage.globs import Exclusion
 from indexer.storage.local import LocalFolder
 from indexer.storage.locations import Access, is_local
-from indexer.storage.loose import LooseFiles, is_loose
+from indexer.storage.loose import LooseFiles
 from indexer.storage.opening import JoinedFile, open_whole
 from indexer.storage.stream import Folder, Origin
 
@@ -65,20 +65,15 @@ def scan_shard(wanted: FoundShard, options: BuildOptions, access: Access) -> Sca
 
 
 def require_present(shard: FoundShard) -> None:
-    if not is_local(shard.location) or is_loose(shard.location):
-        return  # opening it tells
-    for location in shard.files:
-        if shard.endings and not os.path.lexists(location):
-            raise SourceError(f"its part {location} is missing", shard=shard.location)
-        _require_file(location)
-
-
-def _require_file(location: str) -> None:
-    if not os.path.exists(location):
-        cause = "a symbolic link to nothing" if os.path.islink(location) else "listed, but missing"
-        raise SourceError(f"the shard is {cause}", shard=location)
-    if not os.path.isfile(location) and not os.path.isdir(location):
-        raise SourceError("a pipe or device cannot be indexed; save it to a file", shard=location)
+    """Of a remote one, only opening it tells."""
+    for file in filter(is_local, shard.files):
+        if shard.endings and not os.path.lexists(file):
+            raise SourceError(f"its part {file} is missing", shard=shard.location)
+        if not os.path.exists(file):
+            cause = "a symbolic link to nothing" if os.path.islink(file) else "listed, but missing"
+            raise SourceError(f"the shard is {cause}", shard=file)
+        if not os.path.isfile(file) and not os.path.isdir(file):
+            raise SourceError("a pipe or device cannot be indexed; save it to a file", shard=file)
 
 
 def digests(stream: ScanStream) -> Iterator[tuple[str, bytes]]:

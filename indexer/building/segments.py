@@ -1,12 +1,11 @@
 """Which segments a build keeps, and which shards go together into each new one."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from indexer.building.naming import FoundShard
+from indexer.building.found import FoundShard
 from indexer.building.plan import IndexedShard, Plan, Planned
 from indexer.database.catalog import Catalog
 from indexer.database.segments import folder_for_segments
@@ -67,19 +66,12 @@ def _likely_samples(steps: list[Planned], count_samples: Callable[[FoundShard], 
     known = [sum(row.samples for row in own) for own in rows]
     measured = [(count, own[0].size) for count, own in zip(known, rows, strict=True) if own]
     if not measured:
-        first = max((wanted for wanted, _ in steps[:8]), key=_size)
-        measured = [(count_samples(first), _size(first))]
+        first = max((wanted for wanted, _ in steps[:8]), key=FoundShard.local_size)
+        measured = [(count_samples(first), first.local_size())]
     samples, size = map(sum, zip(*measured, strict=True))
 
     def likely(shard: FoundShard) -> int:
-        own = _size(shard)
+        own = shard.local_size()
         return max(1, round(samples * own / size if own and size else samples / len(measured)))
 
     return [count if k else likely(w) for count, (w, k) in zip(known, steps, strict=True)]
-
-
-def _size(shard: FoundShard) -> int:
-    """0 for one that is not a local file."""
-    with suppress(OSError):
-        return sum(map(os.path.getsize, filter(os.path.isfile, shard.files)))
-    return 0

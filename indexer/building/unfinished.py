@@ -20,7 +20,6 @@ from indexer.formats.base import may_be_cut
 from indexer.formats.registry import format_named
 from indexer.names import DRAFTS_PREFIX, REPLACING
 from indexer.storage.locations import Access, is_local
-from indexer.storage.loose import is_loose
 from indexer.storage.stream import Origin
 from indexer.units import counted
 
@@ -45,11 +44,8 @@ def require_settled(plan: Plan, access: Access) -> Plan:
 def require_all_there(plan: Plan) -> None:
     """Raises if shards are absent because a writer was stopped, or a disk is not mounted."""
     wanted = {shard.location for shard, _ in plan.steps}
-    for folder in {
-        os.path.dirname(location)
-        for location in wanted
-        if is_local(location) and not is_loose(location)
-    }:
+    files = (file for shard, _ in plan.steps for file in shard.files)
+    for folder in set(map(os.path.dirname, filter(is_local, files))):
         for file in Path(folder).glob(f"{DRAFTS_PREFIX}*/{REPLACING}"):
             with suppress(FileNotFoundError):
                 listed = json.loads(file.read_bytes())

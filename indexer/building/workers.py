@@ -10,7 +10,6 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,13 +18,12 @@ from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
-from indexer.building.naming import FoundShard
+from indexer.building.found import FoundShard
 from indexer.building.scan import scan_shard
 from indexer.database.scans import Scanned
 from indexer.errors import TdfsError
 from indexer.options import BuildOptions
 from indexer.storage.locations import Access, is_local
-from indexer.storage.loose import is_loose
 from indexer.units import core_count
 
 _WORTH_PROCESSES_BYTES = 8 << 20
@@ -121,9 +119,7 @@ def _run(task: Callable[[], _Result], _unique: str) -> _Result:
 def _is_much_work(shards: list[FoundShard]) -> bool:
     total = 0
     for shard in shards:
-        total += _BYTES_LIKE_A_FOLDER * is_loose(shard.location)
-        with suppress(OSError):
-            total += sum(map(os.path.getsize, shard.files))
+        total += shard.local_size() or _BYTES_LIKE_A_FOLDER
         if not is_local(shard.location) or total > _WORTH_PROCESSES_BYTES:
             return True
     return False

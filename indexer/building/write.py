@@ -11,8 +11,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from indexer.building.attach_rows import TablesWritten, write_tables
+from indexer.building.found import FoundShard
 from indexer.building.merge import PART_SETTING
-from indexer.building.naming import FoundShard
 from indexer.building.plan import (
     HASHES_IN_DOUBT,
     IndexedShard,

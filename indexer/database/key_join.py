@@ -35,7 +35,7 @@ from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow, restor
 from indexer.database.scans import arrays_in
 from indexer.database.writer import IndexWriter, insert
 from indexer.errors import QueryError
-from indexer.formats.files import Files, rows_and_paths
+from indexer.formats.files import rows_and_paths
 from indexer.names import Split, as_key, folder_of, split_path
 from indexer.schema import Integers
 
@@ -277,9 +277,7 @@ class TableWriter:
 
     def _pairs(self, rows: str, table: Attached, shard_id: int, shard: ShardRow) -> tuple[str, Any]:
         """As the function of this name, for all the samples of a shard."""
-        if not (
-            table.to or (shard.format == Files.name and table.has_paths and not table.is_by_row)
-        ):
+        if not (table.to or (shard.is_loose and table.has_paths and not table.is_by_row)):
             shard = shard._replace(has_sample_records=0) if table.is_by_row else shard
             return _pairs(
                 rows,

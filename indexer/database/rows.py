@@ -11,6 +11,7 @@ from indexer.records import seal
 from indexer.storage.companions import Companions
 from indexer.storage.listing import source_path
 from indexer.storage.locations import Access
+from indexer.storage.loose import is_loose
 from indexer.storage.opening import PartStamps, stamps_from_json
 from indexer.storage.stream import Stamp
 
@@ -52,6 +53,11 @@ class ShardRow(NamedTuple):
     scan: int | None = None
     is_reproducible: int = 1
     awaits_scan: int = 0
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether it is the files of a folder. Its stamp then covers only their names."""
+        return is_loose(self.location)
 
     @property
     def as_ring(self) -> Ring | None:

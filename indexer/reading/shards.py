@@ -27,7 +27,7 @@ from indexer.storage.extents import InnerFile, ShardStream
 from indexer.storage.file_set import FileSet
 from indexer.storage.local import LocalFile, is_same_inode
 from indexer.storage.locations import Access
-from indexer.storage.loose import LooseFiles, is_loose
+from indexer.storage.loose import LooseFiles
 from indexer.storage.opening import open_whole
 from indexer.storage.stream import Origin, thread_map
 
@@ -126,7 +126,7 @@ class OpenShards:
 
     def location(self, row: ShardRow) -> str:
         if self.root:
-            is_prefix = row.is_folder and not is_loose(row.location) and locations.is_url(self.root)
+            is_prefix = row.is_folder and not row.is_loose and locations.is_url(self.root)
             return locations.join(self.root, f"./{row.name}") + "/" * is_prefix
         return self.catalog.location(row)
 
@@ -293,7 +293,7 @@ class Shard:
         """For the key of anything that is worked out from its samples."""
         row = self.row
         key = f"{self.location!r} {row.stamp} {row.samples} {row.ring} {row.scan} {row.companions}"
-        if is_loose(self.location):
+        if row.is_loose:
             return f"{key} {version_of(LooseFiles(self.location, self._access, row.stamp))}"
         with suppress(OSError):  # a shard that is rewritten in place may still pass for a copy
             key += f" {os.stat(self.location).st_mtime_ns}"

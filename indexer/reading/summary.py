@@ -13,7 +13,6 @@ from indexer.formats.grouping import INNER_ENDINGS
 from indexer.reading.columns import column_advice
 from indexer.records import Layout
 from indexer.schema import ANY_LENGTH, Field, FieldName, Kind
-from indexer.storage.loose import is_loose
 from indexer.units import counted
 
 _FLOOD_OF_FIELDS = 10
@@ -121,7 +120,7 @@ def _identical_shards(rows: list[ShardRow]) -> list[list[str]]:
     """Groups of names, by size and sampled blocks."""
     alike: dict[tuple[int, bytes], list[str]] = {}
     for row in rows:
-        if row.samples and not is_loose(row.location):  # whose stamp is only of names
+        if row.samples and not row.is_loose:
             alike.setdefault((row.size, row.fingerprint), []).append(row.name)
     return [names for names in alike.values() if len(names) > 1]
 

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from indexer import open_snapshot
-from indexer.building.naming import FoundShard
+from indexer.building.found import FoundShard
 from indexer.building.scan import scan_shard
 from indexer.options import BuildOptions
 from indexer.storage.locations import Access
