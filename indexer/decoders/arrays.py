@@ -84,8 +84,7 @@ class Npy(Decoder):
         return _read_npy(value, options)
 
     def measure(self, name: str, stored: Content, field: Field) -> int:
-        start = _start_of_values(peek(stored, 0, 12))
-        shape, _, dtype = _npy_header(peek(stored, 0, min(start, _LONGEST_NPY_HEADER)))
+        shape, dtype, start = read_npy_header(stored)
         if not dtype.hasobject and start + prod(shape) * dtype.itemsize > stored.size:
             raise ValueError(f"{stored.size} bytes are too few for {dtype} {list(shape)}")
         return length_of(shape)
@@ -171,6 +170,13 @@ def length_of(shape: Shape) -> int:
     if not shape:
         raise ValueError("a single number has no length")
     return shape[0]
+
+
+def read_npy_header(file: Content) -> tuple[Shape, np.dtype[Any], int]:
+    """With the offset of the values."""
+    start = _start_of_values(peek(file, 0, 12))
+    shape, _, dtype = _npy_header(peek(file, 0, min(start, _LONGEST_NPY_HEADER)))
+    return shape, dtype, start
 
 
 def _raw_values(stored: Any, field: Field) -> tuple[Content, Shape]:

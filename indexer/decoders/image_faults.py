@@ -31,7 +31,7 @@ class PillowFault(NamedTuple):
     Attributes:
         effect: What Pillow does, as the rest of a sentence that starts with its name.
         read: Gives the stored pixels, channels last. None if they cannot be had.
-        is_rescaling: Whether Pillow still gives the same picture, in other numbers.
+        is_rescaling: Whether Pillow still gives the same image, in other numbers.
     """
 
     effect: str

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from indexer.content import Content, InMemory
-from indexer.decoders.video_packets import Coding, Packets, new_packet, read_packets
+from indexer.decoders.video_packets import CodecParameters, Packets, new_packet, read_packets
 from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 from indexer.storage.cache import Cache
@@ -39,7 +39,7 @@ class Video:
     def size(self) -> tuple[int, int]:
         """The height and width as it is shown."""
         sides = self.packets.height, self.packets.width
-        return sides[::-1] if self.packets.turns % 2 else sides
+        return sides[::-1] if self.packets.quarter_turns % 2 else sides
 
     def runs(self, numbers: Iterable[int]) -> dict[int, list[int]]:
         """Some frames, by the packet from which each group of them is decoded in one go."""
@@ -111,7 +111,8 @@ class Video:
         """A video that changes its size midway keeps its first."""
         table = self.packets
         rgb = converter.reformat(frame, table.width, table.height, "rgb24", threads=1)
-        return np.rot90(rgb.to_ndarray(), table.turns) if table.turns else rgb.to_ndarray()  # type: ignore[no-any-return]
+        pixels: Pixels = rgb.to_ndarray()
+        return np.rot90(pixels, table.quarter_turns) if table.quarter_turns else pixels
 
 
 def empty_frames(count: int, size: tuple[int, int]) -> NDArray[np.uint8]:
@@ -133,7 +134,7 @@ class _Decoder(NamedTuple):
 
 class _Kept:
     def __init__(self) -> None:
-        self.lock, self.idle = threading.Lock(), deque[tuple[Coding, _Decoder]]()
+        self.lock, self.idle = threading.Lock(), deque[tuple[CodecParameters, _Decoder]]()
         self.tables = LRUCache[str, Packets](_REMEMBERED_BYTES, _memory_of)
 
 
@@ -172,7 +173,7 @@ def _packets_of(content: Content) -> Packets:
 
 
 @contextmanager
-def _decoder(coding: Coding) -> Iterator[_Decoder]:
+def _decoder(coding: CodecParameters) -> Iterator[_Decoder]:
     """For one thread. One that has failed is not used again."""
     with _kept.lock:
         if found := next((pair for pair in _kept.idle if pair[0] == coding), None):
@@ -186,7 +187,7 @@ def _decoder(coding: Coding) -> Iterator[_Decoder]:
             _kept.idle.pop()
 
 
-def _new_decoder(coding: Coding) -> _Decoder:
+def _new_decoder(coding: CodecParameters) -> _Decoder:
     av = import_extra("av", "video")
     codec = av.CodecContext.create(coding.codec, "r")
     codec.extradata, codec.thread_count = bytes.fromhex(coding.extradata) or None, 1

@@ -33,11 +33,11 @@ _CUT_SHORT = "the file is cut short"
 
 
 class NoVideoError(ValueError):
-    """The file is sound alone."""
+    """The file has only audio."""
 
 
 @dataclass(frozen=True)
-class Coding:
+class CodecParameters:
     """What a decoder must be told before the first packet."""
 
     codec: str
@@ -53,16 +53,16 @@ class Packets:
     Attributes:
         tick: The seconds in a unit of `times`.
         last_duration: Of the last frame, in ticks.
-        turns: By how many quarters a frame is turned anticlockwise to be shown.
+        quarter_turns: By which a frame is rotated anticlockwise to be shown.
         is_shown: False for a packet that an edit list hides, or that cannot be decoded.
     """
 
-    coding: Coding
+    coding: CodecParameters
     tick: float
     last_duration: int
     width: int
     height: int
-    turns: int
+    quarter_turns: int
     offsets: Integers
     sizes: Integers
     times: Integers
@@ -99,7 +99,8 @@ class Packets:
     def to_bytes(self) -> bytes:
         plain = [asdict(self.coding), self.tick, self.last_duration, self.width, self.height]
         arrays = np.stack([self.offsets, self.sizes, self.times, self.is_key, self.is_shown])
-        return json.dumps([*plain, self.turns]).encode() + b"\n" + arrays.astype("<i8").tobytes()
+        header = json.dumps([*plain, self.quarter_turns]).encode()
+        return header + b"\n" + arrays.astype("<i8").tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Packets":
@@ -107,7 +108,7 @@ class Packets:
         coding, *plain = json.loads(header)
         *numbers, is_key, is_shown = np.frombuffer(rest, "<i8").reshape(5, -1)
         values: list[Any] = [*plain, *np.array(numbers), is_key != 0, is_shown != 0]
-        return cls(Coding(**coding), *values)
+        return cls(CodecParameters(**coding), *values)
 
 
 def read_packets(video: Content) -> Packets:
@@ -127,10 +128,8 @@ def read_packets(video: Content) -> Packets:
 
 
 def _demuxed(container: Any, video: Content, is_matroska: bool) -> Packets:
-    pictures = (
-        s for s in container.streams.video if not s.disposition & s.disposition.attached_pic
-    )
-    if (stream := next(pictures, None)) is None:
+    streams = (s for s in container.streams.video if not s.disposition & s.disposition.attached_pic)
+    if (stream := next(streams, None)) is None:
         raise NoVideoError("the file has no video")
     if not (codec := stream.codec_context):
         raise ValueError("FFmpeg has no decoder for the video's codec")
@@ -156,7 +155,9 @@ def _demuxed(container: Any, video: Content, is_matroska: bool) -> Packets:
     first = is_key.argmax()
     is_shown = (is_shown != 0) & (np.arange(len(times)) >= first) & (times >= times[first])
     frame = _first_frame(codec, video.read(offsets.item(first), sizes.item(first)))
-    coding = Coding(codec.name, (codec.extradata or b"").hex(), frame.color_range, frame.colorspace)
+    coding = CodecParameters(
+        codec.name, (codec.extradata or b"").hex(), frame.color_range, frame.colorspace
+    )
     usual = int(np.ptp(times[is_shown])) // max(1, int(is_shown.sum()) - 1)
     return Packets(
         *(coding, float(stream.time_base), last[1] or usual, frame.width, frame.height),

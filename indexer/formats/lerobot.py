@@ -5,8 +5,8 @@ A scan looks up each of the file's episodes in `meta/`, and keeps where its vide
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import count
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from indexer.batch import Column
 from indexer.content import Whole
 from indexer.decoders.media import CameraFrame
-from indexer.errors import ShardError, SourceError
+from indexer.errors import ShardError
 from indexer.formats.base import Reader, Scan, ScanStream, json_array, json_in, read_side_file
 from indexer.formats.columnar import Parquet
 from indexer.options import BuildOptions
@@ -73,16 +73,11 @@ class LeRobot(Parquet):
 
 
 def _info_of(stream: ScanStream) -> dict[str, Any] | None:
-    file = None
-    with suppress(SourceError):  # a store may refuse to say that there is no such file
-        if _DATA_FILE.search(stream.path.location):
-            file = stream.companions.open(f"{_ROOT}meta/info.json")
-    info = _json_in(file) if file else None
-    if (
-        not file
-        or not isinstance(info, dict)
-        or not {"codebase_version", "features"} <= info.keys()
-    ):
+    is_data = _DATA_FILE.search(stream.path.location)
+    if not (is_data and (file := stream.companions.probe(f"{_ROOT}meta/info.json"))):
+        return None
+    info = _json_in(file)
+    if not isinstance(info, dict) or not {"codebase_version", "features"} <= info.keys():
         return None
     if info["codebase_version"] not in ("v2.0", "v2.1", "v3.0"):
         cause = f"LeRobot {info['codebase_version']} is not read, only v2.0, v2.1 and v3.0"
@@ -198,9 +193,9 @@ class _Reader:
     def __init__(
         self, table: Reader, scan: Scan, companions: Companions, cameras: Any, tasks: Any
     ) -> None:
-        self._table, self._scan, self._companions = table, scan, companions
+        self._table, self._scan = table, scan
         self._cameras, self._tasks = cameras, {int(n): text.encode() for n, text in tasks.items()}
-        self._files = LRUCache[str, Whole](256)
+        self._open_video = lru_cache(256)(lambda path: Whole(companions.path(path).open()))
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
         yield from self._table.take(rows, [field for field in fields if field in self._scan.fields])
@@ -220,14 +215,8 @@ class _Reader:
         for episode, time, slack in zip(episodes, times.tolist(), slacks, strict=True):
             path, start = described["videos"].get(str(episode), ("", 0))
             if path and path not in by_video:
-                by_video[path] = _Frames(self, path, described["is_depth"])
+                by_video[path] = _Frames(self._open_video, path, described["is_depth"])
             yield by_video[path].add(start + time, slack) if path else None
-
-    def video_file(self, path: str) -> Whole:
-        with suppress(KeyError):
-            return self._files[path]
-        file = self._files[path] = Whole(self._companions.path(path).open())
-        return file
 
 
 def _present(field: Field, values: Iterable[Any]) -> Column:
@@ -238,8 +227,8 @@ def _present(field: Field, values: Iterable[Any]) -> Column:
 class _Frames:
     """Those of one video that a batch wants. Neighbours are decoded together, when one is used."""
 
-    def __init__(self, reader: _Reader, path: str, is_depth: bool) -> None:
-        self._reader, self._path, self._is_depth = reader, path, is_depth
+    def __init__(self, open_video: Callable[[str], Whole], path: str, is_depth: bool) -> None:
+        self._open, self._path, self._is_depth = open_video, path, is_depth
         self._times: list[float] = []
         self._opened: tuple[Video, dict[int, list[int]]] | None = None
         self._decoded: dict[int, Pixels] = {}
@@ -269,7 +258,7 @@ class _Frames:
                 "it holds depths, which are not read; leave the field out with fields="
             )
         if self._opened is None:
-            video, runs = Video(self._reader.video_file(self._path)), dict[int, list[int]]()
+            video, runs = Video(self._open(self._path)), dict[int, list[int]]()
             for run in video.runs(_nearest(video, own) for own in self._times).values():
                 runs.update(dict.fromkeys(run, run))
             self._opened = video, runs

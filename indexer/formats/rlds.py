@@ -10,7 +10,6 @@ import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 
 from indexer.batch import Column, Spans
 from indexer.decoders.dtypes import STORED_DTYPES
-from indexer.errors import SourceError, stale
+from indexer.errors import stale
 from indexer.formats.base import STEP_COUNTS, Scan, ScanStream, json_array, json_in, read_side_file
 from indexer.formats.tfrecord import TfRecord, frames
 from indexer.options import BuildOptions
@@ -93,13 +92,10 @@ class Rlds(TfRecord):
 
 def _described(stream: ScanStream) -> dict[str, _Feature] | None:
     """None unless it is beside the shard, and has `steps`."""
-    file = None
-    with suppress(SourceError):  # a store may refuse to say that there is no such file
-        if ".tfrecord-" in stream.path.name:
-            file = stream.companions.open("features.json")
-    top = (
-        json.loads(read_side_file(file)).get("featuresDict", {}).get("features", {}) if file else {}
-    )
+    file = stream.companions.probe("features.json") if ".tfrecord-" in stream.path.name else None
+    if file is None:
+        return None
+    top = json.loads(read_side_file(file)).get("featuresDict", {}).get("features", {})
     if "sequence" not in top.get("steps", ()):
         return None
     steps = _features("steps", top.pop("steps")["sequence"]["feature"], is_per_step=True)

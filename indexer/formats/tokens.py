@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.batch import Column, Spans
-from indexer.decoders.arrays import Numbers
+from indexer.decoders.arrays import Numbers, read_npy_header
 from indexer.decoders.base import DecodeOptions, Shape
 from indexer.decoders.registry import register_decoder
 from indexer.errors import QueryError, ShardError, damaged, unsupported
@@ -164,7 +164,11 @@ def _found_documents(stream: Stream, dtype: str | None, eos: int | None) -> tupl
         (dtype, usual), first, shift = _LLMC[magic, version], _LLMC_HEADER_BYTES, 0
         eos = usual if eos is None else eos
     elif head.startswith(np.lib.format.MAGIC_PREFIX):
-        dtype, first, count = _npy_header(stream)
+        shape, stored, first = read_npy_header(stream)
+        if len(shape) != 1 or str(stored) not in _DTYPES:
+            cause = f"{stored} {list(shape)} is no flat array of integers"
+            raise unsupported(stream.name, 0, cause)
+        dtype, count = str(stored), shape[0]
     elif dtype is None:
         raise ShardError(
             "it has no header and no index beside it, so the width of its tokens is unknown",
@@ -180,15 +184,6 @@ def _found_documents(stream: Stream, dtype: str | None, eos: int | None) -> tupl
     marks = [] if eos is None else _offsets_of(stream, first, dtype, eos)
     cuts = [found + shift * width for found in marks]
     return dtype, np.unique(np.concatenate([[first], *cuts, [stream.size]]))
-
-
-def _npy_header(stream: Stream) -> tuple[str, int, int]:
-    file, npy = stream.as_file(1024), np.lib.format
-    is_old = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(file)
-    if len(shape) != 1 or str(dtype) not in _DTYPES:
-        raise unsupported(stream.name, 0, f"{dtype} {list(shape)} is no flat array of integers")
-    return str(dtype), file.tell(), shape[0]
 
 
 def _offsets_of(stream: Stream, first: int, dtype: str, token: int) -> Iterator[Integers]:

@@ -5,7 +5,6 @@ It holds the data, then a checksum for each page of the data, then a footer that
 
 import os
 import struct
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -89,8 +88,8 @@ class CheckedFile:
 
     def mapped(self) -> memoryview:
         """All of the data, checked now. The mapping lasts as long as any view of it."""
-        stored = _map(self._file.descriptor().fd, stored_size(self.size))
-        if (data := checked_data(stored, self._key)) is None:
+        stored = memoryview(self._file.descriptor().mapped(stored_size(self.size))).cast("B")
+        if (data := checked_data(stored.toreadonly(), self._key)) is None:
             raise self._discard()
         return data
 
@@ -126,19 +125,3 @@ class HeldFile(CheckedFile):
     def __init__(self, path: str, key: str) -> None:
         super().__init__(path, key)
         self._held = self._file.descriptor()
-
-
-def _map(fd: int, size: int) -> memoryview:
-    """Through libc, since Python's own `mmap` would keep a descriptor open for each file."""
-    import ctypes  # slow to import, and seldom needed
-    import mmap
-
-    libc, pointer, length = ctypes.pythonapi, ctypes.c_void_p, ctypes.c_size_t
-    map_file = ctypes.CFUNCTYPE(pointer, pointer, length, *[ctypes.c_int] * 3, ctypes.c_int64)
-    unmap = ctypes.CFUNCTYPE(ctypes.c_int, pointer, length)
-    address = map_file(("mmap", libc))(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
-    if address == pointer(-1).value:
-        raise OSError("the entry cannot be mapped")
-    memory = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(memory, unmap(("munmap", libc)), address, size).atexit = False
-    return memoryview(memory).cast("B").toreadonly()

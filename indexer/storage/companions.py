@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from indexer.errors import MissingShardError, stale
+from indexer.errors import MissingShardError, SourceError, stale
 from indexer.storage.listing import SourcePath
 from indexer.storage.local import is_same_inode
 from indexer.storage.opening import PartStamps, open_origin
@@ -40,6 +40,12 @@ class Companions:
             cause = f"{self.path(relative).location} has changed since it was indexed"
             raise stale(self._shard.location, cause)
         return file
+
+    def probe(self, relative: str) -> Origin | None:
+        """`open`, for a file that few shards have. A store may refuse to say that it is absent."""
+        with suppress(SourceError):
+            return self.open(relative)
+        return None
 
     def may_exist(self, relative: str) -> bool:
         """For a scan. It notes only an absence, and does not ask a store, which would take long."""

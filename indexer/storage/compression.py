@@ -258,7 +258,7 @@ class SeekPoint(NamedTuple):
 
 
 def seek_points(stream: Stream) -> list[SeekPoint]:
-    """Points about a megabyte apart, in a stream that is known to be sound."""
+    """Points about a megabyte apart, in a stream that is known to be intact."""
     import indexed_gzip
 
     exported = io.BytesIO()

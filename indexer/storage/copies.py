@@ -1,4 +1,7 @@
-"""Random access to a stream that can only be decompressed from its start."""
+"""Random access to bytes that can only be made from their start, by keeping a copy of them.
+
+They may be decompressed data, a download from a server that ignores ranges, or a command's output.
+"""
 
 import os
 import threading
@@ -16,35 +19,35 @@ _SMALL_BYTES = 64 << 10
 
 
 class MemoryCopy(Stream):
-    """A stream short enough to inflate again whenever it has dropped out of memory."""
+    """A stream short enough to make again whenever it has dropped out of memory."""
 
-    def __init__(self, name: str, size: int, inflate: Callable[[], Iterator[bytes]]) -> None:
-        self.name, self.size, self.inflate = name, size, inflate
+    def __init__(self, name: str, size: int, make: Callable[[], Iterator[bytes]]) -> None:
+        self.name, self.size, self.make = name, size, make
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         data = (_recent_small if self.size <= _SMALL_BYTES else _recent_large)(self)
         return [data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
 
 
-def _inflate_whole(stream: MemoryCopy) -> bytes:
-    return b"".join(stream.inflate())
+def _make_whole(stream: MemoryCopy) -> bytes:
+    return b"".join(stream.make())
 
 
-_recent_small = lru_cache(512)(_inflate_whole)
-_recent_large = lru_cache(16)(_inflate_whole)
+_recent_small = lru_cache(512)(_make_whole)
+_recent_large = lru_cache(16)(_make_whole)
 
 
 class DiskCopy(Stream):
-    """A stream inflated once into the cache, or read from its start when that cannot be done."""
+    """A stream made once into the cache, or read from its start when that cannot be done."""
 
     def __init__(
-        self, name: str, size: int, inflate: Callable[[], Iterator[bytes]], cache_key: str
+        self, name: str, size: int, make: Callable[[], Iterator[bytes]], cache_key: str
     ) -> None:
-        self.name, self.size, self.inflate = name, size, inflate
+        self.name, self.size, self.make = name, size, make
         self._cache_key = cache_key
         self._file: CheckedFile | None = None
         self._is_cacheable = stored_size(size) <= Cache().limit
-        self._is_sound = False
+        self._is_verified = False
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         for _attempt in range(2):
@@ -53,19 +56,19 @@ class DiskCopy(Stream):
                     return self._read_cached(offsets, sizes)
                 self._file = None
         self._is_cacheable = False
-        if not self._is_sound:
+        if not self._is_verified:
             if stored_size(self.size) > (cache := Cache()).limit:
                 cache.warn_too_small(
                     f"{self.name} needs {format_size(self.size)}, and is read from its start "
                     "at each step back"
                 )
-            for _chunk in self.inflate():  # a stream's checksum comes at its end
+            for _chunk in self.make():  # a stream's checksum comes at its end
                 pass
-            self._is_sound = True
+            self._is_verified = True
         return _cursor(self, os.getpid()).read_many(offsets, sizes)
 
     def _read_cached(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        file = self._file = self._file or Cache().ensure(self._cache_key, self.inflate())
+        file = self._file = self._file or Cache().ensure(self._cache_key, self.make())
         if file.size != self.size:
             raise stale(self.name, "the shard inflates to another size than it did")
         return file.read_many(offsets, sizes)
@@ -90,7 +93,7 @@ class _ForwardReader:
         return [pieces[span] for span in ranges]
 
     def _rewind(self) -> None:
-        self._chunks = self._stream.inflate()
+        self._chunks = self._stream.make()
         self._start, self._held = 0, bytearray()
 
     def _read(self, offset: int, size: int) -> bytes:

@@ -293,7 +293,7 @@ class _InflatedOnce(MemoryCopy):
     """A member that is wanted whole, which no cache would make cheaper."""
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        data = b"".join(self.inflate())
+        data = b"".join(self.make())
         return [data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
 
 

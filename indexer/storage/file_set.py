@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 
 from indexer.schema import Integers
 from indexer.storage.local import (
+    Descriptor,
     LocalFile,
     PooledFile,
     State,
@@ -42,13 +43,8 @@ _RANGE_BYTES = 16  # an address and a size
 # Page tables cost 0.2% of what is mapped, and the kernel allows about 65,000 mappings.
 _MOST_MAPPED_BYTES = 64 << 30
 _MOST_MAPPINGS = 16_384
-_MAP_FAILED = ctypes.c_void_p(-1).value
 
-# Python's own `mmap` would keep a descriptor open for each file.
 _libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _copy_in_process = getattr(_libc, "process_vm_writev", None)  # Linux alone has it
 if _copy_in_process:
@@ -143,7 +139,7 @@ class FileSet:
         (descriptor,) = borrow([self._handles[number]])
         status = os.fstat(descriptor.fd)
         self._check([number], [status])
-        self._mappings.append(mapping := _Mapping(descriptor.fd, status.st_size))
+        self._mappings.append(mapping := _Mapping(descriptor, status.st_size))
         self._addresses[number] = mapping.address
         return mapping.address
 
@@ -158,25 +154,22 @@ class _Mapping:
     count = 0
     total_bytes = 0
 
-    def __init__(self, fd: int, size: int) -> None:
+    def __init__(self, descriptor: Descriptor, size: int) -> None:
         is_full = (
             _Mapping.count >= _MOST_MAPPINGS or _Mapping.total_bytes + size > _MOST_MAPPED_BYTES
         )
         if is_full or not _copy_in_process:
             raise OSError("this process maps no more")
-        self.address: int = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
-        if self.address == _MAP_FAILED:
-            raise OSError("the file cannot be mapped")
+        self._memory = descriptor.mapped(size)
+        self.address = ctypes.addressof(self._memory)
         _libc.madvise(self.address, size, mmap.MADV_RANDOM)
-        _Mapping.count += 1
-        _Mapping.total_bytes += size
-        weakref.finalize(self, _unmap, self.address, size)
+        _tally(1, size)
+        weakref.finalize(self, _tally, -1, -size)
 
 
-def _unmap(address: int, size: int) -> None:
-    _libc.munmap(address, size)
-    _Mapping.count -= 1
-    _Mapping.total_bytes -= size
+def _tally(count: int, size: int) -> None:
+    _Mapping.count += count
+    _Mapping.total_bytes += size
 
 
 def _copy_rows(

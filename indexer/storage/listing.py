@@ -312,12 +312,10 @@ def _is_folder(url: str, access: Access) -> bool:
 def _list_store(
     url: str, enters: Callable[[str], bool] | None, access: Access
 ) -> tuple[StorePath, list[str]]:
-    from indexer.storage.remote.store import store_for
+    from indexer.storage.remote.store import list_files
 
     location = access.admit_folder(url)
-    full = access.url(location)
-    store = store_for(full, access.options)
-    paths = store.files_below(store.pinned(full, access), enters)
+    paths = list_files(location, access, enters)
     return listed_folder(location, paths, access), paths
 
 

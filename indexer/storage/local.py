@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from indexer.errors import (
     MissingShardError,
@@ -25,6 +25,9 @@ from indexer.errors import (
 from indexer.limits import MAX_KEY_DEPTH
 from indexer.names import INDEX_SUFFIXES, SIDE_FOLDER, to_bytes
 from indexer.storage.stream import Folder, Origin, Stamp, fingerprint
+
+if TYPE_CHECKING:
+    import ctypes
 
 _MOST_DESCRIPTORS = 4096
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # or a FIFO in place of the file would hang the reader
@@ -53,6 +56,21 @@ class Descriptor:
         if sum(map(len, pieces)) != sum(sizes):
             pieces = list(map(self._finish, pieces, offsets, sizes))
         return pieces
+
+    def mapped(self, size: int) -> "ctypes.Array[ctypes.c_ubyte]":
+        """Read-only, for as long as the array lasts. Python's `mmap` would keep a descriptor."""
+        import ctypes  # slow to import, and seldom needed
+        import mmap
+
+        libc, pointer, length = ctypes.pythonapi, ctypes.c_void_p, ctypes.c_size_t
+        map_file = ctypes.CFUNCTYPE(pointer, pointer, length, *[ctypes.c_int] * 3, ctypes.c_int64)
+        unmap = ctypes.CFUNCTYPE(ctypes.c_int, pointer, length)
+        address = map_file(("mmap", libc))(None, size, mmap.PROT_READ, mmap.MAP_SHARED, self.fd, 0)
+        if address == pointer(-1).value:
+            raise OSError("the file cannot be mapped")
+        memory = (ctypes.c_ubyte * size).from_address(address)
+        weakref.finalize(memory, unmap(("munmap", libc)), address, size).atexit = False
+        return memory
 
     def _finish(self, piece: bytes, offset: int, size: int) -> bytes:
         # One call returns at most 2 GiB.
@@ -164,10 +182,10 @@ class LocalFile(Origin):
         try:
             descriptor = self.handle.descriptor()
             data = os.pread(descriptor.fd, size, offset)
-            is_sound = len(data) == size and state_of(os.fstat(descriptor.fd)) == self.state
+            is_intact = len(data) == size and state_of(os.fstat(descriptor.fd)) == self.state
         except OSError:
-            is_sound = False
-        return data if is_sound else super().read(offset, size)
+            is_intact = False
+        return data if is_intact else super().read(offset, size)
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         try:

@@ -1,6 +1,6 @@
-"""Taking turns with other processes, and marking a file as in use.
+"""A lock between processes, and marking a file as in use.
 
-A turn is a lease on a file, which needs nothing of the file system and so also works between
+The lock is a lease on a file, which needs nothing of the file system and so also works between
 machines on NFS and Lustre. A mark is an `flock`, which nobody waits for.
 """
 

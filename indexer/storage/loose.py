@@ -193,11 +193,9 @@ class LooseFiles(Folder):
                 pending += [f"{prefix}{name}/" for name in sorted(visible(folders_in(found)))[::-1]]
 
     def _remote_paths(self) -> list[str]:
-        from indexer.storage.remote.store import store_for
+        from indexer.storage.remote.store import list_files
 
-        url = self._access.url(f"{self.folder}/")
-        store = store_for(url, self._access.options)
-        paths = store.files_below(store.pinned(url, self._access), lambda _: self._is_deep)
+        paths = list_files(f"{self.folder}/", self._access, lambda _: self._is_deep)
         shown = (path for path in visible(paths) if "/." not in path and path[-1] != "/")
         return [path for path in shown if self._is_deep or "/" not in path]
 

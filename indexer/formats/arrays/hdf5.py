@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from indexer.decoders.jpeg import decode_jpeg
 from indexer.decoders.media import CameraFrame
 from indexer.extras import import_extra
-from indexer.formats.arrays.rows import ArrayReader, Arrays, Run, runs_of
+from indexer.formats.arrays.rows import ArrayReader, Arrays, Run, single_run
 from indexer.formats.base import SPLIT_ROWS, Format, Priority, Scan, ScanStream
 from indexer.options import BuildOptions
 from indexer.schema import ANY_BYTES, Field, Kind
@@ -48,7 +48,7 @@ class Hdf5(Format):
         if {"action", "observations/qpos"} <= arrays.keys():
             arrays.pop("compress_len", None)  # a JPEG's own end says the same
             return file.scan([Run("", len(arrays["action"]), arrays)], np.zeros(1, np.int64))
-        run, episode_starts = runs_of(stream.name, arrays, options.format_options.get("rows"))
+        run, episode_starts = single_run(stream.name, arrays, options.format_options.get("rows"))
         return file.scan([run], episode_starts)
 
     def open(self, stream: ShardStream, scan: Scan) -> ArrayReader:

@@ -32,19 +32,21 @@ class Run(NamedTuple):
     arrays: Mapping[str, Any]
 
 
-def runs_of(shard: str, arrays: Mapping[str, Any], by: str | None) -> tuple[Run, Integers | None]:
-    """For a file that has one run, with where its episodes start if it says."""
+def single_run(
+    shard: str, arrays: Mapping[str, Any], by: str | None
+) -> tuple[Run, Integers | None]:
+    """For a file with no group for each episode; with where its episodes start, if it says."""
     if _EPISODE_ENDS in arrays:
         ends = np.asarray(arrays[_EPISODE_ENDS][:], np.int64)
         if (np.diff(ends, prepend=0) < 0).any():
             raise ShardError(f"{_EPISODE_ENDS} does not ascend", shard=shard)
         own = {name[5:]: array for name, array in arrays.items() if name.startswith("data/")}
+        rows = int(ends.max(initial=0))
         for name, array in own.items():
-            if array.shape[:1] != (rows := int(ends.max(initial=0)),):
-                raise ShardError(
-                    f"data/{name} does not have the episodes' {rows} rows", shard=shard
-                )
-        return Run("data/", int(ends.max(initial=0)), own), np.append(0, ends[:-1])
+            if array.shape[:1] != (rows,):
+                cause = f"data/{name} does not have the episodes' {rows} rows"
+                raise ShardError(cause, shard=shard)
+        return Run("data/", rows, own), np.append(0, ends[:-1])
     if by is not None:
         if by not in arrays or not arrays[by].shape:
             raise ShardError(f"it has no array {by!r} with rows", shard=shard)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from indexer.extras import import_extra
-from indexer.formats.arrays.rows import ArrayReader, Arrays, runs_of
+from indexer.formats.arrays.rows import ArrayReader, Arrays, single_run
 from indexer.formats.base import Format, Priority, Scan, ScanStream
 from indexer.options import BuildOptions
 from indexer.storage.extents import ShardStream
@@ -37,7 +37,7 @@ class Zarr(Format):
         for path, _, name in (path.rpartition("/") for path in store.files):
             if path and name in _ARRAY_FILES and hasattr(node := store.array(path), "dtype"):
                 arrays[path] = node
-        run, episode_starts = runs_of(stream.name, arrays, options.format_options.get("rows"))
+        run, episode_starts = single_run(stream.name, arrays, options.format_options.get("rows"))
         return store.scan([run], episode_starts)
 
     def open(self, stream: ShardStream, scan: Scan) -> ArrayReader:

@@ -3,13 +3,13 @@
 A scan reads only the file's description of itself. A reader finds large values where they lie, and
 has pyarrow decode the other columns into the disk cache, when they are first read.
 
-    leaves      the fields that a schema gives
-    partitions  the fields that folders give
-    source      what the two kinds of file have in common, and what the index keeps of them
-    parquet     row groups; `pages` and `snappy` find the large values in them
-    arrow       record batches
-    reader      which rows are cached together, and which of them a process keeps open
-    arrays      a column's form in the cache, and its values
+    leaves          the fields that a schema gives
+    partitions      the fields that folders give
+    file            what the two kinds of file have in common, and what the index keeps of them
+    parquet         row groups; `pages` and `snappy` find the large values in them
+    arrow           record batches
+    reader          which rows are cached together, and which of them a process keeps open
+    cached_arrays   a column's form in the cache, and its values
 """
 
 import re
@@ -26,7 +26,7 @@ from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream
 
 if TYPE_CHECKING:
-    from indexer.formats.columnar.file import Source
+    from indexer.formats.columnar.file import ColumnarFile
 
 _PARQUET_MARKS = b"PAR1", b"PARE"  # plain and encrypted
 _ARROW_FILE, _ARROW_MESSAGE = b"ARROW1\0\0", b"\xff\xff\xff\xff"
@@ -39,16 +39,16 @@ class _Columnar(Format):
     is_table = True
 
     @abstractmethod
-    def _source_type(self) -> "type[Source]": ...
+    def _file_type(self) -> "type[ColumnarFile]": ...
 
     def scan(self, stream: ScanStream, options: BuildOptions) -> Scan:
-        with self._source_type().named_errors(stream):
-            return self._source_type()(stream).scan(locate=options.locate)
+        with self._file_type().named_errors(stream):
+            return self._file_type()(stream).scan(locate=options.locate)
 
     def open(self, stream: ShardStream, scan: Scan) -> Reader:
         from indexer.formats.columnar.reader import ColumnarReader
 
-        return ColumnarReader(stream, scan, self._source_type())
+        return ColumnarReader(stream, scan, self._file_type())
 
     def reconcile(self, fields: Collection[Field]) -> Mapping[Field, Field]:
         return with_one_type(fields)
@@ -56,8 +56,8 @@ class _Columnar(Format):
     def checksum_failures(self, stream: ScanStream) -> Iterator[str]:
         """Decodes everything, which also checks the pages that have checksums."""
         try:
-            with self._source_type().named_errors(stream):
-                self._source_type()(stream).decode_all()
+            with self._file_type().named_errors(stream):
+                self._file_type()(stream).decode_all()
         except ShardError as error:
             yield error.cause
 
@@ -75,10 +75,10 @@ class Parquet(_Columnar):
     def has_end(self, file: Stream) -> bool:
         return file.size >= 12 and self.recognises(file.read(file.size - 4, 4))
 
-    def _source_type(self) -> "type[Source]":
-        from indexer.formats.columnar.parquet import ParquetSource
+    def _file_type(self) -> "type[ColumnarFile]":
+        from indexer.formats.columnar.parquet import ParquetFile
 
-        return ParquetSource
+        return ParquetFile
 
 
 class Arrow(_Columnar):
@@ -93,7 +93,7 @@ class Arrow(_Columnar):
         is_stream = head.startswith(_ARROW_MESSAGE) and 0 < root < length < 1 << 31
         return is_stream or head.startswith(_ARROW_FILE)
 
-    def _source_type(self) -> "type[Source]":
-        from indexer.formats.columnar.arrow import ArrowSource
+    def _file_type(self) -> "type[ColumnarFile]":
+        from indexer.formats.columnar.arrow import ArrowFile
 
-        return ArrowSource
+        return ArrowFile

@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from indexer.errors import damaged
 from indexer.formats.base import Scan
-from indexer.formats.columnar import arrays
-from indexer.formats.columnar.file import DECODED_ITEM_BYTES, LeafSummary, ShardFile, Source
+from indexer.formats.columnar import cached_arrays
+from indexer.formats.columnar.file import DECODED_ITEM_BYTES, ColumnarFile, LeafSummary, ShardFile
 from indexer.formats.columnar.leaves import Leaf, array_at, leaves_of, nodes_of
 from indexer.schema import Integers, Kind
 from indexer.storage.extents import ShardStream
@@ -113,7 +113,7 @@ class _SparseFile(ShardFile):
         return data
 
 
-class ArrowSource(Source):
+class ArrowFile(ColumnarFile):
     """A file's footer lists its batches. Finding a stream's takes a read for each."""
 
     label, locates_by_group = "Arrow", False
@@ -274,7 +274,7 @@ class ArrowSource(Source):
         return is_string and leaf.field.kind != Kind.VALUE
 
     def _locate(self, leaf: Leaf, array: Any, batch: _Batch) -> Any:
-        content, paths = arrays.parts_of_files(array) if leaf.is_file else (array, None)
+        content, paths = cached_arrays.parts_of_files(array) if leaf.is_file else (array, None)
         kind, field = self._nodes[leaf.content_node], leaf.field
         step = np.dtype(field.dtype).itemsize if field.kind == Kind.NUMBERS else 1
         if _has_offsets(kind):
@@ -289,11 +289,13 @@ class ArrowSource(Source):
         if (np.diff(bounds, prepend=0, append=size) < 0).any():
             raise ValueError(f"the offsets of {'/'.join(field.name)!r} are out of order")
         numbers = np.column_stack([start + bounds[:-1], np.diff(bounds)])
-        spans = arrays.places_array(numbers, np.full(len(content), 2), arrays.is_valid(content))
+        spans = cached_arrays.places_array(
+            numbers, np.full(len(content), 2), cached_arrays.is_valid(content)
+        )
         if paths is None:
             return spans
         paths.validate(full=True)
-        return arrays.files_array(spans, pa.concat_arrays([paths]))
+        return cached_arrays.files_array(spans, pa.concat_arrays([paths]))
 
 
 def _message(stream: Stream, offset: int) -> tuple[_Table | None, int, int]:
@@ -316,7 +318,7 @@ def _message(stream: Stream, offset: int) -> tuple[_Table | None, int, int]:
 def _checked_copy(leaf: Leaf, array: Any) -> Any:
     """pyarrow trusts every offset. A copy lets go of the batch's body."""
     array.validate(full=True)
-    return pa.concat_arrays([arrays.cached_form(leaf, array)])
+    return pa.concat_arrays([cached_arrays.cached_form(leaf, array)])
 
 
 def _has_offsets(kind: Any) -> bool:

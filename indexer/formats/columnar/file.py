@@ -38,7 +38,7 @@ class LeafSummary(NamedTuple):
     files_elsewhere: int  # at least so many have a path and no bytes
 
 
-class Source(ABC):
+class ColumnarFile(ABC):
     """An open Parquet or Arrow file. Several threads may read from it at once."""
 
     label: str
@@ -59,7 +59,7 @@ class Source(ABC):
     def read(
         self, leaves: Sequence[Leaf], in_place: Sequence[bool], group_rows: dict[int, int]
     ) -> Iterator[list[Any]]:
-        """Some rows at a time, an array for each leaf in the form that `arrays.py` describes.
+        """Some rows at a time, an array for each leaf in the form that `cached_arrays` has.
 
         `group_rows` has the numbers of the groups, and the rows that the index says each has.
         """

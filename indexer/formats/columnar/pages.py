@@ -13,7 +13,7 @@ from xxhash import xxh3_128_intdigest
 
 from indexer.errors import DamagedShardError
 from indexer.formats.columnar import snappy
-from indexer.formats.columnar.snappy import Place, Segments
+from indexer.formats.columnar.snappy import Fragments, Place
 from indexer.storage.stream import Stream
 
 Struct: TypeAlias = dict[int, Any]  # by field number
@@ -119,7 +119,7 @@ class Places:
     def _add(self, held: _HeldPage, page: _Page, is_snappy: bool) -> None:
         """A data page may start with levels, which have their length before them as a value has."""
         whole = [snappy.literal(page.offset, page.size)]
-        content = Segments(
+        content = Fragments(
             held, list(snappy.blocks(held.data, page.offset)) if is_snappy else whole
         )
         data, end = memoryview(content.read(0, content.size)), 0

@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 
 from indexer.errors import damaged, unsupported
 from indexer.formats.base import Scan
-from indexer.formats.columnar import arrays
+from indexer.formats.columnar import cached_arrays
 from indexer.formats.columnar.file import (
     DECODED_ITEM_BYTES,
+    ColumnarFile,
     LeafSummary,
     ShardFile,
-    Source,
 )
 from indexer.formats.columnar.leaves import Leaf, array_at, leaves_of, nodes_of
 from indexer.formats.columnar.pages import Places, Struct, Thrift
@@ -57,7 +57,7 @@ class _Chunk(NamedTuple):
         return cls(offset, size, decoded, statistics.get(3), codec, is_plain)
 
 
-class ParquetSource(Source):
+class ParquetFile(ColumnarFile):
     """Checks the pages that have checksums."""
 
     label, locates_by_group = "Parquet", True
@@ -100,7 +100,7 @@ class ParquetSource(Source):
     def keep_places(self, leaves: list[int]) -> None:
         for at in leaves:
             found = (self._locate(self.leaves[at], group) for group in range(len(self._groups)))
-            parts = [arrays.serialised(own) if own else b"" for own in found]
+            parts = [cached_arrays.serialised(own) if own else b"" for own in found]
             self._kept[f"places {at}"] = np.frombuffer(b"".join(parts), np.uint8)
             self._kept[f"place ends {at}"] = np.cumsum([0, *map(len, parts)])
 
@@ -110,7 +110,7 @@ class ParquetSource(Source):
             return None
         start, end = self._kept[f"place ends {at}"][group : group + 2]
         kept = self._kept[f"places {at}"][start:end]
-        return arrays.deserialised(kept.data) if len(kept) else None
+        return cached_arrays.deserialised(kept.data) if len(kept) else None
 
     @cached_property
     def _groups(self) -> list[tuple[int, list[_Chunk]]]:
@@ -162,7 +162,7 @@ class ParquetSource(Source):
             return
         in_units = (self._arrays(leaves, groups, unit) for unit in ("us", "ns"))
         for micros, nanos in zip(*in_units, strict=True):
-            yield list(map(arrays.times_array, micros, nanos))
+            yield list(map(cached_arrays.times_array, micros, nanos))
 
     def _is_int96(self, leaf: Leaf) -> bool:
         described = self._metadata.schema
@@ -190,7 +190,7 @@ class ParquetSource(Source):
                 for batch in reader.iter_batches(step, [group], columns, False) if rows else ():
                     rows -= batch.num_rows
                     found = (array_at(batch, own) for own in places)
-                    yield list(map(arrays.cached_form, leaves, found))
+                    yield list(map(cached_arrays.cached_form, leaves, found))
                 if rows and columns:
                     raise ValueError(f"row group {group} has other rows than the footer says")
 
@@ -212,14 +212,16 @@ class ParquetSource(Source):
         paths = []
         for (array,) in self._decode([leaf], [group]):
             paths += [array.field("path")] if leaf.is_file else []
-            for value in arrays.strings_in(array.field("bytes") if leaf.is_file else array):
+            for value in cached_arrays.strings_in(array.field("bytes") if leaf.is_file else array):
                 found.append(None if value is None else places.of(value))
                 if value is not None and found[-1] is None:
                     return None
         numbers = np.array([number for place in found for number in place or ()], np.int64)
         lengths = np.array([len(place or ()) for place in found], np.int64)
-        located = arrays.places_array(numbers, lengths, np.array([p is not None for p in found]))
-        return [arrays.files_array(located, pa.concat_arrays(paths)) if paths else located]
+        located = cached_arrays.places_array(
+            numbers, lengths, np.array([p is not None for p in found])
+        )
+        return [cached_arrays.files_array(located, pa.concat_arrays(paths)) if paths else located]
 
 
 def _pruned_places(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:

@@ -20,9 +20,9 @@ from xxhash import xxh3_128_hexdigest
 
 from indexer.batch import Column, Spans
 from indexer.formats.base import ReadRanges, RecordReader, Scan, json_in
-from indexer.formats.columnar.arrays import Values, deserialised, serialised, values_of
-from indexer.formats.columnar.file import Source
-from indexer.formats.columnar.snappy import Place, Segments, segments_in
+from indexer.formats.columnar.cached_arrays import Values, deserialised, serialised, values_of
+from indexer.formats.columnar.file import ColumnarFile
+from indexer.formats.columnar.snappy import Fragments, Place, fragments_in
 from indexer.names import to_bytes
 from indexer.schema import Field, Integers, Kind
 from indexer.storage.cache import Cache
@@ -70,29 +70,29 @@ class _Pool:
         return value
 
 
-_open_sources, _open_pieces = _Pool(), _Pool()
+_open_files, _open_pieces = _Pool(), _Pool()
 
 
 class _Shard:
     """What decoding needs. The file is looked into only for rows that the cache lacks."""
 
-    def __init__(self, stream: ShardStream, scan: Scan, source_type: type[Source]) -> None:
+    def __init__(self, stream: ShardStream, scan: Scan, file_type: type[ColumnarFile]) -> None:
         self.stream, self.group_starts = stream, scan.arrays["starts"].tolist()
-        self._scan, self._source_type, self._source = scan, source_type, _Slot[Source]()
+        self._scan, self._file_type, self._file = scan, file_type, _Slot[ColumnarFile]()
 
     def decode(
         self, fields: list[Field], in_place: list[bool], groups: range, lengths: list[int]
     ) -> Iterator[list[Any]]:
         """For each of so many rows in turn, an array for each field."""
-        with self._source_type.named_errors(self.stream):  # the cache would hide an `OSError`
-            if not (source := self._source.value):
-                source = self._source_type(self.stream, self._scan)
-                _open_sources.fill(self._source, source, source.held_bytes / _MOST_MEMORY)
-            leaves, starts = {leaf.field: leaf for leaf in source.leaves}, self.group_starts
+        with self._file_type.named_errors(self.stream):  # the cache would hide an `OSError`
+            if not (file := self._file.value):
+                file = self._file_type(self.stream, self._scan)
+                _open_files.fill(self._file, file, file.held_bytes / _MOST_MEMORY)
+            leaves, starts = {leaf.field: leaf for leaf in file.leaves}, self.group_starts
             if not leaves.keys() >= set(fields):
-                raise source.not_as_indexed("columns")
+                raise file.not_as_indexed("columns")
             group_rows = {group: starts[group + 1] - starts[group] for group in groups}
-            parts = source.read([leaves[field] for field in fields], in_place, group_rows)
+            parts = file.read([leaves[field] for field in fields], in_place, group_rows)
             for arrays in _with_lengths(parts, lengths):
                 self.stream.origin.check()
                 yield arrays
@@ -101,15 +101,15 @@ class _Shard:
 class ColumnarReader(RecordReader):
     """One open shard."""
 
-    def __init__(self, stream: ShardStream, scan: Scan, source_type: type[Source]) -> None:
+    def __init__(self, stream: ShardStream, scan: Scan, file_type: type[ColumnarFile]) -> None:
         super().__init__(stream)
-        self._shard = _Shard(stream, scan, source_type)
+        self._shard = _Shard(stream, scan, file_type)
         leaves = list(zip(scan.fields, scan.arrays["leaves"].tolist(), strict=False))
         self._in_place = {field for field, (_, is_in_place) in leaves if is_in_place}
         self._row_bytes = {field: _PLACE_BYTES if flag else size for field, (size, flag) in leaves}
         values = json_in(scan.arrays["partitions"])
         self._partitions = dict(zip(list(scan.fields)[len(leaves) :], values, strict=True))
-        self._apart = self._in_place if source_type.locates_by_group else set()
+        self._apart = self._in_place if file_type.locates_by_group else set()
         self._plans: dict[tuple[Field, ...], list[_Pieces | _Partition]] = {}
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> list[Column]:
@@ -310,7 +310,7 @@ def _columns(found: _Found, stream_at: Callable[[int], ShardStream]) -> list[Col
         forms: list[tuple[Callable[[list[Any]], Any], list[int]]] = [
             (partial(_stacked, field), present),
             (_as_spans, spans),
-            *((partial(_in_segments, stream), own) for stream, own in by_stream.items()),
+            *((partial(_in_fragments, stream), own) for stream, own in by_stream.items()),
         ]
         for form, own in forms:
             if own:
@@ -322,10 +322,10 @@ def _as_spans(places: list[Place]) -> Spans:
     return Spans(*np.array(places).T)
 
 
-def _in_segments(stream: ShardStream, places: list[Place]) -> Spans:
-    rows = list(map(segments_in, places))
-    sizes = np.array([sum(segment[-1] for segment in row) for row in rows], np.int64)
-    return Spans(sizes.cumsum() - sizes, sizes, Segments(stream, list(chain(*rows))))
+def _in_fragments(stream: ShardStream, places: list[Place]) -> Spans:
+    rows = list(map(fragments_in, places))
+    sizes = np.array([sum(fragment[-1] for fragment in row) for row in rows], np.int64)
+    return Spans(sizes.cumsum() - sizes, sizes, Fragments(stream, list(chain(*rows))))
 
 
 def _stacked(field: Field, values: list[Any]) -> Any:

@@ -16,9 +16,9 @@ from indexer.storage.stream import Stream
 
 # Stored bytes that need no others: their offset and length, the size that they decompress to (0
 # if they are not compressed), and the start and size of the part of that which is wanted.
-Segment: TypeAlias = Sequence[int]
-_SEGMENT_NUMBERS = 5
-# Of a value: its offset and size if it is stored as it is, or else its segments end to end.
+Fragment: TypeAlias = Sequence[int]
+_FRAGMENT_NUMBERS = 5
+# Of a value: its offset and size if it is stored as it is, or else its fragments end to end.
 Place: TypeAlias = tuple[int, ...]
 
 _BLOCK = 64 << 10
@@ -37,15 +37,15 @@ def _measure(tag: int) -> tuple[int, int]:
 _GIVES, _TAKES = zip(*map(_measure, range(256)), strict=True)
 
 
-def literal(offset: int, size: int) -> Segment:
+def literal(offset: int, size: int) -> Fragment:
     return offset, size, 0, 0, size
 
 
-def segments_in(place: Place) -> list[Segment]:
-    return [place[at : at + _SEGMENT_NUMBERS] for at in range(0, len(place), _SEGMENT_NUMBERS)]
+def fragments_in(place: Place) -> list[Fragment]:
+    return [place[at : at + _FRAGMENT_NUMBERS] for at in range(0, len(place), _FRAGMENT_NUMBERS)]
 
 
-def blocks(data: bytes, offset: int) -> Iterator[Segment]:
+def blocks(data: bytes, offset: int) -> Iterator[Fragment]:
     """Cuts snappy data that is stored at `offset`. Only reading them shows that the cuts hold."""
     at, end, gives, takes = 0, len(data), _GIVES, _TAKES
     while at < end and data[at] & 0x80:  # the whole length, as a varint
@@ -70,30 +70,32 @@ def blocks(data: bytes, offset: int) -> Iterator[Segment]:
             yield offset + start, at - start, size, 0, size
 
 
-class Segments(Stream):
-    """What some segments of `source` give, end to end."""
+class Fragments(Stream):
+    """What some fragments of `source` give, end to end."""
 
-    def __init__(self, source: Stream, segments: Sequence[Segment]) -> None:
-        self._source, self._segments = source, segments
-        self._starts = list(accumulate([segment[-1] for segment in segments], initial=0))
+    def __init__(self, source: Stream, fragments: Sequence[Fragment]) -> None:
+        self._source, self._fragments = source, fragments
+        self._starts = list(accumulate([fragment[-1] for fragment in fragments], initial=0))
         self.name, self.size = source.name, self._starts[-1]
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        ranges = list(map(self._segments_of, offsets, sizes))
-        wanted = [segment for own in ranges for segment in own]
+        ranges = list(map(self._fragments_of, offsets, sizes))
+        wanted = [fragment for own in ranges for fragment in own]
         stored = iter(self._source.read_many([s[0] for s in wanted], [s[1] for s in wanted]))
-        return [b"".join([self._part(next(stored), segment) for segment in own]) for own in ranges]
+        return [
+            b"".join([self._part(next(stored), fragment) for fragment in own]) for own in ranges
+        ]
 
     def place_of(self, offset: int, size: int) -> Place:
-        place = tuple(chain.from_iterable(self._segments_of(offset, size)))
-        return place[:2] if len(place) == _SEGMENT_NUMBERS and not place[2] else place
+        place = tuple(chain.from_iterable(self._fragments_of(offset, size)))
+        return place[:2] if len(place) == _FRAGMENT_NUMBERS and not place[2] else place
 
-    def _segments_of(self, offset: int, size: int) -> list[Segment]:
+    def _fragments_of(self, offset: int, size: int) -> list[Fragment]:
         """Those that give just this range."""
-        found, end = list[Segment](), offset + size
+        found, end = list[Fragment](), offset + size
         number = bisect_right(self._starts, offset) - 1
         while offset < end:
-            stored_at, length, whole, start, most = self._segments[number]
+            stored_at, length, whole, start, most = self._fragments[number]
             skipped = offset - self._starts[number]
             size = min(most - skipped, end - offset)
             if whole:
@@ -103,8 +105,8 @@ class Segments(Stream):
             offset, number = offset + size, number + 1
         return found
 
-    def _part(self, stored: bytes, segment: Segment) -> bytes | memoryview:
-        offset, _, whole, start, size = segment
+    def _part(self, stored: bytes, fragment: Fragment) -> bytes | memoryview:
+        offset, _, whole, start, size = fragment
         if not whole:
             return stored
         try:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 
 from indexer.decoders.registry import register_decoder
 from indexer.decoders.signatures import is_lfs_pointer
@@ -135,15 +136,15 @@ def _header(stream: ScanStream, samples: int, end: int) -> Any:
     try:
         header = json.loads(stream.read(start, min(end - start, MAX_METADATA_BYTES)))
         columns = names, encodings, sizes = [header[key] for key in _COLUMN_KEYS]
-        is_sound = (
+        is_valid = (
             all(isinstance(column, list) for column in columns)
             and 0 < len(set(names)) == len(names) == len(encodings) == len(sizes)
             and all(isinstance(text, str) for text in names + encodings)
             and all(size is None or (type(size) is int and 0 <= size < 1 << 32) for size in sizes)
         )
     except (ValueError, LookupError, TypeError, RecursionError):
-        is_sound = False
-    if not is_sound:
+        is_valid = False
+    if not is_valid:
         raise damaged(stream.name, start, "damaged description of the MDS columns")
     if listed := _manifest_entry(stream.path):
         expected = [listed[0].get(key) for key in ("samples", *_COLUMN_KEYS)]
@@ -176,8 +177,6 @@ def _require_filled(stream: Stream, bounds: Integers, holds: Any) -> None:
 
 def _hasher(algorithm: str) -> Any:
     if algorithm.startswith("xxh"):
-        import xxhash
-
         return getattr(xxhash, algorithm)() if algorithm in xxhash.algorithms_available else None
     is_usable = algorithm in hashlib.algorithms_available and not algorithm.startswith("shake")
     return hashlib.new(algorithm) if is_usable else None
@@ -196,12 +195,12 @@ def parse_mds_manifest(text: bytes) -> dict[str, Any]:
     with suppress(LookupError, TypeError, AttributeError, RecursionError):
         parsed: dict[str, Any] = json.loads(text)
         entries = parsed["shards"]
-        if parsed["version"] == 2 and isinstance(entries, list) and all(map(_is_sound, entries)):
+        if parsed["version"] == 2 and isinstance(entries, list) and all(map(_is_valid, entries)):
             return parsed
     raise ValueError("not an MDS index of version 2")
 
 
-def _is_sound(entry: _Entry) -> bool:
+def _is_valid(entry: _Entry) -> bool:
     names = [file["basename"] for file in _files(entry)]
     has_names = bool(names) and all(isinstance(name, str) and "\0" not in name for name in names)
     return has_names and isinstance(entry["format"], str)

@@ -265,8 +265,8 @@ def _numbers(headers: NDArray[np.uint8]) -> tuple[Integers, Integers, Integers]:
     # Each half's sum fits 16 bits, which add up twice as fast as 32.
     halves = headers.reshape(-1, BLOCK // 2).sum(axis=1, dtype=np.uint16).astype(np.int64)
     own_bytes = headers[:, entry.CHECKSUM] @ np.ones(8, np.float32)
-    is_sound = halves[::2] + halves[1::2] - own_bytes + 8 * ord(" ") == checksums
-    return modes, np.where(is_sound, sizes << 21 | size_ends, -1), mtimes << 21 | mtime_ends
+    is_valid = halves[::2] + halves[1::2] - own_bytes + 8 * ord(" ") == checksums
+    return modes, np.where(is_valid, sizes << 21 | size_ends, -1), mtimes << 21 | mtime_ends
 
 
 def _mended_modes(modes: Integers, headers: NDArray[np.uint8]) -> Integers:

@@ -60,38 +60,40 @@ class MetaReader:
     def read_json(self, path: str) -> tuple[Any, bytes]:
         offset, size = self._span(path)
         if size > MAX_METADATA_BYTES:
-            raise self.decline(path, f"is over the limit of {MAX_METADATA_BYTES} bytes")
+            raise self.unsupported(path, f"is over the limit of {MAX_METADATA_BYTES} bytes")
         if not self._passes_crc(self._members[path]):
-            raise self.refuse(path, "fails its CRC")
+            raise self.damaged(path, "fails its CRC")
         raw = self._stream.read(offset, size)
         try:
             return json.loads(raw.decode("utf-8-sig")), raw
         except (ValueError, RecursionError) as error:
             self._refuse_pointer(path)
-            raise self.refuse(path, f"is not valid JSON ({error})") from None
+            raise self.damaged(path, f"is not valid JSON ({error})") from None
 
     def read_root(self, folder: str) -> saved.Root:
         root = self.read(folder)
         if not isinstance(root, saved.SavedNode | saved.LazyStack):
-            raise self.decline(folder + META, "describes non-tensor data alone, not a TensorDict")
+            raise self.unsupported(
+                folder + META, "describes non-tensor data alone, not a TensorDict"
+            )
         if root.batch and not 0 <= root.batch[0] <= MAX_SHARD_ROWS:
             cause = (
                 f"has batch size {list(root.batch)}, whose first dimension cannot number samples"
             )
-            raise self.decline(folder + META, cause)
+            raise self.unsupported(folder + META, cause)
         return root
 
     def read(self, folder: str, batch: Shape = (), depth: int = 0) -> Saved:
         """What is saved under `folder`, inside a parent whose batch size is `batch`."""
         path = folder + META
         if depth > MAX_KEY_DEPTH:
-            raise self.decline(path, f"nests deeper than the limit of {MAX_KEY_DEPTH}")
+            raise self.unsupported(path, f"nests deeper than the limit of {MAX_KEY_DEPTH}")
         meta, raw = self.read_json(path)
         if not is_tensordict_meta(meta):
-            raise self.refuse(path, "does not say what type it describes")
+            raise self.damaged(path, "does not say what type it describes")
         version = meta.get("_format_version")
         if isinstance(version, int) and version > _NEWEST_VERSION:
-            raise self.decline(path, f"has format version {version}; upgrade tdfs to read it")
+            raise self.unsupported(path, f"has format version {version}; upgrade tdfs to read it")
         if isinstance(completed := meta.get("_completed_save"), str):
             self._completed_saves.add(completed)
         kind = meta["_type"].removesuffix("'>").rpartition(".")[2]
@@ -105,22 +107,23 @@ class MetaReader:
             return self._node(folder, meta, batch, depth)
         if self.has(f"{folder}_tensordict/{META}"):
             return self._tensorclass(folder, meta, raw, batch, depth)
-        raise self.decline(path, f"describes a {kind}, which is not read; save a plain TensorDict")
+        raise self.unsupported(
+            path, f"describes a {kind}, which is not read; save a plain TensorDict"
+        )
 
-    def refuse(self, path: str, cause: str) -> ShardError:
-        """For a file that is damaged."""
+    def damaged(self, path: str, cause: str) -> ShardError:
         member = self._members.get(path)
         offset = 0 if member is None else self._stream.stored_offset(self._listing.offsets[member])
         return damaged(self._stream.name, offset, f"{path} {cause}")
 
-    def decline(self, path: str, cause: str) -> ShardError:
-        """For a sound file that is not read."""
+    def unsupported(self, path: str, cause: str) -> ShardError:
+        """For a file that may well be intact."""
         return ShardError(f"{path} {cause}", shard=self._stream.name)
 
     def _refuse_pointer(self, path: str) -> None:
         offset, size = self._span(path)
         if size <= LARGEST_POINTER and is_lfs_pointer(self._stream.read(offset, size)):
-            raise self.decline(path, f"is {LFS_CAUSE}; run `git lfs pull` where it came from")
+            raise self.unsupported(path, f"is {LFS_CAUSE}; run `git lfs pull` where it came from")
 
     def _node(self, folder: str, meta: dict[str, Any], outer: Shape, depth: int) -> saved.SavedNode:
         batch = self._shape(folder + META, meta["shape"], outer)
@@ -138,7 +141,7 @@ class MetaReader:
         if not isinstance(names, list):
             names = []
         elif len(names) != len(batch) or not all(isinstance(n, str | None) for n in names):
-            raise self.refuse(folder + META, "has dimension names that do not fit its batch size")
+            raise self.damaged(folder + META, "has dimension names that do not fit its batch size")
         return saved.SavedNode(batch, tuple(names), children)
 
     def _file_names(self, folder: str, entries: dict[str, Any]) -> dict[str, str]:
@@ -166,14 +169,14 @@ class MetaReader:
         path = folder + name + LEAF_SUFFIX
         dtype = str(entry.get("dtype")).removeprefix("torch.")
         if dtype not in ITEM_SIZES:
-            raise self.decline(path, f"has the unknown dtype {dtype[:50]}")
+            raise self.unsupported(path, f"has the unknown dtype {dtype[:50]}")
         if not entry.get("is_nested"):
             shape = self._shape(path, entry.get("shape"), batch)
             return saved.SavedTensor(dtype, shape, self._values(path, dtype, shape), path)
         table_path = f"{folder}{name}.shape{LEAF_SUFFIX}"
         table_shape = self._shape(table_path, entry.get("shape"), batch[:1])
         if len(table_shape) != 2 or not 0 < prod(table_shape) < MAX_METADATA_BYTES // 8:
-            raise self.refuse(table_path, "is not a table of shapes")
+            raise self.damaged(table_path, "is not a table of shapes")
         at = self._values(table_path, "int64", table_shape)
         table = np.frombuffer(self._stream.read(at, 8 * prod(table_shape)), "<i8")
         shapes = [self._shape(path, row, batch[1:]) for row in table.reshape(table_shape).tolist()]
@@ -189,7 +192,7 @@ class MetaReader:
         if size != needed or size in USUAL_POINTER_SIZES:
             self._refuse_pointer(path)
         if size < needed:
-            raise self.refuse(path, f"has {size} bytes, but {dtype} {list(shape)} needs {needed}")
+            raise self.damaged(path, f"has {size} bytes, but {dtype} {list(shape)} needs {needed}")
         return offset
 
     def _lazy_stack(self, folder: str, meta: dict[str, Any], outer: Shape, depth: int) -> Saved:
@@ -200,11 +203,11 @@ class MetaReader:
         dim, name = meta.get("stack_dim"), meta.get("stack_dim_name")
         ranks = {len(member.batch) for member in members}
         if len(members) != len(found) or len(ranks) != 1 or dim not in range(ranks.pop() + 1):
-            raise self.refuse(folder + META, "describes a stack that its members do not fit")
+            raise self.damaged(folder + META, "describes a stack that its members do not fit")
         stack = saved.LazyStack(int(dim or 0), name if isinstance(name, str) else None, members)
         if stack.batch[: len(outer)] != outer:
             cause = f"has batch size {list(stack.batch)} in a parent of {list(outer)}"
-            raise self.refuse(folder + META, cause)
+            raise self.damaged(folder + META, cause)
         return stack
 
     def _stacked_folders(self, folder: str, meta: dict[str, Any]) -> Iterator[str]:
@@ -219,7 +222,7 @@ class MetaReader:
             return islice(numbered, length)
         found = list(takewhile(lambda member: self.has(member + META), numbered))
         if not found or any(f"{folder}{len(found) + n}" in self._members for n in range(8)):
-            raise self.refuse(f"{folder}{len(found)}/{META}", "is missing")
+            raise self.damaged(f"{folder}{len(found)}/{META}", "is missing")
         return iter(found)
 
     def _tensorclass(
@@ -248,7 +251,7 @@ class MetaReader:
         if isinstance(data, str):
             return saved.StackedValues(batch, *self._span(folder + data), rows=None)
         if not isinstance(data, list) or batch[:1] not in ((), (len(data),)):
-            raise self.refuse(folder + META, f"does not hold a value for each of {list(batch)}")
+            raise self.damaged(folder + META, f"does not hold a value for each of {list(batch)}")
         base, text = self._span(folder + META)[0], raw.decode("latin-1")
         start, end = json_members(text)["data"]
         rows = [(base + low, high - low) for low, high in json_items(text, start)]
@@ -265,14 +268,14 @@ class MetaReader:
             or not all(type(dim) is int and dim >= 0 for dim in value)
             or prod(filter(None, value)) >> 56
         ):
-            raise self.refuse(path, f"has an impossible shape, {str(value)[:100]}")
+            raise self.damaged(path, f"has an impossible shape, {str(value)[:100]}")
         if tuple(value[: len(batch)]) != batch:
-            raise self.refuse(path, f"has shape {value} in a batch of {list(batch)}")
+            raise self.damaged(path, f"has shape {value} in a batch of {list(batch)}")
         return tuple(value)
 
     def _span(self, path: str) -> tuple[int, int]:
         if not self.has(path):
-            raise self.refuse(path, "is missing")
+            raise self.damaged(path, "is missing")
         member = self._members[path]
         return self._listing.offsets[member], self._listing.sizes[member]
 

@@ -48,7 +48,7 @@ def refuse_unread_folder(stream: ScanStream) -> None:
 def refuse_whole_dump(reader: MetaReader, top: str) -> None:
     if reader.has(top + _BUFFER_METADATA) and not reader.has(top + META):
         cause = "belongs to a whole TorchRL dump, which is read only as a folder; unzip it"
-        raise reader.decline(top + _BUFFER_METADATA, cause)
+        raise reader.unsupported(top + _BUFFER_METADATA, cause)
 
 
 def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[saved.Root, int, Ring]:
@@ -57,7 +57,7 @@ def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[save
     metadata = reader.read_json(path)[0]
     length = metadata.get("len") if isinstance(metadata, dict) else None
     if type(length) is not int or length < 0:
-        raise reader.refuse(path, "does not give the length of a TorchRL storage")
+        raise reader.damaged(path, "does not give the length of a TorchRL storage")
     root: saved.Root
     if metadata.get("is_pytree"):
         root, shape = _pytree(reader, top, metadata.get("metadata"))
@@ -68,15 +68,15 @@ def read_storage(reader: MetaReader, top: str, stream: ScanStream) -> tuple[save
         shape = root.batch
         if not shape or all(reader.has(f"{top}{key}/{META}") for key in _COMPACT_KEYS):
             cause = "is of a TorchRL FlatStorageCheckpointer or NestedStorageCheckpointer dump"
-            raise reader.decline(path, f"{cause}, {_NOT_READ}")
+            raise reader.unsupported(path, f"{cause}, {_NOT_READ}")
     choices = set(_row_counts(length, shape))
     if not choices:
-        raise reader.refuse(path, "does not give a length that fits the TorchRL storage")
+        raise reader.damaged(path, "does not give a length that fits the TorchRL storage")
     writer = _writer_state(stream.path)
     if len(choices) > 1:
         choices = _fitting_the_writer(choices, length, shape[0], writer)
     if len(choices) != 1:
-        raise reader.decline(
+        raise reader.unsupported(
             path,
             f"gives the length {length}, which counts rows or steps depending on the TorchRL "
             "storage's ndim. Only the writer/ folder of ReplayBuffer.dumps tells which; keep it "
@@ -122,7 +122,7 @@ def _writer_state(storage: SourcePath) -> dict[str, Any]:
 
 def _pytree(reader: MetaReader, top: str, entries: Any) -> tuple[saved.SavedNode, saved.Shape]:
     """A storage of tensors, dicts or tuples, and the leading dimensions that its leaves share."""
-    unfit = reader.refuse(top + METADATA, "does not describe the tensors of a TorchRL storage")
+    unfit = reader.damaged(top + METADATA, "does not describe the tensors of a TorchRL storage")
     if not isinstance(entries, dict) or not all(isinstance(e, dict) for e in entries.values()):
         raise unfit
     # Keys are joined with dots, and may hold dots of their own. Only the files' paths tell.

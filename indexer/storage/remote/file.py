@@ -1,4 +1,4 @@
-"""A shard behind a URL: one version of an object, read in blocks through the disk cache."""
+"""Shards behind URLs: one version of an object, read through the disk cache; or a folder."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from indexer.storage.cache import Cache
 from indexer.storage.copies import DiskCopy
 from indexer.storage.locations import Access, join
 from indexer.storage.remote.objects import Blocks, RemoteObject
-from indexer.storage.remote.store import Identity, RangeIgnoredError, store_for
+from indexer.storage.remote.store import Identity, RangeIgnoredError, list_files
 from indexer.storage.stream import Folder, Origin, ReadMany, Stamp, fingerprint
 
 _SMALLEST_WINDOW, _FIRST_WINDOW, _LARGEST_WINDOW = 256 << 10, 8 << 20, 32 << 20
@@ -150,7 +150,7 @@ def _digest(text: str) -> str:
 
 
 class RemoteFolder(Folder):
-    """Its stamp is only of its files' names. A reader takes the index's word for it."""
+    """A prefix in a store. Its stamp is only of its files' names, and readers do not check it."""
 
     is_remote = True
 
@@ -173,6 +173,4 @@ class RemoteFolder(Folder):
 
     @cached_property
     def _paths(self) -> list[str]:
-        url = self._access.url(self.name)
-        store = store_for(url, self._access.options)
-        return sorted(store.files_below(store.pinned(url, self._access), None))
+        return sorted(list_files(self.name, self._access))

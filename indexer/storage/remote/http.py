@@ -45,7 +45,7 @@ _PAGE_INSTEAD = "the server sent a web page in place of the file"
 _ENTRY = re.compile(r"[^/.][^/]*/?")  # not hidden, and no deeper than the folder's own
 
 
-async def is_page(response: aiohttp.ClientResponse) -> bool:
+async def _is_page(response: aiohttp.ClientResponse) -> bool:
     """Reads some of the body, since some servers call every file HTML and some no page."""
     start = (await response.content.read(64)).lstrip().lower()
     is_html = response.content_type == "text/html"
@@ -168,7 +168,7 @@ class HttpStore(Store):
             return await self._measure(url, response), False
 
     async def _measure(self, url: str, response: aiohttp.ClientResponse) -> Identity:
-        if _NEVER_A_PAGE.search(Url.parse(url).rest) and await is_page(response):
+        if _NEVER_A_PAGE.search(Url.parse(url).rest) and await _is_page(response):
             raise GarbledError(_PAGE_INSTEAD)
         if (size := response.content_length) is None:
             async for _chunk in response.content.iter_any():
@@ -193,7 +193,7 @@ class HttpStore(Store):
         async with self._in_flight, await self._send(url, Range=wanted) as response:
             if response.status == HTTPStatus.OK:
                 await self._require_whole(url, response, Identity(size, ""))
-                if response.content_length is None and await is_page(response):
+                if response.content_length is None and await _is_page(response):
                     raise GarbledError(_PAGE_INSTEAD)
                 raise UnconfirmedError(RangeIgnoredError())
             part, data = _part(response, start), await response.read()
@@ -209,7 +209,7 @@ class HttpStore(Store):
         is_untold_page = length is None and not tag and response.content_type == "text/html"
         if length not in (None, expected.size) or (is_untold_page and expected.tag):
             (await self._session()).forget(self._address(url))
-            if await is_page(response):
+            if await _is_page(response):
                 raise GarbledError(_PAGE_INSTEAD)
             raise UnconfirmedError(replaced(public(url)))
         if tag and expected.tag and tag != expected.tag:  # the next reply may be another mirror's
@@ -247,7 +247,7 @@ class HttpStore(Store):
         return self._redirects
 
     def _address(self, url: str) -> URL:
-        return encoded(url)
+        return _encoded(url)
 
     def _request_options(self, headers: dict[str, str]) -> dict[str, Any]:
         options = dict(self._fs.kwargs)
@@ -289,18 +289,18 @@ def _part(response: aiohttp.ClientResponse, start: int | None) -> Part:
     return part
 
 
-def encoded(url: str) -> URL:
+def _encoded(url: str) -> URL:
     """Escapes that are there already stay as they are, since a signature covers them."""
     return URL(quote(url, safe="%/:=&?~+!$,;'@()*[]", errors="surrogateescape"), encoded=True)
 
 
 def page_entries(folder: str, page: str) -> list[str]:
     """The names that a folder's page links to, still escaped. Those of folders end in `/`."""
-    parser, base, found = _Links(), encoded(folder), set()
+    parser, base, found = _Links(), _encoded(folder), set()
     parser.feed(page)
     for link in parser.links:
         with suppress(ValueError):  # not a URL
-            target = str(base.join(encoded(re.split("[?#]", link)[0])))
+            target = str(base.join(_encoded(re.split("[?#]", link)[0])))
             if target.startswith(str(base)):
                 found.add(target.removeprefix(str(base)))
     return sorted(filter(_ENTRY.fullmatch, found))

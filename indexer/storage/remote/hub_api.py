@@ -77,9 +77,9 @@ class HubApi(HttpStore):
         except LocalTokenNotFoundError:
             raise SourceError("no Hugging Face token was found", remedy=_TOKEN_ADVICE) from None
 
-    def key(self, *question: str) -> str:
+    def key(self, *request: str) -> str:
         """For a reply that others may use, if they ask the same Hub with the same token."""
-        return repr((str(self.endpoint), self.token(), *question))
+        return repr((str(self.endpoint), self.token(), *request))
 
     def options_for(self, location: str, address: URL, **headers: str) -> dict[str, Any]:
         """For a request to any host. Only the endpoint's gets the token."""
@@ -231,14 +231,14 @@ class SharedReplies:
         return self._cache.get_or_make(key, ask_and_date, is_usable)[_TIME.size :]
 
 
-class _Question(NamedTuple):
+class _ListRequest(NamedTuple):
     """What a listing is of."""
 
     folder: HubPath
     is_deep: bool  # whether it goes into the folders below
 
 
-class Listing:
+class HubListing:
     """The files in or below one folder of one commit, by their paths in the repository."""
 
     def __init__(self, files: dict[str, HubFile]) -> None:
@@ -257,7 +257,7 @@ class HubListings:
 
     def __init__(self, api: HubApi, replies: SharedReplies) -> None:
         self._api, self._replies = api, replies
-        self._listings: dict[_Question, Listing] = {}
+        self._listings: dict[_ListRequest, HubListing] = {}
         self._folders_listed: Counter[HubPath] = Counter()
         self._lock = threading.Lock()
 
@@ -274,12 +274,12 @@ class HubListings:
         folder = place._replace(path=place.path.rpartition("/")[0])
         return self.covering(location, folder, is_deep=False).files.get(place.path)
 
-    def covering(self, location: str, folder: HubPath, *, is_deep: bool = True) -> Listing:
+    def covering(self, location: str, folder: HubPath, *, is_deep: bool = True) -> HubListing:
         """A listing of the folder, or a deep one from above it. Its revision is a commit."""
-        top, asked = folder._replace(path=""), _Question(folder, is_deep)
+        top, asked = folder._replace(path=""), _ListRequest(folder, is_deep)
         parents = PurePosixPath(folder.path).parents[:-1]
         folders = [folder, *(folder._replace(path=str(path)) for path in parents), top]
-        choices = [asked, *(_Question(one, is_deep=True) for one in folders)]
+        choices = [asked, *(_ListRequest(one, is_deep=True) for one in folders)]
         with self._lock:
             if known := next(filter(None, map(self._listings.get, choices)), None):
                 return known
@@ -290,15 +290,15 @@ class HubListings:
             listing = self._listings[chosen] = self._list(location, chosen)
             return listing
 
-    def _list(self, location: str, question: _Question) -> Listing:
+    def _list(self, location: str, request: _ListRequest) -> HubListing:
         def ask() -> bytes:
             files: dict[str, HubFile] = {}
-            for page in self._api.pages(location, *question):
+            for page in self._api.pages(location, *request):
                 files |= page
             return json.dumps(files).encode()
 
-        stored = json.loads(self._replies.get(self._key(question), ask))
-        return Listing({path: HubFile(*file) for path, file in stored.items()})
+        stored = json.loads(self._replies.get(self._key(request), ask))
+        return HubListing({path: HubFile(*file) for path, file in stored.items()})
 
-    def _key(self, question: _Question) -> str:
-        return self._api.key("listing" if question.is_deep else "files", *question.folder)
+    def _key(self, request: _ListRequest) -> str:
+        return self._api.key("listing" if request.is_deep else "files", *request.folder)

@@ -14,10 +14,10 @@ from indexer.storage.stream import fingerprint
 
 _DOWNLOAD_STEP = 8 << 20
 _TRIES_FOR_ONE_MIRROR = 48  # a load balancer cannot be told which to ask
-_MOST_STRAY_REPLIES = 8
-_GRAIN, _LARGEST_BLOCK = 16 << 10, 64 << 10
+_MOST_REJECTED_REPLIES = 8
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 16 << 10, 64 << 10
 _LARGE_READ = 32 << 10
-_SEAM = 4 << 10  # between ranges that are one read, as a sample's members in a tar are
+_ADJACENT = 4 << 10  # between ranges that are one read, as a sample's members in a tar are
 _LARGEST_REQUEST = 8 << 20
 _WIDEST_GAP = 2  # blocks that are fetched unasked to save a request
 
@@ -30,7 +30,7 @@ class RemoteObject:
     """One version of an object. It raises `StaleShardError` rather than give bytes of another.
 
     Another tag means another version, unless the URL is seen to have several servers with a tag
-    each. Such a mirror is believed once its own sampled blocks are the same.
+    each. Such a mirror is trusted once its own sampled blocks are the same.
     """
 
     def __init__(self, location: str, access: Access, indexed: Identity | None = None) -> None:
@@ -45,17 +45,17 @@ class RemoteObject:
     def fetch(self, ranges: Sequence[Range]) -> list[bytes]:
         """None of them is empty. A server may send the start of a range, and is asked for more."""
         pieces: list[list[bytes]] = [[] for _ in ranges]
-        missing, strays = dict(enumerate(ranges)), 0
+        missing, rejected = dict(enumerate(ranges)), 0
         while missing:
             replies = self._store.fetch(self._url, list(missing.values()), self.identity.size)
-            believed = {found for found in {found for _, found in replies} if self._is_same(found)}
-            strays = 0 if believed else strays + 1
-            if strays == _MOST_STRAY_REPLIES:
+            trusted = {found for found in {found for _, found in replies} if self._is_same(found)}
+            rejected = 0 if trusted else rejected + 1
+            if rejected == _MOST_REJECTED_REPLIES:
                 raise RemoteError("the server's ETag keeps changing", shard=self._location)
             for (at, (start, end)), (data, found) in zip(
                 list(missing.items()), replies, strict=True
             ):
-                if found in believed:
+                if found in trusted:
                     pieces[at].append(data)
                     missing[at] = start + len(data), end
             missing = {at: (start, end) for at, (start, end) in missing.items() if start < end}
@@ -73,7 +73,7 @@ class RemoteObject:
         return bool(self._store.tags_served(self._url) - {tag, ""})
 
     def _is_same(self, found: Identity) -> bool:
-        """False for a stray reply, which cannot be checked because no other is like it."""
+        """False for a reply that cannot be checked, because no other has its tag."""
         if found.tag in self._tags or not self.identity.tag:
             return True
         if found.server == self.identity.server and not self.is_one_of_several(found.tag):
@@ -124,7 +124,9 @@ class Blocks:
     def __init__(self, remote: RemoteObject, fingerprint: bytes) -> None:
         self._remote, self._cache = remote, Cache()
         self._size = remote.identity.size
-        self._block = min(max(1 << (self._size >> 11).bit_length(), _GRAIN), _LARGEST_BLOCK)
+        self._block = min(
+            max(1 << (self._size >> 11).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK
+        )
         self._prefix = f"block {remote.key} {fingerprint.hex()} "
         self._most_ahead = min(_LARGEST_REQUEST, self._cache.limit // 8)
         self._in_order, self._ahead = (0, -1), 0  # what reads in order have fetched so far
@@ -177,15 +179,15 @@ class Blocks:
         """For a piece of one block: all of the block, or else a start or an end that has it."""
         if is_cached(block := self._widened(piece, self._block)):
             return block
-        start, end = self._widened(piece, _GRAIN)
-        starts = [(block[0], stop) for stop in range(end, block[1], _GRAIN)]
-        ends = [(first, block[1]) for first in range(start, block[0], -_GRAIN)]
+        start, end = self._widened(piece, _SMALLEST_BLOCK)
+        starts = [(block[0], stop) for stop in range(end, block[1], _SMALLEST_BLOCK)]
+        ends = [(first, block[1]) for first in range(start, block[0], -_SMALLEST_BLOCK)]
         return next(filter(is_cached, starts + ends), None)
 
     def _missing(self, ranges: list[Range], is_cached: Callable[[Range], bool]) -> list[_Run]:
         wanted = [
-            _Run(*self._widened(piece, _GRAIN if is_large else self._block), is_large)
-            for span, is_large in _with_largeness(ranges)
+            _Run(*self._widened(piece, _SMALLEST_BLOCK if is_large else self._block), is_large)
+            for span, is_large in _marked_if_large(ranges)
             for piece in self._by_block(*span)
             if not self._entry_with(piece, is_cached)
         ]
@@ -235,12 +237,12 @@ class Blocks:
         return entries
 
 
-def _with_largeness(ranges: list[Range]) -> Iterator[tuple[Range, bool]]:
+def _marked_if_large(ranges: list[Range]) -> Iterator[tuple[Range, bool]]:
     """Each range, and whether it is large or is read along with one that is."""
     ordered, first, reached = sorted(ranges), 0, 0
     for after, (_, end) in enumerate(ordered, 1):
         reached = max(reached, end)
-        if after == len(ordered) or ordered[after][0] > reached + _SEAM:
+        if after == len(ordered) or ordered[after][0] > reached + _ADJACENT:
             is_large = any(end - start >= _LARGE_READ for start, end in ordered[first:after])
             yield from ((span, is_large) for span in ordered[first:after])
             first = after

@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 _FIRST_DELAY_SECONDS = 0.1
 _LONGEST_DELAY_SECONDS = 30.0
 _LONGEST_ASKED_WAIT_SECONDS = 3600
-_PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _CREDENTIALS_ADVICE = "Credentials come from storage_options, the environment or a signed URL"
 _jitter = random.SystemRandom()  # leaves the caller's seeded generator alone
 
@@ -43,8 +43,8 @@ class StatusError(Exception):
         return f"{self.status} {phrase}".strip() + (f" ({self.detail})" if self.detail else "")
 
     @property
-    def may_pass(self) -> bool:
-        return self.status >= 500 or self.status in _PASSING_STATUSES
+    def is_transient(self) -> bool:
+        return self.status >= 500 or self.status in _TRANSIENT_STATUSES
 
 
 class GarbledError(OSError):
@@ -52,10 +52,10 @@ class GarbledError(OSError):
 
 
 class UnconfirmedError(Exception):
-    """A reply that would mean `verdict`, which is too costly to believe the first time."""
+    """A reply that means `error` only if it comes `tries` times, since a wrong one is costly."""
 
-    def __init__(self, verdict: Exception, believed_after: int = 3) -> None:
-        self.verdict, self.believed_after = verdict, believed_after
+    def __init__(self, error: Exception, tries: int = 3) -> None:
+        self.error, self.tries = error, tries
 
 
 class Retries:
@@ -73,7 +73,7 @@ class Retries:
         self._announced_until = 0.0
 
     def run(self, location: str, request: Callable[[], _T]) -> _T:
-        failures = doubts = 0
+        failures = repeats = 0
         while True:
             cause: UnconfirmedError | StatusError | str
             try:
@@ -87,12 +87,12 @@ class Retries:
                 cause, is_transient = self._explain(error), isinstance(error, self._transient)
             # Outside the handler, so that no traceback carries the library's own message.
             if isinstance(cause, UnconfirmedError):
-                if (doubts := doubts + 1) >= cause.believed_after:
-                    raise cause.verdict
+                if (repeats := repeats + 1) >= cause.tries:
+                    raise cause.error
                 sleep(_FIRST_DELAY_SECONDS)
                 continue
             if isinstance(cause, StatusError):
-                _refuse_unless_passing(location, cause)
+                _raise_unless_transient(location, cause)
             elif not is_transient:
                 raise SourceError(cause, shard=location)
             if (failures := failures + 1) > self._most:
@@ -142,12 +142,12 @@ def timestamp(date: str) -> int:
     return 0
 
 
-def _refuse_unless_passing(location: str, error: StatusError) -> None:
+def _raise_unless_transient(location: str, error: StatusError) -> None:
     if error.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         raise stale(location, "the object is shorter than when it was opened")
     if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
         raise MissingShardError(str(error), shard=location)
-    if not error.may_pass:
+    if not error.is_transient:
         is_denied = error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
         raise SourceError(
             str(error), shard=location, remedy=_CREDENTIALS_ADVICE if is_denied else ""

@@ -372,6 +372,12 @@ def store_for(url: str, options: StorageOptions) -> Store:
     raise SourceError(cause, shard=parsed.public)
 
 
+def list_files(folder: str, access: Access, enters: FolderFilter | None = None) -> list[str]:
+    """The paths of those below a location that ends in `/`."""
+    store = store_for(url := access.url(folder), access.options)
+    return store.files_below(store.pinned(url, access), enters)
+
+
 def _for_protocol(options: StorageOptions, scheme: str) -> dict[str, Any]:
     """Options are for every protocol, unless they stand under the name of one."""
     protocols = fsspec.available_protocols()
