@@ -14,7 +14,7 @@ from indexer.errors import QueryError, TdfsWarning
 from indexer.schema import Fields, Integers
 from tdfs.batches.samples import batch_of
 from tdfs.dataset.view import DatasetView, _Assignable
-from tdfs.decoding.fields import Decode, check_decode
+from tdfs.decoding.decode import Decode, check_decode
 from tdfs.decoding.seeds import Seeds, lending
 from tdfs.views.base import Request, View, ViewSchema
 from tdfs.views.filter import declared_split

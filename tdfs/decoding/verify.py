@@ -16,8 +16,7 @@ from indexer.errors import DecodeError, ShardError, TdfsError, reason
 from indexer.extras import MissingExtraError
 from indexer.schema import Field, FieldName, Integers, Kind
 from indexer.units import core_count
-from tdfs.decoding.fields import Decode, Decoding
-from tdfs.decoding.plans import Choice
+from tdfs.decoding.decode import Choice, Decode, Decoding
 
 _MOST_IN_A_TASK, _FEWEST_IN_A_TASK = 2048, 32
 _TASKS_FOR_A_CORE = 8

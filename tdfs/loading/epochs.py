@@ -1,19 +1,33 @@
-"""`Epochs`: what each epoch of a dataset consists of, under a sampler's options."""
+"""`Epochs`: what each epoch of a dataset consists of, and in what order.
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+The order is one shuffle, or what `weights=` and `window=` make of it. Think of an epoch as a line
+of places, with a sample at each. Under a window, places that are near each other have samples of
+the same few shards, and each rank reads one stretch of the line, its lane. The line of a mix
+interleaves the lines of its sources.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from indexer.errors import QueryError
 from indexer.schema import Integers
 from tdfs.loading.buckets import Buckets, BucketValues
-from tdfs.loading.order import Lanes, Order, Seed, Source, windowed
 from tdfs.loading.state import Stage
 from tdfs.permutation import Permutation
+from tdfs.views.base import View
+from tdfs.views.mix import Mix
 from tdfs.views.table import digest
 
+Order: TypeAlias = Callable[[Integers], Integers]
+Seed: TypeAlias = tuple[int | str, ...] | None  # with None, nothing is shuffled
+
+_TICKETS = 1 << 53  # a float64 holds each of them exactly
 _ONE_LANE = (Stage(0, 1),)
 
 
@@ -30,7 +44,11 @@ class Epochs:
     """
 
     def __init__(
-        self, source: Source, samples: int, window: int | None, values: BucketValues | None = None
+        self,
+        source: "SourceTree",
+        samples: int,
+        window: int | None,
+        values: BucketValues | None = None,
     ) -> None:
         self._source, self._samples, self._window, self._values = source, samples, window, values
         self._last_buckets: tuple[object, Buckets] | None = None
@@ -64,8 +82,8 @@ class Epochs:
         own = _seed_of(seed, epoch)
         if not self._window:
             return _shuffle(len(buckets), own)
-        lanes = Lanes(len(buckets), stages)
-        line = windowed(buckets.group_starts, lanes.cuts, 1, own, own)
+        lanes = _Lanes(len(buckets), stages)
+        line = _windowed(buckets.group_starts, lanes.cuts, 1, own, own)
         return lambda positions: line.samples(lanes.places(positions))
 
     def buckets(self, seed: int | None, epoch: int) -> Buckets | None:
@@ -91,7 +109,7 @@ class Epochs:
 
     def _sample_order(self, seed: int | None, epoch: int, stages: Sequence[Stage]) -> Order:
         if self._window:
-            lanes = Lanes(self._samples, stages)
+            lanes = _Lanes(self._samples, stages)
             samples, _ = self._line(seed, epoch, lanes.cuts)
             return lambda positions: samples(lanes.places(positions))
         if self._source.draws:  # which are in no order anyway
@@ -103,7 +121,7 @@ class Epochs:
         return lambda positions: samples(shuffle(positions))
 
     def _line(self, seed: int | None, epoch: int, cuts: Integers) -> tuple[Order, Order]:
-        """As `Line`, by places that count from the start of the epoch."""
+        """As `_Line`, by places that count from the start of the epoch."""
         first, own = self._first(epoch), _seed_of(seed, epoch)
         run = own and own[:1] if self._source.mix else own
         line = self._source.line(first + cuts, self._window, own, run)
@@ -125,3 +143,164 @@ def _seed_of(seed: int | None, epoch: int) -> Seed:
 
 def _shuffle(length: int, seed: Seed) -> Order:
     return np.asarray if seed is None else Permutation(length, "epoch", *seed).__getitem__
+
+
+class Draws:
+    """Samples in proportion to their weights. Each draw follows from its position alone."""
+
+    def __init__(self, weights: NDArray[np.float64]) -> None:
+        if len(weights) and not weights.any():
+            raise ValueError("weights are all 0, so there is no sample to draw")
+        # Unlike `sum`, `cumsum` adds in one order, and so rounds alike on every machine.
+        self.edges = (weights / weights.max(initial=0)).cumsum()
+
+    def samples(self, seed: Seed, positions: Integers) -> Integers:
+        fractions = Permutation(_TICKETS, "draws", *seed or ())[positions] / _TICKETS
+        drawn: Integers = self.edges.searchsorted(fractions * self.edges[-1], "right")
+        return drawn
+
+
+class _Line(NamedTuple):
+    """For some places: their samples, and numbers that rise wherever a window begins."""
+
+    samples: Order
+    windows: Order
+
+
+@dataclass(eq=False)
+class SourceTree:
+    """A dataset as a loader reads it: a mix of other sources, or samples of its own."""
+
+    view: View
+    mix: Mix | None = None
+    parts: list["SourceTree"] = field(default_factory=list)
+    shard_starts: Integers | None = None  # under a window
+    draws: Draws | None = None  # under weights
+
+    @classmethod
+    def of(cls, view: View) -> "SourceTree":
+        below = view
+        while below.is_endless and not isinstance(below, Mix) and below.parents:
+            below = below.parent
+        if not isinstance(below, Mix):
+            return cls(view)
+        return cls(view, below, list(map(cls.of, below.sources)))
+
+    def leaves(self) -> Iterator["SourceTree"]:
+        yield from (leaf for part in self.parts for leaf in part.leaves()) if self.mix else [self]
+
+    def among_leaves(self, numbers: Integers) -> Integers:
+        """The places of its samples among those of all its leaves, end to end."""
+        if not self.mix:
+            return numbers
+        firsts = _edges(np.array([sum(len(s.view) for s in p.leaves()) for p in self.parts]))
+        places = np.empty_like(numbers)
+        for at, positions, counts in self.mix.turns(numbers):
+            own = self.mix.samples_at(at, counts)
+            places[positions] = firsts[at] + self.parts[at].among_leaves(own)
+        return places
+
+    def line(self, cuts: Integers, window: int | None, seed: Seed, run: Seed) -> _Line:
+        """From the first of `cuts` to the last, and no window crosses any.
+
+        The shards are shuffled by `run`, which is the same in all the epochs of a mix, so that each
+        goes on from where the last one stopped.
+        """
+        if self.mix:
+            return self._mixed_line(self.mix, cuts, window, seed, run)
+        if not window or self.shard_starts is None:
+            return _Line(
+                partial(self.draws.samples, seed) if self.draws else np.asarray, np.asarray
+            )
+        if not self.draws:
+            return _windowed(self.shard_starts, cuts, window, seed, run)
+        drawn = np.sort(self.draws.samples(seed, np.arange(cuts[0], cuts[-1])))
+        own = _windowed(drawn.searchsorted(self.shard_starts), cuts - cuts[0], window, seed, seed)
+        return _Line(lambda p: drawn[own.samples(p - cuts[0])], lambda p: own.windows(p - cuts[0]))
+
+    def _mixed_line(
+        self, mix: Mix, cuts: Integers, window: int | None, seed: Seed, run: Seed
+    ) -> _Line:
+        lines = [
+            part.line(own, window, seed and (*seed, at), run and (*run, "source", at))
+            for at, (part, own) in enumerate(zip(self.parts, mix.counts(cuts), strict=True))
+        ]
+
+        def samples(places: Integers) -> Integers:
+            numbers = np.empty_like(places)
+            for at, positions, counts in mix.turns(places):
+                numbers[positions] = mix.numbers_of(at, lines[at].samples(counts))
+            return numbers
+
+        def windows(places: Integers) -> Integers:
+            pairs = zip(lines, mix.counts(places), strict=True)
+            return sum((line.windows(counts) for line, counts in pairs), np.zeros_like(places))
+
+        return _Line(samples, windows)
+
+
+def _windowed(shard_starts: Integers, cuts: Integers, window: int, seed: Seed, run: Seed) -> _Line:
+    """Past the last shard, the line goes on with the first."""
+    starts = np.unique(shard_starts)  # an empty shard takes no place in a window
+    shards, length = np.arange(len(starts) - 1), max(1, starts.item(-1))
+    if run is not None:
+        shards = Permutation(len(shards), "shards", *run)[shards]
+    laps = range(cuts.item(0) // length, -(-cuts.item(-1) // length))
+    shards = np.tile(shards, len(laps))
+    first_samples, shard_edges = (
+        starts[shards],
+        _edges(np.diff(starts)[shards]) + laps.start * length,
+    )
+    found = [cuts]
+    for start, stop in pairwise(cuts):
+        first, last = shard_edges.searchsorted([start, stop - 1], "right")
+        found.append(shard_edges[first:last][window - 1 :: window])
+    edges = np.unique(np.concatenate(found))
+
+    def samples(places: Integers) -> Integers:
+        windows, places = _interval_of(places, edges), places.copy()
+        for number in np.unique(windows).tolist() if seed else ():
+            (start, stop), inside = edges[number : number + 2].tolist(), windows == number
+            order = Permutation(stop - start, "window", number, *seed or ())
+            places[inside] = start + order[places[inside] - start]
+        own = _interval_of(places, shard_edges)
+        return first_samples[own] + places - shard_edges[own]
+
+    return _Line(samples, partial(_interval_of, edges=edges))
+
+
+class _Lanes(NamedTuple):
+    """Each rank reads a stretch of the line. A new world size divides up whatever is left."""
+
+    length: int
+    stages: Sequence[Stage]
+
+    @property
+    def cuts(self) -> Integers:
+        return self._edges(self.stages[0])
+
+    def places(self, positions: Integers) -> Integers:
+        """Of positions in the last stage."""
+        last = self.stages[-1]
+        steps, lanes = np.divmod(positions - last.start, last.replicas)
+        places: Integers = self._edges(last)[lanes] + steps
+        for stage, following in reversed(list(pairwise(self.stages))):
+            skipped = _edges(_counts_by_rank(following.start - stage.start, stage.replicas))
+            places = places + skipped[_interval_of(places, self._edges(stage) - skipped) + 1]
+        return places
+
+    def _edges(self, stage: Stage) -> Integers:
+        return _edges(_counts_by_rank(self.length - stage.start, stage.replicas))
+
+
+def _counts_by_rank(count: int, replicas: int) -> Integers:
+    """How many each rank gets, if it takes every Nth."""
+    return (count - np.arange(replicas) + replicas - 1) // replicas
+
+
+def _edges(sizes: Integers) -> Integers:
+    return np.concatenate([[0], sizes.cumsum()])
+
+
+def _interval_of(values: Integers, edges: Integers) -> Integers:
+    return edges.searchsorted(values, "right") - 1

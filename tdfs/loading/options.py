@@ -19,8 +19,7 @@ from indexer.units import counted
 from tdfs.arguments import proportion
 from tdfs.dataset.foreign import dataset_of, view_of
 from tdfs.loading.buckets import Buckets, BucketValues
-from tdfs.loading.epochs import Epochs
-from tdfs.loading.order import Draws, Source
+from tdfs.loading.epochs import Draws, Epochs, SourceTree
 
 PerSample: TypeAlias = str | ArrayLike | torch.Tensor  # a column's name, or the values
 Limits: TypeAlias = Mapping[str, float] | Iterable[tuple[PerSample, float]]
@@ -67,7 +66,7 @@ class LoaderOptions:
 
     def epochs(self, dataset: Any, *, first: int | None = None) -> Epochs:
         """Over all samples, or only the `first` so many."""
-        source, samples = Source.of(view_of(dataset)), first or len(dataset)
+        source, samples = SourceTree.of(view_of(dataset)), first or len(dataset)
         if not self._per_sample:
             return Epochs(source, samples, self.window)
         leaves = list(source.leaves())

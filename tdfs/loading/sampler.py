@@ -5,6 +5,7 @@ ranks have together read a prefix of it, so one count says where all of them are
 whole batches may stand in the place of the samples; an item is any of the three.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,17 +16,15 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from indexer.errors import CheckpointError
+from indexer.errors import CheckpointError, QueryError
 from indexer.schema import Integers
 from tdfs.arguments import integer, positive
 from tdfs.dataset.foreign import view_of
 from tdfs.dataset.view import EpochIndex
 from tdfs.decoding.seeds import Seeds
 from tdfs.loading.buckets import BucketBatch
-from tdfs.loading.epochs import Epochs
+from tdfs.loading.epochs import Epochs, SourceTree
 from tdfs.loading.options import LoaderOptions
-from tdfs.loading.order import Source
-from tdfs.loading.prepared import prepared_epoch
 from tdfs.loading.state import (
     Position,
     Run,
@@ -195,7 +194,7 @@ class ShardSampler(DistributedSampler[int]):
         """Choose the epoch that the next iteration gives."""
         self._named = integer("epoch", epoch)
         self._start = Position(self._named)
-        prepared_epoch(self)  # a stateful loader has begun to read before Accelerate shows it
+        _prepared_epoch(self)  # a stateful loader has begun to read before Accelerate shows it
 
     def __len__(self) -> int:
         """This rank's samples in a whole epoch."""
@@ -211,7 +210,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def _follow_accelerate(self) -> None:
         """Its own call of `set_epoch` does not get through `skip_first_batches`."""
-        if (epoch := prepared_epoch(self)) is not None:
+        if (epoch := _prepared_epoch(self)) is not None:
             self.set_epoch(epoch)
 
     def _order(self, start: Position) -> RankOrder:
@@ -241,7 +240,7 @@ class ShardSampler(DistributedSampler[int]):
         return self._epochs_at(Position(epoch)).length(self._order_seed, epoch)
 
     def _make_epochs(self, first: int | None = None) -> Epochs:
-        return Epochs(Source.of(view_of(self.dataset)), first or len(self.dataset), self.window)
+        return Epochs(SourceTree.of(view_of(self.dataset)), first or len(self.dataset), self.window)
 
     def _epochs_at(self, position: Position) -> Epochs:
         """An epoch that began before the dataset grew ends with the items that it began with."""
@@ -297,7 +296,7 @@ class LoaderSampler(ShardSampler):
         """Naming the current one keeps the position."""
         epoch, start = integer("epoch", epoch), self._start
         before = start.epoch - start.follows_end if self._named is None else self._named
-        is_prepared = prepared_epoch(self) is not None
+        is_prepared = _prepared_epoch(self) is not None
         if is_prepared and self.is_restored:
             raise CheckpointError(_PREPARED)
         if self.is_restored and epoch == before:
@@ -320,7 +319,7 @@ class LoaderSampler(ShardSampler):
 
     def begin(self) -> None:
         """Notes that the loader itself starts an iteration."""
-        if prepared_epoch(self) is not None:
+        if _prepared_epoch(self) is not None:
             raise CheckpointError(_PREPARED)
         self._is_prepared = False
         self.attempts += 1
@@ -411,3 +410,28 @@ class _Indices(Iterator[int]):
 
 def _has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def _prepared_epoch(sampler: Any) -> int | None:
+    """The epoch of a loader that Accelerate has prepared and that reads the sampler, or None.
+
+    It is an error if both divide the samples among the ranks.
+    """
+    states = sys.modules.get("accelerate.state")
+    if states is None:
+        return None
+    loader = states.GradientState().active_dataloader
+    layers = [loader]
+    while (inner := getattr(layers[-1], "batch_sampler", None)) is not None:
+        layers.append(inner)
+    if id(getattr(layers[-1], "sampler", None)) != id(sampler):
+        return None
+    # A loader that dispatches batches from the first process has the count in its `state`.
+    counts = [getattr(each, "num_processes", 1) for each in (*layers, vars(loader).get("state"))]
+    if max(counts) > 1 and sampler.num_replicas > 1:
+        raise QueryError(
+            f"this loader already gives each of {sampler.num_replicas} ranks its own samples, and "
+            "Accelerate would divide those again and lose the rest. Leave the loader out of "
+            "accelerator.prepare, or make it or its ShardSampler with num_replicas=1"
+        )
+    return int(loader.iteration)

@@ -33,7 +33,7 @@ from tdfs.batches.samples import (
     is_node,
     is_row,
 )
-from tdfs.decoding.fields import LazyValues
+from tdfs.decoding.decode import LazyValues
 from tdfs.decoding.seeds import Seeds, lending
 from tdfs.views.base import Request, View, blame
 

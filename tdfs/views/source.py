@@ -13,7 +13,7 @@ from indexer.schema import KEY_FIELD, Field, FieldName, Fields, Integers, Kind, 
 from tdfs.arguments import NamedFunction
 from tdfs.batches.columns import Name
 from tdfs.batches.samples import DICT, ROW, container, raw_sample_maker
-from tdfs.decoding.fields import Decode, Decoding
+from tdfs.decoding.decode import Decode, Decoding
 from tdfs.decoding.seeds import Seeds, next_seeds
 from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema
 from tdfs.views.labels import LABEL_FIELD, labels_by, stored_classes

@@ -1,54 +1,77 @@
-"""`Decoding`: what a dataset's `fields=`, `decode=` and `nested=` make of a stored batch."""
+"""`Decoding`: what a dataset's `fields=`, `decode=` and `nested=` make of a stored batch.
+
+Each field gets a plan once: its own decoder, one that the user names, or the user's function.
+`Decoding.apply` then runs each column of a batch through its field's plan.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import zip_longest
+from operator import methodcaller
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import PIL.Image  # noqa: F401  (so that forked workers do not each import it)
+import torch
 from tensordict import unravel_key
 
 from indexer import Snapshot
-from indexer.batch import Batch, Column
-from indexer.decoders.base import PickleNeededError
-from indexer.decoders.registry import decoder_for
+from indexer.batch import Batch, Column, positions_by_value
+from indexer.content import is_content
+from indexer.decoders.base import Decoder, PickleNeededError
+from indexer.decoders.media import AudioFile, Decoded
+from indexer.decoders.registry import decoder_for, named_decoders
 from indexer.decoders.signatures import real_failure
-from indexer.decoders.stored_value import StoredValue
+from indexer.decoders.stored_value import StoredValue, for_stored
 from indexer.errors import DecodeError, QueryError, ShardError, TdfsError, reason
 from indexer.schema import KEY_FIELD, PER_STEP, Field, FieldName, Fields, Integers, Kind, dicts_with
-from tdfs.decoding.image_decoder import ImageBatch
+from tdfs.decoding.audio_decoder import AudioDecoder
+from tdfs.decoding.image_decoder import ImageBatch, ImageDecoder, is_random
 from tdfs.decoding.nesting import check_distinct, nested_names
-from tdfs.decoding.plans import (
-    Choice,
-    Plan,
-    by_rate,
-    check_choice,
-    is_decoder,
-    needs_seeds,
-    only_a_path,
-    plan_for,
-    split_audio,
-    with_steps_stacked,
-)
-from tdfs.decoding.tensors import TorchOptions, from_column
+from tdfs.decoding.tensors import TorchOptions, from_arrays, from_column, to_tensor, to_tensors
+from tdfs.decoding.video_decoder import Clips, VideoDecoder
 
+Function: TypeAlias = Callable[[Any], Any]
+Choice: TypeAlias = str | Function  # what `decode=` gives for a field
 Decode: TypeAlias = bool | Literal["pil"] | Mapping[str | tuple[str, ...], Choice]
 OnFailure: TypeAlias = Callable[[int, Field, Exception], None]  # is given the sample's number
 
 _KEY_MEMBER = Field((KEY_FIELD,), Kind.FILE)
+_IMAGE_FORMS = ("pil", "stored")
 _RATE = "_rate"
 _RUN_BYTES = 4 << 20  # as stored
 
 
-class _Route(NamedTuple):
-    """What becomes of one stored field."""
+class _Plan(NamedTuple):
+    """All that a batch needs to know to decode a field.
 
-    shown: Field
-    plan: Plan
-    depends_on_content: bool  # whether `decode=` may name the extensions of its values
-    files: list[Field]  # inside its lists and dicts, which have routes of their own
+    Attributes:
+        gives: What its values become, in the words of `Decoder.gives`.
+        decode: Of one stored value, or of that and its row. None leaves the column as it is.
+        finish: From the list of those results to the column.
+        decode_all: A quicker way for the whole column, which may decline with None.
+        reads: Whether `decode` takes a value that has not been read, with its sample's seed.
+        fetch: Reads what `decode` will need of a value, so that remote ones can wait together.
+        image_decoder: Crops and resizes the open images that `decode` gives.
+        shown: The field as samples have it.
+        depends_on_content: Whether `decode=` may name the extensions of its values.
+        files: Those inside its lists and dicts, which have plans of their own.
+    """
+
+    gives: str
+    decode: Function | None = None
+    finish: Callable[[list[Any]], Any] = from_arrays
+    decode_all: Callable[[Sequence[Any], Field], Any] | None = None
+    needs_row: bool = False
+    image_decoder: ImageDecoder | None = None
+    choice: Choice | None = None
+    reads: bool = False
+    fetch: Function | None = None
+    shown: Field = Field((), Kind.VALUE)
+    depends_on_content: bool = False
+    files: Sequence[Field] = ()
 
 
 def check_decode(decode: Decode) -> None:
@@ -56,7 +79,16 @@ def check_decode(decode: Decode) -> None:
     if not isinstance(decode, bool | Mapping) and decode != "pil":
         raise ValueError(f"decode must be True, False, 'pil' or a mapping, not {decode!r}")
     for name, choice in decode.items() if isinstance(decode, Mapping) else ():
-        check_choice(name, choice)
+        if callable(choice) or choice in _IMAGE_FORMS:
+            continue
+        decoders = named_decoders()
+        if not isinstance(choice, str) or choice not in decoders:
+            names = [*_IMAGE_FORMS, *sorted(decoders, key=lambda one: decoders[one].is_default)]
+            raise (ValueError if isinstance(choice, str) else TypeError)(
+                f"decode[{name!r}] must be a function of bytes or one of "
+                f"{', '.join(map(repr, names))}, not {choice!r}"
+            )
+        decoders[choice].check_installed()
 
 
 def _quietly(fetch: Callable[[Any], Any], value: Any) -> None:
@@ -117,14 +149,14 @@ class Decoding:
         self._snapshot = snapshot
         self._keeps_bytes = decode is False
         self._options = TorchOptions(allow_pickle, "pil" if decode == "pil" else "rgb")
-        self._routes: dict[tuple[Field, str] | Field, _Route] = {}
+        self._plans: dict[tuple[Field, str] | Field, _Plan] = {}
 
         renamed = nested_names(snapshot.schema.fields) if nested else {}
         self.selection = snapshot.schema.select(fields, renamed)
         self.renamed = {name: key for name, key in renamed.items() if self._selects(name)}
         check_distinct(self.renamed)
         self._paths = self._join_files()
-        self.is_random = any(map(needs_seeds, self._choices.values()))
+        self.is_random = any(map(_needs_seeds, self._choices.values()))
         self.rates = self._rate_names()
 
     @cached_property
@@ -136,8 +168,8 @@ class Decoding:
     @cached_property
     def read_in_part(self) -> frozenset[FieldName]:
         """The stored names of the fields whose decoders read only what they need."""
-        names = {field.name for field in self.fields if self._route(field).plan.reads}
-        return frozenset(names - {f.name for f in self.fields if not self._route(f).plan.reads})
+        names = {field.name for field in self.fields if self._plan(field).reads}
+        return frozenset(names - {f.name for f in self.fields if not self._plan(f).reads})
 
     def stored_names(self, names: frozenset[FieldName]) -> frozenset[FieldName]:
         """The selection that gives the fields that samples have under these names."""
@@ -158,13 +190,13 @@ class Decoding:
 
     def gives(self, field: Field) -> str:
         """What a stored field's values become, in the words of `Decoder.gives`."""
-        return self._route(field).plan.gives
+        return self._plan(field).gives
 
     def is_raw(self, field: Field) -> bool:
         """Whether a stored field stays bytes, under its own name, which is not nested."""
-        shown, plan, depends_on_content, _ = self._route(field)
-        is_as_named = shown is field and len(field.path) == 1 and field != _KEY_MEMBER
-        return is_as_named and plan.gives == "unchanged" and not depends_on_content
+        plan = self._plan(field)
+        is_as_named = plan.shown is field and len(field.path) == 1 and field != _KEY_MEMBER
+        return is_as_named and plan.gives == "unchanged" and not plan.depends_on_content
 
     def apply(
         self,
@@ -190,18 +222,18 @@ class Decoding:
             if self._paths and field.name in self._paths:
                 self._check_paths(batch, column, numbers, on_failure)
                 continue
-            route = self._routes.get(field) or self._route(field)
-            if route.files:
-                self._decode_inside(route.files, batch, column, numbers, seeds, on_failure)
-            parts = self._by_content(batch, column) if route.depends_on_content else None
-            for own_route, part in parts or [(route, column)]:
-                lazy = self._lazily(own_route, part, numbers, seeds) if is_lazy else None
-                columns += lazy or self._decode(own_route, part, numbers, seeds, on_failure)
+            plan = self._plans.get(field) or self._plan(field)
+            if plan.files:
+                self._decode_inside(plan.files, batch, column, numbers, seeds, on_failure)
+            parts = self._by_content(batch, column) if plan.depends_on_content else None
+            for own_plan, part in parts or [(plan, column)]:
+                lazy = self._lazily(own_plan, part, numbers, seeds) if is_lazy else None
+                columns += lazy or self._decode(own_plan, part, numbers, seeds, on_failure)
         return Batch(batch.length, columns)
 
     def _decode_inside(
         self,
-        files: list[Field],
+        files: Sequence[Field],
         batch: Batch,
         column: Column,
         numbers: Integers,
@@ -242,16 +274,16 @@ class Decoding:
         stored = set[int]().union(*own)
         for at, path in zip(batch.positions(paths).tolist(), paths.values, strict=True):
             if at not in stored:
-                failure = only_a_path(path.decode(errors="replace"))
+                failure = _only_a_path(path.decode(errors="replace"))
                 if on_failure is None:
                     raise self._error(int(numbers[at]), paths.field, failure)
                 on_failure(int(numbers[at]), paths.field, failure)
 
     def _lazily(
-        self, route: _Route, column: Column, numbers: Integers, seeds: Sequence[str] | None
+        self, plan: _Plan, column: Column, numbers: Integers, seeds: Sequence[str] | None
     ) -> list[Column] | None:
         field, values, positions = column
-        if route.plan.decode is None or route.plan.gives == "audio" or type(values) is not list:
+        if plan.decode is None or plan.gives == "audio" or type(values) is not list:
             return None
         runs = np.cumsum([len(value) if type(value) is bytes else 0 for value in values])
         runs //= _RUN_BYTES
@@ -261,20 +293,20 @@ class Decoding:
 
         def decode(run: slice) -> Any:
             part = Column(field, values[run], own[run])
-            return self._decode(route, part, numbers, seeds, None)[0].values
+            return self._decode(plan, part, numbers, seeds, None)[0].values
 
-        return [Column(route.shown, LazyValues(runs, decode), positions)]
+        return [Column(plan.shown, LazyValues(runs, decode), positions)]
 
     def _decode(
         self,
-        route: _Route,
+        plan: _Plan,
         column: Column,
         numbers: Integers,
         seeds: Sequence[str] | None,
         on_failure: OnFailure | None,
     ) -> list[Column]:
-        (field, values, positions), (shown, plan, *_) = column, route
-        decode, finish = plan.decode, plan.finish
+        field, values, positions = column
+        shown, decode, finish = plan.shown, plan.decode, plan.finish
         if decode is None:
             return [Column(shown, values, positions)]
         if plan.decode_all and (whole := plan.decode_all(values, field)) is not None:
@@ -302,20 +334,15 @@ class Decoding:
         if len(results) < len(values):
             return []
         if plan.gives == "audio":
-            frames, rates = split_audio(results)
-            rate = Field((*shown.path[:-1], f"{shown.path[-1]}{_RATE}"), Kind.NUMBERS, "int64")
-            return [
-                *by_rate(Column(shown, frames, positions), rates),
-                Column(rate, rates, positions),
-            ]
+            return _audio_columns(shown, results, positions)
         decoded = finish(results)
         if field.dim_names == PER_STEP:
             shown = shown._replace(dim_names=())
-            decoded = with_steps_stacked(decoded) if plan.gives == "image" else decoded
+            decoded = _with_steps_stacked(decoded) if plan.gives == "image" else decoded
         return [Column(shown, decoded, positions)]
 
     def _as_wanted_by(
-        self, plan: Plan, values: Any, numbers: Integers, seeds: Sequence[str] | None
+        self, plan: _Plan, values: Any, numbers: Integers, seeds: Sequence[str] | None
     ) -> Any:
         if plan.needs_row:
             values = list(zip(values, self._snapshot.place(numbers)[1].tolist(), strict=True))
@@ -343,33 +370,35 @@ class Decoding:
         advice = f". To get its bytes, pass decode={{{name!r}: bytes}}" if has_bytes else ""
         return DecodeError(f"cannot decode: {reason(error)}{advice}", **place)
 
-    def _by_content(self, batch: Batch, column: Column) -> Iterator[tuple[_Route, Column]]:
+    def _by_content(self, batch: Batch, column: Column) -> Iterator[tuple[_Plan, Column]]:
         """A column of files with no names, in a part for each decoder that their bytes choose."""
         field, values, _ = column
-        parts: dict[int, tuple[_Route, list[int]]] = {}
+        parts: dict[int, tuple[_Plan, list[int]]] = {}
         for at, value in enumerate(values):
             extension = StoredValue(field, value).extension() or ""
             if isinstance(value, str):  # the path of a file that lies elsewhere
                 extension = value.rpartition(".")[2].lower()
-            route = self._route(field, extension)
-            parts.setdefault(id(route.plan.choice), (route, []))[1].append(at)
-        for route, places in parts.values():
+            plan = self._plan(field, extension)
+            parts.setdefault(id(plan.choice), (plan, []))[1].append(at)
+        for plan, places in parts.values():
             part = Column(field, [values[at] for at in places], batch.positions(column)[places])
-            yield route, column if len(parts) == 1 else part
+            yield plan, column if len(parts) == 1 else part
 
-    def _route(self, field: Field, extension: str | None = None) -> _Route:
+    def _plan(self, field: Field, extension: str | None = None) -> _Plan:
         key = field if extension is None else (field, extension)
-        if key not in self._routes:
+        if key not in self._plans:
             choice, is_by_name = self._choose(field, extension)
             files = [inner for inner in field.inner if inner.kind == Kind.MEDIA]
-            if files and is_decoder(choice):  # which is for those files
+            if files and _is_decoder(choice):  # which is for those files
                 choice = None
             elif choice is not None:  # a function gets them as they are stored
                 files = []
-            plan = plan_for(field, choice, is_by_name, self._options, self._keeps_bytes)
+            plan = _plan_for(field, choice, is_by_name, self._options, self._keeps_bytes)
             is_open = field.kind == Kind.MEDIA and choice is not None and not is_by_name
-            self._routes[key] = _Route(self._shown(field), plan, is_open, files)
-        return self._routes[key]
+            self._plans[key] = plan._replace(
+                shown=self._shown(field), depends_on_content=is_open, files=files
+            )
+        return self._plans[key]
 
     def _choose(self, field: Field, extension: str | None = None) -> tuple[Choice | None, bool]:
         """What `decode=` has for a field, and whether that is by its name rather than its type.
@@ -394,7 +423,7 @@ class Decoding:
     def _decoder_around(self, file: Field) -> Choice | None:
         """That of the list of dicts that a file is in."""
         around = (self._choose(f)[0] for f in self._snapshot.schema.fields if file in f.inner)
-        return next(filter(is_decoder, around), None)
+        return next(filter(_is_decoder, around), None)
 
     def _shown(self, field: Field) -> Field:
         key = self.renamed.get(field.name) if field.is_flat and field.kind != Kind.KEY else None
@@ -405,12 +434,186 @@ class Decoding:
 
     def _rate_names(self) -> frozenset[FieldName]:
         """Decoded audio is two fields. Raises if the second would hide one that is read."""
-        named = any(map(is_decoder, self._choices.values()))
+        named = any(map(_is_decoder, self._choices.values()))
         audio = [n for f, n in self.fields.items() if self.gives(f) == "audio"] if named else []
         rates = frozenset((*name[:-1], name[-1] + _RATE) for name in audio)
         if rates and (taken := rates.intersection(self.fields.values())):
             name = "/".join(min(taken))
             raise QueryError(
-                f"a sound's rate would hide the field {name!r}; leave it out with fields="
+                f"the rate of decoded audio would hide the field {name!r}; leave it out with fields="
             )
         return rates
+
+
+# Making a field's plan
+
+
+def _plan_for(
+    field: Field, choice: Choice | None, is_by_name: bool, options: TorchOptions, keeps_bytes: bool
+) -> _Plan:
+    """`is_by_name` says that `choice` is for this field, rather than for all of its type."""
+    if field.is_branch or field.kind == Kind.KEY:
+        return _Plan("value")
+    if keeps_bytes and field.kind == Kind.FILE:
+        return _Plan("unchanged")
+    own = decoder_for(field)
+    if choice is None:
+        if keeps_bytes and not own.is_required:
+            return _Plan("unchanged")
+        return _by_own_decoder(field, own, options)
+    if isinstance(choice, VideoDecoder) and field.is_flat and not field.is_gzipped:
+        clips = Clips(choice)
+        clip, fetch = (partial(_for_each_video, f) for f in (clips.decode, clips.fetch))
+        return _Plan("array", clip, _stacked_if_alike, choice=choice, reads=True, fetch=fetch)
+    if isinstance(choice, ImageDecoder) and (field.dtype, field.shape[2:]) == ("uint8", (3,)):
+        return _Plan("image", _as_image, image_decoder=choice, choice=choice)
+    if isinstance(choice, ImageDecoder) or choice in _IMAGE_FORMS:
+        images: Any = choice if isinstance(choice, str) else "open"
+        decoder = own if own.gives == "image" else named_decoders()["image"]
+        plan = _by_decoder(field, own, decoder, replace(options, images=images))
+        plan = plan._replace(image_decoder=choice if isinstance(choice, ImageDecoder) else None)
+    elif isinstance(choice, AudioDecoder):
+        plan = _by_decoder(field, own, AudioFile(choice.rate, choice.mono), options)
+    elif isinstance(choice, str):
+        plan = _by_decoder(field, own, named_decoders()[choice], options)
+    else:
+        plan = _Plan("value", _by_function(field, own, choice, is_by_name, options))
+    if field.kind == Kind.MEDIA and _is_decoder(choice) and plan.decode:
+        plan = plan._replace(decode=partial(_for_each_file, plan.decode))
+    return plan._replace(choice=choice)
+
+
+def _is_decoder(choice: Choice | None) -> bool:
+    """Rather than a user's function."""
+    return isinstance(choice, str | ImageDecoder | AudioDecoder | VideoDecoder)
+
+
+def _needs_seeds(choice: Choice) -> bool:
+    if isinstance(choice, VideoDecoder):
+        return Clips(choice).is_random
+    return isinstance(choice, ImageDecoder) and is_random(choice)
+
+
+def _only_a_path(path: str) -> DecodeError:
+    cause = f"the shard has only the path {path!r}, and not that file"
+    return DecodeError(cause, remedy="Leave the field out of decode=, and open the path in `map`.")
+
+
+def _audio_columns(field: Field, values: list[Any], positions: Integers | None) -> list[Column]:
+    """The frames and their rates. A value is such a pair, a list of them, or a null."""
+
+    def part(value: Any, at: int) -> Any:
+        if isinstance(value, list):
+            return [part(item, at) for item in value]
+        return torch.as_tensor(value[at]) if isinstance(value, tuple) else None
+
+    rate = Field((*field.path[:-1], f"{field.path[-1]}{_RATE}"), Kind.NUMBERS, "int64")
+    if not all(isinstance(value, tuple) for value in values):
+        return [Column(field, part(values, 0), positions), Column(rate, part(values, 1), positions)]
+    frames, rates = from_arrays([v[0] for v in values]), torch.tensor([v[1] for v in values])
+    # Each rate has a column, whose dtype names it, so that `padded` knows it even after a rename.
+    groups = [(field._replace(dtype=f"{r} Hz"), at) for r, at in positions_by_value(rates.numpy())]
+    if len(groups) == 1:
+        return [Column(groups[0][0], frames, positions), Column(rate, rates, positions)]
+    columns = (
+        Column(own, [frames[n] for n in at], at if positions is None else positions[at])
+        for own, at in groups
+    )
+    return [*columns, Column(rate, rates, positions)]
+
+
+def _by_own_decoder(field: Field, own: Decoder, options: TorchOptions) -> _Plan:
+    if own.gives == "unchanged" and options.images != "pil" and not field.is_gzipped:
+        return _Plan("unchanged")
+    plan = _by_decoder(field, own, own, options)
+    if own.needs_row:
+
+        def decode(pair: tuple[Any, int]) -> Any:
+            return own.decode(pair[0], field, replace(options, row=pair[1]))
+
+        return plan._replace(decode=decode, needs_row=True)
+    return plan._replace(
+        gives="value" if own.gives == "unchanged" else own.gives,
+        decode_all=None if field.is_gzipped else own.decode_all,
+    )
+
+
+def _by_decoder(field: Field, own: Decoder, decoder: Decoder, options: TorchOptions) -> _Plan:
+    decode_value = decoder.decode
+
+    def decode(value: Any) -> Any:
+        return decode_value(value, field, options)
+
+    finish = _FINISHES.get(decoder.gives, from_arrays)
+    if field.kind == Kind.CAMERA and decoder is own:
+        return _Plan(decoder.gives, decode, finish, fetch=methodcaller("fetch"))
+    if decoder is own or not own.is_required:
+        return _Plan(decoder.gives, for_stored(field, decode), finish)
+    if field.is_flat:
+        return _Plan(decoder.gives, partial(_for_each_file, decode), finish)
+    return _Plan(decoder.gives, lambda value: decode(own.to_bytes(value, field)), finish)
+
+
+def _by_function(
+    field: Field, own: Decoder, function: Function, is_by_name: bool, options: TorchOptions
+) -> Function:
+    """A function that is given for a file by its name gets it as stored, even if it is gzipped."""
+    if not field.is_flat:
+        return lambda value: function(own.to_bytes(value, field))
+    if own.is_required:  # numbers and Python values, which have no bytes
+        return lambda value: function(to_tensors(own.decode(value, field, options)))
+    if field.kind == Kind.FILE:
+        return function if is_by_name else for_stored(field, function)
+    for_one, for_list = (
+        for_stored(field, function),
+        for_stored(field, lambda v: to_tensor(function(v))),
+    )
+    return lambda value: (for_list if isinstance(value, list) else for_one)(value)
+
+
+def _for_each_file(decode: Function, value: Any) -> Any:
+    """For a decoder that was asked for, which can read only bytes, and lists of them."""
+    if isinstance(value, list):
+        return [_for_each_file(decode, item) for item in value]
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # as `datasets` has a file
+        value = value["path"] if value["bytes"] is None else value["bytes"]
+    if isinstance(value, str):
+        raise _only_a_path(value)
+    if not isinstance(value, bytes | None):
+        raise TypeError("it holds other values than bytes")
+    return None if value is None else decode(value)
+
+
+def _for_each_video(function: Callable[[Any, str | None], Any], pair: tuple[Any, Any]) -> Any:
+    value, seed = pair
+    if is_content(value):
+        return function(value, seed)
+    return _for_each_file(lambda raw: function(raw, seed), value)
+
+
+def _as_image(pixels: Any) -> Decoded:
+    return Decoded(np.asarray(pixels))
+
+
+def _stacked_if_alike(values: list[Any]) -> Any:
+    shapes = {(v.shape, v.dtype) if torch.is_tensor(v) else None for v in values}
+    return torch.stack(values) if len(shapes) == 1 and None not in shapes else values
+
+
+def _with_steps_stacked(episodes: Any) -> Any:
+    """The images of an episode's steps are one tensor, as its numbers are."""
+    stacked = (_stacked_if_alike(steps) if type(steps) is list else steps for steps in episodes)
+    return list(stacked) if type(episodes) is list else episodes
+
+
+def _arrays_in_lists(values: list[Any]) -> Any:
+    has_lists = list in set(map(type, values))
+    return to_tensors(values) if has_lists else from_arrays(values)
+
+
+_FINISHES: dict[str, Callable[[list[Any]], Any]] = {
+    "array": _arrays_in_lists,
+    "image": _arrays_in_lists,
+    "object": list,
+    "text": list,
+}
