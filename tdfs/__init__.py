@@ -21,9 +21,8 @@ if TYPE_CHECKING:
         TdfsWarning,
     )
     from tdfs.batches.collate import collate
-    from tdfs.dataset.dataset import IndexedShardDataset
-    from tdfs.dataset.foreign import mix
-    from tdfs.dataset.view import DatasetView, Episodes
+    from tdfs.dataset.dataset import IndexedShardDataset, mix
+    from tdfs.dataset.dataset_view import DatasetView, Episodes
     from tdfs.decoding.audio_decoder import AudioDecoder
     from tdfs.decoding.image_decoder import ImageDecoder
     from tdfs.decoding.video_decoder import VideoDecoder
@@ -66,8 +65,8 @@ __all__ = [
 
 # Names are imported on first use, so that only training pays for torch.
 _MODULES = {
-    "DatasetView": "tdfs.dataset.view",
-    "Episodes": "tdfs.dataset.view",
+    "DatasetView": "tdfs.dataset.dataset_view",
+    "Episodes": "tdfs.dataset.dataset_view",
     "ImageDecoder": "tdfs.decoding.image_decoder",
     "Index": "indexer",
     "IndexedShardDataset": "tdfs.dataset.dataset",
@@ -80,7 +79,7 @@ _MODULES = {
     "build_index": "indexer",
     "collate": "tdfs.batches.collate",
     "make_loader": "tdfs.loading.loader",
-    "mix": "tdfs.dataset.foreign",
+    "mix": "tdfs.dataset.dataset",
     "mount": "tdfs.mounting.mount",
 }
 

@@ -26,7 +26,7 @@ from indexer.batch import Batch, Column
 from indexer.errors import TdfsError
 from indexer.schema import Field, Kind
 from tdfs.batches.columns import Collated, opened, with_nulls
-from tdfs.batches.compat import (
+from tdfs.batches.internals import (
     keep_text_whole,
     opaque_stack,
     register_collation,

@@ -23,7 +23,7 @@ from tensordict import (
 
 from indexer.batch import Batch, Column
 from indexer.schema import Field, Integers, Kind
-from tdfs.batches.compat import is_opaque_stack, non_tensor
+from tdfs.batches.internals import is_opaque_stack, non_tensor
 from tdfs.batches.samples import (
     DICT,
     MADE,
@@ -50,8 +50,8 @@ Name: TypeAlias = str | tuple[str, ...]
 Choice: TypeAlias = Name | list[Name]  # the first of "jpg;png" or ["jpg", "png"] that is there
 
 
-class MisfitError(Exception):
-    """A view does not fit the sample at a position. The view makes a QueryError of it."""
+class SampleError(Exception):
+    """A view cannot be applied to the sample at a position. The view makes a QueryError of it."""
 
     def __init__(self, cause: str, field: str | None = None, position: int = 0) -> None:
         super().__init__(cause)
@@ -169,7 +169,7 @@ def moved(batch: Batch, names: Sequence[Name], target: Path) -> list[Column]:
     position = int(lacking.argmax())
     own = (column.field.path for column in batch.take(np.array([position])).columns)
     others = ", ".join(dict.fromkeys(str(path[0]) for path in own if path))
-    raise MisfitError(
+    raise SampleError(
         f"it has no field {' or '.join(map(repr, names))}, "
         f"{f'only {others}' if others else 'nor any other'}. "
         "`having` keeps the samples that have a field",
@@ -235,7 +235,7 @@ def extended(batch: Batch, columns: list[Column], remedy: str) -> Batch:
     for top in sorted(taken.intersection(column.field.path[:1] for column in columns)):
         both = holders(batch, under(batch, top)) & holders(new, under(new, top))
         if both.any():
-            raise MisfitError(clash(str(top[0]), remedy), str(top[0]), int(both.argmax()))
+            raise SampleError(clash(str(top[0]), remedy), str(top[0]), int(both.argmax()))
     return Batch(len(batch), [*batch.columns, *columns])
 
 
@@ -314,7 +314,7 @@ def with_fields(batch: Batch, names: Iterable[Name] = ()) -> Batch:
             sample = () if column.field.is_branch else column.values[0]
             kind = tuple if isinstance(sample, tuple) else type(sample)
             position = int(batch.positions(column)[0])
-            raise MisfitError(f"it is a {kind.__name__}, which has no fields", None, position)
+            raise SampleError(f"it is a {kind.__name__}, which has no fields", None, position)
     for path in paths_of(names):
         for depth in range(1, len(path)):
             batch = opened(batch, path[:depth])
@@ -341,8 +341,8 @@ def _taken_apart(batch: Batch, column: Column) -> list[Column]:
                 values, positions = parts.setdefault(field, ([], []))
                 values.append(value)
                 positions.append(position)
-        except MisfitError as misfit:
-            misfit.position = position
+        except SampleError as error:
+            error.position = position
             raise
     return [
         Column(field, values, None if len(positions) == len(batch) else np.array(positions))
@@ -399,7 +399,7 @@ def _stacked_entries(stack: LazyStackedTensorDict) -> dict[str, Any]:
                 *(v if is_non_tensor(v) else non_tensor(v) for v in values)
             )
         else:
-            raise MisfitError(f"it is a lazy stack whose members differ in {key!r}", key)
+            raise SampleError(f"it is a lazy stack whose members differ in {key!r}", key)
     return entries
 
 

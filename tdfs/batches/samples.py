@@ -23,7 +23,7 @@ from tensordict import (
 
 from indexer.batch import Batch, Column
 from indexer.schema import KEY_FIELD, Field, Integers, Kind
-from tdfs.batches.compat import non_tensor, text_tensordict, unchecked_tensordict
+from tdfs.batches.internals import non_tensor, text_tensordict, unchecked_tensordict
 from tdfs.decoding.tensors import is_numeric, to_tensor
 
 Path: TypeAlias = tuple[Any, ...]

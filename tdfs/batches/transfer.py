@@ -17,7 +17,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 
 from tdfs.batches.collate import Ragged, SampleList, WorkerDict
-from tdfs.batches.compat import is_opaque_stack, opaque_stack, shared_bytes
+from tdfs.batches.internals import is_opaque_stack, opaque_stack, shared_bytes
 from tdfs.decoding.tensors import from_bytes
 
 _LARGEST_MESSAGE = 1 << 20  # above this, shared memory is faster than the pipe

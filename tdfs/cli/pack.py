@@ -68,9 +68,9 @@ def pack(
 
     PATTERN is as in out/train-%05d.tar, or .tar.zst, .tdz, .mds or .mds.zst.
     """
-    from tdfs.writing.pack import LooseFiles, ShardSource, pack
+    from tdfs.writing.copiers import Copier, MdsCopier, TdzCopier
+    from tdfs.writing.pack import FolderSamples, IndexedSamples, pack
     from tdfs.writing.series import ShardSeries
-    from tdfs.writing.stored import Copier, MdsCopier, TdzCopier
 
     names, limits = _parse_output(pattern, max_samples, max_bytes)
     for is_wrong, cause in (
@@ -85,16 +85,16 @@ def pack(
 
     kind = Copier if names.has_files else MdsCopier if names.is_mds else TdzCopier
     copier = kind(nested=nested, allow_pickle=allow_pickle)
-    samples: LooseFiles | ShardSource
+    samples: FolderSamples | IndexedSamples
     snapshot = together = None
     if files:
         key_split = split or "first"
-        samples = LooseFiles(Path(source), copier, split=key_split, output=names.folder)
+        samples = FolderSamples(Path(source), copier, split=key_split, output=names.folder)
     else:
         snapshot = indexer.open_snapshot(options.open_source(source, root))
         _check_overlap(source, snapshot, names)
         key_split = snapshot.options.split
-        samples = ShardSource(
+        samples = IndexedSamples(
             snapshot, copier, where=where, fields=list(field), for_tar=names.has_files, warn=_warn
         )
         together = None if keep_together is None else samples.values(keep_together)

@@ -30,37 +30,37 @@ _TRIES_FOR_AN_IMAGE = 8
     "names",
     metavar="NAME",
     multiple=True,
-    help="Only this field or column. Images and sounds are read only if named. Repeatable.",
+    help="Only this field or column. Images and audio are read only if named. Repeatable.",
 )
 @options.as_json
 @options.root
 def stats(source: str, names: Sequence[str], as_json: bool, root: str | None) -> None:
     """Summarise the columns and numeric fields, and find NaNs."""
-    from tdfs.dataset.foreign import view_of
-    from tdfs.stats.survey import Survey
+    from tdfs.dataset.adapters import view_of
+    from tdfs.stats.scan import StatsScan
 
     dataset = _dataset(options.open_source(source, root), names)
-    survey = Survey(view_of(dataset), names)
+    scan = StatsScan(view_of(dataset), names)
     with progress_bar("Reading") as progress:
-        survey.run(progress)
-    kinds = {"fields": survey.fields, "columns": survey.columns}
+        scan.run(progress)
+    kinds = {"fields": scan.fields, "columns": scan.columns}
     if as_json:
         facts = {k: {n: _facts(dataset, t) for n, t in of.items()} for k, of in kinds.items()}
-        print(json.dumps({"samples": len(dataset), "skipped": survey.skipped, **facts}, indent=2))
-    elif survey.fields or survey.columns:
+        print(json.dumps({"samples": len(dataset), "skipped": scan.skipped, **facts}, indent=2))
+    elif scan.fields or scan.columns:
         _print_table([row for kind, of in kinds.items() for row in _rows(kind, of, bool(names))])
-        for name, tally in (survey.fields | survey.columns).items():
+        for name, tally in (scan.fields | scan.columns).items():
             for what, number in (("NaN", tally.first_nan), ("infinity", tally.first_inf)):
                 if number is not None:
                     at = dataset.locate(number)
                     emit(f"{name}: the first {what} is in sample {number} ({at.shard}, {at.key!r})")
     else:
         say("No column or field holds numbers.")
-    if survey.unread_images and not names:
-        images = ", ".join(survey.unread_images)
+    if scan.unread_images and not names:
+        images = ", ".join(scan.unread_images)
         say(f"note: images are decoded only if --field names them: {images}")
-    if survey.skipped:
-        say(f"Left out {counted(survey.skipped, 'sample')} that would not decode.")
+    if scan.skipped:
+        say(f"Left out {counted(scan.skipped, 'sample')} that would not decode.")
         click.get_current_context().exit(1)
 
 

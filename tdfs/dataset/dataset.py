@@ -1,25 +1,28 @@
-"""`IndexedShardDataset`: shards as a map-style dataset."""
+"""The two ways to make a dataset: `IndexedShardDataset` from shards, and `mix` from others."""
 
 import copy
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import suppress
 from typing import Any, Self
 
-from indexer import Index, StorageOptions
-from indexer import Source as ShardSource
+from torch.utils.data import IterableDataset
+
+from indexer import Index, Source, StorageOptions
 from indexer.batch import Batch
 from indexer.errors import QueryError, TdfsWarning
 from indexer.schema import Fields, Integers
 from tdfs.batches.samples import batch_of
-from tdfs.dataset.view import DatasetView, _Assignable
+from tdfs.dataset.adapters import view_of
+from tdfs.dataset.dataset_view import DatasetView, _Assignable
 from tdfs.decoding.decode import Decode, check_decode
-from tdfs.decoding.seeds import Seeds, lending
+from tdfs.decoding.seeds import Seeds, using_seeds
 from tdfs.views.base import Request, View, ViewSchema
 from tdfs.views.filter import declared_split
+from tdfs.views.index import IndexView
 from tdfs.views.map import Transform
-from tdfs.views.source import Source
+from tdfs.views.mix import Mix
 
 
 class IndexedShardDataset(DatasetView):
@@ -45,7 +48,7 @@ class IndexedShardDataset(DatasetView):
 
     def __init__(
         self,
-        index: ShardSource | Index,
+        index: Source | Index,
         *,
         split: str | None = None,
         config: str | None = None,
@@ -66,7 +69,7 @@ class IndexedShardDataset(DatasetView):
             raise ValueError(f"labels must be 'folder', 'shard' or a column's name, not {labels!r}")
         self.index = Index(index, config=config, root=root, storage_options=storage_options)
         self._source_split = split
-        self._stored = Source(
+        self._stored = IndexView(
             self.index,
             fields=fields,
             decode=decode,
@@ -119,6 +122,29 @@ class IndexedShardDataset(DatasetView):
         return new
 
 
+def mix(
+    datasets: Iterable[Any],
+    *,
+    weights: Iterable[float] | None = None,
+    length: int | None = None,
+    seed: int = 0,
+) -> DatasetView:
+    """A map-style dataset that draws from each of `datasets` in proportion to its weight.
+
+    No sample of a source comes again until all the others have, and each epoch goes on where
+    the one before stopped. `weights` are the sources' lengths by default, and `length`, the size
+    of an epoch, their sum.
+    """
+    if isinstance(datasets, DatasetView | Mapping | str):
+        raise TypeError(f"mix takes a list of datasets, not a {type(datasets).__name__}")
+    sources = list(datasets)
+    for source in sources:
+        is_map_style = isinstance(source, Sized) and hasattr(source, "__getitem__")
+        if not is_map_style or isinstance(source, str | IterableDataset):
+            raise TypeError(f"mix takes map-style datasets, not {source!r:.80}")
+    return DatasetView(Mix(list(map(view_of, sources)), weights, length, seed))
+
+
 class _ThroughDataset(View):
     """Reads with the dataset's `transform` as it is now, and with a subclass's `__getitem__`."""
 
@@ -143,7 +169,7 @@ class _ThroughDataset(View):
     def take(self, request: Request) -> Batch:
         if not self._is_overridden:
             return self.parent.take(request)
-        with lending(request.seeds):
+        with using_seeds(request.seeds):
             return batch_of(self._dataset[number] for number in request.numbers.tolist())
 
     def take_one(self, number: int, seeds: Seeds | None) -> Any:

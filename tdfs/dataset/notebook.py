@@ -13,7 +13,7 @@ from tensordict import TensorDictBase, is_tensorclass
 
 from indexer.schema import KEY_FIELD
 from indexer.units import counted
-from tdfs.decoding.seeds import lending
+from tdfs.decoding.seeds import using_seeds
 from tdfs.rendering.arrays import LazyArray
 from tdfs.rendering.episodes import preview_episode
 from tdfs.rendering.markup import html_of, stylesheet
@@ -34,7 +34,7 @@ _DETAIL = CARD._replace(side=320, panels=_MOST_FIELDS)
 
 
 def notebook_html(view: View) -> str:
-    with _random_state_kept(), lending(None):
+    with _random_state_kept(), using_seeds(None):
         shown = [_preview(view, number) for number in range(min(len(view), _FIRST_FEW))]
     labels = {panel.name: panel.label for preview in shown[::-1] for panel in preview.panels}
     names = [panel.name for preview in shown for panel in preview.panels]

@@ -10,7 +10,7 @@ from tdfs.arguments import plain, positive
 
 @dataclass(frozen=True)
 class AudioDecoder:
-    """For `decode=`: a recording or a video's sound, as float32 `[frames]` or `[frames, channels]`.
+    """For `decode=`: a recording or a video's audio, as float32 `[frames]` or `[frames, channels]`.
 
     Args:
         rate: Resample to so many frames a second. By default a recording keeps its rate.

@@ -440,7 +440,7 @@ class Decoding:
         if rates and (taken := rates.intersection(self.fields.values())):
             name = "/".join(min(taken))
             raise QueryError(
-                f"the rate of decoded audio would hide the field {name!r}; leave it out with fields="
+                f"the audio's rate would hide the field {name!r}; leave it out with fields="
             )
         return rates
 

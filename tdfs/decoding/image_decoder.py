@@ -34,9 +34,9 @@ _FACTORS = (8, 4, 2)  # by which a JPEG can be reduced cheaply as it is decoded
 # Reducing is not the filter that was asked for, and moves a box's edges onto a coarser grid. These
 # keep a detailed photo within 3 of 255 of one that was decoded whole.
 _SPARE_RESOLUTION = 1.5  # decoded pixels along each side of a pixel of the result
-_SPARE_IF_GRAINY = 2.25
+_SPARE_IF_DETAILED = 2.25
 _LARGEST_SHIFT = 1 / 8  # of an edge, in pixels of the result
-_GRAINY_BITS = 2  # a pixel; most large photos take fewer, and noise more even at a low quality
+_DETAILED_BITS = 2  # a pixel; most large photos take fewer, and noise more even at a low quality
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ANY_FILE = Field(("",), Kind.FILE)
 _Side = TypeVar("_Side")
@@ -55,7 +55,7 @@ class ImageDecoder:
         ratio: The least and the most that a random box's width is of its height. With a list of
             sizes it is relative to the shape of the one that is chosen.
         flip: Mirror half of the images from left to right, at random.
-        exif: Turn an image upright first, as its EXIF orientation says.
+        exif: Rotate an image upright first, as its EXIF orientation says.
     """
 
     size: int | Sequence[int] | Sequence[Sequence[int]] | None = None
@@ -112,26 +112,26 @@ def result_size(options: ImageDecoder, image: Size) -> Size:
     return sizes[order[bisect_left(bounds, image[1] / image[0])]]
 
 
-def cropped(options: ImageDecoder, picture: "Picture", seed: str | None) -> NDArray[np.uint8]:
-    """A view with its channels first. All turning is left to the copy that is made of it."""
-    turn, chance = picture.orientation, Random(seed or 0)
-    upright = _swapped((picture.height, picture.width), turn)
+def cropped(options: ImageDecoder, image: "LazyImage", seed: str | None) -> NDArray[np.uint8]:
+    """A view with its channels first. All rotating is left to the copy that is made of it."""
+    orientation, rng = image.orientation, Random(seed or 0)
+    upright = _swapped((image.height, image.width), orientation)
     size = result_size(options, upright)
-    is_flipped = chance.random() < 0.5 and options.flip
-    box = _as_stored(_box(options, upright, size, chance), picture)
-    pixels = turn.applied(_resized(picture, box, _swapped(size, turn)))
+    is_flipped = rng.random() < 0.5 and options.flip
+    box = _as_stored(_box(options, upright, size, rng), image)
+    pixels = orientation.applied(_resized(image, box, _swapped(size, orientation)))
     return pixels[..., ::-1] if is_flipped else pixels
 
 
-def _box(options: ImageDecoder, image: Size, size: Size, chance: Random) -> "Box":
+def _box(options: ImageDecoder, image: Size, size: Size, rng: Random) -> "Box":
     shape = size[1] / size[0]
     if options.crop == "random":
         unit = shape if len(_sizes(options)) > 1 else 1
         ratio = options.ratio[0] * unit, options.ratio[1] * unit
-        return random_box(image, size, options.scale, ratio, chance)
+        return random_box(image, size, options.scale, ratio, rng)
     if options.crop == "center":
         return centred_box(image, shape, shape)
-    return Stretch(0, image[0]), Stretch(0, image[1])
+    return Interval(0, image[0]), Interval(0, image[1])
 
 
 def _sizes(options: ImageDecoder) -> tuple[Size, ...]:
@@ -149,7 +149,7 @@ def _by_shape(sizes: tuple[Size, ...]) -> tuple[list[int], list[float]]:
 # Which box of an image to take, and how small to decode it
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """The rows or the columns of a box."""
 
     start: int
@@ -159,14 +159,14 @@ class Stretch(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
-    def mirrored(self, side: int) -> "Stretch":
-        return Stretch(side - self.stop, side - self.start)
+    def mirrored(self, side: int) -> "Interval":
+        return Interval(side - self.stop, side - self.start)
 
-    def reduced(self, factor: int) -> "Stretch":
-        return Stretch(round(self.start / factor), round(self.stop / factor))
+    def reduced(self, factor: int) -> "Interval":
+        return Interval(round(self.start / factor), round(self.stop / factor))
 
 
-Box: TypeAlias = tuple[Stretch, Stretch]  # rows, columns
+Box: TypeAlias = tuple[Interval, Interval]  # rows, columns
 
 
 def centred_box(image: Size, lowest_ratio: float, highest_ratio: float) -> Box:
@@ -174,32 +174,32 @@ def centred_box(image: Size, lowest_ratio: float, highest_ratio: float) -> Box:
     height = max(1, min(image[0], round(image[1] / lowest_ratio)))
     width = max(1, min(image[1], round(image[0] * highest_ratio)))
     top, left = (image[0] - height) // 2, (image[1] - width) // 2
-    return Stretch(top, top + height), Stretch(left, left + width)
+    return Interval(top, top + height), Interval(left, left + width)
 
 
-def random_box(image: Size, result: Size, scale: Bounds, ratio: Bounds, chance: Random) -> Box:
+def random_box(image: Size, result: Size, scale: Bounds, ratio: Bounds, rng: Random) -> Box:
     """As torchvision's RandomResizedCrop draws it, but on the grid that it will be decoded on."""
     for _ in range(_TRIES):
-        area = image[0] * image[1] * chance.uniform(*scale)
-        aspect = math.exp(chance.uniform(*map(math.log, ratio)))
+        area = image[0] * image[1] * rng.uniform(*scale)
+        aspect = math.exp(rng.uniform(*map(math.log, ratio)))
         height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < height <= image[0] and 0 < width <= image[1]:
-            top = int(chance.random() * (image[0] - height + 1))
-            left = int(chance.random() * (image[1] - width + 1))
-            box = Stretch(top, top + height), Stretch(left, left + width)
+            top = int(rng.random() * (image[0] - height + 1))
+            left = int(rng.random() * (image[1] - width + 1))
+            box = Interval(top, top + height), Interval(left, left + width)
             grid = max(_affordable_factors(box, result, _SPARE_RESOLUTION), default=1)
             return _on_grid(box[0], grid, image[0]), _on_grid(box[1], grid, image[1])
     return centred_box(image, *ratio)
 
 
-def reduction(box: Box, result: Size, is_grainy: bool) -> int:
+def reduction(box: Box, result: Size, is_detailed: bool) -> int:
     """The largest factor by which an image can be reduced before this box of it is resized."""
-    spare = _SPARE_IF_GRAINY if is_grainy else _SPARE_RESOLUTION
+    spare = _SPARE_IF_DETAILED if is_detailed else _SPARE_RESOLUTION
     for factor in _affordable_factors(box, result, spare):
         shifts = (
-            abs(edge - factor * round(edge / factor)) * side / stretch.length
-            for stretch, side in zip(box, result, strict=True)
-            for edge in stretch
+            abs(edge - factor * round(edge / factor)) * side / interval.length
+            for interval, side in zip(box, result, strict=True)
+            for edge in interval
         )
         if max(shifts) <= _LARGEST_SHIFT:
             return factor
@@ -211,15 +211,15 @@ def _affordable_factors(box: Box, result: Size, spare: float) -> list[int]:
     return [factor for factor in _FACTORS if factor * spare <= shrinkage]
 
 
-def _on_grid(stretch: Stretch, grid: int, side: int) -> Stretch:
-    start, stop = stretch.reduced(grid)
-    return Stretch(start * grid, side if stretch.stop == side else min(stop * grid, side))
+def _on_grid(interval: Interval, grid: int, side: int) -> Interval:
+    start, stop = interval.reduced(grid)
+    return Interval(start * grid, side if interval.stop == side else min(stop * grid, side))
 
 
 # Images as 8-bit RGB, of which only a box is wanted, and often at a smaller size
 
 
-class Picture(NamedTuple):
+class LazyImage(NamedTuple):
     """An image whose size, as it is stored, is known, and whose pixels may not be decoded yet.
 
     `decode(factor, rows)` gives at least the first `rows` rows, and the factor that they have
@@ -230,24 +230,24 @@ class Picture(NamedTuple):
     width: int
     orientation: Orientation
     decode: Callable[[int, int], tuple[Pixels, int]]
-    is_grainy: bool = False  # whether its file is so large that the finest detail must be strong
+    is_detailed: bool = False  # whether its file is so large that the finest detail must be strong
 
     @classmethod
-    def of(cls, pixels: Pixels, orientation: Orientation = Orientation()) -> "Picture":  # noqa: B008
+    def of(cls, pixels: Pixels, orientation: Orientation = Orientation()) -> "LazyImage":  # noqa: B008
         return cls(pixels.shape[0], pixels.shape[1], orientation, lambda *_: (pixels, 1))
 
 
-def picture_of(opened: OpenImage | Decoded, exif: bool) -> Picture:
+def _lazy_image(opened: OpenImage | Decoded, exif: bool) -> LazyImage:
     """It refuses what the image's own decoder refuses, in the same words."""
     if isinstance(opened, Decoded):
-        return Picture.of(opened.pixels)
+        return LazyImage.of(opened.pixels)
     warn = opened.warn
     if not opened.is_plain_jpeg:
         pixels = _as_bytes(opened.shown())
         orientation = (
             orientation_of(opened.image, warn) if exif or opened.is_turned else Orientation()
         )
-        return Picture.of(pixels, orientation)
+        return LazyImage.of(pixels, orientation)
 
     def decode(factor: int, rows: int) -> tuple[Pixels, int]:
         return decode_jpeg(opened.raw, factor, rows) or (_as_bytes(opened.shown()), 1)
@@ -255,8 +255,8 @@ def picture_of(opened: OpenImage | Decoded, exif: bool) -> Picture:
     opened.warn_of_frames()
     width, height = opened.image.size
     orientation = orientation_of(opened.image, warn) if exif or opened.is_turned else Orientation()
-    is_grainy = 8 * len(opened.raw) > _GRAINY_BITS * height * width
-    return Picture(height, width, orientation, decode, is_grainy)
+    is_detailed = 8 * len(opened.raw) > _DETAILED_BITS * height * width
+    return LazyImage(height, width, orientation, decode, is_detailed)
 
 
 def _as_bytes(channels: NDArray[Any]) -> Pixels:
@@ -286,7 +286,7 @@ class ImageBatch:
         self._rows, self._filled = iter(range(count)), 0
 
     def add(self, value: Any) -> Any:
-        """For each stored value in turn."""
+        """For each stored value in order."""
         row, opened = next(self._rows), self._open(value)
         seed = self._seeds[row] if self._seeds else None
         if self._options.size is None or not isinstance(opened, OpenImage | Decoded):
@@ -314,11 +314,11 @@ class ImageBatch:
         return torch.from_numpy(self._cropped(opened, seed).copy())
 
     def _cropped(self, opened: OpenImage | Decoded, seed: str | None) -> NDArray[np.uint8]:
-        return cropped(self._options, picture_of(opened, self._options.exif), seed)
+        return cropped(self._options, _lazy_image(opened, self._options.exif), seed)
 
 
-def _resized(picture: Picture, box: Box, size: Size) -> NDArray[np.uint8]:
-    pixels, factor = picture.decode(reduction(box, size, picture.is_grainy), box[0].stop)
+def _resized(image: LazyImage, box: Box, size: Size) -> NDArray[np.uint8]:
+    pixels, factor = image.decode(reduction(box, size, image.is_detailed), box[0].stop)
     part = pixels[slice(*box[0].reduced(factor)), slice(*box[1].reduced(factor))]
     if part.shape[:2] == size:
         return part.transpose(2, 0, 1)
@@ -331,17 +331,17 @@ def _resized(picture: Picture, box: Box, size: Size) -> NDArray[np.uint8]:
     return resized
 
 
-def _as_stored(box: Box, picture: Picture) -> Box:
-    turn = picture.orientation
-    rows, columns = _swapped(box, turn)
+def _as_stored(box: Box, image: LazyImage) -> Box:
+    orientation = image.orientation
+    rows, columns = _swapped(box, orientation)
     return (
-        rows.mirrored(picture.height) if turn.mirrors_rows else rows,
-        columns.mirrored(picture.width) if turn.mirrors_columns else columns,
+        rows.mirrored(image.height) if orientation.mirrors_rows else rows,
+        columns.mirrored(image.width) if orientation.mirrors_columns else columns,
     )
 
 
-def _swapped(pair: tuple[_Side, _Side], turn: Orientation) -> tuple[_Side, _Side]:
-    return (pair[1], pair[0]) if turn.transposes else pair
+def _swapped(pair: tuple[_Side, _Side], orientation: Orientation) -> tuple[_Side, _Side]:
+    return (pair[1], pair[0]) if orientation.transposes else pair
 
 
 def _checked(size: Any) -> Size | tuple[Size, ...] | None:

@@ -2,7 +2,7 @@
 
 Views hand seeds to each other in their `Request`. Other people's code cannot: a DataLoader, a
 `Subset` or a subclass's `__getitem__` passes only numbers, and a function that calls an
-`ImageDecoder` passes only bytes. For as long as such code runs, the seeds are lent to it in a
+`ImageDecoder` passes only bytes. For as long as such code runs, the seeds are kept in a
 context variable, where the next dataset or decoder that it calls finds them.
 """
 
@@ -73,16 +73,16 @@ class _DrawnSeries:
         return str(int(torch.randint(1 << 62, (), device="cpu")))
 
 
-LENT_SEEDS: ContextVar[Seeds | None] = ContextVar("seeds", default=None)
+CURRENT_SEEDS: ContextVar[Seeds | None] = ContextVar("seeds", default=None)
 
 
 @contextmanager
-def lending(seeds: Seeds | None) -> Iterator[None]:
-    token = LENT_SEEDS.set(seeds)
+def using_seeds(seeds: Seeds | None) -> Iterator[None]:
+    token = CURRENT_SEEDS.set(seeds)
     try:
         yield
     finally:
-        LENT_SEEDS.reset(token)
+        CURRENT_SEEDS.reset(token)
 
 
 def next_seeds(seeds: Seeds | None, count: int) -> list[str]:
@@ -94,4 +94,4 @@ def next_seeds(seeds: Seeds | None, count: int) -> list[str]:
 
 def take_seeds(count: int) -> list[str]:
     """For a decoder that a user's function calls."""
-    return next_seeds(LENT_SEEDS.get(), count)
+    return next_seeds(CURRENT_SEEDS.get(), count)

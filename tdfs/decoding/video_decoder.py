@@ -17,7 +17,7 @@ from tdfs.decoding.image_decoder import (
     SCALE,
     Bounds,
     ImageDecoder,
-    Picture,
+    LazyImage,
     cropped,
     is_random,
     result_size,
@@ -83,7 +83,7 @@ class Clips:
         clip = empty_frames(len(numbers), result_size(self._images, video.size))
         for number, pixels in video.frames(numbers.tolist()):
             first, last = numbers.searchsorted([number, number + 1])
-            clip[first:last] = cropped(self._images, Picture.of(pixels), seed)
+            clip[first:last] = cropped(self._images, LazyImage.of(pixels), seed)
         return torch.from_numpy(clip)
 
     def fetch(self, stored: Content | bytes, seed: str | None) -> None:

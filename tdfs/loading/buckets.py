@@ -19,7 +19,7 @@ from tdfs.permutation import Permutation
 from tdfs.views.table import digest
 
 _LIKENESS = 0.9  # a pool's smallest sample beside its largest, so under a tenth is padding
-_STAND_INS = 4
+_REPLACEMENTS = 4
 _MOST_ROOM = 1e30  # that of an empty sample
 
 # Two 32-bit halves in one integer sort by the upper half, and then by the lower.
@@ -33,11 +33,11 @@ Floats = NDArray[np.float64]
 class BucketBatch(list[int]):
     """The numbers of a batch's samples.
 
-    `stand_ins[i]` are others that may take the place of sample i, or -1. They are from its bucket,
-    keep the batch within its limits, and are the same in every epoch.
+    `replacements[i]` are others that may take the place of sample i, or -1. They are from its
+    bucket, keep the batch within its limits, and are the same in every epoch.
     """
 
-    stand_ins: Integers
+    replacements: Integers
 
 
 class BucketValues(NamedTuple):
@@ -83,7 +83,7 @@ class Buckets:
         self.group_starts = self._first_batches[np.diff(own, prepend=-1, append=-1).nonzero()]
         if samples is not None:
             self._order = samples[self._order]
-        self._first_stand_ins, self._bucket_ends = self._stand_in_ranges(keys)
+        self._first_replacements, self._bucket_ends = self._replacement_ranges(keys)
         cut = np.stack([self._starts, self._capacities]).astype("<i8")
         self.terms: dict[str, Any] = {
             "batch_size": batch_size,
@@ -105,22 +105,22 @@ class Buckets:
             places = Permutation(size, "pool", pool, *seed)[places]
         places += self._starts[pool]
         batch = BucketBatch(self._order[places].tolist())
-        batch.stand_ins = self._stand_ins(pool, places)
+        batch.replacements = self._replacements(pool, places)
         return batch
 
-    def _stand_in_ranges(self, keys: Pairs) -> tuple[Integers, Integers]:
+    def _replacement_ranges(self, keys: Pairs) -> tuple[Integers, Integers]:
         """A pool and the rest of its bucket; if those are few, also larger samples that fit."""
         leaders = keys[self._starts]
         ends = keys.searchsorted(leaders | _LOWER, "right")
         longest_batch = np.minimum(self._capacities, self._sizes).astype(np.float64)
         fitting = keys.searchsorted(_with_room(leaders, longest_batch))
-        return np.minimum(self._starts, np.maximum(fitting, ends - _STAND_INS - 1)), ends
+        return np.minimum(self._starts, np.maximum(fitting, ends - _REPLACEMENTS - 1)), ends
 
-    def _stand_ins(self, pool: int, places: Integers) -> Integers:
-        first = self._first_stand_ins[pool]
+    def _replacements(self, pool: int, places: Integers) -> Integers:
+        first = self._first_replacements[pool]
         span = self._bucket_ends[pool] - first
         # They are spread over the pool, because bad samples tend to lie together.
-        steps = np.arange(1, _STAND_INS + 1) * max(1, self._sizes[pool] // (_STAND_INS + 1))
+        steps = np.arange(1, _REPLACEMENTS + 1) * max(1, self._sizes[pool] // (_REPLACEMENTS + 1))
         others = self._order[first + (places[:, None] - first + steps) % span]
         return np.where(steps < span, others.astype(np.int64), -1)
 

@@ -10,7 +10,7 @@ import torch
 from tensordict import is_tensor_collection
 
 from tdfs.batches.collate import mapping_like
-from tdfs.batches.compat import keep_text_whole
+from tdfs.batches.internals import keep_text_whole
 
 
 def checked_device(name: Any) -> torch.device:

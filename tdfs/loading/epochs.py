@@ -195,7 +195,7 @@ class SourceTree:
             return numbers
         firsts = _edges(np.array([sum(len(s.view) for s in p.leaves()) for p in self.parts]))
         places = np.empty_like(numbers)
-        for at, positions, counts in self.mix.turns(numbers):
+        for at, positions, counts in self.mix.by_source(numbers):
             own = self.mix.samples_at(at, counts)
             places[positions] = firsts[at] + self.parts[at].among_leaves(own)
         return places
@@ -228,7 +228,7 @@ class SourceTree:
 
         def samples(places: Integers) -> Integers:
             numbers = np.empty_like(places)
-            for at, positions, counts in mix.turns(places):
+            for at, positions, counts in mix.by_source(places):
                 numbers[positions] = mix.numbers_of(at, lines[at].samples(counts))
             return numbers
 

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from indexer.errors import CheckpointError, TdfsWarning
 from tdfs.arguments import check_picklable, positive
 from tdfs.batches.collate import collate
-from tdfs.dataset.foreign import view_of
-from tdfs.decoding.seeds import LENT_SEEDS, Seeds, lending
+from tdfs.dataset.adapters import view_of
+from tdfs.decoding.seeds import CURRENT_SEEDS, Seeds, using_seeds
 from tdfs.loading.devices import Destination, checked_device
 from tdfs.loading.options import Limits, LoaderOptions, PerSample, parse_limits
 from tdfs.loading.sampler import BucketBatchSampler, LoaderSampler, RankOrder
@@ -137,7 +137,7 @@ class _Batches(Iterator[Any]):
 
     @cached_property
     def _started(self) -> tuple[RankOrder, Iterator[Any], Destination]:
-        """Put off until the first batch, because Lightning calls `iter` before `set_epoch`."""
+        """Not before the first batch, because Lightning calls `iter` before `set_epoch`."""
         sampler = self._sampler
         self._loader._check_step()
         sampler.begin()
@@ -170,7 +170,7 @@ class _Batches(Iterator[Any]):
 
 
 # Torch hands a dataset nothing but numbers, and the dataset may be anyone's. So each way of reading
-# lends it the batch's seeds.
+# sets `CURRENT_SEEDS` to the batch's seeds.
 
 
 def _seeds(batch_sampler: Any) -> Iterator[Seeds]:
@@ -179,12 +179,12 @@ def _seeds(batch_sampler: Any) -> Iterator[Seeds]:
 
 
 def _next_with(batches: Iterator[Any], seeds: Seeds) -> Any:
-    with lending(seeds):
+    with using_seeds(seeds):
         return next(batches)
 
 
 def _read_batch(dataset: Any, collate_fn: Any, pin: Any, numbers: list[int], seeds: Seeds) -> Any:
-    with lending(seeds):
+    with using_seeds(seeds):
         read_all = getattr(dataset, "__getitems__", None)
         batch = collate_fn(read_all(numbers) if read_all else [dataset[n] for n in numbers])
     return pin(batch) if pin else batch
@@ -214,7 +214,7 @@ class _SeededBatch(NamedTuple):
 
 
 def _received(numbers: list[int], seeds: Seeds) -> list[int]:
-    LENT_SEEDS.set(seeds)
+    CURRENT_SEEDS.set(seeds)
     return numbers
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, Subset
 from indexer.errors import TdfsWarning
 from indexer.units import counted
 from tdfs.arguments import proportion
-from tdfs.dataset.foreign import dataset_of, view_of
+from tdfs.dataset.adapters import dataset_of, view_of
 from tdfs.loading.buckets import Buckets, BucketValues
 from tdfs.loading.epochs import Draws, Epochs, SourceTree
 

@@ -19,8 +19,8 @@ from torch.utils.data import DistributedSampler
 from indexer.errors import CheckpointError, QueryError
 from indexer.schema import Integers
 from tdfs.arguments import integer, positive
-from tdfs.dataset.foreign import view_of
-from tdfs.dataset.view import EpochIndex
+from tdfs.dataset.adapters import view_of
+from tdfs.dataset.dataset_view import EpochIndex
 from tdfs.decoding.seeds import Seeds
 from tdfs.loading.buckets import BucketBatch
 from tdfs.loading.epochs import Epochs, SourceTree

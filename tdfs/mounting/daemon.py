@@ -34,7 +34,7 @@ _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _MOST_CACHE_SECONDS = 1.0  # that the kernel may go on showing an old build for
 _SWITCH_SECONDS = 0.0002  # the longest that a refresh keeps a read waiting for the interpreter
-_REST_PER_SECOND_OF_WORK = 19  # so looks that find nothing take at most a twentieth of a core
+_REST_PER_SECOND_OF_WORK = 19  # so checks that find nothing take at most a twentieth of a core
 _REMEMBERED_WARNINGS = 1024
 
 
@@ -45,7 +45,7 @@ class Job:
     Attributes:
         index: The build that is shown. A watching mount replaces it, which lets the old one go.
         chosen: The samples of that build for which `where` holds.
-        watch: The seconds between looks for a new build.
+        watch: The seconds between checks for a new build.
         kernel: Whether the kernel's EROFS shows the tree.
     """
 
@@ -111,22 +111,22 @@ class Watcher:
         while True:
             time.sleep(min(rest, FOREVER))
             started = time.thread_time()
-            work = 0.0 if self.look() else time.thread_time() - started
+            work = 0.0 if self.check() else time.thread_time() - started
             rest = max(seconds, work * _REST_PER_SECOND_OF_WORK)
 
-    def look(self) -> bool:
+    def check(self) -> bool:
         """Whether a new build is now shown."""
         is_new, failure = False, None
         with warnings.catch_warnings(record=True, action="always", category=TdfsWarning) as caught:
             try:
-                is_new = self._take_in()
+                is_new = self._show_latest()
             except TdfsError as error:
                 failure = str(error)
             except Exception as error:  # noqa: BLE001  (the mount must go on watching)
                 failure = repr(error)
         texts = [str(warning.message) for warning in caught or ()]
         for text in texts:
-            # A shard that is being copied is cut short at another place at each look.
+            # A shard that is being copied is cut short at another place at each check.
             if is_new or not self._last_warnings or text in self._last_warnings:
                 self._warn_once(text)
         self._last_warnings = texts
@@ -135,7 +135,7 @@ class Watcher:
         self._failure = failure
         return is_new
 
-    def _take_in(self) -> bool:
+    def _show_latest(self) -> bool:
         latest = latest_build(self._shown)
         if latest is self._shown:
             return False

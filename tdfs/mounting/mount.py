@@ -78,7 +78,7 @@ def mount(
 ) -> Mount:
     """Mount shards or an index, read-only, and return once the mount answers.
 
-    `watch` is the seconds between looks for new shards, or True for the usual interval.
+    `watch` is the seconds between checks for new shards, or True for the usual interval.
     `where` is an SQL condition on the samples whose files are to be shown.
     `allow_other` lets other users read the mount, as far as modes allow.
     `kernel` has the kernel's EROFS serve the same tree, which is faster and needs root.

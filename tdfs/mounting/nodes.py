@@ -37,7 +37,7 @@ class File(Node):
     __slots__ = ()
 
     is_cached = True  # whether the kernel may keep its pages
-    place: Place | None = None  # of its bytes, unless they are made up
+    place: Place | None = None  # of its bytes, unless they are generated
 
     def open(self) -> None:
         """Raise unless the shard still holds this file."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tdfs.batches.columns import Name, flat_key
-from tdfs.stats.survey import Survey
+from tdfs.stats.scan import StatsScan
 from tdfs.stats.tally import Array, Tally
 from tdfs.views.base import View
 
@@ -85,10 +85,10 @@ class DatasetStats(dict[str, FieldStats]):
 
 
 def stats_of(view: View, names: Sequence[Name]) -> DatasetStats:
-    survey = Survey(view, list(map(_spelled, names)))
-    survey.run()
-    stats = DatasetStats({n: FieldStats.of(t) for n, t in (survey.fields | survey.columns).items()})
-    stats.skipped = survey.skipped
+    scan = StatsScan(view, list(map(_spelled, names)))
+    scan.run()
+    stats = DatasetStats({n: FieldStats.of(t) for n, t in (scan.fields | scan.columns).items()})
+    stats.skipped = scan.skipped
     return stats
 
 

@@ -199,7 +199,7 @@ class Tally:
 
 
 def _cells_of(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Cells:
-    """Each entry of a small tensor, each channel of a picture, and else the last dimension."""
+    """Each entry of a small tensor, each channel of an image, and else the last dimension."""
     has_pixels = dtype == np.uint8
     if prod(shape) <= _MOST_IN_A_SMALL_TENSOR and not (has_pixels and len(shape) >= 3):
         return shape

@@ -12,7 +12,7 @@ from indexer.batch import Batch
 from indexer.errors import QueryError
 from indexer.schema import FieldName, Integers, Selection
 from tdfs.arguments import NamedFunction
-from tdfs.batches.columns import MisfitError, Name, clash
+from tdfs.batches.columns import Name, SampleError, clash
 from tdfs.batches.samples import each_sample
 from tdfs.decoding.seeds import Seeds
 from tdfs.views.table import Table
@@ -174,7 +174,7 @@ class View:
         location = snapshot.locate(stored)
         return f"{location.shard}: sample {location.key!r}"
 
-    def misfit(self, number: int, cause: str, field: str | None = None) -> QueryError:
+    def error_for(self, number: int, cause: str, field: str | None = None) -> QueryError:
         """The error for a sample that this view cannot be applied to."""
         error = QueryError(f"{self.describe(number)}: {self.name}: {cause}")
         error.field = field
@@ -187,12 +187,12 @@ class View:
         return error
 
     @contextmanager
-    def naming_misfits(self, numbers: Integers) -> Iterator[None]:
+    def naming_samples(self, numbers: Integers) -> Iterator[None]:
         """`numbers` are those of the samples in the batch that is being changed."""
         try:
             yield
-        except MisfitError as error:
-            raise self.misfit(int(numbers[error.position]), str(error), error.field) from None
+        except SampleError as error:
+            raise self.error_for(int(numbers[error.position]), str(error), error.field) from None
 
     def check_new_fields(self, names: Iterable[FieldName], remedy: str) -> None:
         """Refuses at once to hide a field of the parent, if its fields are known."""
@@ -215,7 +215,7 @@ def cannot_refresh(view: object, call: str, given: str) -> QueryError:
     )
 
 
-def blame(error: Exception, place: str) -> None:
+def add_place(error: Exception, place: str) -> None:
     """Notes where a user's function raised. A StopIteration is replaced at once."""
     if isinstance(error, StopIteration):  # whoever is iterating would take it for the end
         raise RuntimeError(f"StopIteration was raised {place}") from error

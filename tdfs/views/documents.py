@@ -17,7 +17,7 @@ from indexer.batch import Batch, Column
 from indexer.errors import DecodeError, QueryError
 from indexer.schema import Integers, Kind
 from indexer.units import core_count
-from tdfs.batches.columns import MisfitError, top_branches, under, values_of, with_fields
+from tdfs.batches.columns import SampleError, top_branches, under, values_of, with_fields
 from tdfs.progress import progress_bar
 from tdfs.views.base import Request, View
 from tdfs.views.table import digest
@@ -142,7 +142,7 @@ class Documents:
 
         def count() -> bytes:
             pieces = map(self._table.positions, snapshot.in_pieces(numbers))
-            lengths = [d.shape[1] for positions in pieces for d in self._sound(positions)]
+            lengths = [d.shape[1] for positions in pieces for d in self._whole_or_empty(positions)]
             return np.array(lengths, "<u4").tobytes()
 
         return np.frombuffer(Cache.of_findings().get_or_make(part.key, count), "<u4").astype(
@@ -160,7 +160,7 @@ class Documents:
         while view.parents:
             words += [view.settings] if isinstance(view, Tokenized) else []
             view = view.parent
-        probes = self._sound(np.arange(min(_PROBES, len(self._view))))
+        probes = self._whole_or_empty(np.arange(min(_PROBES, len(self._view))))
         return digest(*words, *(document.tobytes() for document in probes))
 
     # Whole documents
@@ -177,7 +177,7 @@ class Documents:
         ]
         return name if counts and sum(counts) == self._table.total else ()
 
-    def _sound(self, positions: Integers) -> list[Integers]:
+    def _whole_or_empty(self, positions: Integers) -> list[Integers]:
         """Under `on_error`, one that will not decode has no tokens."""
         try:
             return self._whole(positions)
@@ -218,7 +218,7 @@ class Documents:
             names = [INPUT_IDS.name, *[LABELS.name] * bool(under(batch, LABELS.name))]
             columns = zip(*(values_of(batch, name) for name in names), strict=True)
             return [_as_document(lists, at) for at, lists in enumerate(columns)]
-        except MisfitError as error:
+        except SampleError as error:
             place = self._view.describe(positions.item(error.position))
             raise QueryError(f"{place}: packed: {error}") from None
 
@@ -226,10 +226,10 @@ class Documents:
 def _as_document(lists: tuple[Any, ...], position: int) -> Integers:
     arrays = [np.asarray(values) for values in lists]
     if any(a.ndim != 1 or (a.size and a.dtype.kind not in "iu") for a in arrays):
-        raise MisfitError("input_ids and labels must each be one list of integers", None, position)
+        raise SampleError("input_ids and labels must each be one list of integers", None, position)
     if len(arrays[0]) != len(arrays[-1]):
         cause = f"it has {len(arrays[0])} input_ids, but {len(arrays[-1])} labels"
-        raise MisfitError(cause, None, position)
+        raise SampleError(cause, None, position)
     return np.array(arrays, np.int64)
 
 

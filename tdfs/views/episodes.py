@@ -175,7 +175,7 @@ class Slices(_SliceView):
             steps = self._ranges.first_steps(numbers)[:, None] + np.arange(length)
         batch = self._read(steps.ravel(), _seeds(request).repeated(length), request.fields)
         if self._pad and len(batch):
-            with self.naming_misfits(numbers.repeat(length)):
+            with self.naming_samples(numbers.repeat(length)):
                 batch = extended(batch, [Column(_IS_PAD, is_pad.ravel())], _REMEDY)
         return in_runs(batch, np.full(len(numbers), length))
 
@@ -222,16 +222,16 @@ class OffsetSlices(_SliceView):
         batch = self._read(self._ranges.first_steps(numbers), seeds.repeated(1), rest)
         if not len(batch):
             return batch
-        with self.naming_misfits(numbers):
+        with self.naming_samples(numbers):
             batch = with_fields(batch, self._offsets)
         for key, offsets in self._offsets.items():
             steps, is_pad = self._around(numbers, offsets)
             around = self._read(steps.ravel(), seeds.repeated(len(offsets)), self._fields_for(key))
-            with self.naming_misfits(numbers.repeat(len(offsets))):
+            with self.naming_samples(numbers.repeat(len(offsets))):
                 around = with_fields(around, [key])
                 alone = Batch(len(around), [*top_branches(around), *moved(around, [key], ("",))])
             runs, path = in_runs(alone, np.full(len(numbers), len(offsets))), path_in(around, key)
-            with self.naming_misfits(numbers):
+            with self.naming_samples(numbers):
                 batch = replaced(batch, path, moved(with_fields(runs), [("",)], path))
             flags = Column(_IS_PAD._replace(path=suffixed(path, "_is_pad")), is_pad)
             batch = replaced(batch, flags.field.path, [flags])

@@ -88,7 +88,7 @@ class Join(View):
         if fields is not None:
             fields = frozenset(n for n in right.schema or () if self._prefixed(n) in fields)
         others = right.take(Request(partners[positions], seeds, fields, request.one_by_one))
-        with self.naming_misfits(request.numbers[positions]):
+        with self.naming_samples(request.numbers[positions]):
             others = with_fields(others)
         columns = [
             column._replace(field=column.field._replace(path=self._prefixed(column.field.path)))
@@ -97,7 +97,7 @@ class Join(View):
             )
             if column.field.path[:1] not in ((), (KEY_FIELD,))
         ]
-        with self.naming_misfits(request.numbers):
+        with self.naming_samples(request.numbers):
             return extended(batch, columns, _USE_A_PREFIX)
 
     def over(self, *parents: View) -> View:
@@ -252,7 +252,7 @@ class WithColumns(View):
         batch, numbers = self.parent.take(request), self.table.numbers(request.numbers)
         arrays = {name: read(numbers) for name, read in self._readers.items()}
         columns = [Column(Field((name,), Kind.VALUE), *_as_values(a)) for name, a in arrays.items()]
-        with self.naming_misfits(request.numbers):
+        with self.naming_samples(request.numbers):
             return extended(batch, columns, _USE_A_KEYWORD) if len(batch) else batch
 
     def over(self, *parents: View) -> View:

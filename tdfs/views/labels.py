@@ -81,8 +81,8 @@ class _FolderLabels(Labels):
             keys[folder_of(key)] = key
         self._snapshot, self.classes = snapshot, sorted(set(map(_folder, keys.values())))
         self._labels = {name: label for label, name in enumerate(self.classes)}
-        if doubt := next(_doubts(keys, self.classes), None):
-            message = f"{snapshot.path}: with labels='folder', {doubt}"
+        if warning := next(_warnings(keys, self.classes), None):
+            message = f"{snapshot.path}: with labels='folder', {warning}"
             warnings.warn(message, TdfsWarning, stacklevel=5)
 
     def of(self, batch: Batch, numbers: Integers) -> Array:
@@ -119,7 +119,7 @@ def _folder(key: str) -> str:
     return folder_of(key).rstrip("/").rpartition("/")[2]
 
 
-def _doubts(keys: dict[str, str], classes: list[str]) -> Iterator[str]:
+def _warnings(keys: dict[str, str], classes: list[str]) -> Iterator[str]:
     """What would make labels wrong without a word, given a key from each folder."""
     if len(classes) == 1:
         yield f"there is one class, since every sample is in a folder named {classes[0]!r}"

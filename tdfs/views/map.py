@@ -21,7 +21,7 @@ from tdfs.batches.columns import (
     under,
     with_fields,
 )
-from tdfs.batches.compat import keep_text_whole, non_tensor
+from tdfs.batches.internals import keep_text_whole, non_tensor
 from tdfs.batches.samples import (
     MADE,
     RETURNED,
@@ -34,8 +34,8 @@ from tdfs.batches.samples import (
     is_row,
 )
 from tdfs.decoding.decode import LazyValues
-from tdfs.decoding.seeds import Seeds, lending
-from tdfs.views.base import Request, View, blame
+from tdfs.decoding.seeds import Seeds, using_seeds
+from tdfs.views.base import Request, View, add_place
 
 Function: TypeAlias = Callable[[Any], Any]
 
@@ -61,7 +61,7 @@ class _WithFunctions(View):
         try:
             return function(value)
         except Exception as error:
-            blame(error, f"in {self.name}, on {self.describe(number)}")
+            add_place(error, f"in {self.name}, on {self.describe(number)}")
             raise
 
 
@@ -74,12 +74,12 @@ class Transform(_WithFunctions):
 
     def take(self, request: Request) -> Batch:
         batch = self.parent.take(request._replace(fields=None, one_by_one=True))
-        with lending(request.seeds):
+        with using_seeds(request.seeds):
             return batch_of(map(self._edit, each_sample(batch), request.numbers.tolist()))
 
     def take_one(self, number: int, seeds: Seeds | None) -> Any:
         sample = self.parent.take_one(number, seeds)
-        with lending(seeds):
+        with using_seeds(seeds):
             return self._edit(sample, number)
 
     def _edit(self, sample: Any, number: int) -> Any:
@@ -98,7 +98,7 @@ class Map(Transform):
         result = self._call(self._function, sample, number)
         if result is None:
             cause = "it gave None; a view cannot drop samples here, but `where` can"
-            raise self.misfit(number, cause)
+            raise self.error_for(number, cause)
         if key is not None and isinstance(result, dict | TensorDictBase) and not _has_key(result):
             result = _with_key(result, key)
         return as_sample(result, is_row(sample))
@@ -119,10 +119,10 @@ class MapDict(_WithFunctions):
         if not len(batch):
             return batch
         names, functions = list(self._by_field), self._by_field.values()
-        with self.naming_misfits(request.numbers):
+        with self.naming_samples(request.numbers):
             batch = with_fields(batch, names)
             rows = each_sample(as_tuples(batch, [[name] for name in names]))
-        with lending(request.seeds):
+        with using_seeds(request.seeds):
             results = [
                 [self._call(f, value, number) for f, value in zip(functions, row, strict=True)]
                 for row, number in zip(rows, request.numbers.tolist(), strict=True)
@@ -150,11 +150,11 @@ class MapBatches(_WithFunctions):
             return batch
         given, has_fields = keep_text_whole(collated(batch)), has_dict_fields(batch)
         try:
-            with lending(request.seeds):
+            with using_seeds(request.seeds):
                 result = self._function(given)
         except Exception as error:
             first = self.describe(int(request.numbers[0]))
-            blame(error, f"in {self.name}, on the batch that starts with {first}")
+            add_place(error, f"in {self.name}, on the batch that starts with {first}")
             raise
         if result is None:
             raise TypeError(f"{self.name} gave None; it must return the batch")

@@ -88,7 +88,7 @@ class Mix(View):
         batch = interleaved(parts)
         if not self.fills or len(parts) < 2:
             return batch
-        with self.naming_misfits(request.numbers):
+        with self.naming_samples(request.numbers):
             return padded_again(batch, self.fills)
 
     def over(self, *parents: View) -> View:
@@ -118,7 +118,7 @@ class Mix(View):
 
     # The draws. A source is known by its place in `sources`. Its count is how many it has given.
 
-    def turns(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
+    def by_source(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
         """Each source that is drawn from, for which of the numbers, and its counts before those."""
         positions = np.arange(len(numbers))
         for at, share in enumerate(self._shares):
@@ -149,7 +149,7 @@ class Mix(View):
         return numbers
 
     def _draws(self, numbers: Integers) -> Iterator[tuple[View, Integers, Integers]]:
-        for at, positions, counts in self.turns(numbers):
+        for at, positions, counts in self.by_source(numbers):
             yield self.sources[at], positions, self.samples_at(at, counts)
 
 

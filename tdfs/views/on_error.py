@@ -22,7 +22,7 @@ _MOST_TRIES = 256  # for one replacement
 
 
 class OnError(View):
-    """Changes no sample itself. It covers the whole chain, whose last view is read through `mend`.
+    """Changes no sample itself. It covers the whole chain, which is read through `take_good`.
 
     Attributes:
         samples_read: By this process.
@@ -47,10 +47,12 @@ class OnError(View):
     def take_steps(self, request: Request, places: Integers) -> Batch | None:
         return self.parent.take_steps(request, places)
 
-    def mend(self, view: View, request: Request, stand_ins: Integers | None = None) -> Batch:
+    def take_good(
+        self, view: View, request: Request, replacements: Integers | None = None
+    ) -> Batch:
         """What `view.take` gives, without the bad samples. It is empty only if the request is.
 
-        `stand_ins` has a row for each sample, of the numbers that may replace it, or -1.
+        `replacements` has a row for each sample, of the numbers that may replace it, or -1.
         """
         count = len(request.numbers)
         seeds = request.seeds and request.seeds.take(count)
@@ -61,7 +63,7 @@ class OnError(View):
         else:
             self.samples_read += count
             return batch
-        return self._one_at_a_time(view, request.numbers.tolist(), seeds, stand_ins)
+        return self._one_at_a_time(view, request.numbers.tolist(), seeds, replacements)
 
     def attempt(self, view: View, number: int, seeds: Seeds | None) -> Batch | None:
         """One sample, or None and a warning. Raises past the limit."""
@@ -82,28 +84,28 @@ class OnError(View):
             return None
 
     def _one_at_a_time(
-        self, view: View, numbers: list[int], seeds: Seeds | None, stand_ins: Integers | None
+        self, view: View, numbers: list[int], seeds: Seeds | None, replacements: Integers | None
     ) -> Batch:
         """Each sample keeps its seed, and so its crop. A replacement takes the bad one's."""
         kept: dict[int, tuple[int, Batch]] = {}
 
-        def keep_first_sound(position: int, candidates: Iterable[int]) -> None:
+        def keep_first_good(position: int, candidates: Iterable[int]) -> None:
             for number in candidates:
                 if sample := self.attempt(view, number, seeds and seeds.only([position])):
                     kept[position] = number, sample
                     return
 
         for position, number in enumerate(numbers):
-            keep_first_sound(position, [number])
+            keep_first_good(position, [number])
         bad = [at for at in range(len(numbers)) if at not in kept]
         if self.action == "replace" or not kept:
             for at in bad:
-                row = None if stand_ins is None else stand_ins[at]
-                keep_first_sound(at, _candidates(numbers[at], len(view), row))
-            # With no sound sample at all, this reads the bad one, which raises its own error.
-            sound = [number for number, _ in kept.values()] or numbers
+                row = None if replacements is None else replacements[at]
+                keep_first_good(at, _candidates(numbers[at], len(view), row))
+            # With no good sample at all, this reads the bad one, which raises its own error.
+            good = [number for number, _ in kept.values()] or numbers
             for at in [at for at in bad if at not in kept]:
-                number = sound[at % len(sound)]
+                number = good[at % len(good)]
                 kept[at] = (
                     number,
                     view.take(Request(np.array([number]), seeds and seeds.only([at]))),
@@ -126,10 +128,10 @@ def strictest(views: Iterable[View], where: str) -> OnError | None:
     return min(given, key=lambda on_error: on_error.limit, default=None)
 
 
-def _candidates(bad: int, length: int, stand_ins: Integers | None) -> Iterator[int]:
+def _candidates(bad: int, length: int, replacements: Integers | None) -> Iterator[int]:
     """Best first. They depend on the bad sample alone, unless a batch sampler has named them."""
     epoch_start = bad - bad % length  # above 0 in the later epochs of a mix
-    if stand_ins is None:
+    if replacements is None:
         others = Permutation(length, "stand-in", bad)[np.arange(min(length, _MOST_TRIES))]
-        stand_ins = epoch_start + others
-    return (number for number in stand_ins[stand_ins >= 0].tolist() if number != bad)
+        replacements = epoch_start + others
+    return (number for number in replacements[replacements >= 0].tolist() if number != bad)

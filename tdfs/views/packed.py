@@ -1,6 +1,6 @@
 """`packed`: documents laid in rows of one length.
 
-Picture the rows end to end, as one line of tokens. A layout says where on that line each piece of a
+End to end, the rows are one line of tokens. A layout says where on that line each piece of a
 document starts, and whatever lies between pieces is padding. Each shard has rows of its own.
 """
 

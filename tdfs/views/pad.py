@@ -12,7 +12,7 @@ from indexer.batch import Batch, Column
 from indexer.schema import Field, Kind
 from tdfs.arguments import plain
 from tdfs.batches.columns import (
-    MisfitError,
+    SampleError,
     flat_key,
     holders,
     path_in,
@@ -60,13 +60,13 @@ class Pad(View):
         batch = self.parent.take(Request(request.numbers, request.seeds, fields))
         if not len(batch):
             return batch
-        with self.naming_misfits(request.numbers):
+        with self.naming_samples(request.numbers):
             batch = with_fields(batch, self._own)
             for name, fill in self._own.items():
                 length = suffixed(path_in(batch, name), "_length")
                 batch, lengths = _padded(batch, name, fill)
                 if under(batch, length):
-                    raise MisfitError(f"it already has a field {flat_key(length)!r}", name)
+                    raise SampleError(f"it already has a field {flat_key(length)!r}", name)
                 batch.columns.append(Column(Field(length, Kind.NUMBERS), torch.tensor(lengths)))
         return batch
 
@@ -78,7 +78,7 @@ def padded_again(batch: Batch, fills: Mapping[str, Any]) -> Batch:
     """For a mix, whose sources have each padded their share. A field may have been renamed."""
     try:
         batch = with_fields(batch, fills)
-    except MisfitError:
+    except SampleError:
         return batch
     for name, fill in fills.items():
         if holders(batch, under(batch, path_in(batch, name))).all():
@@ -109,7 +109,7 @@ def _one_rate(batch: Batch, name: str) -> str:
             f"its batch has {name} at {' and '.join(sorted(rates))}, which one tensor cannot hold. "
             "Resample in `map`, and set the field of the rate to match"
         )
-        raise MisfitError(cause, name)
+        raise SampleError(cause, name)
     return rates.pop() if rates else ""
 
 
@@ -121,7 +121,7 @@ def _stacked(name: str, rows: Sequence[torch.Tensor], fill: Any) -> torch.Tensor
             if (row.shape[1:], row.dtype) != (longest.shape[1:], longest.dtype):
                 forms = [f"{t.dtype} {list(t.shape)}" for t in (row, longest)]
                 cause = f"its {name} is {forms[0]} and another's is {forms[1]}"
-                raise MisfitError(f"{cause}; only the first dimension may differ", name, at)
+                raise SampleError(f"{cause}; only the first dimension may differ", name, at)
             padded[at, :length] = row
     return padded
 
@@ -132,7 +132,7 @@ def _fitting(name: str, fill: Any, dtype: torch.dtype) -> Any:
     limits = None if dtype is torch.bool else torch.iinfo(dtype)
     low, high = (limits.min, limits.max) if limits else (0, 1)
     if not low <= fill <= high or fill != int(fill):
-        raise MisfitError(f"its {name} is {dtype}, which cannot hold {fill}", name)
+        raise SampleError(f"its {name} is {dtype}, which cannot hold {fill}", name)
     return int(fill)
 
 
@@ -143,12 +143,12 @@ def _as_tensor(name: str, value: Any, position: int) -> torch.Tensor:
             f"its {name} is bytes that have not been decoded. Give the dataset a decoder for the "
             "field, as in decode={'wav': 'audio'}"
         )
-        raise MisfitError(cause, name, position)
+        raise SampleError(cause, name, position)
     if isinstance(value, list):
         with suppress(ValueError):  # its own rows are uneven
             value = np.array(value) if value else np.zeros(0, np.int64)
     tensor = to_tensor(value) if is_numeric(value) else value
     if not isinstance(tensor, torch.Tensor) or tensor.is_nested or not tensor.ndim:
         cause = f"its {name} is no array of numbers with a dimension to pad: {value!r:.60}"
-        raise MisfitError(cause, name, position)
+        raise SampleError(cause, name, position)
     return tensor

@@ -51,7 +51,7 @@ class Rename(View):
             old = (name for name in before if any(overlaps(name, path) for path in paths))
             request = request._replace(fields=request.fields.union(old))
         batch = self.parent.take(request)
-        with self.naming_misfits(request.numbers):
+        with self.naming_samples(request.numbers):
             batch = with_fields(batch, chain(*wanted.values()))
             new = [moved(batch, names, (name,)) for name, names in wanted.items()]
         kept = without(batch, self._gone) if self._keep else top_branches(batch)
@@ -78,7 +78,7 @@ class ToTuple(View):
         batch = self.parent.take(request._replace(fields=None))
         if not len(batch):
             return batch
-        with self.naming_misfits(request.numbers):
+        with self.naming_samples(request.numbers):
             return as_tuples(with_fields(batch, chain(*self._names)), self._names)
 
 

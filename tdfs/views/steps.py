@@ -12,8 +12,8 @@ from indexer.batch import Batch
 from indexer.errors import QueryError
 from indexer.schema import Integers, Kind
 from tdfs.batches.collate import collated
-from tdfs.batches.columns import MisfitError, Name, columns_of, spelled, values_of
-from tdfs.batches.compat import non_tensor
+from tdfs.batches.columns import Name, SampleError, columns_of, spelled, values_of
+from tdfs.batches.internals import non_tensor
 from tdfs.batches.samples import (
     SampleTuple,
     as_sample,
@@ -23,7 +23,7 @@ from tdfs.batches.samples import (
     is_opaque,
 )
 from tdfs.views.base import Origin, Request, View
-from tdfs.views.source import Source
+from tdfs.views.index import IndexView
 from tdfs.views.table import Array, Ranges, Table, chunks_of
 
 Shape: TypeAlias = tuple[int, ...]
@@ -139,7 +139,7 @@ class StepField:
             error.field = spelled(name)
             raise error
         (self.name,), self._snapshot = names, table.snapshot
-        self._steps = Steps(Source(table.index, fields=names, as_dict=True))
+        self._steps = Steps(IndexView(table.index, fields=names, as_dict=True))
 
     def is_in(self, shard: int) -> bool:
         return any(field.name == self.name for field in self._snapshot.fields_of(shard))
@@ -157,8 +157,8 @@ class StepField:
         """A tensor with a row for each step, or else a list."""
         try:
             values = values_of(self._steps.take(Request(steps)), self.name)
-        except MisfitError as misfit:
-            raise self.error(steps[misfit.position], "it has no such value") from None
+        except SampleError as error:
+            raise self.error(steps[error.position], "it has no such value") from None
         if isinstance(values, list):
             for step in (s for s, value in zip(steps, values, strict=True) if value is None):
                 raise self.error(step, "it has no such value")

@@ -139,7 +139,7 @@ class Table:
         """A name that is taken goes on meaning what it did."""
         taken = set(map(str.lower, self.column_names()))
         if self.snapshot.columns.has_split and "split" not in self.added:
-            taken.remove("split")  # which gives way to the user's
+            taken.remove("split")  # since the user's own replaces it
         new = {name.lower(): new for name, new in columns.items() if name.lower() not in taken}
         return replace(self, added={**self.added, **new})
 

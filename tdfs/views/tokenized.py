@@ -10,7 +10,7 @@ from indexer.batch import Batch, Column
 from indexer.errors import QueryError
 from indexer.schema import Field, Kind
 from tdfs.arguments import integer
-from tdfs.batches.columns import MisfitError, Name, extended, paths_of, spelled, values_of
+from tdfs.batches.columns import Name, SampleError, extended, paths_of, spelled, values_of
 from tdfs.views.base import FieldInfo, Request, View, ViewSchema, overlaps
 from tdfs.views.table import digest
 
@@ -60,7 +60,7 @@ class Tokenized(View):
         batch = self.parent.take(Request(request.numbers, request.seeds, fields))
         if not len(batch):
             return batch
-        with self.naming_misfits(request.numbers):
+        with self.naming_samples(request.numbers):
             ids = self._ids(self._texts(batch))
             return extended(batch, [Column(INPUT_IDS, ids)], _REMEDY)
 
@@ -82,12 +82,12 @@ class Tokenized(View):
         name = spelled(self._field)
         try:
             texts = list(values_of(batch, self._field))
-        except MisfitError as error:
+        except SampleError as error:
             cause = f"{error}. Leave such samples out with having({self._field!r})"
-            raise MisfitError(cause, name, error.position) from None
+            raise SampleError(cause, name, error.position) from None
         for position, text in enumerate(texts):
             if not isinstance(text, str):
-                raise MisfitError(f"{name} is {text!r:.60}, and not text", name, position)
+                raise SampleError(f"{name} is {text!r:.60}, and not text", name, position)
         return texts
 
     def _ids(self, texts: list[str]) -> list[torch.Tensor]:

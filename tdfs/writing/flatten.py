@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from indexer.decoders.dtypes import ITEM_SIZES
 from indexer.limits import MAX_KEY_DEPTH
 from indexer.schema import KEY_FIELD, Field, Kind
-from tdfs.writing.target import NESTED, FieldPath, FieldValues, blaming
+from tdfs.writing.base import NESTED, FieldPath, FieldValues, refusing
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +40,7 @@ def key_of(sample: Any) -> str | None:
 
 def flatten(value: Any, path: FieldPath = (), as_file: AsFile | None = None) -> FieldValues:
     """Parents come before children. `as_file` is asked about all that is not in a TensorDict."""
-    with blaming(path):
+    with refusing(path):
         if len(path) >= MAX_KEY_DEPTH:
             raise ValueError(f"it nests deeper than the limit of {MAX_KEY_DEPTH}")
         if path and as_file and (file := as_file(path, value)) is not None:

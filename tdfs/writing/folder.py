@@ -16,7 +16,7 @@ from typing import BinaryIO
 from indexer import hold_alone
 from indexer.names import DRAFTS_PREFIX, REPLACING
 from indexer.units import counted
-from tdfs.writing.target import ShardExistsError, WriteError
+from tdfs.writing.base import ShardExistsError, WriteError
 
 _SUFFIXES = (".tar", ".tar.zst", ".tdz", ".mds", ".mds.zst")
 # streaming inflates a shard beside its compressed file, so all these are one shard.

@@ -21,20 +21,20 @@ from indexer import MAX_MDS_HEADER_BYTES
 from indexer.limits import MAX_TENSOR_DIMS
 from indexer.names import NEW_EPISODE
 from indexer.schema import KEY_FIELD, Field, Kind
-from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, extension_for
-from tdfs.writing.flatten import is_pillow, to_json, to_tensor
-from tdfs.writing.output import Output, ZstdOutput
-from tdfs.writing.target import (
+from tdfs.writing.base import (
     ALLOW_PICKLE,
     BYTES,
     MDS,
+    FormatWriter,
     RefusedSampleError,
     Sample,
     Settings,
-    Target,
-    blaming,
     leaves,
+    refusing,
 )
+from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, extension_for
+from tdfs.writing.flatten import is_pillow, to_json, to_tensor
+from tdfs.writing.output import Output, ZstdOutput
 
 Columns: TypeAlias = tuple[tuple[str, str], ...]  # names and encodings, in the order of the names
 
@@ -67,7 +67,7 @@ def _row(sample: Sample, settings: Settings) -> MdsRow:
         values.insert(0, (Field((KEY_FIELD,), Kind.VALUE), sample.key))
     encoded: dict[str, tuple[str, bytes]] = {}
     for field, value in values:
-        with blaming(field.path):
+        with refusing(field.path):
             if (name := ".".join(field.name)) in encoded:
                 raise ValueError(
                     f"two fields would be the column {name!r}; rename one, or write a .tdz"
@@ -187,7 +187,7 @@ def image_list(extension: str, files: list[bytes]) -> tuple[str, bytes]:
     return f"list[{image_encoding(extension)}]", b"".join([sizes, *files])
 
 
-class MdsTarget(Target[MdsRow]):
+class MdsWriter(FormatWriter[MdsRow]):
     most_bytes = MAX_SHARD_BYTES
 
     def __init__(self, file: BinaryIO, settings: Settings) -> None:

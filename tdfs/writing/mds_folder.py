@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from indexer import locked, parse_mds_manifest
 from indexer.names import NEW_EPISODE, natural_key
+from tdfs.writing.base import WriteError
 from tdfs.writing.folder import OutputFolder, Pattern, appeared, plain_name
 from tdfs.writing.mds import Columns
-from tdfs.writing.target import WriteError
 
 _Json: TypeAlias = dict[str, Any]
 

@@ -19,9 +19,9 @@ from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
 from indexer.names import Split, split_in, split_path, to_bytes
 from indexer.schema import KEY_FIELD, Field, FieldName, Integers, Kind
 from tdfs.permutation import Permutation
+from tdfs.writing.base import ClashError, FieldValues, RefusedSampleError, Sample
+from tdfs.writing.copiers import Copier
 from tdfs.writing.series import ShardSeries
-from tdfs.writing.stored import Copier
-from tdfs.writing.target import ClashError, FieldValues, RefusedSampleError, Sample
 
 _SAMPLES_PER_STEP = 1024
 _EPISODE = Field(("episode",), Kind.NUMBERS, "int64")
@@ -29,7 +29,7 @@ _FIELD_REMEDY = "To leave the field out, choose the others with --field."
 _DIGITS = re.compile(r"[0-9]+")
 
 
-class ShardSource:
+class IndexedSamples:
     """The samples of an index that meet a condition, with some of their fields or all."""
 
     def __init__(
@@ -71,7 +71,7 @@ class ShardSource:
                 sample = self._copier.sample(values, number, row)
                 yield self._undotted(sample) if self._replaces_dots else sample
             except RefusedSampleError as error:
-                raise self.blame(number, error) from None
+                raise self.with_place(number, error) from None
 
     def numbers(self, positions: Integers) -> Integers:
         return positions if self._subset is None else self._subset[positions]
@@ -90,7 +90,7 @@ class ShardSource:
             raise QueryError(f"{name!r} is a group of fields; name one of them, as in next/episode")
         return self._field_values(selection)
 
-    def blame(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
+    def with_place(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
         """The error again, saying where the sample with this number is."""
         place = self._snapshot.error_place(number)
         remedy = "" if error.field in (None, KEY_FIELD) else _FIELD_REMEDY
@@ -190,7 +190,7 @@ def _without_dots(key: str) -> str:
     return folder + slash + name.replace(".", "_")
 
 
-class LooseFiles:
+class FolderSamples:
     """Files that are grouped as a tar's would be, with their keys in natural order.
 
     `output` is the folder that the shards go to, which is not packed.
@@ -227,9 +227,9 @@ class LooseFiles:
             try:
                 yield self._copier.sample(files, number)._replace(key=key)
             except RefusedSampleError as error:
-                raise self.blame(number, error) from None
+                raise self.with_place(number, error) from None
 
-    def blame(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
+    def with_place(self, number: int, error: RefusedSampleError) -> RefusedSampleError:
         _, key, _ = self._samples[number]
         return error.about(f"{self._folder}: sample {key!r}", shard=None, key=key)
 
@@ -299,7 +299,7 @@ def _natural_rank(key: str) -> bytes:
 
 
 def pack(
-    source: LooseFiles | ShardSource,
+    source: FolderSamples | IndexedSamples,
     series: ShardSeries,
     *,
     seed: int | None,
@@ -335,7 +335,7 @@ def pack(
         series.abandon()
         # A refusal from the source names its sample already.
         if isinstance(error, RefusedSampleError) and error.key is None and error.shard is None:
-            raise source.blame(number, error) from None
+            raise source.with_place(number, error) from None
         raise
     return lambda places: source.numbers(places if order is None else order[places])
 

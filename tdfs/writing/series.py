@@ -1,4 +1,4 @@
-"""Dealing samples into one shard after another, and indexing the shards at the end."""
+"""Filling one shard after another, and indexing the shards at the end."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,18 +10,29 @@ from indexer import Index, build_index, open_snapshot
 from indexer.errors import ShardError, SourceError, StaleShardError, reason
 from indexer.names import Split
 from indexer.units import counted
+from tdfs.writing.base import (
+    ClashError,
+    FormatWriter,
+    RefusedSampleError,
+    Sample,
+    Settings,
+    WriteError,
+)
 from tdfs.writing.episodes import EpisodeCuts
 from tdfs.writing.folder import OutputFolder, Pattern
 from tdfs.writing.interrupts import Interrupts
-from tdfs.writing.mds import MdsTarget
+from tdfs.writing.mds import MdsWriter
 from tdfs.writing.mds_folder import MdsFolder
-from tdfs.writing.tar import TarTarget
-from tdfs.writing.target import ClashError, RefusedSampleError, Sample, Settings, Target, WriteError
-from tdfs.writing.tdz import TdzTarget
+from tdfs.writing.tar import TarWriter
+from tdfs.writing.tdz import TdzWriter
 
 DEFAULT_MAX_BYTES = 10**9
 
-_TARGETS: dict[str, type[Target[Any]]] = {".tar": TarTarget, ".tdz": TdzTarget, ".mds": MdsTarget}
+_WRITERS: dict[str, type[FormatWriter[Any]]] = {
+    ".tar": TarWriter,
+    ".tdz": TdzWriter,
+    ".mds": MdsWriter,
+}
 
 
 class ShardLimits(NamedTuple):
@@ -59,7 +70,7 @@ class ShardSeries:
         allow_pickle: bool = False,
         split: Split = "first",
     ) -> None:
-        self.pattern, self._kind = pattern, _TARGETS[pattern.suffix.removesuffix(".zst")]
+        self.pattern, self._kind = pattern, _WRITERS[pattern.suffix.removesuffix(".zst")]
         if pattern.is_numbered:
             limits = limits._replace(bytes=limits.bytes or self._kind.most_bytes)
         self._limits = limits
@@ -81,8 +92,8 @@ class ShardSeries:
         )
         self.as_file = partial(self._kind.as_file, settings=self.settings)
         self.encode_batch = self._kind.encode_batch
-        self._previous: Target[Any] | None = None
-        self._open: tuple[Target[Any], BinaryIO] | None = None
+        self._previous: FormatWriter[Any] | None = None
+        self._open: tuple[FormatWriter[Any], BinaryIO] | None = None
         self._handles = ExitStack()
         self._counts: list[int] = []  # of samples in each finished shard
         self._in_open_shard = 0
@@ -101,7 +112,7 @@ class ShardSeries:
         return 0 if self._is_abandoned else self.samples - self._published_samples()
 
     def encode(self, sample: Sample) -> Any:
-        self._require_sound()
+        self._require_usable()
         return self._kind.encode(sample, self.settings)
 
     def add(self, sample: Sample, given: Any = None) -> None:
@@ -109,22 +120,22 @@ class ShardSeries:
         encoded = self.encode(sample)
         cuts = (self._episodes and self._episodes.of(given, 1)) or (True, True)
         with self._writing():
-            self._target_with_room(encoded, self.settings.warn, cuts[0]).add(encoded)
+            self._writer_with_room(encoded, self.settings.warn, cuts[0]).add(encoded)
             self._count(1, cuts[1])
 
     def extend(self, batch: Sequence[Any], given: Any) -> None:
         """Add all of a batch's encoded rows, or none."""
         remarks: list[str] = []  # held back, since a warning may be raised as an error
         with self._writing():
-            self._target().check(batch)
+            self._writer().check(batch)
             row, cuts = 0, self._episodes and self._episodes.of(given, len(batch))
             while row < len(batch):
                 encoded = batch[row]
-                target = self._target_with_room(encoded, remarks.append, not cuts or cuts[row])
-                target.add(encoded)
+                writer = self._writer_with_room(encoded, remarks.append, not cuts or cuts[row])
+                writer.add(encoded)
                 room = (most := self._limits.samples) and max(most - self._in_open_shard - 1, 0)
                 following = range(row + 1, len(batch))[:room]
-                added = 1 + target.add_following(batch, following, self._limits.bytes)
+                added = 1 + writer.add_following(batch, following, self._limits.bytes)
                 row += added
                 self._count(added, not cuts or cuts[row])
         for remark in remarks:
@@ -140,14 +151,14 @@ class ShardSeries:
         if most_samples and self._in_open_shard + count > most_samples:
             self.end_shard()
         with self._writing():
-            target = self._target()
-            take_back = target.mark()
+            writer = self._writer()
+            take_back = writer.mark()
         can_move = self._in_open_shard > 0 and self.pattern.is_numbered
         is_over = bool(most_samples and count > most_samples)
         for encoded in map(self.encode, samples):
             with self._writing():
-                is_over = is_over or bool(most_bytes and not target.fits(encoded, most_bytes))
-                if (is_over and can_move) or not self._add_or_warn(target, encoded, can_move):
+                is_over = is_over or bool(most_bytes and not writer.fits(encoded, most_bytes))
+                if (is_over and can_move) or not self._add_or_warn(writer, encoded, can_move):
                     take_back()
                     self._end_shard()
                     return False
@@ -165,12 +176,12 @@ class ShardSeries:
         )
 
     def end_shard(self) -> None:
-        self._require_sound()
+        self._require_usable()
         with self._writing():
             self._end_shard()
 
     def finish(self) -> None:
-        self._require_sound()
+        self._require_usable()
         with self._writing():
             self._end_shard()
             self._folder.commit()
@@ -191,33 +202,33 @@ class ShardSeries:
         self._is_abandoned = True
         self._release()
 
-    def _target(self) -> Target[Any]:
+    def _writer(self) -> FormatWriter[Any]:
         if not self._open:
             file = self._handles.enter_context(self._folder.new_draft())
-            target = self._kind(file, self.settings)
-            self._handles.callback(target.close)
+            writer = self._kind(file, self.settings)
+            self._handles.callback(writer.close)
             if self._previous:
-                target.follow(self._previous)
-            self._open, self._previous = (target, file), target
+                writer.follow(self._previous)
+            self._open, self._previous = (writer, file), writer
         return self._open[0]
 
-    def _target_with_room(
+    def _writer_with_room(
         self, encoded: Any, warn: Callable[[str], None], is_between: bool
-    ) -> Target[Any]:
+    ) -> FormatWriter[Any]:
         self._count(0, is_between)
         limit = self._limits.bytes
-        if limit and not self._target().fits(encoded, limit) and self._may_end(is_between):
+        if limit and not self._writer().fits(encoded, limit) and self._may_end(is_between):
             self._end_shard()
-            if not self._target().fits(encoded, limit):
+            if not self._writer().fits(encoded, limit):
                 warn(
                     f"some samples need more than the limit of {limit:,} bytes; "
                     "each has a shard to itself"
                 )
-        return self._target()
+        return self._writer()
 
-    def _add_or_warn(self, target: Target[Any], encoded: Any, can_move: bool) -> bool:
+    def _add_or_warn(self, writer: FormatWriter[Any], encoded: Any, can_move: bool) -> bool:
         try:
-            target.add(encoded)
+            writer.add(encoded)
         except ClashError:
             if not can_move:
                 raise
@@ -245,8 +256,8 @@ class ShardSeries:
 
     def _end_shard(self) -> None:
         if self._open and self._in_open_shard:
-            target, file = self._open
-            target.finish(self._is_new_episode())
+            writer, file = self._open
+            writer.finish(self._is_new_episode())
             self._counts.append(self._in_open_shard)
             self._folder.accept(file)
             self._handles.close()
@@ -266,7 +277,7 @@ class ShardSeries:
                 cause, path = f"cannot write: {reason(error)}", str(self._folder.next_path)
                 raise WriteError(cause, shard=path, remedy=self._kept()) from error
 
-    def _require_sound(self) -> None:
+    def _require_usable(self) -> None:
         if self._is_abandoned:
             raise WriteError(
                 f"{self.pattern.text}: writing has failed or was stopped. {self._kept()}"

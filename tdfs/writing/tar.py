@@ -19,6 +19,17 @@ from indexer.names import (
     without_dot_slash,
 )
 from indexer.schema import Field, Kind
+from tdfs.writing.base import (
+    BYTES,
+    ClashError,
+    FieldPath,
+    FieldValues,
+    FormatWriter,
+    Sample,
+    Settings,
+    leaves,
+    refusing,
+)
 from tdfs.writing.encoders import (
     ENCODERS,
     IMAGE_FORMATS,
@@ -27,17 +38,6 @@ from tdfs.writing.encoders import (
     extension_for,
 )
 from tdfs.writing.output import Output, ZstdOutput
-from tdfs.writing.target import (
-    BYTES,
-    ClashError,
-    FieldPath,
-    FieldValues,
-    Sample,
-    Settings,
-    Target,
-    blaming,
-    leaves,
-)
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MTIME = 315_532_800  # 1980, as in a zip. A fixed time makes equal samples give equal shards.
@@ -55,7 +55,7 @@ class TarSample(NamedTuple):
     size: int
 
 
-class TarTarget(Target[TarSample]):
+class TarWriter(FormatWriter[TarSample]):
     def __init__(self, file: BinaryIO, settings: Settings) -> None:
         self._settings = settings
         self._output = (ZstdOutput if settings.is_compressed else Output)(file)
@@ -162,14 +162,14 @@ def _key_and_files(sample: Sample, settings: Settings) -> tuple[str, dict[str, b
     """Files go by what follows the key and its dot, and are read back as this sample."""
     default = f"{settings.key_prefix}{sample.number:09}"
     key = default if sample.key is None else without_dot_slash(sample.key)
-    with blaming(()):
+    with refusing(()):
         _check_key(key, settings)
     files: dict[str, bytes] = {}
     taken = set()
     for field, value in leaves(_with_npz_files(sample.values), "a tar", settings.warn):
-        with blaming(field.path):
+        with refusing(field.path):
             name, data = _file(field, value, sample.is_copy, settings)
-        with blaming((name,)):
+        with refusing((name,)):
             _check_file(key, name, len(data), settings)
             if name.lower() in taken:
                 raise ValueError("two fields would have this name")

@@ -20,7 +20,7 @@ import numpy as np
 
 from indexer.names import NEW_EPISODE, escape_key
 from indexer.schema import Field, Kind
-from tdfs.writing.target import NESTED, ClashError, FieldPath, Sample, Settings, Target
+from tdfs.writing.base import NESTED, ClashError, FieldPath, FormatWriter, Sample, Settings
 from tdfs.writing.tdz_rows import (
     JSON,
     LEAF_SUFFIX,
@@ -57,7 +57,7 @@ _MODULES = {
 }
 
 
-class TdzTarget(Target[Row]):
+class TdzWriter(FormatWriter[Row]):
     def __init__(self, file: BinaryIO, settings: Settings) -> None:
         self._file = file
         self._scratch = _Scratch(os.path.dirname(file.name))

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from indexer.limits import MAX_FIELD_BYTES, MAX_METADATA_BYTES, MAX_PATH_BYTES, MAX_TENSOR_DIMS
 from indexer.names import escape_key
 from indexer.schema import KEY_FIELD, Field, Kind
+from tdfs.writing.base import ALLOW_PICKLE, BYTES, NESTED, FieldPath, Sample, refusing
 from tdfs.writing.encoders import rgb_pixels
 from tdfs.writing.flatten import is_pillow, tensor_bytes, to_json, typed
-from tdfs.writing.target import ALLOW_PICKLE, BYTES, NESTED, FieldPath, Sample, blaming
 
 # Each row's bytes: a matrix, which may be the user's own tensor, or else a list of JSON texts.
 Cells: TypeAlias = NDArray[np.uint8] | list[bytes]
@@ -41,7 +41,7 @@ def row_of(sample: Sample, *, allow_pickle: bool) -> Row:
         values = [*values, (Field((KEY_FIELD,), Kind.VALUE), sample.key)]
     stored, data = {}, {}
     for field, value in values:
-        with blaming(field.path):
+        with refusing(field.path):
             stored[field.path], data[field.path] = _cell(field, value, allow_pickle)
     fields = _in_order(tuple(stored.values()))
     rank = next(at + len(f.shape) for at, f in enumerate(fields) if f.kind == Kind.NODE)
@@ -84,7 +84,7 @@ def _in_order(fields: tuple[Field, ...]) -> tuple[Field, ...]:
     by_path = {path: Field(path, Kind.NODE) for path in parents} | {f.path: f for f in fields}
     for field in by_path.values():
         if field.path and isinstance(key := field.path[-1], str):
-            with blaming(field.path):
+            with refusing(field.path):
                 _check_key(key, field, by_path)
     return tuple(by_path[path] for path in sorted(by_path))
 

@@ -12,10 +12,10 @@ from typing import Any, Self
 from indexer import Index
 from indexer.errors import TdfsWarning
 from indexer.units import parse_size
+from tdfs.writing.base import RefusedSampleError, Sample, WriteError, refusing
 from tdfs.writing.flatten import flatten, is_torch, key_of
 from tdfs.writing.folder import Pattern
 from tdfs.writing.series import ShardLimits, ShardSeries, holds_only, index_alone, index_folder
-from tdfs.writing.target import RefusedSampleError, Sample, WriteError, blaming
 
 
 class ShardWriter:
@@ -139,7 +139,7 @@ class ShardWriter:
         """A refusal inside the block is given the sample's name, and its row in a batch."""
         number, key = self._series.samples + (row or 0), None
         try:
-            with blaming(()):
+            with refusing(()):
                 key = key_of(value)
             yield Sample(flatten(value, (), self._series.as_file), key, number)
         except RefusedSampleError as error:

@@ -54,7 +54,7 @@ def test_a_shard_that_grows_is_one_problem(samples, folder, caplog):
     watcher = Watcher(Job(Index(folder), "raw", folder), trees.append)
     for size in (1000, 2000, 3000, len(whole)):
         (folder / "new.tar").write_bytes(whole[:size])
-        assert watcher.look() == (size == len(whole))
+        assert watcher.check() == (size == len(whole))
     assert len(caplog.records) == 1
     assert [tree[b"/new.tar/x.bin"].size for tree in trees] == [9000]
 

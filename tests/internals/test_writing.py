@@ -33,7 +33,7 @@ def test_a_dense_batch_is_written_by_column_and_may_then_change(tmp_path, monkey
 @either_form
 def test_a_shard_ends_before_its_offsets_overflow(folder, tmp_path, suffix, monkeypatch):
     out = tmp_path / "out"
-    monkeypatch.setattr(mds.MdsTarget, "most_bytes", 3000)
+    monkeypatch.setattr(mds.MdsWriter, "most_bytes", 3000)
     monkeypatch.setattr(mds, "MAX_SHARD_BYTES", 3000)
     samples = [{"n": n, "data": bytes(1000)} for n in range(5)]
     for options in ({"max_samples": 100}, {"max_bytes": "10GB"}):

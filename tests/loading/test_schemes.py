@@ -78,11 +78,11 @@ tables = st.lists(st.tuples(st.integers(-1, 1), sizes, st.integers(0, 9)), max_s
 
 
 @given(tables, st.integers(1, 14), st.booleans())
-def test_batches_and_their_stand_ins_keep_to_buckets_and_limits(table, batch_size, shuffle):
+def test_batches_and_their_replacements_keep_to_buckets_and_limits(table, batch_size, shuffle):
     buckets, seconds, words = np.array(table).reshape(-1, 3).T
     limits = [(seconds, 60), (words, 40)]
     options = {"bucket_by": buckets, "batch_limit": limits, "batch_size": batch_size}
-    loader, stand_ins = numbers(len(table), shuffle=shuffle, **options), {}
+    loader, replacements = numbers(len(table), shuffle=shuffle, **options), {}
 
     def fits(batch):
         within = all(values[batch].max() * len(batch) <= limit for values, limit in limits)
@@ -96,9 +96,12 @@ def test_batches_and_their_stand_ins_keep_to_buckets_and_limits(table, batch_siz
         for batch in batches:
             assert fits(batch)
             assert len(batch) <= batch_size
-            assert (batch.stand_ins.shape, batch.stand_ins.dtype) == ((len(batch), 4), np.int64)
-            for at, row in enumerate(batch.stand_ins.tolist()):
-                assert stand_ins.setdefault(batch[at], row) == row
+            assert (batch.replacements.shape, batch.replacements.dtype) == (
+                (len(batch), 4),
+                np.int64,
+            )
+            for at, row in enumerate(batch.replacements.tolist()):
+                assert replacements.setdefault(batch[at], row) == row
                 others = [other for other in row if other >= 0]
                 assert len({batch[at], *others}) == len(others) + 1
                 assert all(fits([*batch[:at], other, *batch[at + 1 :]]) for other in others)
@@ -106,7 +109,7 @@ def test_batches_and_their_stand_ins_keep_to_buckets_and_limits(table, batch_siz
 
 @pytest.mark.parametrize("options", POOLED)
 def test_every_sample_of_a_fair_bucket_has_a_stand_in(options):
-    assert all((batch.stand_ins[:, 0] >= 0).all() for batch in numbers(**options).batch_sampler)
+    assert all((batch.replacements[:, 0] >= 0).all() for batch in numbers(**options).batch_sampler)
 
 
 jobs = st.tuples(st.integers(1, 5), st.integers(0, 3))
@@ -182,7 +185,7 @@ def spoil(sample):
 @pytest.mark.filterwarnings("ignore:.* a bad sample")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_bad_sample_is_replaced_from_its_bucket_and_within_the_limit(workers, dataset):
-    sturdy, stand_ins = dataset.map(spoil).on_error("replace", limit=1), {}
+    sturdy, replacements = dataset.map(spoil).on_error("replace", limit=1), {}
     loader = make_loader(sturdy, batch_size=4, num_workers=workers, **POOLED[2])
     plain = numbers(**POOLED[2])
     for _ in range(3):
@@ -190,9 +193,9 @@ def test_a_bad_sample_is_replaced_from_its_bucket_and_within_the_limit(workers, 
             assert set(SHAPES[batch]) == {SHAPES[asked[0]]}
             assert len(batch) == 1 or SECONDS[batch].max() * len(batch) <= 25
             for got, wanted in zip(batch, asked, strict=True):
-                assert stand_ins.setdefault(wanted, got) == got
-    assert {wanted for wanted, got in stand_ins.items() if wanted != got} == BAD
-    assert BAD.isdisjoint(stand_ins.values())
+                assert replacements.setdefault(wanted, got) == got
+    assert {wanted for wanted, got in replacements.items() if wanted != got} == BAD
+    assert BAD.isdisjoint(replacements.values())
 
 
 @pytest.mark.filterwarnings("ignore:.* a bad sample")

@@ -24,8 +24,8 @@ from tdfs import (
     build_index,
     mix,
 )
-from tdfs.dataset.foreign import view_of
-from tdfs.stats.survey import Survey
+from tdfs.dataset.adapters import view_of
+from tdfs.stats.scan import StatsScan
 from tdfs.stats.tally import Block, Tally
 from tests.support.shards import copy_case, image_bytes, rollout, write_samples, write_tar
 from tests.support.tfrecords import example, write_records
@@ -293,14 +293,14 @@ def test_names_without_numbers_are_errors(samples, folder):
 
 @pytest.mark.slow
 def test_memory_follows_the_read_and_progress_is_told(folder, monkeypatch):
-    monkeypatch.setattr("tdfs.stats.survey._BYTES_PER_READ", 1 << 20)
+    monkeypatch.setattr("tdfs.stats.scan._BYTES_PER_READ", 1 << 20)
     dataset, seen = saved(folder, x=torch.zeros(400, 100_000, dtype=torch.uint8)), []
     tracemalloc.start()
-    survey = Survey(view_of(dataset), [])
-    survey.run(lambda *counts: seen.append(counts))
+    scan = StatsScan(view_of(dataset), [])
+    scan.run(lambda *counts: seen.append(counts))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert survey.fields["x"].moments.finite.sum() == 40_000_000
+    assert scan.fields["x"].moments.finite.sum() == 40_000_000
     assert peak < 10_000_000
     assert seen == sorted(seen)
     assert seen[-1] == (400, 400)
@@ -345,7 +345,7 @@ def test_decimals_are_numbers(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(("small", "is_mixed"), [(100, False), (0, True)])
 def test_text_around_the_numbers_sizes_the_reads(small, is_mixed, folder, monkeypatch):
-    monkeypatch.setattr("tdfs.stats.survey._BYTES_PER_READ", 1 << 20)
+    monkeypatch.setattr("tdfs.stats.scan._BYTES_PER_READ", 1 << 20)
     texts = [""] * small + ["x" * 100_000] * 200
     dataset = IndexedShardDataset(tar(folder, ({"json": {"n": 1, "text": t}} for t in texts)))
     dataset = mix([dataset]) if is_mixed else dataset

@@ -23,9 +23,9 @@ def dataset(request, tmp_path):
 
 
 class Offered(list):
-    def __init__(self, numbers, stand_ins):
+    def __init__(self, numbers, replacements):
         super().__init__(numbers)
-        self.stand_ins = np.array(stand_ins)
+        self.replacements = np.array(replacements)
 
 
 def test_a_replacement_is_one_whole_sample_of_the_final_view(dataset):
@@ -52,7 +52,7 @@ def test_skipping_shortens_a_batch_but_never_empties_it(dataset):
         view[3]
 
 
-def test_stand_ins_are_tried_in_order_and_then_the_batchs_own(dataset):
+def test_replacements_are_tried_in_order_and_then_the_batchs_own(dataset):
     view = dataset.on_error("replace", limit=1)
     batch = Offered([3, 4, 9], [[17, 20, 21], [17, -1, -1], [25, 26, 27]])
     first, second, third = (int(sample["cls"]) for sample in view.__getitems__(batch))

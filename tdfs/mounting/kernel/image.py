@@ -43,7 +43,7 @@ def image_files(tree: Tree, *, is_private: bool) -> Files:
 
 
 class _KeptMetadata:
-    """Written once for a build. Each part is checked as it is read, and damage is made good."""
+    """Written once for a build. Each part is checked as it is read, and rewritten if damaged."""
 
     def __init__(self, tree: Tree, plan: Plan) -> None:
         self._key, self._lock = _cache_key(tree, plan), threading.Lock()
@@ -113,7 +113,7 @@ class _Device(File):
                 offsets = list(map(add, places, skips))
                 pieces = self._members.read_many(shard, rows, offsets, sizes)
             else:
-                pieces = list(map(partial(self._made_up, shard), rows, places, skips, sizes))
+                pieces = list(map(partial(self._generated, shard), rows, places, skips, sizes))
             for target, length, piece in zip(targets, sizes, pieces, strict=True):
                 view[target : target + length] = piece
         return data
@@ -134,7 +134,7 @@ class _Device(File):
         first, end = max(bisect_right(blocks, first_block) - 1, 0), bisect_left(blocks, end_block)
         return TABLE_ROW.iter_unpack(rows[first * width : end * width])
 
-    def _made_up(self, kind: int, length: int, text_offset: int, offset: int, size: int) -> bytes:
+    def _generated(self, kind: int, length: int, text_offset: int, offset: int, size: int) -> bytes:
         text = self._kept.read(self._kept.contents.texts_offset + text_offset, length)
         if kind == metadata.LINK:
             return text[offset : offset + size]

@@ -22,18 +22,18 @@ from tdfs.batches.columns import Choice, Name, spelled
 from tdfs.batches.samples import each_sample
 from tdfs.batches.transfer import prepare_worker
 from tdfs.dataset.contents import field_names, frame_of
-from tdfs.decoding.seeds import LENT_SEEDS
+from tdfs.decoding.seeds import CURRENT_SEEDS
 from tdfs.stats.results import DatasetStats, stats_of
 from tdfs.views import filter as filters
 from tdfs.views.base import Request, View
 from tdfs.views.episodes import EpisodeView, OffsetSlices, Slices, runs_of, totals
+from tdfs.views.index import IndexView
 from tdfs.views.join import WithColumns, join
 from tdfs.views.map import Function, Map, MapBatches, MapDict
 from tdfs.views.on_error import Action, OnError
 from tdfs.views.packed import Fit, Packed
 from tdfs.views.pad import Pad
 from tdfs.views.rename import Rename, ToTuple
-from tdfs.views.source import Source
 from tdfs.views.split import split
 from tdfs.views.steps import Steps
 from tdfs.views.tokenized import Tokenized
@@ -106,7 +106,7 @@ class DatasetView(Dataset[Any]):
             if view.is_endless:
                 number += self._epoch_start(index)
             if view.on_error is None or view.on_error.action != "replace":
-                return view.take_one(number, LENT_SEEDS.get())
+                return view.take_one(number, CURRENT_SEEDS.get())
             return next(each_sample(self._take(view, [index])))
         if isinstance(index, str):
             raise TypeError(f"samples are indexed by number; to find a key, use get({index!r})")
@@ -138,8 +138,8 @@ class DatasetView(Dataset[Any]):
             return self[positions[0] if isinstance(key, str) else positions]
         # No other sample will do for one that is asked for by name.
         if isinstance(key, str):
-            return view.take_one(positions[0], LENT_SEEDS.get())
-        return collated(view.take(Request(np.array(positions, np.int64), LENT_SEEDS.get())))
+            return view.take_one(positions[0], CURRENT_SEEDS.get())
+        return collated(view.take(Request(np.array(positions, np.int64), CURRENT_SEEDS.get())))
 
     # Choosing samples
 
@@ -227,7 +227,7 @@ class DatasetView(Dataset[Any]):
         """
         if isinstance(other, Dataset) and not isinstance(other, DatasetView):
             raise TypeError(f"join needs keys, which a {type(other).__name__} does not have")
-        right = other._parent if isinstance(other, DatasetView) else Source(Index(other))
+        right = other._parent if isinstance(other, DatasetView) else IndexView(Index(other))
         return DatasetView(join(self._parent, right, how, prefix))
 
     # Tokens
@@ -267,7 +267,7 @@ class DatasetView(Dataset[Any]):
     def as_storage(self) -> Any:
         """A read-only TorchRL Storage of these samples, which reads them as they are drawn."""
         import_extra("torchrl", "torchrl")
-        from tdfs.dataset.storage import DatasetStorage
+        from tdfs.dataset.torchrl_storage import DatasetStorage
 
         return DatasetStorage(self, self._parent)
 
@@ -345,17 +345,19 @@ class DatasetView(Dataset[Any]):
         numbers = to_numbers(indices, len(self))
         if view.is_endless and isinstance(indices, list) and indices:
             numbers = numbers + np.array(list(map(self._epoch_start, indices)))
-        request = Request(numbers, LENT_SEEDS.get())
+        request = Request(numbers, CURRENT_SEEDS.get())
         if view.on_error is None:
             return view.take(request)
-        batch: Batch = view.on_error.mend(view, request, getattr(indices, "stand_ins", None))
+        batch: Batch = view.on_error.take_good(
+            view, request, getattr(indices, "replacements", None)
+        )
         return batch
 
     def _each(self, numbers: Iterable[int]) -> Iterator[Any]:
         view = self._view
         if view.on_error is None or view.on_error.action != "skip":
             return (self[number] for number in numbers)
-        attempts = (view.on_error.attempt(view, number, LENT_SEEDS.get()) for number in numbers)
+        attempts = (view.on_error.attempt(view, number, CURRENT_SEEDS.get()) for number in numbers)
         return (next(each_sample(batch)) for batch in attempts if batch is not None)
 
     def _epoch_start(self, index: Any) -> int:

@@ -1,45 +1,21 @@
-"""`mix`, and views of the datasets that it and a loader take, which may be torch's or a user's."""
+"""Any dataset as a `View`, since `mix` and a loader also take torch's and a user's own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from indexer import Index
 from indexer.batch import Batch
 from tdfs.arguments import NamedFunction
 from tdfs.batches.collate import SampleList
 from tdfs.batches.samples import batch_of
-from tdfs.dataset.view import DatasetView, EpochIndex
-from tdfs.decoding.seeds import lending
-from tdfs.views.base import Origin, Request, View, blame, cannot_refresh
-from tdfs.views.mix import Mix
+from tdfs.dataset.dataset_view import DatasetView, EpochIndex
+from tdfs.decoding.seeds import using_seeds
+from tdfs.views.base import Origin, Request, View, add_place, cannot_refresh
 from tdfs.views.table import digest
-
-
-def mix(
-    datasets: Iterable[Any],
-    *,
-    weights: Iterable[float] | None = None,
-    length: int | None = None,
-    seed: int = 0,
-) -> DatasetView:
-    """A map-style dataset that draws from each of `datasets` in proportion to its weight.
-
-    No sample of a source comes again until all the others have, and each epoch goes on where
-    the one before stopped. `weights` are the sources' lengths by default, and `length`, the size
-    of an epoch, their sum.
-    """
-    if isinstance(datasets, DatasetView | Mapping | str):
-        raise TypeError(f"mix takes a list of datasets, not a {type(datasets).__name__}")
-    sources = list(datasets)
-    for source in sources:
-        is_map_style = isinstance(source, Sized) and hasattr(source, "__getitem__")
-        if not is_map_style or isinstance(source, str | IterableDataset):
-            raise TypeError(f"mix takes map-style datasets, not {source!r:.80}")
-    return DatasetView(Mix(list(map(view_of, sources)), weights, length, seed))
 
 
 def view_of(dataset: Any) -> View:
@@ -47,14 +23,14 @@ def view_of(dataset: Any) -> View:
         return dataset._parent
     if isinstance(dataset, Subset):
         return _Subset(dataset)
-    return _Concatenation(dataset) if isinstance(dataset, ConcatDataset) else _Foreign(dataset)
+    return _Concatenation(dataset) if isinstance(dataset, ConcatDataset) else _Adapter(dataset)
 
 
 def dataset_of(view: View) -> Any:
-    return view._dataset if isinstance(view, _Foreign) else DatasetView(view)
+    return view._dataset if isinstance(view, _Adapter) else DatasetView(view)
 
 
-class _Foreign(View):
+class _Adapter(View):
     """Nothing is known of it but its length, and a refresh leaves it as it is."""
 
     def __init__(self, dataset: Any) -> None:
@@ -80,14 +56,14 @@ class _Foreign(View):
         dataset, numbers = self._dataset, request.numbers.tolist()
         if self.is_endless:
             numbers = [EpochIndex.of(number, len(self)) for number in numbers]
-        with lending(request.seeds):
+        with using_seeds(request.seeds):
             # A wrapper's `__getattr__` would give the method of what it wraps.
             if self.is_endless or not getattr(type(dataset), "__getitems__", None):
                 return batch_of(dataset[number] for number in numbers)
             try:
                 samples = dataset.__getitems__(numbers)
             except StopIteration as error:
-                blame(error, f"in {type(dataset).__name__}.__getitems__")
+                add_place(error, f"in {type(dataset).__name__}.__getitems__")
         return (isinstance(samples, SampleList) and samples.unchanged_batch()) or batch_of(samples)
 
     def refreshed(self, latest: Callable[[Index], Index]) -> View:
@@ -110,7 +86,7 @@ class _Foreign(View):
         return [digest(length)]
 
 
-class _Subset(_Foreign):
+class _Subset(_Adapter):
     def _parts(self) -> Iterable[Any]:
         return ()  # its numbers name the same samples in every epoch
 
@@ -127,7 +103,7 @@ class _Subset(_Foreign):
         return [self.identity()] if length == len(self) else None
 
 
-class _Concatenation(_Foreign):
+class _Concatenation(_Adapter):
     def _parts(self) -> Iterable[Any]:
         return list(self._dataset.datasets)
 

@@ -18,10 +18,10 @@ from indexer.decoders.stored_value import StoredValue
 from indexer.errors import ShardError
 from indexer.schema import ANY_BYTES, KEY_FIELD, PER_STEP, Field, FieldName, Kind
 from tdfs.decoding.nesting import check_distinct, nested_names
+from tdfs.writing.base import MDS, NESTED, FieldPath, FieldValues, Sample, refusing
 from tdfs.writing.encoders import ENCODERS, IMAGE_FORMATS, require_only_rgb
 from tdfs.writing.flatten import flatten, is_torch
 from tdfs.writing.mds import image_encoding, image_list
-from tdfs.writing.target import MDS, NESTED, FieldPath, FieldValues, Sample, blaming
 
 _WRITTEN_AS_TEXT = (date, time, timedelta, Decimal, UUID)
 
@@ -56,7 +56,7 @@ class Copier:
         self, field: Field, data: Any, row: int, name: FieldName | None = None
     ) -> FieldValues:
         """What a stored value becomes, under its own name or another."""
-        with blaming(field.path):
+        with refusing(field.path):
             try:
                 return self._values(name or field.path, StoredValue(field, data), row)
             except PickleNeededError as error:

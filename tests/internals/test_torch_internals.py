@@ -8,7 +8,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from tdfs import IndexedShardDataset
-from tdfs.batches import compat
+from tdfs.batches import internals
 from tests.support.compare import plain
 from tests.support.shards import rollout, write_samples
 
@@ -31,24 +31,26 @@ USES = {
 
 @pytest.fixture(params=[True, False], ids=["shortcuts", "public calls"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(compat, "_HAS_SHORTCUTS", request.param)
+    monkeypatch.setattr(internals, "_HAS_SHORTCUTS", request.param)
 
 
 def test_the_shortcuts_fit_the_installed_tensordict():
-    assert compat._HAS_SHORTCUTS
+    assert internals._HAS_SHORTCUTS
 
 
 @pytest.mark.parametrize("values", VALUES.values(), ids=VALUES)
 def test_an_opaque_stack_is_as_tensordicts_own(values, either_way):
     for name, use in USES.items():
-        ours = compat.unchecked_tensordict({"x": compat.opaque_stack(values)}, torch.Size([3]))
+        ours = internals.unchecked_tensordict(
+            {"x": internals.opaque_stack(values)}, torch.Size([3])
+        )
         members = [NonTensorData(data=value, batch_size=()) for value in values]
         assert use(ours) == use(TensorDict({"x": NonTensorStack(*members)}, [3])), name
 
 
 def test_a_stack_is_put_off_until_its_members_are_needed():
-    stack = compat.opaque_stack(["a", "b"])
-    batch = compat.unchecked_tensordict({"x": stack}, torch.Size([2]))
+    stack = internals.opaque_stack(["a", "b"])
+    batch = internals.unchecked_tensordict({"x": stack}, torch.Size([2]))
     assert batch["x"] == batch.pin_memory()["x"] == ["a", "b"]
     assert type(stack) is not NonTensorStack
     assert stack[1].data == "b"
@@ -66,19 +68,21 @@ def test_batches_are_right_either_way(either_way, tmp_path):
 
 def test_torch_still_allocates_shared_memory_directly(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "share_memory_", None)
-    shared = compat.shared_bytes(100)
+    shared = internals.shared_bytes(100)
     assert (shared.is_shared(), shared.shape, shared.dtype) == (True, (100,), torch.uint8)
 
 
 def test_shared_memory_without_that_shortcut(monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "_new_shared", None)
-    shared = compat.shared_bytes(100)
+    shared = internals.shared_bytes(100)
     assert (shared.is_shared(), shared.shape, shared.dtype) == (True, (100,), torch.uint8)
 
 
 def test_an_opaque_node_is_as_tensordicts_own(either_way):
     values = {"text": "a", "raw": b"b"}
-    ours, other = (TensorDict({k: compat.non_tensor(v) for k, v in values.items()}) for _ in "ab")
+    ours, other = (
+        TensorDict({k: internals.non_tensor(v) for k, v in values.items()}) for _ in "ab"
+    )
     theirs = TensorDict({k: NonTensorData(data=v, batch_size=()) for k, v in values.items()}, ())
     assert vars(ours.get("raw")).keys() == vars(theirs.get("raw")).keys()
     for use in (

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torchrl.data import ReplayBuffer, Storage, TensorStorage
 
 from indexer import Timeline
-from tdfs.batches.columns import MisfitError, Name, flat_key, paths_of, values_of
+from tdfs.batches.columns import Name, SampleError, flat_key, paths_of, values_of
 from tdfs.batches.samples import batch_of
 from tdfs.views.base import Request, View, overlaps
 from tdfs.views.steps import StepField, Steps
@@ -120,7 +120,7 @@ class _Everything:
         key = flat_key(key)
         if self._is_stored(key):
             return True
-        with suppress(MisfitError):
+        with suppress(SampleError):
             return len(self) > 0 and len(values_of(batch_of([self._first]), key)) > 0
         return False
 

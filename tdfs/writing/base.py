@@ -1,4 +1,4 @@
-"""What a format is given to write, what it must do, and how it refuses a sample."""
+"""`FormatWriter`: what a format is given to write, what it must do, and how it refuses a sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class ShardExistsError(WriteError, FileExistsError):
 
 
 class RefusedSampleError(WriteError, ValueError):
-    """The target cannot hold a sample. None of it was written, and writing can go on."""
+    """The format cannot hold a sample. None of it was written, and writing can go on."""
 
     row = 0  # of the sample in its batch
 
@@ -44,7 +44,7 @@ class ClashError(RefusedSampleError):
     """A sample cannot share a shard with those before it, but could start one."""
 
 
-class blaming:  # noqa: N801  (a class, since a generator for each field would slow writing)
+class refusing:  # noqa: N801  (a class, since a generator for each field would slow writing)
     """Refuses the sample for whatever an encoder raises, in the name of a field."""
 
     def __init__(self, path: FieldPath) -> None:
@@ -78,10 +78,10 @@ def leaves(values: FieldValues, format_name: str, warn: Callable[[str], None]) -
     for field in [field for field, _ in values] or [Field((), Kind.NODE)]:
         if field.kind in (Kind.STACK, NESTED):
             what = "a lazy stack" if field.kind == Kind.STACK else "a nested tensor"
-            with blaming(field.path):
+            with refusing(field.path):
                 raise TypeError(f"{format_name} cannot hold {what}; write a .tdz")
         if field.kind == Kind.NODE and field.path not in parents:
-            with blaming(field.path):
+            with refusing(field.path):
                 raise ValueError(
                     f"it has no fields, so {format_name} would have no trace of it; write a .tdz"
                 )
@@ -106,7 +106,7 @@ class Settings:
     earlier_columns: tuple[tuple[str, str], ...] = ()  # of the MDS shards that are appended to
 
 
-class Target(ABC, Generic[_Encoded]):
+class FormatWriter(ABC, Generic[_Encoded]):
     """One shard being written."""
 
     most_bytes: ClassVar[int | None] = None  # the format's own limit, which `fits` applies too

@@ -27,7 +27,7 @@ _MOST_WARNINGS = 20
 _LISTED_IN_ERRORS = 20
 
 
-class Survey:
+class StatsScan:
     """One pass over a dataset. With no `names`, it takes all that is numeric but stored images.
 
     Attributes:
@@ -55,10 +55,10 @@ class Survey:
         """`progress` is called with the number of samples done and the number in all."""
         total = len(self._view)
         reads_fields = self._schema is None or bool(self._chosen)
-        for done in self._survey_fields() if reads_fields else ():
+        for done in self._scan_fields() if reads_fields else ():
             progress(done, total)
         self._column_names = [name for name in self._column_names if name not in self.fields]
-        for done in self._survey_columns():
+        for done in self._scan_columns():
             progress(done, total)
         self.fields = dict(sorted(self.fields.items()))
         if self.skipped > _MOST_WARNINGS:
@@ -105,7 +105,7 @@ class Survey:
     def _is_wanted(self, name: str) -> bool:
         return not self._names or any(_is_in(name, wanted) for wanted in self._names)
 
-    def _survey_fields(self) -> Iterator[int]:
+    def _scan_fields(self) -> Iterator[int]:
         """Each read is sized by the one before. A new shard may hold larger samples."""
         view = self._view
         most = _MOST_PER_READ_FOR_A_FUNCTION if self._schema is None else _MOST_PER_READ
@@ -174,7 +174,7 @@ class Survey:
             _warn(f"stats takes {_MOST_NAMES:,} fields, and leaves out {name!r} and any later ones")
         return not self._has_too_many_names
 
-    def _survey_columns(self) -> Iterator[int]:
+    def _scan_columns(self) -> Iterator[int]:
         if (table := self._table) is None:
             return
         columns = {name: table.column(name) for name in self._column_names}

@@ -1,4 +1,4 @@
-"""`Source`: the view that every chain starts from, which reads samples and decodes them."""
+"""`IndexView`: the view that every chain starts from, which reads samples and decodes them."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
@@ -23,7 +23,7 @@ _LABEL = Field((LABEL_FIELD,), Kind.NUMBERS, "int64")
 _NEVER_NUMERIC = ("unchanged", "text")
 
 
-class Source(View):
+class IndexView(View):
     """All the samples of an index. The arguments are those of `IndexedShardDataset`.
 
     `split` only says which samples must have a label.
@@ -61,7 +61,9 @@ class Source(View):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what can be worked out again."""
-        is_cached = {n for n, value in vars(Source).items() if isinstance(value, cached_property)}
+        is_cached = {
+            n for n, value in vars(IndexView).items() if isinstance(value, cached_property)
+        }
         return {name: value for name, value in vars(self).items() if name not in is_cached}
 
     def __repr__(self) -> str:
@@ -124,9 +126,9 @@ class Source(View):
                 columns.append(part if own is None else _at_places(part, field.shape, own))
         return self._completed(Batch(len(stored), columns), numbers)
 
-    def refreshed(self, latest: Callable[[Index], Index]) -> "Source":
+    def refreshed(self, latest: Callable[[Index], Index]) -> "IndexView":
         index = latest(self.table.index)
-        return Source(
+        return IndexView(
             index,
             as_dict=self._as_dict,
             labels=self._labelled_by,
