@@ -9,7 +9,6 @@ from torch.utils.data import ConcatDataset, Subset
 
 from indexer import Index
 from indexer.batch import Batch
-from tdfs.arguments import NamedFunction
 from tdfs.batches.collate import SampleList
 from tdfs.batches.samples import batch_of
 from tdfs.dataset.dataset_view import DatasetView, EpochIndex
@@ -71,9 +70,6 @@ class _Adapter(View):
 
     def origins(self, number: int) -> list[Origin]:
         raise TypeError(f"the sample is from {self!r}, which has no shards")
-
-    def functions(self) -> list[NamedFunction]:
-        return []
 
     @property
     def classes(self) -> list[Any] | None:

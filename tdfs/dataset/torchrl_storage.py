@@ -11,9 +11,9 @@ from tensordict import TensorDict
 from torchrl.data import ReplayBuffer, Storage, TensorStorage
 
 from indexer import Timeline
-from tdfs.batches.columns import Name, SampleError, flat_key, paths_of, values_of
+from tdfs.batches.columns import Name, SampleError, flat_key, values_of
 from tdfs.batches.samples import batch_of
-from tdfs.views.base import Request, View, overlaps
+from tdfs.views.base import Request, View
 from tdfs.views.steps import StepField, Steps
 from tdfs.views.table import Table, chunks_of
 
@@ -152,7 +152,8 @@ class _Everything:
         table = self._view.table
         if table is None:
             return None
-        is_step = table.ranges.kind == "steps" if table.ranges else not _has_wide_rows(table)
+        ranges = table.ranges
+        is_step = ranges.kind == "steps" if ranges else not table.snapshot.timeline.has_wide_rows
         return Steps(self._view).table if is_step else None
 
     def _is_stored(self, key: Name) -> bool:
@@ -172,15 +173,10 @@ class _Everything:
 
     def _mapped(self, key: Name) -> torch.Tensor:
         """No other field is read, unless a function needs it."""
-        schema, paths = self._view.schema, paths_of([key])
-        fields = frozenset(n for n in schema or () if any(overlaps(n, path) for path in paths))
+        fields = self._view.fields_for([key])
         chunks = chunks_of(len(self), _SAMPLES_PER_READ)
         batches = (self._view.take(Request(chunk, fields=fields or None)) for chunk in chunks)
         return torch.cat([_tensor(values_of(batch, key)) for batch in batches])
-
-
-def _has_wide_rows(table: Table) -> bool:
-    return table.snapshot.timeline.has_wide_rows
 
 
 def _tensor(values: Any) -> torch.Tensor:

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from itertools import pairwise
 from random import Random
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -22,9 +22,8 @@ from indexer.decoders.media import Decoded
 from indexer.errors import TdfsWarning
 from indexer.schema import Field, Integers, Kind
 from tdfs.arguments import plain, positive, proportion
-from tdfs.decoding.seeds import take_seeds
+from tdfs.decoding.seeds import CURRENT_SEEDS, next_seeds
 
-Warn: TypeAlias = Callable[[str], None]
 Pixels: TypeAlias = NDArray[np.uint8]  # [height, width, 3]
 Size: TypeAlias = tuple[int, int]  # height, width
 Bounds: TypeAlias = tuple[float, float]
@@ -84,7 +83,7 @@ class ImageDecoder:
 
     def __call__(self, raw: bytes) -> Any:
         """One image file, for use in a function of your own."""
-        seeds = take_seeds(1) if is_random(self) else None
+        seeds = next_seeds(CURRENT_SEEDS.get(), 1) if is_random(self) else None
         images = ImageBatch(self, lambda raw: OpenImage(raw, _ANY_FILE, _WarnEachTime()), 1, seeds)
         return images.finish([images.add(raw)])[0]
 
@@ -241,22 +240,21 @@ def _lazy_image(opened: OpenImage | Decoded, exif: bool) -> LazyImage:
     """It refuses what the image's own decoder refuses, in the same words."""
     if isinstance(opened, Decoded):
         return LazyImage.of(opened.pixels)
-    warn = opened.warn
+
+    def orientation() -> Orientation:
+        is_wanted = exif or opened.is_turned
+        return orientation_of(opened.image, opened.warn) if is_wanted else Orientation()
+
     if not opened.is_plain_jpeg:
-        pixels = _as_bytes(opened.shown())
-        orientation = (
-            orientation_of(opened.image, warn) if exif or opened.is_turned else Orientation()
-        )
-        return LazyImage.of(pixels, orientation)
+        return LazyImage.of(_as_bytes(opened.shown()), orientation())
 
     def decode(factor: int, rows: int) -> tuple[Pixels, int]:
         return decode_jpeg(opened.raw, factor, rows) or (_as_bytes(opened.shown()), 1)
 
     opened.warn_of_frames()
     width, height = opened.image.size
-    orientation = orientation_of(opened.image, warn) if exif or opened.is_turned else Orientation()
     is_detailed = 8 * len(opened.raw) > _DETAILED_BITS * height * width
-    return LazyImage(height, width, orientation, decode, is_detailed)
+    return LazyImage(height, width, orientation(), decode, is_detailed)
 
 
 def _as_bytes(channels: NDArray[Any]) -> Pixels:
@@ -325,10 +323,8 @@ def _resized(image: LazyImage, box: Box, size: Size) -> NDArray[np.uint8]:
     # Torch resizes bytes fastest with the channels last, and then on one thread. Its own copy
     # into that form would start a team of threads.
     dense = torch.from_numpy(np.require(part, requirements=("C", "W"))[None]).permute(0, 3, 1, 2)
-    resized: NDArray[np.uint8] = interpolate(dense, size, mode="bilinear", antialias=True).numpy()[
-        0
-    ]
-    return resized
+    resized = interpolate(dense, size, mode="bilinear", antialias=True)
+    return cast("NDArray[np.uint8]", resized.numpy()[0])
 
 
 def _as_stored(box: Box, image: LazyImage) -> Box:

@@ -90,8 +90,3 @@ def next_seeds(seeds: Seeds | None, count: int) -> list[str]:
     if seeds is None:
         return list(map(str, torch.randint(1 << 62, (count,), device="cpu").tolist()))
     return [f"{seeds.series}/{place}" for place in seeds.take(count).places]
-
-
-def take_seeds(count: int) -> list[str]:
-    """For a decoder that a user's function calls."""
-    return next_seeds(CURRENT_SEEDS.get(), count)

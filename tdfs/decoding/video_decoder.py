@@ -22,7 +22,7 @@ from tdfs.decoding.image_decoder import (
     is_random,
     result_size,
 )
-from tdfs.decoding.seeds import take_seeds
+from tdfs.decoding.seeds import CURRENT_SEEDS, next_seeds
 
 if TYPE_CHECKING:
     from indexer.decoders.video import Video
@@ -64,7 +64,8 @@ class VideoDecoder:
     def __call__(self, raw: bytes) -> torch.Tensor:
         """One video file, for use in a function of your own."""
         clips = Clips(self)
-        return clips.decode(raw, take_seeds(1)[0] if clips.is_random else None)
+        seed = next_seeds(CURRENT_SEEDS.get(), 1)[0] if clips.is_random else None
+        return clips.decode(raw, seed)
 
 
 class Clips:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tdfs.batches.columns import Name, flat_key
+from tdfs.batches.columns import Name, flat_key, spelled
 from tdfs.stats.scan import StatsScan
 from tdfs.stats.tally import Array, Tally
 from tdfs.views.base import View
@@ -95,5 +95,4 @@ def stats_of(view: View, names: Sequence[Name]) -> DatasetStats:
 def _spelled(name: Name) -> str:
     if not isinstance(name, str | tuple):
         raise TypeError(f"a field is named like 'jpg', 'obs/x' or ('obs', 'x'), not {name!r}")
-    key = flat_key(name)
-    return key if isinstance(key, str) else "/".join(key)
+    return spelled(flat_key(name))

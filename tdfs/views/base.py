@@ -12,7 +12,7 @@ from indexer.batch import Batch
 from indexer.errors import QueryError
 from indexer.schema import FieldName, Integers, Selection
 from tdfs.arguments import NamedFunction
-from tdfs.batches.columns import Name, SampleError, clash
+from tdfs.batches.columns import Name, SampleError, clash, paths_of
 from tdfs.batches.samples import each_sample
 from tdfs.decoding.seeds import Seeds
 from tdfs.views.table import Table
@@ -60,7 +60,16 @@ class Origin(NamedTuple):
 class View:
     """A dataset that is like its first parent in all that a subclass leaves alone.
 
-    A view changes nothing once it is made, and making one reads no sample.
+    A view changes nothing once it is made, and making one reads no sample. Its attributes are
+    pickled with it. To write one:
+
+    - If it changes what samples hold, give it `take` and `schema`, as `Rename` has.
+    - If it keeps some of them in their order, use `filter.filtered`, which needs no class.
+    - If it gives them other numbers, also set `table` to None and give it `__len__`, `origins`,
+      `identity`, `earlier_identities` and `shard_starts`, as `Packed` has. Otherwise `where`, `get`
+      and a loader's state would go by its parent's numbers.
+    - If its constructor sets an attribute below other than `name`, or works anything out from its
+      parent, give it `over`.
 
     Attributes:
         name: For errors and `repr`, such as "rename(image)".
@@ -105,7 +114,7 @@ class View:
         return self.parent.take(request)
 
     def over(self, *parents: "View") -> "View":
-        """The same view of newer data."""
+        """The same view of newer data. By default a copy, with the new parent's attributes."""
         view = copy.copy(self)
         View.__init__(view, *parents)
         return view
@@ -164,6 +173,11 @@ class View:
                 f"a mix has no index of its own, nor have packed rows; use {method} on its sources"
             )
         return self.table
+
+    def fields_for(self, names: Iterable[Name]) -> frozenset[FieldName]:
+        """Those of its schema that must be read to get these keys."""
+        paths = paths_of(names)
+        return frozenset(n for n in self.schema or () if any(overlaps(n, path) for path in paths))
 
     def describe(self, number: int) -> str:
         """Which sample it is, for an error."""

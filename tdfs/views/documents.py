@@ -86,27 +86,29 @@ class Documents:
     @cached_property
     def key(self) -> str:
         """Equal for documents that have the same lengths."""
-        return digest(*(part.key for shard in self._parts() for part in shard))
+        return digest(*(part.key for shard in self._parts for part in shard))
 
     def lengths(self) -> Iterator[Integers]:
         """Of the documents in each shard in turn."""
-        shards = list(self._parts())
-        parts = [part for shard in shards for part in shard]
+        parts = [part for shard in self._parts for part in shard]
         missing = [part for part in parts if not Cache.of_findings().path(part.key).exists()]
         if len(missing) > 1 and not self._stored_name:
             self._count_on_all_cores(missing)
-        for shard in shards:
+        for shard in self._parts:
             yield np.concatenate([np.empty(0, np.int64), *map(self._counted, shard)])
 
-    def _parts(self) -> Iterator[list[_Part]]:
-        table, snapshot = self._table, self._table.snapshot
+    @cached_property
+    def _parts(self) -> list[list[_Part]]:
+        """Of each shard."""
+        table, snapshot, shards = self._table, self._table.snapshot, []
         for shard, (first, end) in enumerate(pairwise(snapshot.starts.tolist())):
             cuts = table.positions(np.array([*range(first, end, _ROWS_PER_PART), end])).tolist()
             version, parts = snapshot.version_of(shard), []
             for positions in (range(*ends) for ends in pairwise(cuts) if ends[0] < ends[1]):
                 rows = table.numbers(np.arange(positions.start, positions.stop)) - first
                 parts.append(_Part(positions, digest(self._recipe, version, rows.tobytes())))
-            yield parts
+            shards.append(parts)
+        return shards
 
     def _count_on_all_cores(self, parts: list[_Part]) -> None:
         """Into the cache. A part that fails is left for this process, which gives the error."""

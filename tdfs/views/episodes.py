@@ -9,7 +9,7 @@ import torch
 
 from indexer.batch import Batch, Column
 from indexer.errors import QueryError
-from indexer.schema import Field, FieldName, Integers, Kind
+from indexer.schema import Field, FieldName, Integers, Kind, is_within
 from tdfs.arguments import integer, positive
 from tdfs.batches.collate import collated_as_sample, stack_column
 from tdfs.batches.columns import (
@@ -87,10 +87,8 @@ class EpisodeView(_RangeView):
         super().__init__(parent, steps, ranges)
 
     def take(self, request: Request) -> Batch:
-        starts, lengths = (
-            self._ranges.starts[request.numbers],
-            self._ranges.lengths[request.numbers],
-        )
+        starts = self._ranges.starts[request.numbers]
+        lengths = self._ranges.lengths[request.numbers]
         shifts = (starts - (lengths.cumsum() - lengths)).repeat(lengths)
         seeds = _seeds(request).repeated(lengths)
         return in_runs(self._read(shifts + np.arange(len(shifts)), seeds, request.fields), lengths)
@@ -212,13 +210,9 @@ class OffsetSlices(_SliceView):
 
     def take(self, request: Request) -> Batch:
         numbers, seeds, schema = request.numbers, _seeds(request), self.parent.schema
-        paths, rest = paths_of(self._offsets), None
+        paths, rest = frozenset(paths_of(self._offsets)), None
         if schema is not None:  # each field is then read only at the steps that it is wanted at
-            rest = frozenset(
-                name
-                for name in filter(request.wants, schema)
-                if not any(name[: len(path)] == path for path in paths)
-            )
+            rest = frozenset(n for n in schema if request.wants(n) and not is_within(n, paths))
         batch = self._read(self._ranges.first_steps(numbers), seeds.repeated(1), rest)
         if not len(batch):
             return batch
@@ -241,10 +235,7 @@ class OffsetSlices(_SliceView):
         return OffsetSlices(parents[0], self._offsets)
 
     def _fields_for(self, key: Name) -> frozenset[FieldName] | None:
-        schema, paths = self.parent.schema, paths_of([key])
-        if schema is None:
-            return None
-        return frozenset(name for name in schema if any(overlaps(name, path) for path in paths))
+        return None if self.parent.schema is None else self.parent.fields_for([key])
 
 
 def _offsets_for(key: Name, offsets: Any) -> Integers:

@@ -105,11 +105,8 @@ class OnError(View):
             # With no good sample at all, this reads the bad one, which raises its own error.
             good = [number for number, _ in kept.values()] or numbers
             for at in [at for at in bad if at not in kept]:
-                number = good[at % len(good)]
-                kept[at] = (
-                    number,
-                    view.take(Request(np.array([number]), seeds and seeds.only([at]))),
-                )
+                number, own = good[at % len(good)], seeds and seeds.only([at])
+                kept[at] = number, view.take(Request(np.array([number]), own))
 
         chosen, samples = zip(*(kept[at] for at in sorted(kept)), strict=True)
         if view.is_batchwise:

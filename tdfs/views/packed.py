@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from indexer import Cache, Subset
+from indexer import Cache
 from indexer.batch import Batch, Column, narrowed
 from indexer.schema import NOT_LEARNED, Integers
 from tdfs.arguments import integer, positive
@@ -106,9 +106,6 @@ class Packed(View):
     def origins(self, number: int) -> list[Origin]:
         """Of the row's first document."""
         return self.parent.origins(self._pieces(np.array([number]))[1].item(0))
-
-    def having(self, names: Any) -> Subset | None:
-        return self.table_for("having").subset
 
     @property
     def classes(self) -> None:

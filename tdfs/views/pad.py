@@ -24,7 +24,7 @@ from tdfs.batches.columns import (
     with_fields,
 )
 from tdfs.decoding.tensors import is_numeric, to_tensor
-from tdfs.views.base import FieldInfo, Request, View, ViewSchema, overlaps
+from tdfs.views.base import FieldInfo, Request, View, ViewSchema
 
 
 class Pad(View):
@@ -53,10 +53,9 @@ class Pad(View):
         return {**before, **padded, **{suffixed(path, "_length"): FieldInfo() for path in paths}}
 
     def take(self, request: Request) -> Batch:
-        fields, paths = request.fields, paths_of(self._own)
+        fields = request.fields
         if fields is not None:
-            before = self.parent.schema or ()
-            fields |= {name for name in before if any(overlaps(name, path) for path in paths)}
+            fields |= self.parent.fields_for(self._own)
         batch = self.parent.take(Request(request.numbers, request.seeds, fields))
         if not len(batch):
             return batch

@@ -16,7 +16,7 @@ from tdfs.batches.columns import (
     with_fields,
     without,
 )
-from tdfs.views.base import FieldInfo, Request, View, ViewSchema, overlaps
+from tdfs.views.base import FieldInfo, Request, View, ViewSchema
 
 
 class Rename(View):
@@ -43,13 +43,12 @@ class Rename(View):
         return after
 
     def take(self, request: Request) -> Batch:
-        wanted, before = self._names, None if request.fields is None else self.parent.schema
-        if request.fields is not None and before is not None:
+        wanted = self._names
+        if request.fields is not None and self.parent.schema is not None:
             tops = {name[0] for name in request.fields}
             wanted = {new: names for new, names in wanted.items() if new in tops}
-            paths = paths_of(chain(*wanted.values()))
-            old = (name for name in before if any(overlaps(name, path) for path in paths))
-            request = request._replace(fields=request.fields.union(old))
+            old = self.parent.fields_for(chain(*wanted.values()))
+            request = request._replace(fields=request.fields | old)
         batch = self.parent.take(request)
         with self.naming_samples(request.numbers):
             batch = with_fields(batch, chain(*wanted.values()))

@@ -174,11 +174,10 @@ class Table:
 
     def earlier_identities(self, length: int) -> Iterator[str]:
         """What `identity` may have been at this length. Some shards add nothing to a view."""
+        counts = np.flatnonzero(self.shard_starts() == length).tolist()
         if self.ranges is not None:
-            counts = np.flatnonzero(self.shard_starts() == length).tolist()
             is_same = not counts or any(map(self._is_as_before, counts))
             return iter([self._identity_of_ranges(self.ranges, length)] if is_same else [])
-        counts = np.flatnonzero(self.shard_starts() == length).tolist()
         return (self._identity_of_shards(n, length) for n in counts if self._is_as_before(n))
 
     def _is_as_before(self, shard_count: int) -> bool:

@@ -10,8 +10,8 @@ from indexer.batch import Batch, Column
 from indexer.errors import QueryError
 from indexer.schema import Field, Kind
 from tdfs.arguments import integer
-from tdfs.batches.columns import Name, SampleError, extended, paths_of, spelled, values_of
-from tdfs.views.base import FieldInfo, Request, View, ViewSchema, overlaps
+from tdfs.batches.columns import Name, SampleError, extended, spelled, values_of
+from tdfs.views.base import FieldInfo, Request, View, ViewSchema
 from tdfs.views.table import digest
 
 INPUT_IDS = Field(("input_ids",), Kind.NUMBERS, "int64")
@@ -35,7 +35,7 @@ class Tokenized(View):
         self._saved = type(backend), backend.to_str(), backend.encode_special_tokens
         self._field, self._eos = field, None if eos is None else integer("eos", eos)
         self.check_new_fields([INPUT_IDS.name], _REMEDY)
-        if parent.schema is not None and not self._text_names:
+        if parent.schema is not None and not parent.fields_for([field]):
             known = ", ".join(map(spelled, parent.schema))
             raise QueryError(f"tokenized: there is no field {field!r}. The fields are {known}")
 
@@ -56,7 +56,7 @@ class Tokenized(View):
     def take(self, request: Request) -> Batch:
         if not request.wants(INPUT_IDS.name):
             return self.parent.take(request)
-        fields = request.fields and request.fields | self._text_names
+        fields = request.fields and request.fields | self.parent.fields_for([self._field])
         batch = self.parent.take(Request(request.numbers, request.seeds, fields))
         if not len(batch):
             return batch
@@ -72,11 +72,6 @@ class Tokenized(View):
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = splits_special
         return tokenizer
-
-    @property
-    def _text_names(self) -> frozenset[tuple[str, ...]]:
-        paths = paths_of([self._field])
-        return frozenset(n for n in self.parent.schema or () if any(overlaps(n, p) for p in paths))
 
     def _texts(self, batch: Batch) -> list[str]:
         name = spelled(self._field)

@@ -255,9 +255,6 @@ class OutputFolder:
         return True
 
     def _publish(self, draft: Path) -> None:
-        self._name(draft)
-
-    def _name(self, draft: Path) -> None:
         path = self._pattern.path
         if self._overwrite:
             draft.replace(path(self._number))

@@ -53,7 +53,7 @@ class MdsFolder(OutputFolder):
                 if not self._overwrite:
                     raise appeared(other)
                 other.unlink()
-            self._name(draft)
+            super()._publish(draft)
             try:
                 self._write(_with_shards(manifest, self.published[-1:]))
             except OSError:
