@@ -45,6 +45,15 @@ def to_array(raw: bytes, dtype: str) -> NDArray[Any]:
         return np.frombuffer(raw, getattr(ml_dtypes, dtype)).astype(wide)
 
 
+def to_stored(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Numbers as `STORED_DTYPES[dtype]`. A plain cast to void would only cut their bytes short."""
+    if (stored := STORED_DTYPES[dtype]).kind != "V" or values.dtype == stored:
+        return values.astype(stored)
+    import ml_dtypes
+
+    return values.astype(getattr(ml_dtypes, dtype)).view(stored)
+
+
 def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     """What precedes the values in a `.npy` file. NumPy's own writer is too slow for `ls -l`."""
     text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"

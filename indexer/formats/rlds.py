@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.batch import Column, Spans
-from indexer.decoders.dtypes import STORED_DTYPES
+from indexer.decoders.dtypes import STORED_DTYPES, to_stored
 from indexer.errors import stale
 from indexer.formats.base import STEP_COUNTS, Scan, ScanStream, json_array, json_in, read_side_file
 from indexer.formats.tfrecord import TfRecord, frames
@@ -224,7 +224,7 @@ class _Reader:
             own: Any = self._strings(feature, *spans[firsts[row] : firsts[row + 1]].T)
             if feature.kind == Kind.NUMBERS:
                 own = own if feature.encoding else _numbers(feature.form, b"".join(own))
-                own = np.array(own).astype(STORED_DTYPES[feature.dtype]).reshape(shape)[()]
+                own = to_stored(np.array(own), feature.dtype).reshape(shape)[()]
             elif feature.is_per_step and feature.kind == Kind.TEXT:
                 own = [text.decode() for text in own]
             elif not shape:

@@ -115,6 +115,7 @@ def test_each_kind_of_rlds_feature(folder):
     step = {
         "big": robots.tensor("int64", 2),
         "wide": robots.tensor("float64"),
+        "short": robots.tensor("bfloat16"),
         "done": robots.tensor("bool"),
         "said": {"text": {}},
         "packed": robots.tensor("uint16", 2, encoding="zlib"),
@@ -125,6 +126,7 @@ def test_each_kind_of_rlds_feature(folder):
     stored = {
         "steps/big": np.ravel(big).tolist(),
         "steps/wide": [0.5, 1.5],
+        "steps/short": [1.5, -3.0],
         "steps/done": [0, 1],
         "steps/said": ["é".encode(), b""],
         "steps/packed": [zlib.compress(np.uint16([n, 9]).tobytes()) for n in (1, 2)],
@@ -144,6 +146,8 @@ def test_each_kind_of_rlds_feature(folder):
     }
     for found in (dataset[0], dataset.steps()[:]):
         assert found["steps/said"] == ["é", ""]
+        assert found["steps/short"].dtype == torch.bfloat16
+        assert found["steps/short"].tolist() == [1.5, -3.0]
         for name, array in expected.items():
             np.testing.assert_array_equal(found[name], array, name, strict=True)
     assert dataset.steps()[1]["id"].dtype == torch.int32
