@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from indexer.batch import Column
 from indexer.decoders.dtypes import ITEM_SIZES
-from indexer.errors import SourceError, unsupported
-from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES
+from indexer.errors import ShardError, SourceError, unsupported
+from indexer.limits import MAX_INFLATED_BYTES, MAX_METADATA_BYTES, MAX_SHARD_ROWS
 from indexer.options import BuildOptions
 from indexer.schema import Field, FieldName, Integers, Kind
 from indexer.storage.companions import Companions
@@ -160,6 +160,11 @@ class RecordReader(ABC):
             return self.stream.read_many(offsets.tolist(), sizes.tolist())
 
         return self.take_together([self] * len(rows), rows, fields, read)
+
+
+def check_row_count(shard: str, rows: int) -> None:
+    if rows > MAX_SHARD_ROWS:
+        raise ShardError(f"more rows than the limit of {MAX_SHARD_ROWS:,}", shard=shard)
 
 
 def bounds_of(offsets: Sequence[NDArray[Any]], rows: Integers) -> tuple[Integers, Integers]:

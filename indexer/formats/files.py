@@ -31,8 +31,8 @@ _ABOUT = re.compile(
     r"(?i:readme|licen[cs]e|copying)(?:\.(?i:txt|md|rst|html|pdf))?|metadata\.(?:csv|jsonl|parquet)"
 )
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
-_FILES_FOR_EACH_MEDIA_FILE = 8  # with more, a picture is an illustration and not a sample
-_FILE_BITS = 44  # of an address in `_SideBySide`
+_FILES_FOR_EACH_MEDIA_FILE = 8  # with more, an image is an illustration and not a sample
+_FILE_BITS = 44  # of an address in `_BatchFiles`
 
 
 @cache
@@ -42,12 +42,12 @@ def _extensions(*gives: str) -> frozenset[str]:
 
 
 def is_media(extension: str) -> bool:
-    """Whether it is that of a picture, a sound, a video or an array."""
+    """Whether it is that of an image, audio, a video or an array."""
     return extension.lower() in _extensions("image", "audio", "array") | {".npz"}
 
 
 def is_for_people(extension: str) -> bool:
-    """Whether it is that of a picture, a sound, a video or a text."""
+    """Whether it is that of an image, audio, a video or text."""
     lower = extension.lower()
     return lower in _extensions("image", "audio", "text") or lower[1:] in VideoFile.extensions
 
@@ -85,15 +85,15 @@ class Files(Format):
             keys, samples, names, paths = _by_pattern(scan, options.key, prefix, paths, folder.name)
         else:
             keys, samples, names = _by_last_dot(scan, prefix, paths)
-        is_led = _are_led(samples, paths, len(keys))
-        if not is_led.all():
-            words = "files that go with no picture, sound or other data, in no sample"
-            scan.oddities[words] = int((~is_led[samples]).sum())
-            scan.key_columns = [list(compress(values, is_led)) for values in scan.key_columns]
+        is_sample = _have_leading_file(samples, paths, len(keys))
+        if not is_sample.all():
+            words = "files that go with no image, audio or other data, in no sample"
+            scan.oddities[words] = int((~is_sample[samples]).sum())
+            scan.key_columns = [list(compress(values, is_sample)) for values in scan.key_columns]
         order = np.argsort(samples, kind="stable")
-        order = order[is_led[samples[order]]]
+        order = order[is_sample[samples[order]]]
         paths, names = ([own[at] for at in order.tolist()] for own in (paths, names))
-        scan.keys, scan.samples = list(compress(keys, is_led)), int(is_led.sum())
+        scan.keys, scan.samples = list(compress(keys, is_sample)), int(is_sample.sum())
         fields, numbers = intern(names)
         counts = np.bincount(numbers).tolist()
         scan.fields = {Field((name,), Kind.FILE): n for name, n in zip(fields, counts, strict=True)}
@@ -168,12 +168,12 @@ def _by_last_dot(
     names = list(map(lower.__getitem__, spelled))
     if len(set(lower.values())) == len(lower):
         return *intern(stems), names
-    seen, turns = Counter[tuple[str, str]](), []  # `a.jpg` and `a.JPG` are two samples
+    seen, numbered = Counter[tuple[str, str]](), []  # `a.jpg` and `a.JPG` are two samples
     for pair in zip(stems, names, strict=True):
-        turns.append((pair[0], seen[pair]))
+        numbered.append((pair[0], seen[pair]))
         seen[pair] += 1
-    keys, samples = intern(turns)
-    scan.oddities += Counter({REPEATED_KEYS: sum(turn > 0 for _, turn in keys)})
+    keys, samples = intern(numbered)
+    scan.oddities += Counter({REPEATED_KEYS: sum(repeat > 0 for _, repeat in keys)})
     return [key for key, _ in keys], samples, names
 
 
@@ -189,7 +189,7 @@ def _by_pattern(
     return keys, numbers, [m.field for m in files], [paths[m.member] for m in files]
 
 
-def _are_led(samples: Integers, paths: list[str], count: int) -> NDArray[np.bool_]:
+def _have_leading_file(samples: Integers, paths: list[str], count: int) -> NDArray[np.bool_]:
     """Whether each sample has one of the `leading_extensions`."""
     extensions, numbers = intern(extensions_of(paths))
     leading = leading_extensions(dict(zip(extensions, np.bincount(numbers), strict=True)))
@@ -220,7 +220,7 @@ def _opened(folder: LooseFiles, paths: Sequence[str]) -> list[LooseFile]:
 
 def _states(folder: LooseFiles, paths: Sequence[str]) -> Integers:
     steps = (paths[first : first + 4096] for first in range(0, len(paths), 4096))
-    states = (file[1:3] for some in steps for file in _opened(folder, some))
+    states = ((file.size, file.mark) for some in steps for file in _opened(folder, some))
     return np.fromiter(states, np.dtype((np.int64, 2)), len(paths))
 
 
@@ -232,7 +232,7 @@ class _Reader:
     def __init__(self, folder: LooseFiles, scan: Scan) -> None:
         self._folder, self._arrays, self._fields = folder, scan.arrays, list(scan.fields)
         # A copy elsewhere has other times, so only sizes can be compared.
-        self._compared = 1 + np.array_equal(scan.arrays.get("place", []), _place(folder))
+        self._checks_times = np.array_equal(scan.arrays.get("place", []), _place(folder))
 
     def take(self, rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
         firsts, kinds = self._arrays["first files"], self._arrays["fields"]
@@ -244,7 +244,7 @@ class _Reader:
             if kinds.item(file) in wanted
         ]
         positions, numbers, own_kinds = np.array(found, np.int64).reshape(-1, 3).T
-        files = _SideBySide(self._checked(numbers.tolist()))
+        files = _BatchFiles(self._checked(numbers.tolist()))
         sizes = np.array([file.size for file in files.files], np.int64)
         for kind, own in positions_by_value(own_kinds) if found else ():
             spans = Spans(own << _FILE_BITS, sizes[own], files)
@@ -255,16 +255,15 @@ class _Reader:
     def _checked(self, numbers: list[int]) -> list[LooseFile]:
         text, starts = self._arrays["paths"], self._arrays["path starts"]
         paths = [to_text(text[starts[n] : starts[n + 1] - 1].tobytes()) for n in numbers]
-        files, arrays = _opened(self._folder, paths), self._arrays
-        for number, file in zip(numbers, files, strict=True) if "states" in arrays else ():
-            if [*file[1 : 1 + self._compared]] != arrays["states"][
-                number, : self._compared
-            ].tolist():
-                raise stale(file.location, "the file has changed since its columns were taken")
+        files = _opened(self._folder, paths)
+        if (states := self._arrays.get("states")) is not None:
+            for file, (size, mark) in zip(files, states[numbers].tolist(), strict=True):
+                if file.size != size or (self._checks_times and file.mark != mark):
+                    raise stale(file.location, "the file has changed since its columns were taken")
         return files
 
 
-class _SideBySide(Stream):
+class _BatchFiles(Stream):
     """The files of one batch, each at an address of its own."""
 
     def __init__(self, files: list[LooseFile]) -> None:

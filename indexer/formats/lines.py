@@ -13,8 +13,16 @@ from numpy.typing import NDArray
 
 from indexer.batch import Column
 from indexer.errors import DecodeError, ShardError, SourceError, stale
-from indexer.formats.base import Format, Priority, ReadRanges, RecordReader, Scan, bounds_of
-from indexer.limits import MAX_LINE_BYTES, MAX_SHARD_ROWS
+from indexer.formats.base import (
+    Format,
+    Priority,
+    ReadRanges,
+    RecordReader,
+    Scan,
+    bounds_of,
+    check_row_count,
+)
+from indexer.limits import MAX_LINE_BYTES
 from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import ShardStream
 from indexer.units import format_size
@@ -99,9 +107,7 @@ class LineScanner:
         self._offsets.append(block.offsets.astype(self._dtype))
         self._lines.append(block.lines.astype(self._dtype))
         self._scan.samples += len(block.rows)
-        if self._scan.samples > MAX_SHARD_ROWS:
-            cause = f"more rows than the limit of {MAX_SHARD_ROWS:,}"
-            raise ShardError(cause, shard=self._stream.name)
+        check_row_count(self._stream.name, self._scan.samples)
         for at, cause in failures.items():
             self._first_failure = self._first_failure or f"line {block.lines[at]}: {cause}"
             self._scan.oddities[_BAD_LINES] += 1

@@ -28,8 +28,8 @@ from indexer.formats.base import (
     Scan,
     ScanStream,
     bounds_of,
+    check_row_count,
 )
-from indexer.limits import MAX_SHARD_ROWS
 from indexer.options import BuildOptions
 from indexer.schema import ANY_LENGTH, NOT_LEARNED, Field, Integers, Kind
 from indexer.storage.cache import Cache
@@ -74,8 +74,7 @@ class Tokens(Format):
             dtype, starts = _found_documents(stream, given, eos)
         if given not in (None, dtype):
             raise ShardError(f"it says that its tokens are {dtype}, not {given}", shard=stream.name)
-        if len(starts) > MAX_SHARD_ROWS:
-            raise unsupported(stream.name, 0, f"over the limit of {MAX_SHARD_ROWS:,} documents")
+        check_row_count(stream.name, len(starts) - 1)
         scan = Scan(len(starts) - 1)
         scan.fields[Field(("input_ids",), Kind.TOKENS, dtype, (ANY_LENGTH,))] = scan.samples
         if not declared:

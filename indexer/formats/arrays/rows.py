@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from indexer.batch import Column, Spans, positions_by_value
 from indexer.decoders.dtypes import STORED_DTYPES
 from indexer.errors import ShardError
-from indexer.formats.base import EPISODE_STARTS, Scan, json_array, json_in
-from indexer.limits import MAX_SHARD_ROWS
+from indexer.formats.base import EPISODE_STARTS, Scan, check_row_count, json_array, json_in
 from indexer.schema import Field, Integers, Kind
 from indexer.storage.copies import DiskCopy
 from indexer.storage.extents import ShardStream
@@ -94,9 +93,7 @@ class Arrays(ABC):
 
     def scan(self, runs: Sequence[Run], episode_starts: Integers | None) -> Scan:
         starts = np.cumsum([0, *(run.rows for run in runs)])
-        if starts[-1] > MAX_SHARD_ROWS:
-            cause = f"more rows than the limit of {MAX_SHARD_ROWS:,}"
-            raise ShardError(cause, shard=self.stream.name)
+        check_row_count(self.stream.name, starts[-1])
         scan, offsets, left_out = Scan(int(starts[-1])), dict[Field, Integers](), set()
         for at, (_, rows, arrays) in enumerate(runs):
             for name, array in arrays.items():

@@ -16,10 +16,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from indexer.errors import DamagedShardError, ShardError, TdfsError, reason, stale
-from indexer.formats.base import Scan, json_array
+from indexer.formats.base import Scan, check_row_count, json_array
 from indexer.formats.columnar.leaves import Leaf
 from indexer.formats.columnar.partitions import partitions_of
-from indexer.limits import MAX_SHARD_ROWS
 from indexer.storage.extents import ShardStream
 from indexer.storage.stream import Stream, StreamFile
 
@@ -70,8 +69,7 @@ class ColumnarFile(ABC):
         if min(group_rows, default=0) < 0:
             raise DamagedShardError("a group has a negative number of rows", shard=shard)
         starts = list(accumulate(group_rows, initial=0))
-        if (rows := starts[-1]) > MAX_SHARD_ROWS:
-            raise ShardError(f"more rows than the limit of {MAX_SHARD_ROWS:,}", shard=shard)
+        check_row_count(shard, rows := starts[-1])
         scan = Scan(rows, oddities=self._oddities)
         for leaf, (count, _, _, elsewhere) in zip(self.leaves, summaries, strict=True):
             # A dictionary may itself hold nulls, and older writers did not count those of its rows.
