@@ -9,7 +9,7 @@ import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -30,6 +30,7 @@ _WORTH_PROCESSES_BYTES = 8 << 20
 _BYTES_LIKE_A_FOLDER = 128 << 10  # of a tar that takes as long to scan
 _MOST_DEFAULT_JOBS = 16  # one process inserts, and cannot keep up with more
 _ASSUMED_CLUSTER_JOBS = 32
+_SECONDS_TO_DRAIN = 5
 
 Progress: TypeAlias = Callable[[int, int], None]  # shards done, and shards in all
 _Result = TypeVar("_Result")
@@ -68,7 +69,7 @@ class Workers:
         """In order. Each task has a shard, which is named if its worker fails."""
         jobs = self.jobs
         if self.executor:
-            yield from _scan_on(self.executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
+            yield from _in_order(self.executor, shards, tasks, 2 * (jobs or _ASSUMED_CLUSTER_JOBS))
             return
         if jobs is None:
             jobs = min(core_count(), _MOST_DEFAULT_JOBS) if is_much_work() else 1
@@ -78,10 +79,10 @@ class Workers:
             yield from (task() for task in tasks)
             return
         with ProcessPool(jobs) as pool:
-            yield from _scan_on(pool, shards, tasks, window=2 * jobs)
+            yield from _in_order(pool, shards, tasks, window=2 * jobs)
 
 
-def _scan_on(
+def _in_order(
     executor: Executor,
     shards: list[FoundShard],
     tasks: Iterator[Callable[[], _Result]],
@@ -106,6 +107,10 @@ def _scan_on(
                 cause = f"{type(error).__name__}: {error}"
                 raise TdfsError(f"its scan failed ({cause})", shard=shard.location) from error
             yield scan
+    except (TdfsError, GeneratorExit):
+        # Dask logs a traceback for any result that is on its way when the caller closes the client.
+        wait(pending, timeout=0 if isinstance(executor, ProcessPool) else _SECONDS_TO_DRAIN)
+        raise
     finally:
         for future in pending:
             future.cancel()
