@@ -5,7 +5,6 @@
 from .building.refresh import Indexer, Report
 from .building.sources import Source
 from .building.workers import ProcessPool
-from .database.members import Member
 from .database.query import ReasonToStop
 from .database.spill import SortedEntries
 from .formats.base import Format, Priority, Reader, RecordReader, Scan
@@ -14,7 +13,7 @@ from .formats.registry import register_format
 from .index import Build, Index, as_it_stands, build_index, latest_build, open_snapshot
 from .options import BuildOptions
 from .reading.keys import Location
-from .reading.members import Members
+from .reading.members import Member, Members
 from .reading.snapshot import Snapshot
 from .reading.subsets import Subset, dealt, scramble
 from .reading.summary import FieldSummary, Summary

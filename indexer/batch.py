@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from indexer.storage.stream import Stream
 
 # A list, or an array or tensor whose first dimension runs over the samples.
 Values: TypeAlias = Any
+_Items = TypeVar("_Items", range, list[Any], NDArray[Any])
 
 
 class Spans(NamedTuple):
@@ -121,6 +122,16 @@ def _to_array(indices: Any) -> NDArray[Any]:
 def narrowed(numbers: Integers) -> NDArray[Any]:
     """Numbers from 0, in the smallest type that holds them."""
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
+def in_chunks(items: _Items, length: int) -> Iterator[_Items]:
+    return (items[first : first + length] for first in range(0, len(items), length))
+
+
+def chunks_by_size(sizes: Integers, total: int) -> Iterator[slice]:
+    """Runs of the sizes that each add up to about `total`."""
+    cuts = np.flatnonzero(np.diff(sizes.cumsum() // total)) + 1
+    return (slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(sizes)]))
 
 
 def positions_by_value(values: Integers) -> Iterator[tuple[int, Integers]]:

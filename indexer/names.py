@@ -56,6 +56,11 @@ def split_path(path: str, split: Split) -> tuple[str, str]:
     return (path, "") if cut < 0 else (path[:cut], path[cut:])
 
 
+def without_extensions(path: str) -> str:
+    """The same for a shard and its compressed form."""
+    return re.sub(r"(\.[a-z]\w*)+$", "", path)
+
+
 def as_key(value: object) -> str | None:
     """The text by which a value of a table is matched."""
     if isinstance(value, float):  # as pandas makes of whole numbers when one is missing

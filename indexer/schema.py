@@ -19,6 +19,7 @@ Selection: TypeAlias = frozenset[FieldName] | None  # None for all
 
 KEY_FIELD = "__key__"  # holds a sample's key beside its fields
 ANY_LENGTH = -1  # in a shape
+EXACT_IN_A_FLOAT = 1 << 53  # float64 holds every integer up to this
 NOT_LEARNED = -100  # the label that PyTorch's losses pass over
 PER_STEP = ("step",)  # the `dim_names` of a field that has a value for each step of an episode
 ANY_BYTES = "any"  # the dtype of bytes that may be text or a file, since their format does not say

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
+from indexer.batch import in_chunks
 from indexer.decoders.base import as_json
 from indexer.errors import DamagedShardError, SourceError, reason
 from indexer.formats.delimited import CellKinds, CsvDialect, add_cell_kinds, cell_values, field_of
@@ -27,7 +28,7 @@ Chunk: TypeAlias = dict[str, Sequence[Any]]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|")  # which has no name in a CSV file
-_ROWS_PER_CHUNK = 8192
+ROWS_PER_CHUNK = 8192
 
 
 class _NoSuchColumnError(SourceError):
@@ -98,9 +99,9 @@ class InMemory:
         return (_by_column(rows, on) for rows in self._pieces())
 
     def _pieces(self) -> Iterable[Any]:
-        if not isinstance(table := self._table, list):
-            return list(table.to_batches(_ROWS_PER_CHUNK))
-        return (table[at : at + _ROWS_PER_CHUNK] for at in range(0, len(table), _ROWS_PER_CHUNK))
+        if isinstance(self._table, list):
+            return in_chunks(self._table, ROWS_PER_CHUNK)
+        return list(self._table.to_batches(ROWS_PER_CHUNK))
 
 
 def _as_column(values: Any) -> Any:
@@ -128,7 +129,7 @@ def _without_torch(values: Any) -> Any:
     return (values if is_kept else values.float()).numpy()[()]
 
 
-def gathered(chunks: Iterable[Chunk], on: str) -> Iterator[Chunk]:
+def grouped(chunks: Iterable[Chunk], on: str) -> Iterator[Chunk]:
     """One row for each value of `on`, with a list in every other column. It holds all the rows."""
     places, columns, count = dict[str, list[int]](), dict[str, list[Any]](), 0
     for chunk in chunks:
@@ -140,8 +141,7 @@ def gathered(chunks: Iterable[Chunk], on: str) -> Iterator[Chunk]:
         places.setdefault(value, []).append(at)
     for own in columns.values():
         own += [None] * (count - len(own))
-    keys = list(places)
-    for some in (keys[at : at + _ROWS_PER_CHUNK] for at in range(0, len(keys), _ROWS_PER_CHUNK)):
+    for some in in_chunks(list(places), ROWS_PER_CHUNK):
         lists = {n: [[own[at] for at in places[k]] for k in some] for n, own in columns.items()}
         yield {on: some, **lists}
 
@@ -212,7 +212,7 @@ def _read_parquet(file: Origin, on: str) -> Iterator[Chunk]:
 
     try:
         parquet = pq.ParquetFile(file.as_file(1 << 10), buffer_size=1 << 20, pre_buffer=False)
-        batches = parquet.iter_batches(_ROWS_PER_CHUNK, use_threads=False)
+        batches = parquet.iter_batches(ROWS_PER_CHUNK, use_threads=False)
         yield from _arrow_chunks(file.name, parquet.schema_arrow.names, batches, on)
     except (pa.ArrowException, OSError) as error:
         raise SourceError(f"{file.name}: cannot read it as Parquet: {reason(error)}") from None

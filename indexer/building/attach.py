@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import uuid
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +12,10 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from indexer import tables
+from indexer.batch import in_chunks
 from indexer.database.catalog import Catalog
 from indexer.database.columns import BUILT_IN_COLUMNS
 from indexer.database.connection import DamagedIndexError
@@ -28,6 +32,8 @@ from indexer.errors import (
 from indexer.limits import MAX_COLUMNS
 from indexer.options import BuildOptions
 from indexer.reading.extract import KEYWORDS
+from indexer.reading.snapshot import Snapshot
+from indexer.schema import Integers
 from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path
 from indexer.storage.locations import Access, is_local, public
 from indexer.storage.stream import Origin, thread_map
@@ -94,7 +100,7 @@ def inherited_tables(
     named = [index for index in named if not own or index.build_id != own.build_id]
     holders: dict[str, list[Catalog]] = {}
     for index in named:
-        held = [(_essence(table._replace(shards=None)), table.owners) for table in index.tables]
+        held = [(_identity(table._replace(shards=None)), table.owners) for table in index.tables]
         holders.setdefault(repr(held), []).append(index)
     carried = []
     for indexes in holders.values():
@@ -109,14 +115,8 @@ def inherited_tables(
     if not own:
         return carried
     theirs = {index.location(row) for index in named for row in index.shards()}
-    return (
-        _carried_last(
-            step_of(table, own)
-            for table in own.tables
-            if not (table.is_carried and theirs.intersection(table.shards or theirs))
-        )
-        + carried
-    )
+    kept = (t for t in own.tables if not (t.is_carried and theirs.intersection(t.shards or theirs)))
+    return _carried_last(step_of(table, own) for table in kept) + carried
 
 
 def _carried_last(steps: Iterable[TableStep]) -> list[TableStep]:
@@ -199,14 +199,19 @@ def are_current(steps: list[TableStep], index: Catalog) -> bool:
     )
 
 
+def taken_names(options: BuildOptions) -> dict[str, str]:
+    """In lower case, those that no attached column may have, each with what has it."""
+    stored = options.stored_columns.items()
+    return (
+        dict.fromkeys(BUILT_IN_COLUMNS, "every index")
+        | dict.fromkeys(KEYWORDS, "an SQL keyword")
+        | {name.lower(): f"the column {name}={spec}" for name, spec in stored}
+    )
+
+
 def check_clashes(attached: Sequence[Attached], options: BuildOptions) -> None:
     """A carried table may share its names with others of its kind, or with one that updates it."""
-    owners = dict.fromkeys(BUILT_IN_COLUMNS, "every index") | dict.fromkeys(
-        KEYWORDS, "an SQL keyword"
-    )
-    owners |= {
-        name.lower(): f"the column {name}={spec}" for name, spec in options.stored_columns.items()
-    }
+    owners = taken_names(options)
     holders: dict[str, Attached] = {}
     for table in attached:
         for name in (names := table.names):
@@ -245,21 +250,14 @@ def _present_files(table: Attached, access: Access) -> list[Origin]:
     return []
 
 
-def _essence(table: Attached) -> object:
-    files = [(*file[:2], file.folder) for file in table.files if file.version]
-    return (
-        table.source,
-        (table.on, table.to, table.is_many, [*table.header]),
-        table.prefix,
-        files,
-        [*table.dropped],
-        table.shards,
-        table.checksum,
-    )
+def _identity(table: Attached) -> object:
+    files = [(file.location, file.version, file.folder) for file in table.files if file.version]
+    options = table.on, table.to, table.is_many, [*table.header], table.prefix, [*table.dropped]
+    return table.source, options, files, table.shards, table.checksum
 
 
 def _is_same(one: Attached, other: Attached) -> bool:
-    return _essence(one) == _essence(other)
+    return _identity(one) == _identity(other)
 
 
 def _is_replaced(old: Attached, new: Attached) -> bool:
@@ -279,7 +277,7 @@ def _without(name: str, steps: list[TableStep], *, is_column: bool) -> list[Tabl
         table = step.table
         if name in table.names:
             table, is_column = table._replace(dropped=[*table.dropped, name]), True
-        if table.source == _whole(name):
+        if table.source == _absolute(name):
             is_column = True
         elif table.names or not table.dropped:
             kept.append(step._replace(table=table))
@@ -288,7 +286,7 @@ def _without(name: str, steps: list[TableStep], *, is_column: bool) -> list[Tabl
     return kept
 
 
-def _whole(source: str) -> str:
+def _absolute(source: str) -> str:
     return absolute(os.path.expanduser(source)) if is_local(source) else public(source)
 
 
@@ -308,7 +306,7 @@ def _new_table(change: Attachment, access: Access) -> TableStep:
     except MissingShardError as error:
         raise SourceError(f"{error.shard}: there is no such table") from None
     stamps = [TableFile(file.name, version_of(file)) for file in files]
-    table = table._replace(source=_whole(source), files=stamps, header=list(change.names))
+    table = table._replace(source=_absolute(source), files=stamps, header=list(change.names))
     return TableStep(table, files=files, is_asked_for=True)
 
 
@@ -332,3 +330,37 @@ def version_of(file: Origin) -> str:
     """The same for a copy that kept its time."""
     size, mtime_ns, tag, fingerprint = file.stamp
     return f"{size} {tag if file.is_remote else mtime_ns} {fingerprint.hex()}"
+
+
+def packed_tables(
+    source: Snapshot, numbers: Callable[[Integers], Integers], target: Catalog, paths: Sequence[str]
+) -> list[TableStep]:
+    """The attached values of packed samples, as tables for their new shards.
+
+    `numbers` gives the source's samples for places in the shards at `paths`, which are real.
+    """
+    rows = {os.path.realpath(target.location(row)): row for row in target.shards()}
+    if missing := [path for path in paths if path not in rows]:
+        raise SourceError(
+            f"{missing[0]}: {target.path} leaves it out, so it has no attached values"
+        )
+    shards, columns = [rows[path] for path in paths], source.columns
+
+    def values(name: str, some: Integers) -> list[object]:
+        return list(columns.restored(name, np.array(columns.at(name, some), object)))
+
+    def chunks(names: Sequence[str]) -> Iterator[Chunk]:
+        start = 0
+        for shard in shards:
+            for own in in_chunks(np.arange(shard.samples), tables.ROWS_PER_CHUNK):
+                keys, some = [f"{shard.name}/{row}" for row in own.tolist()], numbers(start + own)
+                yield {"key": keys} | {name: values(name, some) for name in names}
+            start += shard.samples
+
+    files, locations = [TableFile("", uuid.uuid4().hex)], list(map(target.location, shards))
+    table = Attached(None, "key", "", files, shards=locations, is_carried=True, is_by_row=True)
+    groups = {tuple(own.names): own.is_many for own in source._shards.catalog.tables}
+    return [
+        TableStep(table._replace(is_many=is_many), chunks=partial(chunks, names), is_asked_for=True)
+        for names, is_many in groups.items()
+    ]

@@ -7,21 +7,17 @@ from typing import Any, NamedTuple
 
 from indexer import tables
 from indexer.building import binding
-from indexer.building.attach import TableStep, check_clashes, version_of
+from indexer.building.attach import TableStep, check_clashes, taken_names, version_of
 from indexer.database import lists
-from indexer.database.columns import BUILT_IN_COLUMNS
 from indexer.database.connection import fork_gate
 from indexer.database.draft import Draft
 from indexer.database.key_join import RepeatedKeyError, TableWriter, checksum_of
 from indexer.database.rows import Attached, TableFile
-from indexer.errors import (
-    QueryError,
-    TdfsError,
-)
+from indexer.errors import QueryError, TdfsError
 from indexer.limits import MAX_COLUMNS
 from indexer.names import without_dot_slash
 from indexer.options import BuildOptions
-from indexer.reading.extract import KEYWORDS, add_kinds, stored_values
+from indexer.reading.extract import add_kinds, stored_values
 from indexer.tables import Chunk
 from indexer.units import counted
 
@@ -61,17 +57,16 @@ def write_tables(draft: Draft, steps: list[TableStep], options: BuildOptions) ->
         partners = [_report(draft, *one) for one in written if one[0].is_fresh]
     concerns: list[str] = []
     for step, table, writer in written:
-        if table.is_found or not (
-            step.is_asked_for or step.is_salvaged
-        ):  # its partners are reported in full
+        # Of a table that was asked for, `partners` says all this.
+        if table.is_found or not (step.is_asked_for or step.is_salvaged):
             concerns += [*_useless_files(step, table, writer), *_lone_samples(step, writer)]
     return TablesWritten(partners, concerns)
 
 
 def _write(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
     donor, table = step.donor, step.table
-    is_vouched_for = donor and not (step.is_asked_for or step.is_salvaged)
-    if donor and is_vouched_for:
+    must_keep_values = donor and not (step.is_asked_for or step.is_salvaged)
+    if donor and must_keep_values:
         table = binding.followed(table, donor, draft)
     if donor and not step.is_fresh:
         table, writer = draft.keep_table(table, donor)
@@ -86,7 +81,7 @@ def _write(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
     ):
         writer.drop()
         return _write(draft, step._replace(table=step.table._replace(folder=folder)))
-    if donor and is_vouched_for:
+    if donor and must_keep_values:
         if step.is_fresh:
             binding.check_values(table, writer, draft, donor, step.table)
         if not table.to:
@@ -169,7 +164,7 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
 
 
 def _without_clashes(table: Attached, columns: Iterable[str], options: BuildOptions) -> Attached:
-    taken = {*BUILT_IN_COLUMNS, *KEYWORDS, *map(str.lower, options.stored_columns)}
+    taken = taken_names(options)
     clashes = (column for column in columns if column.lower() in taken)
     return table._replace(dropped=sorted({*table.dropped, *clashes}))
 
@@ -193,7 +188,7 @@ def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[Chunk
         else tables.read_files(step.files, table.on, table.header)
     )
     if table.is_many and not table.is_by_row:  # the first file is charged with them all
-        rows = chain([tables.gathered(chain.from_iterable(rows), table.on)], repeat(iter(())))
+        rows = chain([tables.grouped(chain.from_iterable(rows), table.on)], repeat(iter(())))
     return zip(stamps or table.files[:1], rows, strict=False)
 
 

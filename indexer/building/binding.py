@@ -1,6 +1,5 @@
 """Giving a table's rows to their samples, and refusing a build in which a value would go astray."""
 
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from indexer.database.draft import Draft
 from indexer.database.key_join import TableWriter
 from indexer.database.rows import Attached, ShardRow
 from indexer.errors import AttachedValueError, ChangedValueError
+from indexer.names import without_extensions
 from indexer.options import BuildOptions
 
 
@@ -29,7 +29,7 @@ def followed(table: Attached, donor: Catalog, draft: Draft) -> Attached:
     return table
 
 
-def shard_names(table: Attached, draft: Draft) -> dict[str, str]:
+def _shard_names(table: Attached, draft: Draft) -> dict[str, str]:
     """By location, the shards that the table is for, each with the name that it has there.
 
     A key such as SHARD/ROW means a row of the shard that had that name when it got its values.
@@ -62,7 +62,7 @@ def renamed(table: Attached, draft: Draft) -> tuple[dict[str, str | None], dict[
 
     It is None for a shard that is gone, and whose name another has taken.
     """
-    names, owners = shard_names(table, draft), table.owners or {}
+    names, owners = _shard_names(table, draft), table.owners or {}
     now = {names[row.location]: row.name for _, row in draft.shards if row.location in names}
     taken = set(now.values())
     new = {name: now.get(name, None if name in taken else name) for name in owners}
@@ -71,7 +71,7 @@ def renamed(table: Attached, draft: Draft) -> tuple[dict[str, str | None], dict[
 
 def bind(table: Attached, writer: TableWriter, draft: Draft) -> Attached:
     """Gives their rows to the samples that are new to the table."""
-    names = shard_names(table, draft)
+    names = _shard_names(table, draft)
     shards = [
         (shard, row._replace(name=names[row.location]))
         for shard, row in draft.shards_new_to(table)
@@ -85,7 +85,7 @@ def check_values(
     table: Attached, writer: TableWriter, draft: Draft, donor: Catalog, theirs: Attached
 ) -> None:
     """Raises if a file that was read again would change or remove a value of a sample."""
-    names = shard_names(table, draft)
+    names = _shard_names(table, draft)
     shards = [
         (n, r._replace(name=names[r.location])) for n, r in draft.shards if r.location in names
     ]
@@ -119,7 +119,7 @@ def _check_none_converted(table: Attached, draft: Draft, donor: Catalog, own: se
     """A table that is for some shards alone would lose one that is compressed or decompressed."""
 
     def likeness(location: str, row: ShardRow) -> tuple[str, int]:
-        return re.sub(r"(\.[a-z]\w*)+$", "", location), row.samples
+        return without_extensions(location), row.samples
 
     missing = own - {row.location for _, row in draft.shards}
     gone = {

@@ -10,11 +10,7 @@ from indexer.building.found import Candidate, Found, FoundShard, Naming
 from indexer.building.index_files import FOLDER_INDEXES, is_index_file, open_index
 from indexer.building.manifests import DEFAULT_CONFIG, Manifest, manifest_of, table_with_log
 from indexer.building.passed_over import Reason
-from indexer.building.sources import (
-    HUB_FOLDERS,
-    hub_snapshots,
-    wids_shards,
-)
+from indexer.building.sources import HUB_FOLDERS, hub_snapshots, wids_shards
 from indexer.building.split_archives import split_archives
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
@@ -70,12 +66,8 @@ def find_shards(items: list[str], access: Access, options: BuildOptions = AS_BEF
         raise SourceError(f"{source}: {cause}")
     whole = naming.found(source, search.passed_over)
     metadata = {file: naming.folder_of(file) for file in search.metadata}
-    return replace(
-        whole,
-        notes=whole.notes + search.notes,
-        outranked=search.outranked,
-        metadata=metadata,
-    )
+    notes = whole.notes + search.notes
+    return replace(whole, notes=notes, outranked=search.outranked, metadata=metadata)
 
 
 def shards_of_indexes(indexes: list[Catalog], options: BuildOptions) -> Found:
@@ -182,10 +174,8 @@ class _Search:
         files.check_reached_once(self._reached_again)
         self.passed_over = {p: why for p, why in self.passed_over.items() if why.looks_like_shard}
         self.outranked = [FoundShard(path.name, path.location) for path in shards]
-        self.metadata, leading = (
-            list(filter(self._is_kept, loose.metadata_in(folders))),
-            {*files.leading},
-        )
+        self.metadata = list(filter(self._is_kept, loose.metadata_in(folders)))
+        leading = set(files.leading)
         own = [(top, [one for one in inside if one.path in leading]) for top, inside in found]
         if self._options.key:  # which may join files of several folders
             return [(top, [Candidate(top / BELOW, True)] * bool(inside)) for top, inside in own]
@@ -339,11 +329,8 @@ class _Search:
         return listed + [Candidate(path, True) for path in absent]
 
     def _all_in(self, folder: SourcePath, real_top: str) -> Iterator[Candidate]:
-        names = (
-            ()
-            if self._options.format == Files.name
-            else loose.possible_shards(folder, self._options.format)
-        )
+        chosen = self._options.format
+        names = () if chosen == Files.name else loose.possible_shards(folder, chosen)
         children = [folder / name for name in names]
         children += [child for child in folder.subfolders() if not child.name.startswith(".")]
         children.sort(key=lambda child: natural_key(child.name))

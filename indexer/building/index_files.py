@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,9 +10,8 @@ from indexer.building.loose import possible_shards
 from indexer.database.catalog import Catalog
 from indexer.database.connection import SQLITE_MAGIC, DamagedIndexError, is_index
 from indexer.database.rows import ShardRow
-from indexer.database.segments import MANIFEST, remove_unless_needed
+from indexer.database.segments import MANIFEST, download_once, remove_unless_needed
 from indexer.database.upgrade import open_catalog
-from indexer.database.workspace import Workspace
 from indexer.decoders.signatures import is_lfs_pointer
 from indexer.errors import IndexFileError, SourceError, TdfsError, reason
 from indexer.formats import other_formats
@@ -59,9 +57,8 @@ def cached_index(names: list[str]) -> Path:
 
 def note_attached_values(index: Catalog) -> None:
     """So that `index_before_move` need not open every index in the cache."""
-    if (index.tables or index.options.key) and index.path.parent.parent == (
-        cache_folder() / "indexes"
-    ).resolve():
+    cache = cache_folder() / "indexes"
+    if (index.tables or index.options.key) and index.path.parent.parent == cache.resolve():
         index.path.with_name(_HAS_VALUES).touch()
 
 
@@ -171,7 +168,8 @@ def _fetch_index(source: str, access: Access) -> Catalog:
     path = folder / f"{_digest(remote.key)}.sqlite"
     try:
         if not path.exists():
-            _keep_copy(remote.download(), path)
+            download_once(remote.download, path)
+            _remove_old_copies(folder)
     except OSError as error:
         cause = f"cannot keep a copy in {folder}: {reason(error)}"
         raise IndexFileError(f"{location}: {cause}") from None
@@ -182,25 +180,12 @@ def _fetch_index(source: str, access: Access) -> Catalog:
         raise type(error)(error.cause, index=location, remedy=error.remedy) from None
 
 
-def _keep_copy(chunks: Iterable[bytes], path: Path) -> None:
-    workspace = Workspace(path)
-    with workspace.locked():
-        if path.exists():
-            return
-        draft = workspace.new_draft()
-        try:
-            with draft.open("wb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            workspace.discard(draft)
-        with suppress(OSError):
-            for old in sorted(path.parent.glob("*.sqlite"), key=os.path.getmtime)[:-_KEPT_COPIES]:
-                remove_unless_held(old)
-        for segments in path.parent.glob("*.segments"):
-            remove_unless_needed(segments, path.parent.glob("*.sqlite"))
+def _remove_old_copies(folder: Path) -> None:
+    with suppress(OSError):
+        for old in sorted(folder.glob("*.sqlite"), key=os.path.getmtime)[:-_KEPT_COPIES]:
+            remove_unless_held(old)
+    for segments in folder.glob("*.segments"):
+        remove_unless_needed(segments, folder.glob("*.sqlite"))
 
 
 def _lasting_name(item: str) -> str:

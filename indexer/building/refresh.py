@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from indexer.building import unfinished
-from indexer.building.attach import Attachment, TableStep, with_changed_files
+from indexer.building.attach import Attachment, TableStep, packed_tables, with_changed_files
 from indexer.building.attach_rows import Partners
-from indexer.building.carry import packed_tables
 from indexer.building.discover import find_shards, indexes_in, shards_of_indexes, sole_index
 from indexer.building.found import Found, FoundShard, without_tables
 from indexer.building.index_files import (

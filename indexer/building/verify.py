@@ -15,7 +15,6 @@ from indexer.errors import (
     SourceError,
     StaleShardError,
 )
-from indexer.formats.base import ScanStream
 from indexer.formats.detect import open_and_scan
 from indexer.reading.shards import OpenShards, Shard
 
@@ -74,19 +73,8 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
         shard.check_headers()  # it was indexed by older rules, so a scan may rightly differ
     if deep:
         stored = catalog.hashes(shard.number)
-        failures = _hash_failures(stream, stored) if stored is not None else _read_all(stream)
-        yield from (("damaged", failure) for failure in failures)
+        # With no hashes to compare, reading still finds what the disk cannot give back.
+        for at, (where, digest) in enumerate(digests(stream)):
+            if stored is not None and digest != stored[at * DIGEST_BYTES : (at + 1) * DIGEST_BYTES]:
+                yield "damaged", f"{where} differ from the hash taken at indexing"
         yield from (("damaged", failure) for failure in shard_format.checksum_failures(stream))
-
-
-def _hash_failures(stream: ScanStream, stored: bytes) -> Iterator[str]:
-    for number, (where, digest) in enumerate(digests(stream)):
-        if digest != stored[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]:
-            yield f"{where} differ from the hash taken at indexing"
-
-
-def _read_all(stream: ScanStream) -> list[str]:
-    """With nothing to compare against, reading still finds what the disk cannot give back."""
-    for _ in digests(stream):
-        pass
-    return []

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.batch import in_chunks
 from indexer.database.entries import ShardEntries
-from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, quoted
+from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, quoted, sample_ids
 from indexer.database.segments import Segments
 from indexer.options import BuildOptions
-from indexer.schema import Integers
+from indexer.schema import EXACT_IN_A_FLOAT, Integers
 
 Rows: TypeAlias = Callable[..., Iterable[Any]]  # runs a query with its parameters
 
@@ -97,7 +98,7 @@ def column_tables(options: BuildOptions, attached: Sequence[Attached]) -> list[C
     return tables
 
 
-def origin_of(name: str, tables: Sequence[ColumnTable]) -> str:
+def _origin_of(name: str, tables: Sequence[ColumnTable]) -> str:
     return json.dumps([[t.name, t.origins[name]] for t in tables if name in t.places])
 
 
@@ -196,7 +197,6 @@ _NULL, _INTEGER, _FLOAT, _OBJECT, _UNSIGNED = range(5)
 _TAGS = {type(None): _NULL, int: _INTEGER, float: _FLOAT, str: _OBJECT, bytes: _OBJECT}
 _INSERT = "INSERT INTO column_arrays VALUES (?, ?, ?)"
 _COLUMNS_PER_QUERY = 32
-_EXACT_IN_A_FLOAT = 1 << 53
 _MOST_TEXTS, _LONGEST_TEXT = 2048, 200
 
 
@@ -280,7 +280,7 @@ def one_array(length: int, runs: Iterable[Values]) -> NDArray[Any]:
     if present <= {_INTEGER, _UNSIGNED} and not ((bits < 0) & (tags == _INTEGER)).any():
         return bits.view(np.uint64)
     integers = bits[tags == _INTEGER]
-    is_exact = not ((integers > _EXACT_IN_A_FLOAT) | (integers < -_EXACT_IN_A_FLOAT)).any()
+    is_exact = not ((integers > EXACT_IN_A_FLOAT) | (integers < -EXACT_IN_A_FLOAT)).any()
     if present <= {_INTEGER, _FLOAT, _NULL} and is_exact:
         floats = bits.view(np.float64)
         floats[tags == _INTEGER] = integers
@@ -296,7 +296,7 @@ def cached_runs(
     index: ShardEntries, tables: Sequence[ColumnTable], name: str
 ) -> Iterator[tuple[int, Values]] | None:
     """In order, each with the number of its first sample. None unless every sample is in one."""
-    origin, is_by_segment = origin_of(name, tables), name in tables[0].places
+    origin, is_by_segment = _origin_of(name, tables), name in tables[0].places
     query = "SELECT first_id FROM column_arrays WHERE origin = ?"
     homes = index.homes() if is_by_segment else [index.database]
     cached = {first + home.shift for home in homes for (first,) in home.rows(query, origin)}
@@ -323,7 +323,7 @@ def cached_runs(
 
 def update_cache(rows: Rows, tables: Sequence[ColumnTable]) -> None:
     """In a draft that has all its shards and tables: drops what is stale, and adds what is new."""
-    origins = {name: origin_of(name, tables) for table in tables for name in table.places}
+    origins = {name: _origin_of(name, tables) for table in tables for name in table.places}
     rows(
         "DELETE FROM column_arrays WHERE origin NOT IN (SELECT value FROM json_each(?)) "
         f"OR first_id >> {ROW_BITS} NOT IN (SELECT id FROM shard_files)",
@@ -331,8 +331,7 @@ def update_cache(rows: Rows, tables: Sequence[ColumnTable]) -> None:
     )
     names = list({origin: name for name, origin in origins.items()}.values())
     shards = list(rows("SELECT id, samples FROM shard_files ORDER BY id")) if names else []
-    for first in range(0, len(names), _COLUMNS_PER_QUERY):
-        some = names[first : first + _COLUMNS_PER_QUERY]
+    for some in in_chunks(names, _COLUMNS_PER_QUERY):
         query = "SELECT first_id FROM column_arrays WHERE origin = ?"
         cached = {name: {at for (at,) in rows(query, origins[name])} for name in some}
         for ids in _runs(shards):
@@ -347,8 +346,7 @@ def update_cache(rows: Rows, tables: Sequence[ColumnTable]) -> None:
 def _runs(shards: Iterable[tuple[int, int]]) -> Iterator[range]:
     """The ids of the samples of each run, given each shard's id and count."""
     for shard, samples in shards:
-        ids = range(shard << ROW_BITS, (shard << ROW_BITS) + samples)
-        yield from (ids[at : at + SAMPLES_PER_RUN] for at in range(0, samples, SAMPLES_PER_RUN))
+        yield from in_chunks(sample_ids(shard, samples), SAMPLES_PER_RUN)
 
 
 def _numbered(objects: Sequence[Any]) -> tuple[Integers, list[Any]]:

@@ -12,7 +12,7 @@ from indexer.database import scans
 from indexer.database.catalog import Catalog
 from indexer.database.connection import Database
 from indexer.database.key_join import TableWriter
-from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow
+from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow, sample_ids
 from indexer.database.scans import Scanned
 from indexer.database.segments import SegmentRow, Segments, folder_for_segments, link_or_copy
 from indexer.database.writer import IndexWriter, gated, insert
@@ -183,7 +183,7 @@ class Draft(IndexWriter):
 
     def _add_shard(self, shard: int, row: ShardRow, values: Sequence[list[Any]]) -> None:
         if values:
-            ids = range(shard << ROW_BITS, (shard << ROW_BITS) + len(values[0]))
+            ids = sample_ids(shard, len(values[0]))
             columns = dict(zip(self.value_columns, values, strict=True))
             insert(self.db, "INSERT INTO column_values", {"id": ids, **columns})
         self.add_entry(shard, row._replace(location=self._relative(row.location)))

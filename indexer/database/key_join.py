@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from indexer.batch import in_chunks
 from indexer.database.catalog import Catalog
 from indexer.database.columns import (
     BUILT_IN_COLUMNS,
@@ -31,7 +32,14 @@ from indexer.database.columns import (
 from indexer.database.connection import Database, attach_as, text_parameter
 from indexer.database.query import explaining, own_connection
 from indexer.database.records import numbers_in
-from indexer.database.rows import ROW_BITS, ROW_MASK, Attached, ShardRow, restored_integer
+from indexer.database.rows import (
+    ROW_BITS,
+    ROW_MASK,
+    Attached,
+    ShardRow,
+    restored_integer,
+    sample_ids,
+)
 from indexer.database.scans import arrays_in
 from indexer.database.writer import IndexWriter, insert
 from indexer.errors import QueryError
@@ -77,7 +85,7 @@ def _index_values(db: sqlite3.Connection, schema: str, table: str) -> None:
 
 def _pairs(
     table: str,
-    home: tuple[str, int],
+    stored_in: tuple[str, int],
     shard_id: int,
     shard: ShardRow,
     rows: range,
@@ -86,18 +94,14 @@ def _pairs(
 ) -> tuple[str, dict[str, Any]]:
     """A SELECT of `id` and `row` for each of these samples that has a row, with its parameters.
 
-    `home` is the schema that has their records, and how much lower their ids are there.
+    `stored_in` is the schema that has their records, and how much lower their ids are there.
     With `by_path`, the path of any of a sample's members also names it.
     """
     ways = [_BY_KEY, *[_BY_PATH] * by_path] if shard.has_sample_records else [_BY_ROW]
     first, last = (shard_id << ROW_BITS | row for row in (rows[0], rows[-1]))
-    parameters = {
-        "first": first,
-        "last": last,
-        "shard": text_parameter(shard.name),
-        "shift": home[1],
-    }
-    return " UNION ".join(ways).format(table=table, schema=home[0]), parameters
+    schema, shift = stored_in
+    named = {"first": first, "last": last, "shard": text_parameter(shard.name), "shift": shift}
+    return " UNION ".join(ways).format(table=table, schema=schema), named
 
 
 def checksum_of(rows: Rows, table: Attached) -> str:
@@ -187,7 +191,7 @@ class TableWriter:
 
     def match(self, table: Attached, shard_id: int, shard: ShardRow) -> int:
         """Gives each sample of a shard its row. Says how many have one."""
-        pairs, named = self._pairs(f"main.{self._rows}", table, shard_id, shard)
+        pairs, named = self._pairs_in(f"main.{self._rows}", table, shard_id, shard)
         try:
             count = self._db.execute(f"INSERT INTO main.{self._matches} {pairs}", named).rowcount
         except sqlite3.IntegrityError:
@@ -225,7 +229,7 @@ class TableWriter:
             )
             _index_values(self._db, "main", "lost")
         for shard_id, shard in shards if rows("SELECT 1 FROM main.lost LIMIT 1") else ():
-            pairs, named = self._pairs("main.lost", theirs, shard_id, shard)
+            pairs, named = self._pairs_in("main.lost", theirs, shard_id, shard)
             query = f"SELECT value, has_row FROM main.lost WHERE row = (SELECT row FROM ({pairs}))"
             if found := self._db.execute(query, named).fetchall():
                 break
@@ -275,49 +279,41 @@ class TableWriter:
         )
         return value, built_in_values(Readable(index.rows, index.segments), "key", [first or 0])[0]
 
-    def _pairs(self, rows: str, table: Attached, shard_id: int, shard: ShardRow) -> tuple[str, Any]:
-        """As the function of this name, for all the samples of a shard."""
-        if not (table.to or (shard.is_loose and table.has_paths and not table.is_by_row)):
-            shard = shard._replace(has_sample_records=0) if table.is_by_row else shard
-            return _pairs(
-                rows,
-                self._index.tables_of(shard_id),
-                shard_id,
-                shard,
-                range(shard.samples),
-                by_path=table.has_paths,
-            )
-        ids = range(shard_id << ROW_BITS, (shard_id << ROW_BITS) + shard.samples)
-        names = self._column_values(table, ids) if table.to else self._paths(shard_id, shard)
+    def _pairs_in(
+        self, rows: str, table: Attached, shard_id: int, shard: ShardRow
+    ) -> tuple[str, dict[str, Any]]:
+        """As `_pairs`, for all the samples of a shard, matched in the way that the table asks."""
+        pairs = partial(_pairs, rows, self._index.tables_of(shard_id), shard_id)
+        every_row = range(shard.samples)
+        if table.to:
+            names = self._column_values(table, sample_ids(shard_id, shard.samples))
+        elif table.is_by_row:
+            return pairs(shard._replace(has_sample_records=0), every_row)
+        elif shard.is_loose and table.has_paths:
+            names = self._paths(shard_id, shard)
+        else:
+            return pairs(shard, every_row, by_path=table.has_paths)
         self._db.execute("CREATE TABLE IF NOT EXISTS main.names (id INTEGER, value TEXT)")
         self._db.execute("DELETE FROM main.names")
         while some := list(islice(names, _SAMPLES_PER_QUERY)):
             own_ids, values = zip(*some, strict=True)
             insert(self._db, "INSERT INTO main.names", {"id": own_ids, "value": values})
-        by_key, named = _pairs(
-            rows, self._index.tables_of(shard_id), shard_id, shard, range(shard.samples)
-        )
+        by_key, named = pairs(shard, every_row)
         by_name = f"SELECT n.id, t.row FROM main.names AS n CROSS JOIN {rows} AS t USING (value)"
         return by_name if table.to else f"{by_name} UNION {by_key}", named
 
     def _column_values(self, table: Attached, ids: range) -> Iterator[tuple[int, str | None]]:
-        index = self._index
-        tables = column_tables(index.options, index.tables)
+        index = Readable(self._index.rows, self._index.segments)
+        tables = column_tables(self._index.options, self._index.tables)
         known = [*BUILT_IN_COLUMNS, *(name for own in tables for name in own.places)]
         if not (name := next((own for own in known if own.lower() == table.to.lower()), None)):
-            cause = (
-                f"it is matched by the column {table.to!r}, which the index would no longer have"
-            )
-            raise QueryError(f"{table.label}: {cause}")
-        for some in (
-            ids[at : at + _SAMPLES_PER_QUERY] for at in range(0, len(ids), _SAMPLES_PER_QUERY)
-        ):
+            cause = "which the index would no longer have"
+            raise QueryError(f"{table.label}: it is matched by the column {table.to!r}, {cause}")
+        for some in in_chunks(ids, _SAMPLES_PER_QUERY):
             if name in BUILT_IN_COLUMNS:
-                values = built_in_values(Readable(index.rows, index.segments), name, list(some))
+                values = built_in_values(index, name, list(some))
             else:
-                values = declared_values(
-                    Readable(index.rows, index.segments), tables, [name], some
-                )[name]
+                values = declared_values(index, tables, [name], some)[name]
             yield from zip(some, map(as_key, map(restored_integer, values)), strict=True)
 
     def _paths(self, shard_id: int, shard: ShardRow) -> Iterator[tuple[int, str | None]]:
@@ -359,8 +355,7 @@ def samples_with_keys(
             if catalog.home_of(number) is not home:
                 with guard():
                     attach_as(db, schema, home := catalog.home_of(number))
-            for first in range(0, shard.samples, _SAMPLES_PER_QUERY):
-                rows = range(first, min(first + _SAMPLES_PER_QUERY, shard.samples))
+            for rows in in_chunks(range(shard.samples), _SAMPLES_PER_QUERY):
                 pairs, parameters = _pairs(
                     "temp.keys", (schema, home.shift), catalog.id_of(number), shard, rows
                 )

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.database.rows import ValueKind
+from indexer.schema import EXACT_IN_A_FLOAT
 
 ARRAY_KINDS = frozenset((ValueKind.INTEGER_ARRAY, ValueKind.FLOAT_ARRAY))
 _MARK = b"\x93arr"  # then NumPy's name for the dtype, the number of sides, the sides, the values
-_EXACT_IN_A_FLOAT = 1 << 53
 
 
 def with_blobs(values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, tuple[int, str]]]:
@@ -63,7 +63,7 @@ def _as_array(value: Any) -> NDArray[Any] | None:
     with suppress(ValueError):  # its rows differ in length
         array = np.asarray(value)
         if array.dtype.kind in "biuf" and array.size:
-            may_be_rounded = array.dtype == float and np.abs(array).max() >= _EXACT_IN_A_FLOAT
+            may_be_rounded = array.dtype == float and np.abs(array).max() >= EXACT_IN_A_FLOAT
             has_integers = may_be_rounded and int in map(type, np.array(value, object).flat)
             return None if has_integers else array
     return None

@@ -27,6 +27,7 @@ from indexer.schema import Integers
 SEAL_MODULUS = 999_983
 
 _CACHED_LAYOUTS = 4096
+_PAGE = 512  # records of a folder in one query
 _WHOLE = "SELECT id, key, layout, CAST(spans AS BLOB), mtimes, links FROM records WHERE"
 _WITH_KEY = "folder = ? AND key = CAST(? AS TEXT)"
 # One row of text crosses into Python, however large the batch.
@@ -157,10 +158,20 @@ class OffsetTables(ShardEntries):
         found = (self._parsed(h, h.rows(f"{_WHOLE} {_WITH_KEY}", *values)) for h in self.homes())
         return list(chain.from_iterable(found))
 
-    def records_by_key(self, folder: int, step: int) -> Iterator[Record]:
-        """Of all shards, those whose folder has this hash."""
+    def records_in(self, shard: int | None, folder: str) -> Iterator[Record]:
+        """Those whose keys are in a folder: of one shard by row, or of all by key."""
+        hashed = folder_hash(folder)
+        if shard is None:
+            found = self._records_by_key(hashed)
+        else:
+            # The top is left out of `records_by_folder`, since most shards have everything there.
+            in_folder = "folder = ? AND folder <> 0" if hashed else "+folder = ?"
+            found = chain.from_iterable(self.records_from(shard, 0, in_folder, hashed, step=_PAGE))
+        return (record for record in found if folder_of(record.key) == folder)  # hashes collide
+
+    def _records_by_key(self, folder: int) -> Iterator[Record]:
         later = "(key, id) > (CAST(? AS TEXT), ?)"
-        query = f"{_WHOLE} folder = ? AND {later} ORDER BY key, id LIMIT {step}"
+        query = f"{_WHOLE} folder = ? AND {later} ORDER BY key, id LIMIT {_PAGE}"
 
         def of_one(home: Callable[[], Database]) -> Iterator[Record]:
             after, key = -1, ""
@@ -191,7 +202,7 @@ class OffsetTables(ShardEntries):
 
         It is one query for each segment, and NumPy for the rest.
         """
-        if not self.segments or self.only_grid:
+        if not self.segments or self._only_grid:
             return self._spans(shards, rows, with_keys)
         order = np.argsort(self.arrays.ids[shards], kind="stable")
         placed, keys = self._spans(shards[order], rows[order], with_keys)
@@ -204,7 +215,7 @@ class OffsetTables(ShardEntries):
         self, shards: Integers, rows: Integers, with_keys: bool
     ) -> tuple[list[Placed], list[str | None]]:
         """The samples of each segment are together."""
-        if grid := self.only_grid:
+        if grid := self._only_grid:
             places = self._grid_spans(grid, shards, rows)
             return [Placed(self.layout(grid), np.arange(len(rows)), *places)], [None] * len(rows)
         layouts, numbers, keys = self._stored_spans(shards, rows, with_keys)
@@ -245,7 +256,7 @@ class OffsetTables(ShardEntries):
             return None
 
     @cached_property
-    def only_grid(self) -> int:
+    def _only_grid(self) -> int:
         """The layout of a grid that is all there is to every shard, or else 0."""
         grids, has_records = self.arrays.grid_layouts, self.arrays.has_records
         return int(grids[0]) if len(set(grids.tolist())) == 1 and not has_records.any() else 0
@@ -279,23 +290,16 @@ class OffsetTables(ShardEntries):
             return self.database.rows(query, str(ids.tolist()))[0]  # type: ignore[no-any-return]
         first_ids = np.array(segments.first_ids)
         places = first_ids.searchsorted(ids >> ROW_BITS, "right") - 1
-        own, starts = (
-            (ids - (first_ids[places] << ROW_BITS)).tolist(),
-            np.diff(places, prepend=-1).nonzero()[0],
-        )
-        answers = []
-        for place, (start, stop) in zip(
-            places[starts].tolist(), pairwise([*starts.tolist(), len(ids)]), strict=True
-        ):
+        own = (ids - (first_ids[places] << ROW_BITS)).tolist()
+        starts, answers = np.diff(places, prepend=-1).nonzero()[0].tolist(), []
+        for start, stop in pairwise([*starts, len(ids)]):
+            place = places.item(start)
             answers += segments.at(place).rows(query, str(own[start:stop]))
             if not answers[-1][0] or answers[-1][0].count(",") != stop - start - 1:
                 raise segments.all[place].damaged("records are missing")
         layouts, spans, keys = zip(*answers, strict=True)
-        return (
-            ",".join(layouts),
-            ",".join(spans),
-            keys[0] and f"[{','.join(k[1:-1] for k in keys)}]",
-        )
+        all_keys = keys[0] and f"[{','.join(text[1:-1] for text in keys)}]"
+        return ",".join(layouts), ",".join(spans), all_keys
 
     def _placed(
         self,
@@ -337,7 +341,7 @@ class OffsetTables(ShardEntries):
                 raise self.database.damaged("a shard's grid does not fit its layout")
             grids.table[:, grids.shards.searchsorted(shard)] = json.loads(row.grid)
             grids.missing.discard(shard)
-        places = shards if self.only_grid else grids.shards.searchsorted(shards)
+        places = shards if self._only_grid else grids.shards.searchsorted(shards)
         starts, strides, sizes = grids.table.take(places, axis=1)
         return starts + strides * rows[:, None], sizes
 

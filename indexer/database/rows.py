@@ -167,6 +167,10 @@ class ValueKind(StrEnum):
     UNREADABLE = "unreadable"  # NULL, because the field that it should come from is bad
 
 
+def sample_ids(shard_id: int, samples: int) -> range:
+    return range(shard_id << ROW_BITS, (shard_id << ROW_BITS) + samples)
+
+
 def stored_integer(number: int) -> int | float | str:
     """SQLite's integers are signed, so those from 2**63 are text, padded to sort as numbers do."""
     if number >= 1 << 63:

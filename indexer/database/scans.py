@@ -46,13 +46,9 @@ class Scanned:
 
     @classmethod
     def of(cls, row: ShardRow, scan: Scan, extents: list[Extent]) -> "Scanned":
-        blobs = _to_blobs(scan)
-        if isinstance(scan, OffsetScan):
-            offsets, used = scan, (scan.layouts[layout] for layout in +scan.samples_by_layout)
-            fields = list({part.field: 0 for layout in used for part in layout if part.field})
-        else:
-            offsets = OffsetScan(scan.samples, base_mtime=row.mtime_ns // 10**9)
-            fields = fields_in_use(scan)
+        blobs, fields = _to_blobs(scan), fields_in_use(scan)
+        no_offsets = OffsetScan(scan.samples, base_mtime=row.mtime_ns // 10**9)
+        offsets = scan if isinstance(scan, OffsetScan) else no_offsets
         if scan.keys:
             offsets = _with_keys(offsets, scan.keys)
         grid = offsets.grid
@@ -120,4 +116,7 @@ def seal_of(blob_ids: Mapping[str, int]) -> int | None:
 
 
 def fields_in_use(scan: Scan) -> list[Field]:
+    if isinstance(scan, OffsetScan):
+        used = (scan.layouts[layout] for layout in +scan.samples_by_layout)
+        return list(dict.fromkeys(part.field for layout in used for part in layout if part.field))
     return [field for field, count in scan.fields.items() if scan.samples and count != 0]

@@ -64,9 +64,12 @@ class Segment(Database):
 
     def paths(self) -> Iterator[Path]:
         if self._owner.url and not self.path.exists():
+            from indexer.storage.remote.objects import RemoteObject
+
+            url, access = join(self._owner.url, self.row.file), self._owner.access
             try:
                 with suppress(MissingShardError):
-                    _download(join(self._owner.url, self.row.file), self._owner.access, self.path)
+                    download_once(lambda: RemoteObject(url, access).download(), self.path)
             except OSError as error:
                 cause = f"cannot keep a copy of this segment: {reason(error)}"
                 raise IndexFileError(cause, index=self.path) from None
@@ -159,12 +162,16 @@ def remove_unless_needed(folder: Path, manifests: Iterable[Path]) -> None:
         folder.rmdir()
 
 
-def _download(location: str, access: Access, path: Path) -> None:
-    from indexer.storage.remote.objects import RemoteObject
-
+def download_once(download: Callable[[], Iterable[bytes]], path: Path) -> None:
+    """An index or a segment, however many processes ask for it."""
     with locked(path.with_suffix(".lease")):
-        if not path.exists():
-            with (draft := path.with_suffix(f".{os.getpid()}.draft")).open("wb") as file:
-                file.writelines(RemoteObject(location, access).download())
+        if path.exists():
+            return
+        draft = path.with_suffix(f".{os.getpid()}.draft")
+        try:
+            with draft.open("wb") as file:
+                file.writelines(download())
             sync(draft)
             draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -6,15 +6,16 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
-from itertools import chain, filterfalse, pairwise, product
+from itertools import chain, filterfalse, product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from indexer.batch import Column, Spans
+from indexer.batch import Column, Spans, chunks_by_size, in_chunks
 from indexer.content import peek
 from indexer.database.columns import BUILT_IN_COLUMNS
 from indexer.database.rows import ValueKind, stored_integer
+from indexer.database.scans import fields_in_use
 from indexer.decoders.base import DecodeOptions, as_json
 from indexer.decoders.media import as_text
 from indexer.decoders.registry import decoder_for
@@ -22,7 +23,6 @@ from indexer.decoders.signatures import real_failure
 from indexer.decoders.stored_value import StoredValue, for_stored
 from indexer.errors import DecodeError, QueryError, TdfsError, reason
 from indexer.formats.base import Format, Scan, ScanStream
-from indexer.formats.offset_tables import OffsetScan
 from indexer.limits import MAX_COLUMNS
 from indexer.names import to_text
 from indexer.reading.locate import locate
@@ -133,7 +133,7 @@ def column_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, spec: s
             yield Column(field, values._replace(stream=stream) if is_own else values, positions)
 
     reader = shard_format.open(stream, scan)
-    return _read_column(take, _fields_of(scan), scan.samples, spec)
+    return _read_column(take, fields_in_use(scan), scan.samples, spec)
 
 
 def keys_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, field: str) -> list[str]:
@@ -145,7 +145,7 @@ def keys_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, field: st
         if not isinstance(value, int | str | bytes) or value in ("", b""):
             what = f"it is {value!r}, not text or an integer"
             if value is None:
-                names = ", ".join(_names(_fields_of(scan))[:_LISTED_NAMES])
+                names = ", ".join(_names(fields_in_use(scan))[:_LISTED_NAMES])
                 what = f"it has no such value. The fields are {names}"
             cause = f"--key-field {field} gives no key: {what}"
             raise QueryError(cause, shard=stream.name, row=row)
@@ -163,7 +163,7 @@ def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
     # Spans, and not `Snapshot.read_lazily`, so that the headers of many rows take one request.
     def take(rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
         numbers, names = catalog.starts[number] + rows, frozenset(field.name for field in fields)
-        located = locate(shards, numbers, names, with_keys=False)
+        located = locate(shards, numbers, names)
         for own, positions, offsets, sizes in located.groups:
             stream = shard.stream_for(rows[positions].tolist())
             for field, *spans in zip(own, offsets.T, sizes.T, strict=True):
@@ -212,20 +212,12 @@ def add_kinds(total: dict[str, tuple[int, str]], more: Mapping[str, tuple[int, s
         total[kind] = before + count, example
 
 
-def _fields_of(scan: Scan) -> list[Field]:
-    if not isinstance(scan, OffsetScan):
-        return list(scan.fields)
-    layouts = (scan.layouts[layout] for layout in +scan.samples_by_layout)
-    return list(dict.fromkeys(part.field for layout in layouts for part in layout if part.field))
-
-
 def _read_column(take: _Take, fields: Iterable[Field], samples: int, spec: str) -> StoredValues:
     targets = {field: target for field in fields if (target := _target(field, spec))}
     found: list[Any] = [None] * samples
     unreadable: dict[int, str] = {}  # why, by row
-    for field, values, rows in _chosen_values(
-        partial(_sound_rows, take, unreadable), targets, samples
-    ):
+    take_readable = partial(_readable_rows, take, unreadable)
+    for field, values, rows in _chosen_values(take_readable, targets, samples):
         decoder, measure = decoder_for(field), ".".join(targets[field].path)
         is_measure = measure in decoder.measures
         extract = (
@@ -251,7 +243,7 @@ def _read_column(take: _Take, fields: Iterable[Field], samples: int, spec: str) 
     return StoredValues(values, kinds)
 
 
-def _sound_rows(
+def _readable_rows(
     take: _Take, unreadable: dict[int, str], rows: Integers, fields: Sequence[Field]
 ) -> list[Column]:
     """Halves the rows until each one that cannot be parsed is alone, and notes those."""
@@ -264,7 +256,7 @@ def _sound_rows(
     return [
         Column(field, values, half if positions is None else half[positions])
         for half in np.array_split(np.arange(len(rows)), 2)
-        for field, values, positions in _sound_rows(take, unreadable, rows[half], fields)
+        for field, values, positions in _readable_rows(take, unreadable, rows[half], fields)
     ]
 
 
@@ -276,8 +268,7 @@ def _chosen_values(
     def rank(column: Column) -> tuple[int, int]:
         return targets[column.field].alternative, len(targets[column.field].path)
 
-    for first in range(0, samples if targets else 0, _ROWS_PER_READ):
-        rows = np.arange(first, min(first + _ROWS_PER_READ, samples))
+    for rows in in_chunks(np.arange(samples if targets else 0), _ROWS_PER_READ):
         is_open = np.ones(len(rows), bool)
         columns = (column for column in take(rows, list(targets)) if column.field in targets)
         for field, values, positions in sorted(columns, key=rank):
@@ -297,8 +288,7 @@ def _read(spans: Spans, head: int | None) -> Iterator[Any]:
     offsets, sizes, stream = spans
     assert stream
     lengths = sizes if head is None else sizes.clip(max=head)
-    cuts = np.flatnonzero(np.diff(lengths.cumsum() // _BYTES_PER_READ)) + 1
-    for part in (slice(*ends) for ends in pairwise([0, *cuts.tolist(), len(sizes)])):
+    for part in chunks_by_size(lengths, _BYTES_PER_READ):
         starts = offsets[part].tolist()
         read = (
             [b""] * len(starts) if head == 0 else stream.read_many(starts, lengths[part].tolist())

@@ -1,6 +1,5 @@
 """From what users name samples by, numbers and keys, to the samples, and back."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, SupportsIndex
@@ -11,7 +10,7 @@ from indexer.batch import to_number
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.errors import SampleKeyError
-from indexer.names import folder_of, to_text
+from indexer.names import to_text, without_extensions
 from indexer.reading.shards import OpenShards, Shard
 from indexer.schema import KEY_FIELD, Field, Integers
 
@@ -45,7 +44,7 @@ class RowKeys:
             ]
             if len(found) > 1 and name not in found:
                 cause = f"the key {key!r} is ambiguous: it may be in {found[0]} or {found[1]}"
-                raise key_error(self._catalog, key, f"{cause}. Put its folder before it")
+                raise _key_error(self._catalog, key, f"{cause}. Put its folder before it")
             self._names[name] = found[0] if len(found) == 1 else name
         return f"{self._names[name]}/{row}"
 
@@ -93,7 +92,7 @@ def numbers_of(old: Catalog, new: Catalog, rewritten_rows: bool) -> Integers:
         by_row(*pair)
     changed = [dict(gone), dict(came)]
     in_place = list(pairs(lambda row: row.location))
-    converted = dict(pairs(lambda row: (folder_of(row.location), _stem(row), row.samples)))
+    converted = dict(pairs(lambda row: (without_extensions(row.location), row.samples)))
     by_key(*changed)
     for one, other in [*in_place, *converted.items()]:  # keys may be repeated in other shards
         if old.has_keys(olds[one]):
@@ -101,10 +100,6 @@ def numbers_of(old: Catalog, new: Catalog, rewritten_rows: bool) -> Integers:
         elif rewritten_rows or one in converted:
             by_row(one, other)
     return now
-
-
-def _stem(row: ShardRow) -> str:
-    return re.sub(r"(\.[a-z]\w*)+$", "", row.name.rpartition("/")[2])
 
 
 def _hashed_keys(catalog: Catalog, shards: Iterable[int]) -> tuple[Integers, Integers]:
@@ -150,11 +145,11 @@ def sample_with_key(shards: OpenShards, key: str, shard_name: str | None = None)
         cause = f"no sample has the key {key!r}{where}"
         if any(field.name == (KEY_FIELD,) for field in shards.catalog.fields):
             cause += f". To go by the field {KEY_FIELD}, index with --key-field {KEY_FIELD}"
-        raise key_error(shards.catalog, key, cause)
+        raise _key_error(shards.catalog, key, cause)
     if len(found) > 1:
         listed = ", ".join(f"{at.index} in {at.shard}" for at in found[:_LISTED_IN_ERRORS])
         is_one_shard = len({at.shard for at in found}) == 1
-        raise key_error(
+        raise _key_error(
             shards.catalog,
             key,
             f"the key {key!r} is ambiguous: {len(found)} samples have it "
@@ -163,7 +158,7 @@ def sample_with_key(shards: OpenShards, key: str, shard_name: str | None = None)
     return found[0]
 
 
-def key_error(catalog: Catalog, key: str, cause: str) -> SampleKeyError:
+def _key_error(catalog: Catalog, key: str, cause: str) -> SampleKeyError:
     error = SampleKeyError(f"{catalog.path}: {cause}")
     error.key = key
     return error

@@ -3,15 +3,16 @@
 The index has those of archives. Any other shard's reader is asked, and may give values instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer.batch import Column, Spans, positions_by_value
+from indexer.batch import Column, Spans, chunks_by_size, in_chunks, positions_by_value
 from indexer.database.catalog import Catalog
+from indexer.decoders.media import CameraFrame
 from indexer.reading.shards import OpenShards
 from indexer.records import Layout
 from indexer.schema import Field, Integers, Kind, Selection, is_selected
@@ -35,20 +36,13 @@ class Located(NamedTuple):
     groups: list[SpanGroup]
     taken: Sequence[Column] = ()  # from readers: values, or spans in streams of their own
 
-    def sizes(self) -> Integers:
-        """The stored bytes of each sample."""
-        sizes = np.zeros(len(self.rows), np.int64)
-        for group in self.groups:
-            sizes[group.positions] = group.sizes.sum(axis=1)
-        return sizes
-
 
 def locate(
     source: OpenShards,
     numbers: Integers,
     selection: Selection,
     *,
-    with_keys: bool,
+    with_keys: bool = False,
     places: Integers | None = None,
 ) -> Located:
     """Asks the index once for the shards that it has offsets of, and each other shard's reader.
@@ -157,3 +151,55 @@ def chosen_parts(layout: Layout, selection: Selection) -> tuple[tuple[Field, ...
         chosen.sort()  # so that the order of members in an archive does not split a batch
     fields, picks = tuple(field for field, _ in chosen), [at for _, at in chosen]
     return fields, None if picks == list(range(len(layout))) else np.array(picks, np.int64)
+
+
+# How many bytes samples take as they are stored
+
+_ROWS_PER_PIECE, _BYTES_PER_PIECE = 4096, 4 << 20
+
+
+def exact_sizes(source: OpenShards, numbers: Integers, selection: Selection = None) -> Integers:
+    pieces = in_pieces(source, numbers, selection)
+    return np.concatenate([numbers[:0], *(_sizes(source, piece, selection) for piece in pieces)])
+
+
+def likely_sizes(source: OpenShards, numbers: Integers, selection: Selection) -> Integers:
+    """Only its reader knows the size of a table's row, so the shard's mean stands in."""
+    arrays, (shards, _) = source.catalog.arrays, source.catalog.place(numbers)
+    sizes = arrays.mean_sizes[shards]
+    (in_index,) = np.nonzero(arrays.has_reader[shards] == 0)
+    sizes[in_index] = _sizes(source, numbers[in_index], selection)
+    return sizes
+
+
+def in_pieces(source: OpenShards, numbers: Integers, selection: Selection) -> Iterator[Integers]:
+    for some in in_chunks(numbers, _ROWS_PER_PIECE):
+        sizes = likely_sizes(source, some, selection)
+        yield from map(some.__getitem__, chunks_by_size(sizes, _BYTES_PER_PIECE))
+
+
+def _sizes(source: OpenShards, numbers: Integers, selection: Selection) -> Integers:
+    located = locate(source, numbers, selection)
+    sizes = np.zeros(len(numbers), np.int64)
+    for group in located.groups:
+        sizes[group.positions] = group.sizes.sum(axis=1)
+    for column in located.taken:
+        having = slice(None) if column.positions is None else column.positions
+        sizes[having] += _stored_sizes(column)
+    return sizes
+
+
+def _stored_sizes(column: Column) -> Integers:
+    if isinstance(column.values, Spans):
+        return column.values.sizes
+    return np.fromiter(map(_size_of, column.values), np.int64, len(column.values))
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.nbytes
+    if isinstance(value, CameraFrame):
+        return 0
+    if isinstance(value, list):
+        return sum(map(_size_of, value))
+    return len(value if isinstance(value, bytes) else str(value).encode(errors="replace"))

@@ -1,28 +1,119 @@
 """The files, folders and links of archives by path, and the bytes at any place in a shard."""
 
 import stat
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import groupby
 from typing import TypeAlias
 
 import numpy as np
 
-from indexer.database.members import Filter, Member, MemberTable
+from indexer.batch import in_chunks
+from indexer.database.catalog import Catalog
 from indexer.errors import StaleShardError
 from indexer.key_pattern import KeyPattern
-from indexer.names import normalise
+from indexer.names import normalise, split_path
 from indexer.reading.keys import Location
 from indexer.reading.shards import OpenShards, StoredBytes
 from indexer.reading.subsets import Subset
 from indexer.records import Record
-from indexer.schema import Integers
+from indexer.schema import Field, Integers, Kind
 from indexer.storage.extents import INDIRECT
 from indexer.storage.locations import is_local
 
-Place: TypeAlias = tuple[int, int, int]  # a shard's number, a row, and an offset
-
 _ROWS_AT_ONCE = 4096
+# `cat.0.jpg` to `cat.12499.jpg` are one record, which is too long to parse for each of them.
+_MANY_PARTS, _CACHED_KEYS = 32, 16
+
+
+@dataclass(slots=True)  # quicker than a NamedTuple, both to make and to read
+class Member:
+    """A file, folder or link of an archive."""
+
+    path: str
+    mode: int
+    mtime: int
+    shard: int
+    row: int
+    offset: int
+    size: int
+    field: Field | None
+    link_text: str
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.field is not None and self.field.kind == Kind.TENSOR
+
+
+_Filter: TypeAlias = Callable[[Member], bool] | None
+
+
+class _MemberTable:
+    """The members that pass a filter. A shard of None stands for all, laid over one another."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._base_mtime = cache(lambda shard: catalog.shard(shard).base_mtime)
+        self._long_records: dict[tuple[int | None, str], dict[str, Member]] = {}
+
+    def of(self, record: Record) -> list[Member]:
+        """The parts of a record that are members."""
+        shard, row, key, layout, spans, mtimes, links = record
+        base = self._base_mtime(shard)
+        return [
+            Member(
+                key + suffix, mode, base + mtimes[at], shard, row, spans[2 * at],
+                spans[2 * at + 1], field, links[at].text if at in links else "",
+            )
+            for at, (field, suffix, mode, _) in enumerate(layout)
+            if mode
+        ]  # fmt: skip
+
+    def find(self, shard: int | None, path: str, passes: _Filter) -> Member | None:
+        winner = self.siblings(shard, path).get(path)
+        if winner and passes and not passes(winner):
+            return self._winners(self._with_key(shard, path), passes).get(path)
+        return winner
+
+    def siblings(self, shard: int | None, path: str) -> dict[str, Member]:
+        """The members that have the same key as a path, by their own paths."""
+        key = split_path(path, self._catalog.options.split)[0]
+        by_path = self._long_records.get((shard, key))
+        if by_path is None:
+            records = self._with_key(shard, path)
+            by_path = self._winners(records, None)
+            if sum(len(record.layout) for record in records) > _MANY_PARTS:
+                if len(self._long_records) >= _CACHED_KEYS:
+                    self._long_records.clear()
+                self._long_records[shard, key] = by_path
+        return by_path
+
+    def in_folder(self, shard: int | None, folder: str, passes: _Filter) -> Iterator[Member]:
+        records = self._catalog.records_in(shard, folder)
+        if shard is None:
+            for _, alike in groupby(records, lambda record: record.key):
+                yield from self._winners(alike, passes).values()
+        else:
+            for record in records:
+                yield from filter(passes, self.of(record))
+
+    def _with_key(self, shard: int | None, path: str) -> list[Record]:
+        key = split_path(path, self._catalog.options.split)[0]
+        return self._catalog.records_with_key(shard, key)
+
+    def _winners(self, records: Iterable[Record], passes: _Filter) -> dict[str, Member]:
+        """The last shard wins, and a directory beats a file."""
+        winners: dict[str, Member] = {}
+        for record in sorted(records, key=lambda record: (record.shard, record.row)):
+            for member in filter(passes, self.of(record)):
+                rival = winners.get(member.path)
+                if not rival or stat.S_ISDIR(member.mode) or not stat.S_ISDIR(rival.mode):
+                    winners[member.path] = member
+        return winners
+
+
+Place: TypeAlias = tuple[int, int, int]  # a shard's number, a row, and an offset
 
 
 class Members:
@@ -33,7 +124,7 @@ class Members:
     """
 
     def __init__(self, shards: OpenShards, chosen: Subset | None = None) -> None:
-        self._shards, self._table = shards, MemberTable(shards.catalog)
+        self._shards, self._table = shards, _MemberTable(shards.catalog)
         self._chosen = None if chosen is None else _Chosen(shards, self._table, chosen)
         self.version = cache(lambda shard: hash(shards[shard].row))
 
@@ -84,7 +175,7 @@ class Members:
         paths = paths or [link.member for link in record.links.values()]
         return [f"{location.shard}/{path}" for path in paths]
 
-    def _filter(self, shard: int | None) -> Filter:
+    def _filter(self, shard: int | None) -> _Filter:
         if self._chosen is None:
             return None
         return self._chosen.has_member if shard is None else self._chosen.has_member_or_shard
@@ -92,11 +183,8 @@ class Members:
     def _shown(self, member: Member, shard: int | None) -> Member | None:
         if shard is None and self.inner_shard(member) is not None:
             return None  # its files are at the top, like any other shard's
-        if (
-            stat.S_ISLNK(member.mode)
-            and self._chosen
-            and self._shards[member.shard].format.has_keys
-        ):
+        is_link = stat.S_ISLNK(member.mode)
+        if is_link and self._chosen and self._shards[member.shard].format.has_keys:
             # What it leads to may belong to a sample that is left out.
             return replace(member, mode=stat.S_IFREG | 0o444)
         return member
@@ -156,7 +244,7 @@ class Members:
 class _Chosen:
     """Which members belong to some samples. It keeps no object for any of them."""
 
-    def __init__(self, shards: OpenShards, table: MemberTable, chosen: Subset) -> None:
+    def __init__(self, shards: OpenShards, table: _MemberTable, chosen: Subset) -> None:
         self._shards, self._table, self._chosen = shards, table, chosen
         self._bits = chosen.words.tobytes()
         self._starts: list[int] = shards.catalog.starts.tolist()
@@ -220,8 +308,8 @@ class _Chosen:
 
     def _chosen_records(self, shard: int) -> Iterator[list[Record]]:
         first, end = self._starts[shard : shard + 2]
-        for start in range(first, end, _ROWS_AT_ONCE):
-            numbers = np.arange(start, min(start + _ROWS_AT_ONCE, end))
+        for some in in_chunks(range(first, end), _ROWS_AT_ONCE):
+            numbers = np.arange(some.start, some.stop)
             rows = numbers[self._chosen.holds(numbers)] - first
             yield self._shards.catalog.records(shard, rows.tolist())
 

@@ -66,11 +66,8 @@ class OpenShards:
         self._shards: dict[int, Shard] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenShards, (
-            self.catalog,
-            self.root,
-            None if self.access == Access() else self.access,
-        )
+        access = None if self.access == Access() else self.access
+        return OpenShards, (self.catalog, self.root, access)
 
     def __getitem__(self, number: int) -> "Shard":
         shard = self._shards.get(number)

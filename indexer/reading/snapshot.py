@@ -10,10 +10,10 @@ import numpy as np
 from indexer.batch import Batch
 from indexer.database.rows import ShardRow
 from indexer.options import BuildOptions
-from indexer.reading import keys, sizes, subsets, tokens
+from indexer.reading import keys, subsets
 from indexer.reading.columns import Columns
 from indexer.reading.fetch import fetch, leave_unread
-from indexer.reading.locate import Located, locate
+from indexer.reading.locate import SpanGroup, exact_sizes, in_pieces, likely_sizes, locate
 from indexer.reading.members import Members
 from indexer.reading.passes import digest_of, remembered_subsets
 from indexer.reading.shards import OpenShards
@@ -39,7 +39,7 @@ class Snapshot:
 
     def __init__(self, shards: OpenShards) -> None:
         self._shards, self._catalog = shards, shards.catalog
-        self.columns = Columns(shards, partial(sizes.exact_sizes, shards))
+        self.columns = Columns(shards, partial(exact_sizes, shards))
         self.members = Members(shards)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -188,11 +188,11 @@ class Snapshot:
         """
         if len(numbers) == 1 and (batch := self._singles(selection).batch(numbers.item(), keys)):
             return batch
-        return fetch(self._shards, self._locate(numbers, selection, keys))
+        return fetch(self._shards, locate(self._shards, numbers, selection, with_keys=keys))
 
     def read_lazily(self, numbers: Integers, selection: Selection = None) -> Batch:
         """Like `read` without keys, but a value that lies in a shard is unread `Content`."""
-        return leave_unread(self._shards, self._locate(numbers, selection, False))
+        return leave_unread(self._shards, locate(self._shards, numbers, selection))
 
     def read_steps(
         self,
@@ -212,13 +212,26 @@ class Snapshot:
 
     def token_counts(self, numbers: Integers, name: FieldName) -> Integers:
         """Of a field of the kind `TOKENS`, without reading it."""
-        return tokens.token_counts(self._shards, numbers, name)
+        counts = np.zeros(len(numbers), np.int64)
+        for group in locate(self._shards, numbers, frozenset([name])).groups:
+            counts[group.positions] = group.sizes[:, 0] // np.dtype(group.fields[0].dtype).itemsize
+        return counts
 
     def read_tokens(
         self, numbers: Integers, name: FieldName, skips: Integers, counts: Integers
     ) -> Integers:
         """Of such a field: so many of each sample's tokens after so many, end to end."""
-        return tokens.read_tokens(self._shards, numbers, name, skips, counts)
+        located, groups = locate(self._shards, numbers, frozenset([name])), []
+        for fields, positions, offsets, _ in located.groups:
+            width, own = np.dtype(fields[0].dtype).itemsize, positions[:, None]
+            starts, sizes = offsets + skips[own] * width, counts[own] * width
+            groups.append(SpanGroup(fields, positions, starts, sizes))
+        batch = fetch(self._shards, located._replace(groups=groups))
+        if len(batch.columns) == 1:
+            ((field, pieces, _),) = batch.columns
+            return np.frombuffer(b"".join(pieces), field.dtype).astype(np.int64)
+        arrays = (np.frombuffer(piece, field.dtype) for ((field, piece),) in batch.samples())
+        return np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64)
 
     def single_reader(
         self, selection: Selection, names: Callable[[tuple[Field, ...]], Sequence[str] | None]
@@ -228,11 +241,11 @@ class Snapshot:
 
     def sizes(self, numbers: Integers, selection: Selection = None) -> Integers:
         """The stored bytes of each sample."""
-        return sizes.exact_sizes(self._shards, numbers, selection)
+        return exact_sizes(self._shards, numbers, selection)
 
     def likely_sizes(self, numbers: Integers, selection: Selection = None) -> Integers:
         """`sizes` without opening a shard: for a row that has a reader, the mean of its shard."""
-        return sizes.likely_sizes(self._shards, numbers, selection)
+        return likely_sizes(self._shards, numbers, selection)
 
     def scan(
         self, numbers: Integers, selection: Selection = None
@@ -242,11 +255,8 @@ class Snapshot:
 
     def in_pieces(self, numbers: Integers, selection: Selection = None) -> Iterator[Integers]:
         """The numbers in runs whose samples take a few megabytes. It opens no shard."""
-        return sizes.in_pieces(self._shards, numbers, selection)
+        return in_pieces(self._shards, numbers, selection)
 
     @cached_property
     def _singles(self) -> Callable[[Selection], SingleFetcher]:
         return lru_cache(64)(partial(SingleFetcher, self._shards, names=lambda _: None))
-
-    def _locate(self, numbers: Integers, selection: Selection, with_keys: bool) -> Located:
-        return locate(self._shards, numbers, selection, with_keys=with_keys)

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from indexer.batch import in_chunks
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow, stored_integer
 from indexer.names import to_bytes
@@ -145,7 +146,7 @@ def having(shards: OpenShards, choices: Sequence[frozenset[FieldName]]) -> Subse
             return
         used = catalog.sample_layouts(shard)
         fitting = [number for number, layout in used.items() if fits(layout)]
-        for rows in _in_steps(samples if fitting else 0):
+        for rows in in_chunks(range(samples if fitting else 0), _ROWS_PER_QUERY):
             if len(fitting) == len(used):
                 yield np.arange(rows.start, rows.stop)
             else:
@@ -166,18 +167,12 @@ def _rows_having(shard: Shard, names: frozenset[FieldName]) -> Integers:
     def find() -> Integers:
         has_any = np.zeros(samples, bool)
         step = max(1, samples * _BYTES_PER_TAKE // max(1, shard.row.size))
-        for first in range(0, samples, step):
-            rows = np.arange(first, min(first + step, samples))
+        for rows in in_chunks(np.arange(samples), step):
             for _, _, positions in shard.take(rows, names):
                 has_any[rows if positions is None else rows[positions]] = True
         return np.flatnonzero(has_any)
 
     return shard.found_once(f"rows with {sorted(names)}", find)
-
-
-def _in_steps(samples: int) -> Iterator[range]:
-    firsts = range(0, samples, _ROWS_PER_QUERY)
-    return (range(first, min(first + _ROWS_PER_QUERY, samples)) for first in firsts)
 
 
 def partition(catalog: Catalog, fractions: Sequence[float], *seed: int) -> list[Subset]:
@@ -241,7 +236,7 @@ def dealt(
 
 def _hashes(catalog: Catalog, seed: Sequence[int]) -> Iterator[tuple[Integers, NDArray[np.uint64]]]:
     for number, shard in enumerate(catalog.shards()):
-        for rows in _in_steps(shard.samples):
+        for rows in in_chunks(range(shard.samples), _ROWS_PER_QUERY):
             names = np.arange(rows.start, rows.stop, dtype=np.uint64)
             numbers = catalog.starts[number] + names.astype(np.int64)
             if catalog.has_keys(shard):
