@@ -48,7 +48,7 @@ class ShardError(TdfsError):
 
 
 class DamagedShardError(ShardError):
-    """A shard breaks its format's rules, so a sound copy of it would help."""
+    """A shard breaks its format's rules, so an intact copy of it would help."""
 
 
 class StaleShardError(TdfsError):
@@ -119,7 +119,7 @@ def damaged(shard: str, offset: int, cause: str) -> ShardError:
 
 
 def unsupported(shard: str, offset: int, cause: str) -> ShardError:
-    """For a shard that may well be sound, such as one that is encrypted or past a limit."""
+    """For a shard that may well be intact, such as one that is encrypted or past a limit."""
     return ShardError(f"at offset {offset}: {cause}", shard=shard)
 
 

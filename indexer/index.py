@@ -285,8 +285,8 @@ class Build(NamedTuple):
 
     @classmethod
     def of(cls, index: Index) -> "Build":
-        catalog, source = index._snapshot._shards.catalog, index._indexer().items
-        shards = shards_in(catalog, is_believed=False)
+        catalog, source = index._snapshot._catalog, index._indexer().items
+        shards = shards_in(catalog, is_indexed=False)
         return cls(source, catalog.path, catalog.build_id, shards, _contents(catalog))
 
     def matching(self, index: Index) -> Index:
@@ -308,7 +308,7 @@ class Build(NamedTuple):
                 snapshot = snapshot_of(catalog, shards.root, shards.access)
             except StaleIndexError:  # each machine has an index of its own, as in its cache folder
                 snapshot = indexer.copy_build(self.shards).snapshot
-        if _contents(snapshot._shards.catalog) != self.contents:
+        if _contents(snapshot._catalog) != self.contents:
             raise StaleIndexError(
                 f"{index.path}: the source changed while the ranks read it; try again"
             )
@@ -339,7 +339,7 @@ def _made_from(indexer: Indexer, snapshot: Snapshot) -> MadeFrom | None:
 
 def _with_warnings(report: Report) -> Snapshot:
     """Skipped shards are warned of at every opening, and all else only when the index changes."""
-    catalog, messages = report.snapshot._shards.catalog, []
+    catalog, messages = report.snapshot._catalog, []
     if skipped := catalog.skipped_shards():
         messages.append(
             f"{catalog.path}: {counted(len(skipped), 'shard')} skipped at indexing; "

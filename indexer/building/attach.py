@@ -57,10 +57,10 @@ class Attachment:
     drop: Sequence[str] = ()
     reads_again: bool = False  # even if its files are unchanged
     packed: Collection[str] = ()  # shards that a pack has written, whose older tables go
-    carried: Sequence["TableStep"] = ()  # their new ones
+    carried: Sequence["TablePlan"] = ()  # their new ones
 
 
-class TableStep(NamedTuple):
+class TablePlan(NamedTuple):
     """One table of the next build: as a donor has it, read afresh, or some files of each."""
 
     table: Attached
@@ -82,7 +82,7 @@ class TableStep(NamedTuple):
         known = {(file.location, file.version) for file in self.table.files}
         return [file for file in self.files if (file.name, version_of(file)) not in known]
 
-    def without(self, files: Collection[Origin]) -> "TableStep":
+    def without(self, files: Collection[Origin]) -> "TablePlan":
         """These files are not read, so their rows stay as the donor has them."""
         rest = self._replace(files=[file for file in self.files if file not in files])
         return rest if rest.changed_files else self._replace(files=())
@@ -90,12 +90,12 @@ class TableStep(NamedTuple):
 
 def inherited_tables(
     own: Catalog | None, named: Sequence[Catalog], access: Access, damaged: Collection[str] = ()
-) -> list[TableStep]:
+) -> list[TablePlan]:
     """Those of the index that is being replaced, and those of the indexes that its source names."""
 
-    def step_of(table: Attached, index: Catalog) -> TableStep:
-        is_sound = index.build_id not in damaged
-        return TableStep(table, index) if is_sound else _salvaged(table, index, access)
+    def plan_for(table: Attached, index: Catalog) -> TablePlan:
+        is_intact = index.build_id not in damaged
+        return TablePlan(table, index) if is_intact else _salvaged(table, index, access)
 
     named = [index for index in named if not own or index.build_id != own.build_id]
     holders: dict[str, list[Catalog]] = {}
@@ -111,91 +111,91 @@ def inherited_tables(
                 pairs = zip(indexes, alike, strict=True)
                 shards = (t.shards or map(i.location, i.shards()) for i, t in pairs)
                 table = table._replace(shards=list(chain.from_iterable(shards)))
-            carried.append(step_of(table, indexes[0]))
+            carried.append(plan_for(table, indexes[0]))
     if not own:
         return carried
     theirs = {index.location(row) for index in named for row in index.shards()}
     kept = (t for t in own.tables if not (t.is_carried and theirs.intersection(t.shards or theirs)))
-    return _carried_last(step_of(table, own) for table in kept) + carried
+    return _carried_last(plan_for(table, own) for table in kept) + carried
 
 
-def _carried_last(steps: Iterable[TableStep]) -> list[TableStep]:
+def _carried_last(plans: Iterable[TablePlan]) -> list[TablePlan]:
     """Of the tables that share a column, the first one that has a value gives it.
 
     A table that is matched by a column comes after any that this may be from.
     """
-    return sorted(steps, key=lambda step: (bool(step.table.to), step.table.is_carried))
+    return sorted(plans, key=lambda plan: (bool(plan.table.to), plan.table.is_carried))
 
 
-def with_changed_files(steps: list[TableStep], access: Access) -> list[TableStep]:
+def with_changed_files(plans: list[TablePlan], access: Access) -> list[TablePlan]:
     """Marks the tables that must be read again, and warns of files that are gone."""
     checked = []
-    for step in steps:
-        if step.table.source and not (step.is_fresh or step.is_salvaged or step.table.is_found):
-            files = _present_files(step.table, access)
+    for plan in plans:
+        if plan.table.source and not (plan.is_fresh or plan.is_salvaged or plan.table.is_found):
+            files = _present_files(plan.table, access)
             present = {file.name for file in files}
-            if gone := [file.location for file in step.table.files if file.location not in present]:
+            if gone := [file.location for file in plan.table.files if file.location not in present]:
                 more = f" and {counted(len(gone) - 1, 'other file')}" if gone[1:] else ""
                 message = "missing or unreachable; the values attached from it are kept"
                 warnings.warn(f"{gone[0]}{more}: {message}", TdfsWarning, stacklevel=1)
-            step = step._replace(files=files).without(())
-        checked.append(step)
+            plan = plan._replace(files=files).without(())
+        checked.append(plan)
     return checked
 
 
-def with_metadata(steps: list[TableStep], found: Mapping[SourcePath, str]) -> list[TableStep]:
+def with_metadata(plans: list[TablePlan], found: Mapping[SourcePath, str]) -> list[TablePlan]:
     """The tables among loose files are one, which follows them. Each comes with its folder."""
-    own = {file.location for s in steps if not s.table.is_found for file in s.table.files}
+    own = {file.location for s in plans if not s.table.is_found for file in s.table.files}
     opened = ((path.open(), folder) for path, folder in found.items() if path.location not in own)
     files = {file: folder for file, folder in opened if tables.has_column(file, _FILE_NAME)}
-    others = [step for step in steps if not step.table.is_found]
+    others = [plan for plan in plans if not plan.table.is_found]
     if not files:
         return others
     stamps = [TableFile(file.name, version_of(file), folder=files[file]) for file in files]
     table = Attached(stamps[0].location, _FILE_NAME, "", stamps, is_found=True)
-    for old in (step.table for step in steps if step.table.is_found):
+    for old in (plan.table for plan in plans if plan.table.is_found):
         table = table._replace(dropped=old.dropped)
         if _is_same(old._replace(checksum="", is_many=False), table):
-            return steps
-    return [TableStep(table, files=list(files), is_asked_for=True), *others]
+            return plans
+    return [TablePlan(table, files=list(files), is_asked_for=True), *others]
 
 
 def with_attachment(
-    steps: list[TableStep], options: BuildOptions, change: Attachment, access: Access
-) -> tuple[list[TableStep], dict[str, str]]:
+    plans: list[TablePlan], options: BuildOptions, change: Attachment, access: Access
+) -> tuple[list[TablePlan], dict[str, str]]:
     """The tables, and the columns of fields, after a change."""
     columns, packed = dict(options.columns), set(change.packed)
     for name in change.drop:
-        steps = _without(name, steps, is_column=columns.pop(name, None) is not None)
-    steps = [
-        s for s in steps if not (s.table.is_by_row and packed.intersection(s.table.shards or ()))
+        plans = _without(name, plans, is_column=columns.pop(name, None) is not None)
+    plans = [
+        s for s in plans if not (s.table.is_by_row and packed.intersection(s.table.shards or ()))
     ]
     if change.table is not None:
         new = _new_table(change, access)
-        old = [step for step in steps if _is_replaced(step.table, new.table)]
+        old = [plan for plan in plans if _is_replaced(plan.table, new.table)]
         if old and not new.table.source:
             new = new._replace(donor=old[0].donor, earlier=old[0].table)
         elif old:
             new = new._replace(last_folder=old[0].table.folder)
         if not old:
-            steps = [*steps, new]
+            plans = [*plans, new]
         elif change.reads_again or not _is_same(old[0].table._replace(checksum=""), new.table):
-            steps = [new if step is old[0] else step for step in steps if step not in old[1:]]
+            plans = [new if plan is old[0] else plan for plan in plans if plan not in old[1:]]
     columns |= change.columns
-    known = {*BUILT_IN_COLUMNS, *columns, *(name for step in steps for name in step.table.names)}
+    known = {*BUILT_IN_COLUMNS, *columns, *(name for plan in plans for name in plan.table.names)}
     if change.to and change.to.lower() not in map(str.lower, [*known, *options.key_columns]):
         columns[name := re.sub(r"\W", "_", change.to)] = change.to  # a field, which must be kept
-        steps = [
+        plans = [
             s._replace(table=s.table._replace(to=name)) if s.table.to == change.to else s
-            for s in steps
+            for s in plans
         ]
-    return _carried_last([*steps, *change.carried]), columns
+    return _carried_last([*plans, *change.carried]), columns
 
 
-def are_current(steps: list[TableStep], index: Catalog) -> bool:
-    return len(steps) == len(index.tables) and all(
-        not step.is_fresh and _is_same(step.table, table)
-        for step, table in zip(steps, index.tables, strict=True)
+def are_current(plans: list[TablePlan], index: Catalog) -> bool:
+    return len(plans) == len(index.tables) and all(
+        not plan.is_fresh and _is_same(plan.table, table)
+        for plan, table in zip(plans, index.tables, strict=True)
     )
 
 
@@ -229,14 +229,14 @@ def check_clashes(attached: Sequence[Attached], options: BuildOptions) -> None:
         raise QueryError(f"{attached[-1].label}: over the limit of {MAX_COLUMNS} columns in all")
 
 
-def _salvaged(table: Attached, index: Catalog, access: Access) -> TableStep:
-    """From its files if they are unchanged, or else from the index if those rows are sound."""
+def _salvaged(table: Attached, index: Catalog, access: Access) -> TablePlan:
+    """From its files if they are unchanged, or else from the index if those rows are intact."""
     files = _present_files(table, access)
     if {(file.name, version_of(file)) for file in files} == {file[:2] for file in table.files}:
-        return TableStep(table, files=files)
+        return TablePlan(table, files=files)
     with suppress(DamagedIndexError):
         if table.checksum in (checksum_of(index.database.rows, table), ""):
-            return TableStep(table, index, is_salvaged=True)
+            return TablePlan(table, index, is_salvaged=True)
     raise IndexFileError(
         f"the index is damaged, and so is its only copy of the columns {', '.join(table.names)}",
         index=index.path,
@@ -270,17 +270,17 @@ def _is_replaced(old: Attached, new: Attached) -> bool:
     )
 
 
-def _without(name: str, steps: list[TableStep], *, is_column: bool) -> list[TableStep]:
+def _without(name: str, plans: list[TablePlan], *, is_column: bool) -> list[TablePlan]:
     """`name` is that of a column, or the source of a whole table."""
     kept = []
-    for step in steps:
-        table = step.table
+    for plan in plans:
+        table = plan.table
         if name in table.names:
             table, is_column = table._replace(dropped=[*table.dropped, name]), True
         if table.source == _absolute(name):
             is_column = True
         elif table.names or not table.dropped:
-            kept.append(step._replace(table=table))
+            kept.append(plan._replace(table=table))
     if not is_column:
         raise QueryError(f"there is no column or table {name!r} to drop; `tdfs info` lists them")
     return kept
@@ -290,7 +290,7 @@ def _absolute(source: str) -> str:
     return absolute(os.path.expanduser(source)) if is_local(source) else public(source)
 
 
-def _new_table(change: Attachment, access: Access) -> TableStep:
+def _new_table(change: Attachment, access: Access) -> TablePlan:
     to = "" if change.to.lower() == "key" else change.to
     table = Attached(None, change.on, change.prefix, [], to=to, is_many=bool(change.many))
     if not isinstance(change.table, str | os.PathLike):
@@ -299,7 +299,7 @@ def _new_table(change: Attachment, access: Access) -> TableStep:
         columns = [c for c in data.columns if c != key and not tables.is_unnamed(c)]
         table = table._replace(files=[TableFile("", data.digest)], columns=columns)
         chunks = partial(data.read, table.label, table.on)
-        return TableStep(table, chunks=chunks, is_asked_for=True)
+        return TablePlan(table, chunks=chunks, is_asked_for=True)
     source = os.fspath(change.table)
     try:
         files = _open(os.path.expanduser(source), access)
@@ -307,7 +307,7 @@ def _new_table(change: Attachment, access: Access) -> TableStep:
         raise SourceError(f"{error.shard}: there is no such table") from None
     stamps = [TableFile(file.name, version_of(file)) for file in files]
     table = table._replace(source=_absolute(source), files=stamps, header=list(change.names))
-    return TableStep(table, files=files, is_asked_for=True)
+    return TablePlan(table, files=files, is_asked_for=True)
 
 
 def _open(source: str, access: Access) -> list[Origin]:
@@ -334,7 +334,7 @@ def version_of(file: Origin) -> str:
 
 def packed_tables(
     source: Snapshot, numbers: Callable[[Integers], Integers], target: Catalog, paths: Sequence[str]
-) -> list[TableStep]:
+) -> list[TablePlan]:
     """The attached values of packed samples, as tables for their new shards.
 
     `numbers` gives the source's samples for places in the shards at `paths`, which are real.
@@ -359,8 +359,8 @@ def packed_tables(
 
     files, locations = [TableFile("", uuid.uuid4().hex)], list(map(target.location, shards))
     table = Attached(None, "key", "", files, shards=locations, is_carried=True, is_by_row=True)
-    groups = {tuple(own.names): own.is_many for own in source._shards.catalog.tables}
+    groups = {tuple(own.names): own.is_many for own in source._catalog.tables}
     return [
-        TableStep(table._replace(is_many=is_many), chunks=partial(chunks, names), is_asked_for=True)
+        TablePlan(table._replace(is_many=is_many), chunks=partial(chunks, names), is_asked_for=True)
         for names, is_many in groups.items()
     ]

@@ -77,11 +77,11 @@ def shards_of_indexes(indexes: list[Catalog], options: BuildOptions) -> Found:
     return naming.found(str(indexes[0].path), {})
 
 
-def shards_in(index: Catalog, *, is_believed: bool) -> list[FoundShard]:
+def shards_in(index: Catalog, *, is_indexed: bool) -> list[FoundShard]:
     """Under the names that they have there."""
     rows = [row for row in index.shards() if not row.inside]
     return [
-        FoundShard(r.name, index.location(r), is_believed, tuple(r.part_stamps), r.declared_split)
+        FoundShard(r.name, index.location(r), is_indexed, tuple(r.part_stamps), r.declared_split)
         for r in rows
     ]
 
@@ -146,7 +146,7 @@ class _Search:
         found = self._with_parts_joined(
             [(top, [one for one in inside if not one.is_loose]) for top, inside in whole]
         )
-        formats = self._sift([one for _, inside in found for one in inside])
+        formats = self._formats_of_shards([one for _, inside in found for one in inside])
         found = self._loose_files(whole, formats) or found
         return [
             (
@@ -181,17 +181,19 @@ class _Search:
             return [(top, [Candidate(top / BELOW, True)] * bool(inside)) for top, inside in own]
         return [(top, [c._replace(path=c.path / HERE) for c in inside]) for top, inside in own]
 
-    def _sift(self, candidates: list[Candidate]) -> dict[SourcePath, Format | None]:
+    def _formats_of_shards(self, candidates: list[Candidate]) -> dict[SourcePath, Format | None]:
         """Passes over those that are no shards, and then those that other shards outrank."""
         chosen = self._options.format
         formats = {c.path: c.claimed_by or format_by_name(c.path.name, chosen) for c in candidates}
         unsure = {c.path: c.must_be_shard for c in candidates if not (c.is_chosen or c.claimed_by)}
-        for path, verdict in passed_over.sift(unsure, formats, self._named, self._options).items():
-            if isinstance(verdict, Reason):
-                self.passed_over[path] = verdict
+        for path, found in passed_over.classify(
+            unsure, formats, self._named, self._options
+        ).items():
+            if isinstance(found, Reason):
+                self.passed_over[path] = found
                 del formats[path]
             else:
-                formats[path] = verdict
+                formats[path] = found
         for one in candidates:
             if one.searched and one.path in formats and not (one.split or one.claimed_by):
                 below = _below(one.searched, one.path)

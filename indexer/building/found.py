@@ -8,7 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from indexer.building import passed_over
-from indexer.building.attach import TableStep
+from indexer.building.attach import TablePlan
 from indexer.building.passed_over import CHOOSE_A_FORMAT, Reason, for_each, size_of
 from indexer.database.catalog import Catalog
 from indexer.errors import SourceError
@@ -146,7 +146,7 @@ class Naming:
 # Whether they are the dataset
 
 
-def without_tables(found: Found, tables: Sequence[TableStep], last: Catalog | None) -> Found:
+def without_tables(found: Found, tables: Sequence[TablePlan], last: Catalog | None) -> Found:
     """A file that is attached is no shard, unless all the shards are attached to themselves."""
     attached = _attached(found.shards, tables)
     if not attached:
@@ -160,7 +160,7 @@ def without_tables(found: Found, tables: Sequence[TableStep], last: Catalog | No
 
 
 def check_outranked(
-    found: Found, tables: Sequence[TableStep], last: Catalog | None, access: Access
+    found: Found, tables: Sequence[TablePlan], last: Catalog | None, access: Access
 ) -> None:
     """A zip of scripts must not take the place of a whole dataset."""
     attached = _attached(found.outranked, tables)
@@ -199,9 +199,9 @@ def check_still_shards(found: Found, last: Catalog) -> None:
         raise SourceError(f"{folder_of(now.location)}: {cause}", remedy=remedy)
 
 
-def _attached(shards: list[FoundShard], tables: Sequence[TableStep]) -> set[str]:
-    files = {file.name for step in tables for file in step.files}
-    files |= {file.location for step in tables for file in step.table.files if file.location}
+def _attached(shards: list[FoundShard], tables: Sequence[TablePlan]) -> set[str]:
+    files = {file.name for planned in tables for file in planned.files}
+    files |= {file.location for planned in tables for file in planned.table.files if file.location}
     names = {file.rpartition("/")[2] for file in files}
     files = set(map(_real, files))
     return {

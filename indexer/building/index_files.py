@@ -65,7 +65,7 @@ def note_attached_values(index: Catalog) -> None:
 def index_before_move(folder: str) -> Catalog | None:
     """One in the cache with attached values or keys, whose shards have moved to this folder."""
     for mark in cache_folder().glob(f"indexes/*/{_HAS_VALUES}") if os.path.isdir(folder) else ():
-        index = sound_index_at(mark.with_name(FOLDER_INDEX))
+        index = intact_index_at(mark.with_name(FOLDER_INDEX))
         for row in index.shards()[:1] if index else ():
             if index and _has_moved(row, index.location(row), os.path.join(folder, row.name)):
                 return index
@@ -133,7 +133,7 @@ def manifest_at(source: str, access: Access) -> str | None:
     return None
 
 
-def sound_index_at(path: Path) -> Catalog | None:
+def intact_index_at(path: Path) -> Catalog | None:
     """A damaged index is as good as none, but no other kind of file may be overwritten."""
     if not path.exists() or not path.stat().st_size:
         return None

@@ -65,7 +65,7 @@ class SourceWarning(str):
     __slots__ = ()
 
 
-def sift(
+def classify(
     files: Mapping[SourcePath, bool],
     by_name: Mapping[SourcePath, Format | None],
     named: Container[str],
@@ -79,31 +79,31 @@ def sift(
         named: The locations that the source names.
         options: Those of the build.
     """
-    verdicts: dict[SourcePath, Format | Reason] = {}
+    kinds: dict[SourcePath, Format | Reason] = {}
     unsure, leftovers = [], []
     for path, must_be_shard in files.items():
         if promised := by_name[path]:
-            verdicts[path] = promised
+            kinds[path] = promised
         elif (original := _without_leftover_ending(path, named)) is None:
             unsure += [] if must_be_shard else [path]
         elif must_be_shard or is_named_as_shard(original):
-            verdicts[path] = LEFTOVER
+            kinds[path] = LEFTOVER
         else:
             leftovers.append(path)
     for path in _checkpoints([path for path in files if by_name[path]]):
-        verdicts[path] = CHECKPOINT if is_named_as_shard(path.name) else NO_SHARD
-    verdicts |= for_each(partial(_look_inside, chosen=options.format), unsure + leftovers)
-    verdicts |= {path: LEFTOVER for path in leftovers if isinstance(verdicts[path], Format)}
-    for path, found in verdicts.items():
+        kinds[path] = CHECKPOINT if is_named_as_shard(path.name) else NO_SHARD
+    kinds |= for_each(partial(_look_inside, chosen=options.format), unsure + leftovers)
+    kinds |= {path: LEFTOVER for path in leftovers if isinstance(kinds[path], Format)}
+    for path, found in kinds.items():
         if (
             isinstance(found, Format)
             and found.bookkeeping
             and found.bookkeeping.search(path.location)
         ):
-            verdicts[path] = BOOKKEEPING
+            kinds[path] = BOOKKEEPING
         elif isinstance(found, Format) and options.format not in ("", found.name):
-            verdicts[path] = OTHER_FORMAT
-    return verdicts
+            kinds[path] = OTHER_FORMAT
+    return kinds
 
 
 def outranked(formats: Mapping[SourcePath, Format | None]) -> dict[SourcePath, Reason]:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from indexer.building.attach import (
     Attachment,
-    TableStep,
+    TablePlan,
     are_current,
     check_clashes,
     inherited_tables,
@@ -26,7 +26,7 @@ from indexer.building.found import (
     check_still_shards,
     without_tables,
 )
-from indexer.building.index_files import sound_index_at
+from indexer.building.index_files import intact_index_at
 from indexer.building.merge import PART_SETTING, SourcePart
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
@@ -42,7 +42,7 @@ from indexer.formats.files import are_unchanged
 from indexer.formats.registry import check_format_options
 from indexer.names import split_in
 from indexer.options import BuildOptions
-from indexer.reading.copies import verdict
+from indexer.reading.copies import is_known_copy
 from indexer.reading.extract import check_names, no_such_field, unknown_columns
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
@@ -51,7 +51,7 @@ from indexer.storage.opening import JoinedFile, open_whole
 from indexer.storage.stream import Origin, thread_map
 
 Discover: TypeAlias = Callable[[BuildOptions], Found]
-HASHES_IN_DOUBT = "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)"
+HASHES_DIFFER = "shards whose bytes differ from their hashes (`tdfs index --hash` accepts them)"
 
 
 class IndexedShard(NamedTuple):
@@ -80,7 +80,7 @@ class IndexedShard(NamedTuple):
         return row._replace(version=self.version_now, is_copy=1) if self.version_now else row
 
 
-class Planned(NamedTuple):
+class ShardPlan(NamedTuple):
     """What a build will do about one shard."""
 
     wanted: FoundShard
@@ -101,9 +101,9 @@ class Plan:
         warnings: To give if the plan is carried out.
     """
 
-    steps: list[Planned]
+    shards: list[ShardPlan]
     options: BuildOptions
-    tables: list[TableStep]
+    tables: list[TablePlan]
     own: list[Catalog]
     previous: Catalog | None
     donors: list[Catalog]
@@ -116,8 +116,8 @@ class Plan:
 
     @property
     def unknown(self) -> list[FoundShard]:
-        """The shards that no index vouches for."""
-        return [shard for shard, known in self.steps if not known]
+        """The shards that must be scanned."""
+        return [shard for shard, known in self.shards if not known]
 
     @cached_property
     def current(self) -> Catalog | None:
@@ -127,13 +127,13 @@ class Plan:
         rows = [row for row in index.shards() if not row.inside]
         return (
             (index.options, index.setting(PART_SETTING)) == (self.options, self.part_label)
-            and len(rows) == len(self.steps)
+            and len(rows) == len(self.shards)
             and all(
                 known
                 and (row.name, index.location(row)) == wanted[:2]
                 and row.declared_split == wanted.split
                 and row[2:] == known.row[2:]
-                for row, (wanted, known) in zip(rows, self.steps, strict=True)
+                for row, (wanted, known) in zip(rows, self.shards, strict=True)
             )
             and are_current(self.tables, index)
         )
@@ -147,18 +147,21 @@ def plan_refresh(
     access: Access,
     damaged: set[str],
     change: Attachment | None = None,
-    held: Catalog | None = None,
+    elsewhere: Catalog | None = None,
 ) -> Plan:
-    """For an index that goes in the last of `paths`. The rows of `damaged` builds are not used."""
+    """For an index that goes in the last of `paths`. The rows of `damaged` builds are not used.
+
+    `elsewhere` is an earlier index of the source at none of those paths, as before a move.
+    """
 
     def usable(index: Catalog | None) -> Catalog | None:
         return None if index and index.build_id in damaged else index
 
     # The index is opened first, so that it cannot be newer than the listing.
-    previous, *read_only = (usable(sound_index_at(path)) for path in reversed(paths))
-    own = list(filter(None, [previous, *read_only, usable(held)]))
-    remains = None if previous else _remains_of(paths[-1])
-    last = remains or next(iter(own), None)
+    previous, *read_only = (usable(intact_index_at(path)) for path in reversed(paths))
+    own = list(filter(None, [previous, *read_only, usable(elsewhere)]))
+    damaged_index = None if previous else _damaged_index_at(paths[-1])
+    last = damaged_index or next(iter(own), None)
     found = discover(asked.over(last.options) if last else asked)
     earlier = last.options if last else _options_of_named(found)
     options = asked.over(earlier)
@@ -167,30 +170,30 @@ def plan_refresh(
 
     named = [index for index in found.indexes if usable(index)]
     is_merge = all(shard.is_indexed for shard in found.shards) and named[1:]
-    unsound = {*damaged, remains.build_id} if remains else damaged
-    tables = inherited_tables(last, found.indexes, access, unsound)
+    damaged_builds = {*damaged, damaged_index.build_id} if damaged_index else damaged
+    tables = inherited_tables(last, found.indexes, access, damaged_builds)
     if change:
         tables, columns = with_attachment(tables, options, change, access)
         options = replace(options, columns=columns)
     tables = tables if is_merge else with_changed_files(tables, access)
     if found.metadata is not None and not named:
         tables = with_metadata(tables, found.metadata)
-    check_clashes([step.table for step in tables if step.donor], options)
+    check_clashes([planned.table for planned in tables if planned.donor], options)
 
     found = without_tables(found, tables, last)
-    check_outranked(found, tables, None if remains else last, access)
-    if last and not remains and not options.format:
+    check_outranked(found, tables, None if damaged_index else last, access)
+    if last and not damaged_index and not options.format:
         check_still_shards(found, last)
     shards = part.of(found.shards) if part else found.shards
     for segments in filter(None, (index.segments for index in own + named)):
         damaged.update(one.build_id for one in segments.all if not one.is_in_place())
-    steps = plan_steps(shards, own + named, options, access, damaged)
+    plans = plan_shards(shards, own + named, options, access, damaged)
     if options.order == "arrival" and last and not found.is_in_order:
         with suppress(DamagedIndexError):  # then the order is lost with the rest
-            steps = _in_order_of_arrival(steps, last)
+            plans = _in_order_of_arrival(plans, last)
     is_damaged = not previous and paths[-1].exists() and paths[-1].stat().st_size > 0
     return Plan(
-        steps,
+        plans,
         options,
         tables,
         own,
@@ -199,7 +202,7 @@ def plan_refresh(
         part_label=part.label(found.shards) if part else None,
         notes=found.notes,
         damaged=damaged,
-        warnings=[_about_rebuilding(paths[-1], remains)] if is_damaged else [],
+        warnings=[_about_rebuilding(paths[-1], bool(damaged_index))] if is_damaged else [],
         dropped_columns=[name for name in earlier.columns if name not in options.columns],
     )
 
@@ -214,12 +217,12 @@ def plan_attachment(path: Path, change: Attachment, access: Access) -> Plan:
     check_names(options.stored_columns)
     for name, spec in unknown_columns(columns, index.fields).items():
         raise no_such_field(name, spec, index.fields)
-    check_clashes([step.table for step in tables if step.donor], options)
-    found = without_tables(Found(shards_in(index, is_believed=True), [index]), tables, index)
-    steps = plan_steps(found.shards, [index], index.options, access)
+    check_clashes([planned.table for planned in tables if planned.donor], options)
+    found = without_tables(Found(shards_in(index, is_indexed=True), [index]), tables, index)
+    plans = plan_shards(found.shards, [index], index.options, access)
     if columns.items() - index.options.columns.items():  # a scan notes which files they are of
-        steps = [Planned(s.wanted, None) if s.wanted.is_loose else s for s in steps]
-    return Plan(steps, options, tables, [index], index, [index], index.setting(PART_SETTING))
+        plans = [ShardPlan(s.wanted, None) if s.wanted.is_loose else s for s in plans]
+    return Plan(plans, options, tables, [index], index, [index], index.setting(PART_SETTING))
 
 
 def _options_of_named(found: Found) -> BuildOptions:
@@ -231,22 +234,22 @@ def _options_of_named(found: Found) -> BuildOptions:
     )
 
 
-def _remains_of(path: Path) -> Catalog | None:
+def _damaged_index_at(path: Path) -> Catalog | None:
     """A damaged index, if its options and the names of its tables can still be read."""
     with suppress(IndexFileError):
-        remains = open_catalog(path)
-        _ = remains.options, remains.tables
-        return remains
+        damaged_index = open_catalog(path)
+        _ = damaged_index.options, damaged_index.tables
+        return damaged_index
     return None
 
 
-def _about_rebuilding(path: Path, remains: Catalog | None) -> str:
-    how = "with the options that it had" if remains else "without any columns or hashes it had"
+def _about_rebuilding(path: Path, has_options: bool) -> str:
+    how = "with the options that it had" if has_options else "without any columns or hashes it had"
     how += f". The damaged file is kept as .tdfs/{path.name}.damaged"
     return f"{path}: the index is damaged, so it is built afresh, {how}"
 
 
-# Which shards an earlier index vouches for
+# Which shards are as an earlier index has them
 
 
 def outer_shards(index: Catalog) -> list[IndexedShard]:
@@ -266,24 +269,26 @@ def as_indexed(index: Catalog) -> dict[str, IndexedShard]:
     return {index.location(shard.row): shard for shard in outer_shards(index)}
 
 
-def _in_order_of_arrival(steps: list[Planned], index: Catalog) -> list[Planned]:
+def _in_order_of_arrival(plans: list[ShardPlan], index: Catalog) -> list[ShardPlan]:
     """The shards that `index` has come first, as it has them. A mended one has only now arrived."""
     earlier = as_indexed(index)
 
-    def place(step: Planned) -> int:
-        shard = earlier.get(step.wanted.location)
-        return shard.shard if shard and (step.known or not shard.row.error) else index.shard_count
+    def place(planned: ShardPlan) -> int:
+        shard = earlier.get(planned.wanted.location)
+        return (
+            shard.shard if shard and (planned.known or not shard.row.error) else index.shard_count
+        )
 
-    return sorted(steps, key=place)
+    return sorted(plans, key=place)
 
 
-def plan_steps(
+def plan_shards(
     shards: list[FoundShard],
     donors: Iterable[Catalog],
     options: BuildOptions,
     access: Access,
     damaged: Collection[str] = (),
-) -> list[Planned]:
+) -> list[ShardPlan]:
     by_location: dict[str, list[IndexedShard]] = {}
     for donor in donors:
         if donor.options.scans_like(options):
@@ -292,31 +297,33 @@ def plan_steps(
                 is_same_format = options.format in ("", donor.options.format, shard.row.format)
                 if shard.row.is_loose and donor.options.exclude != options.exclude:
                     continue
-                if damaged and donor.home_of(shard.shard).build_id in damaged:
+                if damaged and donor.segment_of(shard.shard).build_id in damaged:
                     continue
                 if is_same_format and (not has_error or options.on_error == "skip"):
                     by_location.setdefault(donor.location(shard.row), []).append(shard)
 
     access = replace(access, follows_branches=True)
 
-    def step(wanted: FoundShard) -> Planned:
+    def plan_for(wanted: FoundShard) -> ShardPlan:
         known = by_location.get(wanted.location, [])
-        if wanted.is_indexed and known:  # indexes named in the source come last, and are believed
-            return Planned(wanted, next(k for k in known if k.row[2:] == known[-1].row[2:]))
+        if wanted.is_indexed and known:  # indexes named in the source come last, and are trusted
+            return ShardPlan(wanted, next(k for k in known if k.row[2:] == known[-1].row[2:]))
         # Under `--format`, a file may have been read as another format than it is by itself.
         known = [k for k in known if k.catalog.options.format in ("", options.format)]
         alike = (_if_alike(wanted, one, access) for one in known)
-        return Planned(wanted, next(filter(None, alike), None))
+        return ShardPlan(wanted, next(filter(None, alike), None))
 
     is_remote = by_location and any(is_url(wanted.location) for wanted in shards)
-    steps = _without_lone_new_files(thread_map(step, shards, when=bool(is_remote)))
-    return list(map(_hashed_again_if_in_doubt, steps)) if options.asks_for_hashes else steps
+    plans = _without_lone_new_files(thread_map(plan_for, shards, when=bool(is_remote)))
+    return list(map(_rescanned_if_hashes_differ, plans)) if options.asks_for_hashes else plans
 
 
 def resumed_from(plan: Plan, leftovers: Iterable[Catalog], access: Access) -> Plan:
     """What a build that was stopped had finished needs no second scan."""
-    resumed = iter(plan_steps(plan.unknown, leftovers, plan.options, access))
-    return replace(plan, steps=[step if step.known else next(resumed) for step in plan.steps])
+    resumed = iter(plan_shards(plan.unknown, leftovers, plan.options, access))
+    return replace(
+        plan, shards=[planned if planned.known else next(resumed) for planned in plan.shards]
+    )
 
 
 def _if_alike(wanted: FoundShard, known: IndexedShard, access: Access) -> IndexedShard | None:
@@ -343,7 +350,7 @@ def _if_alike(wanted: FoundShard, known: IndexedShard, access: Access) -> Indexe
     if is_on_hub(location):
         return known._replace(row=_at_new_commit(row, origin))
     is_the_same_file = now.version == row.version or not is_local(location)
-    if (row.is_copy or not is_the_same_file) and verdict(location, row.stamp, now) is False:
+    if (row.is_copy or not is_the_same_file) and is_known_copy(location, row.stamp, now) is False:
         return None
     if is_the_same_file or differs_in_attributes(row.version, now.version):
         return known
@@ -355,22 +362,22 @@ def _at_new_commit(row: ShardRow, origin: Origin) -> ShardRow:
     return row._replace(version=origin.stamp.version, split_parts=parts)
 
 
-def _without_lone_new_files(steps: list[Planned]) -> list[Planned]:
+def _without_lone_new_files(plans: list[ShardPlan]) -> list[ShardPlan]:
     """New files that look like the old count as copies only if the whole dataset was copied."""
-    alike: dict[Catalog, list[Planned]] = {}
-    for step in steps:
-        if step.known and is_local(step.wanted.location):
-            alike.setdefault(step.known.catalog, []).append(step)
+    alike: dict[Catalog, list[ShardPlan]] = {}
+    for planned in plans:
+        if planned.known and is_local(planned.wanted.location):
+            alike.setdefault(planned.known.catalog, []).append(planned)
     copied = {index for index, own in alike.items() if _was_copied(index, own)}
     return [
-        Planned(wanted, None)
+        ShardPlan(wanted, None)
         if known and known.version_now and known.catalog not in copied
-        else Planned(wanted, known)
-        for wanted, known in steps
+        else ShardPlan(wanted, known)
+        for wanted, known in plans
     ]
 
 
-def _was_copied(index: Catalog, alike: list[Planned]) -> bool:
+def _was_copied(index: Catalog, alike: list[ShardPlan]) -> bool:
     if not all(known and known.version_now for _, known in alike):
         return False
     # Some network file systems give every file another inode each time that they are mounted.
@@ -380,7 +387,7 @@ def _was_copied(index: Catalog, alike: list[Planned]) -> bool:
     )
 
 
-def _hashed_again_if_in_doubt(step: Planned) -> Planned:
-    wanted, known = step
-    is_in_doubt = known and HASHES_IN_DOUBT in known.row.oddity_counts()
-    return Planned(wanted, None) if is_in_doubt and not wanted.is_indexed else step
+def _rescanned_if_hashes_differ(planned: ShardPlan) -> ShardPlan:
+    wanted, known = planned
+    hashes_differ = known and HASHES_DIFFER in known.row.oddity_counts()
+    return ShardPlan(wanted, None) if hashes_differ and not wanted.is_indexed else planned

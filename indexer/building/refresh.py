@@ -12,18 +12,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from indexer.building import unfinished
-from indexer.building.attach import Attachment, TableStep, packed_tables, with_changed_files
-from indexer.building.attach_rows import Partners
+from indexer.building.attach import Attachment, TablePlan, packed_tables, with_changed_files
 from indexer.building.discover import find_shards, indexes_in, shards_of_indexes, sole_index
 from indexer.building.found import Found, FoundShard, without_tables
 from indexer.building.index_files import (
     cached_index,
     index_before_move,
     index_paths,
+    intact_index_at,
     is_index_file,
     manifest_at,
     note_attached_values,
-    sound_index_at,
 )
 from indexer.building.merge import SourcePart, in_merging_order, merged_options
 from indexer.building.passed_over import SourceWarning
@@ -32,6 +31,7 @@ from indexer.building.sources import Source, from_any_folder, items_of
 from indexer.building.verify import Problem, verify
 from indexer.building.workers import Progress, Workers
 from indexer.building.write import write_build
+from indexer.building.write_tables import Matches
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.draft import WriteFailure
@@ -67,7 +67,7 @@ class Report(NamedTuple):
     scanned: int = 0
     notes: Sequence[str] = ()  # on the files that were passed over
     dropped_columns: Sequence[str] = ()
-    partners: Sequence[Partners] = ()  # of each table that was read
+    partners: Sequence[Matches] = ()  # of each table that was read
 
     @property
     def warnings(self) -> list[str]:
@@ -79,7 +79,7 @@ class _Built(NamedTuple):
     catalog: Catalog
     plan: Plan
     scanned: int = 0
-    partners: Sequence[Partners] = ()
+    partners: Sequence[Matches] = ()
 
 
 class Indexer:
@@ -132,7 +132,7 @@ class Indexer:
         # First, since it learns the source's credentials. That all are gone is reported below.
         with suppress(SourceError):
             found = find_shards(self.items, shards.access, catalog.options)
-            tables = [TableStep(table, catalog) for table in catalog.tables]
+            tables = [TablePlan(table, catalog) for table in catalog.tables]
             found = without_tables(found, with_changed_files(tables, shards.access), catalog)
             known = {(catalog.location(row), tuple(row.part_stamps)) for row in catalog.shards()}
             new = [s for s in found.shards if (s.location, s.endings) not in known]
@@ -145,21 +145,21 @@ class Indexer:
 
     def open(self, config: str | None = None) -> Report:
         """Updates it for a reader, who would rather wait for an unfinished shard than fail."""
-        return self._update(BuildOptions.of(config=config), waits=True)
+        return self._update(BuildOptions.of(config=config), for_reader=True)
 
     def reopen(self, snapshot: Snapshot) -> Report:
         """Opens it for a reader that has an earlier build, whose options it keeps.
 
         If another job has given the index other options, the reader gets one of its own.
         """
-        own = snapshot._shards.catalog
+        own = snapshot._catalog
         if len(self.items) == 1 and is_index_file(self.items[0]) and not self.output:
             report = self.open()
-            _require_options_of(own, report.snapshot._shards.catalog)
+            _require_options_of(own, report.snapshot._catalog)
             return report
-        shared = next(filter(None, map(sound_index_at, reversed(self._paths()))), None)
+        shared = next(filter(None, map(intact_index_at, reversed(self._paths()))), None)
         if not shared or shared.options.includes(own.options):
-            report = self._update(AS_BEFORE if shared else own.options.in_full(), waits=True)
+            report = self._update(AS_BEFORE if shared else own.options.in_full(), for_reader=True)
             if report.snapshot.options.includes(own.options):
                 return report
         path = cached_index([*map(from_any_folder, self.items), own.options.to_json()])
@@ -167,8 +167,8 @@ class Indexer:
             lambda options: find_shards(self.items, self._access, options),
             [path],
             own.options.in_full(),
-            earlier=own,
-            waits=True,
+            elsewhere=own,
+            for_reader=True,
         )
 
     def update(
@@ -187,7 +187,7 @@ class Indexer:
         indexes = in_merging_order(indexes_in(self.items, self._access))
         paths = self._paths(is_segmented=bool(segment_samples))
         if segment_samples is None:
-            before = sound_index_at(paths[-1])
+            before = intact_index_at(paths[-1])
             segment_samples = before.options.segment_samples if before else 0
         options = replace(merged_options(indexes), segment_samples=segment_samples).in_full()
         return self._refresh(lambda _: shards_of_indexes(indexes, AS_BEFORE), paths, options)
@@ -204,12 +204,12 @@ class Indexer:
         `how` has the other attributes of an `Attachment`.
         """
         change = Attachment(table, **how)
-        if snapshot._shards.catalog.is_downloaded:
+        if snapshot._catalog.is_downloaded:
             raise IndexFileError(
                 "an index behind a URL cannot be changed; attach to a local copy of it"
             )
         path, self._access = snapshot.path.resolve(), snapshot._shards.access.unpinned()
-        _require_options_of(snapshot._shards.catalog, open_catalog(path))
+        _require_options_of(snapshot._catalog, open_catalog(path))
         return self._publish(lambda _: plan_attachment(path, change, self._access), path)
 
     def attach_anew(self, table: str, **how: Any) -> Report:
@@ -232,10 +232,11 @@ class Indexer:
             if before := self.at_hand():
                 self.attach(before, None, packed=packed)
         snapshot = update()
-        carried = source and packed_tables(source, numbers, snapshot._shards.catalog, packed)
+        carried = source and packed_tables(source, numbers, snapshot._catalog, packed)
         return self.attach(snapshot, None, carried=carried).snapshot if carried else snapshot
 
     def _update(self, options: BuildOptions, part: SourcePart | None = None, **how: Any) -> Report:
+        """Decides where the index is and how the shards are found, and then refreshes it."""
         self._access = self._access.unpinned()
         given = sole_index(self.items, self._access)
         if given and options.config not in ("", given.options.config):
@@ -259,13 +260,10 @@ class Indexer:
         is_new = not (self.items[1:] or self.output or any(path.exists() for path in paths))
         moved = index_before_move(self.items[0]) if is_new else None
         try:
-            return self._refresh(discover, paths, options, part, earlier=moved, **how)
+            return self._refresh(discover, paths, options, part, elsewhere=moved, **how)
         except (SourceError, ShardError, StaleShardError):
-            if (
-                given
-                or self.items[1:]
-                or not (manifest := manifest_at(self.items[0], self._access))
-            ):
+            may_be_index = not given and len(self.items) == 1
+            if not (may_be_index and (manifest := manifest_at(self.items[0], self._access))):
                 raise
         self.items = [manifest]
         return self._update(options, part, **how)
@@ -278,18 +276,23 @@ class Indexer:
         part: SourcePart | None = None,
         *,
         change: Attachment | None = None,
-        earlier: Catalog | None = None,
+        elsewhere: Catalog | None = None,
         **how: bool,
     ) -> Report:
         def plan(damaged: set[str]) -> Plan:
             self._access = self._access.unpinned()
             access = self._access
-            return plan_refresh(discover, paths, options, part, access, damaged, change, earlier)
+            return plan_refresh(discover, paths, options, part, access, damaged, change, elsewhere)
 
         return self._publish(plan, paths[-1], **how)
 
     def _publish(
-        self, planner: _Planner, target: Path, *, waits: bool = False, checks_index: bool = False
+        self,
+        planner: _Planner,
+        target: Path,
+        *,
+        for_reader: bool = False,
+        checks_index: bool = False,
     ) -> Report:
         """The first plan takes no lock, so that all ranks can open a current index at once.
 
@@ -297,20 +300,20 @@ class Indexer:
         """
         damaged = set[str]()
         plan = planner(damaged)
-        if plan.current and checks_index and not _is_whole(plan.current, damaged):
+        if plan.current and checks_index and not _is_intact(plan.current, damaged):
             plan = planner(damaged)
         if plan.current:
             return Report(self._snapshot(plan.current), notes=plan.notes)
         workspace = Workspace(target)
-        carry_out = partial(self._build_what_is_finished if waits else self._build, workspace)
+        carry_out = partial(self._build_for_reader if for_reader else self._build, workspace)
         try:
             with workspace.locked():
-                if _build_id(sound_index_at(target)) not in {_build_id(plan.previous), *damaged}:
+                if _build_id(intact_index_at(target)) not in {_build_id(plan.previous), *damaged}:
                     plan = planner(damaged)
                 try:
                     built = carry_out(plan)
                 except DamagedIndexError:
-                    if all(_is_whole(donor, damaged) for donor in plan.donors):
+                    if all(_is_intact(donor, damaged) for donor in plan.donors):
                         raise
                     built = carry_out(planner(damaged))
         except (OSError, WriteFailure) as error:
@@ -330,7 +333,8 @@ class Indexer:
         _warn(tables.concerns)
         return _Built(open_catalog(workspace.index), plan, scanned, tables.partners)
 
-    def _build_what_is_finished(self, workspace: Workspace, plan: Plan) -> _Built:
+    def _build_for_reader(self, workspace: Workspace, plan: Plan) -> _Built:
+        """Without the shards and tables that are still being written."""
         if plan.current:
             return self._build(workspace, plan)
         if plan.previous:
@@ -388,17 +392,17 @@ def _warn(messages: Iterable[str]) -> None:
         warnings.warn(message, TdfsWarning, stacklevel=1)
 
 
-def _is_whole(index: Catalog, damaged: set[str]) -> bool:
+def _is_intact(index: Catalog, damaged: set[str]) -> bool:
     """Adds the builds of those of its files that are not."""
     try:
-        index.database.check_whole()
+        index.database.check_intact()
         segments = index.segments.all if index.segments else []
     except DamagedIndexError:
         damaged.add(index.build_id)
         return False
     for segment in segments:
         try:
-            segment.check_whole()
+            segment.check_intact()
         except IndexFileError:  # also one that is no index at all
             damaged.add(segment.build_id)
     return damaged.isdisjoint(file.build_id for file in [index.database, *segments])

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from indexer import tables
-from indexer.building.attach import TableStep
-from indexer.building.plan import Plan, Planned, as_indexed
+from indexer.building.attach import TablePlan
+from indexer.building.plan import Plan, ShardPlan, as_indexed
 from indexer.building.workers import Workers
 from indexer.database.catalog import Catalog
 from indexer.database.rows import Attached
@@ -43,8 +43,8 @@ def require_settled(plan: Plan, access: Access) -> Plan:
 
 def require_all_there(plan: Plan) -> None:
     """Raises if shards are absent because a writer was stopped, or a disk is not mounted."""
-    wanted = {shard.location for shard, _ in plan.steps}
-    files = (file for shard, _ in plan.steps for file in shard.files)
+    wanted = {shard.location for shard, _ in plan.shards}
+    files = (file for shard, _ in plan.shards for file in shard.files)
     for folder in set(map(os.path.dirname, filter(is_local, files))):
         for file in Path(folder).glob(f"{DRAFTS_PREFIX}*/{REPLACING}"):
             with suppress(FileNotFoundError):
@@ -77,10 +77,10 @@ def without_unfinished(plan: Plan, previous: Catalog, access: Access) -> Plan:
     """What is unfinished stays as `previous` has it, with a warning."""
     plan, causes = _without_unfinished_shards(plan, previous, access)
     kept = []
-    for step in plan.tables:
-        tried = {file: _why_unfinished(file, step.table) for file in _recent_files(step)}
+    for planned in plan.tables:
+        tried = {file: _why_unfinished(file, planned.table) for file in _recent_files(planned)}
         unfinished = {file: cause for file, cause in tried.items() if cause}
-        kept.append(step.without(unfinished) if unfinished else step)
+        kept.append(planned.without(unfinished) if unfinished else planned)
         causes |= {file.name: cause for file, cause in unfinished.items()}
     for location, cause in causes.items():
         warnings.warn(_left_for_later(location, cause), TdfsWarning, stacklevel=1)
@@ -92,9 +92,9 @@ def without_recent_tables(plan: Plan, cause: str) -> tuple[Plan, list[str]]:
 
     Gives a warning for each table that has such files.
     """
-    recent = [(step, _recent_files(step)) for step in plan.tables]
-    messages = [_left_for_later(step.table.label, cause) for step, files in recent if files]
-    return replace(plan, tables=[step.without(files) for step, files in recent]), messages
+    recent = [(planned, _recent_files(planned)) for planned in plan.tables]
+    messages = [_left_for_later(planned.table.label, cause) for planned, files in recent if files]
+    return replace(plan, tables=[planned.without(files) for planned, files in recent]), messages
 
 
 def possible_cuts(plan: Plan, built: Catalog) -> Iterator[str]:
@@ -136,17 +136,17 @@ def _without_unfinished_shards(
                 scans[shard.location] = scan
                 room -= sum(each.row.samples for each in (scan, *scan.inner))
     earlier = as_indexed(previous) if previous and causes else {}
-    steps = [
-        Planned(wanted, earlier[wanted.location] if wanted.location in causes else known)
-        for wanted, known in plan.steps
+    plans = [
+        ShardPlan(wanted, earlier[wanted.location] if wanted.location in causes else known)
+        for wanted, known in plan.shards
         if wanted.location not in causes or wanted.location in earlier
     ]
-    return replace(plan, steps=steps, scans=scans), causes
+    return replace(plan, shards=plans, scans=scans), causes
 
 
 def _nested_keys(plan: Plan) -> set[str]:
     """The names of the folders inside shards that are folders. One of each parent's is asked."""
-    shards = [Path(shard.location) for shard, _ in plan.steps if is_local(shard.location)]
+    shards = [Path(shard.location) for shard, _ in plan.shards if is_local(shard.location)]
     return {
         name
         for shard in {shard.parent: shard for shard in reversed(shards)}.values()
@@ -156,9 +156,9 @@ def _nested_keys(plan: Plan) -> set[str]:
     }
 
 
-def _recent_files(step: TableStep) -> list[Origin]:
+def _recent_files(planned: TablePlan) -> list[Origin]:
     """Those of a table that may still be being written, if there are values to go on with."""
-    changed = step.changed_files if step.donor else []
+    changed = planned.changed_files if planned.donor else []
     return [file for file in changed if _seconds_since_change([file.name]) < _PATIENCE_SECONDS]
 
 

@@ -39,7 +39,7 @@ class Problem(NamedTuple):
 def verify(shards: OpenShards, *, deep: bool, progress: Progress) -> Iterator[Problem]:
     """Compares every header with the index; if `deep`, reads every byte as well."""
     for file in chain([shards.catalog.database], shards.catalog.segments or ()):
-        file.check_whole()
+        file.check_intact()
         file.check_pages(deep=deep)
     total = shards.catalog.shard_count
     for number in range(total):
@@ -67,7 +67,7 @@ def _check(shards: OpenShards, shard: Shard, deep: bool) -> Iterator[tuple[str, 
     shard_format, stream, scan = open_and_scan(origin, access, catalog.options, shard.row.name)
     if not catalog.agrees_with(shard.number, Scanned.of(shard.row, scan, stream.extents)):
         if shard.row.is_reproducible:
-            shard.condemn(origin)
+            shard.mark_changed(origin)
             yield "changed", "its members are not those that were indexed"
             return
         shard.check_headers()  # it was indexed by older rules, so a scan may rightly differ

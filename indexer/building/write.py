@@ -10,20 +10,20 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from indexer.building.attach_rows import TablesWritten, write_tables
 from indexer.building.found import FoundShard
 from indexer.building.merge import PART_SETTING
 from indexer.building.plan import (
-    HASHES_IN_DOUBT,
+    HASHES_DIFFER,
     IndexedShard,
     Plan,
-    Planned,
+    ShardPlan,
     outer_shards,
     resumed_from,
 )
 from indexer.building.scan import require_present, scan_shard
 from indexer.building.segments import finished_segments, new_segments
 from indexer.building.workers import Workers
+from indexer.building.write_tables import TablesWritten, write_tables
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft, WriteFailure
 from indexer.database.rows import ShardRow
@@ -60,7 +60,7 @@ def write_build(
             try:
                 _start(draft, plan)
                 _fill(draft, plan, workers, access, root)
-                _check_whole(draft, plan)
+                _check_columns_or_label(draft, plan)
                 tables = write_tables(draft, plan.tables, plan.options)
                 draft.finish()
             except BaseException as error:
@@ -88,14 +88,14 @@ def _with_new_segments(
     plan: Plan, workspace: Workspace, workers: Workers, access: Access, root: str | None
 ) -> Plan:
     """Has the workers write them. Gives a plan in which every shard has a segment."""
-    options, steps = replace(plan.options, segment_samples=0), list(plan.steps)
+    options, plans = replace(plan.options, segment_samples=0), list(plan.shards)
 
     def count_samples(shard: FoundShard) -> int:
         (count,) = workers.run(iter([partial(_count_samples, shard, options, access)]), [shard])
         return count
 
     def task(places: list[int]) -> Callable[[], Path]:
-        own = [plan.steps[place] for place in places]
+        own = [plan.shards[place] for place in places]
         scans = {w.location: plan.scans[w.location] for w, _ in own if w.location in plan.scans}
         donors = plan.donors if options.hashes else []
         part = Plan(own, options, [], [], None, donors, scans=scans)
@@ -103,15 +103,15 @@ def _with_new_segments(
 
     groups, done = list(new_segments(plan, count_samples)), 0
     folder_for_segments(workspace.index).mkdir(exist_ok=True)
-    with closing(workers.run(map(task, groups), [steps[own[0]].wanted for own in groups])) as paths:
+    with closing(workers.run(map(task, groups), [plans[own[0]].wanted for own in groups])) as paths:
         for places, path in zip(groups, paths, strict=True):
             with closing(Catalog(path, folder=str(workspace.index.parent))) as segment:
                 for place, shard in zip(places, outer_shards(segment), strict=True):
-                    steps[place] = Planned(steps[place].wanted, shard)
+                    plans[place] = ShardPlan(plans[place].wanted, shard)
             workers.progress(done := done + len(places), sum(map(len, groups)))
     if plan.unknown:
-        _Tables().add_known(steps)
-    return replace(plan, steps=steps)
+        _Tables().add_known(plans)
+    return replace(plan, shards=plans)
 
 
 def _count_samples(shard: FoundShard, options: BuildOptions, access: Access) -> int:
@@ -137,17 +137,17 @@ def _write_segment(plan: Plan, workspace: Workspace, access: Access, root: str |
 def _start(draft: Draft, plan: Plan) -> None:
     """From a copy of the previous file if most of it stays, which is far quicker than its rows."""
     previous = plan.previous
-    used = [one for wanted, known in plan.steps if known for _, one in known.with_inner(wanted)]
+    used = [one for wanted, known in plan.shards if known for _, one in known.with_inner(wanted)]
     kept = {known.shard: known.row.samples for known in used if known.catalog is previous}
     is_alike = previous and bool(previous.segments) == bool(draft.segments)
     is_extended = previous and is_alike and 2 * sum(kept.values()) > len(previous)
-    givers = {known.catalog for known in used} | {step.donor for step in plan.tables}
+    givers = {known.catalog for known in used} | {planned.donor for planned in plan.tables}
     for donor in givers.intersection(plan.donors):
         if donor and not (is_extended and donor is previous):  # which is checked as it is copied
-            donor.database.check_whole()
-    for home in () if draft.segments else {one.catalog.home_of(one.shard) for one in used}:
-        if isinstance(home, Segment):  # whose rows are about to be copied
-            home.check_whole()
+            donor.database.check_intact()
+    for segment in () if draft.segments else {one.catalog.segment_of(one.shard) for one in used}:
+        if isinstance(segment, Segment):  # whose rows are about to be copied
+            segment.check_intact()
     if previous and is_extended:
         draft.start_from(previous, kept)
     else:
@@ -167,11 +167,11 @@ def _fill(
     scans = workers.scan(unscanned, plan.options, access)
     earlier = _EarlierHashes([] if plan.options.asks_for_hashes else plan.donors)
     open_shards = cache(lambda catalog: OpenShards(catalog, root, access))
-    has_seen_fields = bool(plan.part_label) or len(plan.unknown) < len(plan.steps) or is_segment
+    has_seen_fields = bool(plan.part_label) or len(plan.unknown) < len(plan.shards) or is_segment
     tables = _Tables()
     with closing(scans):
-        for done, (wanted, known) in enumerate(plan.steps):
-            workers.progress(done, len(plan.steps))
+        for done, (wanted, known) in enumerate(plan.shards):
+            workers.progress(done, len(plan.shards))
             if known:
                 for shard, indexed in known.with_inner(wanted):
                     _copy(draft, plan, shard, indexed, open_shards)
@@ -181,15 +181,15 @@ def _fill(
                     has_seen_fields = True
                     _check_columns_early(plan, fields, access)
                 tables.add(wanted, scanned.row, scanned.fields)
-                for scan in [earlier.kept_in(scanned), *scanned.inner]:
+                for scan in [earlier.applied_to(scanned), *scanned.inner]:
                     draft.add_scan(scan)
             draft.checkpoint()
     if tables:
-        tables.add_known(plan.steps)
-    workers.progress(len(plan.steps), len(plan.steps))
+        tables.add_known(plan.shards)
+    workers.progress(len(plan.shards), len(plan.shards))
 
 
-def _check_whole(draft: Draft, plan: Plan) -> None:
+def _check_columns_or_label(draft: Draft, plan: Plan) -> None:
     """Only the whole of a source is sure to have a column's field."""
     if plan.part_label:
         draft.set(**{PART_SETTING: plan.part_label})
@@ -202,8 +202,8 @@ def _check_whole(draft: Draft, plan: Plan) -> None:
 class _Tables(dict[frozenset[object], str]):
     """A table for each set of columns. Two that share none are not rows of one dataset."""
 
-    def add_known(self, steps: Iterable[Planned]) -> None:
-        for wanted, known in steps:
+    def add_known(self, plans: Iterable[ShardPlan]) -> None:
+        for wanted, known in plans:
             if known and not known.row.awaits_scan and self._is_table(wanted, known.row):
                 self.add(wanted, known.row, known.catalog.fields_of(known.shard))
 
@@ -236,7 +236,7 @@ class _EarlierHashes:
                         donor.location(row), IndexedShard(donor, shard, row)
                     )
 
-    def kept_in(self, scan: Scanned) -> Scanned:
+    def applied_to(self, scan: Scanned) -> Scanned:
         """A shard of the same size and sampled blocks is taken for the same shard."""
         row, known = scan.row, self._by_location.get(scan.row.location)
         if not known or (known.row.size, known.row.fingerprint) != (row.size, row.fingerprint):
@@ -244,7 +244,7 @@ class _EarlierHashes:
         stored = known.catalog.hashes(known.shard)
         if scan.digests is None or stored in (None, scan.digests):
             return scan
-        oddities = row.oddity_counts() + Counter([HASHES_IN_DOUBT])
+        oddities = row.oddity_counts() + Counter([HASHES_DIFFER])
         return replace(scan, row=row.with_oddities(oddities), digests=stored)
 
 
@@ -270,7 +270,7 @@ def _check_columns_early(plan: Plan, fields: list[Field], access: Access) -> Non
 
     A few shards from all over the source say which is likelier, long before the last is scanned.
     """
-    columns, last = plan.options.columns, len(plan.steps) - 1
+    columns, last = plan.options.columns, len(plan.shards) - 1
     if last < _PROBED_SHARDS or not unknown_columns(columns, fields):
         return
     fields = [*fields, *(field for donor in plan.donors for field in donor.fields)]
@@ -278,7 +278,7 @@ def _check_columns_early(plan: Plan, fields: list[Field], access: Access) -> Non
     for probe in range(_PROBED_SHARDS, 1, -1):
         if not unknown_columns(columns, fields):
             return
-        shard = plan.steps[last * probe // _PROBED_SHARDS].wanted
+        shard = plan.shards[last * probe // _PROBED_SHARDS].wanted
         fields += _fields_of(scan_shard(shard, quick, access))
     where = f" in {_PROBED_SHARDS} shards from the first to the last"
     for name, spec in unknown_columns(columns, fields).items():

@@ -235,7 +235,7 @@ class Catalog(OffsetTables):
         return [
             name
             for number, name in numbered
-            if not any(home.rows(query.format(number)) for home in self.homes())
+            if not any(segment.rows(query.format(number)) for segment in self.each_segment())
         ]
 
     @cached_property

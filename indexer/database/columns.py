@@ -72,7 +72,7 @@ class ColumnTable(NamedTuple):
         """A row of these columns for each of these samples."""
         if self.matches or not index.segments:
             return self._read(index.rows, names, ids)
-        return index.segments.gather(lambda home, own: self._read(home.rows, names, own), ids)
+        return index.segments.gather(lambda segment, own: self._read(segment.rows, names, own), ids)
 
     def _read(self, rows: Rows, names: Sequence[str], ids: Sequence[int]) -> Iterable[Any]:
         select = "SELECT " + ", ".join(f"c{self.places[name]}" for name in names)
@@ -132,7 +132,7 @@ def built_in_values(index: Readable, name: str, ids: Sequence[int]) -> list[Any]
     if not index.segments or name not in parts:
         return values
     query = f"SELECT coalesce({parts[name]}, NULL) FROM json_each(?) AS wanted {records}"
-    own = index.segments.gather(lambda home, some: home.rows(query, str(some)), ids)
+    own = index.segments.gather(lambda segment, some: segment.rows(query, str(some)), ids)
     pairs = zip(values, chain.from_iterable(own), strict=True)
     if name == "key":
         return [by_row if key is None else key for by_row, key in pairs]
@@ -298,8 +298,10 @@ def cached_runs(
     """In order, each with the number of its first sample. None unless every sample is in one."""
     origin, is_by_segment = _origin_of(name, tables), name in tables[0].places
     query = "SELECT first_id FROM column_arrays WHERE origin = ?"
-    homes = index.homes() if is_by_segment else [index.database]
-    cached = {first + home.shift for home in homes for (first,) in home.rows(query, origin)}
+    segments = index.each_segment() if is_by_segment else [index.database]
+    cached = {
+        first + segment.shift for segment in segments for (first,) in segment.rows(query, origin)
+    }
     shards = list(zip(index.arrays.ids.tolist(), np.diff(index.starts).tolist(), strict=True))
     if not all(ids[0] in cached for ids in _runs(shards)):
         return None
@@ -308,13 +310,17 @@ def cached_runs(
         query = "SELECT data FROM column_arrays WHERE origin = ? AND first_id = ?"
         number = 0
         for ids in _runs(shards):
-            home = (
-                index.home_of(index.shard_and_row(ids[0])[0]) if is_by_segment else index.database
+            segment = (
+                index.segment_of(index.shard_and_row(ids[0])[0])
+                if is_by_segment
+                else index.database
             )
-            with home.parsing("a column's array"):
-                values = Values.from_bytes(home.rows(query, origin, ids[0] - home.shift)[0][0])
+            with segment.parsing("a column's array"):
+                values = Values.from_bytes(
+                    segment.rows(query, origin, ids[0] - segment.shift)[0][0]
+                )
             if len(values.tags) != len(ids):
-                raise home.damaged("a column's array does not fit its shard")
+                raise segment.damaged("a column's array does not fit its shard")
             yield number, values
             number += len(ids)
 

@@ -53,7 +53,7 @@ def text_parameter(text: str) -> str | bytes:
 
 
 class NewerIndexError(IndexFileError):
-    """The index is sound, but from a later tdfs."""
+    """The index is intact, but from a later tdfs."""
 
 
 class OlderIndexError(IndexFileError):
@@ -64,7 +64,7 @@ class DamagedIndexError(IndexFileError):
     """The file is an index, but not as it was written."""
 
 
-def damaged_index(path: Path, cause: object) -> DamagedIndexError:
+def _damaged_index(path: Path, cause: object) -> DamagedIndexError:
     remedy = "Run `tdfs index` on the shards again."
     return DamagedIndexError(f"the index is damaged ({cause})", index=path, remedy=remedy)
 
@@ -123,7 +123,7 @@ class Connection:
             self.build_id = str(found.fetchall()[0][0])
         except (sqlite3.DatabaseError, IndexError, UnicodeDecodeError) as error:
             self.close()
-            raise damaged_index(shown, error) from None
+            raise _damaged_index(shown, error) from None
 
     def is_unchanged(self) -> bool:
         """Whether every answer so far was from the build that was opened."""
@@ -211,8 +211,8 @@ class Database:
 
     def is_original(self) -> bool:
         """Whether this is the very file that was written, and not a copy."""
-        home = self.rows("SELECT value FROM settings WHERE name = 'home'")
-        return home == [(str(self.status().st_ino),)]
+        inode = self.rows("SELECT value FROM settings WHERE name = 'home'")
+        return inode == [(str(self.status().st_ino),)]
 
     def rows(self, sql: str, *parameters: Any) -> list[Any]:
         with fork_gate(), self._lock:
@@ -257,11 +257,11 @@ class Database:
 
     def check_pages(self, *, deep: bool) -> None:
         """Raises if SQLite finds its own structures damaged."""
-        verdict = self.rows("PRAGMA integrity_check(1)" if deep else "PRAGMA quick_check(1)")[0][0]
-        if verdict != "ok":
-            raise self.damaged(verdict)
+        answer = self.rows("PRAGMA integrity_check(1)" if deep else "PRAGMA quick_check(1)")[0][0]
+        if answer != "ok":
+            raise self.damaged(answer)
 
-    def check_whole(self, copy: Callable[[bytes], object] = len) -> None:
+    def check_intact(self, copy: Callable[[bytes], object] = len) -> None:
         """Raises unless the file is as it was written. `copy` is given all of it on the way."""
         stored = self.rows("SELECT digest, commits FROM checksum")
         with fork_gate(), closing(self.connect()) as connection:
@@ -282,7 +282,7 @@ class Database:
             raise self.damaged(f"{what} cannot be read") from None
 
     def damaged(self, cause: object) -> DamagedIndexError:
-        return damaged_index(self.path, cause)
+        return _damaged_index(self.path, cause)
 
     def gone(self) -> StaleIndexError:
         return StaleIndexError(

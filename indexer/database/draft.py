@@ -110,10 +110,10 @@ class Draft(IndexWriter):
         """
         shard = donor.id_of(number)
         if donor is not self._base:
-            home = donor.home_of(number)
-            theirs = shard - (home.shift >> ROW_BITS)
-            with self.reading(home):
-                shard = self._link(home) + theirs if self.segments else self._new_id()
+            segment = donor.segment_of(number)
+            theirs = shard - (segment.shift >> ROW_BITS)
+            with self.reading(segment):
+                shard = self._link(segment) + theirs if self.segments else self._new_id()
                 has_values = self.options.has_columns_of(donor.options)
                 self._copy_rows(theirs, shard, has_values)
         self._add_shard(shard, row, values)
@@ -159,17 +159,17 @@ class Draft(IndexWriter):
             described = table.id, position, table.relocated(self._relative).to_json()
             self.rows("INSERT INTO main.attached_tables VALUES (?, ?, ?)", *described)
 
-    def _link(self, home: Database) -> int:
+    def _link(self, segment: Database) -> int:
         """Makes the donor's file a segment, and gives the first of its ids."""
-        if home.build_id not in self._first_ids:
-            path = folder_for_segments(self._index) / f"{home.build_id}.sqlite"
+        if segment.build_id not in self._first_ids:
+            path = folder_for_segments(self._index) / f"{segment.build_id}.sqlite"
             files = self.rows("SELECT file FROM pragma_database_list WHERE name = 'donor'")
             link_or_copy(Path(files[0][0]), path)
             ((ids,),) = self.rows("SELECT max(id) + 1 FROM donor.shard_files")
             file, size = f"{path.parent.name}/{path.name}", path.stat().st_size
-            self._add_segment(SegmentRow(self._next_id, ids, file, home.build_id, size))
+            self._add_segment(SegmentRow(self._next_id, ids, file, segment.build_id, size))
             self._next_id += ids
-        return self._first_ids[home.build_id]
+        return self._first_ids[segment.build_id]
 
     def _add_segment(self, row: SegmentRow) -> None:
         assert self.segments

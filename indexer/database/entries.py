@@ -135,15 +135,15 @@ class ShardEntries:
 
     def extent(self, shard: int, offset: int) -> Extent:
         """The extent that holds an offset of a shard."""
-        home = self.home_of(shard)
-        found = home.rows(
+        segment = self.segment_of(shard)
+        found = segment.rows(
             "SELECT start, size, method, offset, length, detail, seal FROM extents "
             "WHERE shard = ? AND start <= ? ORDER BY start DESC LIMIT 1",
-            self.id_of(shard) - (home.shift >> ROW_BITS),
+            self.id_of(shard) - (segment.shift >> ROW_BITS),
             offset,
         )
         if not found or extent_seal(found[0][:-1]) != found[0][-1]:
-            raise home.damaged(f"an extent of {self.shard(shard).name} fails its checksum")
+            raise segment.damaged(f"an extent of {self.shard(shard).name} fails its checksum")
         return Extent(*found[0][:-1])
 
     # For the other modules of this package
@@ -160,19 +160,19 @@ class ShardEntries:
             return Segments(rows, self.path.parent, self.folder)
         return Segments(rows, Path(self.folder)) if rows else None
 
-    def homes(self) -> Iterable[Database]:
-        """The files that have records."""
+    def each_segment(self) -> Iterable[Database]:
+        """An index in one file is its own only segment."""
         return self.segments or [self.database]
 
-    def home_of(self, shard: int) -> Database:
+    def segment_of(self, shard: int) -> Database:
         if segments := self.segments:
             return segments.at(segments.place_of(self.plain_arrays[0][shard]))
         return self.database
 
     def of_records(self, query: str, shard: int, rows: range, *parameters: Any) -> list[Any]:
         """For a query whose first two parameters are the first and last id of some records."""
-        home, (first, last) = self.home_of(shard), self.id_range(shard, rows)
-        return home.rows(query, first - home.shift, last - home.shift, *parameters)
+        segment, (first, last) = self.segment_of(shard), self.id_range(shard, rows)
+        return segment.rows(query, first - segment.shift, last - segment.shift, *parameters)
 
     def is_listed(self, record: int) -> bool:
         """A segment may have records of shards that have left the index."""
@@ -195,10 +195,10 @@ class ShardEntries:
 
     def blob(self, identifier: int, shard: int | None = None) -> bytes:
         """An array or hashes can be found only with their shard."""
-        home = self.database if shard is None else self.home_of(shard)
-        found = home.rows("SELECT data FROM blobs WHERE id = ?", identifier)
+        segment = self.database if shard is None else self.segment_of(shard)
+        found = segment.rows("SELECT data FROM blobs WHERE id = ?", identifier)
         if not found or seal(found[0][0]) != identifier:
-            raise home.damaged(f"blob {identifier} fails its checksum")
+            raise segment.damaged(f"blob {identifier} fails its checksum")
         data: bytes = found[0][0]
         return data
 

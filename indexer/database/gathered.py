@@ -78,7 +78,7 @@ def _write(catalog: Catalog, tables: dict[str, list[str]], path: Path) -> None:
 def _copy(
     db: sqlite3.Connection, segment: Database, first_id: int, tables: dict[str, list[str]]
 ) -> None:
-    segment.check_whole()
+    segment.check_intact()
     attach_as(db, "segment", segment)
     for table, columns in tables.items():
         select = f"SELECT id + ?, {', '.join(columns)} FROM segment.{table}"

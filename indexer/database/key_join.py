@@ -350,14 +350,14 @@ def samples_with_keys(
                 insert(db, "INSERT INTO temp.keys", {"value": some})
         with guard():
             _index_values(db, "temp", "keys")
-        home, schema = catalog.database, "segment" if catalog.segments else "main"
+        segment, schema = catalog.database, "segment" if catalog.segments else "main"
         for number, shard in enumerate(catalog.shards()):
-            if catalog.home_of(number) is not home:
+            if catalog.segment_of(number) is not segment:
                 with guard():
-                    attach_as(db, schema, home := catalog.home_of(number))
+                    attach_as(db, schema, segment := catalog.segment_of(number))
             for rows in in_chunks(range(shard.samples), _SAMPLES_PER_QUERY):
                 pairs, parameters = _pairs(
-                    "temp.keys", (schema, home.shift), catalog.id_of(number), shard, rows
+                    "temp.keys", (schema, segment.shift), catalog.id_of(number), shard, rows
                 )
                 query = f"SELECT group_concat(id & {ROW_MASK}), group_concat(row) FROM ({pairs})"
                 with guard():

@@ -114,7 +114,7 @@ class OffsetTables(ShardEntries):
             rows,
         )
         if len(keys) != len(rows):
-            raise self.home_of(shard).damaged("records are missing")
+            raise self.segment_of(shard).damaged("records are missing")
         return [key for (key,) in keys]
 
     def with_key(self, key: str) -> list[tuple[int, int]]:
@@ -122,9 +122,11 @@ class OffsetTables(ShardEntries):
         path, spellings = normalise(key), (key, key.removeprefix("./"))
         query = f"SELECT id, coalesce(alias, key) FROM records WHERE {_WITH_KEY}"
         found = (
-            at + home.shift
-            for home in self.homes()
-            for at, stored in home.rows(query, folder_hash(folder_of(path)), text_parameter(path))
+            at + segment.shift
+            for segment in self.each_segment()
+            for at, stored in segment.rows(
+                query, folder_hash(folder_of(path)), text_parameter(path)
+            )
             if stored in spellings
         )
         return list(map(self.shard_and_row, filter(self.is_listed, found)))
@@ -132,10 +134,10 @@ class OffsetTables(ShardEntries):
     # Whole records
 
     def records(self, shard: int, rows: Sequence[int]) -> list[Record]:
-        home = self.home_of(shard)
-        ids = json.dumps([(self.id_of(shard) << ROW_BITS | row) - home.shift for row in rows])
+        segment = self.segment_of(shard)
+        ids = json.dumps([(self.id_of(shard) << ROW_BITS | row) - segment.shift for row in rows])
         return self._parsed(
-            home, home.rows(f"{_WHOLE} id IN (SELECT value FROM json_each(?))", ids)
+            segment, segment.rows(f"{_WHOLE} id IN (SELECT value FROM json_each(?))", ids)
         )
 
     def records_from(
@@ -144,7 +146,7 @@ class OffsetTables(ShardEntries):
         """The rest of a shard's records, some at a time."""
         query = f"{_WHOLE} id BETWEEN ? AND ? AND {condition} ORDER BY id LIMIT {step}"
         while found := self.of_records(query, shard, EVERY_ROW[row:], *parameters):
-            yield (records := self._parsed(self.home_of(shard), found))
+            yield (records := self._parsed(self.segment_of(shard), found))
             row = records[-1].row + 1
 
     def records_with_key(self, shard: int | None, key: str) -> list[Record]:
@@ -153,9 +155,11 @@ class OffsetTables(ShardEntries):
         if shard is not None:
             query = f"{_WHOLE} id BETWEEN ? AND ? AND {_WITH_KEY}"
             return self._parsed(
-                self.home_of(shard), self.of_records(query, shard, EVERY_ROW, *values)
+                self.segment_of(shard), self.of_records(query, shard, EVERY_ROW, *values)
             )
-        found = (self._parsed(h, h.rows(f"{_WHOLE} {_WITH_KEY}", *values)) for h in self.homes())
+        found = (
+            self._parsed(s, s.rows(f"{_WHOLE} {_WITH_KEY}", *values)) for s in self.each_segment()
+        )
         return list(chain.from_iterable(found))
 
     def records_in(self, shard: int | None, folder: str) -> Iterator[Record]:
@@ -173,10 +177,10 @@ class OffsetTables(ShardEntries):
         later = "(key, id) > (CAST(? AS TEXT), ?)"
         query = f"{_WHOLE} folder = ? AND {later} ORDER BY key, id LIMIT {_PAGE}"
 
-        def of_one(home: Callable[[], Database]) -> Iterator[Record]:
+        def of_one(segment: Callable[[], Database]) -> Iterator[Record]:
             after, key = -1, ""
-            while found := home().rows(query, folder, text_parameter(key), after):
-                yield from self._parsed(home(), found)
+            while found := segment().rows(query, folder, text_parameter(key), after):
+                yield from self._parsed(segment(), found)
                 after, key = found[-1][:2]
 
         if not (segments := self.segments):
@@ -184,9 +188,9 @@ class OffsetTables(ShardEntries):
         each = (of_one(partial(segments.at, place)) for place in range(len(segments.all)))
         return heapq.merge(*each, key=lambda record: to_bytes(record.key))
 
-    def _parsed(self, home: Database, rows: list[Any]) -> list[Record]:
-        listed = (row for row in rows if self.is_listed(row[0] + home.shift))
-        return [self._parse_record(home, *row) for row in listed]
+    def _parsed(self, segment: Database, rows: list[Any]) -> list[Record]:
+        listed = (row for row in rows if self.is_listed(row[0] + segment.shift))
+        return [self._parse_record(segment, *row) for row in listed]
 
     # Spans
 
@@ -247,8 +251,8 @@ class OffsetTables(ShardEntries):
         if grid_layouts[shard]:
             return None
         row = number - starts[shard]
-        home = self.home_of(shard)
-        found = home.rows(_ONE, (ids[shard] << ROW_BITS | row) - home.shift)
+        segment = self.segment_of(shard)
+        found = segment.rows(_ONE, (ids[shard] << ROW_BITS | row) - segment.shift)
         try:
             ((layout, text, key),) = found
             return shard, row, layout, _unsealed(text, row, layout), key
@@ -319,7 +323,9 @@ class OffsetTables(ShardEntries):
         if layout := int(layouts[0]):
             parts += self.layout(layout)
             if (is_wrong := _seals(rows, layouts, stored[:, :-1]) != stored[:, -1]).any():
-                raise self.home_of(shards[is_wrong].item(0)).damaged("a record fails its checksum")
+                raise self.segment_of(shards[is_wrong].item(0)).damaged(
+                    "a record fails its checksum"
+                )
             blocks.append((stored[:, :-1:2], stored[:, 1::2]))
         if not blocks:
             raise self.database.damaged("a shard's samples have no fields")
@@ -355,7 +361,7 @@ class OffsetTables(ShardEntries):
 
     def _parse_record(
         self,
-        home: Database,
+        segment: Database,
         identifier: int,
         key: str | None,
         layout: int,
@@ -363,7 +369,7 @@ class OffsetTables(ShardEntries):
         mtimes: int | str | None,
         links: str | None,
     ) -> Record:
-        shard, row = self.shard_and_row(identifier + home.shift)
+        shard, row = self.shard_and_row(identifier + segment.shift)
         try:
             numbers = _unsealed(text, row, layout)
             if isinstance(mtimes, str):
@@ -372,7 +378,7 @@ class OffsetTables(ShardEntries):
                 times = [mtimes or 0] * (len(numbers) // 2)
             linked = {int(at): Link(*to) for at, to in json.loads(links).items()} if links else {}
         except (ValueError, TypeError, AttributeError):
-            raise home.damaged(f"record {identifier} fails its checksum") from None
+            raise segment.damaged(f"record {identifier} fails its checksum") from None
         return Record(shard, row, key or "", self.layout(layout), numbers, times, linked)
 
     def _load_layout(self, identifier: int) -> Layout:

@@ -169,7 +169,7 @@ def _next_build(workspace: Workspace, last: Database, change: object) -> Iterato
         with closing(IndexWriter(draft, options, build_id)) as new, fork_gate():
             yield new
             new.set(**kept, **({} if last.is_original() else {"home": None}))
-            new.finish(is_sound=not isinstance(last, _OldIndex) or last.is_sound())
+            new.finish(is_intact=not isinstance(last, _OldIndex) or last.is_intact())
         workspace.publish(draft, build_id, last if workspace.index.exists() else None)
     finally:
         workspace.discard(draft)
@@ -192,10 +192,10 @@ class _OldIndex(Database):
             kept.unlink(missing_ok=True)
             kept.hardlink_to(self.path)
 
-    def is_sound(self) -> bool:
+    def is_intact(self) -> bool:
         """Damage stays as plain as it was, so that the next refresh mends it."""
         try:
-            self.check_whole() if self.version == 2 else self.check_pages(deep=False)
+            self.check_intact() if self.version == 2 else self.check_pages(deep=False)
         except DamagedIndexError:
             return False
         return True

@@ -47,7 +47,7 @@ class Workspace:
         return folder / _DRAFT_FILE
 
     def claim_drafts(self) -> list[Catalog]:
-        """The drafts of builds that did not finish, as far as they are sound."""
+        """The drafts of builds that did not finish, as far as they are intact."""
         drafts = []
         for folder in self._siblings("draft-"):
             # A builder that is in fact alive loses its path, and so cannot publish.
@@ -59,8 +59,8 @@ class Workspace:
                     fork_gate(),
                     closing(sqlite3.connect(uri(draft, "nolock=1&mode=rw"), uri=True)) as db,
                 ):
-                    is_sound = db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
-                if is_sound:
+                    is_intact = db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
+                if is_intact:
                     catalog = Catalog(draft, folder=str(self.index.parent))
                     catalog.shards()
                     drafts.append(catalog)

@@ -98,7 +98,7 @@ class IndexWriter:
     def start_as_copy(self, base: Database) -> None:
         """With all the rows of another build, but for its settings and its shards' entries."""
         with self.path.open("wb") as file:
-            base.check_whole(copy=file.write)
+            base.check_intact(copy=file.write)
         self._connect()
         self.db.executescript("""
             BEGIN;
@@ -118,8 +118,8 @@ class IndexWriter:
         return [Field.from_json(text) for text, _ in self._field_totals()]
 
     @gated()
-    def finish(self, *, is_sound: bool = True) -> None:
-        """Derives what follows from the rest. A file that is not sound gets no checksum."""
+    def finish(self, *, is_intact: bool = True) -> None:
+        """Derives what follows from the rest. A file that is not intact gets no checksum."""
         described = self.rows("SELECT description FROM main.attached_tables ORDER BY position")
         tables = column_tables(self.options, [Attached.from_json(text) for (text,) in described])
         names = [*BUILT_IN_COLUMNS, *(name for table in tables for name in table.places)]
@@ -134,7 +134,7 @@ class IndexWriter:
             self.db.text_factory = str  # which is quicker, and the text in a column is all UTF-8
             update_cache(lambda sql, *values: self.db.execute(sql, values), tables)
         self.commit()
-        if is_sound:
+        if is_intact:
             with self.path.open("rb") as file:
                 row = file_checksum(self.db, file.fileno()), commits_made(file.fileno()) + 1
             self.db.execute("INSERT INTO main.checksum VALUES (?, ?)", row)
@@ -225,8 +225,8 @@ class IndexWriter:
 
     def _describe_build(self) -> None:
         # The inode outlives the rename, and tells the index from a copy of it.
-        home = str(self.path.stat().st_ino)
-        self.set(build=self.build_id, options=self.options.to_json(), home=home)
+        inode = str(self.path.stat().st_ino)
+        self.set(build=self.build_id, options=self.options.to_json(), home=inode)
 
     def _field_totals(self) -> list[tuple[str, int]]:
         """Each field as JSON, with how many samples have it."""

@@ -27,19 +27,19 @@ _MOST_SCANNED_MEMBERS = 200_000
 _LARGEST_SCANNED_SAMPLE = 32 << 10
 
 
-def verdict(location: str, indexed: Stamp, now: Stamp) -> bool | None:
-    """Whether the file's members are where the index has them, if that is known."""
+def is_known_copy(location: str, indexed: Stamp, now: Stamp) -> bool | None:
+    """Whether the file's members are where the index has them. None if nobody has checked."""
     found = Cache().get(_key(location, indexed, now)) if is_local(location) else None
     return None if found is None else found == b"same"
 
 
-def keep_verdict(location: str, indexed: Stamp, now: Stamp, *, is_same: bool) -> None:
+def note_copy(location: str, indexed: Stamp, now: Stamp, *, is_same: bool) -> None:
     if is_local(location):  # a store may have no version that changes with its bytes
         Cache().put({_key(location, indexed, now): b"same" if is_same else b"other"})
 
 
 def _key(location: str, indexed: Stamp, now: Stamp) -> str:
-    return f"verdict {location!r} {indexed} {now}"
+    return f"is copy {location!r} {indexed} {now}"
 
 
 class HeaderCheck:
@@ -79,7 +79,7 @@ class HeaderCheck:
         for records in self._catalog.records_from(self._shard, first_row):
             self._check(records)
 
-    def check_whole(self) -> None:
+    def check_by_scan(self) -> None:
         """For a format whose samples have no headers of their own."""
         if not self._row.is_reproducible:
             self.check_headers()
@@ -124,5 +124,5 @@ class HeaderCheck:
         origin.check()
         found = Scanned.of(self._row, contents, scanned.extents)
         if is_same := self._catalog.agrees_with(self._shard, found):
-            keep_verdict(self._location, self._row.stamp, origin.stamp, is_same=True)
+            note_copy(self._location, self._row.stamp, origin.stamp, is_same=True)
         return is_same

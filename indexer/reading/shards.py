@@ -19,7 +19,7 @@ from indexer.formats.base import Format, Reader, RecordReader, Scan, StepReader
 from indexer.formats.files import version_of
 from indexer.formats.offset_tables import OffsetFormat
 from indexer.formats.registry import format_named
-from indexer.reading.copies import HeaderCheck, keep_verdict, verdict
+from indexer.reading.copies import HeaderCheck, is_known_copy, note_copy
 from indexer.schema import ANY_LENGTH, Field, Integers, Kind, Selection, is_selected
 from indexer.storage import locations
 from indexer.storage.cache import Cache
@@ -234,7 +234,7 @@ class Shard:
             columns = _checked(take(rows, fields), len(rows)) if fields else []
         except TdfsError as error:
             if type(error) is StaleShardError:
-                self.condemn(stream.origin)
+                self.mark_changed(stream.origin)
             raise
         except Exception as error:  # a format's library has errors of its own
             raise self._unreadable(error) from error
@@ -308,11 +308,11 @@ class Shard:
         if self._outer:
             self._outer.close()
 
-    def condemn(self, origin: Origin) -> None:
+    def mark_changed(self, origin: Origin) -> None:
         """Tells the next refresh that the file is no copy of the one that was indexed."""
-        keep_verdict(self.location, self.row.stamp, origin.stamp, is_same=False)
+        note_copy(self.location, self.row.stamp, origin.stamp, is_same=False)
         if self._outer:
-            self._outer.condemn(self._outer.stream().origin)
+            self._outer.mark_changed(self._outer.stream().origin)
 
     def _open_origin(self) -> Origin:
         row = self.row
@@ -328,7 +328,7 @@ class Shard:
             raise stale(self.location, f"the shard has changed since it was indexed ({sizes})")
         if origin.stamp.fingerprint != indexed.fingerprint:
             if self._outer:  # whose own sampled blocks may not show it
-                self.condemn(origin)
+                self.mark_changed(origin)
             raise stale(self.location, "the shard's content has changed since it was indexed")
         if origin.stamp.mtime_ns != indexed.mtime_ns and self._may_have_other_values(origin):
             raise stale(self.location, "the shard has been written to since it was indexed")
@@ -338,11 +338,13 @@ class Shard:
         stream.is_copy = origin.stamp != indexed or bool(self.row.is_copy)
         # A reader goes by the file's own headers, so only the index's offsets can be out of date.
         own, check = self.format if stream.is_copy else None, None
-        if isinstance(own, OffsetFormat) and not verdict(self.location, indexed, origin.stamp):
+        if isinstance(own, OffsetFormat) and not is_known_copy(
+            self.location, indexed, origin.stamp
+        ):
             if own.samples_have_headers:
                 check = self._header_check(stream)
             else:
-                self._header_check(stream).check_whole()
+                self._header_check(stream).check_by_scan()
         self._row_check, self._stream = check, stream
         return stream
 
@@ -357,7 +359,7 @@ class Shard:
 
     def _header_check(self, stream: ShardStream) -> HeaderCheck:
         def no_copy(cause: str) -> StaleShardError:
-            self.condemn(stream.origin)
+            self.mark_changed(stream.origin)
             return stale(self.location, cause)
 
         return HeaderCheck(self._catalog, self.number, self.location, stream, self._access, no_copy)

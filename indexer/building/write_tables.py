@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from indexer import tables
 from indexer.building import binding
-from indexer.building.attach import TableStep, check_clashes, taken_names, version_of
+from indexer.building.attach import TablePlan, check_clashes, taken_names, version_of
 from indexer.database import lists
 from indexer.database.connection import fork_gate
 from indexer.database.draft import Draft
@@ -22,7 +22,7 @@ from indexer.tables import Chunk
 from indexer.units import counted
 
 
-class Partners(NamedTuple):
+class Matches(NamedTuple):
     """How the rows of a table and the samples of an index found each other."""
 
     table: str
@@ -40,61 +40,61 @@ class Partners(NamedTuple):
 class TablesWritten(NamedTuple):
     """What there is to say once a build has its tables."""
 
-    partners: list[Partners]  # of each table that was read
+    partners: list[Matches]  # of each table that was read
     concerns: list[str]  # each is a warning
 
 
-def write_tables(draft: Draft, steps: list[TableStep], options: BuildOptions) -> TablesWritten:
+def write_tables(draft: Draft, plans: list[TablePlan], options: BuildOptions) -> TablesWritten:
     """Once the draft has all its shards."""
-    written: list[tuple[TableStep, Attached, TableWriter]] = []
-    for step in steps:
+    written: list[tuple[TablePlan, Attached, TableWriter]] = []
+    for plan in plans:
         with fork_gate():
-            written.append((step, *_write(draft, step)))
+            written.append((plan, *_write(draft, plan)))
             draft.tables.append(written[-1][1])
     check_clashes([table for _, table, _ in written], options)
     draft.set_tables([table for _, table, _ in written])
     with fork_gate():
         partners = [_report(draft, *one) for one in written if one[0].is_fresh]
     concerns: list[str] = []
-    for step, table, writer in written:
+    for plan, table, writer in written:
         # Of a table that was asked for, `partners` says all this.
-        if table.is_found or not (step.is_asked_for or step.is_salvaged):
-            concerns += [*_useless_files(step, table, writer), *_lone_samples(step, writer)]
+        if table.is_found or not (plan.is_asked_for or plan.is_salvaged):
+            concerns += [*_useless_files(plan, table, writer), *_lone_samples(plan, writer)]
     return TablesWritten(partners, concerns)
 
 
-def _write(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
-    donor, table = step.donor, step.table
-    must_keep_values = donor and not (step.is_asked_for or step.is_salvaged)
+def _write(draft: Draft, plan: TablePlan) -> tuple[Attached, TableWriter]:
+    donor, table = plan.donor, plan.table
+    must_keep_values = donor and not (plan.is_asked_for or plan.is_salvaged)
     if donor and must_keep_values:
         table = binding.followed(table, donor, draft)
-    if donor and not step.is_fresh:
+    if donor and not plan.is_fresh:
         table, writer = draft.keep_table(table, donor)
     else:
-        table, writer = _read(draft, step._replace(table=table))
+        table, writer = _read(draft, plan._replace(table=table))
         table = table._replace(checksum=checksum_of(draft.rows, table))
     table = binding.bind(table, writer, draft)
     if (
-        step.is_asked_for
+        plan.is_asked_for
         and not (table.folder or table.to or table.is_found)
-        and (folder := _folder_of_paths(step, table, writer))
+        and (folder := _folder_of_paths(plan, table, writer))
     ):
         writer.drop()
-        return _write(draft, step._replace(table=step.table._replace(folder=folder)))
+        return _write(draft, plan._replace(table=plan.table._replace(folder=folder)))
     if donor and must_keep_values:
-        if step.is_fresh:
-            binding.check_values(table, writer, draft, donor, step.table)
+        if plan.is_fresh:
+            binding.check_values(table, writer, draft, donor, plan.table)
         if not table.to:
-            binding.check_samples(table, writer, draft, donor, step.table)
+            binding.check_samples(table, writer, draft, donor, plan.table)
     return table, writer
 
 
-def _folder_of_paths(step: TableStep, table: Attached, writer: TableWriter) -> str:
+def _folder_of_paths(plan: TablePlan, table: Attached, writer: TableWriter) -> str:
     """If no row matches a sample as it is: the one folder under which some do."""
-    rows = _own_rows(step, table)
+    rows = _own_rows(plan, table)
     folders = [] if writer.has_sample[:rows].any() else sorted(writer.folders_that_fit(rows))
-    if step.last_folder in folders:
-        return step.last_folder
+    if plan.last_folder in folders:
+        return plan.last_folder
     if len(folders) > 1:
         raise QueryError(
             f"{table.label}: its column {table.on!r} names files in several folders, such as "
@@ -103,16 +103,16 @@ def _folder_of_paths(step: TableStep, table: Attached, writer: TableWriter) -> s
     return "".join(folders)
 
 
-def _own_rows(step: TableStep, table: Attached) -> int:
+def _own_rows(plan: TablePlan, table: Attached) -> int:
     """Without those that an update keeps of the earlier table."""
-    return table.files[0].rows if step.earlier else table.rows
+    return table.files[0].rows if plan.earlier else table.rows
 
 
-def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
-    table, writer = step.table, draft.new_table()
+def _read(draft: Draft, plan: TablePlan) -> tuple[Attached, TableWriter]:
+    table, writer = plan.table, draft.new_table()
     files, kinds, has_paths = [], dict[str, Any](), False
     spellings = dict[str, tuple[str, str]]()
-    for file, chunks in _files_and_rows(step):
+    for file, chunks in _files_and_rows(plan):
         rows = 0
         for chunk in chunks:
             values = chunk.pop(table.on)
@@ -138,18 +138,18 @@ def _read(draft: Draft, step: TableStep) -> tuple[Attached, TableWriter]:
         if not table.is_found:
             raise _repeated(table, files, *error.args) from None
         writer.drop()  # nobody could have asked for `many`, nor for a prefix below
-        return _read(draft, step._replace(table=table._replace(is_many=True)))
+        return _read(draft, plan._replace(table=table._replace(is_many=True)))
     table = _without_clashes(table, writer.columns, draft.options) if table.is_found else table
-    old, kept = step.earlier or table, []
-    if step.donor and step.earlier:
-        shards, owners = binding.renamed(binding.followed(old, step.donor, draft), draft)
+    old, kept = plan.earlier or table, []
+    if plan.donor and plan.earlier:
+        shards, owners = binding.renamed(binding.followed(old, plan.donor, draft), draft)
         table = table._replace(owners=owners)
         columns = {name.removeprefix(table.prefix): at for name, at in old.names.items()}
-        rows = writer.copy(step.donor.database, old, range(1, old.rows + 1), columns, shards)
+        rows = writer.copy(plan.donor.database, old, range(1, old.rows + 1), columns, shards)
         kept = [TableFile("", "", rows)] if rows else []
-    elif step.donor and not table.is_many:
+    elif plan.donor and not table.is_many:
         columns = {column: at for at, column in enumerate(old.columns)}
-        kept = list(_copy_missing_files(step, writer, {file.location for file in files}))
+        kept = list(_copy_missing_files(plan, writer, {file.location for file in files}))
     if kept:
         files, has_paths = files + kept, has_paths or old.has_paths
         for column, at in columns.items():
@@ -179,13 +179,13 @@ def _check_spelling(column: str, file: str, spellings: dict[str, tuple[str, str]
         )
 
 
-def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[Chunk]]]:
-    table, folders = step.table, {file.location: file.folder for file in step.table.files}
-    stamps = [TableFile(f.name, version_of(f), folder=folders.get(f.name, "")) for f in step.files]
+def _files_and_rows(plan: TablePlan) -> Iterable[tuple[TableFile, Iterator[Chunk]]]:
+    table, folders = plan.table, {file.location: file.folder for file in plan.table.files}
+    stamps = [TableFile(f.name, version_of(f), folder=folders.get(f.name, "")) for f in plan.files]
     rows = (
-        iter([step.chunks()])
-        if step.chunks
-        else tables.read_files(step.files, table.on, table.header)
+        iter([plan.chunks()])
+        if plan.chunks
+        else tables.read_files(plan.files, table.on, table.header)
     )
     if table.is_many and not table.is_by_row:  # the first file is charged with them all
         rows = chain([tables.grouped(chain.from_iterable(rows), table.on)], repeat(iter(())))
@@ -193,13 +193,13 @@ def _files_and_rows(step: TableStep) -> Iterable[tuple[TableFile, Iterator[Chunk
 
 
 def _copy_missing_files(
-    step: TableStep, writer: TableWriter, present: set[str]
+    plan: TablePlan, writer: TableWriter, present: set[str]
 ) -> Iterator[TableFile]:
-    assert step.donor
-    files = step.table.files
+    assert plan.donor
+    files = plan.table.files
     for file, first in zip(files, accumulate((f.rows for f in files), initial=1), strict=False):
         if file.location not in present:
-            rows = writer.copy(step.donor.database, step.table, range(first, first + file.rows))
+            rows = writer.copy(plan.donor.database, plan.table, range(first, first + file.rows))
             if rows:  # none if it was only renamed
                 yield file._replace(rows=rows)
 
@@ -218,10 +218,10 @@ def _repeated(table: Attached, files: list[TableFile], value: str, *rows: int) -
     )
 
 
-def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter) -> Partners:
-    total = _own_rows(step, table)
+def _report(draft: Draft, plan: TablePlan, table: Attached, writer: TableWriter) -> Matches:
+    total = _own_rows(plan, table)
     samples, rows = sum(writer.matched_in.values()), int(writer.has_sample[:total].sum())
-    must_match = step.is_asked_for and not table.is_found
+    must_match = plan.is_asked_for and not table.is_found
     if must_match and not total:
         raise QueryError(f"{table.label}: it has a header, but no rows")
     if must_match and not rows:
@@ -242,12 +242,12 @@ def _report(draft: Draft, step: TableStep, table: Attached, writer: TableWriter)
             )
         )
     lone = 0 if table.is_many else draft.samples - samples  # which get empty lists
-    return Partners(table.label, list(table.names), samples, total - rows, lone)
+    return Matches(table.label, list(table.names), samples, total - rows, lone)
 
 
-def _useless_files(step: TableStep, table: Attached, writer: TableWriter) -> Iterator[str]:
+def _useless_files(plan: TablePlan, table: Attached, writer: TableWriter) -> Iterator[str]:
     """Those that are new or changed, and give no sample a row."""
-    changed = {file.name for file in step.changed_files}
+    changed = {file.name for file in plan.changed_files}
     useless = [
         file
         for file, end in zip(table.files, accumulate(f.rows for f in table.files), strict=True)
@@ -259,15 +259,15 @@ def _useless_files(step: TableStep, table: Attached, writer: TableWriter) -> Ite
         yield f"{useless[0].location}: {cause}{more}"
 
 
-def _lone_samples(step: TableStep, writer: TableWriter) -> Iterator[str]:
+def _lone_samples(plan: TablePlan, writer: TableWriter) -> Iterator[str]:
     """Of a table that stays as it was, only those in new shards are news."""
     lone = writer.lone_samples
-    if lone and step.donor and not step.is_fresh:
-        known = {(step.donor.location(row), row.fingerprint) for row in step.donor.shards()}
+    if lone and plan.donor and not plan.is_fresh:
+        known = {(plan.donor.location(row), row.fingerprint) for row in plan.donor.shards()}
         lone = [(row, count) for row, count in lone if (row.location, row.fingerprint) not in known]
-    if lone and not step.table.is_many:
-        samples = counted(sum(n for _, n in lone), "sample" if step.is_fresh else "new sample")
+    if lone and not plan.table.is_many:
+        samples = counted(sum(n for _, n in lone), "sample" if plan.is_fresh else "new sample")
         yield (
-            f"{step.table.label}: {samples} found no row, such as in {lone[-1][0].name}. Its "
+            f"{plan.table.label}: {samples} found no row, such as in {lone[-1][0].name}. Its "
             "columns are NULL there, so a filter on them leaves those samples out"
         )
