@@ -229,7 +229,7 @@ def as_node(value: Any) -> Any:
 def _collate_node(node: Node, columns: list[Column], count: int, parent: Form) -> Any:
     """None if it cannot be dense."""
     form = parent.below([columns[at][0] for at in node.branches])
-    if form.sorts and parent is not TOP:  # a dict that a view has reached into is still one value
+    if form.types and parent is not TOP:  # a dict that a view has reached into is still one value
         return None
     if form.branch.kind == Kind.STACK:
         return None
@@ -244,20 +244,20 @@ def _collate_node(node: Node, columns: list[Column], count: int, parent: Form) -
         if value is None:
             return None
         parts[plain_key(key)] = value
-    if TUPLE in form.sorts:
+    if TUPLE in form.types:
         return [parts[at] for at in range(len(parts))]
     return parts if form.is_dict else fitted_tensordict(parts, (count,), form.branch)
 
 
 def _collate_column(field: Field, values: Sequence[Any], form: Form) -> Any:
-    if not form.is_dict and TUPLE not in form.sorts:
+    if not form.is_dict and TUPLE not in form.types:
         return stack_column(field, values, form.branch.shape)
     kinds = set(map(type, values))
     if kinds <= {str, bytes, type(None)}:
         return list(values)
     if not kinds <= _NEVER_CONVERTED:
         values = [as_item(value, field, form) for value in values]
-    if TUPLE in form.sorts:
+    if TUPLE in form.types:
         return _collate_tuple_part(values)
     return _collate_items(list(values)) if field.kind == MADE else _collate_field(values)
 
@@ -273,7 +273,7 @@ def stack_column(field: Field, values: Sequence[Any], batch_size: tuple[int, ...
     return stack_entries([as_entry(value, field, batch_size) for value in values])
 
 
-# Values of any sort
+# Values of any type
 
 
 def _collate_items(items: list[Any], has_nulls: bool = False) -> Any:

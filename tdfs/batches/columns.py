@@ -250,16 +250,16 @@ def merged(batch: Batch) -> Batch:
     alike: dict[Any, list[Column]] = {}
     for column in batch.columns:
         field = column.field
-        sort = field.kind if field.kind in (MADE, RETURNED, NULLABLE) else field.is_flat
-        alike.setdefault(field if field.is_branch else (field.path, sort), []).append(column)
+        kind = field.kind if field.kind in (MADE, RETURNED, NULLABLE) else field.is_flat
+        alike.setdefault(field if field.is_branch else (field.path, kind), []).append(column)
     return Batch(len(batch), [_joined(parts, batch) for parts in alike.values()])
 
 
 def with_nulls(batch: Batch) -> Batch:
     """Merged. Samples that are dicts or rows of tables have None for the fields that they lack."""
     batch = merged(batch)
-    sorts = {top.field.dtype for top in top_branches(batch) if top.positions is None}
-    if is_full(batch) or not sorts & {ROW, DICT} or TUPLE in sorts:
+    types = {top.field.dtype for top in top_branches(batch) if top.positions is None}
+    if is_full(batch) or not types & {ROW, DICT} or TUPLE in types:
         return batch
     paths = [column.field.path for column in batch.columns]
     nodes = {path[:depth] for path in paths for depth in range(len(path))}
@@ -269,7 +269,7 @@ def with_nulls(batch: Batch) -> Batch:
         not column.field.is_branch for column in batch.columns
     ):
         return batch  # the samples disagree on what a name stands for
-    form = Form(is_dict=DICT in sorts)
+    form = Form(is_dict=DICT in types)
     return Batch(len(batch), [_filled(column, len(batch), form) for column in batch.columns])
 
 

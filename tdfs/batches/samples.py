@@ -33,7 +33,7 @@ MADE = "made"  # a user's function made both the value and its key, so torch's r
 RETURNED = "returned"  # a user's function made the value for one of tdfs's fields
 NULLABLE = "nullable"  # some values are None, so the others are not stacked
 
-# What `container` may say of a node. Those below it are of the same sort, but for a tuple's.
+# What `container` may say of a node. Those below it are of the same type, but for a tuple's.
 TENSORDICT, DICT, MADE_DICT, TUPLE = "tensordict", "dict", "made dict", "tuple"
 ROW = "row"  # of a table, where a field that is absent is a null
 
@@ -107,8 +107,8 @@ def is_node(value: Any) -> bool:
     return type(value) is SampleDict or (isinstance(value, dict) and FieldKey in map(type, value))
 
 
-def container(path: Path, sort: str, positions: Integers | None = None) -> Column:
-    return Column(Field(path, Kind.NODE, sort), (), positions)
+def container(path: Path, type_: str, positions: Integers | None = None) -> Column:
+    return Column(Field(path, Kind.NODE, type_), (), positions)
 
 
 def batch_of(samples: Iterable[Any]) -> Batch:
@@ -127,8 +127,8 @@ def raw_sample_maker(containers: list[Column]) -> tuple[Callable[..., Any], Call
 
     The first function names some fields, and the second makes a sample of values and a key.
     """
-    sorts = {column.field.dtype for column in containers}
-    name, is_a_row = FieldKey if DICT in sorts else str, ROW in sorts
+    types = {column.field.dtype for column in containers}
+    name, is_a_row = FieldKey if DICT in types else str, ROW in types
     key_name = name(KEY_FIELD)
 
     def make(values: dict[str, Any], key: str | None) -> Any:
@@ -156,7 +156,7 @@ class Form(NamedTuple):
 
     is_dict: bool = False
     branch: Field = _NO_BRANCH  # with its batch size and names
-    sorts: frozenset[str] = frozenset()
+    types: frozenset[str] = frozenset()  # of container, such as DICT
 
     def below(self, branches: Iterable[Field]) -> "Form":
         """That of a child, whose own columns have these fields."""
@@ -165,10 +165,10 @@ class Form(NamedTuple):
 
 @lru_cache(1024)
 def _form_below(parent: Form, branches: tuple[Field, ...]) -> Form:
-    sorts = frozenset(field.dtype for field in branches if field.dtype)
-    is_dict = DICT in sorts or MADE_DICT in sorts or (parent.is_dict and TENSORDICT not in sorts)
+    types = frozenset(field.dtype for field in branches if field.dtype)
+    is_dict = DICT in types or MADE_DICT in types or (parent.is_dict and TENSORDICT not in types)
     inherited = parent.branch if parent.branch.kind == Kind.NODE else _NO_BRANCH
-    return Form(is_dict, next((field for field in branches if not field.dtype), inherited), sorts)
+    return Form(is_dict, next((field for field in branches if not field.dtype), inherited), types)
 
 
 TOP = Form()
@@ -204,7 +204,7 @@ def each_sample(batch: Batch) -> Iterator[Any]:
                 break
         else:
             form = _form_in(root, row, TOP)
-            yield as_sample(_build(_parts(root, row, form), form), ROW in form.sorts)
+            yield as_sample(_build(_parts(root, row, form), form), ROW in form.types)
 
 
 def _each_value(column: Column, count: int) -> Iterable[Any]:
@@ -235,17 +235,17 @@ def _parts(node: Node, row: Sequence[Any], form: Form) -> list[tuple[Any, Field,
                 own = _form_in(child, row, form)
                 inner = _parts(child, row, own)
                 if inner or any(row[at] is not ABSENT for at in child.branches):
-                    field = _MADE_NODE if MADE_DICT in own.sorts else _NO_BRANCH
+                    field = _MADE_NODE if MADE_DICT in own.types else _NO_BRANCH
                     parts.append((key, field, _build(inner, own)))
     return parts
 
 
 def _build(parts: list[tuple[Any, Field, Any]], form: Form) -> Any:
     branch = form.branch
-    if TUPLE in form.sorts or branch.kind == Kind.STACK:
+    if TUPLE in form.types or branch.kind == Kind.STACK:
         parts.sort(key=lambda part: part[0])
         items = [as_item(value, field, form) for _, field, value in parts]
-        if TUPLE in form.sorts:
+        if TUPLE in form.types:
             return SampleTuple(items)
         if form.is_dict:
             return items

@@ -28,7 +28,7 @@ from tdfs.views import filter as filters
 from tdfs.views.base import Request, View
 from tdfs.views.episodes import EpisodeView, OffsetSlices, Slices, runs_of, totals
 from tdfs.views.index import IndexView
-from tdfs.views.join import WithColumns, join
+from tdfs.views.join import join
 from tdfs.views.map import Function, Map, MapBatches, MapDict
 from tdfs.views.on_error import Action, OnError
 from tdfs.views.packed import Fit, Packed
@@ -37,6 +37,7 @@ from tdfs.views.rename import Rename, ToTuple
 from tdfs.views.split import split
 from tdfs.views.steps import Steps
 from tdfs.views.tokenized import Tokenized
+from tdfs.views.with_columns import WithColumns
 
 _Value = TypeVar("_Value")
 

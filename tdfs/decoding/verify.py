@@ -64,7 +64,7 @@ class DecodeCheck:
         cores = core_count()
         step = min(len(snapshot) // (_TASKS_FOR_A_CORE * cores), _MOST_IN_A_TASK)
         runs = self._runs(max(step, _FEWEST_IN_A_TASK))
-        pending: deque[tuple[range, Future[_Findings]]] = deque()
+        pending: deque[tuple[range, Future[_Result]]] = deque()
         # Processes even on one core, so that a decoder that crashes is reported.
         with ProcessPool(max(1, min(cores, len(snapshot) // _FEWEST_IN_A_TASK))) as pool:
             while selection:
@@ -74,12 +74,12 @@ class DecodeCheck:
                     break
                 run, future = pending.popleft()
                 try:
-                    findings = future.result()
+                    result = future.result()
                 except BrokenExecutor:
                     numbers = f"{run.start} to {run.stop - 1}"
                     raise TdfsError(f"a process died decoding the samples {numbers}") from None
-                self.untried += findings.untried
-                yield from findings.bad
+                self.untried += result.untried
+                yield from result.bad
                 progress(run.stop, len(snapshot))
 
     def _runs(self, step: int) -> Iterator[range]:
@@ -108,26 +108,26 @@ class DecodeCheck:
         return decode
 
 
-class _Findings(NamedTuple):
+class _Result(NamedTuple):
     bad: list[BadField]
     untried: Counter[tuple[str, str]]
 
 
 def _check_run(
     snapshot: Snapshot, decode: Decode, selection: frozenset[FieldName], run: range
-) -> _Findings:
+) -> _Result:
     """Runs in a process of the pool."""
     warnings.simplefilter("ignore")  # of what a value leaves out, which is no failure
-    decoding, findings = Decoding(snapshot, decode=decode), _Findings([], Counter())
+    decoding, result = Decoding(snapshot, decode=decode), _Result([], Counter())
 
     def report(number: int, kind: str, detail: str, field: str | None) -> None:
         _, shard, _, key = snapshot.locate(number)
-        findings.bad.append(BadField(shard, kind, detail, number, key, field))
+        result.bad.append(BadField(shard, kind, detail, number, key, field))
 
     def on_failure(number: int, field: Field, error: Exception) -> None:
         name = "/".join(field.name)
         if isinstance(error, PickleNeededError):
-            findings.untried[name, _PICKLES] += 1
+            result.untried[name, _PICKLES] += 1
         elif isinstance(error, ShardError):
             report(number, "unreadable", error.cause, name)
         else:
@@ -148,5 +148,5 @@ def _check_run(
 
     for numbers in snapshot.in_pieces(np.arange(run.start, run.stop), selection):
         check(numbers)
-    findings.bad.sort(key=lambda bad: bad.number)
-    return findings
+    result.bad.sort(key=lambda bad: bad.number)
+    return result

@@ -21,9 +21,10 @@ from typing import IO
 from indexer import Index, Subset, cache_folder, latest_build, open_snapshot
 from indexer.errors import TdfsError, TdfsWarning
 from tdfs.mounting.files import FOREVER, Files, log
+from tdfs.mounting.fusepy import serve_with_fusepy
 from tdfs.mounting.kernel.image import image_files
 from tdfs.mounting.kernel.linux import serve_image
-from tdfs.mounting.libfuse import find_library, mounted, serve_with_fusepy
+from tdfs.mounting.libfuse import find_library, mounted
 from tdfs.mounting.server import Server
 from tdfs.mounting.tree import Tree, TreeView
 

@@ -21,14 +21,14 @@ _NUMBERS = (*_PLAIN_NUMBERS, np.ndarray, np.generic, torch.Tensor)
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
-class Findings(NamedTuple):
+class FoundBlocks(NamedTuple):
     """What a batch holds."""
 
     blocks: dict[str, list[Block]]  # nested keys are joined by `/`, and a bare tensor is called ""
     size: int  # in bytes, of all its numbers and text, wanted or not
 
 
-def blocks_in(batch: Batch, numbers: Integers, is_wanted: Callable[[str], bool]) -> Findings:
+def blocks_in(batch: Batch, numbers: Integers, is_wanted: Callable[[str], bool]) -> FoundBlocks:
     finder, batch = _Finder(is_wanted), unpacked(batch)
     stacks = {field.path for field, _, _ in batch.columns if field.kind == Kind.STACK}
     for column in batch.columns:
@@ -38,7 +38,7 @@ def blocks_in(batch: Batch, numbers: Integers, is_wanted: Callable[[str], bool])
             around = branch_around(batch, path)
             time_dims = 0 if field.is_flat or around.kind == Kind.STACK else len(around.shape)
             finder.visit_column(column.values, numbers[batch.positions(column)], name, time_dims)
-    return Findings(finder.blocks(), finder.size)
+    return FoundBlocks(finder.blocks(), finder.size)
 
 
 def as_array(value: Any) -> Array | None:

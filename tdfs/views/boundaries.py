@@ -32,7 +32,7 @@ class _Found(NamedTuple):
         return np.append(self.ids, _NO_ID)[self.firsts.searchsorted(steps, "right") - 1]
 
 
-class Marks:
+class EpisodeMarks:
     """The fields or columns that mark the episodes of a table of steps."""
 
     def __init__(self, table: Table, by: Name | None = None, end: Name | None = None) -> None:

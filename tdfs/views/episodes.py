@@ -31,7 +31,7 @@ from tdfs.batches.columns import (
 from tdfs.batches.samples import DICT, MADE, RETURNED, ROW, batch_of, is_full
 from tdfs.decoding.seeds import Seeds
 from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema, overlaps
-from tdfs.views.boundaries import Marks
+from tdfs.views.boundaries import EpisodeMarks
 from tdfs.views.steps import StepField, Steps
 from tdfs.views.table import Array, Ranges, Table, chunks_of
 
@@ -82,7 +82,7 @@ class EpisodeView(_RangeView):
 
     def __init__(self, parent: View, by: Name | None, end: Name | None) -> None:
         steps, self._marks = Steps(parent, "episodes"), (by, end)
-        marks = Marks(steps.table, by, end)
+        marks = EpisodeMarks(steps.table, by, end)
         ranges = Ranges("episodes", steps.table, *marks.episodes(), marks=marks)
         super().__init__(parent, steps, ranges)
 

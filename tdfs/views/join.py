@@ -1,30 +1,27 @@
-"""`join` and `with_columns`: more fields for each sample. They never replace one that it has."""
+"""`join`: each sample with the fields of another dataset's. They never replace one that it has."""
 
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
-import torch
 
 from indexer import Subset
-from indexer.batch import Batch, Column
+from indexer.batch import Batch
 from indexer.errors import QueryError, TdfsWarning
-from indexer.schema import KEY_FIELD, Field, FieldName, Integers, Kind
+from indexer.schema import KEY_FIELD, FieldName, Integers
 from tdfs.batches.columns import Name, extended, placed, with_fields
-from tdfs.decoding.tensors import from_arrays, is_numeric, to_tensor
-from tdfs.views.base import FieldInfo, Origin, Request, View, ViewSchema, cannot_refresh
+from tdfs.views.base import Origin, Request, View, ViewSchema
 from tdfs.views.filter import filtered
 from tdfs.views.on_error import strictest
-from tdfs.views.table import Array, ArrayColumn, Table, TableColumn
+from tdfs.views.table import Array, Table, TableColumn
 
 _NO_PARTNER = -1
 _USE_A_PREFIX = "rename the right side's with prefix="
-_USE_A_KEYWORD = "give the new one another name, as in with_columns(other='column')"
 
 
 def join(left: View, right: View, how: str, prefix: str) -> View:
@@ -220,62 +217,3 @@ class _PartnerColumn(TableColumn):
 
     def holds_text(self) -> bool:
         return self.column.holds_text()
-
-
-class WithColumns(View):
-    """Columns as fields. Each of `given` is the name of a column, or an array with all the rows."""
-
-    table: Table
-
-    def __init__(self, parent: View, given: Mapping[str, Any]) -> None:
-        super().__init__(parent)
-        self.name, table = f"with_columns({', '.join(given)})", parent.table_for("with_columns")
-        arrays = {
-            name: ArrayColumn(_rows_of(name, value, len(table)), table.subset)
-            for name, value in given.items()
-            if not isinstance(value, str)
-        }
-        self._names = None if arrays else given
-        self._readers = {
-            name: (arrays.get(name) or table.column(value)).reader(table)
-            for name, value in given.items()
-        }
-        self.check_new_fields([(name,) for name in given], _USE_A_KEYWORD)
-        self.table = table.with_columns({n: a for n, a in arrays.items() if a.rows.ndim == 1})
-
-    @property
-    def schema(self) -> ViewSchema | None:
-        before = self.parent.schema
-        return None if before is None else {**before, **{(n,): FieldInfo() for n in self._readers}}
-
-    def take(self, request: Request) -> Batch:
-        batch, numbers = self.parent.take(request), self.table.numbers(request.numbers)
-        arrays = {name: read(numbers) for name, read in self._readers.items()}
-        columns = [Column(Field((name,), Kind.VALUE), *_as_values(a)) for name, a in arrays.items()]
-        with self.naming_samples(request.numbers):
-            return extended(batch, columns, _USE_A_KEYWORD) if len(batch) else batch
-
-    def over(self, *parents: View) -> View:
-        if self._names is None:
-            raise cannot_refresh(self, "with_columns", "an array")
-        return WithColumns(parents[0], self._names)
-
-
-def _as_values(cells: Array) -> tuple[Any, Integers | None]:
-    """With their positions. A sample that has no array lacks the field, as None is no tensor."""
-    if is_numeric(cells):
-        return to_tensor(cells), None
-    if cells.ndim > 1 or np.ndarray not in map(type, cells):
-        return cells.tolist(), None
-    having = np.flatnonzero([cell is not None for cell in cells])
-    return from_arrays(list(cells[having])), None if len(having) == len(cells) else having
-
-
-def _rows_of(name: str, value: Any, length: int) -> Array:
-    rows = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
-    if rows.shape[:1] != (length,):
-        raise ValueError(
-            f"with_columns({name}=) needs a row for each of the {length:,} samples, "
-            f"but its shape is {rows.shape}"
-        )
-    return rows

@@ -14,7 +14,7 @@ from indexer.errors import QueryError
 from indexer.schema import Integers
 from tdfs.arguments import integer, proportion
 from tdfs.views.base import View
-from tdfs.views.boundaries import Marks
+from tdfs.views.boundaries import EpisodeMarks
 from tdfs.views.filter import Filter
 from tdfs.views.steps import Steps
 from tdfs.views.table import Array, Ranges, Table
@@ -86,8 +86,8 @@ def _parts(view: View, fractions: dict[str, float], seed: int, by: str | None) -
     shares, ranges = [fractions[name] for name in names], _episodes(table)
     if by is None or (table.has_column(by) and table.column(by).is_built_in):
         _check_no_copies(table)
-    has_steps = by is None and ranges is None and Marks(table)
-    if has_steps and (table.ranges or Marks(Steps(view).table).span_samples()):
+    has_steps = by is None and ranges is None and EpisodeMarks(table)
+    if has_steps and (table.ranges or EpisodeMarks(Steps(view).table).span_samples()):
         raise QueryError(
             f"{table.index.path}: the data has episodes, and this split would put steps of one "
             "in several parts. Use episodes().split(...), or by= with a column such as 'shard'"

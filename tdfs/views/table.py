@@ -217,7 +217,7 @@ class Ranges:
         lengths: How many steps each run has.
         reach: A sample begins at every step that has this many left in its run. With None, each
             run is one sample.
-        marks: The `Marks` by which the episodes were found.
+        marks: The `EpisodeMarks` by which the episodes were found.
     """
 
     kind: Literal["steps", "episodes", "slices"]
