@@ -21,11 +21,15 @@ _SMALL_BYTES = 64 << 10
 class MemoryCopy(Stream):
     """A stream short enough to make again whenever it has dropped out of memory."""
 
-    def __init__(self, name: str, size: int, make: Callable[[], Iterator[bytes]]) -> None:
+    def __init__(
+        self, name: str, size: int, make: Callable[[], Iterator[bytes]], *, keep: bool = True
+    ) -> None:
         self.name, self.size, self.make = name, size, make
+        recent = _recent_small if size <= _SMALL_BYTES else _recent_large
+        self._whole = recent if keep else _make_whole
 
     def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        data = (_recent_small if self.size <= _SMALL_BYTES else _recent_large)(self)
+        data = self._whole(self)
         return [data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
 
 

@@ -240,8 +240,8 @@ class ShardStream(Stream):
         extent = self.find(offset)
         self._require_before(offset, extent.start + extent.size)
         is_whole = INDIRECT <= offset == extent.start and size == extent.size
-        if is_whole and extent.is_cached:
-            return offset, _InflatedOnce(self.name, size, lambda: self._inflate(extent))
+        if is_whole and extent.is_cached:  # no cache would make all of a member cheaper
+            return offset, MemoryCopy(self.name, size, lambda: self._inflate(extent), keep=False)
         item, opened = (extent.start, self._open(extent)), self._opened
         # Replaced rather than changed, so other threads need no lock.
         is_full = len(opened) >= _OPEN_EXTENTS
@@ -287,14 +287,6 @@ class ShardStream(Stream):
             raise damaged(self.name, extent.offset, "compressed data has the wrong length")
         if extent.detail and checksum != int.from_bytes(extent.detail, "little"):
             raise damaged(self.name, extent.offset, "compressed data fails its CRC")
-
-
-class _InflatedOnce(MemoryCopy):
-    """A member that is wanted whole, which no cache would make cheaper."""
-
-    def read_many(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        data = b"".join(self.make())
-        return [data[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
 
 
 class _Sparse(Stream):
