@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from indexer.database.catalog import Catalog
 from indexer.database.draft import Draft
@@ -11,6 +12,8 @@ from indexer.database.rows import Attached, ShardRow
 from indexer.errors import AttachedValueError, ChangedValueError
 from indexer.names import without_extensions
 from indexer.options import BuildOptions
+
+_Shards: TypeAlias = list[tuple[int, ShardRow]]  # with their ids
 
 
 def followed(table: Attached, donor: Catalog, draft: Draft) -> Attached:
@@ -57,6 +60,12 @@ def _shard_names(table: Attached, draft: Draft) -> dict[str, str]:
     return names
 
 
+def _as_named_in(table: Attached, draft: Draft, shards: _Shards) -> _Shards:
+    """Those of the shards that the table is for, under the names that they have there."""
+    names = _shard_names(table, draft)
+    return [(n, r._replace(name=names[r.location])) for n, r in shards if r.location in names]
+
+
 def renamed(table: Attached, draft: Draft) -> tuple[dict[str, str | None], dict[str, str]]:
     """The present name of each shard that has another in the table, and the owners by those.
 
@@ -71,12 +80,7 @@ def renamed(table: Attached, draft: Draft) -> tuple[dict[str, str | None], dict[
 
 def bind(table: Attached, writer: TableWriter, draft: Draft) -> Attached:
     """Gives their rows to the samples that are new to the table."""
-    names = _shard_names(table, draft)
-    shards = [
-        (shard, row._replace(name=names[row.location]))
-        for shard, row in draft.shards_new_to(table)
-        if row.location in names
-    ]
+    shards = _as_named_in(table, draft, draft.shards_new_to(table))
     matched = [row for shard, row in shards if writer.match(table, shard, row)]
     return table._replace(owners={**(table.owners or {}), **_owners(table, matched, draft.options)})
 
@@ -85,11 +89,7 @@ def check_values(
     table: Attached, writer: TableWriter, draft: Draft, donor: Catalog, theirs: Attached
 ) -> None:
     """Raises if a file that was read again would change or remove a value of a sample."""
-    names = _shard_names(table, draft)
-    shards = [
-        (n, r._replace(name=names[r.location])) for n, r in draft.shards if r.location in names
-    ]
-    if found := writer.lost_value(donor.database, theirs, shards):
+    if found := writer.lost_value(donor.database, theirs, _as_named_in(table, draft, draft.shards)):
         key, has_row = found
         if has_row:
             cause = f"it now has other values for {key!r} than were attached"

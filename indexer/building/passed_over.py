@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import chain, compress
 from typing import NamedTuple, TypeVar
 
 from indexer.decoders.signatures import is_lfs_pointer
@@ -95,13 +94,11 @@ def classify(
     kinds |= for_each(partial(_look_inside, chosen=options.format), unsure + leftovers)
     kinds |= {path: LEFTOVER for path in leftovers if isinstance(kinds[path], Format)}
     for path, found in kinds.items():
-        if (
-            isinstance(found, Format)
-            and found.bookkeeping
-            and found.bookkeeping.search(path.location)
-        ):
+        if isinstance(found, Reason):
+            continue
+        if found.bookkeeping and found.bookkeeping.search(path.location):
             kinds[path] = BOOKKEEPING
-        elif isinstance(found, Format) and options.format not in ("", found.name):
+        elif options.format not in ("", found.name):
             kinds[path] = OTHER_FORMAT
     return kinds
 
@@ -202,10 +199,11 @@ def _checkpoints(paths: list[SourcePath]) -> list[SourcePath]:
         return not (first.is_remote and is_trusted) or bool(_CHECKPOINT_NAME.search(first.name))
 
     by_first = {files[0]: files for files in series.values() if is_worth_a_look(files[0])}
-    suspects = list(
-        chain(*compress(by_first.values(), for_each(_is_checkpoint, [*by_first]).values()))
-    )
-    return list(compress(suspects, for_each(_is_checkpoint, suspects).values()))
+
+    def confirmed(some: list[SourcePath]) -> list[SourcePath]:
+        return [path for path, is_one in for_each(_is_checkpoint, some).items() if is_one]
+
+    return confirmed([path for first in confirmed([*by_first]) for path in by_first[first]])
 
 
 def _is_checkpoint(path: SourcePath) -> bool:

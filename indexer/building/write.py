@@ -17,6 +17,7 @@ from indexer.building.plan import (
     IndexedShard,
     Plan,
     ShardPlan,
+    as_indexed,
     outer_shards,
     resumed_from,
 )
@@ -110,7 +111,7 @@ def _with_new_segments(
                     plans[place] = ShardPlan(plans[place].wanted, shard)
             workers.progress(done := done + len(places), sum(map(len, groups)))
     if plan.unknown:
-        _Tables().add_known(plans)
+        _ColumnSets().add_known(plans)
     return replace(plan, shards=plans)
 
 
@@ -141,8 +142,8 @@ def _start(draft: Draft, plan: Plan) -> None:
     kept = {known.shard: known.row.samples for known in used if known.catalog is previous}
     is_alike = previous and bool(previous.segments) == bool(draft.segments)
     is_extended = previous and is_alike and 2 * sum(kept.values()) > len(previous)
-    givers = {known.catalog for known in used} | {planned.donor for planned in plan.tables}
-    for donor in givers.intersection(plan.donors):
+    used_donors = {known.catalog for known in used} | {planned.donor for planned in plan.tables}
+    for donor in used_donors.intersection(plan.donors):
         if donor and not (is_extended and donor is previous):  # which is checked as it is copied
             donor.database.check_intact()
     for segment in () if draft.segments else {one.catalog.segment_of(one.shard) for one in used}:
@@ -165,10 +166,10 @@ def _fill(
 ) -> None:
     unscanned = [shard for shard in plan.unknown if shard.location not in plan.scans]
     scans = workers.scan(unscanned, plan.options, access)
-    earlier = _EarlierHashes([] if plan.options.asks_for_hashes else plan.donors)
+    hashed = _hashed_shards([] if plan.options.asks_for_hashes else plan.donors)
     open_shards = cache(lambda catalog: OpenShards(catalog, root, access))
     has_seen_fields = bool(plan.part_label) or len(plan.unknown) < len(plan.shards) or is_segment
-    tables = _Tables()
+    column_sets = _ColumnSets()
     with closing(scans):
         for done, (wanted, known) in enumerate(plan.shards):
             workers.progress(done, len(plan.shards))
@@ -180,12 +181,13 @@ def _fill(
                 if not has_seen_fields and (fields := _fields_of(scanned)):
                     has_seen_fields = True
                     _check_columns_early(plan, fields, access)
-                tables.add(wanted, scanned.row, scanned.fields)
-                for scan in [earlier.applied_to(scanned), *scanned.inner]:
+                column_sets.add(wanted, scanned.row, scanned.fields)
+                outer = _with_earlier_hashes(scanned, hashed.get(scanned.row.location))
+                for scan in [outer, *scanned.inner]:
                     draft.add_scan(scan)
             draft.checkpoint()
-    if tables:
-        tables.add_known(plan.shards)
+    if column_sets:
+        column_sets.add_known(plan.shards)
     workers.progress(len(plan.shards), len(plan.shards))
 
 
@@ -199,8 +201,8 @@ def _check_columns_or_label(draft: Draft, plan: Plan) -> None:
             raise no_such_field(name, spec, fields)
 
 
-class _Tables(dict[frozenset[object], str]):
-    """A table for each set of columns. Two that share none are not rows of one dataset."""
+class _ColumnSets(dict[frozenset[object], str]):
+    """Each set of columns, with a shard that has it. Two that share none are not one dataset."""
 
     def add_known(self, plans: Iterable[ShardPlan]) -> None:
         for wanted, known in plans:
@@ -224,28 +226,25 @@ class _Tables(dict[frozenset[object], str]):
             self[columns] = shard.location
 
 
-class _EarlierHashes:
-    """Keeps a shard's hashes through a rescan, or a damaged copy would vouch for itself."""
+def _hashed_shards(donors: Iterable[Catalog]) -> dict[str, IndexedShard]:
+    """By location, each from the first donor that has it."""
+    each = [as_indexed(donor) for donor in donors if donor.options.hashes]
+    return {at: one for own in reversed(each) for at, one in own.items() if not one.row.error}
 
-    def __init__(self, donors: Iterable[Catalog]) -> None:
-        self._by_location: dict[str, IndexedShard] = {}
-        for donor in (donor for donor in donors if donor.options.hashes):
-            for shard, row in enumerate(donor.shards()):
-                if not row.error:
-                    self._by_location.setdefault(
-                        donor.location(row), IndexedShard(donor, shard, row)
-                    )
 
-    def applied_to(self, scan: Scanned) -> Scanned:
-        """A shard of the same size and sampled blocks is taken for the same shard."""
-        row, known = scan.row, self._by_location.get(scan.row.location)
-        if not known or (known.row.size, known.row.fingerprint) != (row.size, row.fingerprint):
-            return scan
-        stored = known.catalog.hashes(known.shard)
-        if scan.digests is None or stored in (None, scan.digests):
-            return scan
-        oddities = row.oddity_counts() + Counter([HASHES_DIFFER])
-        return replace(scan, row=row.with_oddities(oddities), digests=stored)
+def _with_earlier_hashes(scan: Scanned, known: IndexedShard | None) -> Scanned:
+    """Keeps a shard's hashes through a rescan, or a damaged copy would vouch for itself.
+
+    A shard of the same size and sampled blocks is taken for the same shard.
+    """
+    row = scan.row
+    if not known or (known.row.size, known.row.fingerprint) != (row.size, row.fingerprint):
+        return scan
+    stored = known.catalog.hashes(known.shard)
+    if scan.digests is None or stored in (None, scan.digests):
+        return scan
+    oddities = row.oddity_counts() + Counter([HASHES_DIFFER])
+    return replace(scan, row=row.with_oddities(oddities), digests=stored)
 
 
 def _copy(

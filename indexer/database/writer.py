@@ -77,7 +77,7 @@ class IndexWriter:
         self.samples = self._shards = 0
         self.tables: list[Attached] = []  # that have been written
         self.segments: Segments | None = None  # if it is a manifest
-        self._attached: dict[str, Database] = {}
+        self._databases: dict[str, Database] = {}
 
     @gated()
     def start(self) -> None:
@@ -178,27 +178,27 @@ class IndexWriter:
             self.rows("INSERT OR IGNORE INTO main.blobs VALUES (?, ?)", identifier, data)
             self.rows("INSERT INTO main.shard_blobs VALUES (?, ?, ?)", shard, name, identifier)
 
-    def attach(self, donor: Database, name: str = "donor") -> None:
+    def _attach(self, donor: Database, name: str) -> None:
         """Makes its tables readable as `NAME.TABLE`."""
-        if donor is not self._attached.get(name):
+        if donor is not self._databases.get(name):
             self.commit()
-            self._attached.pop(name, None)
+            self._databases.pop(name, None)
             attach_as(self.db, name, donor)
-            self._attached[name] = donor
+            self._databases[name] = donor
             self.db.execute("BEGIN")
 
     def tables_of(self, shard_id: int) -> tuple[str, int]:
         """The schema with a shard's records and blobs, and how much lower their ids are there."""
         if not self.segments:
             return "main", 0
-        self.attach(segment := self.segments.all[self.segments.place_of(shard_id)], "segment")
+        self._attach(segment := self.segments.all[self.segments.place_of(shard_id)], "segment")
         return "segment", segment.shift
 
     @contextmanager
     def reading(self, donor: Database) -> Iterator[None]:
-        """`attach`, and then blames the donor for its own damage."""
+        """Makes an earlier build readable as `donor.TABLE`, and blames it for its own damage."""
         try:
-            self.attach(donor)
+            self._attach(donor, "donor")
             yield
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):

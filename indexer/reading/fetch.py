@@ -33,15 +33,15 @@ _TRIES = 8
 _COLD_BATCHES = 16  # after one cold sample, the data is likely cold in part
 
 
-def fetch(source: OpenShards, located: Located) -> Batch:
+def fetch(opened: OpenShards, located: Located) -> Batch:
     """Safe to call from several threads at once."""
     for tries_left in reversed(range(_TRIES)):
         try:
-            groups = source.each(partial(_fetch_group, source, located), located.groups)
-            taken = source.each(_from_own_stream, located.taken)
+            groups = opened.each(partial(_fetch_group, opened, located), located.groups)
+            taken = opened.each(_from_own_stream, located.taken)
             break
         except TouchedShardError:  # as by `chmod -R`
-            source.reopen(set(located.shards.tolist()))
+            opened.reopen(set(located.shards.tolist()))
             if not tries_left:
                 raise
     length, keys = len(located.rows), _key_columns(located.keys)
@@ -50,11 +50,11 @@ def fetch(source: OpenShards, located: Located) -> Batch:
     return Batch.gathered(length, chain(*groups, taken, keys))
 
 
-def leave_unread(source: OpenShards, located: Located) -> Batch:
+def leave_unread(opened: OpenShards, located: Located) -> Batch:
     """With `Content` in place of each span."""
     parts = []
     for fields, positions, offsets, sizes in located.groups:
-        shards = list(map(source.__getitem__, located.shards[positions].tolist()))
+        shards = list(map(opened.__getitem__, located.shards[positions].tolist()))
         rows = located.rows[positions].tolist()
         for field, *spans in zip(fields, offsets.T.tolist(), sizes.T.tolist(), strict=True):
             parts.append(Column(field, list(map(StoredBytes, shards, rows, *spans)), positions))
@@ -114,15 +114,15 @@ def _routes(fields: tuple[Field, ...]) -> _Routes:
     return routes
 
 
-def _fetch_group(source: OpenShards, located: Located, group: SpanGroup) -> list[Column]:
+def _fetch_group(opened: OpenShards, located: Located, group: SpanGroup) -> list[Column]:
     fields, (arrays, shared, others) = group.fields, _routes(group.fields)
     shards, rows, positions = located.shards, located.rows, None
     if len(group.positions) < len(rows):
         positions = group.positions
         shards, rows = shards[positions], rows[positions]
     if _largest(group.sizes) > MAX_FIELD_BYTES:
-        raise _too_large(source, group, source.catalog.starts[shards] + rows)
-    reader = _GroupReader(source, shards, rows, group)
+        raise _too_large(opened, group, opened.catalog.starts[shards] + rows)
+    reader = _GroupReader(opened, shards, rows, group)
     matrices = reader.matrices_by_runs(arrays)
     if matrices is None or shared or others:
         reader.prepare()
@@ -137,12 +137,12 @@ def _fetch_group(source: OpenShards, located: Located, group: SpanGroup) -> list
     return [Column(field, own, positions) for field, own in zip(fields, values, strict=True)]
 
 
-def _too_large(source: OpenShards, group: SpanGroup, numbers: Integers) -> ShardError:
+def _too_large(opened: OpenShards, group: SpanGroup, numbers: Integers) -> ShardError:
     sample, place = np.argwhere(group.sizes > MAX_FIELD_BYTES)[0]
     return ShardError(
         f"it is over the limit of {MAX_FIELD_BYTES} bytes",
         remedy="Read it through the mount or `tdfs cat`.",
-        **error_place(source, int(numbers[sample]), group.fields[place]),
+        **error_place(opened, int(numbers[sample]), group.fields[place]),
     )
 
 
@@ -150,11 +150,11 @@ class _GroupReader:
     """Reads the columns of one group, each by the quickest way that its shards allow."""
 
     def __init__(
-        self, source: OpenShards, shards: Integers, rows: Integers, spans: SpanGroup
+        self, opened: OpenShards, shards: Integers, rows: Integers, spans: SpanGroup
     ) -> None:
-        self._source, self._shards, self._rows = source, shards, rows
+        self._opened, self._shards, self._rows = opened, shards, rows
         self._offsets, self._sizes = spans.offsets, spans.sizes
-        self._files = source.files
+        self._files = opened.files
         self._runs: list[tuple[ShardStream, Integers]] = []
         self._is_plain = self._may_gather = False
 
@@ -218,7 +218,7 @@ class _GroupReader:
                 return None
         lengths = np.diff(heads, append=count)
         spans = SpanGroup((), heads, self._offsets[heads][:, columns], lengths[:, None] * widths)
-        runs = _GroupReader(self._source, self._shards[heads], self._rows[heads], spans)
+        runs = _GroupReader(self._opened, self._shards[heads], self._rows[heads], spans)
         runs.prepare()
         own = list(range(len(columns)))
         joined = runs.matrices(own) if (lengths == lengths[0]).all() else runs.end_to_end(own)
@@ -280,13 +280,13 @@ class _GroupReader:
             stream, samples = run
             return call(stream, offsets[samples].ravel().tolist(), sizes[samples].ravel().tolist())
 
-        return self._source.each(call_for, self._streams())
+        return self._opened.each(call_for, self._streams())
 
     def _streams(self) -> list[tuple[ShardStream, Integers]]:
         """Each shard's stream, with the samples that are in it."""
 
         def open_stream(samples: Integers) -> tuple[ShardStream, Integers]:
-            shard = self._source[int(self._shards[samples[0]])]
+            shard = self._opened[int(self._shards[samples[0]])]
             stream = shard.stream_for(self._rows[samples].tolist())
             if file := shard.plain_file():
                 self._files.admit(shard.number, file)
@@ -294,15 +294,15 @@ class _GroupReader:
 
         if not self._runs:
             by_shard = [samples for _, samples in positions_by_value(self._shards)]
-            self._runs = self._source.each(open_stream, by_shard)
+            self._runs = self._opened.each(open_stream, by_shard)
         return self._runs
 
     def _is_cold(self) -> bool:
         """Asks about one sample, since advising the kernel of warm ones costs a fifth more."""
-        source, offset = self._source, self._offsets.item(-1, self._sizes[-1].argmax())
-        is_warm = source[self._shards.item(-1)].stream().is_warm(offset)
-        source.cold_batches = max(0, source.cold_batches - 1) if is_warm else _COLD_BATCHES
-        return source.cold_batches > 0
+        opened, offset = self._opened, self._offsets.item(-1, self._sizes[-1].argmax())
+        is_warm = opened[self._shards.item(-1)].stream().is_warm(offset)
+        opened.cold_batches = max(0, opened.cold_batches - 1) if is_warm else _COLD_BATCHES
+        return opened.cold_batches > 0
 
 
 def _largest(numbers: Integers) -> int:

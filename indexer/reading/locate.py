@@ -38,7 +38,7 @@ class Located(NamedTuple):
 
 
 def locate(
-    source: OpenShards,
+    opened: OpenShards,
     numbers: Integers,
     selection: Selection,
     *,
@@ -49,7 +49,7 @@ def locate(
 
     With `places`, a reader of whole episodes gives one step of each.
     """
-    catalog = source.catalog
+    catalog = opened.catalog
     shards, rows = catalog.place(numbers)
     if not len(numbers):
         return Located(shards, rows, [], [])
@@ -58,7 +58,7 @@ def locate(
     keys: list[str | None] = []
     groups, taken = [], []
     if catalog.has_only_readers:
-        columns = _from_readers(source, shards, rows, selection, places)
+        columns = _from_readers(opened, shards, rows, selection, places)
     else:
         has_reader = catalog.arrays.has_reader[shards]
         # The index also has the keys of rows that a reader gives.
@@ -71,7 +71,7 @@ def locate(
                 keys[position] = key
         (read,) = has_reader.nonzero()
         steps = None if places is None else places[read]
-        columns = _at(read, _from_readers(source, shards[read], rows[read], selection, steps))
+        columns = _at(read, _from_readers(opened, shards[read], rows[read], selection, steps))
     for column in columns:
         field, spans, positions = column
         if isinstance(spans, Spans) and spans.stream is None:
@@ -83,24 +83,24 @@ def locate(
 
 
 def _from_readers(
-    source: OpenShards,
+    opened: OpenShards,
     shards: Integers,
     rows: Integers,
     selection: Selection,
     places: Integers | None,
 ) -> list[Column]:
     """A field may come as several columns."""
-    together = source.take_together(shards, rows, selection) if len(rows) else []
+    together = opened.take_together(shards, rows, selection) if len(rows) else []
     if together is not None:
         return together
 
     def take(run: tuple[int, Integers]) -> list[Column]:
         shard, own = run
         return _at(
-            own, source[shard].take(rows[own], selection, None if places is None else places[own])
+            own, opened[shard].take(rows[own], selection, None if places is None else places[own])
         )
 
-    return list(chain(*source.each(take, list(positions_by_value(shards)))))
+    return list(chain(*opened.each(take, list(positions_by_value(shards)))))
 
 
 def _at(positions: Integers, columns: list[Column]) -> list[Column]:
@@ -158,28 +158,28 @@ def chosen_parts(layout: Layout, selection: Selection) -> tuple[tuple[Field, ...
 _ROWS_PER_PIECE, _BYTES_PER_PIECE = 4096, 4 << 20
 
 
-def exact_sizes(source: OpenShards, numbers: Integers, selection: Selection = None) -> Integers:
-    pieces = in_pieces(source, numbers, selection)
-    return np.concatenate([numbers[:0], *(_sizes(source, piece, selection) for piece in pieces)])
+def exact_sizes(opened: OpenShards, numbers: Integers, selection: Selection = None) -> Integers:
+    pieces = in_pieces(opened, numbers, selection)
+    return np.concatenate([numbers[:0], *(_sizes(opened, piece, selection) for piece in pieces)])
 
 
-def likely_sizes(source: OpenShards, numbers: Integers, selection: Selection) -> Integers:
+def likely_sizes(opened: OpenShards, numbers: Integers, selection: Selection) -> Integers:
     """Only its reader knows the size of a table's row, so the shard's mean stands in."""
-    arrays, (shards, _) = source.catalog.arrays, source.catalog.place(numbers)
+    arrays, (shards, _) = opened.catalog.arrays, opened.catalog.place(numbers)
     sizes = arrays.mean_sizes[shards]
     (in_index,) = np.nonzero(arrays.has_reader[shards] == 0)
-    sizes[in_index] = _sizes(source, numbers[in_index], selection)
+    sizes[in_index] = _sizes(opened, numbers[in_index], selection)
     return sizes
 
 
-def in_pieces(source: OpenShards, numbers: Integers, selection: Selection) -> Iterator[Integers]:
+def in_pieces(opened: OpenShards, numbers: Integers, selection: Selection) -> Iterator[Integers]:
     for some in in_chunks(numbers, _ROWS_PER_PIECE):
-        sizes = likely_sizes(source, some, selection)
+        sizes = likely_sizes(opened, some, selection)
         yield from map(some.__getitem__, chunks_by_size(sizes, _BYTES_PER_PIECE))
 
 
-def _sizes(source: OpenShards, numbers: Integers, selection: Selection) -> Integers:
-    located = locate(source, numbers, selection)
+def _sizes(opened: OpenShards, numbers: Integers, selection: Selection) -> Integers:
+    located = locate(opened, numbers, selection)
     sizes = np.zeros(len(numbers), np.int64)
     for group in located.groups:
         sizes[group.positions] = group.sizes.sum(axis=1)

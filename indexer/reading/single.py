@@ -45,12 +45,12 @@ class SingleFetcher:
 
     def __init__(
         self,
-        source: OpenShards,
+        opened: OpenShards,
         selection: Selection,
         names: Callable[[tuple[Field, ...]], Sequence[str] | None],
     ) -> None:
-        self._source, self._selection, self._names = source, selection, names
-        self._catalog, self._is_remote = source.catalog, source.is_remote
+        self._opened, self._selection, self._names = opened, selection, names
+        self._catalog, self._is_remote = opened.catalog, opened.is_remote
         self._has_offsets = not (self._is_remote or self._catalog.arrays.has_reader.all())
         self._by_layout: dict[int, ChosenFields] = {}
 
@@ -70,7 +70,7 @@ class SingleFetcher:
             if (stop := offset + numbers[at + 1]) > end:
                 end = stop
         try:
-            stream = self._source[shard].stream_for([row])
+            stream = self._opened[shard].stream_for([row])
             if end - start <= _LARGEST_WHOLE_READ and end < INDIRECT:
                 whole = stream.read(start, end - start)
                 for name, at in chosen.places:
@@ -92,7 +92,7 @@ class SingleFetcher:
 
     def _from_reader(self, number: int, with_key: bool) -> Batch | None:
         _, starts, _ = self._catalog.plain_arrays
-        shard = self._source[bisect_right(starts, number) - 1]
+        shard = self._opened[bisect_right(starts, number) - 1]
         if not shard.row.has_reader or (with_key and shard.has_keys):
             return None
         row, columns = number - starts[shard.number], []
