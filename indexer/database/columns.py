@@ -197,6 +197,7 @@ _NULL, _INTEGER, _FLOAT, _OBJECT, _UNSIGNED = range(5)
 _TAGS = {type(None): _NULL, int: _INTEGER, float: _FLOAT, str: _OBJECT, bytes: _OBJECT}
 _INSERT = "INSERT INTO column_arrays VALUES (?, ?, ?)"
 _COLUMNS_PER_QUERY = 32
+_FEW_VALUES = 256
 _MOST_TEXTS, _LONGEST_TEXT = 2048, 200
 
 
@@ -225,6 +226,22 @@ class Values(NamedTuple):
         return cls(tags, bits, objects)
 
     @classmethod
+    def of_integers(cls, integers: Integers) -> "Values":
+        return cls(np.full(len(integers), _INTEGER, np.uint8), integers, [])
+
+    @classmethod
+    def joined(cls, runs: Iterable["Values"]) -> "Values":
+        places: dict[Any, int] = {}
+        all_tags, all_bits = [], []
+        for tags, bits, objects in runs:
+            own = np.array([places.setdefault(one, len(places)) for one in objects])
+            all_tags.append(tags)
+            all_bits.append(
+                np.where(tags == _OBJECT, own.take(bits, mode="clip"), bits) if objects else bits
+            )
+        return cls(np.concatenate(all_tags), np.concatenate(all_bits), list(places))
+
+    @classmethod
     def from_bytes(cls, data: bytes) -> "Values":
         end = data.index(b"\n")
         (count, width, tag, texts), body = json.loads(data[:end]), memoryview(data)[end + 1 :]
@@ -251,6 +268,30 @@ class Values(NamedTuple):
 
     def at(self, chosen: NDArray[Any]) -> "Values":
         return Values(self.tags[chosen], self.bits[chosen], self.objects)
+
+    def tolist(self) -> list[Any]:
+        tags, bits, objects = self
+        cells = np.full(len(tags), None, object)
+        cells[tags == _INTEGER] = bits[tags == _INTEGER]
+        cells[tags == _FLOAT] = bits.view(np.float64)[tags == _FLOAT]
+        cells[tags == _OBJECT] = np.array(objects, object)[bits[tags == _OBJECT]]
+        return list(cells)
+
+    def keys(self, constants: Sequence[float] | None) -> list[Integers]:
+        """Arrays that all agree for two values only if they are the same.
+
+        Given `constants`, two numbers also agree if they compare alike with each of those.
+        """
+        tags, bits, _ = self
+        is_mixed = tags.min() != tags.max()
+        if constants is not None and int(bits.max()) - int(bits.min()) > _FEW_VALUES:
+            numbers = np.where(tags == _FLOAT, bits.view(np.float64), bits)
+            if not (abs(numbers) >= EXACT_IN_A_FLOAT).any():
+                edges = np.unique([*constants, np.inf])  # NaN alone sorts after infinity
+                below = edges.searchsorted(numbers)
+                intervals = 2 * below + (edges.take(below, mode="clip") == numbers)
+                bits = np.where(tags == _OBJECT, bits, intervals) if self.objects else intervals
+        return [bits, tags.astype(np.int64)] if is_mixed else [bits]
 
     def with_text_as_integers(self) -> "Values":
         """For a column whose only text is integers that are too large for SQLite."""
@@ -292,10 +333,27 @@ def one_array(length: int, runs: Iterable[Values]) -> NDArray[Any]:
     return objects
 
 
+def runs_of_shards(index: ShardEntries) -> Iterator[tuple[int, range]]:
+    """All the samples in order, as a shard's number and some of its rows."""
+    for shard, samples in enumerate(np.diff(index.starts).tolist()):
+        yield from ((shard, rows) for rows in _runs([(0, samples)]))
+
+
+def recorded_sizes(index: ShardEntries, shard: int, rows: range) -> Integers:
+    """For a shard with no reader. One text takes a fifth of the time of a row for each."""
+    query = "SELECT grid_size FROM shard_files WHERE id = ?"
+    sizes = np.full(len(rows), index.database.rows(query, index.plain_arrays[0][shard])[0][0])
+    if index.arrays.has_records[shard]:
+        query = "SELECT group_concat(size) FROM records WHERE id BETWEEN ? AND ?"
+        with index.segment_of(shard).parsing("a sample's size"):
+            sizes += np.fromstring(index.of_records(query, shard, rows)[0][0], np.int64, sep=",")
+    return sizes
+
+
 def cached_runs(
     index: ShardEntries, tables: Sequence[ColumnTable], name: str
-) -> Iterator[tuple[int, Values]] | None:
-    """In order, each with the number of its first sample. None unless every sample is in one."""
+) -> Iterator[Values] | None:
+    """One for each of `runs_of_shards`. None unless the cache has them all."""
     origin, is_by_segment = _origin_of(name, tables), name in tables[0].places
     query = "SELECT first_id FROM column_arrays WHERE origin = ?"
     segments = index.each_segment() if is_by_segment else [index.database]
@@ -306,9 +364,8 @@ def cached_runs(
     if not all(ids[0] in cached for ids in _runs(shards)):
         return None
 
-    def runs() -> Iterator[tuple[int, Values]]:
+    def runs() -> Iterator[Values]:
         query = "SELECT data FROM column_arrays WHERE origin = ? AND first_id = ?"
-        number = 0
         for ids in _runs(shards):
             segment = (
                 index.segment_of(index.shard_and_row(ids[0])[0])
@@ -321,8 +378,7 @@ def cached_runs(
                 )
             if len(values.tags) != len(ids):
                 raise segment.damaged("a column's array does not fit its shard")
-            yield number, values
-            number += len(ids)
+            yield values
 
     return runs()
 

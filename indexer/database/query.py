@@ -4,14 +4,13 @@ It runs on a connection of its own, so that a slow query holds up no reader. The
 the columns that it names stands in for `samples`.
 """
 
-import re
 import sqlite3
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
-from itertools import dropwhile, pairwise
+from itertools import pairwise
 from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -28,7 +27,16 @@ from indexer.database.connection import (
     uri,
 )
 from indexer.database.gathered import gathered_tables, members_view
-from indexer.database.rows import ValueKind, stored_integer
+from indexer.database.rows import ValueKind, quoted, stored_integer
+from indexer.database.statement import (
+    Token,
+    columns_named,
+    names_in,
+    quoted_strings,
+    spellings_in,
+    tokens_of,
+    with_large_integers_as_text,
+)
 from indexer.errors import QueryError, TdfsWarning
 from indexer.schema import Kind
 
@@ -91,14 +99,18 @@ def run_query(
     computed: Mapping[str, Computed] = {},
     must_compile: str | None = None,
     stop: ReasonToStop | None = None,
+    samples: Mapping[str, Sequence[Any]] | None = None,
 ) -> Iterator[Result]:
-    """`stop` is for a query that someone is watching, who also gets the first rows sooner."""
+    """`stop` is for a query that someone is watching, who also gets the first rows sooner.
+
+    `samples` has columns, `number` among them, to stand in for those of the index.
+    """
     # SQLite overlooks only the capitals of ASCII.
-    spelled = {name.lower(): name for name in _spellings(sql) if not name.isascii()}
+    spelled = {name.lower(): name for name in spellings_in(sql) if not name.isascii()}
     computed = {spelled.get(name, name): column for name, column in computed.items()}
     _check_types(catalog, sql, parameters, computed)
     sql, parameters = _with_stored_integers(catalog, sql, parameters, computed)
-    named = _columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
+    named = [] if samples else columns_named(sql, [*BUILT_IN_COLUMNS, *catalog.columns, *computed])
     computed = {name: computed[name] for name in named if name in computed}
     calls = {name: c.sql.format(f"computed_{at}") for at, (name, c) in enumerate(computed.items())}
     stored = [name for name in named if name in BUILT_IN_COLUMNS or name in catalog.columns]
@@ -128,7 +140,10 @@ def run_query(
             if gathered:
                 database.execute("ATTACH ? AS gathered", (uri(gathered),))
                 database.execute(members_view())
-            database.execute(f"CREATE TEMP VIEW samples AS {view}")
+            if samples:
+                _make_table(database, {spelled.get(name, name): v for name, v in samples.items()})
+            else:
+                database.execute(f"CREATE TEMP VIEW samples AS {view}")
             database.set_authorizer(_authorise)
             if must_compile:
                 database.execute(f"EXPLAIN {must_compile}", parameters).close()
@@ -181,6 +196,14 @@ def explaining(
 
 def no_such_column(catalog: Catalog, name: str, hint: str = "") -> QueryError:
     return QueryError(f"{catalog.path}: no such column: {name}. {_columns(catalog)}{hint}")
+
+
+def _make_table(database: sqlite3.Connection, columns: Mapping[str, Sequence[Any]]) -> None:
+    names, marks = ", ".join(map(quoted, columns)), ", ".join("?" * len(columns))
+    database.execute(f"CREATE TEMP TABLE samples ({names}, PRIMARY KEY (number)) WITHOUT ROWID")
+    rows = zip(*columns.values(), strict=True)
+    database.execute("BEGIN")
+    database.executemany(f"INSERT INTO samples VALUES ({marks})", rows)
 
 
 def _close(opened: Connection | sqlite3.Cursor) -> None:
@@ -241,7 +264,7 @@ def _with_stored_integers(
         return any(stored) or any(column.has_large_integers for column in computed.values())
 
     if sum(map(str.isdigit, sql)) >= _LARGE_INTEGER_DIGITS and has_large_integers():
-        sql = _with_large_integers_as_text(sql)
+        sql = with_large_integers_as_text(sql)
     if isinstance(parameters, Mapping):
         return sql, {name: stored(value) for name, value in parameters.items()}
     return sql, list(map(stored, parameters))
@@ -250,8 +273,8 @@ def _with_stored_integers(
 def _check_types(
     catalog: Catalog, sql: str, parameters: Parameters, computed: Mapping[str, Computed]
 ) -> None:
-    tokens = _tokens(sql)
-    words = [(t.unquoted if t.text[0] in '"`[' else t.text).lower() for t in tokens]
+    tokens = tokens_of(sql)
+    words = [token.name.lower() for token in tokens]
     names = {name.lower(): name for name in [*BUILT_IN_COLUMNS, *catalog.columns, *computed]}
     # An alias may hide a column, and `typeof` tells its kinds of value apart.
     guarded = {word for last, word in pairwise(words) if last == "as"}
@@ -266,7 +289,7 @@ def _check_types(
             return Type.TEXT if name in ("key", "shard") else Type.NUMBER
         return reduce(or_, map(_TYPES.__getitem__, catalog.value_kinds[name]), Type.UNKNOWN)
 
-    def term(token: _Token, word: str) -> Term:
+    def term(token: Token, word: str) -> Term:
         if token.kind in ("name", "quoted") and word in names and word not in guarded:
             return Term(word if token.text[0].isalpha() else "", type_of(names[word]), names[word])
         if token.kind == "number" or word in ("true", "false"):
@@ -305,7 +328,7 @@ def _mixed_types(catalog: Catalog, name: str, held: Type) -> QueryError:
 
 
 def _check_quotes(catalog: Catalog, sql: str, compiles: Callable[[str], bool]) -> None:
-    strings = _quoted_strings(sql, compiles) if '"' in sql and compiles(sql) else []
+    strings = quoted_strings(sql, compiles) if '"' in sql and compiles(sql) else []
     for text, is_matched in strings:
         if not is_matched:
             raise no_such_column(catalog, text, " Text goes in single quotes.")
@@ -354,117 +377,3 @@ def _explain(error: Exception, catalog: Catalog) -> str:
     if text.startswith("no such column"):
         return f"{text}. {_columns(catalog)}"
     return f"bad SQL: {text}"
-
-
-# Reading the text of a statement
-
-_TOKEN = re.compile(
-    r"""
-    (?P<skip> \s+ | --[^\n]* | /\*.*?(?:\*/|\Z) )
-    | (?P<quoted> "(?:[^"]|"")*" )
-    | (?P<string> [xX]?'(?:[^']|'')*' )
-    | (?P<number> (?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\w* )
-    | (?P<name> `(?:[^`]|``)*` | \[[^\]]*\] | [^\W\d][\w$]* )
-    | (?P<other> [?:@$]\w* | [<>=!]=|<>|<<|>>|\|\||->>?|. )
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-_MATCHES = {"=", "==", "!=", "<>", "is", "like", "glob", "regexp", "match"}
-_BEFORE_A_STAR = {"select", "distinct", "all", ",", "."}  # that is no multiplication
-_NOT_COLUMNS = {"null", "true", "false", "end", "not"}
-
-
-class _Token(NamedTuple):
-    kind: str
-    text: str
-    start: int
-    end: int
-
-    @property
-    def unquoted(self) -> str:
-        return self.text[1:-1].replace('""', '"')
-
-
-def _quoted_strings(sql: str, compiles: Callable[[str], bool]) -> list[tuple[str, bool]]:
-    """Each text in double quotes that names no column, and whether it is compared with one.
-
-    SQLite takes such a name for a string, so `"scroe" > 0.3` holds for every sample. A name in
-    `backticks` has no second meaning, which is how the two are told apart.
-    """
-    tokens = _tokens(sql)
-    quoted = [at for at, token in enumerate(tokens) if token.kind == "quoted"]
-
-    def strings_among(places: list[int]) -> list[int]:
-        names = {at: "`" + tokens[at].unquoted.replace("`", "``") + "`" for at in places}
-        if not places or compiles(_replaced(sql, tokens, names)):
-            return []
-        if len(places) == 1:
-            return places
-        return strings_among(places[: len(places) // 2]) + strings_among(places[len(places) // 2 :])
-
-    strings = strings_among(quoted)
-    for at in strings:
-        tokens[at] = tokens[at]._replace(kind="string")
-    return [(tokens[at].unquoted, _is_matched(tokens, at)) for at in strings]
-
-
-def names_in(sql: str, after: str = "") -> set[str]:
-    """The words of a statement that may be names, in lower case and without their quotes."""
-    names = map(str.lower, _spellings(sql))
-    return set(dropwhile(after.__ne__, names) if after else names)
-
-
-def _spellings(sql: str) -> list[str]:
-    names = (token for token in _tokens(sql) if token.kind in ("name", "quoted"))
-    return [name.unquoted if name.text[0] in '"`[' else name.text for name in names]
-
-
-def _columns_named(sql: str, names: Iterable[str]) -> list[str]:
-    """Those that a statement may use. One too many costs only time."""
-    words = ["", *(token.text.lower() for token in _tokens(sql))]
-    is_every_column = (word == "*" and last in _BEFORE_A_STAR for last, word in pairwise(words))
-    if any(is_every_column) or any(word.startswith(("natural", "pragma")) for word in words):
-        return list(names)
-    text = sql.lower()
-    text += "".join(text.replace(2 * quote, quote) for quote in "\"'`")  # as a name has them
-    return [name for name in names if name.lower() in text]
-
-
-def _with_large_integers_as_text(sql: str) -> str:
-    """As columns store them. SQLite would round such a literal to a float."""
-    tokens = _tokens(sql)
-    whole = {at: t.text for at, t in enumerate(tokens) if t.text.isascii() and t.text.isdigit()}
-    stored = {at: stored_integer(int(text)) for at, text in whole.items() if len(text) < 100}
-    large = {at: f"'{text}'" for at, text in stored.items() if isinstance(text, str)}
-    return _replaced(sql, tokens, large)
-
-
-def _tokens(sql: str) -> list[_Token]:
-    matches = (match for match in _TOKEN.finditer(sql) if match.lastgroup != "skip")
-    return [_Token(str(match.lastgroup), match[0], *match.span()) for match in matches]
-
-
-def _replaced(sql: str, tokens: list[_Token], texts: dict[int, str]) -> str:
-    pieces, done = [], 0
-    for at, text in sorted(texts.items()):
-        pieces += [sql[done : tokens[at].start], text]
-        done = tokens[at].end
-    return "".join([*pieces, sql[done:]])
-
-
-def _is_matched(tokens: list[_Token], at: int) -> bool:
-    def word(place: int) -> str:
-        return tokens[place].text.lower() if 0 <= place < len(tokens) else ""
-
-    def is_column(place: int) -> bool:
-        is_name = bool(word(place)) and tokens[place].kind in ("name", "quoted")
-        return is_name and word(place) not in _NOT_COLUMNS and word(place + 1) != "("
-
-    before = at - 1
-    while before > 0 and word(before) == "," and tokens[before - 1].kind in ("string", "number"):
-        before -= 2  # to the start of a list
-    if (word(before - 1), word(before)) in (("in", "("), ("is", "not")):
-        before -= 1
-    elif before < at - 1 or word(before) not in _MATCHES:
-        return word(at + 1) in _MATCHES and is_column(at + 2)
-    return is_column(before - 2 if word(before - 1) == "not" else before - 1)

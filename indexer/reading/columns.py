@@ -1,11 +1,12 @@
 """The columns of an index, and SQL over them."""
 
+import json
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, lru_cache, partial
 from itertools import chain, compress
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,8 @@ from indexer.database.columns import (
     cached_runs,
     declared_values,
     one_array,
+    recorded_sizes,
+    runs_of_shards,
 )
 from indexer.database.comparisons import Type
 from indexer.database.connection import outside_the_gate
@@ -31,12 +34,13 @@ from indexer.database.query import (
     Parameters,
     ReasonToStop,
     Result,
-    names_in,
     no_such_column,
     run_query,
 )
 from indexer.database.rows import ROW_BITS, ValueKind, restored_integer, stored_integer
+from indexer.database.statement import decimals_in, is_only_compared, names_in, stands_alone
 from indexer.errors import QueryError
+from indexer.reading.alike import judged_blocks
 from indexer.reading.extract import KEYWORDS
 from indexer.reading.field_columns import FieldColumn, field_columns, type_of_classes
 from indexer.reading.keys import RowKeys
@@ -48,7 +52,7 @@ from indexer.units import counted
 
 _T = TypeVar("_T")
 SPLIT_COLUMN = "split"
-_REMEMBERED_SIZES = 4  # of shards
+_REMEMBERED_SHARDS = 4
 _REMEMBERED_FIELDS = 8
 _VARYING = {  # words of SQL that may give another answer next time
     *("random", "randomblob", "current_date", "current_time", "current_timestamp"),
@@ -109,8 +113,9 @@ class Columns:
         self, name: str, subset: Subset | None = None
     ) -> Iterator[tuple[Integers, Sequence[Any]]]:
         """Sample numbers in order, and their values exactly as they are stored."""
-        name, size_of = self._spelling(name), self._size_reader()
-        value_of = field.reader(self._shards) if (field := self._field(name)) else None
+        name, size_of = self._spelling(name), self._by_number(self._sizes_in)
+        field = self._field(name)
+        value_of = field and self._by_number(partial(field.values_in, self._shards))
         for numbers in _in_runs(len(self._catalog), subset):
             values = [*map(value_of, numbers.tolist())] if value_of else self._stored(name, numbers)
             if name == "size" and None in values:
@@ -212,18 +217,61 @@ class Columns:
         self.check_unambiguous(names_in(condition))
         for name in names_in(condition).intersection(KEYWORDS, added):
             raise QueryError(f"{name} is an SQL keyword, so give that column another name")
-        # Only one whole condition makes sense both with brackets and without.
         select = "SELECT number FROM samples WHERE"
-        with run_query(
+        query = partial(
+            run_query,
             self._catalog,
             f"{select} ({condition}\n)",  # it may end in a comment
             parameters,
             computed=self._computed(condition) | computed,
-            must_compile=f"{select} {condition}",
+            must_compile=f"{select} {condition}",  # only one whole condition makes sense both ways
             stop=stop,
-        ) as result:
-            for rows in result.chunks:
-                yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
+        )
+
+        def found(samples: Mapping[str, list[Any]] | None = None) -> Iterator[Integers]:
+            with query(samples=samples) as result:
+                for rows in result.chunks:
+                    yield np.fromiter(chain.from_iterable(rows), np.int64, len(rows))
+
+        done = 0
+        if columns := self._runs_for(condition, added):
+            constants = self._constants(condition, parameters, columns)
+            for is_met in judged_blocks(columns, constants, found):
+                yield np.flatnonzero(is_met) + done
+                done += len(is_met)
+                if stop and stop():  # the query below says why
+                    break
+        if not done or done < len(self._catalog):
+            yield from (numbers[numbers >= done] for numbers in found())
+
+    def _runs_for(self, condition: str, added: Collection[str]) -> dict[str, Iterator[Values]]:
+        """Of each column that it names, if those decide it and all are quick to read."""
+        words = names_in(condition)
+        if not stands_alone(condition) or words & {*_VARYING, *map(str.lower, added)}:
+            return {}
+        stored = [name for name in self.names if name.lower() in words]
+        fields = [word for word in words if word not in KEYWORDS and self._field(word)]
+        reads_shards = fields or ("size" in words and self._catalog.has_readers)
+        if reads_shards and words & {"number", "shard"}:  # these may spare it most of the shards
+            return {}
+        runs = {name: own for name in stored + fields if (own := self._quick_runs(name))}
+        return runs if len(runs) == len(stored + fields) else {}
+
+    def _constants(
+        self, condition: str, parameters: Parameters, names: Iterable[str]
+    ) -> dict[str, list[float]]:
+        """For each column that is only compared with numbers, all that those may be."""
+        given = list(parameters.values() if isinstance(parameters, Mapping) else parameters)
+        if not all(isinstance(value, int | float | str | None) for value in given):
+            return {}
+        # SQLite may read a decimal as a neighbour of the float that Python reads.
+        query = "SELECT CAST(value AS REAL) FROM json_each(?)"
+        written = self._catalog.database.rows(query, json.dumps(decimals_in(condition)))
+        numbers = [
+            n for n in chain(given, *written) if isinstance(n, int | float) and abs(n) < 1e300
+        ]
+        signed = [float(sign * number) for number in numbers for sign in (1, -1)]
+        return {name: signed for name in names if is_only_compared(condition, name)}
 
     @property
     def matches_are_in_order(self) -> bool:
@@ -316,18 +364,47 @@ class Columns:
         return declared_values(index, catalog.column_tables, [name], ids)[name]
 
     def _runs(self, name: str, subset: Subset | None) -> Iterator[Values]:
-        """From the index's cache if it has the column, and else through SQL."""
-        catalog = self._catalog
         own = self._spelling(name)
-        cached = None if self._field(name) else cached_runs(catalog, catalog.column_tables, own)
-        if cached is None:
+        is_in_index = own in self._catalog.columns  # other columns may read shards that it lacks
+        runs = self._quick_runs(own) if subset is None or is_in_index else None
+        if runs is None:
             runs = (Values.of(values) for _, values in self.chunks(name, subset))
-        elif subset is None:
-            runs = (run for _, run in cached)
-        else:
-            runs = (run.at(subset.holds(first + np.arange(len(run.tags)))) for first, run in cached)
+        elif subset is not None:
+            runs = map(Values.at, runs, map(subset.holds, self._numbers_by_run()))
         is_integer = self._text_is_integer(name)
         return map(Values.with_text_as_integers, runs) if is_integer else runs
+
+    def _quick_runs(self, name: str) -> Iterator[Values] | None:
+        """One for each of `runs_of_shards`. None for a column that must come through SQL."""
+        catalog, runs = self._catalog, runs_of_shards(self._catalog)
+        if field := self._field(name):
+            values_in = lru_cache(1)(partial(field.values_in, self._shards))
+            return (Values.of(values_in(shard)[rows.start : rows.stop]) for shard, rows in runs)
+        if name in catalog.columns:
+            return cached_runs(catalog, catalog.column_tables, name)
+        if name == "number":
+            return map(Values.of_integers, self._numbers_by_run())
+        if name == "row":
+            return (Values.of_integers(np.arange(rows.start, rows.stop)) for _, rows in runs)
+        if name == "size":
+            return map(Values.of_integers, self._sizes_by_run())
+        if name == "shard" or (name == SPLIT_COLUMN and not catalog.split_runs):
+            of_shard = attrgetter("name" if name == "shard" else "declared_split")
+            ones = ((Values.of([of_shard(catalog.shard(shard))]), rows) for shard, rows in runs)
+            return (one.at(np.zeros(len(rows), int)) for one, rows in ones)
+        return None
+
+    def _numbers_by_run(self) -> Iterator[Integers]:
+        for shard, rows in runs_of_shards(self._catalog):
+            yield self._catalog.starts[shard] + np.arange(rows.start, rows.stop)
+
+    def _sizes_by_run(self) -> Iterator[Integers]:
+        sizes_in = lru_cache(1)(self._sizes_in)
+        for shard, rows in runs_of_shards(self._catalog):
+            if self._catalog.arrays.has_reader[shard]:
+                yield sizes_in(shard)[rows.start : rows.stop]
+            else:
+                yield recorded_sizes(self._catalog, shard, rows)
 
     def _is_many(self, name: str) -> bool:
         return any(t.is_many and _named(name, t.names) is not None for t in self._catalog.tables)
@@ -342,11 +419,11 @@ class Columns:
         computed = {}
         for name in sorted(names_in(sql)):
             if name not in KEYWORDS and (field := self._field(name)):
-                value_of = field.reader(self._shards, outside_the_gate)
+                value_of = self._by_number(partial(field.values_in, self._shards), outside_the_gate)
                 held = field.found_type(self._shards)
                 computed[name] = Computed(value_of, "{}(number)", held, field.is_unsigned)
         if self._catalog.has_readers:
-            size_of = self._size_reader(outside_the_gate)
+            size_of = self._by_number(self._sizes_in, outside_the_gate)
             computed["size"] = Computed(size_of, "coalesce(size, {}(number))")
         if self.has_split:
             computed[SPLIT_COLUMN] = Computed(self._split_of, "{}(number)")
@@ -364,23 +441,30 @@ class Columns:
 
         return split_of
 
-    def _size_reader(
-        self, while_reading: Callable[[], AbstractContextManager[None]] = nullcontext
-    ) -> Callable[[int], int]:
-        """For a pass over many samples. Each shard is read once, and its sizes are cached."""
+    def _sizes_in(self, shard: int) -> Integers:
+        """Of a shard that has a reader. It is read once, and its sizes are cached."""
+        numbers = np.arange(*self._catalog.starts[shard : shard + 2])
+        return self._shards[shard].found_once("sizes", partial(self._sizes, numbers))
+
+    def _by_number(
+        self,
+        values_in: Callable[[int], list[Any] | Integers],
+        while_reading: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> Callable[[int], Any]:
+        """From a shard's values to a sample's, for a pass over many samples."""
         starts = self._catalog.plain_arrays[1]
 
-        @lru_cache(_REMEMBERED_SIZES)
-        def sizes_in(shard: int) -> Integers:
-            numbers = np.arange(starts[shard], starts[shard + 1])
+        @lru_cache(_REMEMBERED_SHARDS)
+        def remembered_in(shard: int) -> list[Any]:
             with while_reading():
-                return self._shards[shard].found_once("sizes", partial(self._sizes, numbers))
+                values = values_in(shard)
+                return values if isinstance(values, list) else values.tolist()
 
-        def size_of(number: int) -> int:
+        def value_of(number: int) -> Any:
             shard = bisect_right(starts, number) - 1
-            return sizes_in(shard).item(number - starts[shard])
+            return remembered_in(shard)[number - starts[shard]]
 
-        return size_of
+        return value_of
 
 
 def column_advice(catalog: Catalog) -> list[str]:

@@ -2,11 +2,11 @@
 
 import marshal
 import warnings
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import lru_cache, reduce
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import reduce
+from itertools import chain
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -20,8 +20,6 @@ from indexer.reading.shards import OpenShards
 from indexer.schema import ANY_BYTES, Field, Kind
 from indexer.units import counted
 
-_REMEMBERED_SHARDS = 4
-
 
 class FieldColumn(NamedTuple):
     """`spec` names the field as `columns=` would."""
@@ -30,15 +28,8 @@ class FieldColumn(NamedTuple):
     type: Type
     is_unsigned: bool  # and of 64 bits, so that it may have integers that SQLite lacks
 
-    def reader(
-        self,
-        shards: OpenShards,
-        while_reading: Callable[[], AbstractContextManager[None]] = nullcontext,
-    ) -> Callable[[int], Any]:
-        """From a sample's number to its value, for a pass over many samples."""
-        starts = shards.catalog.plain_arrays[1]
-
-        def read(shard: int) -> bytes:
+    def values_in(self, shards: OpenShards, shard: int) -> list[Any]:
+        def read() -> bytes:
             values, kinds = indexed_column(shards, shard, self.spec)
             if failure := kinds.get(ValueKind.UNREADABLE):
                 cause = (
@@ -47,24 +38,18 @@ class FieldColumn(NamedTuple):
                 warnings.warn(f"{shards[shard].location}: {cause}", TdfsWarning, stacklevel=1)
             return marshal.dumps([int(v) if type(v) is bool else v for v in values], 2)
 
-        @lru_cache(_REMEMBERED_SHARDS)
-        def values_in(shard: int) -> Any:
-            with while_reading():
-                question = f"field {self.spec!r} {self.type}"
-                return marshal.loads(shards[shard].kept(question, lambda: read(shard)))
-
-        def value_of(number: int) -> Any:
-            shard = bisect_right(starts, number) - 1
-            return values_in(shard)[number - starts[shard]]
-
-        return value_of
+        kept: list[Any] = marshal.loads(
+            shards[shard].kept(f"field {self.spec!r} {self.type}", read)
+        )
+        return kept
 
     def found_type(self, shards: OpenShards) -> Type:
         """Where the format does not say, as for JSON or dates, the values do."""
         if self.type != Type.UNKNOWN:
             return self.type
         with suppress(QueryError):  # the statement may use its name for something else
-            values = map(self.reader(shards), range(len(shards.catalog)))
+            filled = np.flatnonzero(np.diff(shards.catalog.starts)).tolist()
+            values = chain.from_iterable(self.values_in(shards, shard) for shard in filled)
             return type_of_classes(set(map(type, values)))
         return Type.UNKNOWN
 
