@@ -94,8 +94,8 @@ def _write_speech(folder: Path, kind: str, count: int) -> None:
         for number in range(count):
             rate = (16000, 22050, 48000)[number % 3]
             shape = int(rate * generator.uniform(2, 10)), 1 + (number % 4 == 0)
-            sound = np.sin(generator.normal(0.1, 0.05, shape).cumsum(0)) / 4
-            soundfile.write(file := io.BytesIO(), sound, rate, format=kind)
+            audio = np.sin(generator.normal(0.1, 0.05, shape).cumsum(0)) / 4
+            soundfile.write(file := io.BytesIO(), audio, rate, format=kind)
             writer.write({kind: file.getvalue()})
 
 
@@ -110,7 +110,7 @@ def speech(workloads: Workloads) -> Rows:
             for decoder in (tdfs.AudioDecoder(_RATE, mono=True), _by_hand)
         )
         require_equal(
-            float((ours[0][kind] - theirs[0][kind]).abs().max()) < 1e-3, True, "the sound"
+            float((ours[0][kind] - theirs[0][kind]).abs().max()) < 1e-3, True, "the audio"
         )
         batches = shuffled_batches(count, 16)
         peer = Peer("soundfile with soxr", partial(epoch, theirs.__getitem__, batches))

@@ -16,6 +16,9 @@ _PAGES = {
     "first page": "samples",
     "last page": f"samples?page={10**9}",
     "last shuffled page": f"samples?seed=1&page={10**9}",
+    "last page under `cls >= 0`": f"samples?where=cls>=0&page={10**9}",
+    "last page under `size > 0`": f"samples?where=size>0&page={10**9}",
+    "last page under `key LIKE '%7%'`": f"samples?where=key+LIKE+'%257%25'&page={10**9}",
 }
 
 
@@ -24,12 +27,12 @@ def viewer(workloads: Workloads) -> Rows:
     shards, scratch = workloads.sized(1000), workloads.scratch("viewer")
     links = workloads.made(f"linked-{shards}", lambda to: hard_links(to, source, shards))
     large, small = scratch / "large.sqlite", scratch / "small.sqlite"
-    tdfs.build_index(links, output=large).close()
-    tdfs.build_index(source, output=small).close()
+    tdfs.build_index(links, output=large, columns={"cls": "cls"}).close()
+    tdfs.build_index(source, output=small, columns={"cls": "cls"}).close()
     for page, path in _PAGES.items():
         few = partial(_seconds_for, small, path)
         peer = Peer("that of 10,000 samples", lambda few=few: few, "floors")
-        work = f"The viewer's {page} of 10 million samples"
+        work = f"The viewer's {page}, of 10 million samples"
         yield Row(work, partial(_seconds_for, large, path), [peer], pairs=3)
 
 

@@ -10,7 +10,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import shards
+from tests.support.hub import Hub
 from tests.support.mounts import mounts_below
+from tests.support.s3 import SECRET
 from tests.support.tools import run, tdfs, unavailable
 
 torch.set_num_threads(1)
@@ -108,3 +110,45 @@ def public_data():
 def workers_fork():
     """Importing torchrl makes the whole process spawn, and tests hand lambdas to workers."""
     multiprocessing.set_start_method("fork", force=True)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Nothing may reach the real Hub, or find the token of whoever runs the tests."""
+    with Hub(tmp_path / "hub") as running:
+        monkeypatch.setenv("HF_ENDPOINT", running.site.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        from huggingface_hub import constants  # which an earlier test may have imported
+
+        monkeypatch.setattr(constants, "ENDPOINT", running.site.url)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "home" / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield running
+
+
+@pytest.fixture(scope="session")
+def endpoint():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def s3(endpoint, monkeypatch):
+    """S3 is moto, on loopback."""
+    settings = {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": endpoint,
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)

@@ -133,9 +133,7 @@ def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _draw(panel: Panel, array: LazyArray, detail: Detail) -> None:
     length, *rest = shape = array.shape
     is_rgb = array.dtype == "uint8" and len(shape) == 3 and length == 3  # however small
-    if is_rgb or (
-        is_image(shape) and length != 4
-    ):  # which is more often a stack of frames than RGBA
+    if is_rgb or (is_image(shape) and length != 4):  # four are more often frames than RGBA
         _add_images(panel, {0: array}, detail.side)
     elif is_image(shape[1:]) or (len(rest) == 2 and min(rest) >= _SHORTEST_SIDE):
         frames = {step: array.row(step) for step in spread(length, detail.frames)}

@@ -16,7 +16,7 @@ ABANDONED_SECONDS = 5.0  # an open page asks far more often
 ERROR_SECONDS = 10.0  # after which it is tried again, since the cause may have passed
 
 
-class Errand(Generic[_Value]):
+class Task(Generic[_Value]):
     """One piece of work. Once it is over it has a `value` or an `error`."""
 
     def __init__(self) -> None:
@@ -31,13 +31,13 @@ class Errand(Generic[_Value]):
     def is_pending(self) -> bool:
         return self.value is None and not self.error
 
-    def wait(self, deadline: float) -> "Errand[_Value]":
+    def wait(self, deadline: float) -> "Task[_Value]":
         self.ended.wait(max(0, deadline - time.monotonic()))
         return self
 
 
-class Errands(Generic[_Value]):
-    """Errands of one kind, by key. One that no page waits for any more is stopped.
+class Tasks(Generic[_Value]):
+    """Tasks of one kind, by key. One that no page waits for any more is stopped.
 
     Args:
         at_once: How many may run.
@@ -55,28 +55,28 @@ class Errands(Generic[_Value]):
     ) -> None:
         self._kept, self._fresh_seconds, self._most_seconds = kept, fresh_seconds, most_seconds
         self._turns, self._lock = threading.Semaphore(at_once), threading.Lock()
-        self._errands: dict[Hashable, Errand[_Value]] = {}  # the latest asked for comes last
+        self._tasks: dict[Hashable, Task[_Value]] = {}  # the latest asked for comes last
 
-    def ask(self, key: Hashable, work: Work[_Value], progress: object = None) -> Errand[_Value]:
-        """The errand with this key, which is started if there is none."""
+    def ask(self, key: Hashable, work: Work[_Value], progress: object = None) -> Task[_Value]:
+        """The task with this key, which is started if there is none."""
         with self._lock:
-            errand, now = self._errands.pop(key, None), time.monotonic()
-            lasts = ERROR_SECONDS if errand and errand.error else self._fresh_seconds
-            if not errand or errand.is_abandoned or now - errand.ended_at > lasts:
-                errand = Errand()
-                errand.progress = progress
+            task, now = self._tasks.pop(key, None), time.monotonic()
+            lasts = ERROR_SECONDS if task and task.error else self._fresh_seconds
+            if not task or task.is_abandoned or now - task.ended_at > lasts:
+                task = Task()
+                task.progress = progress
                 # A pool's threads would keep Ctrl-C waiting for the work to end.
-                threading.Thread(target=self._run, args=(errand, work), daemon=True).start()
-            self._errands[key], errand.asked_at = errand, now
-            if len(self._errands) > self._kept:
-                del self._errands[next(iter(self._errands))]
-            return errand
+                threading.Thread(target=self._run, args=(task, work), daemon=True).start()
+            self._tasks[key], task.asked_at = task, now
+            if len(self._tasks) > self._kept:
+                del self._tasks[next(iter(self._tasks))]
+            return task
 
-    def _run(self, errand: Errand[_Value], work: Work[_Value]) -> None:
+    def _run(self, task: Task[_Value], work: Work[_Value]) -> None:
         def reason_to_stop() -> str | None:
             now = time.monotonic()
-            if now - errand.asked_at > ABANDONED_SECONDS:
-                errand.is_abandoned = True
+            if now - task.asked_at > ABANDONED_SECONDS:
+                task.is_abandoned = True
                 return "its page was left"
             is_late = now - start > self._most_seconds
             return f"it ran for more than {self._most_seconds:.0f} seconds" if is_late else None
@@ -84,8 +84,8 @@ class Errands(Generic[_Value]):
         with self._turns:
             start = time.monotonic()
             try:
-                errand.value = None if reason_to_stop() else work(reason_to_stop)
+                task.value = None if reason_to_stop() else work(reason_to_stop)
             except Exception as error:  # noqa: BLE001  (the page shows it)
-                errand.error = "" if errand.is_abandoned else explained(error)
-        errand.ended_at = time.monotonic()
-        errand.ended.set()
+                task.error = "" if task.is_abandoned else explained(error)
+        task.ended_at = time.monotonic()
+        task.ended.set()

@@ -22,7 +22,7 @@ from tdfs.rendering.episodes import preview_episode, preview_step
 from tdfs.rendering.markup import html_of, stylesheet
 from tdfs.rendering.panels import CARD, PAGE, Detail, Panel, Preview
 from tdfs.rendering.samples import name_of, preview_sample, stored_panels, stored_values
-from tdfs.viewer.background import Errand, Errands
+from tdfs.viewer.background import Task, Tasks
 from tdfs.viewer.distributions import Distribution, estimated_distribution, exact_distribution
 from tdfs.viewer.downloads import file_of, file_response
 from tdfs.viewer.listing import (
@@ -52,15 +52,15 @@ class Site:
         self._snapshot = open_snapshot(index)
         self._has_episodes = has_episodes(self._snapshot)
         seconds = QUERY_SECONDS + QUERY_SECONDS_PER_MILLION * len(index) / 1e6
-        self._searches = Errands[Subset](at_once=3, kept=16, most_seconds=seconds)
-        self._cards = Errands[Preview](at_once=8, kept=256, fresh_seconds=_PREVIEW_SECONDS)
-        self._pages = Errands[Preview](at_once=3, kept=8, fresh_seconds=_PREVIEW_SECONDS)
-        self._steps = Errands[Preview](at_once=3, kept=64, fresh_seconds=_PREVIEW_SECONDS)
-        self._orders = Errands[Integers](at_once=1, kept=2)
-        self._summary = Errands[Summary](at_once=1, kept=1)
-        self._estimates = Errands[Distribution](at_once=1, kept=_MOST_CHARTS)
-        self._counts = Errands[Distribution](at_once=1, kept=_MOST_CHARTS)
-        self._episodes = Errands[EpisodeList](at_once=1, kept=1)
+        self._searches = Tasks[Subset](at_once=3, kept=16, most_seconds=seconds)
+        self._cards = Tasks[Preview](at_once=8, kept=256, fresh_seconds=_PREVIEW_SECONDS)
+        self._pages = Tasks[Preview](at_once=3, kept=8, fresh_seconds=_PREVIEW_SECONDS)
+        self._steps = Tasks[Preview](at_once=3, kept=64, fresh_seconds=_PREVIEW_SECONDS)
+        self._orders = Tasks[Integers](at_once=1, kept=2)
+        self._summary = Tasks[Summary](at_once=1, kept=1)
+        self._estimates = Tasks[Distribution](at_once=1, kept=_MOST_CHARTS)
+        self._counts = Tasks[Distribution](at_once=1, kept=_MOST_CHARTS)
+        self._episodes = Tasks[EpisodeList](at_once=1, kept=1)
 
     def overview(self) -> str:
         snapshot, deadline = self._snapshot, _deadline()
@@ -110,7 +110,7 @@ class Site:
         address, deadline = Address.of(request.args)._replace(to="", sort=""), _deadline()
         found = self._episode_list().wait(deadline)
         if not found.value:
-            return self._page("waiting", errand=found)
+            return self._page("waiting", task=found)
         self._check(number, count := len(found.value.starts), "episode")
         steps = found.value.steps(number)
         step = min(max(request.args.get("step", 0, type=int), 0), len(steps) - 1)
@@ -130,7 +130,7 @@ class Site:
         self._check(number, len(self._snapshot), "sample")
         found = self._episode_list().wait(_deadline())
         if not found.value:
-            return self._page("waiting", errand=found)
+            return self._page("waiting", task=found)
         (shard,), _ = self._snapshot.place(np.array([number]))
         return redirect(url_for("episode", number=found.value.holding(int(shard), number)))
 
@@ -202,9 +202,9 @@ class Site:
             )
         if address.sort and not address.seed:
             order = partial(in_order_of, self._snapshot, address.sort, found)
-            errand = self._orders.ask((address.condition, address.sort), lambda _: order())
-            numbers = errand.wait(deadline).value
-            return self._unfinished(errand) if numbers is None else Listing.of(numbers)
+            task = self._orders.ask((address.condition, address.sort), lambda _: order())
+            numbers = task.wait(deadline).value
+            return self._unfinished(task) if numbers is None else Listing.of(numbers)
         whole = (
             Listing(len(self._snapshot))
             if found is None
@@ -228,16 +228,16 @@ class Site:
         if not address.condition:
             return None
         search = Search(self._snapshot, address.condition)
-        errand = self._searches.ask(address.condition, search.run, search).wait(deadline)
-        if errand.value is not None:
-            return errand.value
-        if errand.error:
-            return self._unfinished(errand)
-        assert isinstance(errand.progress, Search)
-        return Listing.of(errand.progress.first, errand.progress.found)
+        task = self._searches.ask(address.condition, search.run, search).wait(deadline)
+        if task.value is not None:
+            return task.value
+        if task.error:
+            return self._unfinished(task)
+        assert isinstance(task.progress, Search)
+        return Listing.of(task.progress.first, task.progress.found)
 
-    def _unfinished(self, errand: Errand[Any]) -> Listing:
-        error = errand.error.removeprefix(f"{self._snapshot.path}: ")
+    def _unfinished(self, task: Task[Any]) -> Listing:
+        error = task.error.removeprefix(f"{self._snapshot.path}: ")
         return Listing(0, found=None if error else 0, error=error)
 
     def _named(self, text: str) -> Listing:
@@ -253,13 +253,13 @@ class Site:
 
     def _preview(
         self, noun: str, number: int, detail: Detail, asked_for: frozenset[str] = frozenset()
-    ) -> Errand[Preview]:
+    ) -> Task[Preview]:
         make = partial(self._preview_sample, number, detail, asked_for)
         if noun == "episode" and (found := self._episode_list().value):
             steps = found.steps(number)
             make = partial(preview_episode, self._snapshot, number, steps, detail)
-        errands = self._cards if detail is CARD else self._pages
-        return errands.ask((noun, number, asked_for), lambda _: make())
+        tasks = self._cards if detail is CARD else self._pages
+        return tasks.ask((noun, number, asked_for), lambda _: make())
 
     def _preview_sample(self, number: int, detail: Detail, asked_for: frozenset[str]) -> Preview:
         preview = preview_sample(self._snapshot, number, detail, asked_for)
@@ -267,10 +267,10 @@ class Site:
             preview.size = self._snapshot.sizes(np.array([number])).item()
         return preview
 
-    def _estimate(self, column: str) -> Errand[Distribution]:
+    def _estimate(self, column: str) -> Task[Distribution]:
         return self._estimates.ask(column, lambda _: estimated_distribution(self._snapshot, column))
 
-    def _chart(self, column: str, deadline: float) -> Errand[Distribution]:
+    def _chart(self, column: str, deadline: float) -> Task[Distribution]:
         estimate = self._estimate(column).wait(deadline)
         if estimate.value is None or estimate.value.is_exact:
             return estimate
@@ -278,7 +278,7 @@ class Site:
         exact = self._counts.ask(column, count)
         return estimate if exact.is_pending else exact
 
-    def _episode_list(self) -> Errand[EpisodeList]:
+    def _episode_list(self) -> Task[EpisodeList]:
         if not self._has_episodes:
             raise NotFound("Nothing marks episodes in this data.")
         return self._episodes.ask((), lambda _: list_episodes(self.index))

@@ -9,7 +9,7 @@ import torch
 
 from tdfs import ImageDecoder, IndexedShardDataset, build_index, mix
 from tests.support.gallery import MARKUP, captioned, images_in, sparse_tar, wav, write_episodes
-from tests.support.photos import ruler, saved
+from tests.support.photos import photo, ruler, saved
 from tests.support.shards import write_tar
 from tests.support.tools import bytes_read, python
 
@@ -58,6 +58,12 @@ def test_any_view(photos, view, fields, images):
     assert 'class="error"' not in html
 
 
+def test_a_tiny_photo_is_an_image(folder):
+    write_tar(folder / "a.tar", {"k.jpg": saved(photo(8, 6))})
+    (image,) = images_in(IndexedShardDataset(folder)._repr_html_())
+    assert image.shape == (6, 8, 3)
+
+
 def test_episodes_and_slices_have_frames_and_curves(folder):
     episodes = IndexedShardDataset(write_episodes(folder / "a.tdz")).episodes()
     html = episodes._repr_html_()
@@ -67,7 +73,7 @@ def test_episodes_and_slices_have_frames_and_curves(folder):
     assert "uint8 [10, 3, 16, 16]" in episodes.slices(10)._repr_html_()
 
 
-def test_a_field_of_later_samples_is_listed_and_sound_plays(folder):
+def test_a_field_of_later_samples_is_listed_and_audio_plays(folder):
     members = {f"{n}.wav": wav(1) for n in range(9)} | {"9.rare": b""}
     html = IndexedShardDataset(write_tar(folder / "a.tar", members))._repr_html_()
     assert fields_in(html) == ["wav", "rare"]

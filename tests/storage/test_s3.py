@@ -2,51 +2,18 @@
 
 import uuid
 
-import boto3
 import fsspec
 import pytest
-from moto.server import ThreadedMotoServer
 from torch.utils.data import DataLoader
 
 from tdfs import Index, IndexedShardDataset, StaleShardError, TdfsError, build_index, mount
 from tests.support.compare import plain
+from tests.support.s3 import SECRET, Bucket
 from tests.support.servers import FileServer
 from tests.support.shards import numbered_tar, rollout
 from tests.support.tools import tdfs
 
-SECRET = "dummy-secret-key"
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
-@pytest.fixture(autouse=True)
-def environment(endpoint, monkeypatch):
-    settings = {
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": endpoint,
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-
-
-class Bucket:
-    def __init__(self):
-        self.client, self.name = boto3.client("s3"), uuid.uuid4().hex
-        self.url = f"s3://{self.name}"
-        self.client.create_bucket(Bucket=self.name)
-
-    def upload(self, folder):
-        for file in folder.glob("[!.]*"):
-            self.client.put_object(Bucket=self.name, Key=f"set/{file.name}", Body=file.read_bytes())
+pytestmark = pytest.mark.usefixtures("s3")
 
 
 @pytest.fixture

@@ -4,16 +4,19 @@ import re
 import shutil
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from indexer.storage.cache import Cache
 from tdfs import Index, IndexedShardDataset, build_index
-from tdfs.viewer import site
 from tdfs.viewer.server import listen
+from tests.support import hub
 from tests.support.gallery import MARKUP, captioned, npy, pixels_of, wav, write_episodes
 from tests.support.photos import photo, saved
+from tests.support.s3 import Bucket
 from tests.support.servers import FileServer
 from tests.support.shards import write_tar
 from tests.support.tools import FIXTURES, unavailable
@@ -21,6 +24,13 @@ from tests.support.tools import FIXTURES, unavailable
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 
+everywhere = pytest.mark.parametrize("place", ["disk", "s3", "hub"])
+
+COLUMNS = {
+    "photos": {"label": "cls", "wide": "jpg.width"},
+    "kinds": {"caption": "txt"},
+    "steps": {},
+}
 SCRIPT = b"<script>window.ran = 1</script>"
 
 
@@ -43,7 +53,7 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def indexes(tmp_path_factory):
+def folders(tmp_path_factory):
     photos, kinds, steps = map(tmp_path_factory.mktemp, ["photos", "kinds", "steps"])
     name = MARKUP.replace("/", "").replace(".", "")
     members = {
@@ -60,22 +70,35 @@ def indexes(tmp_path_factory):
         f"{name}.{name}": b"",
     }
     write_tar(kinds / f"{name}.tar", members)
-    return {
-        "photos": build_index(captioned(photos), columns={"label": "cls", "wide": "jpg.width"}),
-        "kinds": build_index(kinds, columns={"caption": "txt"}),
-        "steps": Index(write_episodes(steps / "a.tdz")),
-    }
-
-
-@pytest.fixture(scope="module")
-def addresses(indexes):
-    with ExitStack() as stack:
-        yield {name: stack.enter_context(serving(index)) for name, index in indexes.items()}
+    write_episodes(steps / "a.tdz")
+    return {"photos": captioned(photos), "kinds": kinds, "steps": steps}
 
 
 @pytest.fixture
-def sites(addresses, page):
-    return {name: admitted(page, address) for name, address in addresses.items()}
+def place():
+    return "disk"
+
+
+@pytest.fixture
+def index_of(folders, place, request, tmp_path):
+    def index_of(name):
+        source = folders[name]
+        if place == "s3":
+            request.getfixturevalue("s3")
+            (bucket := Bucket()).upload(source)
+            source = f"{bucket.url}/set/"
+        elif place == "hub":
+            request.getfixturevalue("hub").push(source)
+            source = hub.URL
+        return build_index(source, output=tmp_path / f"{name}.sqlite", columns=COLUMNS[name])
+
+    return index_of
+
+
+@pytest.fixture
+def root_of(index_of, page):
+    with ExitStack() as stack:
+        yield cache(lambda name: admitted(page, stack.enter_context(serving(index_of(name)))))
 
 
 def admitted(page, address):
@@ -106,8 +129,9 @@ def press(page, key, address):
     page.wait_for_url(re.compile(address))
 
 
-def test_clicking_a_bar_filters(page, sites):
-    visit(page, sites["photos"])
+@everywhere
+def test_clicking_a_bar_filters(page, root_of):
+    visit(page, root_of("photos"))
     page.get_by_role("link", name="wide >= 50 AND wide < 55").click()
     expect(page.locator(".caption")).to_have_text([f"photo number {n}" for n in range(10, 15)])
     page.go_back()
@@ -116,8 +140,9 @@ def test_clicking_a_bar_filters(page, sites):
     expect(page.get_by_label("where")).to_have_value("label = 2")
 
 
-def test_everything_works_from_the_keyboard(page, sites):
-    visit(page, sites["photos"])
+@everywhere
+def test_everything_works_from_the_keyboard(page, root_of):
+    visit(page, root_of("photos"))
     press(page, "s", "samples$")
     press(page, "n", "page=2")
     page.keyboard.press("/")
@@ -141,25 +166,27 @@ def test_everything_works_from_the_keyboard(page, sites):
     press(page, "Enter", "samples/77$")
 
 
-def test_what_is_late_fills_in_and_disturbs_no_typing(page, indexes, monkeypatch):
-    def held(*arguments):
-        go.wait()
-        return preview_sample(*arguments)
-
-    go, preview_sample = threading.Event(), site.preview_sample
-    monkeypatch.setattr(site, "preview_sample", held)
-    with serving(indexes["kinds"]) as address:
+def test_a_stalled_store_is_named_and_its_cards_fill_in_and_disturb_no_typing(page, folders):
+    go = threading.Event()
+    with FileServer(folders["kinds"]) as store, serving(Index(f"{store.url}/")) as address:
+        Cache().clear()
+        store.before_get = lambda: go.wait(30)
+        page.clock.install()
         page.goto(address.replace("/?", "/samples?"))
         expect(page.locator(".skeleton")).to_have_count(3)
         page.get_by_label("where").fill("half a condi")
+        page.clock.fast_forward("00:10")
+        expect(page.get_by_text("may have stalled")).to_be_visible()
         go.set()
         visit(page)
+        expect(page.get_by_text("may have stalled")).to_be_hidden()
         expect(page.locator(".skeleton")).to_have_count(0)
         expect(page.locator("audio")).to_have_js_property("duration", 60)
         expect(page.get_by_label("where")).to_be_focused()
 
 
-def test_sound_and_video_play_and_seek(page, sites):
+@everywhere
+def test_audio_and_video_play_and_seek(page, root_of):
     seek = """async (player, seconds) => {
         player.muted = true;
         await player.play();
@@ -168,14 +195,17 @@ def test_sound_and_video_play_and_seek(page, sites):
         await new Promise((resume) => (player.onseeked = resume));
         return player.currentTime;
     }"""
-    visit(page, f"{sites['kinds']}/samples/0")
+    visit(page, f"{root_of('kinds')}/samples/0")
     assert page.locator("audio").evaluate(seek, 55) == 55
     assert page.locator("video").evaluate(seek, 2.2) == pytest.approx(2.2)
     assert pixels_of(page.locator("video").screenshot())[40, 300, :3].argmax() == 2  # it ends blue
+    page.locator("audio").focus()
+    press(page, "n", "samples/1")
 
 
-def test_every_image_is_shown_and_downloads(page, sites):
-    visit(page, f"{sites['kinds']}/samples/1")
+@everywhere
+def test_every_image_is_shown_and_downloads(page, root_of):
+    visit(page, f"{root_of('kinds')}/samples/1")
     sizes = (
         "images => Promise.all(images.map((i) => i.decode().then(() => [i.alt, i.naturalWidth])))"
     )
@@ -190,23 +220,23 @@ def test_every_image_is_shown_and_downloads(page, sites):
     expect(page.locator("img")).to_have_js_property("naturalWidth", 1600)
 
 
-def test_text_stays_text_and_no_member_runs(page, sites, indexes):
+def test_text_stays_text_and_no_member_runs(page, root_of, index_of):
     for path in ("/", "/samples", "/samples/2"):
-        visit(page, sites["kinds"] + path)
+        visit(page, root_of("kinds") + path)
         expect(page.locator("main")).to_contain_text(MARKUP)
         assert page.locator("main script, main [onerror]").count() == 0
     for part in range(5):
-        headers = page.request.get(f"{sites['kinds']}/samples/2/files/{part}").headers
+        headers = page.request.get(f"{root_of('kinds')}/samples/2/files/{part}").headers
         assert headers["content-type"] in ("application/octet-stream", "image/gif")
         assert headers["content-security-policy"].endswith("sandbox")
         assert headers["x-content-type-options"] == "nosniff"
     page.goto("about:blank")  # a notebook has no policy to fall back on
-    page.set_content(IndexedShardDataset(indexes["kinds"])._repr_html_())
+    page.set_content(IndexedShardDataset(index_of("kinds"))._repr_html_())
     expect(page.locator(".caption")).to_have_text(MARKUP)
     assert page.evaluate("window.ran") is None
 
 
-def test_another_site_can_neither_read_nor_embed(page, sites, tmp_path):
+def test_another_site_can_neither_read_nor_embed(page, root_of, tmp_path):
     (tmp_path / "page.html").write_text("<!doctype html><body>")
     attempt = """async (site) => {
         const image = Object.assign(new Image(), { src: `${site}/samples/0/files/1` });
@@ -217,14 +247,14 @@ def test_another_site_can_neither_read_nor_embed(page, sites, tmp_path):
     }"""
     with FileServer(tmp_path) as other:
         page.goto(f"{other.url}/page.html")
-        assert page.evaluate(attempt, sites["photos"]) == ["rejected"] * 3
+        assert page.evaluate(attempt, root_of("photos")) == ["rejected"] * 3
         assert "photo number" not in page.frames[1].content()
-    page.goto(sites["photos"])
-    assert page.evaluate(attempt, sites["photos"]) == ["fulfilled"] * 3
+    page.goto(root_of("photos"))
+    assert page.evaluate(attempt, root_of("photos")) == ["fulfilled"] * 3
 
 
 @pytest.mark.parametrize(("scheme", "is_dark"), [("light", False), ("dark", True)])
-def test_light_and_dark_in_a_narrow_window(page, sites, scheme, is_dark):
+def test_light_and_dark_in_a_narrow_window(page, root_of, scheme, is_dark):
     complaints = []
     page.on("console", lambda message: complaints.append(message.text))
     page.emulate_media(color_scheme=scheme)
@@ -235,14 +265,15 @@ def test_light_and_dark_in_a_narrow_window(page, sites, scheme, is_dark):
         ("kinds", "/samples/2"),
         ("steps", "/episodes/1"),
     ]:
-        visit(page, sites[name] + path)
+        visit(page, root_of(name) + path)
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
     assert (np.median(pixels_of(page.screenshot())) < 100) == is_dark
     assert complaints == []  # such as of a style that the policy blocks
 
 
-def test_the_slider_steps_through_an_episode(page, sites):
-    visit(page, sites["steps"] + "/episodes/1")
+@everywhere
+def test_the_slider_steps_through_an_episode(page, root_of):
+    visit(page, root_of("steps") + "/episodes/1")
     page.get_by_role("slider").focus()
     for _ in range(5):
         page.keyboard.press("ArrowRight")
@@ -251,7 +282,7 @@ def test_the_slider_steps_through_an_episode(page, sites):
     press(page, "n", "episodes/2")
 
 
-def test_a_sound_that_the_browser_cannot_play_says_so(page, folder):
+def test_audio_that_the_browser_cannot_play_says_so(page, folder):
     write_tar(folder / "a.tar", {"k.aac": bytes(range(256))})
     with serving(Index(folder)) as address:
         visit(page, admitted(page, address) + "/samples/0")

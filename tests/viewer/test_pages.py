@@ -255,6 +255,13 @@ def test_an_episodes_curves_and_frames(folder):
     assert {"Plot from 30 to 49", "Plot from -49 to 49"} <= set(re.findall(r'"(Plot[^"]*)"', text))
 
 
+def test_a_state_of_39_values_has_a_curve_for_each(folder):
+    state = torch.linspace(-4.398, 2, 20 * 39).reshape(20, 39)
+    TensorDict({"episode": torch.zeros(20).long(), "state": state}, [20]).save(folder / "a.tdz")
+    plot = page(client_of(folder), "/episodes/0").partition("Plot from -4.398 to 2")[2]
+    assert plot.partition("</svg>")[0].count("<path") == 39
+
+
 def test_the_episodes_of_all_splits(folder):
     for split in ("train", "test"):
         write_episodes(folder / f"{split}.tdz")
@@ -343,11 +350,11 @@ def test_a_link_to_a_sample_keeps_its_filter_while_the_search_runs(photos, monke
     assert re.search(r'id="neighbours"[^>]*data-late', text)
 
 
-def test_an_errand_that_failed_is_tried_again(monkeypatch):
-    errands, outcomes = background.Errands(at_once=1, kept=1), iter([lambda: 1 / 0, lambda: 7])
+def test_a_task_that_failed_is_tried_again(monkeypatch):
+    tasks, outcomes = background.Tasks(at_once=1, kept=1), iter([lambda: 1 / 0, lambda: 7])
 
     def ask():
-        return errands.ask((), lambda _: next(outcomes)()).wait(time.monotonic() + 10)
+        return tasks.ask((), lambda _: next(outcomes)()).wait(time.monotonic() + 10)
 
     assert "division" in ask().error
     monkeypatch.setattr(background, "ERROR_SECONDS", 0)
@@ -361,7 +368,7 @@ def test_a_key_may_have_spaces_around_it(folder):
     assert [captions(page(client, "/samples", to=key)) for key in (" a ", "a ")] == [[1], [2]]
 
 
-def test_a_row_with_objects_times_and_a_list_of_pictures(folder):
+def test_a_row_with_objects_times_and_a_list_of_images(folder):
     moment, pictures = (
         datetime(2024, 3, 5, 12, 30, 15, tzinfo=UTC),
         [saved(photo(9, n)) for n in (7, 8)],
