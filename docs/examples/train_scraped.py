@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 2 train_scraped.py FOLDER
 
-FOLDER has the layout of the first recipe in docs/recipes.md. The model learns to predict each
+FOLDER has the layout of scraped images in docs/images.md. The model learns to predict each
 image's latent from its pixels. Stop it at any time and run it again, with any number of processes.
 """
 

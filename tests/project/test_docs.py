@@ -55,7 +55,7 @@ def demo(tmp_path_factory):
 )
 def test_the_examples_run(page, demo, tmp_path, monkeypatch, request):
     shutil.copytree(demo, tmp_path / "shards")
-    if page.name == "recipes.md":
+    if page.name in ("images.md", "speech.md"):
         published.write_all(tmp_path)
     if page.name == "robots.md":
         published.write_robots(tmp_path)

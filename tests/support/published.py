@@ -1,4 +1,4 @@
-"""Small datasets in the layouts that docs/recipes.md shows."""
+"""Small datasets in the layouts that the manual's recipes show."""
 
 import hashlib
 import io
