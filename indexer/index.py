@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from types import TracebackType
@@ -19,6 +19,7 @@ from indexer.building.index_files import FOLDER_INDEXES
 from indexer.building.refresh import Indexer, Report, snapshot_of
 from indexer.building.sources import Source, from_any_folder
 from indexer.building.workers import Progress
+from indexer.cached import cached_property
 from indexer.database.catalog import Catalog
 from indexer.database.upgrade import open_catalog
 from indexer.decoders.stored_value import stored_bytes

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -28,6 +27,7 @@ from indexer.building.found import (
 )
 from indexer.building.index_files import intact_index_at
 from indexer.building.merge import PART_SETTING, SourcePart
+from indexer.cached import cached_property
 from indexer.database.catalog import Catalog
 from indexer.database.connection import DamagedIndexError
 from indexer.database.rows import ShardRow

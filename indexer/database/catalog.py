@@ -4,13 +4,14 @@ import io
 import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from indexer.cached import cached_property
 from indexer.database import scans
 from indexer.database.columns import ColumnTable, column_tables
 from indexer.database.connection import Database

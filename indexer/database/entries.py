@@ -1,12 +1,12 @@
 """What an index says of each shard as a whole: its entry, its extents and its scan."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from indexer.cached import cached_property
 from indexer.database.connection import Database, text_parameter
 from indexer.database.rows import (
     EVERY_ROW,

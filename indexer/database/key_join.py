@@ -11,7 +11,7 @@ import marshal
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, islice
 from typing import Any, get_args
 
@@ -20,6 +20,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from indexer.batch import in_chunks
+from indexer.cached import cached_property
 from indexer.database.catalog import Catalog
 from indexer.database.columns import (
     BUILT_IN_COLUMNS,

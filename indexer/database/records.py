@@ -9,13 +9,14 @@ import heapq
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, count, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from indexer.cached import cached_property
 from indexer.database.connection import Database, text_parameter
 from indexer.database.entries import ShardEntries
 from indexer.database.rows import EVERY_ROW, ROW_BITS, ROW_MASK

@@ -1,12 +1,12 @@
 """From what users name samples by, numbers and keys, to the samples, and back."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
 from indexer.batch import to_number
+from indexer.cached import cached_property
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.errors import SampleKeyError

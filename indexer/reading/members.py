@@ -3,13 +3,14 @@
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import groupby
 from typing import TypeAlias
 
 import numpy as np
 
 from indexer.batch import in_chunks
+from indexer.cached import cached_property
 from indexer.database.catalog import Catalog
 from indexer.errors import StaleShardError
 from indexer.key_pattern import KeyPattern

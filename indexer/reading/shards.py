@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.batch import Column, Spans, Values
+from indexer.cached import cached_property
 from indexer.database.catalog import Catalog
 from indexer.database.rows import ShardRow
 from indexer.decoders.dtypes import STORED_DTYPES

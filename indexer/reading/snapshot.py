@@ -1,13 +1,14 @@
 """`Snapshot`: all that can be read through one build of an index."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
 from indexer.batch import Batch
+from indexer.cached import cached_property
 from indexer.database.rows import ShardRow
 from indexer.options import BuildOptions
 from indexer.reading import keys, subsets

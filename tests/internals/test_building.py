@@ -11,6 +11,7 @@ import pytest
 from indexer.building import plan, unfinished
 from indexer.building.workers import ProcessPool
 from indexer.database import draft
+from indexer.database.catalog import Catalog
 from indexer.database.workspace import Workspace
 from tdfs import Index, TdfsError, TdfsWarning, build_index
 from tests.building.test_growing_tables import WAITS, refreshed, start, write
@@ -80,6 +81,28 @@ def test_a_file_that_changes_after_it_was_tried(folder, monkeypatch):
     monkeypatch.setattr(unfinished, "_why_unfinished", lambda *_: write(folder / "0.csv", range(4)))
     values, said = refreshed(dataset)
     assert (values, WAITS in said) == ([1000, 1001], True)
+
+
+def test_a_child_forked_while_a_thread_first_asks_the_index_for_something(samples, folder):
+    catalog = Catalog(build_index(folder).path)
+    is_asking, has_forked, rows = threading.Event(), threading.Event(), catalog.database.rows
+
+    def slow_rows(*query):
+        if threading.current_thread() is asker:
+            is_asking.set()
+            has_forked.wait(60)
+        return rows(*query)
+
+    catalog.database.rows = slow_rows
+    (asker := threading.Thread(target=lambda: catalog.segments)).start()
+    assert is_asking.wait(60)
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        os._exit(catalog.segments is not None)
+    has_forked.set()
+    asker.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_worker_killed_while_it_sends_its_result():
