@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 
-class cached_property(functools.cached_property[_T]):  # noqa: N801
+class cached_property(functools.cached_property[_T]):  # noqa: N801, TID251
     """With no lock, as from Python 3.12 on.
 
     That of 3.11 is held while a value is worked out, so a child that is forked just then hangs.

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.content import Content, ContentFile, InMemory, peek
+from indexer.decoders.ffmpeg import open_container
 from indexer.decoders.video_packets import is_whole_container
 from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
@@ -186,12 +187,7 @@ def _opened(
     av, stream = import_extra("av", "audio"), None
     with way(content) as file:
         try:
-            with av.open(
-                file,
-                container_options=_OPTIONS | options,
-                buffer_size=buffer_size,
-                metadata_errors="ignore",
-            ) as container:
+            with open_container(av, file, _OPTIONS | options, buffer_size) as container:
                 stream = next(iter(container.streams.audio), None)
                 if stream and stream.codec_context and stream.rate and stream.channels:
                     yield stream

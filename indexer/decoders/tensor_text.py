@@ -4,12 +4,13 @@ Each line is padded with spaces to the length it would have with the widest valu
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from indexer.cached import cached_property
 from indexer.content import Content
 from indexer.decoders.dtypes import ITEM_SIZES, numpy_dtype, to_array
 

@@ -9,13 +9,14 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.cached import cached_property
 from indexer.content import Content, ContentFile, peek
+from indexer.decoders.ffmpeg import open_container
 from indexer.extras import import_extra
 from indexer.schema import Integers
 
@@ -118,9 +119,7 @@ def read_packets(video: Content) -> Packets:
         _check_matroska_size(video)
     with ContentFile(video if is_matroska else _WithoutMediaData(video)) as file:
         try:
-            with av.open(
-                file, container_options=_OPTIONS, buffer_size=1 << 17, metadata_errors="ignore"
-            ) as container:
+            with open_container(av, file, _OPTIONS, 1 << 17) as container:
                 return _demuxed(container, video, is_matroska)
         except av.FFmpegError as error:
             cause = f"not an MP4, MOV, MKV or WebM video, or a damaged one ({error.strerror})"

@@ -28,7 +28,7 @@ from indexer.formats.lines import (
     split_lines,
 )
 from indexer.options import BuildOptions
-from indexer.schema import Field, Integers, Kind
+from indexer.schema import EXACT_IN_A_FLOAT, Field, Integers, Kind
 from indexer.storage.extents import ShardStream
 
 # For each column, the kinds of cell that it has, with an example of each.
@@ -313,7 +313,7 @@ def cell_values(texts: list[str], field: Field | None) -> list[Any]:
 def _float(text: str) -> float | None:
     """NaN is a missing value. An integer stays one if a float would round it."""
     number = float(text)
-    if abs(number) < 1 << 53:
+    if abs(number) < EXACT_IN_A_FLOAT:
         return number
     whole = re.fullmatch(r"\s*([-+]?[0-9]+)(?:\.0*)?\s*", text)
     return int(whole[1]) if whole else None if math.isnan(number) else number

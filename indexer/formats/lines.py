@@ -23,14 +23,13 @@ from indexer.formats.base import (
     check_row_count,
 )
 from indexer.limits import MAX_LINE_BYTES
-from indexer.schema import Field, Integers, Kind
+from indexer.schema import EXACT_IN_A_FLOAT, Field, Integers, Kind
 from indexer.storage.extents import ShardStream
 from indexer.units import format_size
 
 NOT_UTF8 = "its encoding is not UTF-8; save it as UTF-8"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _BAD_LINES = "lines that cannot be parsed, and are errors when they are read"
-_LARGEST_EXACT_FLOAT = 1 << 53
 
 
 class Block(NamedTuple):
@@ -229,4 +228,4 @@ def _exact_array(value: Any, dtype: str, dimensions: int) -> Any:
 
 def _is_plain(floats: NDArray[Any]) -> bool:
     """A null would have become NaN."""
-    return bool((np.abs(floats) < _LARGEST_EXACT_FLOAT).all())
+    return bool((np.abs(floats) < EXACT_IN_A_FLOAT).all())

@@ -4,7 +4,7 @@ import json
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.cached import cached_property
 from indexer.database import lists
 from indexer.database.catalog import Catalog
 from indexer.database.columns import (

@@ -8,14 +8,13 @@ from tensordict import LazyStackedTensorDict, is_non_tensor
 
 from indexer.errors import DecodeError
 from indexer.extras import import_extra
-from indexer.schema import KEY_FIELD
+from indexer.schema import EXACT_IN_A_FLOAT, KEY_FIELD
 from tdfs.batches.samples import below, is_node, parts_of
 from tdfs.views.base import View
 from tdfs.views.mix import Mix
 from tdfs.views.table import Array, Table
 
 _MOST_TRIES = 64  # to find a sample that decodes
-_EXACT_AS_FLOAT = 1 << 53
 
 
 def field_names(view: View) -> list[str]:
@@ -73,7 +72,7 @@ def _for_pandas(table: Table, name: str) -> tuple[Any, Any]:
             if limits.min <= low and high <= limits.max:
                 return exact, dtype
     # Text stays objects too, since pandas' own type for it refuses a key that is not UTF-8.
-    return (exact, object) if max(-low, high) > _EXACT_AS_FLOAT else (array, array.dtype)
+    return (exact, object) if max(-low, high) > EXACT_IN_A_FLOAT else (array, array.dtype)
 
 
 def _may_hide_integers(array: Array) -> bool:
@@ -82,4 +81,4 @@ def _may_hide_integers(array: Array) -> bool:
         return False
     known = array[~np.isnan(array)]
     is_whole = 0 < len(known) < len(array) and (known == known.round()).all()
-    return bool(is_whole or (np.abs(known) >= _EXACT_AS_FLOAT).any())
+    return bool(is_whole or (np.abs(known) >= EXACT_IN_A_FLOAT).any())

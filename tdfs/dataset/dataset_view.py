@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, Literal, Self, SupportsIndex, TypeVar
 
@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from indexer import Build, Index, Location, latest_build
 from indexer.batch import Batch, to_number, to_numbers
+from indexer.cached import cached_property
 from indexer.extras import import_extra
 from indexer.schema import KEY_FIELD, Integers
 from tdfs.arguments import check_picklable

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +10,7 @@ from tensordict import TensorDict
 from torchrl.data import ReplayBuffer, Storage, TensorStorage
 
 from indexer import Timeline
+from indexer.cached import cached_property
 from tdfs.batches.columns import Name, SampleError, flat_key, values_of
 from tdfs.batches.samples import batch_of
 from tdfs.views.base import Request, View

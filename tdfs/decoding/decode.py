@@ -7,7 +7,7 @@ Each field gets a plan once: its own decoder, one that the user names, or the us
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import zip_longest
 from operator import methodcaller
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -19,6 +19,7 @@ from tensordict import unravel_key
 
 from indexer import Snapshot
 from indexer.batch import Batch, Column, positions_by_value
+from indexer.cached import cached_property
 from indexer.content import is_content
 from indexer.decoders.base import Decoder, PickleNeededError
 from indexer.decoders.media import AudioFile, Decoded

@@ -8,13 +8,14 @@ interleaves the lines of its sources.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.cached import cached_property
 from indexer.errors import QueryError
 from indexer.schema import Integers
 from tdfs.loading.buckets import Buckets, BucketValues

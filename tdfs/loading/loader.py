@@ -4,12 +4,13 @@ import multiprocessing
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, cast, overload
 
 import torch
 from torch.utils.data import DataLoader
 
+from indexer.cached import cached_property
 from indexer.errors import CheckpointError, TdfsWarning
 from tdfs.arguments import check_picklable, positive
 from tdfs.batches.collate import collate

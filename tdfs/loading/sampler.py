@@ -8,7 +8,6 @@ whole batches may stand in the place of the samples; an item is any of the three
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count, repeat
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from indexer.cached import cached_property
 from indexer.errors import CheckpointError, QueryError
 from indexer.schema import Integers
 from tdfs.arguments import integer, positive

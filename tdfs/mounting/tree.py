@@ -2,12 +2,13 @@
 
 import stat
 from collections.abc import Iterator
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from indexer import Index, Location, Member, Members, Snapshot, Subset, open_snapshot
+from indexer.cached import cached_property
 from indexer.content import Content
 from indexer.decoders.stored_value import StoredValue
 from indexer.names import escape_key, to_bytes

@@ -3,7 +3,7 @@
 import multiprocessing
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from indexer import Cache
 from indexer.batch import Batch, Column
+from indexer.cached import cached_property
 from indexer.errors import DecodeError, QueryError
 from indexer.schema import Integers, Kind
 from indexer.units import core_count

@@ -1,7 +1,7 @@
 """`IndexView`: the view that every chain starts from, which reads samples and decodes them."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from indexer import Index, Snapshot, Subset, open_snapshot
 from indexer.batch import Batch, Column
+from indexer.cached import cached_property
 from indexer.schema import KEY_FIELD, Field, FieldName, Fields, Integers, Kind, Selection
 from tdfs.arguments import NamedFunction
 from tdfs.batches.columns import Name

@@ -8,7 +8,6 @@ import json
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from indexer import Cache
 from indexer.batch import Batch, Column, narrowed
+from indexer.cached import cached_property
 from indexer.schema import NOT_LEARNED, Integers
 from tdfs.arguments import integer, positive
 from tdfs.permutation import Permutation

@@ -7,7 +7,7 @@ the whole index, or among all the steps, episodes or slices.
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from indexer import Index, Snapshot, Subset, open_snapshot
+from indexer.cached import cached_property
 from indexer.errors import QueryError
 from indexer.schema import FieldName, Integers
 from tdfs.batches.columns import Name, flat_key, spelled

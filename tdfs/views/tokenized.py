@@ -1,12 +1,12 @@
 """`tokenized`: each sample with the token ids of its text."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from indexer.batch import Batch, Column
+from indexer.cached import cached_property
 from indexer.errors import QueryError
 from indexer.schema import Field, Kind
 from tdfs.arguments import integer

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -13,6 +13,7 @@ from uuid import UUID
 import numpy as np
 
 from indexer.batch import Batch
+from indexer.cached import cached_property
 from indexer.decoders.base import DecodeOptions, PickleNeededError
 from indexer.decoders.stored_value import StoredValue
 from indexer.errors import ShardError

@@ -5,7 +5,7 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache
 from itertools import chain, groupby, islice, pairwise
 from operator import itemgetter
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from indexer import Snapshot, SortedEntries
+from indexer.cached import cached_property
 from indexer.errors import QueryError, SourceError, describe_place, reason
 from indexer.limits import MAX_FIELD_BYTES, MAX_PATH_DEPTH
 from indexer.names import Split, split_in, split_path, to_bytes

@@ -3,9 +3,9 @@
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
+from indexer.cached import cached_property
 from indexer.extras import import_extra
 from indexer.formats.arrays.rows import ArrayReader, Arrays, single_run
 from indexer.formats.base import Format, Priority, Scan, ScanStream

@@ -1,7 +1,6 @@
 """Parquet files: what the footer says, and decoding or locating the values of row groups."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from indexer.cached import cached_property
 from indexer.errors import damaged, unsupported
 from indexer.formats.base import Scan
 from indexer.formats.columnar import cached_arrays

@@ -3,8 +3,9 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 
+from indexer.cached import cached_property
 from indexer.errors import MissingShardError, stale
 from indexer.names import to_bytes
 from indexer.storage.cache import Cache
