@@ -3,10 +3,12 @@
 SQLite puts any text above every number, and reads a word as 0, so it would answer in silence.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from enum import Flag, auto
 from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Type(Flag):
@@ -43,8 +45,19 @@ class MixedTypesError(Exception):
     """Its argument is the column."""
 
 
+class ChainedComparisonError(Exception):
+    """As in `1 < age < 9`, which SQL reads otherwise than Python. Its argument is the column."""
+
+
+def type_of_classes(classes: Collection[type]) -> Type:
+    held = Type.UNKNOWN
+    for bases, own in ((str, Type.TEXT), ((int, float, np.number, np.bool_), Type.NUMBER)):
+        held |= own if any(issubclass(one, bases) for one in classes) else Type.UNKNOWN
+    return held
+
+
 def check_types(terms: Sequence[Term]) -> None:
-    """Raises `MixedTypesError`. An expression whose type is unknown passes."""
+    """Raises one of the errors above. An expression whose type is unknown passes."""
     _group("", iter(terms), is_condition=False)
 
 
@@ -98,6 +111,9 @@ def _expression(terms: list[Term]) -> Term:
     operands = [_operand(terms[start + 1 : stop]) for start, stop in pairwise(cuts)]
     if len(operands) == 1:
         return operands[0]
+    for (before, after), middle in zip(pairwise(cuts[1:-1]), operands[1:], strict=False):
+        if middle.column and {terms[before].word, terms[after].word} <= {"<", "<=", ">", ">="}:
+            raise ChainedComparisonError(middle.column)
     if all(terms[at].word == "between" for at in cuts[2:-1]):  # `a = b = 1` compares a truth value
         is_null_test = terms[-1].word == "null"
         _joined(operands, is_compared=not is_null_test)

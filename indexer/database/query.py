@@ -18,7 +18,14 @@ from typing import Any, NamedTuple, TypeAlias
 from indexer.database import lists
 from indexer.database.catalog import Catalog
 from indexer.database.columns import BUILT_IN_COLUMNS, samples_view
-from indexer.database.comparisons import MixedTypesError, Term, Type, check_types
+from indexer.database.comparisons import (
+    ChainedComparisonError,
+    MixedTypesError,
+    Term,
+    Type,
+    check_types,
+    type_of_classes,
+)
 from indexer.database.connection import (
     STEPS_BETWEEN_PAUSES,
     Connection,
@@ -35,6 +42,7 @@ from indexer.database.statement import (
     quoted_strings,
     spellings_in,
     tokens_of,
+    values_of_parameters,
     with_large_integers_as_text,
 )
 from indexer.errors import QueryError, TdfsWarning
@@ -279,8 +287,7 @@ def _check_types(
     # An alias may hide a column, and `typeof` tells its kinds of value apart.
     guarded = {word for last, word in pairwise(words) if last == "as"}
     guarded |= {word for call, word in zip(words, words[2:], strict=False) if call == "typeof"}
-    given = iter(() if isinstance(parameters, Mapping) else parameters)
-    named = parameters if isinstance(parameters, Mapping) else {}
+    given = values_of_parameters(sql, parameters)
 
     def type_of(name: str) -> Type:
         if name in computed and name not in BUILT_IN_COLUMNS:
@@ -294,17 +301,17 @@ def _check_types(
             return Term(word if token.text[0].isalpha() else "", type_of(names[word]), names[word])
         if token.kind == "number" or word in ("true", "false"):
             return Term("", Type.NUMBER)
-        if token.kind == "other" and word[0] in "?:@$":
-            is_named = isinstance(parameters, Mapping)
-            value = named.get(token.text[1:]) if is_named else next(given, None)
-            is_number = isinstance(value, int | float)
-            kind = Type.TEXT if isinstance(value, str) else Type.NUMBER if is_number else None
-            return Term("", kind if kind and (is_named or word == "?") else Type.UNKNOWN)
+        if token in given:
+            return Term("", type_of_classes([type(given[token])]))
         return Term("", Type.TEXT) if token.text[0] == "'" else Term(word)
 
     try:
         with suppress(RecursionError):  # SQLite refuses so many brackets
             check_types(list(map(term, tokens, words)))
+    except ChainedComparisonError as error:
+        cause = "SQL takes a < b < c for a comparison of the truth of a < b with c"
+        remedy = f"Join two comparisons of {error.args[0]} with AND."
+        raise QueryError(f"{catalog.path}: {cause}", remedy=remedy) from None
     except MixedTypesError as error:
         raise _mixed_types(catalog, error.args[0], type_of(error.args[0])) from None
 

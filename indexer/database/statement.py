@@ -1,10 +1,10 @@
 """What the text of a user's SQL shows, without running it."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import dropwhile, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from indexer.database.rows import stored_integer
 
@@ -24,14 +24,9 @@ _BEFORE_A_STAR = {"select", "distinct", "all", ",", "."}  # that is no multiplic
 _NOT_COLUMNS = {"null", "true", "false", "end", "not"}
 _DECIMAL = re.compile(r"[0-9.]+(?:e[-+]?[0-9]+)?")
 _LETTERS = {  # which stand for words in `is_only_compared`
-    **dict.fromkeys(("=", "==", "!=", "<>", "<", "<=", ">", ">=", "is"), "="),
-    "and": "&",
-    "or": "|",
-    "not": "!",
-    "between": "b",
-    "in": "i",
-    "null": "1",
+    **dict.fromkeys(("=", "==", "!=", "<>", "<", "<=", ">", ">="), "="),
     **{sign: sign for sign in "(),-"},
+    **dict(zip(("and", "or", "not", "between", "in", "is", "null"), "&|!bis1", strict=True)),
 }
 
 
@@ -133,12 +128,30 @@ def _is_matched(tokens: list[Token], at: int) -> bool:
     return is_column(before - 2 if word(before - 1) == "not" else before - 1)
 
 
+def values_of_parameters(sql: str, given: Sequence[Any] | Mapping[str, Any]) -> dict[Token, Any]:
+    """For each `?`, `?2` and `:name` that has a value."""
+    marks = [t for t in tokens_of(sql) if t.kind == "other" and t.text[0] in "?:@$"]
+    if isinstance(given, Mapping):
+        return {mark: given[mark.text[1:]] for mark in marks if mark.text[1:] in given}
+    places, last = {}, 0
+    for mark in marks:
+        if written := re.fullmatch(r"\?([0-9]{0,9})", mark.text):
+            places[mark] = int(written[1] or last + 1)
+            last = max(last, places[mark])
+    return {mark: given[place - 1] for mark, place in places.items() if 0 < place <= len(given)}
+
+
 def stands_alone(condition: str) -> bool:
     """Whether it is sure to read only one sample, and only the columns that `names_in` finds."""
     has_odd_names = any(t.kind == "other" and not t.text.isascii() for t in tokens_of(condition))
     return not has_odd_names and names_in(condition).isdisjoint(
         ("select", "samples", "shards", "members", "rowid", "oid", "_rowid_")
     )
+
+
+def functions_in(sql: str) -> set[str]:
+    """The words that come before a bracket, in lower case."""
+    return {first.name.lower() for first, then in pairwise(tokens_of(sql)) if then.text == "("}
 
 
 def decimals_in(sql: str) -> list[str]:
@@ -154,6 +167,7 @@ def is_only_compared(condition: str, column: str) -> bool:
             return "c"
         return "1" if _DECIMAL.fullmatch(word) or word[0] in "?:@$" else _LETTERS.get(word, "x")
 
-    shape = "(" + "".join(map(letter, tokens_of(condition))).replace("-1", "1") + ")"
-    shape = re.sub(r"!?(b1&1|i\([1,]*\))", "=1", shape.replace("=!", "="))
+    shape = "(" + "".join(map(letter, tokens_of(condition))) + ")"
+    shape = re.sub("s!?", "=", shape.replace("-1", "1"))  # a subtraction leaves 11 or c1
+    shape = re.sub(r"!?(b1&1|i\(1(,1)*\))", "=1", shape)
     return "b" not in shape and "c" not in re.sub(r"([(&|]!*)(c=1|1=c)(?=[)&|])", r"\1", shape)

@@ -27,7 +27,7 @@ from indexer.database.columns import (
     recorded_sizes,
     runs_of_shards,
 )
-from indexer.database.comparisons import Type
+from indexer.database.comparisons import Type, type_of_classes
 from indexer.database.connection import outside_the_gate
 from indexer.database.key_join import RepeatedKeyError, samples_with_keys
 from indexer.database.query import (
@@ -39,22 +39,29 @@ from indexer.database.query import (
     run_query,
 )
 from indexer.database.rows import ROW_BITS, ValueKind, restored_integer, stored_integer
-from indexer.database.statement import decimals_in, is_only_compared, names_in, stands_alone
+from indexer.database.statement import (
+    decimals_in,
+    functions_in,
+    is_only_compared,
+    names_in,
+    stands_alone,
+)
 from indexer.errors import QueryError
 from indexer.reading.alike import judged_blocks
 from indexer.reading.extract import KEYWORDS
-from indexer.reading.field_columns import FieldColumn, field_columns, type_of_classes
+from indexer.reading.field_columns import FieldColumn, field_columns
 from indexer.reading.keys import RowKeys
 from indexer.reading.passes import digest_of, remembered, remembered_subsets
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
-from indexer.schema import Integers
+from indexer.schema import Integers, Kind
 from indexer.units import counted
 
 _T = TypeVar("_T")
 SPLIT_COLUMN = "split"
 _REMEMBERED_SHARDS = 4
 _REMEMBERED_FIELDS = 8
+_NOT_PLAIN = (Kind.MEDIA, Kind.BYTES)
 _VARYING = {  # words of SQL that may give another answer next time
     *("random", "randomblob", "current_date", "current_time", "current_timestamp"),
     *("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff"),
@@ -79,6 +86,12 @@ class Columns:
     def fields(self) -> list[str]:
         """The fields that are columns too, in lower case."""
         return list(filter(self._field, self._fields))
+
+    @property
+    def plain_fields(self) -> list[str]:
+        """Those of `fields` that are worth offering, each in one spelling: no files or bytes."""
+        plain = {".".join(f.name) for f in self._catalog.fields if f.kind not in _NOT_PLAIN}
+        return sorted(name for name in plain if self._field(name))
 
     @property
     def has_split(self) -> bool:
@@ -252,8 +265,9 @@ class Columns:
             return {}
         stored = [name for name in self.names if name.lower() in words]
         fields = [word for word in words if word not in KEYWORDS and self._field(word)]
-        reads_shards = fields or ("size" in words and self._catalog.has_readers)
-        if reads_shards and words & {"number", "shard"}:  # these may spare it most of the shards
+        in_shards = {*fields, *["size"] * ("size" in words and self._catalog.has_readers)}
+        # SQLite reads a shard only if it must, which `split = 'test'` or a function's name spares.
+        if in_shards and (set(stored) - in_shards or in_shards & functions_in(condition)):
             return {}
         runs = {name: own for name in stored + fields if (own := self._quick_runs(name))}
         return runs if len(runs) == len(stored + fields) else {}

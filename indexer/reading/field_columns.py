@@ -3,7 +3,7 @@
 import marshal
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import reduce
 from itertools import chain
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from indexer.database.comparisons import Type
+from indexer.database.comparisons import Type, type_of_classes
 from indexer.database.rows import ValueKind
 from indexer.errors import QueryError, TdfsWarning
 from indexer.reading.extract import indexed_column
@@ -52,13 +52,6 @@ class FieldColumn(NamedTuple):
             values = chain.from_iterable(self.values_in(shards, shard) for shard in filled)
             return type_of_classes(set(map(type, values)))
         return Type.UNKNOWN
-
-
-def type_of_classes(classes: Collection[type]) -> Type:
-    held = Type.UNKNOWN
-    for bases, own in ((str, Type.TEXT), ((int, float, np.number, np.bool_), Type.NUMBER)):
-        held |= own if any(issubclass(one, bases) for one in classes) else Type.UNKNOWN
-    return held
 
 
 def field_columns(all_fields: Iterable[Field]) -> dict[str, FieldColumn]:

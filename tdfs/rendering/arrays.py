@@ -20,6 +20,7 @@ FRAME_SIDE = 400
 _CHANNELS = (1, 3, 4)
 _SHORTEST_SIDE = 8
 _SHORTEST_CURVE = 9  # fewer values are easier to read as numbers
+_LONGEST_GIST = 64
 _MOST_DRAWN_VALUES = 1 << 22  # for a plot or a heat map
 _NPY_VERSION_1 = b"\x93NUMPY\x01\x00"
 _NPY_HEADER_BYTES = 4096
@@ -86,7 +87,7 @@ def array_panel(array: LazyArray, detail: Detail) -> Panel:
     panel = Panel("tensor", f"{array.dtype} {list(array.shape)}", _as_text(array))
     if array.size and not array.dtype.startswith("complex"):
         panel.note = about_values(array.whole()) if array.size <= _MOST_DRAWN_VALUES else ""
-        if array.size < _SHORTEST_CURVE:
+        if array.size < _SHORTEST_CURVE or array.size == array.shape[0] <= _LONGEST_GIST:
             values = array.whole().ravel().tolist()
             panel.gist = ", ".join(f"{v:.4g}" if isinstance(v, float) else str(v) for v in values)
         _draw(panel, replace(array, shape=_without_leading_ones(array.shape)), detail)

@@ -44,8 +44,10 @@ def _figure(number: float, other: float | None = None) -> str:
     return f"{number:.{next(enough, 4)}g}"
 
 
-def _edge(number: float, other: float) -> str:
+def _edge(number: float | str, other: Any) -> str:
     """Of a histogram. It may be a year or a time, so it has all its digits and few commas."""
+    if isinstance(number, str):
+        return number
     if not float(number).is_integer() or abs(number) >= 1e20:
         return _figure(number, other)
     return f"{int(number):,}" if abs(number) >= 10_000 else str(int(number))

@@ -136,8 +136,11 @@ def explained(error: Exception) -> str:
     return reason(error) if is_worded else f"{type(error).__name__}: {error}"
 
 
-def plot_of(values: NDArray[Any], points: int, end: str) -> Plot | None:
-    """A curve for each column, with gaps where it is not finite. None if it is nowhere."""
+def plot_of(values: NDArray[Any], points: int, end: str, *, apart: bool = False) -> Plot | None:
+    """A curve for each column, with gaps where it is not finite. None if it is nowhere.
+
+    With `apart`, each lies below the one before, so that none hides another.
+    """
     curves = _envelope(values.reshape(len(values), -1), points).astype(np.float64)
     finite = curves[np.isfinite(curves)]
     if not finite.size:
@@ -145,6 +148,8 @@ def plot_of(values: NDArray[Any], points: int, end: str) -> Plot | None:
     low, high = float(finite.min()), float(finite.max())
     span = high / 2 - low / 2  # halves, which cannot overflow
     heights = (high / 2 - curves / 2) / span if span else np.where(curves == low, 0.5, np.nan)
+    if apart:
+        heights = (heights + np.arange(heights.shape[1])) / heights.shape[1]
     xs = np.linspace(0, _WIDTH, len(curves)).tolist()
     return Plot([_path(xs, ys) for ys in (heights.T * _HEIGHT).tolist()], low, high, end)
 

@@ -19,7 +19,7 @@ from indexer.errors import DecodeError
 from indexer.schema import Field, Kind, Selection
 from indexer.units import counted, format_size
 from tdfs.rendering.arrays import LazyArray, array_panel
-from tdfs.rendering.panels import MOST_READ_BYTES, Detail, Panel, Preview, explained
+from tdfs.rendering.panels import CARD, MOST_READ_BYTES, Detail, Panel, Preview, explained
 from tdfs.rendering.values import file_panel, is_image_extension, value_panels
 
 _AS_PILLOW = DecodeOptions(images="pil")
@@ -47,6 +47,8 @@ def preview_sample(
         for panel in stored_panels(stored, detail):
             panel.part = part
             preview.panels.append(panel)
+    if detail is not CARD:  # whose first image is its cover
+        preview.panels.sort(key=lambda panel: panel.part or 0)
     if preview.left_out:
         preview.note = f"It has {counted(len(preview.left_out), 'more field')}."
     name_classes(snapshot, preview.panels)

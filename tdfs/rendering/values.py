@@ -125,7 +125,7 @@ def _add_waveform(panel: Panel, stored: StoredValue, detail: Detail) -> None:
     if 0 < seconds <= _MOST_DRAWN_SECONDS:
         frames, rate = stored.decode(name="audio")
         panel.label += f", {rate:,} Hz"
-        panel.plot = plot_of(frames, detail.points, f"{seconds:.1f} s")
+        panel.plot = plot_of(frames, detail.points, f"{seconds:.1f} s", apart=True)
 
 
 def _first_text(file: Content, characters: int) -> str | None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import pairwise
@@ -23,6 +23,7 @@ _MOST_CLASSES = 32  # all of which are listed
 _MOST_BINS = 24
 _EXACT_DIGITS = 15  # SQLite may read a longer number as its neighbour
 _LONGEST_COMPARED = 200  # characters or bytes; a condition has to fit in an address
+_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}($|[ T][0-9]{2}:[0-9]{2}:[0-9]{2})")
 _BARE_NAME = re.compile(r"(?!null$|current_)[a-z_][a-z0-9_]*", re.IGNORECASE)
 
 
@@ -49,16 +50,15 @@ def estimated_distribution(snapshot: Snapshot, column: str) -> Distribution:
     values, conditions = Counter(_sampled_values(snapshot, column)), _Conditions(snapshot, column)
     scale = len(snapshot) / max(1, values.total())
     missing = Bar(None, conditions.equals(None), round(values.pop(None, 0) * scale))
-    is_histogram = _needs_bins(values)
-    if is_histogram:
-        bars = _bins(values, conditions)
+    if edges := _edges_of_numbers(values) or _edges_of_times(values):
+        bars = _bins(values, edges, conditions)
     else:
         listed = values.most_common(None if len(values) <= _MOST_CLASSES else _COMMONEST)
         bars = [Bar(value, conditions.equals(value), count) for value, count in listed]
         rest = values.total() - sum(bar.samples for bar in bars)
         bars.append(Bar(None, conditions.none_of(bars), rest))  # with any that were not drawn
     bars = [bar._replace(samples=round(bar.samples * scale)) for bar in bars]
-    return Distribution(column, bars, missing, is_histogram, is_exact=len(snapshot) <= _SAMPLED)
+    return Distribution(column, bars, missing, bool(edges), is_exact=len(snapshot) <= _SAMPLED)
 
 
 def exact_distribution(snapshot: Snapshot, rough: Distribution, stop: ReasonToStop) -> Distribution:
@@ -79,17 +79,34 @@ def _sampled_values(snapshot: Snapshot, column: str) -> Iterator[Any]:
             yield value[:_LONGEST_COMPARED] if isinstance(value, str | bytes) else value
 
 
-def _needs_bins(values: Counter[Any]) -> bool:
+def _edges_of_numbers(values: Collection[Any]) -> list[float]:
+    """Empty unless they are numbers that are too many or too long to list."""
     if not all(isinstance(value, int | float) for value in values):
-        return False
+        return []
     is_long = (isinstance(v, float) and len(repr(v)) > _EXACT_DIGITS for v in values)
-    return len(values) > _COMMONEST or any(is_long)
-
-
-def _bins(values: Counter[Any], conditions: "_Conditions") -> list[Bar]:
-    """The outer two are open, for infinities and for whatever was not drawn."""
+    if len(values) <= _COMMONEST and not any(is_long):
+        return []
     finite = list(filter(math.isfinite, values))
-    edges = _round_edges(min(finite), max(finite), all(isinstance(v, int) for v in finite))
+    return _round_edges(min(finite), max(finite), all(isinstance(v, int) for v in finite))
+
+
+def _edges_of_times(values: Collection[Any]) -> list[str]:
+    """A column holds dates and times as text that sorts as they do, and so do these."""
+    if len(values) <= _COMMONEST or not all(isinstance(v, str) and _TIME.match(v) for v in values):
+        return []
+    least, greatest = min(values)[:19], max(values)[:19]
+    try:
+        ends = np.array([least, greatest], "datetime64[s]")
+    except ValueError:
+        return []
+    in_units = [ends.astype(f"datetime64[{unit}]") for unit in "YMDms"]
+    low, high = next((own for own in in_units if np.ptp(own).astype(int) > 4), in_units[-1])
+    step = (high - low).astype(int) // _MOST_BINS + 1
+    return [str(at).replace("T", least[10:11]) for at in np.arange(low, high + step + 1, step)]
+
+
+def _bins(values: Counter[Any], edges: Sequence[Any], conditions: "_Conditions") -> list[Bar]:
+    """The outer two are open, for infinities and for whatever was not drawn."""
     limits = pairwise([None, *edges[1:-1], None])
     return [
         Bar(
@@ -137,7 +154,7 @@ class _Conditions:
         either = " OR ".join(bar.condition for bar in bars)
         return f"NOT ({either})" if bars else f"{self._name} IS NOT NULL"
 
-    def between(self, low: float | None, high: float | None) -> str:
+    def between(self, low: float | str | None, high: float | str | None) -> str:
         """From `low` up to just below `high`."""
         bounds = {">=": low, "<": high}
         tests = [f"{self._name} {sign} {at!r}" for sign, at in bounds.items() if at is not None]

@@ -40,6 +40,9 @@ QUERY_SECONDS, QUERY_SECONDS_PER_MILLION = 10.0, 5.0
 
 _PREVIEW_SECONDS = 15  # after which a shard is read again, since it may have changed or come back
 _MOST_CHARTS, _MOST_SHARDS = 60, 50
+_MOST_BYTES_FOR_FIELDS = (
+    256 << 20
+)  # a chart of a field reads every shard, so past this it is asked for
 _STEP = PAGE._replace(side=FRAME_SIDE, frames=1, characters=400)
 _FULL_SIZE = PAGE._replace(side=1 << 14)
 
@@ -58,25 +61,28 @@ class Site:
         self._steps = Tasks[Preview](at_once=3, kept=64, fresh_seconds=_PREVIEW_SECONDS)
         self._orders = Tasks[Integers](at_once=1, kept=2)
         self._summary = Tasks[Summary](at_once=1, kept=1)
-        self._estimates = Tasks[Distribution](at_once=1, kept=_MOST_CHARTS)
-        self._counts = Tasks[Distribution](at_once=1, kept=_MOST_CHARTS)
+        self._estimates = Tasks[Distribution](at_once=1, kept=2 * _MOST_CHARTS)
+        self._counts = Tasks[Distribution](at_once=1, kept=2 * _MOST_CHARTS)
         self._episodes = Tasks[EpisodeList](at_once=1, kept=1)
 
     def overview(self) -> str:
         snapshot, deadline = self._snapshot, _deadline()
         summary = self._summary.ask((), lambda _: snapshot.summary())
-        columns = [
-            *filterfalse(snapshot.columns.holds_lists, snapshot.columns.shown),
-            "size",
-        ] * bool(len(snapshot))
-        for column in columns[:_MOST_CHARTS]:
+        in_index = [*filterfalse(snapshot.columns.holds_lists, snapshot.columns.shown), "size"]
+        columns = [*in_index, *snapshot.columns.plain_fields] if len(snapshot) else []
+        is_small = sum(shard.size for shard in snapshot.shards()) <= _MOST_BYTES_FOR_FIELDS
+        asked_for = request.args.getlist("chart")
+        usual = (columns if is_small else in_index)[:_MOST_CHARTS]
+        charted = [column for column in columns if column in usual or column in asked_for]
+        for column in charted:
             self._estimate(column)
         firsts = snapshot.starts[:-1][:_MOST_SHARDS].tolist()
         return self._page(
             "overview",
             summary=summary.wait(deadline),
-            charts={column: self._chart(column, deadline) for column in columns[:_MOST_CHARTS]},
-            uncharted=columns[_MOST_CHARTS:],
+            charts={column: self._chart(column, deadline) for column in charted},
+            asked_for=asked_for,
+            uncharted=[column for column in columns if column not in charted],
             shards=[(snapshot.shard(n), at, Listing.page_of(at)) for n, at in enumerate(firsts)],
             shard_count=len(snapshot.starts) - 1,
         )
@@ -99,15 +105,17 @@ class Site:
             preview=preview.wait(deadline),
             location=location,
             paths=self._snapshot.members.paths(location),
+            episode=request.args.get("episode", type=int),  # that it was opened from
+            step=request.args.get("step", type=int),
             **_neighbours(number, address, listing, len(self._snapshot)),
         )
 
     def episodes(self) -> str:
-        address, deadline = Address.of(request.args)._replace(to="", sort=""), _deadline()
+        address, deadline = Address.of(request.args)._replace(to=""), _deadline()
         return self._grid("episode", address, self._episode_listing(address, deadline), deadline)
 
     def episode(self, number: int) -> str:
-        address, deadline = Address.of(request.args)._replace(to="", sort=""), _deadline()
+        address, deadline = Address.of(request.args)._replace(to=""), _deadline()
         found = self._episode_list().wait(deadline)
         if not found.value:
             return self._page("waiting", task=found)
@@ -186,7 +194,15 @@ class Site:
             page=page,
             cards=None if numbers is None else cards,
             new_seed=random.SystemRandom().randrange(1, 10_000),
-            columns=[*columns.shown, *columns.fields, "key", "shard", "size", "number", "row"],
+            columns=[
+                *columns.shown,
+                *columns.plain_fields,
+                "key",
+                "shard",
+                "size",
+                "number",
+                "row",
+            ],
             splits=self._snapshot.splits * columns.has_split,
         )
 
@@ -219,9 +235,11 @@ class Site:
             return self._unfinished(episodes)
         if isinstance(found, Listing):
             return Listing(0, found=None if found.error else 0, error=found.error)
-        if found is None:
-            return Listing(len(episodes.value.starts)).shuffled(address.seed)
-        return Listing.of(episodes.value.starting_in(found)).shuffled(address.seed)
+        lengths = episodes.value.lengths
+        numbers = np.arange(len(lengths)) if found is None else episodes.value.starting_in(found)
+        sign = {"steps": 1, "-steps": -1}.get(address.sort, 0)
+        order = np.argsort(sign * lengths[numbers], kind="stable")
+        return Listing.of(numbers[order]).shuffled(address.seed)
 
     def _search(self, address: Address, deadline: float) -> Subset | Listing | None:
         """The samples that meet its condition, or as many as are known yet; None if it has none."""

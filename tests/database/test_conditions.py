@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tdfs import IndexedShardDataset, build_index
+from indexer.storage.cache import Cache
+from tdfs import IndexedShardDataset, QueryError, build_index
 
 LENGTHS = (17_000, 1, 4_000)  # more than is judged at once
 NEAR = [0.3, np.nextafter(0.3, 1), np.nextafter(0.3, 0), -0.3, 0.0, -0.0, 5e-324, 700.0, 2.5]
@@ -69,6 +70,9 @@ def check(both, condition, *values):
         "width > - - 700",
         "width - 1 > 700",
         "width > 0x2BC",
+        "width IN (700-3, 5)",
+        "row NOT IN (700 - -3)",
+        "width > NOT 5",
         "label BETWEEN 0 AND width = 1",
         "label IS NOT width = 1",
         "width IS TRUE",
@@ -89,6 +93,26 @@ def test_a_condition_agrees_with_sqlite(both, condition):
 def test_parameters_divide_the_values_as_written_numbers_do(both):
     check(both, "score > ? AND width NOT BETWEEN ? AND -?", 0.3, 700, -900)
     check(both, "score <= ? OR width = ?", float("inf"), None)
+    check(both, "width IN (?2-1, ?1) AND number > ?", 5, 700, 10)
+
+
+@pytest.mark.parametrize(
+    ("condition", "values", "cause"),
+    [("30 < width <= 50", (), "Join two"), ("width > -?2 OR ?1", (0, "5"), "compared with text")],
+)
+def test_what_sqlite_would_misread_is_an_error(both, condition, values, cause):
+    with pytest.raises(QueryError, match=cause):
+        both[0].where(condition, *values)
+
+
+def test_no_field_is_read_that_the_scan_would_not_read(folder):
+    for name in ("train", "test"):
+        pq.write_table(pa.table({"s": ["a", "b"], "hex": [b"", b""]}), folder / f"{name}.parquet")
+    dataset = IndexedShardDataset(build_index(folder), split="all")
+    assert len(dataset.where("hex(s) = '61'")) == 2
+    Cache().clear()
+    (folder / "test.parquet").unlink()
+    assert len(dataset.where("split = 'train' AND s = 'a'")) == 1
 
 
 def test_random_conditions_agree_with_sqlite(both):

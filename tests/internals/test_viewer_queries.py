@@ -1,6 +1,7 @@
 """A column's bars, each of which must count what its condition finds; and searches that stop."""
 
 import tempfile
+from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,7 +23,13 @@ def snapshot_with(folder, name, values):
     return open_snapshot(build_index(folder).attach(pa.table({"key": keys, name: values})))
 
 
-VALUES = [st.integers(-(2**63), 2**63 - 1), st.integers(0, 30), st.floats(), st.text()]
+VALUES = [
+    st.integers(-(2**63), 2**63 - 1),
+    st.integers(0, 30),
+    st.floats(),
+    st.text(),
+    st.datetimes(),
+]
 
 
 @pytest.mark.slow
@@ -35,6 +42,7 @@ VALUES = [st.integers(-(2**63), 2**63 - 1), st.integers(0, 30), st.floats(), st.
     st.sampled_from(["score", "order", "two words", 'a"b', "null", "current_date"]),
 )
 @example(["x" * 300 + "a", "x" * 300 + "b", "it's", "a\nb"], "score")
+@example([datetime(2024, 3, 5, hour, 30) for hour in range(20)], "score")
 @example([0.1 + 0.2, 0.1 + 0.2, float("inf")], "score")
 @example([1.7e308, -1.7e308, 0.1 + 0.2], "score")
 def test_each_bar_counts_what_its_condition_finds(values, name):

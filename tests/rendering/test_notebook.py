@@ -44,7 +44,7 @@ def test_the_fields_and_the_first_samples(photos):
         (lambda ds: ds.rename(image="jpg", keep=False), "image", 4),
         (lambda ds: ds.padded(jpg=0), "cls jpg jpg_length txt", 4),
         (lambda ds: ds.on_error("skip").with_columns("wide"), "cls jpg txt wide", 4),
-        (lambda ds: ds.join(ds.index, prefix="b_"), "b_cls b_jpg b_txt cls jpg txt", 4),
+        (lambda ds: ds.join(ds.index, prefix="b_"), "b_cls b_jpg b_txt cls jpg txt", 8),
         (lambda ds: mix([ds.to_tuple("txt"), [("plain",)] * 10]), "0", 0),
         (lambda ds: IndexedShardDataset(ds.index, as_dict=True), "cls jpg txt", 4),
         (lambda ds: IndexedShardDataset(ds.index, decode="pil"), "cls jpg txt", 4),
@@ -58,10 +58,12 @@ def test_any_view(photos, view, fields, images):
     assert 'class="error"' not in html
 
 
-def test_a_tiny_photo_is_an_image(folder):
-    write_tar(folder / "a.tar", {"k.jpg": saved(photo(8, 6))})
-    (image,) = images_in(IndexedShardDataset(folder)._repr_html_())
+def test_a_tiny_photo_is_an_image_and_so_is_its_mask(folder):
+    classes = np.arange(100, dtype=np.uint8).reshape(10, 10) % 5
+    write_tar(folder / "a.tar", {"k.jpg": saved(photo(8, 6)), "k.mask.png": saved(classes, "png")})
+    image, mask = images_in(IndexedShardDataset(folder)._repr_html_())
     assert image.shape == (6, 8, 3)
+    assert (mask.min(), mask.max(), len(np.unique(mask))) == (0, 255, 5)
 
 
 def test_episodes_and_slices_have_frames_and_curves(folder):

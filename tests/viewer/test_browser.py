@@ -199,7 +199,10 @@ def test_audio_and_video_play_and_seek(page, root_of):
     assert page.locator("audio").evaluate(seek, 55) == 55
     assert page.locator("video").evaluate(seek, 2.2) == pytest.approx(2.2)
     assert pixels_of(page.locator("video").screenshot())[40, 300, :3].argmax() == 2  # it ends blue
-    page.locator("audio").focus()
+    audio = page.locator("audio")
+    audio.evaluate("player => { player.onplay = () => (player.title = 'playing'); }")
+    audio.click(position={"x": 24, "y": 20})  # its Play button
+    expect(audio).to_have_attribute("title", "playing")
     press(page, "n", "samples/1")
 
 

@@ -262,6 +262,30 @@ def test_a_state_of_39_values_has_a_curve_for_each(folder):
     assert plot.partition("</svg>")[0].count("<path") == 39
 
 
+def test_episodes_are_sorted_by_their_length(folder):
+    text = page(client_of(write_episodes(folder / "a.tdz")), "/episodes", sort="-steps")
+    assert re.findall(r"(\d+) steps", text) == ["30", "25", "20"]
+
+
+def test_a_row_leads_back_to_the_step_that_it_was_opened_from(folder):
+    done = (torch.arange(20) % 5 == 4).reshape(2, 10)
+    TensorDict({"next": {"done": done}}, [2, 10]).save(folder / "a.tdz")
+    client = client_of(folder)
+    row = re.search(r'href="([^"]*)">in sample 1', page(client, "/episodes/3", step=2))[1]
+    assert 'href="/episodes/3?step=2">Its episode' in page(client, html.unescape(row))
+
+
+def test_the_fields_of_a_table_have_charts_which_a_large_one_offers(folder, monkeypatch):
+    days = [datetime(2024, 3, day, tzinfo=UTC) for day in range(1, 21)]
+    pq.write_table(pa.table({"when": days, "raw": [b""] * 20}), folder / "a.parquet")
+    client, ends = client_of(folder), "<span>2024-03-01</span><span>2024-03-21</span>"
+    assert ends in page(client, "/")
+    monkeypatch.setattr(site, "_MOST_BYTES_FOR_FIELDS", 0)
+    assert ends not in (text := page(client, "/"))
+    assert re.findall(r"chart=(\w+)", text) == ["when"]
+    assert ends in page(client, "/", chart="when")
+
+
 def test_the_episodes_of_all_splits(folder):
     for split in ("train", "test"):
         write_episodes(folder / f"{split}.tdz")
@@ -369,19 +393,19 @@ def test_a_key_may_have_spaces_around_it(folder):
 
 
 def test_a_row_with_objects_times_and_a_list_of_images(folder):
-    moment, pictures = (
+    moment, images = (
         datetime(2024, 3, 5, 12, 30, 15, tzinfo=UTC),
         [saved(photo(9, n)) for n in (7, 8)],
     )
     objects = [
         {"box": [n, 1.5, 2, 3], "seen": moment, "cost": Decimal("1" * 31)} for n in range(40)
     ]
-    row = {"objects": objects, "pictures": pictures, "caption": "a street"}
+    row = {"objects": objects, "images": images, "caption": "a street"}
     pq.write_table(pa.Table.from_pylist([row]), folder / "a.parquet")
     text = page(client := client_of(folder), "/samples/0")
     assert text.count("<td><bdi>2024-03-05 12:30:15+00:00") == text.count("1" * 31) == 40
-    assert "a street" in text
-    assert client.get(link(text, "Download pictures/1")).data == pictures[1]
+    assert text.index("<td><bdi>2024") < text.index("images/0") < text.index("a street")
+    assert client.get(link(text, "Download images/1")).data == images[1]
 
 
 def test_a_tile_has_the_caption_and_the_column_that_is_asked_for(folder):
@@ -405,13 +429,16 @@ def test_a_chart_leaves_no_value_out(folder, monkeypatch):
 
 
 def test_a_mask_and_a_silent_left_channel_are_visible(folder):
-    sound = np.stack([np.zeros(800), np.sin(np.arange(800) / 9) / 2], 1)
-    soundfile.write(file := io.BytesIO(), sound, 8000, format="WAV")
+    audio = np.stack([np.zeros(800), np.sin(np.arange(800) / 9) / 2], 1)
+    soundfile.write(file := io.BytesIO(), audio, 8000, format="WAV")
     mask = saved(np.arange(5, dtype=np.uint8).repeat(8).reshape(5, 8), "png")
     write_tar(folder / "a.tar", {"k.png": mask, "k.wav": file.getvalue()})
     text = page(client_of(folder), "/samples/0")
     assert np.abs(np.diff(images_in(text)[0][:, 0].astype(int), axis=0)).max(1).min() > 40
     assert "Plot from -0.5 to 0.5" in text
+    left, right = (re.findall(r" ([\d.]+)", path) for path in re.findall(r' d="(M[^"]*)"', text))
+    assert set(left) == {"25.0"}
+    assert (min(map(float, right)), max(map(float, right))) == (50, 100)
 
 
 def test_sorting_splits_jumps_and_a_column_that_comes_later(folder):

@@ -113,6 +113,10 @@ function explain(player) {
 }
 
 document.addEventListener("error", ({ target }) => target.matches("audio, video") && explain(target), true);
+// A player's own buttons keep every key to themselves once they are clicked.
+for (const type of ["play", "pause", "seeked", "volumechange"]) {
+  document.addEventListener(type, ({ target }) => target === document.activeElement && (target.blur(), target.focus()), true);
+}
 for (const player of document.querySelectorAll("audio, video")) if (player.error) explain(player);
 
 if (slider) markStep();
