@@ -15,7 +15,7 @@ from .options import BuildOptions
 from .reading.keys import Location
 from .reading.members import Member, Members
 from .reading.snapshot import Snapshot
-from .reading.subsets import Subset, dealt, scramble
+from .reading.subsets import Subset, parts_by_hash, scramble
 from .reading.summary import FieldSummary, Summary
 from .reading.timeline import Timeline
 from .storage.cache import Cache, cache_folder
@@ -58,7 +58,6 @@ __all__ = [
     "as_it_stands",
     "build_index",
     "cache_folder",
-    "dealt",
     "hold_alone",
     "kernel_mounts",
     "latest_build",
@@ -66,6 +65,7 @@ __all__ = [
     "mount_points",
     "open_snapshot",
     "parse_mds_manifest",
+    "parts_by_hash",
     "public",
     "register_format",
     "scramble",

@@ -31,7 +31,7 @@ from indexer.errors import (
 )
 from indexer.limits import MAX_COLUMNS
 from indexer.options import BuildOptions
-from indexer.reading.extract import KEYWORDS
+from indexer.reading.column_values import KEYWORDS
 from indexer.reading.snapshot import Snapshot
 from indexer.schema import Integers
 from indexer.storage.listing import SourcePath, absolute, is_pattern, matches, named_path

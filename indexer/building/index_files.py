@@ -162,7 +162,7 @@ def _fetch_index(source: str, access: Access) -> Catalog:
     """From a copy that is downloaded once for each version."""
     from indexer.storage.remote.objects import RemoteObject
 
-    url, location = Url.parse(source), access.admit(source)
+    url, location = Url.parse(source), access.register(source)
     remote = RemoteObject(location, access)
     folder = cache_folder() / "indexes" / _digest(location)
     path = folder / f"{_digest(remote.key)}.sqlite"

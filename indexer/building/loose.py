@@ -13,8 +13,8 @@ from indexer.formats.detect import format_by_name
 from indexer.formats.files import (
     METADATA_NAMES,
     is_decoded,
-    is_for_people,
     is_media,
+    is_media_or_text,
     leading_extensions,
 )
 from indexer.storage.listing import SourcePath
@@ -118,7 +118,7 @@ class LooseFolders:
 
     def _examples(self) -> list[SourcePath]:
         kinds = [
-            (f, one) for f in self.leading for one in self._own(f.survey()) if is_for_people(one)
+            (f, one) for f in self.leading for one in self._own(f.survey()) if is_media_or_text(one)
         ]
         chosen = kinds[:: len(kinds) // _SAMPLED_FILES + 1]
         return [folder / folder.survey().examples[one][0] for folder, one in chosen]
@@ -128,7 +128,7 @@ class LooseFolders:
 
         Arrays do not count, since they may be a model's weights.
         """
-        count = sum(self._counts[one] for one in self._extensions if is_for_people(one))
+        count = sum(self._counts[one] for one in self._extensions if is_media_or_text(one))
         if count <= len(shards):
             return False
         left = count * mean(map(passed_over.size_of, self._examples())) / times

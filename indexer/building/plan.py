@@ -42,8 +42,8 @@ from indexer.formats.files import are_unchanged
 from indexer.formats.registry import check_format_options
 from indexer.names import split_in
 from indexer.options import BuildOptions
+from indexer.reading.column_values import check_names, no_such_field, unknown_columns
 from indexer.reading.copies import is_known_copy
-from indexer.reading.extract import check_names, no_such_field, unknown_columns
 from indexer.storage.local import differs_in_attributes
 from indexer.storage.locations import Access, is_local, is_on_hub, is_url
 from indexer.storage.loose import LooseFiles

@@ -50,7 +50,7 @@ from indexer.errors import (
     reason,
 )
 from indexer.options import AS_BEFORE, BuildOptions
-from indexer.reading.extract import check_names
+from indexer.reading.column_values import check_names
 from indexer.reading.shards import OpenShards
 from indexer.reading.snapshot import Snapshot
 from indexer.schema import Integers

@@ -25,7 +25,7 @@ from indexer.formats.detect import open_and_scan
 from indexer.formats.offset_tables import InnerArchive, OffsetScan
 from indexer.names import natural_key, split_in
 from indexer.options import BuildOptions
-from indexer.reading.extract import column_of_scan, keys_of_scan, stored_values
+from indexer.reading.column_values import column_of_scan, keys_of_scan, sql_values
 from indexer.storage.extents import FILE, INDIRECT, InnerFile
 from indexer.storage.globs import Exclusion
 from indexer.storage.local import LocalFolder
@@ -124,7 +124,7 @@ def _scan(
     scanned = Scanned.of(row, contents, stream.extents)
     columns = [column_of_scan(shard_format, stream, contents, s) for s in options.columns.values()]
     groups = contents.key_columns or [[None] * contents.samples for _ in options.key_columns]
-    columns += map(stored_values, groups, options.key_columns)
+    columns += map(sql_values, groups, options.key_columns)
     scanned.column_values = [values for values, _ in columns]
     scanned.row = scanned.row._replace(value_kinds=json.dumps([kinds for _, kinds in columns]))
     if options.hashes and not depth:  # the outermost shard's hashes cover all that is in it

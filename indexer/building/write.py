@@ -34,7 +34,7 @@ from indexer.database.workspace import Workspace
 from indexer.errors import IndexFileError, SourceError, TdfsWarning, reason
 from indexer.formats.registry import format_named
 from indexer.options import BuildOptions
-from indexer.reading.extract import indexed_column, near_miss, no_such_field, unknown_columns
+from indexer.reading.column_values import indexed_column, near_miss, no_such_field, unknown_columns
 from indexer.reading.shards import OpenShards
 from indexer.schema import Field
 from indexer.storage.locations import Access

@@ -17,7 +17,7 @@ from indexer.errors import QueryError, TdfsError
 from indexer.limits import MAX_COLUMNS
 from indexer.names import without_dot_slash
 from indexer.options import BuildOptions
-from indexer.reading.extract import add_kinds, stored_values
+from indexer.reading.column_values import add_kinds, sql_values
 from indexer.tables import Chunk
 from indexer.units import counted
 
@@ -125,11 +125,11 @@ def _read(draft: Draft, plan: TablePlan) -> tuple[Attached, TableWriter]:
             for column in (column for column in chunk if not tables.is_unnamed(column)):
                 _check_spelling(column, file.location, spellings)
                 blobs, of_lists = lists.with_blobs(chunk[column])
-                cells[column], found = stored_values(blobs, column)
+                cells[column], found = sql_values(blobs, column)
                 add_kinds(kinds.setdefault(column, {}), found | of_lists)
             if len(kinds) > MAX_COLUMNS:
                 raise QueryError(f"{table.label}: over the limit of {MAX_COLUMNS} columns")
-            writer.add(values if joined.isascii() else stored_values(values, table.on)[0], cells)
+            writer.add(values if joined.isascii() else sql_values(values, table.on)[0], cells)
             rows += len(values)
         files.append(file._replace(rows=rows))
     try:

@@ -163,7 +163,7 @@ def _packets_of(content: Content) -> Packets:
         if content.size < _SMALLEST_KEPT_ON_DISK:
             table = read_packets(content)
         else:
-            kept = Cache.of_findings().get_or_make(
+            kept = Cache.for_results().get_or_make(
                 f"packets {version}", lambda: read_packets(content).to_bytes()
             )
             table = Packets.from_bytes(kept)

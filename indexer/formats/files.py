@@ -46,7 +46,7 @@ def is_media(extension: str) -> bool:
     return extension.lower() in _extensions("image", "audio", "array") | {".npz"}
 
 
-def is_for_people(extension: str) -> bool:
+def is_media_or_text(extension: str) -> bool:
     """Whether it is that of an image, audio, a video or text."""
     lower = extension.lower()
     return lower in _extensions("image", "audio", "text") or lower[1:] in VideoFile.extensions

@@ -48,7 +48,7 @@ from indexer.database.statement import (
 )
 from indexer.errors import QueryError
 from indexer.reading.alike import judged_blocks
-from indexer.reading.extract import KEYWORDS
+from indexer.reading.column_values import KEYWORDS
 from indexer.reading.field_columns import FieldColumn, field_columns
 from indexer.reading.keys import RowKeys
 from indexer.reading.passes import digest_of, remembered, remembered_subsets

@@ -289,7 +289,7 @@ class _GroupReader:
             shard = self._opened[int(self._shards[samples[0]])]
             stream = shard.stream_for(self._rows[samples].tolist())
             if file := shard.plain_file():
-                self._files.admit(shard.number, file)
+                self._files.add(shard.number, file)
             return stream, samples
 
         if not self._runs:

@@ -15,7 +15,7 @@ import numpy as np
 from indexer.database.comparisons import Type, type_of_classes
 from indexer.database.rows import ValueKind
 from indexer.errors import QueryError, TdfsWarning
-from indexer.reading.extract import indexed_column
+from indexer.reading.column_values import indexed_column
 from indexer.reading.shards import OpenShards
 from indexer.schema import ANY_BYTES, Field, Kind
 from indexer.units import counted

@@ -21,7 +21,7 @@ def remembered(
     if question is None or len(catalog) < _FEWEST_SAMPLES:
         return find().ravel()
     key = f"pass {catalog.build_id} {question!r}"
-    return np.frombuffer(Cache.of_findings().mapped(key, lambda: find().ravel().data), dtype)
+    return np.frombuffer(Cache.for_results().mapped(key, lambda: find().ravel().data), dtype)
 
 
 def remembered_subsets(

@@ -119,7 +119,7 @@ class OpenShards:
                     return _checked(columns, len(rows))
         except (TdfsError, ValueError):
             for number in numbers.tolist():
-                self.files.dismiss(number)
+                self.files.remove(number)
         return None
 
     def location(self, row: ShardRow) -> str:
@@ -131,7 +131,7 @@ class OpenShards:
     def reopen(self, numbers: Iterable[int]) -> None:
         """The next read judges these shards afresh."""
         for number in numbers:
-            self.files.dismiss(number)
+            self.files.remove(number)
             self[number].close()
 
     def close(self) -> None:
@@ -151,7 +151,7 @@ class OpenShards:
             for number in set(numbers.tolist()):
                 if not (file := self[number].plain_file()):
                     return False
-                self.files.admit(number, file)
+                self.files.add(number, file)
         return True
 
     def _outer(self, row: ShardRow) -> "Shard | None":
@@ -285,7 +285,7 @@ class Shard:
 
     def kept(self, question: str, find: Callable[[], bytes]) -> bytes:
         """What `find` gives for this version of the shard. Of ranks that ask, only one calls it."""
-        return Cache.of_findings().get_or_make(f"{self.version()} {question}", find)
+        return Cache.for_results().get_or_make(f"{self.version()} {question}", find)
 
     def version(self) -> str:
         """For the key of anything that is worked out from its samples."""

@@ -180,7 +180,7 @@ def partition(catalog: Catalog, fractions: Sequence[float], *seed: int) -> list[
 
     Like a shuffle, the hash never changes once released: that would leak test data into training.
     """
-    return dealt(len(catalog), fractions, _hashes(catalog, seed))
+    return parts_by_hash(len(catalog), fractions, _hashes(catalog, seed))
 
 
 def partition_by(
@@ -204,7 +204,7 @@ def partition_by(
             hashed = [xxhash.xxh64_intdigest(text, salt) for text in texts if text is not None]
             yield numbers[has_value], np.array(hashed, np.uint64)
 
-    parts = dealt(len(catalog), fractions, hashes())
+    parts = parts_by_hash(len(catalog), fractions, hashes())
     if not lacks_value.any():
         return parts
     loners, alone = Subset.of_mask(lacks_value), partition(catalog, fractions, *seed)
@@ -222,7 +222,7 @@ def _spelling(value: Any) -> bytes | None:
     return to_bytes(str(value))
 
 
-def dealt(
+def parts_by_hash(
     total: int, fractions: Sequence[float], hashed: Iterable[tuple[Integers, NDArray[np.uint64]]]
 ) -> list[Subset]:
     edges = np.cumsum(fractions)

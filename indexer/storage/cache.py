@@ -77,9 +77,9 @@ class Cache:
         self.limit = _limit_from_environment() if limit is None else limit
 
     @classmethod
-    def of_findings(cls) -> "Cache":
+    def for_results(cls) -> "Cache":
         """For what takes a pass over the samples, and which the data would soon push out."""
-        return cls("findings")
+        return cls("results")
 
     def path(self, key: str) -> Path:
         return self.folder / hashlib.sha256(_FORMAT + to_bytes(key)).hexdigest()[:40]

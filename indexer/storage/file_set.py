@@ -66,13 +66,13 @@ class FileSet:
         self._addresses = np.zeros(count, np.int64)
         self._mappings: list[_Mapping] = []  # never dropped: a thread may be reading one
 
-    def admit(self, number: int, file: LocalFile) -> None:
+    def add(self, number: int, file: LocalFile) -> None:
         if self._states.get(number) != file.state:
             self._addresses[number] = 0
         self._handles[number], self._states[number] = file.handle, file.state
         self._is_admitted[number] = True
 
-    def dismiss(self, number: int) -> None:
+    def remove(self, number: int) -> None:
         self._is_admitted[number] = False
 
     def has_all(self, numbers: Integers) -> bool:

@@ -221,11 +221,11 @@ def named_path(source: str, access: Access, *, may_be_folder: bool) -> SourcePat
     if locations.is_local(source):
         return DiskPath(absolute(source), access)
     if not locations.is_url(source):
-        return StorePath(access.admit(source), access)
+        return StorePath(access.register(source), access)
     may_be_folder = may_be_folder or is_on_hub(source)  # where asking costs no more requests
     if Url.parse(source).rest.endswith("/") or (may_be_folder and _is_folder(source, access)):
         return _list_store(source, None, access)[0]
-    return StorePath(access.admit(source), access)
+    return StorePath(access.register(source), access)
 
 
 def is_pattern(source: str) -> bool:

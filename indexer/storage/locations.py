@@ -167,10 +167,10 @@ class Access:
     commits: dict[str, str] = field(default_factory=dict)
     follows_branches: bool = False  # whether `commits` go before those that an index has
 
-    def admit(self, source: str) -> str:
+    def register(self, source: str) -> str:
         """The location of a URL or `pipe:` source. What it leaves out is kept here."""
         if source.startswith(PIPE):
-            return self._admit_command(source.removeprefix(PIPE))
+            return self._register_command(source.removeprefix(PIPE))
         url = Url.parse(source)
         if url.full == url.public:
             return url.public
@@ -222,7 +222,7 @@ class Access:
         chosen = self.options if options is None else dict(options)
         return replace(self, options=chosen, _urls=dict(self._urls))
 
-    def _admit_command(self, text: str) -> str:
+    def _register_command(self, text: str) -> str:
         command = Command(text, os.getcwd())
         digest = hashlib.sha256(to_bytes("\0".join(command))).hexdigest()[:16]
         names = _FILE_NAME.findall(re.sub(r"\?\S*", "", text))

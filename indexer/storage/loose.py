@@ -85,7 +85,7 @@ def list_folder(folder: str) -> tuple[list[str], list[str]]:
 def survey_of(folder: str) -> Survey:
     """A large folder is listed again only once its own time says that names have come or gone."""
     status = os.stat(folder)
-    cache, key = Cache.of_findings(), f"survey {folder!r} {state_of(status)}"
+    cache, key = Cache.for_results(), f"survey {folder!r} {state_of(status)}"
     if kept := cache.get(key):
         return Survey(*json.loads(kept))
     is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS

@@ -12,7 +12,7 @@ from tdfs.cli.terminal import emit, say
 @click.option("--clear", is_flag=True, help="Empty it, as `clear` does.")
 def cache(action: str | None, clear: bool) -> None:
     """Show the disk cache of inflated and remote data, or clear it."""
-    sections = (store := indexer.Cache()), indexer.Cache.of_findings(), indexer.Cache("gathered")
+    sections = (store := indexer.Cache()), indexer.Cache.for_results(), indexer.Cache("gathered")
     if clear or action:
         freed = sum(entry.size for section in sections for entry in section.entries())
         for section in sections:

@@ -92,7 +92,7 @@ class Documents:
     def lengths(self) -> Iterator[Integers]:
         """Of the documents in each shard in turn."""
         parts = [part for shard in self._parts for part in shard]
-        missing = [part for part in parts if not Cache.of_findings().path(part.key).exists()]
+        missing = [part for part in parts if not Cache.for_results().path(part.key).exists()]
         if len(missing) > 1 and not self._stored_name:
             self._count_on_all_cores(missing)
         for shard in self._parts:
@@ -148,7 +148,7 @@ class Documents:
             lengths = [d.shape[1] for positions in pieces for d in self._whole_or_empty(positions)]
             return np.array(lengths, "<u4").tobytes()
 
-        return np.frombuffer(Cache.of_findings().get_or_make(part.key, count), "<u4").astype(
+        return np.frombuffer(Cache.for_results().get_or_make(part.key, count), "<u4").astype(
             np.int64
         )
 

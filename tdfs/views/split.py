@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from indexer import Subset, dealt, scramble
+from indexer import Subset, parts_by_hash, scramble
 from indexer.errors import QueryError
 from indexer.schema import Integers
 from tdfs.arguments import integer, proportion
@@ -151,4 +151,4 @@ def _deal_episodes(table: Table, ranges: Ranges, shares: list[float], seed: int)
         )
     salt = np.uint64(xxhash.xxh64_intdigest(f"{seed}/{table.splits}".encode()))
     hashes = scramble(names.astype(np.uint64) ^ salt)
-    return dealt(len(names), shares, [(np.arange(len(names)), hashes)])
+    return parts_by_hash(len(names), shares, [(np.arange(len(names)), hashes)])

@@ -246,7 +246,11 @@ def test_a_pass_is_made_once_for_each_build(data, monkeypatch):
     expected = [view.column("number").tolist() for view in views()]
     assert len(set(map(len, expected))) > 3
     with monkeypatch.context() as patched:
-        for name in ("columns.Columns.matches", "columns.samples_with_keys", "subsets.dealt"):
+        for name in (
+            "columns.Columns.matches",
+            "columns.samples_with_keys",
+            "subsets.parts_by_hash",
+        ):
             patched.setattr(f"indexer.reading.{name}", None)
         assert [view.column("number").tolist() for view in views()] == expected
     write_shard(data, 0, count=2)

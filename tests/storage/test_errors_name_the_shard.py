@@ -32,7 +32,7 @@ def test_a_file_that_cannot_be_read(tmp_path):
 )
 def test_a_source_that_cannot_be_reached(source, cause):
     access = Access()
-    assert failure(access.admit(source), access).cause == cause
+    assert failure(access.register(source), access).cause == cause
 
 
 def test_the_remedy_is_no_part_of_the_cause():

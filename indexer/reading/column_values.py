@@ -42,7 +42,7 @@ KEYWORDS = ("true", "false")  # SQLite renames such a column in a view, even if 
 _Take: TypeAlias = Callable[[Integers, Sequence[Field]], Iterable[Column]]
 
 
-class StoredValues(NamedTuple):
+class SqlValues(NamedTuple):
     """Values as SQLite holds them, with a count and an example of each `ValueKind` among them."""
 
     values: list[Any]
@@ -124,7 +124,7 @@ def _path_after_field(text: str, kind: str) -> list[str]:
     return steps[end + (steps[end : end + 1] == ["gz"]) :]
 
 
-def column_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, spec: str) -> StoredValues:
+def column_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, spec: str) -> SqlValues:
     """Of a shard that is being scanned."""
 
     def take(rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
@@ -152,13 +152,13 @@ def keys_of_scan(shard_format: Format, stream: ScanStream, scan: Scan, field: st
     return [to_text(value) if isinstance(value, bytes) else str(value) for value in values]
 
 
-def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
+def indexed_column(shards: OpenShards, number: int, spec: str) -> SqlValues:
     """Of a shard that is in an index: from there if it has the column, or else from the field."""
     catalog, shard = shards.catalog, shards[number]
     specs = list(catalog.options.stored_columns.values())
     if spec in specs:
         kinds = dict(enumerate(json.loads(shard.row.value_kinds))).get(specs.index(spec), {})
-        return StoredValues(catalog.column_values(number, specs.index(spec)), kinds)
+        return SqlValues(catalog.column_values(number, specs.index(spec)), kinds)
 
     # Spans, and not `Snapshot.read_lazily`, so that the headers of many rows take one request.
     def take(rows: Integers, fields: Sequence[Field]) -> Iterator[Column]:
@@ -173,7 +173,7 @@ def indexed_column(shards: OpenShards, number: int, spec: str) -> StoredValues:
     return _read_column(take, catalog.fields_of(number), shard.row.samples, spec)
 
 
-def stored_values(values: Sequence[Any], name: str) -> StoredValues:
+def sql_values(values: Sequence[Any], name: str) -> SqlValues:
     """Numbers and text stay as they are, and most other values become JSON."""
     if not (types := set(map(type, values))) <= {int, float, str, type(None)}:
         values = [_plain(value, name) for value in values]
@@ -203,7 +203,7 @@ def stored_values(values: Sequence[Any], name: str) -> StoredValues:
     if any(map(_SURROGATE.search, filterfalse(str.isascii, texts))):  # JSON can hold those
         values = [_SURROGATE.sub("?", value) if type(value) is str else value for value in values]
     kinds = {kind.value: (n, str(next(found))[:40]) for kind, (n, found) in counts.items() if n}
-    return StoredValues(list(values), kinds)
+    return SqlValues(list(values), kinds)
 
 
 def add_kinds(total: dict[str, tuple[int, str]], more: Mapping[str, tuple[int, str]]) -> None:
@@ -212,7 +212,7 @@ def add_kinds(total: dict[str, tuple[int, str]], more: Mapping[str, tuple[int, s
         total[kind] = before + count, example
 
 
-def _read_column(take: _Take, fields: Iterable[Field], samples: int, spec: str) -> StoredValues:
+def _read_column(take: _Take, fields: Iterable[Field], samples: int, spec: str) -> SqlValues:
     targets = {field: target for field in fields if (target := _target(field, spec))}
     found: list[Any] = [None] * samples
     unreadable: dict[int, str] = {}  # why, by row
@@ -236,11 +236,11 @@ def _read_column(take: _Take, fields: Iterable[Field], samples: int, spec: str) 
             except Exception as error:  # noqa: BLE001  (each decoder has errors of its own)
                 start = peek(value, 0, _HEADER_BYTES) if isinstance(value, _PartlyRead) else value
                 unreadable[row] = reason(real_failure(error, start))
-    values, kinds = stored_values(found, spec)
+    values, kinds = sql_values(found, spec)
     if unreadable:
         row = min(unreadable)
         kinds[ValueKind.UNREADABLE.value] = len(unreadable), f"row {row}: {unreadable[row]}"
-    return StoredValues(values, kinds)
+    return SqlValues(values, kinds)
 
 
 def _readable_rows(
