@@ -47,7 +47,8 @@ def preview_sample(
         for panel in stored_panels(stored, detail):
             panel.part = part
             preview.panels.append(panel)
-    if detail is not CARD:  # whose first image is its cover
+    # Files have no order of their own, and a card's first image is its cover.
+    if detail is not CARD and any(stored.field.kind != Kind.FILE for stored in values):
         preview.panels.sort(key=lambda panel: panel.part or 0)
     if preview.left_out:
         preview.note = f"It has {counted(len(preview.left_out), 'more field')}."

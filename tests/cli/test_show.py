@@ -28,10 +28,10 @@ def test_show_prints_each_kind_readably(folder):
     build_index(folder, columns={"b": "json.b"})
     assert invoke("show", folder).stdout.splitlines() == [
         "sample 0: a (s.tar, row 0)",
-        '  json        { "b": "x  y" }',
-        "  npy         int8 [3] = [0 1 2]",
         "  png         error: not an image, or of a kind that Pillow does not read "
         "(it starts with b'no')",
+        '  json        { "b": "x  y" }',
+        "  npy         int8 [3] = [0 1 2]",
         "  txt         one",
         "              \\x1b[2Jtwo",
         "  b (column)  x  y",
