@@ -58,17 +58,21 @@ class _Start:
 
 def duration(content: Content) -> float:
     """In seconds. Only a file that does not state it, or seems not to match it, is decoded."""
-    is_wav = peek(content, 0, 4).upper() in (b"RIFF", b"RF64")
     with suppress(ValueError):  # decoding will say what is wrong
-        if seconds := _stated_seconds(_Start(content) if is_wav else content):
+        if seconds := _stated_seconds(_Start(content) if _is_wav(content) else content):
             return seconds
     frames, rate = read_audio(content.read(0, content.size))
     return len(frames) / rate
 
 
+def _is_wav(content: Content) -> bool:
+    return peek(content, 0, 4).upper() in (b"RIFF", b"RF64")
+
+
 def _stated_seconds(content: Content) -> float:
     with _opened(content, ContentFile, **_HEADER_ONLY) as stream:
-        kind, rate, found = stream.container.format.name, stream.rate, _stated_frames(stream)
+        kind, rate = stream.container.format.name, stream.codec_context.rate
+        found = _stated_frames(stream)
         if kind == "ogg" and (skipped := _opus_head(stream)[0]):
             found -= skipped + (stream.start_time or 0)
     if kind == "ogg":
@@ -88,7 +92,7 @@ def rate_and_channels(content: Content) -> tuple[int, int]:
     with _opened(content, ContentFile, max_size="1024") as stream:
         for frame in stream.container.decode(stream):
             return _opus_head(stream)[1] or frame.rate, frame.layout.nb_channels
-        return stream.rate, stream.channels
+        return stream.codec_context.rate, stream.codec_context.channels
 
 
 def read_audio(
@@ -115,7 +119,8 @@ def _decoded(raw: bytes) -> tuple[NDArray[np.float32], int, int]:
     queue, form = av.AudioFifo(), None
     for part in parts or [raw]:
         with _opened(InMemory(part), way, 1 << 16, max_size=str(1 << 14)) as stream:
-            recorded, header = _opus_head(stream)[1], (stream.rate, stream.channels)
+            codec = stream.codec_context
+            recorded, header = _opus_head(stream)[1], (codec.rate, codec.channels)
             end = _stated_frames(stream) if _is_padded(stream) else 0
             for frame in _frames(stream):
                 form = form or (frame.rate, frame.layout.nb_channels)
@@ -185,11 +190,13 @@ def _opened(
 ) -> Iterator[Any]:
     """The audio stream."""
     av, stream = import_extra("av", "audio"), None
+    if not _is_wav(content):
+        del options["max_size"]  # of a packet; PyAV warns of an option that is not used
     with way(content) as file:
         try:
             with open_container(av, file, _OPTIONS | options, buffer_size) as container:
                 stream = next(iter(container.streams.audio), None)
-                if stream and stream.codec_context and stream.rate and stream.channels:
+                if stream and (codec := stream.codec_context) and codec.rate and codec.channels:
                     yield stream
                     return
                 if container.streams.video and not stream:
@@ -205,11 +212,12 @@ def _opened(
 
 def _stated_frames(stream: Any) -> int:
     """0 if the file does not say."""
-    if stream.container.format.name == "caf" and stream.codec_context.name.startswith("pcm"):
+    codec = stream.codec_context
+    if stream.container.format.name == "caf" and codec.name.startswith("pcm"):
         return int(stream.frames)
     seconds = (stream.duration or 0) * stream.time_base
-    is_open_ended = seconds * (stream.bit_rate or 0) / 8 >= _OPEN_ENDED
-    return 0 if is_open_ended else max(0, round(seconds * stream.rate))
+    is_open_ended = seconds * (codec.bit_rate or 0) / 8 >= _OPEN_ENDED
+    return 0 if is_open_ended else max(0, round(seconds * codec.rate))
 
 
 def _opus_head(stream: Any) -> tuple[int, int]:
@@ -221,7 +229,7 @@ def _opus_head(stream: Any) -> tuple[int, int]:
     if not head.startswith(b"OpusHead"):
         return 0, 0
     recorded = int.from_bytes(head[12:16], "little")
-    rate = next((rate for rate in _OPUS_RATES if 0 < recorded <= rate), stream.rate)
+    rate = next((rate for rate in _OPUS_RATES if 0 < recorded <= rate), stream.codec_context.rate)
     return int.from_bytes(head[10:12], "little"), rate
 
 

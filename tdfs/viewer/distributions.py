@@ -101,8 +101,10 @@ def _edges_of_times(values: Collection[Any]) -> list[str]:
         return []
     in_units = [ends.astype(f"datetime64[{unit}]") for unit in "YMDms"]
     low, high = next((own for own in in_units if np.ptp(own).astype(int) > 4), in_units[-1])
-    step = (high - low).astype(int) // _MOST_BINS + 1
-    return [str(at).replace("T", least[10:11]) for at in np.arange(low, high + step + 1, step)]
+    span = int((high - low).astype(int))
+    step = span // _MOST_BINS + 1
+    edges = (low.astype(int) + np.arange(0, span + step + 1, step)).astype(low.dtype)
+    return [str(edge).replace("T", least[10:11]) for edge in edges]
 
 
 def _bins(values: Counter[Any], edges: Sequence[Any], conditions: "_Conditions") -> list[Bar]:

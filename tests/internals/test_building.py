@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import BrokenExecutor
 from multiprocessing.connection import Connection
@@ -32,7 +33,8 @@ def test_a_refresh_lists_the_folder_and_looks_at_each_shard_once(samples, folder
         counting(monkeypatch, plan, "open_whole"),
     )
     assert len(build_index(folder)) == 31
-    assert listed.count(str(folder)) in (1, 2)  # for shards, and for a writer that was stopped
+    # For shards, and for a writer that was stopped. Python 3.13's glob keeps its own `scandir`.
+    assert listed.count(str(folder)) == (2 if sys.version_info < (3, 13) else 1)
     assert opened == [str(folder / f"s-{n}.tar") for n in range(3)]
 
 
