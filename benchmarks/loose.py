@@ -105,8 +105,9 @@ def speech(workloads: Workloads) -> Rows:
         shards = workloads.made(
             f"speech-{kind}-{count}", partial(_write_speech, kind=kind, count=count)
         )
+        index = tdfs.build_index(shards, output=workloads.scratch(kind) / "speech.sqlite")
         ours, theirs = (
-            tdfs.IndexedShardDataset(shards, decode={kind: decoder}, as_dict=True)
+            tdfs.IndexedShardDataset(index, decode={kind: decoder}, as_dict=True)
             for decoder in (tdfs.AudioDecoder(_RATE, mono=True), _by_hand)
         )
         require_equal(
