@@ -53,7 +53,7 @@ def loose(workloads: Workloads) -> Rows:
     peers, count = _beside("`ImageFolder`", listing), classes * 1300
     forget = partial(shutil.rmtree, os.environ["TDFS_CACHE_DIR"], ignore_errors=True)
     yield Row("Indexing loose files", timed(lambda: tdfs.Index(folder), forget), peers, count)
-    yield Row("Opening them again, files", timed(lambda: tdfs.Index(folder)), peers, count)
+    yield Row("Opening loose files again", timed(lambda: tdfs.Index(folder)), peers, count)
     yield from _crops(workloads)
 
 
@@ -76,9 +76,9 @@ def _crops(workloads: Workloads) -> Rows:
     work = f"Shuffled loose 500 x 375 photos, random crop to {_SIDE}, images"
     ours = cropping(tdfs.ImageDecoder(_SIDE, crop="random"))
     yield Row(work, ours, _beside("`ImageFolder`, 2 workers", theirs), 16 * each)
-    one_size = Peer("that one size", lambda: cropping(tdfs.ImageDecoder(_SIZES[1], crop="center")))
+    one_size = Peer("one size", lambda: cropping(tdfs.ImageDecoder(_SIZES[1], crop="center")))
     ours = cropping(tdfs.ImageDecoder(_SIZES, crop="center"))
-    yield Row("Those photos at the nearest of three sizes, images", ours, [one_size], 16 * each)
+    yield Row("Loose photos at the nearest of three sizes, images", ours, [one_size], 16 * each)
 
 
 def _epoch_of(loader: DataLoader[Any]) -> Measure:

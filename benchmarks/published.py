@@ -99,8 +99,7 @@ def attach(workloads: Workloads) -> Rows:
         return _probe("Indexing", folder, path)["Indexing, s"]
 
     def attaching() -> float:
-        if not path.exists():
-            indexing()
+        indexing()  # since a table that is attached already would cost nothing
         return _probe("Attaching a table", folder, path)["Attaching a table, s"]
 
     peer = Peer("indexing those samples", lambda: indexing, "floors")
