@@ -346,15 +346,12 @@ def packed_tables(
         )
     shards, columns = [rows[path] for path in paths], source.columns
 
-    def values(name: str, some: Integers) -> list[object]:
-        return list(columns.restored(name, np.array(columns.at(name, some), object)))
-
     def chunks(names: Sequence[str]) -> Iterator[Chunk]:
         start = 0
         for shard in shards:
             for own in in_chunks(np.arange(shard.samples), tables.ROWS_PER_CHUNK):
                 keys, some = [f"{shard.name}/{row}" for row in own.tolist()], numbers(start + own)
-                yield {"key": keys} | {name: values(name, some) for name in names}
+                yield {"key": keys} | {name: list(columns.restored(name, some)) for name in names}
             start += shard.samples
 
     files, locations = [TableFile("", uuid.uuid4().hex)], list(map(target.location, shards))

@@ -19,7 +19,6 @@ from indexer.database.connection import (
     pause_for_forks,
     uri,
 )
-from indexer.database.rows import ROW_BITS
 from indexer.errors import QueryError, reason
 from indexer.storage.cache import Cache
 from indexer.storage.locks import locked
@@ -70,16 +69,14 @@ def _write(catalog: Catalog, tables: dict[str, list[str]], path: Path) -> None:
             typed = (f"{name} TEXT" if name in ("alias", "key") else name for name in columns)
             db.execute(f"CREATE TABLE {table} (id INTEGER PRIMARY KEY, {', '.join(typed)})")
         for segment in catalog.segments or ():
-            _copy(db, segment, segment.row.first_id, tables)
+            _copy(db, segment, tables)
         db.commit()
     draft.replace(path)
 
 
-def _copy(
-    db: sqlite3.Connection, segment: Database, first_id: int, tables: dict[str, list[str]]
-) -> None:
+def _copy(db: sqlite3.Connection, segment: Database, tables: dict[str, list[str]]) -> None:
     segment.check_intact()
     attach_as(db, "segment", segment)
     for table, columns in tables.items():
         select = f"SELECT id + ?, {', '.join(columns)} FROM segment.{table}"
-        db.execute(f"INSERT INTO main.{table} {select}", (first_id << ROW_BITS,))
+        db.execute(f"INSERT INTO main.{table} {select}", (segment.shift,))

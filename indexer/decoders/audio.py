@@ -16,12 +16,7 @@ from indexer.decoders.video_packets import is_whole_container
 from indexer.extras import import_extra
 from indexer.limits import MAX_FIELD_BYTES
 
-_OPTIONS = {
-    # FFmpeg also knows playlists, which would have it open other files and URLs.
-    "format_whitelist": "wav,w64,aiff,au,caf,nistsphere,flac,ogg,mp3,mov,matroska",
-    "max_probe_packets": "1",
-    "probesize": "32",
-}
+_FORMATS = "wav,w64,aiff,au,caf,nistsphere,flac,ogg,mp3,mov,matroska"
 _HEADER_ONLY: dict[str, Any] = {"max_size": "1024", "fflags": "+noparse+nofillin"}
 _SAMPLES = {  # by FFmpeg's name: the dtype, silence, and full scale
     "u8": ("u1", 128, 128),
@@ -194,7 +189,7 @@ def _opened(
         del options["max_size"]  # of a packet; PyAV warns of an option that is not used
     with way(content) as file:
         try:
-            with open_container(av, file, _OPTIONS | options, buffer_size) as container:
+            with open_container(av, file, _FORMATS, buffer_size, **options) as container:
                 stream = next(iter(container.streams.audio), None)
                 if stream and (codec := stream.codec_context) and codec.rate and codec.channels:
                     yield stream

@@ -20,13 +20,7 @@ from indexer.decoders.ffmpeg import open_container
 from indexer.extras import import_extra
 from indexer.schema import Integers
 
-_OPTIONS = {
-    # FFmpeg also knows playlists, which would have it open other files and URLs.
-    "format_whitelist": "mov,matroska",
-    "fflags": "+noparse+nofillin",
-    "probesize": "32",
-    "max_probe_packets": "1",
-}
+_FORMATS = "mov,matroska"
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _LONGEST_BLOCK_HEADER = 16  # in Matroska, between where FFmpeg says a packet is and its bytes
@@ -119,7 +113,9 @@ def read_packets(video: Content) -> Packets:
         _check_matroska_size(video)
     with ContentFile(video if is_matroska else _WithoutMediaData(video)) as file:
         try:
-            with open_container(av, file, _OPTIONS, 1 << 17) as container:
+            with open_container(
+                av, file, _FORMATS, 1 << 17, fflags="+noparse+nofillin"
+            ) as container:
                 return _demuxed(container, video, is_matroska)
         except av.FFmpegError as error:
             cause = f"not an MP4, MOV, MKV or WebM video, or a damaged one ({error.strerror})"

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from indexer.batch import Column, Spans, narrowed, positions_by_value
+from indexer.batch import Column, Spans, in_chunks, narrowed, positions_by_value
 from indexer.decoders.media import VideoFile
 from indexer.decoders.registry import named_decoders
 from indexer.errors import QueryError, ShardError, StaleShardError, stale
@@ -218,9 +218,10 @@ def _opened(folder: LooseFiles, paths: Sequence[str]) -> list[LooseFile]:
     return thread_map(folder.file, paths, when=folder.is_remote)
 
 
-def _states(folder: LooseFiles, paths: Sequence[str]) -> Integers:
-    steps = (paths[first : first + 4096] for first in range(0, len(paths), 4096))
-    states = ((file.size, file.mark) for some in steps for file in _opened(folder, some))
+def _states(folder: LooseFiles, paths: list[str]) -> Integers:
+    states = (
+        (file.size, file.mark) for some in in_chunks(paths, 4096) for file in _opened(folder, some)
+    )
     return np.fromiter(states, np.dtype((np.int64, 2)), len(paths))
 
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
-from itertools import chain, compress
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
@@ -29,7 +29,6 @@ from indexer.database.columns import (
 )
 from indexer.database.comparisons import Type, type_of_classes
 from indexer.database.connection import outside_the_gate
-from indexer.database.key_join import RepeatedKeyError, samples_with_keys
 from indexer.database.query import (
     Computed,
     Parameters,
@@ -50,8 +49,7 @@ from indexer.errors import QueryError
 from indexer.reading.alike import judged_blocks
 from indexer.reading.column_values import KEYWORDS
 from indexer.reading.field_columns import FieldColumn, field_columns
-from indexer.reading.keys import RowKeys
-from indexer.reading.passes import digest_of, remembered, remembered_subsets
+from indexer.reading.passes import remembered_subsets
 from indexer.reading.shards import OpenShards
 from indexer.reading.subsets import Subset
 from indexer.schema import Integers, Kind
@@ -164,8 +162,9 @@ class Columns:
         kinds = _named(name, self._catalog.value_kinds) or {}
         return self._is_many(name) or not lists.ARRAY_KINDS.isdisjoint(kinds)
 
-    def restored(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
-        """Some stored values of a column, with its lists and its large integers as they were."""
+    def restored(self, name: str, numbers: Integers) -> NDArray[Any]:
+        """As `at`, but with the column's lists and its large integers as they were."""
+        values = np.array(self.at(name, numbers), object)
         kinds = _named(name, self._catalog.value_kinds) or {}
         if self.holds_lists(name):
             examples = {str(kind): count.example for kind, count in kinds.items()}
@@ -294,55 +293,6 @@ class Columns:
         ids, starts, _, has_records, *_ = self._catalog.arrays
         return bool((np.diff(ids) > 0).all() and has_records[np.diff(starts) > 0].all())
 
-    # Keys
-
-    def with_keys(self, keys: Sequence[str]) -> tuple[Subset, list[str]]:
-        """The samples that have any of the keys, and the keys that no sample has."""
-        distinct = list(dict.fromkeys(map(RowKeys(self._catalog).own, keys)))
-        is_unknown = np.ones(len(distinct), bool)
-
-        def found() -> Iterator[Integers]:
-            for numbers, places in samples_with_keys(self._catalog, [distinct]):
-                is_unknown[places] = False
-                yield numbers
-
-        return Subset.of(len(self._catalog), found()), list(compress(distinct, is_unknown))
-
-    def partners(
-        self, subset: Subset | None, right: "Columns", right_subset: Subset | None
-    ) -> NDArray[Any]:
-        """For each sample of this whole index, the place of its key in the right subset, or -1."""
-        dtype = np.int32 if len(right._catalog) < 1 << 31 else np.int64
-        question = "partners", digest_of(subset), right._catalog.build_id, digest_of(right_subset)
-        find = partial(self._partners, subset, right, right_subset, dtype)
-        return remembered(self._catalog, question, dtype, find)
-
-    def _partners(
-        self, subset: Subset | None, right: "Columns", right_subset: Subset | None, dtype: type
-    ) -> NDArray[Any]:
-        partners: NDArray[Any] = np.full(len(self._catalog), -1, dtype)
-        keys = (keys for _, keys in right.chunks("key", subset=right_subset))
-        try:
-            for numbers, places in samples_with_keys(self._catalog, keys):
-                partners[numbers] = (
-                    places if subset is None else np.where(subset.holds(numbers), places, -1)
-                )
-        except RepeatedKeyError as error:
-            raise right._repeated(right_subset, *error.args) from None
-        return partners
-
-    def _repeated(self, subset: Subset | None, key: str, *places: int) -> QueryError:
-        twins = np.array(places) - 1
-        shards, rows = self._catalog.place(twins if subset is None else subset[twins])
-        names = (self._catalog.shard(shard).name for shard in shards.tolist())
-        listed = " and ".join(f"row {row} of {name}" for row, name in zip(rows, names, strict=True))
-        error = QueryError(
-            f"{self._catalog.path}: the key {key!r} is repeated on the right of a join, "
-            f"in {listed}. Leave one out with `where` or `exclude`"
-        )
-        error.key = key
-        return error
-
     def _spelling(self, name: str) -> str:
         if name in BUILT_IN_COLUMNS or name in self._catalog.columns or self._field(name):
             return name
@@ -470,14 +420,14 @@ class Columns:
         starts = self._catalog.plain_arrays[1]
 
         @lru_cache(_REMEMBERED_SHARDS)
-        def remembered_in(shard: int) -> list[Any]:
+        def getter_for(shard: int) -> Callable[[int], Any]:
             with while_reading():
                 values = values_in(shard)
-                return values if isinstance(values, list) else values.tolist()
+                return values.__getitem__ if isinstance(values, list) else values.item
 
         def value_of(number: int) -> Any:
             shard = bisect_right(starts, number) - 1
-            return remembered_in(shard)[number - starts[shard]]
+            return getter_for(shard)(number - starts[shard])
 
         return value_of
 

@@ -11,7 +11,7 @@ from indexer.batch import Batch
 from indexer.cached import cached_property
 from indexer.database.rows import ShardRow
 from indexer.options import BuildOptions
-from indexer.reading import keys, subsets
+from indexer.reading import by_key, keys, subsets
 from indexer.reading.columns import Columns
 from indexer.reading.fetch import fetch, leave_unread
 from indexer.reading.locate import SpanGroup, exact_sizes, in_pieces, likely_sizes, locate
@@ -133,6 +133,17 @@ class Snapshot:
 
     def find_all(self, key: str, shard: str | None = None) -> list[keys.Location]:
         return keys.samples_with_key(self._shards, key, shard)
+
+    def with_keys(self, wanted: Sequence[str]) -> tuple[Subset, list[str]]:
+        """The samples that have any of the keys, and the keys that no sample has."""
+        return by_key.with_keys(self._catalog, wanted)
+
+    def partners(
+        self, subset: Subset | None, right: "Snapshot", right_subset: Subset | None
+    ) -> Integers:
+        """For each sample of this whole index, the place of its key in the right subset, or -1."""
+        right_keys = (some for _, some in right.columns.chunks("key", right_subset))
+        return by_key.partners(self._catalog, subset, right._catalog, right_subset, right_keys)
 
     def numbers_of(self, earlier: "Snapshot", *, rewritten_rows: bool) -> Integers:
         """The number here of each sample of an earlier build, or -1."""

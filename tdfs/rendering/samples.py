@@ -88,7 +88,7 @@ def column_panels(
     """Those that `first` names, in lower case, come before the others."""
     columns, numbers = snapshot.columns, np.array([number])
     values = (
-        (name, columns.restored(name, np.array(columns.at(name, numbers), object))[0])
+        (name, columns.restored(name, numbers)[0])
         for name in sorted(columns.shown, key=lambda name: name.lower() not in first)
     )
     known = islice(((name, value) for name, value in values if value is not None), detail.panels)

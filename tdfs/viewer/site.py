@@ -12,6 +12,7 @@ from flask import Response, redirect, request, url_for
 from werkzeug.exceptions import HTTPException, NotFound
 
 from indexer import Index, Subset, Summary, open_snapshot
+from indexer.cached import cached_property
 from indexer.decoders.signatures import extension_by_content
 from indexer.decoders.stored_value import StoredValue
 from indexer.names import Split, split_path
@@ -40,9 +41,8 @@ QUERY_SECONDS, QUERY_SECONDS_PER_MILLION = 10.0, 5.0
 
 _PREVIEW_SECONDS = 15  # after which a shard is read again, since it may have changed or come back
 _MOST_CHARTS, _MOST_SHARDS = 60, 50
-_MOST_BYTES_FOR_FIELDS = (
-    256 << 20
-)  # a chart of a field reads every shard, so past this it is asked for
+# A chart of a field reads every shard, so past this size it must be asked for.
+_MOST_BYTES_FOR_FIELDS = 256 << 20
 _STEP = PAGE._replace(side=FRAME_SIDE, frames=1, characters=400)
 _FULL_SIZE = PAGE._replace(side=1 << 14)
 
@@ -70,7 +70,7 @@ class Site:
         summary = self._summary.ask((), lambda _: snapshot.summary())
         in_index = [*filterfalse(snapshot.columns.holds_lists, snapshot.columns.shown), "size"]
         columns = [*in_index, *snapshot.columns.plain_fields] if len(snapshot) else []
-        is_small = sum(shard.size for shard in snapshot.shards()) <= _MOST_BYTES_FOR_FIELDS
+        is_small = self._stored_bytes <= _MOST_BYTES_FOR_FIELDS
         asked_for = request.args.getlist("chart")
         usual = (columns if is_small else in_index)[:_MOST_CHARTS]
         charted = [column for column in columns if column in usual or column in asked_for]
@@ -174,6 +174,10 @@ class Site:
             return Response(f"{error.name}\n", error.code, headers)
         return Response(self._page("failure", heading=error.name, cause=error.description), 404)
 
+    @cached_property
+    def _stored_bytes(self) -> int:
+        return sum(shard.size for shard in self._snapshot.shards())
+
     def _grid(self, noun: str, address: Address, listing: Listing, deadline: float) -> str:
         page = max(1, request.args.get("page", 1, type=int))
         page = min(page, listing.pages) if listing.is_whole else page
@@ -237,9 +241,9 @@ class Site:
             return Listing(0, found=None if found.error else 0, error=found.error)
         lengths = episodes.value.lengths
         numbers = np.arange(len(lengths)) if found is None else episodes.value.starting_in(found)
-        sign = {"steps": 1, "-steps": -1}.get(address.sort, 0)
-        order = np.argsort(sign * lengths[numbers], kind="stable")
-        return Listing.of(numbers[order]).shuffled(address.seed)
+        if sign := {"steps": 1, "-steps": -1}.get(address.sort):
+            numbers = numbers[np.argsort(sign * lengths[numbers], kind="stable")]
+        return Listing.of(numbers).shuffled(address.seed)
 
     def _search(self, address: Address, deadline: float) -> Subset | Listing | None:
         """The samples that meet its condition, or as many as are known yet; None if it has none."""

@@ -196,11 +196,10 @@ def _with_keys(method: str, packed: bytes, before: tuple[Table, Subset] | None, 
             view, partial(_with_keys, method, packed, None), _chosen(table, method, nothing)
         )
     table.check_has_keys(f"{method} by key")
-    columns = table.snapshot.columns
-    subset, unknown = columns.with_keys(keys)
+    subset, unknown = table.snapshot.with_keys(keys)
     tidied = [key.strip(_LEFT_BY_TEXT_FILES) for key in unknown]
     if tidied != unknown:
-        more, unknown = columns.with_keys(tidied)
+        more, unknown = table.snapshot.with_keys(tidied)
         subset |= more
     if before and unknown:
         now = table.snapshot.numbers_of(before[0].snapshot, rewritten_rows=True)

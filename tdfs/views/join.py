@@ -52,9 +52,7 @@ class Join(View):
         self.check_new_fields(map(self._prefixed, right.schema or ()), _USE_A_PREFIX)
 
         # For each sample of the whole left index, its partner's position on the right.
-        self._partners = own.snapshot.columns.partners(
-            own.subset, other.snapshot.columns, other.subset
-        )
+        self._partners = own.snapshot.partners(own.subset, other.snapshot, other.subset)
         if len(own) and (self._partners == _NO_PARTNER).all():
             self._report_no_partners(own, other)
         listed, taken = other.column_names(), {*own.snapshot.columns.fields, *own.added}

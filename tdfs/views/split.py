@@ -112,7 +112,7 @@ def _check_no_copies(table: Table) -> None:
     snapshot, names = table.snapshot, dict[tuple[int, int, bytes], str]()
     for row, used in zip(snapshot.shards(), np.diff(table.stored.shard_starts()), strict=True):
         content = row.samples, row.size, row.fingerprint
-        is_comparable = row.fingerprint and row.format != "files"  # which has only their names
+        is_comparable = row.fingerprint and not row.is_loose  # which has only their names
         if used and is_comparable and names.setdefault(content, row.name) != row.name:
             raise QueryError(
                 f"it is a copy of {names[content]}, so a split could put a sample in two parts",

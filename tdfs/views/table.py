@@ -314,9 +314,7 @@ class _StoredColumn(TableColumn):
         self.is_built_in = name not in snapshot.columns.declared
 
     def at(self, numbers: Integers) -> Array:
-        columns = self._snapshot.columns
-        values = np.array(columns.at(self._name, numbers), object)
-        return columns.restored(self._name, values)
+        return self._snapshot.columns.restored(self._name, numbers)
 
     def array(self, table: Table) -> Array:
         if not self._snapshot.columns.holds_lists(self._name):

@@ -248,7 +248,7 @@ def test_a_pass_is_made_once_for_each_build(data, monkeypatch):
     with monkeypatch.context() as patched:
         for name in (
             "columns.Columns.matches",
-            "columns.samples_with_keys",
+            "by_key.samples_with_keys",
             "subsets.parts_by_hash",
         ):
             patched.setattr(f"indexer.reading.{name}", None)
